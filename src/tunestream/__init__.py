@@ -1,0 +1,37 @@
+"""Search hyperparameters and the data mixture together, and get the trained model back."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tunestream.errors import InputError, TunestreamError
+
+if TYPE_CHECKING:
+    from tunestream.data.stream import stream
+    from tunestream.store.result import Result, load
+    from tunestream.study import run
+    from tunestream.tuning import tune
+    from tunestream.workers.trial import Trial
+
+__all__ = ["InputError", "Result", "Trial", "TunestreamError", "load", "run", "stream", "tune"]
+
+# Imported on first use: torch and transformers take seconds, and `tunestream --help` needs neither.
+_HOMES = {
+    "Result": "tunestream.store.result",
+    "Trial": "tunestream.workers.trial",
+    "load": "tunestream.store.result",
+    "run": "tunestream.study",
+    "stream": "tunestream.data.stream",
+    "tune": "tunestream.tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tunestream")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunestream' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

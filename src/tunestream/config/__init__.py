@@ -1,0 +1,1 @@
+"""The typed study, its units and its overrides."""

@@ -1,0 +1,1 @@
+"""Sources > rows > examples > tokens > cache > mix."""

@@ -1,0 +1,37 @@
+"""Examples as training gets them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORE = -100
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    """Whether each token is a target. The first never is: nothing comes before it."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def labels(self) -> NDArray[np.int64]:
+        """Unshifted, and IGNORE where untrained."""
+        return np.where(self.trained, self.ids, IGNORE).astype(np.int64)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    source: str
+    tokens: Tokens
+    """For dpo, the prompt with the chosen answer."""
+    group: int
+    """A 64-bit hash of the prompt, or of the source's `group`. It decides the split."""
+    rejected: Tokens | None = None
+    label: str | None = None
+
+    def __len__(self) -> int:
+        """Input tokens, as weights, lengths and budgets count them."""
+        return len(self.tokens) + (len(self.rejected) if self.rejected else 0)

@@ -1,0 +1,33 @@
+"""The errors that tunestream raises on purpose. Each message names the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class TunestreamError(Exception):
+    """The root of them all. The command line prints the message alone and exits with status 1."""
+
+
+class InputError(TunestreamError, ValueError):
+    """The user's input is at fault: exit status 2."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to `word`, or else all of them."""
+    known = list(known)
+    if nearest := get_close_matches(word, known, n=1):
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(known)}."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say what to install."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module}, which is not installed.\n"
+            f"Install tunestream with its [{extra}] extra, or run: pip install {module.split('.')[0]}"
+        ) from error

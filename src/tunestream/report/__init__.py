@@ -1,0 +1,1 @@
+"""The verdict, and every way of showing a study."""

@@ -1,0 +1,1 @@
+"""Spaces and policies: history in, next segment out."""

@@ -1,0 +1,1 @@
+"""The study folder: study.db, checkpoints and result.json."""

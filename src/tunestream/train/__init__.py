@@ -1,0 +1,1 @@
+"""Models, adapters, tasks and the training loop. Nothing here knows of the search."""

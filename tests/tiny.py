@@ -1,0 +1,78 @@
+"""Tiny models of real architectures, a tokenizer for them, and data that they can learn. No download."""
+
+import json
+import random
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+COLOURS = {"sky": "blue", "grass": "green", "snow": "white", "coal": "black", "rose": "red", "sun": "yellow"}
+
+
+def colour_rows(count, seed=0):
+    """Rows with distinct prompts and answers that follow from them."""
+    rng = random.Random(seed)
+    things = [rng.choice(list(COLOURS)) for _ in range(count)]
+    return [
+        {
+            "prompt": f"Question {seed}-{i}: what colour is the {thing}?",
+            "completion": f"It is {COLOURS[thing]}.",
+        }
+        for i, thing in enumerate(things)
+    ]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def tiny_tokenizer(chat_template=CHATML):
+    """Byte-level BPE, so any text survives a round trip."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=384,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [f"user\n{row['prompt']}\nassistant\n{row['completion']}" for row in colour_rows(100)]
+    backend.train_from_iterator(texts, trainer)
+    eos = "<|im_end|>" if chat_template == CHATML else "<|endoftext|>"
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, chat_template=chat_template)
+
+
+def tiny_config(architecture="llama", **settings):
+    from transformers import AutoConfig
+
+    common = {"vocab_size": 384, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    decoder = sizes | {"intermediate_size": 64, "max_position_embeddings": 1024}
+    grouped = decoder | {"num_key_value_heads": 2}
+    shapes = {
+        "gpt2": sizes,
+        "bloom": sizes,
+        "gpt_neox": decoder,
+        "bert": decoder | {"pad_token_id": 0},
+        "distilbert": sizes | {"hidden_dim": 64, "pad_token_id": 0},
+        "gemma2": grouped | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
+        "qwen3": grouped | {"head_dim": 8},
+    }
+    return AutoConfig.for_model(architecture, **common | shapes.get(architecture, grouped) | settings)
+
+
+def save_tiny_model(folder, architecture="llama", **settings):
+    import torch
+    from transformers import AutoModel, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    kind = AutoModel if "bert" in architecture else AutoModelForCausalLM
+    kind.from_config(tiny_config(architecture, **settings)).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
