@@ -1,0 +1,187 @@
+"""A search space. A configuration is a dict of values, or a point: a row of numbers between 0 and 1."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tunestream.errors import InputError, suggest
+from tunestream.search.dimensions import NO_PRIOR, Array, Dimension
+from tunestream.search.entries import parse_entry
+from tunestream.search.history import Params
+
+
+class Space:
+    def __init__(self, dimensions: dict[str, Dimension]) -> None:
+        self.dimensions = dimensions
+        self.names = list(dimensions)
+        ends = list(accumulate((dimension.width for dimension in dimensions.values()), initial=0))
+        self.columns = {name: slice(ends[i], ends[i + 1]) for i, name in enumerate(dimensions)}
+        self.width = ends[-1]
+        for name in dimensions:
+            self._check_conditions(name)
+        self._parents_first = _parents_first(dimensions)
+
+    @classmethod
+    def parse(cls, entries: "Mapping[str, Any] | Space") -> "Space":
+        if isinstance(entries, Space):
+            return entries
+        if not isinstance(entries, Mapping) or not all(isinstance(name, str) for name in entries):
+            raise InputError(
+                f"{entries!r} is no search space. Map each parameter's name to its range or choices: "
+                '{"lr": {"low": 1e-5, "high": 1e-2, "log": True}, "width": [128, 256]}'
+            )
+        return cls({name: _naming(name, parse_entry, entry) for name, entry in entries.items()})
+
+    def _check_conditions(self, name: str) -> None:
+        when = self.dimensions[name].when
+        for other, values in when.items():
+            if other not in self.dimensions:
+                raise InputError(
+                    f'{name}: "when" names no parameter: "{other}". {suggest(str(other), self.names)}'
+                )
+            if self.dimensions[other].values is None or not values:
+                raise InputError(
+                    f'{name}: "when" needs values of a parameter with choices or steps, unlike {other}.'
+                )
+            when[other] = [_naming(f"{name}: when {other}", self.dimensions[other].check, v) for v in values]
+
+    def describe(self) -> dict[str, Any]:
+        """JSON data that `parse` accepts again. Choices that JSON can't hold appear as their names."""
+        return {name: self._describe(dimension) for name, dimension in self.dimensions.items()}
+
+    def _describe(self, dimension: Dimension) -> dict[str, Any]:
+        entry = dimension.describe()
+        if dimension.prior is not NO_PRIOR:
+            entry["prior"] = dimension.to_json(dimension.prior)
+        if dimension.when:
+            entry["when"] = {
+                other: [self.dimensions[other].to_json(value) for value in values]
+                for other, values in dimension.when.items()
+            }
+        return entry
+
+    def default(self) -> Params | None:
+        """The configuration of the priors, where every parameter in it has one."""
+        params = self.build(lambda _, dimension: dimension.prior)
+        return None if any(value is NO_PRIOR for value in params.values()) else params
+
+    def check(self, params: Mapping[str, Any]) -> Params:
+        """Some or all of a configuration, as an objective gets it. Raises InputError if it is not in the space."""
+        if not isinstance(params, Mapping):
+            raise InputError(f"{params!r} is no configuration. Map the names of parameters to values.")
+        for name in params:
+            if name not in self.dimensions:
+                raise InputError(f'There is no parameter "{name}". {suggest(str(name), self.names)}')
+        return {name: _naming(name, self.dimensions[name].check, value) for name, value in params.items()}
+
+    def to_json(self, params: Params) -> dict[str, Any]:
+        return {name: self.dimensions[name].to_json(value) for name, value in params.items()}
+
+    def from_json(self, data: Mapping[str, Any]) -> Params:
+        return self.check(data)
+
+    def build(self, pick: Callable[[str, Dimension], Any]) -> Params:
+        """A configuration of the values that `pick` gives. It is asked only for parameters that apply."""
+        params: Params = {}
+        for name in self._parents_first:
+            if self._applies(name, params):
+                params[name] = pick(name, self.dimensions[name])
+        return {name: params[name] for name in self.names if name in params}
+
+    def _applies(self, name: str, params: Params) -> bool:
+        for other, values in self.dimensions[name].when.items():
+            parent = self.dimensions[other]
+            if params.get(other, NO_PRIOR) is NO_PRIOR:
+                return False
+            if parent.encode(params[other]) not in map(parent.encode, values):
+                return False
+        return True
+
+    @cached_property
+    def is_finite(self) -> bool:
+        return all(dimension.values is not None for dimension in self.dimensions.values())
+
+    def product(self, values: Mapping[str, Sequence[Any]] | None = None) -> Iterator[Params]:
+        """Every configuration made of these values; by default, all those of a finite space."""
+
+        def extend(params: Params, names: list[str]) -> Iterator[Params]:
+            if not names:
+                yield {name: params[name] for name in self.names if name in params}
+            elif not self._applies(names[0], params):
+                yield from extend(params, names[1:])
+            else:
+                for value in (values[names[0]] if values else self.dimensions[names[0]].values) or ():
+                    yield from extend(params | {names[0]: value}, names[1:])
+
+        return extend({}, self._parents_first)
+
+    @cached_property
+    def centre(self) -> Array:
+        """The point of the priors, with the middle of the range where there is none."""
+        point = np.full(self.width, 0.5)
+        for name, dimension in self.dimensions.items():
+            if dimension.prior is not NO_PRIOR:
+                point[self.columns[name]] = dimension.encode(dimension.prior)
+        return self.snap(point[None])[0]  # type: ignore[no-any-return]
+
+    def encode(self, params: Params) -> Array:
+        """Parameters that don't apply sit at the centre, so that equal configurations are equal points."""
+        point = self.centre.copy()
+        for name, value in params.items():
+            point[self.columns[name]] = self.dimensions[name].encode(value)
+        return point
+
+    def decode(self, point: Array) -> Params:
+        return self.build(lambda name, dimension: dimension.decode(point[self.columns[name]]))
+
+    def snap(self, points: Array) -> Array:
+        return self._by_dimension(points, lambda dimension, columns: dimension.snap(columns))
+
+    def spread(self, uniform: Array) -> Array:
+        """Evenly spread points, from uniform random numbers of the same shape."""
+        return self._settle(self._by_dimension(uniform, lambda dimension, columns: dimension.spread(columns)))
+
+    def move(self, points: Array, scale: Array, rng: np.random.Generator) -> Array:
+        """A random neighbour of each point. `scale` has a row for each, and a column for each parameter."""
+        moved = np.empty_like(points)
+        for index, (name, dimension) in enumerate(self.dimensions.items()):
+            columns = self.columns[name]
+            moved[:, columns] = dimension.move(points[:, columns], scale[:, index, None], rng)
+        return self._settle(moved)
+
+    def _by_dimension(self, points: Array, change: Callable[[Dimension, Array], Array]) -> Array:
+        changed = np.empty_like(points)
+        for name, dimension in self.dimensions.items():
+            changed[:, self.columns[name]] = change(dimension, points[:, self.columns[name]])
+        return changed
+
+    def _settle(self, points: Array) -> Array:
+        """Put the parameters that don't apply at the centre, as `encode` does."""
+        absent: dict[str, Any] = {}
+        for name in self._parents_first:
+            for other, values in self.dimensions[name].when.items():
+                allowed = np.array([self.dimensions[other].encode(value) for value in values])
+                matches = (abs(points[:, None, self.columns[other]] - allowed) < 1e-9).all(2).any(1)
+                absent[name] = absent.get(name, False) | absent.get(other, False) | ~matches
+            if name in absent:
+                points[absent[name], self.columns[name]] = self.centre[self.columns[name]]
+        return points
+
+
+def _parents_first(dimensions: Mapping[str, Dimension]) -> list[str]:
+    try:
+        return list(TopologicalSorter({name: d.when for name, d in dimensions.items()}).static_order())
+    except CycleError as error:
+        circle = " > ".join(error.args[1])
+        raise InputError(f'These parameters depend on each other: {circle}. Remove one "when".') from None
+
+
+def _naming(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return function(argument)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
