@@ -14,10 +14,10 @@ class InputError(TunestreamError, ValueError):
     """The user's input is at fault: exit status 2."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word nearest to `word`, or else all of them."""
+def suggest(word: str, known: Iterable[str], elsewhere: Iterable[str] = ()) -> str:
+    """A sentence that offers the word nearest to `word`, or else all the known ones."""
     known = list(known)
-    if nearest := get_close_matches(word, known, n=1):
+    if nearest := get_close_matches(word, [*known, *elsewhere], n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(known)}."
 

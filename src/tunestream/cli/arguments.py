@@ -1,0 +1,68 @@
+"""The arguments that describe a study, which several commands share."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tunestream.errors import InputError
+
+if TYPE_CHECKING:
+    from tunestream.config.study import Study
+
+_TEMPLATES = "Templates, for every source on the command line"
+
+Settings = Annotated[
+    list[str] | None,
+    Argument(metavar="[STUDY.yaml] [key=value]...", help="A study file, and dotted keys to override."),
+]
+Model = Annotated[str | None, Option("--model", help="A Hub id or a folder.")]
+Data = Annotated[
+    list[str] | None,
+    Option("--data", metavar="PATH", help="A file, glob, folder, URL or Hub dataset id. Repeat for several."),
+]
+Validation = Annotated[
+    list[str] | None, Option("--validation", metavar="PATH", help="Default: held out of the data.")
+]
+Test = Annotated[list[str] | None, Option("--test", metavar="PATH", help="Default: held out of the data.")]
+Task = Annotated[str | None, Option("--task", metavar="sft|dpo|classify", help="Default: sft.")]
+Prompt = Annotated[str | None, Option("--prompt", help='Such as "{question}".', rich_help_panel=_TEMPLATES)]
+Completion = Annotated[
+    str | None, Option("--completion", help='Such as "{answer}".', rich_help_panel=_TEMPLATES)
+]
+Text = Annotated[
+    str | None, Option("--text", help="Plain text, or the text to classify.", rich_help_panel=_TEMPLATES)
+]
+Label = Annotated[str | None, Option("--label", help="The class of a text.", rich_help_panel=_TEMPLATES)]
+Budget = Annotated[str | None, Option("--budget", help='"10x" full runs (the default), "30m", "50M tokens".')]
+Out = Annotated[str | None, Option("--out", metavar="DIR", help="The study's folder.")]
+Workers = Annotated[int | None, Option("--workers", help="Segments that run at the same time.")]
+
+
+def study_from(settings: list[str] | None, **flags: Any) -> "Study":
+    """The study that a command line describes: the file, then the flags, then each key=value."""
+    from tunestream.config.load import study_values
+    from tunestream.config.overrides import is_override, parse_override
+    from tunestream.config.study import Study
+
+    files = [argument for argument in settings or [] if not is_override(argument)]
+    if len(files) > 1:
+        raise InputError(
+            f'Expected one study file, but got "{files[0]}" and "{files[1]}".\n'
+            "Give each source its own --data, and quote globs and values with spaces: 'train.length=2 epochs'"
+        )
+    flags = {key: value for key, value in flags.items() if value not in (None, [])}
+    templates = {key: flags.pop(key) for key in ("prompt", "completion", "text", "label") if key in flags}
+    on_command_line = [key for key in ("data", "validation", "test") if key in flags]
+    if templates and not on_command_line:
+        raise InputError(
+            f"--{next(iter(templates))} applies to the sources on the command line, and there are none.\n"
+            "Add --data, or put the template under its source in the study file."
+        )
+    for key in on_command_line:
+        flags[key] = [{"path": path, **templates} for path in flags[key]]
+    overrides = dict(parse_override(argument) for argument in settings or [] if is_override(argument))
+    values = study_values(files[0] if files else None, flags | overrides)
+    for key, example in (("model", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("data", "train.jsonl")):
+        if not values.get(key):
+            raise InputError(f"No {key} was given. Add it to the study file, or pass --{key} {example}")
+    return Study.parse(values)

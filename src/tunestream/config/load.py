@@ -1,0 +1,143 @@
+"""From a study file, a dict and overrides to a typed study, and back to a file."""
+
+import glob
+import io
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from tunestream.config.functions import anchor
+from tunestream.config.overrides import apply_overrides
+from tunestream.config.source import Source, redact
+from tunestream.config.study import Study
+from tunestream.errors import InputError
+
+StudyLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_study(study: StudyLike | None = None, overrides: Mapping[str, Any] | None = None) -> Study:
+    """Paths in a file are relative to it; those in a dict or an override, to the working folder."""
+    return Study.parse(study_values(study, overrides))
+
+
+def study_values(study: StudyLike | None, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    if isinstance(study, str | os.PathLike):
+        values = _anchored(_read(Path(study)), Path(study).absolute().parent)
+    elif study is None or isinstance(study, Mapping):
+        values = dict(study or {})
+    else:
+        raise InputError(f"A study is a file's path or a dict, not a {type(study).__name__}.")
+    return _anchored(apply_overrides(values, overrides or {}), Path.cwd())
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        values = YAML(typ="safe", pure=True).load(file.read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the study file {file}: {error.strerror}.\n"
+            "Check its path. Data files go after --data, and settings are written key=value."
+        ) from None
+    except YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        raise InputError(
+            f"{file}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}.\n"
+            'Check the indentation, and quote templates: prompt: "{question}". Data files go after --data.'
+        ) from None
+    if not isinstance(values, dict):
+        raise InputError(f"{file} holds no study. It needs keys such as `model:` and `data:`.")
+    return values
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The same study with absolute paths. What is malformed passes through, for `Study` to refuse."""
+    values = dict(values)
+    for key in values.keys() & {"data", "validation", "test"}:
+        values[key] = _anchor_sources(values[key], folder)
+    if isinstance(guard := values.get("guard"), Mapping) and "data" in guard:
+        values["guard"] = {**guard, "data": _anchor_sources(guard["data"], folder)}
+    for key in ("model", "chat_template", "out", "start_from"):
+        if isinstance(values.get(key), str | os.PathLike) and values[key]:
+            path = _absolute(values[key], folder)
+            if key in ("out", "start_from") or os.path.exists(path):
+                values[key] = path
+    metric = values.get("metric")
+    if isinstance(metric, str):
+        values["metric"] = anchor(metric, folder)
+    elif isinstance(metric, Mapping) and isinstance(metric.get("name"), str):
+        values["metric"] = {**metric, "name": anchor(metric["name"], folder)}
+    return values
+
+
+def _anchor_sources(value: Any, folder: Path) -> Any:
+    if isinstance(value, list | tuple):
+        return [_anchor_sources(source, folder) for source in value]
+    if isinstance(value, str | os.PathLike):
+        return _anchor_path(os.fspath(value), folder)
+    if type(value) is not dict:
+        return value
+    functions = {
+        key: anchor(value[key], folder)
+        for key in ("filter", "transform", "generator")
+        if isinstance(value.get(key), str)
+    }
+    return value | functions | ({"path": _anchor_sources(value["path"], folder)} if "path" in value else {})
+
+
+def _anchor_path(path: str, folder: Path) -> str:
+    if not path or "://" in path:
+        return path
+    absolute = _absolute(path, folder)
+    if os.path.exists(absolute):
+        return absolute
+    if glob.has_magic(path):
+        return _absolute(path, Path(glob.escape(str(folder))))
+    is_file_name = re.search(r"\.(jsonl?|[ct]sv|parquet|arrow|txt|md|xlsx|gz|bz2|xz|zst|zip)$", path, re.I)
+    could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not is_file_name
+    return path if could_be_hub_id else absolute
+
+
+def _absolute(path: str | os.PathLike[str], folder: Path) -> str:
+    return os.path.abspath(folder / os.path.expanduser(path))
+
+
+def plain_values(study: Study) -> dict[str, Any]:
+    """What differs from the defaults, as plain data with no credentials. Python objects become their names."""
+    values: dict[str, Any] = _plain(study)
+    return values
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(type(value), "model_fields"):
+        fields = type(value).model_fields.items()
+        return {
+            field.alias or name: _plain(getattr(value, name))
+            for name, field in fields
+            if field.is_required() or getattr(value, name) != field.get_default(call_default_factory=True)
+        } | (_public_origin(value) if isinstance(value, Source) else {})
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if callable(value):
+        return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
+    return str(value) if type(value).__module__.startswith("tunestream") else type(value).__name__
+
+
+def _public_origin(source: Source) -> dict[str, Any]:
+    load = {key: _plain(item) for key, item in source.load.items() if key not in ("token", "storage_options")}
+    return ({"path": redact(source.path)} if source.path else {}) | ({"load": load} if source.load else {})
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    yaml, text = YAML(pure=True), io.StringIO()
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(dict(values), text)
+    return text.getvalue()

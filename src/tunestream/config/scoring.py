@@ -1,0 +1,83 @@
+"""The `metric` and `guard` sections: what makes one trial better than another."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from tunestream.config.functions import Function
+from tunestream.config.model import Section
+from tunestream.config.source import Source, name_sources
+
+Sources = Annotated[
+    list[Source],
+    BeforeValidator(lambda v: [] if v is None else list(v) if isinstance(v, list | tuple) else [v]),
+    AfterValidator(name_sources),
+]
+
+# The first of each task's metrics is its default.
+METRICS = {
+    "sft": ("loss", "perplexity", "token_accuracy", "exact_match"),
+    "dpo": ("preference_accuracy", "loss", "perplexity", "token_accuracy", "exact_match"),
+    "classify": ("loss", "accuracy", "macro_f1"),
+}
+
+
+class Metric(Section):
+    name: Function
+    """A built-in metric, or module:function that scores a generated answer against the reference."""
+    pattern: str | None = None
+    """A regular expression that extracts the part of an answer to compare: its last match, or group."""
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    """The longest generated answer. Default: a quarter more than the longest reference."""
+    direction: Literal["minimize", "maximize"] | None = None
+    """For your own function. Default: maximize."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping) else {"name": value}
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is no regular expression: {error}.") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if not self.generates and (self.pattern or self.max_new_tokens):
+            raise ValueError(f"{self.name} generates no answers. Drop pattern and max_new_tokens.")
+        if not self.is_custom and self.direction not in (None, self.goal):
+            raise ValueError(f"{self.name} has its own direction, {self.goal}. Drop direction.")
+        return self
+
+    @property
+    def is_custom(self) -> bool:
+        return not isinstance(self.name, str) or ":" in self.name
+
+    @property
+    def generates(self) -> bool:
+        return self.is_custom or self.name == "exact_match"
+
+    @property
+    def label(self) -> str:
+        name = self.name if isinstance(self.name, str) else getattr(self.name, "__name__", "metric")
+        return name.rpartition(":")[2]
+
+    @property
+    def goal(self) -> Literal["minimize", "maximize"]:
+        if self.is_custom:
+            return self.direction or "maximize"
+        return "minimize" if self.name in ("loss", "perplexity") else "maximize"
+
+
+class Guard(Section):
+    data: Sources = Field(min_length=1)
+    """Sources on which the model must not get worse."""
+    tolerance: float = Field(ge=0)
+    """How far their loss may rise above the base model's."""

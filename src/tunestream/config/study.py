@@ -1,0 +1,126 @@
+"""The typed study: every key of a study file."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from tunestream.config.model import Section
+from tunestream.config.scoring import METRICS, Guard, Metric, Sources
+from tunestream.config.training import TUNABLES, Training, Whole, WrittenLength
+from tunestream.config.units import Budget, parse_bytes
+from tunestream.errors import suggest
+
+Text = Annotated[
+    str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v), Field(min_length=1)
+]
+WrittenBudget = Annotated[
+    Budget,
+    PlainValidator(Budget.parse),
+    PlainSerializer(str),
+    WithJsonSchema({"type": "string", "examples": ["10x", "30m", "50M tokens"]}),
+]
+Size = Annotated[int, PlainValidator(parse_bytes), WithJsonSchema({"type": ["string", "integer"]})]
+
+
+class Study(Section):
+    model: Text
+    """A Hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the Hub model."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model."""
+    chat_template: Text | None = None
+    """A Jinja template, or a file that holds one, in place of the model's."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps. Default: the first of CUDA, MPS and the CPU."""
+    task: Literal["sft", "dpo", "classify"] = "sft"
+    """Supervised fine-tuning, preference tuning or text classification."""
+    data: Sources = Field(min_length=1)
+    """The training sources."""
+    validation: Sources = Field(default_factory=list)
+    """What trials are compared on. Default: held out of `data`."""
+    test: Sources = Field(default_factory=list)
+    """What the verdict is drawn on. Default: held out of `data`."""
+    train: Training = Training()
+    """A value given here is fixed, not searched."""
+    search: dict[str, Any] = Field(default_factory=dict)
+    """Laid over the default space, key by key."""
+    metric: Metric | None = None
+    """Default: loss; for dpo, preference_accuracy."""
+    guard: Guard | None = None
+    """A set that must not get worse."""
+    budget: WrittenBudget = Budget(10, "runs")
+    """Full runs, a time, or tokens."""
+    final_length: WrittenLength | None = None
+    """Train the winner and the default again at this length."""
+    confirm: Whole = Field(default=0, ge=0)
+    """Train the winner and the default again with this many other seeds."""
+    policy: Any = "auto"
+    """auto, random, grid, asha, or an Optuna sampler."""
+    try_first: list[dict[str, Any]] = Field(default_factory=list, alias="try")
+    """Configurations to run first."""
+    start_from: Text | None = None
+    """An earlier study's folder, to learn from."""
+    seed: Whole = Field(default=0, ge=0, lt=2**32)
+    """Decides the order of data, the first weights and the search."""
+    out: Text | None = None
+    """The study's folder. Default: under runs/, named after the model and the data."""
+    workers: Whole = Field(default=1, ge=1)
+    """Segments that run at the same time."""
+    ray: str | None = None
+    """The address of a Ray cluster, or "local"."""
+    checkpoint_limit: Size | None = None
+    """The disk space for checkpoints, such as "20GB"."""
+    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = Field(default_factory=list)
+    """Where else to log the trials."""
+
+    @classmethod
+    def advice_for(cls, unknown_key: str) -> str:
+        if unknown_key in Training.model_fields:
+            return f'Did you mean "train.{unknown_key}"?'
+        return suggest(unknown_key, cls.known_keys(), [f"train.{key}" for key in Training.model_fields])
+
+    @field_validator("train", "search", mode="before")
+    @classmethod
+    def _an_empty_section_is_no_section(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("trackers", "try_first", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value or []
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError(f'got "{device}". Choose from: auto, cpu, cuda, cuda:N, mps.')
+        return device
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for section, keys in [("search", self.search), *(("try", first) for first in self.try_first)]:
+            for key in keys:
+                if key not in TUNABLES:
+                    raise ValueError(f'{section}: unknown key "{key}". {suggest(key, TUNABLES)}')
+        metric = self.chosen_metric
+        if not metric.is_custom and metric.name not in METRICS[self.task]:
+            advice = suggest(metric.label, METRICS[self.task])
+            raise ValueError(f'metric: {self.task} has no metric "{metric.name}". {advice}')
+        if self.guard and self.task == "classify":
+            raise ValueError("guard: the base model has no classifier to compare with. Drop guard.")
+        return self
+
+    @property
+    def chosen_metric(self) -> Metric:
+        return self.metric or Metric(name=METRICS[self.task][0])

@@ -1,0 +1,100 @@
+"""Find a model's files, and explain what is wrong when they can't be had."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tunestream.config.study import Study
+from tunestream.errors import InputError, TunestreamError
+
+logger = logging.getLogger("tunestream")
+
+
+def load_config(study: Study) -> Any:
+    """The model's configuration. It is shared: copy it before changing it."""
+    stamp = _config_stamp(study.model)
+    return _load_config(study.model, study.revision, study.trust_remote_code, stamp)
+
+
+def _config_stamp(model: str) -> int | None:
+    if not os.path.isdir(model):
+        if os.path.exists(model) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise InputError(f'model: "{model}" is no folder. Give a model\'s folder, or a Hub id.')
+        return None
+    if os.path.isfile(config := os.path.join(model, "config.json")):
+        return os.stat(config).st_mtime_ns
+    if os.path.isfile(os.path.join(model, "adapter_config.json")):
+        raise InputError(
+            f"model: {model} holds an adapter, not a whole model. Make one with: tunestream export DIR --merge"
+        )
+    raise InputError(f"model: {model} has no config.json. Give the folder that save_pretrained wrote.")
+
+
+@cache
+def _load_config(model: str, revision: str | None, trust_remote_code: bool, _stamp: int | None) -> Any:
+    from transformers import AutoConfig
+
+    with explained(model):
+        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def commit_of(study: Study) -> str | None:
+    """The Hub commit that the study's revision stands for; None for a folder."""
+    if os.path.isdir(study.model):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    load_config(study)
+    file = try_to_load_from_cache(study.model, "config.json", revision=study.revision)
+    return os.path.basename(os.path.dirname(file)) if isinstance(file, str) else None
+
+
+def hub_options(study: Study) -> dict[str, Any]:
+    return {"revision": study.revision, "trust_remote_code": study.trust_remote_code}
+
+
+@contextmanager
+def explained(model: str) -> Iterator[None]:
+    """Load quietly, and turn the libraries' failures into short messages."""
+    from safetensors import SafetensorError
+    from transformers.utils import logging as library_logging
+
+    verbosity, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
+    library_logging.set_verbosity_error()
+    library_logging.disable_progress_bar()
+    try:
+        yield
+    except TunestreamError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f'Cannot load the model "{model}": {_cause(error, model)}') from error
+    finally:
+        library_logging.set_verbosity(verbosity)
+        if bars:
+            library_logging.enable_progress_bar()
+
+
+def _cause(error: BaseException, model: str) -> str:
+    chain: list[BaseException] = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    kinds = {type(link).__name__ for link in chain}
+    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+    first_line = str(error).strip().partition("\n")[0]
+    if "trust_remote_code" in str(error):
+        return "it brings its own code.\nIf you trust that code, set trust_remote_code=true."
+    if "GatedRepoError" in kinds:
+        return "it is gated.\nAccept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
+    if "RevisionNotFoundError" in kinds:
+        return "the Hub has no such revision of it.\nCheck `revision`."
+    if os.path.isdir(model):
+        return f"{first_line}\nThe folder needs the model and its tokenizer, as save_pretrained writes them."
+    if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
+        return (
+            "it is no folder, and the Hub has no such model open to you.\n"
+            "Check the spelling. For a private or gated model, run `hf auth login` or set HF_TOKEN."
+        )
+    return f"{first_line}\nCheck the name and your connection, or give a folder."

@@ -1,0 +1,48 @@
+"""A study's tokenizer and its longest example. No weights are loaded."""
+
+from pathlib import Path
+from typing import Any
+
+from tunestream.config.study import Study
+from tunestream.errors import InputError
+from tunestream.train.pretrained import explained, hub_options, load_config
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+def load_tokenizer(study: Study) -> Any:
+    template = _chat_template(study.chat_template) if study.chat_template else None
+    config = load_config(study)
+    from transformers import AutoTokenizer
+
+    with explained(study.model):
+        tokenizer = AutoTokenizer.from_pretrained(study.model, config=config, **hub_options(study))
+    # Without tokenizer files, transformers builds one that knows its special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"model: {study.model} has no tokenizer. Save one beside it with save_pretrained.")
+    if template:
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _chat_template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"chat_template: cannot read {setting}: {getattr(error, 'strerror', 'it is not UTF-8')}.\n"
+            "Give a Jinja file, or the template's text."
+        ) from None
+
+
+def max_length_for(study: Study) -> int:
+    config = load_config(study).get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and "roberta" in config.model_type:
+        limit -= 2  # These models number positions from 2.
+    wanted = study.train.max_length
+    if wanted and limit and wanted > limit:
+        raise InputError(f"train.max_length is {wanted}, but the model has {limit} positions. Lower it.")
+    return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
