@@ -1,0 +1,115 @@
+"""What to tell a user whose columns fit no shape."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tunestream.config.source import Source, redact
+from tunestream.data.shapes import columns as usual
+from tunestream.data.shapes.columns import Columns
+from tunestream.data.shapes.detection import TEMPLATE_KEYS
+from tunestream.data.shapes.fields import Template, column_of, reach
+from tunestream.data.shapes.items import Unusable
+from tunestream.data.shapes.layout import ChatLayout, Layout, Record
+from tunestream.data.shapes.messages import messages_in
+from tunestream.errors import InputError, suggest
+
+_MOST_LISTED = 40
+_PARTS = {
+    "sft": {"prompt": usual.PROMPT, "completion": usual.COMPLETION},
+    "dpo": {"prompt": usual.PROMPT, "chosen": usual.CHOSEN, "rejected": usual.REJECTED},
+    "classify": {"text": usual.LABELLED_TEXT, "label": usual.ANY_LABEL},
+}
+
+
+def for_source(source: Source, task: str, records: list[Record], columns: Columns) -> str:
+    listed = _listed(columns.names)
+    if columns.hold_one_message():
+        joining = columns.find([*usual.CONVERSATION, "id"]) or "COLUMN"
+        return (
+            f"{_place(source)}: each row is one message, with the columns {listed}.\n"
+            f"Name the column that joins them, under the source in a study file: conversation: {joining}"
+        )
+    found = {key: getattr(source, key) or _braced(columns.find(names)) for key, names in _PARTS[task].items()}
+    missing = [key for key, template in found.items() if template is None]
+    spare = [path for path in _text_paths(records[0]) if _braced(path) not in found.values()]
+    for key in missing:
+        found[key] = _braced(spare.pop(0) if spare else "COLUMN")
+    fault = f"{_place(source)}: no {' or '.join(missing or found)} column among {listed}."
+    if task == "dpo":
+        keys = ", ".join(f'{key}: "{template}"' for key, template in found.items())
+        return f"{fault}\nName them under the source in a study file: {keys}"
+    flags = " ".join(f'--{key} "{template}"' for key, template in found.items())
+    plain = f'\nOr train on plain text: --text "{found["prompt"]}"' if task == "sft" else ""
+    return f"{fault}\nName them: {flags}{plain}"
+
+
+def for_row(row: Record, description: str) -> str:
+    filled = [name for name, value in row.items() if value is not None]
+    return f"it has only {_listed(filled)}, where other rows have {description}" if filled else "it is empty"
+
+
+def names_no_chat(layout: Layout, source: Source, records: list[Record]) -> bool:
+    """Whether a lone `prompt` was taken for a column of messages, and is not one."""
+    field = layout.opening.messages if isinstance(layout, ChatLayout) and source.prompt else None
+    if not isinstance(field, Template):
+        return False
+    return not any(messages_in(field(row)) for row in records if _has(row, field.paths[0]))
+
+
+def check_templates(source: Source, records: list[Record], columns: Columns) -> None:
+    """A path that no row has is a slip in the template, not a run of bad rows."""
+    if source.conversation:
+        records = [{**row["messages"][0], **row} if row.get("messages") else row for row in records]
+        columns = Columns(dict.fromkeys(name for row in records for name in row))
+    for key in (*TEMPLATE_KEYS, "group"):
+        if (text := getattr(source, key)) is None:
+            continue
+        paths = Template(text, columns).paths or ([text] if key == "group" else [])
+        for path in paths:
+            if not any(_has(row, path) for row in records):
+                inside = column_of(path, columns) is not None
+                known = list(_text_paths(records[0])) if inside else list(map(str, columns.names))
+                raise InputError(
+                    f'{_place(source)}: {key} asks for "{{{path}}}", but the columns are '
+                    f"{_listed(columns.names)}.\n{suggest(path, known[:_MOST_LISTED])} "
+                    "For a brace that is meant as text, write {{ or }}."
+                )
+
+
+def _has(row: Record, path: str) -> bool:
+    try:
+        reach(row, path)
+    except Unusable:
+        return False
+    return True
+
+
+def _text_paths(row: Record) -> list[str]:
+    """The paths to a row's values, with those that hold words ahead of ids and numbers."""
+    leaves = [leaf for name, value in row.items() for leaf in _leaves(str(name), value, depth=3)]
+    return [path for path, value in sorted(leaves, key=lambda leaf: not _holds_words(leaf[1]))]
+
+
+def _holds_words(value: Any) -> bool:
+    return isinstance(value, str) and " " in value
+
+
+def _leaves(path: str, value: Any, depth: int) -> Iterable[tuple[str, Any]]:
+    if depth and isinstance(value, Mapping):
+        return [leaf for key, item in value.items() for leaf in _leaves(f"{path}.{key}", item, depth - 1)]
+    if depth and isinstance(value, list) and value:
+        return _leaves(f"{path}[0]", value[0], depth - 1)
+    return [(path, value)]
+
+
+def _braced(path: str | None) -> str | None:
+    return None if path is None else f"{{{path}}}"
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(f'"{str(name)[:80]}"' for name in names[:_MOST_LISTED]) + more
+
+
+def _place(source: Source) -> str:
+    return redact(source.path) if source.path else source.name

@@ -1,0 +1,83 @@
+"""One cell of a row: as the text that was typed, or as the structure that is stored in it."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from os.path import commonprefix
+from typing import Any
+
+from tunestream.data.shapes.items import Unusable
+
+# Python's parser takes some hundred bytes for each byte that it reads.
+_LONGEST_PYTHON_LITERAL = 1 << 20
+_OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
+
+
+class _Spelled(float):
+    """A number that keeps its spelling: 1.10 stays 1.10."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or (type(value) is float and math.isnan(value)):  # pandas stores a gap as NaN.
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise Unusable("a cell holds bytes that are not text") from None
+    if isinstance(value, bool | Mapping | list | tuple):
+        return as_json(value)
+    return as_text(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def as_json(value: Any) -> str:
+    """As `json.dumps` writes it, but numbers keep their spelling."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def structure(value: Any) -> Any:
+    """The list or object in a cell, which may hold it as JSON or as pandas writes it. Else the cell."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    if not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return json.loads(value, parse_float=_Spelled, strict=False)
+    except (ValueError, RecursionError):
+        pass
+    if len(value) > _LONGEST_PYTHON_LITERAL or not opens_objects(value):
+        return value
+    try:
+        return ast.literal_eval(value.strip())
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return value
+
+
+def opens_objects(text: str) -> bool:
+    """Whether the text starts as an object or a list of objects does."""
+    return _OPENS_OBJECTS.match(text) is not None
+
+
+def common_length(first: str, second: str) -> int:
+    """How many characters both start with."""
+    return len(commonprefix([first, second]))  # noqa: RUF071  These are not paths.
+
+
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()

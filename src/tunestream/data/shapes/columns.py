@@ -1,0 +1,87 @@
+"""The usual names of columns. Within each list, the earlier name wins."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns")
+PROMPT = (
+    *("instruction", "prompt", "question", "query", "problem", "input", "inputs", "input_text"),
+    *("instructions", "prompts", "questions", "user_message", "user_input", "user_prompt", "request"),
+    *("user", "human"),
+)
+COMPLETION = (
+    *("completion", "response", "output", "solution", "answer", "outputs", "output_text", "reply"),
+    *("assistant_message", "assistant_response", "assistant", "gpt", "bot", "target", "targets"),
+    *("target_text", "canonical_solution", "completions", "responses", "answers", "code"),
+)
+CONTEXT = ("input", "context", "passage")
+# These mean a prompt and its answer only side by side: alone, "source" tells where a row came from.
+PAIRS = (
+    *(("source", "target"), ("source_text", "target_text"), ("src", "tgt"), ("mr", "ref"), ("q", "a")),
+    *(("article", "highlights"), ("context", "response"), ("column1", "column2")),
+    *((text, "summary") for text in ("text", "article", "document", "dialogue")),
+    *(("text", answer) for answer in ("completion", "response", "output", "answer", "target", "code")),
+)
+CHOSEN = (
+    *("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_answer"),
+    *("preferred", "accepted", "response_j"),
+)
+REJECTED = (
+    *("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_answer"),
+    *("non_preferred", "dispreferred", "response_k"),
+)
+TEXT = ("text", "content", "document", "body", "sentence", "passage", "article", "story")
+LABELLED_TEXT = (*TEXT, "utterance", "review", "message", "comment", "tweet", *PROMPT)
+LABEL = ("label", "category", "class", "intent", "labels", "sentiment")
+# For classify a label must be there, so vaguer names will do.
+ANY_LABEL = ("label_text", "label_name", *LABEL, "target", "topic", "tag", *COMPLETION)
+SYSTEM = ("system", "system_prompt", "system_message")
+TOOLS = ("tools", "functions")
+HISTORY = ("history",)
+
+ROLE = ("role", "from", "speaker", "author", "sender")
+CONTENT = ("content", "value", "text", "message", "utterance", "parts")
+CONVERSATION = ("conversation", "conversation_id", "chat_id", "thread_id", "dialogue_id", "session_id")
+
+_KNOWN = {
+    *(*MESSAGES, *PROMPT, *COMPLETION, *CONTEXT, *CHOSEN, *REJECTED, *LABELLED_TEXT, *ANY_LABEL),
+    *(*SYSTEM, *TOOLS, *HISTORY, *ROLE, *CONTENT, *CONVERSATION),
+    *(name for pair in PAIRS for name in pair),
+} - {"column1", "column2"}
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: object) -> str:
+    """ "System Prompt", "systemPrompt" and "SYSTEM_PROMPT" are one name."""
+    return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
+
+
+_KNOWN_PLAIN = frozenset(map(plain_name, _KNOWN))
+
+
+def is_known_column(name: str) -> bool:
+    return len(name) < 64 and plain_name(name) in _KNOWN_PLAIN
+
+
+class Columns:
+    """A row's column names, to be looked up by their usual names."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self._by_plain_name = {plain_name(name): name for name in reversed(self.names)}
+
+    def find(self, usual: Iterable[str], but: Iterable[str | None] = ()) -> str | None:
+        found = (self._by_plain_name.get(plain_name(name)) for name in usual)
+        return next((name for name in found if name is not None and name not in but), None)
+
+    def hold_one_message(self) -> bool:
+        """Whether a row is a single message of some chat."""
+        role = self.find(("role",)) or (self.find(CONVERSATION) and self.find(ROLE))
+        return bool(role and self.find(CONTENT))
+
+
+def conversation_column(names: Iterable[str]) -> str | None:
+    """The column that joins rows, where each row is one message."""
+    columns = Columns(names)
+    return columns.find(CONVERSATION) if columns.hold_one_message() else None

@@ -1,0 +1,156 @@
+"""A source's shape: found from its first rows, and then used to read every row."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tunestream.config.source import Source
+from tunestream.data.blocks import Row
+from tunestream.data.shapes import advice
+from tunestream.data.shapes import columns as usual
+from tunestream.data.shapes.cells import as_text, is_blank, opens_objects
+from tunestream.data.shapes.columns import Columns
+from tunestream.data.shapes.detection import TEMPLATE_KEYS, Detector
+from tunestream.data.shapes.fields import Column, Template, column_of
+from tunestream.data.shapes.groups import group_of, prompt_of
+from tunestream.data.shapes.items import Chat, Item, Labelled, Preference, Unusable
+from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, Record, TextLayout
+from tunestream.data.shapes.messages import messages_in
+from tunestream.errors import InputError
+
+_SAMPLE_ROWS = 200
+
+
+class Shape:
+    """Each row is read by its own columns, so a key that appears late, or a file unlike the first, works."""
+
+    def __init__(self, source: Source, task: str, sample: Sequence[Row]) -> None:
+        records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
+        columns = Columns(dict.fromkeys(name for row in records for name in row))
+        self._source, self._task = source, task
+        self._layout_for = lru_cache(maxsize=256)(self._detect)
+        self._chat_columns = lru_cache(maxsize=256)(_chat_columns)
+        self._guess = _guess(source, task, records, columns)
+        self._group = _group_template(source, columns)
+        self._by_answer = source.prompt is not None and not Template(source.prompt, columns).paths
+        self._usual_names: frozenset[str] = frozenset()
+        self.description = "unknown, for no row could be read"
+        if records:
+            advice.check_templates(source, records, columns)
+            layout = self._commonest_layout(records, columns)
+            self.description = str(layout)
+            if not isinstance(layout, TextLayout):
+                self._usual_names = frozenset(columns.names)
+                self._layout_for.cache_clear()
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides what a row is read as."""
+        keys = (*TEMPLATE_KEYS, "system", "group")
+        return [
+            self.description,
+            sorted(map(str, self._usual_names)),
+            *(getattr(self._source, k) for k in keys),
+        ]
+
+    def read(self, row: Record) -> tuple[Item, int | None]:
+        """The row's meaning and its group. Plain text has none, for each of its passages is one."""
+        layout = self._layout_of(row)
+        if layout is None:
+            raise Unusable(advice.for_row(row, self.description))
+        item = layout.read(row)
+        if self._group is not None:
+            return item, self._given_group(self._group, row)
+        if isinstance(item, Chat):
+            return item, group_of(item.turns[-1].content if self._by_answer else prompt_of(item.turns))
+        if isinstance(item, Preference):
+            return item, group_of(prompt_of(item.prompt))
+        return item, group_of(item.text) if isinstance(item, Labelled) else None
+
+    def _layout_of(self, row: Record) -> Layout | None:
+        names = tuple(row)
+        # "conversation" may as well be an id, and "dialogue" plain text.
+        others = [name for name in self._chat_columns(names) if not _holds_chat(row[name])]
+        return self._layout_for(names, *others)
+
+    def _detect(self, names: tuple[str, ...], *not_chats: str) -> Layout | None:
+        if self._guess is not None:
+            return self._guess
+        if not_chats and self._source.prompt is None:
+            names = tuple(name for name in names if name not in not_chats or _is_summarised(name, names))
+            if dialogue := next((name for name in not_chats if name in names), None):
+                source = self._source.model_copy(update={"prompt": dialogue})
+                return Detector(source, names).layout(self._task)
+        layout = Detector(self._source, names).layout(self._task)
+        # A labelled row that lost its label is a bad row, not plain text.
+        is_remnant = isinstance(layout, TextLayout) and not self._usual_names.isdisjoint(names)
+        return None if is_remnant else layout
+
+    def _commonest_layout(self, records: list[Record], columns: Columns) -> Layout:
+        layouts = [layout for row in records if (layout := self._layout_of(row)) is not None]
+        if not layouts or advice.names_no_chat(layouts[0], self._source, records):
+            raise InputError(advice.for_source(self._source, self._task, records, columns))
+        return Counter(layouts).most_common(1)[0][0]
+
+    def _given_group(self, template: Template, row: Record) -> int:
+        if self._source.conversation and (messages := row.get("messages")):
+            row = {**messages[0], **row}
+        if is_blank(text := as_text(template(row))):
+            raise Unusable(f"the group {template} is empty")
+        return group_of(text)
+
+
+def _chat_columns(names: tuple[str, ...]) -> list[str]:
+    columns = Columns(names)
+    return [name for chat in usual.MESSAGES if (name := columns.find([chat]))]
+
+
+def _holds_chat(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return opens_objects(cell) or cell.lstrip().startswith("[[")
+    return isinstance(cell, Mapping) or (hasattr(cell, "__len__") and not isinstance(cell, bytes))
+
+
+def _is_summarised(name: str, names: tuple[str, ...]) -> bool:
+    return usual.plain_name(name) == "dialogue" and Columns(names).find(["summary"]) is not None
+
+
+def _group_template(source: Source, columns: Columns) -> Template | None:
+    if source.group is None:
+        return None
+    is_template = "{" in source.group and column_of(source.group, columns) is None
+    return Template(source.group if is_template else f"{{{source.group}}}", columns)
+
+
+def _guess(source: Source, task: str, records: list[Record], columns: Columns) -> Layout | None:
+    """Where names say nothing, the values may."""
+    if any(getattr(source, key) is not None for key in TEMPLATE_KEYS):
+        return None
+    if task == "classify" and columns.names == ["column1", "column2"]:
+        label, text = sorted(
+            ["column2", "column1"], key=lambda name: len({str(r.get(name)) for r in records})
+        )
+        return LabelLayout(Column(text), Column(label))
+    if task != "sft" or Detector(source, columns.names).layout(task) is not None:
+        return None
+    chats = [name for name in columns.names if any(messages_in(row.get(name)) for row in records[:10])]
+    if len(chats) == 1:
+        layout = Detector(source.model_copy(update={"prompt": chats[0]}), columns.names).layout(task)
+        return layout if isinstance(layout, ChatLayout) else None
+    # A lone "prompt" column has lost its answers; a lone column of any other name is text.
+    if len(columns.names) == 1 and not columns.find([*usual.PROMPT, *usual.MESSAGES]):
+        name = columns.names[0]
+        return (
+            TextLayout(Column(name)) if all(isinstance(row.get(name, ""), str) for row in records) else None
+        )
+    return None
+
+
+def likely_task(source: Source, sample: Sequence[Row]) -> str:
+    """The task that the rows were most likely collected for."""
+    columns = Columns(dict.fromkeys(name for row in sample if isinstance(row, Mapping) for name in row))
+    if Detector(source, columns.names).layout("dpo") is not None:
+        return "dpo"
+    labelled = source.label is not None or (columns.find(usual.LABEL) and columns.find(usual.LABELLED_TEXT))
+    return "classify" if labelled and not columns.find([*usual.COMPLETION, *usual.MESSAGES]) else "sft"

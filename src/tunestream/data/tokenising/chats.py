@@ -1,0 +1,140 @@
+"""Chats and preference pairs to tokens, within `max_length`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tunestream.data.shapes.items import Chat, Preference, Tools, Turn
+from tunestream.data.tokenising import remarks
+from tunestream.data.tokenising.pieces import Draft, Piece
+from tunestream.data.tokenising.template import ChatTemplate
+from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, token_at
+from tunestream.data.tokenising.windows import Steps, shortenings
+
+
+class _Pending(NamedTuple):
+    """A rendered chat whose head, which many chats share, is tokens already."""
+
+    head: list[int]
+    text: str
+    spans: list[tuple[int, int]]
+    head_length: int
+
+    def piece(self, tokenised: Tokenised) -> Piece:
+        """A token is trained if any of its characters is."""
+        head, text, spans, head_length = self
+        runs, stop = [], 1
+        for first, last in spans:
+            first, last = first - head_length, last - head_length
+            start = max(stop, len(head) + token_at(tokenised, first, len(text)))
+            closing = tokenised.char_to_token(last - 1)
+            after = token_at(tokenised, last, len(text))
+            stop = max(start, len(head) + (after + 1 if closing == after else after))
+            if start < stop:
+                runs.append((start, stop))
+        return Piece(head + tokenised.ids, runs)
+
+
+class ChatEncoder:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, max_length: int) -> None:
+        self._template, self._vocabulary, self._max_length = template, vocabulary, max_length
+
+    def draft_chat(self, chat: Chat, noted: list[str]) -> Draft:
+        pending = self._render(chat.turns, chat.tools, noted)
+
+        def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
+            piece = pending.piece(tokenised[0])
+            if len(piece.ids) <= self._max_length and piece.runs:
+                return [piece]
+            return self._split(chat, piece, noted)
+
+        return [pending.text], finish
+
+    def draft_preference(self, pair: Preference, noted: list[str]) -> Draft:
+        sides = [self._render(pair.prompt + side, pair.tools, noted) for side in (pair.chosen, pair.rejected)]
+
+        def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
+            pieces = [side.piece(tokens) for side, tokens in zip(sides, tokenised, strict=True)]
+            return self._fit_pair(pair, pieces, noted)
+
+        return [side.text for side in sides], finish
+
+    def _render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> _Pending:
+        text, spans, opening = self._template.render(turns, tools, noted)
+        head_length, head = self._vocabulary.head(text[:opening])
+        return _Pending(head, text[head_length:], spans, head_length)
+
+    def _encode(self, turns: list[Turn], tools: Tools) -> Piece:
+        pending = self._render(turns, tools, [])
+        return pending.piece(self._vocabulary.encode([pending.text])[0])
+
+    def _fits(self, piece: Piece) -> bool:
+        """What follows the last end-of-turn token may go."""
+        return bool(piece.runs) and piece.runs[-1][1] <= self._max_length
+
+    def _cut(self, piece: Piece) -> Piece:
+        limit = self._max_length
+        return Piece(
+            piece.ids[:limit], [(start, min(stop, limit)) for start, stop in piece.runs if start < limit]
+        )
+
+    def _split(self, chat: Chat, whole: Piece, noted: list[str]) -> list[Piece]:
+        """Each answer is trained once, with the system prompt and as many turns before it as fit."""
+        if self._fits(whole):
+            return [self._cut(whole)]
+        steps = Steps(chat.turns)
+        if len(steps) == 1:
+            return self._squeeze(chat.turns, chat.tools, whole, noted)
+        noted.append(remarks.SPLIT)
+        pieces, start = [], 0
+        while start < len(steps):
+            stop, piece = self._longest_window(steps, start, chat.tools, len(whole.ids))
+            fitted = [self._cut(piece)] if self._fits(piece) else None
+            pieces += fitted or self._squeeze(steps.window(start, stop), chat.tools, piece, noted)
+            start = stop
+        return pieces
+
+    def _longest_window(self, steps: Steps, start: int, tools: Tools, total_tokens: int) -> tuple[int, Piece]:
+        stop = steps.reach(start, self._max_length / total_tokens)
+        piece = self._encode(steps.window(start, stop), tools)
+        if self._fits(piece):
+            while stop < len(steps) and self._fits(
+                more := self._encode(steps.window(start, stop + 1), tools)
+            ):
+                stop, piece = stop + 1, more
+        while stop > start + 1 and not self._fits(piece):
+            stop -= 1
+            piece = self._encode(steps.window(start, stop), tools)
+        return stop, piece
+
+    def _squeeze(self, turns: list[Turn], tools: Tools, piece: Piece, noted: list[str]) -> list[Piece]:
+        """One answer that doesn't fit with what comes before it."""
+        changes = []
+        for shorter, listed, change in shortenings(turns, tools):
+            if self._fits(piece):
+                break
+            piece = self._encode(shorter, listed)
+            changes.append(change)
+        if not self._cut(piece).runs:
+            noted.append(remarks.DROPPED)
+            return []
+        noted += dict.fromkeys(changes if self._fits(piece) else [*changes, remarks.CUT])
+        return [self._cut(piece)]
+
+    def _fit_pair(self, pair: Preference, sides: list[Piece], noted: list[str]) -> list[Piece]:
+        """Both sides keep the same prompt, or their likelihoods wouldn't compare."""
+        changes = []
+        answers = pair.chosen + pair.rejected
+        for shorter, tools, change in shortenings(pair.prompt + answers, pair.tools, len(answers)):
+            if all(map(self._fits, sides)):
+                break
+            prompt = shorter[: -len(answers)]
+            sides = [self._encode(prompt + side, tools) for side in (pair.chosen, pair.rejected)]
+            changes.append(change)
+        chosen, rejected = map(self._cut, sides)
+        if not chosen.runs or not rejected.runs or chosen.ids == rejected.ids:
+            noted.append(remarks.DROPPED)
+            return []
+        noted += dict.fromkeys(changes if all(map(self._fits, sides)) else [*changes, remarks.CUT])
+        shift = len(chosen.ids)
+        runs = chosen.runs + [(start + shift, stop + shift) for start, stop in rejected.runs]
+        return [Piece(chosen.ids + rejected.ids, runs, chosen_length=shift)]

@@ -1,0 +1,137 @@
+"""Blocks of rows to examples, for one tokenizer, task and `max_length`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from tunestream.config.source import Source
+from tunestream.data.blocks import BadRow, Row
+from tunestream.data.encoded import Encoded
+from tunestream.data.shapes import Shape
+from tunestream.data.shapes.items import Chat, Item, Preference, Text, Turn, Unusable
+from tunestream.data.tokenising import remarks
+from tunestream.data.tokenising.chats import ChatEncoder
+from tunestream.data.tokenising.pieces import BlockBuilder, Draft
+from tunestream.data.tokenising.plain import with_plain_template
+from tunestream.data.tokenising.rendering import Renderer
+from tunestream.data.tokenising.template import ChatTemplate
+from tunestream.data.tokenising.texts import TextEncoder
+from tunestream.data.tokenising.vocabulary import vocabulary_of
+from tunestream.errors import InputError, suggest
+
+# Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
+_VERSION = 1
+_TASKS = ("sft", "dpo", "classify")
+_FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, task: str = "sft", max_length: int = 1024) -> None:
+        if task not in _TASKS:
+            raise InputError(f'There is no task "{task}". {suggest(task, _TASKS)}')
+        self.task, self.max_length = task, max_length
+        self.vocabulary = vocabulary_of(tokenizer)
+        self.has_plain_template = bool(
+            task != "classify" and not tokenizer.chat_template and tokenizer.eos_token
+        )
+        if self.has_plain_template:
+            tokenizer = with_plain_template(tokenizer, self.vocabulary.before == [tokenizer.bos_token_id])
+        self.tokenizer = tokenizer
+        """The one to save with the model: it has the chat template that is trained on."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoder, (self.tokenizer, self.task, self.max_length)
+
+    def for_source(self, source: Source, sample: Sequence[Row]) -> "SourceEncoder":
+        """Finds the source's shape from its first rows, or raises InputError."""
+        return SourceEncoder(self, source, sample)
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides tokens, apart from the source."""
+        template = self.tokenizer.chat_template
+        # Some templates write today's date.
+        today = Renderer(self.tokenizer).attempt([Turn("user", "?")]) if "strftime" in str(template) else ""
+        parts = [_VERSION, self.vocabulary.identity, template, today, self.task, self.max_length]
+        return xxh3_128_hexdigest(ascii(parts).encode())
+
+    def draft(self, item: Item, noted: list[str]) -> Draft:
+        if isinstance(item, Chat):
+            return self._chats.draft_chat(item, noted)
+        if isinstance(item, Preference):
+            return self._chats.draft_preference(item, noted)
+        if isinstance(item, Text):
+            return self._texts.draft_text(item, noted)
+        return self._texts.draft_labelled(item, noted)
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(ChatTemplate(self.tokenizer, self.vocabulary), self.vocabulary, self.max_length)
+
+    @cached_property
+    def _texts(self) -> TextEncoder:
+        return TextEncoder(self.vocabulary, self.max_length)
+
+
+class SourceEncoder:
+    """Safe to use from several threads."""
+
+    def __init__(self, encoder: Encoder, source: Source, sample: Sequence[Row]) -> None:
+        self._encoder = encoder
+        self._shape = Shape(source, encoder.task, sample)
+        self.shape = self._shape.description
+        self.identity = xxh3_128_hexdigest(ascii([encoder.identity, self._shape.identity]).encode())
+        """A hash of all that decides which tokens a row gives."""
+
+    def encode(self, blocks: Sequence[list[Row]]) -> list[Encoded]:
+        builders = [BlockBuilder(self._encoder.task, len(rows)) for rows in blocks]
+        texts: list[str] = []
+        waiting = []
+        for builder, rows in zip(builders, blocks, strict=True):
+            for index, row in enumerate(rows):
+                if row is None:
+                    continue
+                noted: list[str] = []
+                try:
+                    group, (needed, finish) = self._draft(row, noted)
+                except _FAULTS as fault:
+                    builder.skipped.append((index, _reason(fault)))
+                    continue
+                waiting.append((builder, index, group, noted, finish, len(texts), len(texts) + len(needed)))
+                texts += needed
+        tokenised = self._encoder.vocabulary.encode(texts) if texts else []
+        for builder, index, group, noted, finish, start, stop in waiting:
+            try:
+                pieces = finish(tokenised[start:stop])
+            except _FAULTS as fault:
+                builder.skipped.append((index, _reason(fault)))
+                continue
+            for piece in pieces:
+                builder.add(index, group, piece)
+            if noted:
+                builder.remarks += [(index, kind) for kind in _once_each(noted)]
+        return [builder.build() for builder in builders]
+
+    def _draft(self, row: Mapping[str, Any] | BadRow, noted: list[str]) -> tuple[int | None, Draft]:
+        if isinstance(row, BadRow):
+            raise Unusable(row.reason)
+        item, group = self._shape.read(row)
+        draft = self._encoder.draft(item, noted)
+        for text in draft[0]:
+            if not text.isascii():
+                text.encode()  # Half a surrogate pair would fail the tokenizer's whole batch.
+        return group, draft
+
+
+def _reason(fault: Exception) -> str:
+    if isinstance(fault, UnicodeEncodeError):
+        return "its text holds half a character (a lone surrogate)"
+    return "it is nested too deeply" if isinstance(fault, RecursionError) else str(fault)
+
+
+def _once_each(noted: list[str]) -> list[str]:
+    """Cuts and drops count examples, and a row may give several. The other kinds count rows."""
+    counted = (remarks.CUT, remarks.DROPPED, remarks.TOOLS_LEFT_OUT)
+    return [kind for index, kind in enumerate(noted) if kind in counted or kind not in noted[:index]]

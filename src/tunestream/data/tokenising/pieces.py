@@ -1,0 +1,69 @@
+"""Examples on their way into the columns of an `Encoded`."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tunestream.data.encoded import Encoded
+from tunestream.data.tokenising.vocabulary import Tokenised
+
+
+class Piece(NamedTuple):
+    """One example."""
+
+    ids: list[int]
+    runs: list[tuple[int, int]]
+    """The trained stretches, in order."""
+    group: int | None = None
+    """For a passage of plain text, its own."""
+    chosen_length: int = 0
+    label: str = ""
+
+
+# The texts that a row needs tokenised, and what makes its examples of them. It is in two steps so that the
+# texts of many rows go to the tokenizer in one call.
+Draft = tuple[list[str], Callable[[Sequence[Tokenised]], list[Piece]]]
+
+
+class BlockBuilder:
+    def __init__(self, task: str, row_count: int) -> None:
+        self._task, self._row_count = task, row_count
+        self._ids = array("i")
+        self._offsets = [0]
+        self._switches = [0]
+        """Where training turns on, then off, and so on."""
+        self._rows: list[int] = []
+        self._groups: list[int | None] = []
+        self._chosen_lengths: list[int] = []
+        self._labels: list[str] = []
+        self.skipped: list[tuple[int, str]] = []
+        self.remarks: list[tuple[int, str]] = []
+
+    def add(self, row: int, group: int | None, piece: Piece) -> None:
+        ids, runs, own_group, chosen_length, label = piece
+        offset = self._offsets[-1]
+        for start, stop in runs:
+            self._switches += (offset + start, offset + stop)
+        self._ids.fromlist(ids)
+        self._offsets.append(offset + len(ids))
+        self._rows.append(row)
+        self._groups.append(own_group if group is None else group)
+        self._chosen_lengths.append(chosen_length)
+        self._labels.append(label)
+
+    def build(self) -> Encoded:
+        lengths = np.diff([*self._switches, len(self._ids)])
+        return Encoded(
+            ids=np.array(self._ids, np.int32),
+            trained=np.repeat(np.arange(len(lengths)) % 2 == 1, lengths),
+            offsets=np.array(self._offsets, np.int64),
+            rows=np.array(self._rows, np.int32),
+            groups=np.array(self._groups, np.uint64),
+            row_count=self._row_count,
+            chosen_lengths=np.array(self._chosen_lengths, np.int32) if self._task == "dpo" else None,
+            labels=self._labels if self._task == "classify" else None,
+            skipped=sorted(self.skipped),
+            remarks=self.remarks,
+        )

@@ -1,0 +1,20 @@
+"""The chat template for a model that has none."""
+
+import copy
+from typing import Any
+
+_PLAIN = (
+    "{% for message in messages %}"
+    "{{ message['role'] | capitalize }}{{ ':\\n' }}{{ message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
+
+def with_plain_template(tokenizer: Any, starts_with_bos: bool) -> Any:
+    """A copy that shares the vocabulary, which takes seconds to copy where it is large."""
+    twin = copy.copy(tokenizer)
+    vars(twin).update({name: dict(value) for name, value in vars(twin).items() if type(value) is dict})
+    twin.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN
+    return twin

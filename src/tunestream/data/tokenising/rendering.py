@@ -1,0 +1,67 @@
+"""Turns to text, through the tokenizer's own `apply_chat_template`."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]
+    """The characters of each trained turn, its end-of-turn token included."""
+    opening: int
+    """How many characters come before the user's words. Many chats share them."""
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, turns: Sequence[Turn], tools: Tools = (), *, prompting: bool = False) -> str:
+        as_text = any(turn.calls for turn in turns) and self._takes_arguments_as_text
+        return self._apply([_message(turn, as_text) for turn in turns], tools, prompting)
+
+    def attempt(self, turns: Sequence[Turn], tools: Tools = (), *, prompting: bool = False) -> str:
+        """Empty where the template refuses."""
+        try:
+            return self(turns, tools, prompting=prompting)
+        except Unusable:
+            return ""
+
+    def _apply(self, messages: list[dict[str, Any]], tools: Tools, prompting: bool) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=prompting
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise Unusable(f"the chat template refuses it: {str(error)[:200]}") from None
+        return text
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Some templates want JSON text, others an object; given text, those would quote it again."""
+        call = Call("lookup", '{"key":  "value"}', "call00001")
+        turns = [Turn("user", "Question"), Turn("assistant", "", calls=(call,))]
+        try:
+            return call.arguments in self._apply([_message(turn, True) for turn in turns], (), False)
+        except Unusable:
+            return False
+
+
+def _message(turn: Turn, arguments_as_text: bool) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": turn.role, "content": turn.content, **(turn.details or {})}
+    if turn.calls:
+        message["tool_calls"] = [_tool_call(call, arguments_as_text) for call in turn.calls]
+    return message
+
+
+def _tool_call(call: Call, arguments_as_text: bool) -> dict[str, Any]:
+    try:
+        arguments = call.arguments if arguments_as_text else json.loads(call.arguments)
+    except ValueError:
+        arguments = call.arguments
+    identified = {"id": call.id} if call.id else {}
+    return {**identified, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,115 @@
+"""A model's chat template: what it can say, and a chat said in its terms."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
+from tunestream.data.tokenising import remarks, rewrites
+from tunestream.data.tokenising.answers import AnswerFinder
+from tunestream.data.tokenising.frames import Frames
+from tunestream.data.tokenising.rendering import Rendered, Renderer
+from tunestream.data.tokenising.vocabulary import Vocabulary
+from tunestream.errors import InputError
+
+_ASKED, _ANSWERED = Turn("user", "Question"), Turn("assistant", "Answer", True)
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "Lookup", "description": "Finds.", "parameters": _PARAMETERS},
+}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(
+                "The tokenizer has neither a chat template nor an end-of-text token, so its model can't "
+                "learn to write answers.\nFor an encoder such as BERT, use --task classify."
+            )
+        self._special = vocabulary.special_pattern
+        render = Renderer(tokenizer)
+        try:
+            self._finder = AnswerFinder(render, vocabulary.special_tokens, tokenizer.eos_token)
+            self._finder.find([_ASKED, _ANSWERED])
+        except Unusable as error:
+            raise InputError(
+                f"A plain question and answer can't be trained, for {error}.\nSet chat_template to another."
+            ) from None
+        source = tokenizer.chat_template
+        source = "".join(source.values()) if isinstance(source, dict) else source
+        self._frames = Frames(self._finder, source, vocabulary.special_tokens)
+        self._takes_system = "Rules" in render.attempt([Turn("system", "Rules"), _ASKED, _ANSWERED])
+        self._lists_tools = "Lookup" in render.attempt([_ASKED, _ANSWERED], [_TOOL])
+        call = Turn("assistant", "", True, (Call("Lookup", '{"key": "Sought"}', "call00001"),))
+        self._takes_calls = "Sought" in render.attempt([_ASKED, call])
+        # Some templates take every role that they don't know for the assistant's.
+        result, misread = (
+            render.attempt([_ASKED, _ANSWERED, Turn(role, "Result"), _ANSWERED])
+            for role in ("tool", "assistant")
+        )
+        self._takes_results = "Result" in result and result != misread
+
+    def render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> Rendered:
+        """The chat's text and trained spans. Remarks are added to `noted`."""
+        if (
+            not tools
+            and (self._takes_results or len(turns) == 2)
+            and (rendered := self._frames.render(turns))
+        ):
+            return rendered
+        if any(map(self._special.search, _texts(turns, tools))):
+            noted.append(remarks.SPECIAL_TOKENS)
+        refusals = []
+        for wording, listed, changes in self._wordings(turns, tools):
+            try:
+                rendered = (not listed and self._frames.render(wording)) or self._finder.find(wording, listed)
+            except Unusable as refusal:
+                refusals.append(refusal)
+                continue
+            noted += changes
+            if _loses_reasoning(turns[-1], rendered):
+                noted.append(remarks.REASONING_DROPPED)
+            return rendered
+        raise refusals[0]
+
+    def _wordings(self, turns: list[Turn], tools: Tools) -> Iterator[tuple[list[Turn], Tools, list[str]]]:
+        """The chat as it is, so far as the template can say it, and then in ever simpler terms."""
+        has_calls = any(turn.calls for turn in turns)
+        has_results = any(turn.role == "tool" for turn in turns)
+        if self._takes_calls or not (has_calls or has_results):
+            yield self._fitted(turns, tools, self._lists_tools, [])
+        written = [remarks.TOOLS_WRITTEN_OUT] if has_calls else []
+        turns = rewrites.with_calls_written(turns)
+        if self._takes_results and (has_calls or has_results):
+            yield self._fitted(turns, tools, self._lists_tools, written)
+        if has_results:
+            turns, written = rewrites.with_results_from_user(turns), [remarks.TOOLS_WRITTEN_OUT]
+        yield self._fitted(turns, tools, False, written)
+        yield self._fitted(rewrites.alternating(turns), tools, False, [*written, remarks.TURNS_JOINED])
+
+    def _fitted(
+        self, turns: list[Turn], tools: Tools, lists_tools: bool, changes: list[str]
+    ) -> tuple[list[Turn], Tools, list[str]]:
+        moves_system = not self._takes_system and any(turn.role == "system" for turn in turns)
+        if tools and not lists_tools:
+            turns, tools = rewrites.with_tools_listed(turns, tools), ()
+            changes = [*changes, remarks.TOOLS_WRITTEN_OUT]
+        if not self._takes_system and any(turn.role == "system" for turn in turns):
+            turns = rewrites.with_system_from_user(turns)
+        return turns, tools, [*changes, remarks.SYSTEM_MOVED] if moves_system else changes
+
+
+def _texts(turns: list[Turn], tools: Tools) -> Iterator[str]:
+    for turn in turns:
+        yield turn.content
+        yield from (call.arguments for call in turn.calls)
+        yield from (turn.details or {}).values()
+    if tools:
+        yield json.dumps(tools, ensure_ascii=False, default=str)
+
+
+def _loses_reasoning(last: Turn, rendered: Rendered) -> bool:
+    thought, closed, _ = last.content.partition("</think>")
+    reasoning = (last.details or {}).get("reasoning_content") or (thought if closed else "")
+    return reasoning.rpartition("<think>")[2].strip() not in rendered.text

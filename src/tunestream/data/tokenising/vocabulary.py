@@ -1,0 +1,169 @@
+"""The tokenizer, reduced to what encoding needs and made safe for threads."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from xxhash import xxh3_128_hexdigest
+
+_MODEL_OPTIONS = (
+    *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"),
+    *("byte_fallback", "ignore_merges", "max_input_chars_per_word"),
+)
+
+
+class Tokenised(Protocol):
+    """The part of `tokenizers.Encoding` that is used here."""
+
+    @property
+    def ids(self) -> list[int]: ...
+
+    def char_to_token(self, position: int, /) -> int | None: ...
+
+    def token_to_chars(self, index: int, /) -> tuple[int, int]: ...
+
+    def __len__(self) -> int: ...
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self._serialised = _serialise(tokenizer)
+        self._python_tokenizer = None if self._serialised else tokenizer
+        self._splits_special_tokens = tokenizer.split_special_tokens
+        self.identity = _identity(tokenizer, self._serialised)
+        added = tokenizer.added_tokens_decoder
+        special = {token.content for token in added.values() if token.special}
+        self.special_tokens: set[str] = special | set(tokenizer.all_special_tokens)
+        self.special_pattern = any_of(self.special_tokens)
+        self.eos_id: int | None = tokenizer.eos_token_id
+        self.before, self.after = _wrapping(tokenizer)
+        # The text on either side of such a token is tokenised on its own.
+        self._dividers = {
+            index
+            for index, token in added.items()
+            if token.special and not token.normalized and not token.single_word and self._serialised
+        }
+        self.head = lru_cache(maxsize=64)(self._head)
+
+    @cached_property
+    def _backend(self) -> Any:
+        """A copy of our own: calling the user's tokenizer switches its truncation on and off."""
+        from tokenizers import Tokenizer
+
+        backend = Tokenizer.from_str(self._serialised)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = self._splits_special_tokens
+        backend.post_processor = None  # It trims spaces off the offsets.
+        return backend
+
+    def encode(self, texts: Sequence[str]) -> Sequence[Tokenised]:
+        """With no special tokens added."""
+        if self._serialised is None:
+            return [_PythonTokenised(self._python_tokenizer, text) for text in texts]
+        encodings: list[Tokenised] = self._backend.encode_batch(texts, add_special_tokens=False)
+        return encodings
+
+    def _head(self, opening: str) -> tuple[int, list[int]]:
+        """How many characters of a chat's opening can be tokenised once for all chats, and their tokens."""
+        opening.encode()  # Half a surrogate pair is then a fault of its row, not a TypeError.
+        tokenised = self.encode([opening])[0]
+        ids = tokenised.ids
+        # The divider itself stays with the rest, or SentencePiece would put a space in front of that.
+        last = next((i for i in reversed(range(len(ids))) if ids[i] in self._dividers), 0)
+        return (tokenised.token_to_chars(last)[0], ids[:last]) if last else (0, [])
+
+
+_seen: WeakKeyDictionary[Any, tuple[list[Any], Vocabulary]] = WeakKeyDictionary()
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """Hashing and copying a tokenizer takes 0.1 s and more, so it is done again only after a change."""
+    try:
+        settings = _settings(tokenizer)
+    except Exception:  # As in `_serialise`.
+        return Vocabulary(tokenizer)
+    seen = _seen.get(tokenizer)
+    if seen is None or seen[0] != settings:
+        seen = _seen[tokenizer] = settings, Vocabulary(tokenizer)
+    return seen[1]
+
+
+def _settings(tokenizer: Any) -> list[Any]:
+    """All of a tokenizer that can change in place. A model's tables can only be replaced whole."""
+    backend = tokenizer.backend_tokenizer
+    stages = (backend.normalizer, backend.pre_tokenizer, backend.post_processor)
+    model, size = backend.model, backend.get_vocab_size(with_added_tokens=False)
+    return [
+        [stage.__getstate__() for stage in stages if stage is not None],
+        [getattr(model, name, None) for name in _MODEL_OPTIONS],
+        [size, *map(model.id_to_token, range(0, size, size // 512 + 1))],
+        repr(backend.get_added_tokens_decoder()),
+        [tokenizer.special_tokens_map, tokenizer.all_special_tokens, tokenizer.split_special_tokens],
+    ]
+
+
+def _identity(tokenizer: Any, serialised: str | None) -> str:
+    if serialised is None:
+        rules = repr([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs])
+    else:
+        # Truncation and padding come first, and change with the user's last call.
+        rules = serialised[serialised.index('"added_tokens"') :]
+    settings = [tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    return xxh3_128_hexdigest(f"{rules}{settings}".encode())
+
+
+def _wrapping(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before and after a text, such as BOS, or [CLS] and [SEP]."""
+    bare, wrapped = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+    start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
+    return wrapped[:start], wrapped[start + len(bare) :]
+
+
+def _serialise(tokenizer: Any) -> str | None:
+    try:
+        return str(tokenizer.backend_tokenizer.to_str())
+    except Exception:  # It has no Rust backend, or one with parts in Python, which raises a bare Exception.
+        return None
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    escaped = [re.escape(word) for word in sorted(words, key=lambda word: (-len(word), word)) if word]
+    return re.compile("|".join(escaped) or r"\A(?!)")
+
+
+def token_at(tokenised: Tokenised, position: int, length: int) -> int:
+    """The first token with a character at or after `position`, in a text of `length` characters."""
+    for at in range(position, length):  # A normaliser may have dropped some.
+        if (index := tokenised.char_to_token(at)) is not None:
+            return index
+    return len(tokenised)
+
+
+class _PythonTokenised:
+    """For a tokenizer that gives no offsets, they are worked out from prefixes."""
+
+    def __init__(self, tokenizer: Any, text: str) -> None:
+        self._tokenizer, self._text = tokenizer, text
+        self._ids = self._encode(text)
+
+    @property
+    def ids(self) -> list[int]:
+        return list(self._ids)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def char_to_token(self, position: int) -> int:
+        prefix = self._encode(self._text[:position])
+        differing = (i for i, (a, b) in enumerate(zip(prefix, self._ids, strict=False)) if a != b)
+        return min(next(differing, len(prefix)), len(self) - 1)
+
+    def token_to_chars(self, index: int) -> tuple[int, int]:
+        start, stop = (len(self._tokenizer.decode(self._ids[:end])) for end in (index, index + 1))
+        return start, stop
+
+    def __len__(self) -> int:
+        return len(self._ids)
