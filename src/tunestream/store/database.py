@@ -1,0 +1,193 @@
+"""study.db: its tables, its format version, and the rows as Python objects."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tunestream.errors import InputError, TunestreamError
+from tunestream.search.history import State
+from tunestream.store.disk import DiskFullError, disk_full_error
+
+FORMAT = 1
+_APPLICATION_ID = int.from_bytes(b"tune")
+_TABLES = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE trials (number INTEGER PRIMARY KEY, params TEXT NOT NULL);
+CREATE TABLE running (trial INTEGER PRIMARY KEY, start INTEGER, stop INTEGER, counters TEXT NOT NULL);
+CREATE TABLE checkpoints (trial INTEGER PRIMARY KEY, step INTEGER, size INTEGER, digest TEXT);
+CREATE TABLE segments (
+    position INTEGER PRIMARY KEY, trial INTEGER, start INTEGER, stop INTEGER, state TEXT, value REAL,
+    cost INTEGER, seconds REAL, loop_seconds REAL, ended REAL, cause TEXT, records TEXT NOT NULL
+);
+COMMIT;
+"""
+
+COUNTERS = ("tokens", "train_seconds", "wait_seconds", "eval_seconds")
+"""The records that add up over segments."""
+
+
+@dataclass(frozen=True)
+class SegmentResult:
+    """A segment that has ended."""
+
+    trial: int
+    start: int
+    stop: int
+    """The steps done when it ended, which is short of the plan if it diverged, failed or ran out of time."""
+    state: State
+    """Its trial's state afterwards."""
+    value: float | None
+    cost: int
+    """The steps charged to the budget."""
+    seconds: float
+    loop_seconds: float
+    """The part of `seconds` spent inside the loop over `trial.steps()`."""
+    ended: float
+    """The study's `seconds` when it ended."""
+    cause: str | None = None
+    """Why it failed or diverged; for an exception, the traceback."""
+    records: dict[str, Any] = field(default_factory=dict)
+
+
+def counters_in(records: dict[str, Any]) -> dict[str, float]:
+    return {name: records[name] for name in COUNTERS if isinstance(records.get(name), int | float)}
+
+
+def refuse_newer(version: object, place: Path) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(
+            f"{place} has format {version}, from a newer tunestream; this one reads format {FORMAT}.\n"
+            "Upgrade tunestream to open it."
+        )
+
+
+class Database:
+    """In memory where `path` is None.
+
+    It keeps SQLite's rollback journal, since a write-ahead log doesn't work on network file systems.
+    """
+
+    def __init__(self, path: Path | None, *, create: bool = False) -> None:
+        self.path = path
+        address = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}" if path else ":memory:"
+        with self._plain_errors():
+            self._connection = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+        try:
+            self._check_format(create)
+        except BaseException:
+            self.close()
+            raise
+
+    def _check_format(self, create: bool) -> None:
+        [(application, version, tables)] = self.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        )
+        if not tables:
+            if not create:  # Its study was killed while it made the file, or is making it now.
+                self._connection.close()
+                self._connection = sqlite3.connect(":memory:", isolation_level=None)
+            with self._plain_errors():
+                self._connection.executescript(_TABLES)
+        elif application != _APPLICATION_ID:
+            raise InputError(f"{self.path} is another program's database. Choose another folder.")
+        elif self.path:
+            refuse_newer(version, self.path)
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: sqlite3.DatabaseError) -> TunestreamError:
+        kind = getattr(error, "sqlite_errorname", "")
+        if kind.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            return InputError(
+                f"{self.path} is damaged, or is no study: {error}.\n"
+                "Restore it from a copy, or choose another folder."
+            )
+        if kind == "SQLITE_FULL":
+            return disk_full_error(error, self.path)
+        if kind.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
+            # An exhausted quota, or a disk with no room for the journal, looks like this.
+            return DiskFullError(
+                f"Cannot write {self.path}: {error}. The disk may be full or read-only.\n"
+                "Make room, then run the same command: the study goes on where it stopped."
+            )
+        return TunestreamError(f"Cannot use {self.path}: {error}.")
+
+    def execute(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            return self._connection.execute(statement, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All of the changes inside count, or none. A reader sees one moment of the study."""
+        if self._connection.in_transaction:
+            yield
+            return
+        try:
+            self.execute("BEGIN")
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            self._connection.rollback()
+            raise
+
+    def put(self, key: str, value: Any) -> None:
+        self.execute("REPLACE INTO facts VALUES (?, ?)", key, json.dumps(value))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        rows = self.execute("SELECT value FROM facts WHERE key = ?", key)
+        return json.loads(rows[0][0]) if rows else default
+
+    def trials(self) -> list[dict[str, Any]]:
+        """The parameters of each trial, as JSON data, by number."""
+        return [json.loads(params) for (params,) in self.execute("SELECT params FROM trials ORDER BY number")]
+
+    def running(self) -> list[tuple[int, int, int, dict[str, float]]]:
+        """The segments that have started and not ended: trial, start, stop, and counters so far."""
+        return [
+            (*row[:3], json.loads(row[3])) for row in self.execute("SELECT * FROM running ORDER BY trial")
+        ]
+
+    def segments(self, trial: int | None = None) -> list[SegmentResult]:
+        """In the order that they ended."""
+        rows = self.execute(
+            "SELECT * FROM segments WHERE trial = coalesce(?, trial) ORDER BY position", trial
+        )
+        return [SegmentResult(*row[1:-1], records=json.loads(row[-1])) for row in rows]  # type: ignore[misc]
+
+    def start(self, trial: int, params: dict[str, Any], start: int, stop: int) -> None:
+        self.execute("INSERT OR IGNORE INTO trials VALUES (?, ?)", trial, json.dumps(params))
+        self.execute("INSERT INTO running VALUES (?, ?, ?, '{}')", trial, start, stop)
+
+    def count(self, trial: int, counters: dict[str, float]) -> None:
+        self.execute("UPDATE running SET counters = ? WHERE trial = ?", json.dumps(counters), trial)
+
+    def end(self, segment: SegmentResult) -> None:
+        *values, cause, records = vars(segment).values()
+        text = cause and cause.encode(errors="backslashreplace").decode()
+        self.execute("DELETE FROM running WHERE trial = ?", segment.trial)
+        self.execute(f"INSERT INTO segments VALUES (NULL{', ?' * 11})", *values, text, json.dumps(records))
+
+    def is_empty(self) -> bool:
+        return not self.execute("SELECT 1 FROM trials LIMIT 1")
+
+    def clear(self, *tables: str) -> None:
+        with self.transaction():
+            for table in tables:
+                self.execute(f"DELETE FROM {table}")
+
+    def close(self) -> None:
+        self._connection.close()

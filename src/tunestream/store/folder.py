@@ -1,0 +1,171 @@
+"""A study's folder, open for writing."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from tunestream.errors import InputError, TunestreamError
+from tunestream.store import checkpoint
+from tunestream.store.claim import Claim, check_contents, this_process
+from tunestream.store.database import Database
+from tunestream.store.differences import differences
+from tunestream.store.disk import write_whole
+from tunestream.store.result import Result
+from tunestream.store.shelf import Shelf
+
+_NOTHING = object()
+
+
+class StudyFolder:
+    """Opens or creates the study at `path`, and holds its lock. Without a path, the study lives in memory.
+
+    With `plain`, checkpoints are safetensors and nothing is ever unpickled. `started` is the
+    `time.monotonic()` at which this command began.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None, *, plain: bool = False, started: float | None = None
+    ) -> None:
+        self._started = time.monotonic() if started is None else started
+        self.path = None if path is None else _absolute(path)
+        self.plain = plain
+        self._claim = None
+        with ExitStack() as undo:
+            if self.path:
+                check_contents(self.path)
+                self._claim = Claim(self.path)
+                undo.callback(self._claim.release)
+            self.database = Database(self.path and self.path / "study.db", create=True)
+            undo.callback(self.database.close)
+            self._take_over()
+            undo.pop_all()
+
+    def _take_over(self) -> None:
+        with self.database.transaction():
+            if self.database.is_empty():  # No trial rests on what an earlier start chose.
+                self.database.clear("facts")
+            self._earlier_seconds: float = self.get("seconds", 0.0)
+            if self.remember("plain", lambda: self.plain) != self.plain:
+                makers = ("tunestream run", "tune()")
+                raise InputError(
+                    f"{self.path} holds a study made by {makers[self.plain]}, "
+                    f"which {makers[not self.plain]} cannot continue. Choose another folder for out."
+                )
+            self.put("owner", this_process())
+        self.checkpoints = Shelf(self.database, self.path and self.path / "checkpoints", plain=self.plain)
+        self.checkpoints.sweep()
+
+    @staticmethod
+    def check(path: str | os.PathLike[str]) -> None:
+        """The refusals that take no time: other files, a newer format, a study that is running."""
+        folder = _absolute(path)
+        check_contents(folder)
+        if (folder / "study.db").exists():
+            Claim(folder).release()
+
+    @property
+    def seconds(self) -> float:
+        """The time of this command so far, and of the earlier ones on this study."""
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def put(self, key: str, value: Any) -> None:
+        self.database.put(key, value)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.database.get(key, default)
+
+    def remember(self, key: str, compute: Callable[[], Any]) -> Any:
+        """A choice made once, as JSON data. A resumed study gets the stored one."""
+        if (value := self.get(key, _NOTHING)) is _NOTHING:
+            self.put(key, compute())
+            value = self.get(key)
+        return value
+
+    def agree(self, identity: Mapping[str, Any]) -> None:
+        """Store what must not change, or name what has. Each call speaks for its own top-level keys."""
+        stored, given = self.get("identity", {}), json.loads(json.dumps(identity))
+        known = [key for key in given if key in stored]
+        if lines := [line for key in known for line in differences(stored[key], given[key], key)]:
+            raise InputError(
+                f"{self.path} holds a study that differs from this one:\n  "
+                + "\n  ".join(lines)
+                + "\nUndo the change to go on with it, or choose another folder for out."
+            )
+        if len(known) < len(given):
+            self.put("identity", stored | given)
+
+    def publish(self, **sections: Any) -> None:
+        """Add keys to result.json that stay true, such as `metric` and `base`."""
+        self.put("published", self.get("published", {}) | sections)
+
+    def conclude(self, **sections: Any) -> None:
+        """Add keys that hold until another segment starts, such as `gain` or `best={"test": ...}`."""
+        self.put("conclusion", self.get("conclusion", {}) | sections)
+
+    def restore(self, trial: int, /, **objects: Any) -> None:
+        """Load some or all of the objects in a trial's checkpoint."""
+        saved = self.checkpoints.get(trial)
+        if saved is None or not saved.is_sound():
+            raise TunestreamError(
+                f"The checkpoint of trial {trial} is missing or damaged.\n"
+                "Run the same command to train it again."
+            )
+        checkpoint.load(saved, objects, plain=self.plain, partly=True)
+
+    def records(self, trial: int) -> dict[str, Any]:
+        """The latest value of each of a trial's records."""
+        return {key: value for done in self.database.segments(trial) for key, value in done.records.items()}
+
+    def result(self) -> Result:
+        return Result(self.database, self.path, seconds=self.seconds)
+
+    def write_result(self) -> Result:
+        self.put("seconds", self.seconds)
+        result = self.result()
+        if self.path:
+            write_whole(self.path / "result.json", f"{result.to_json()}\n".encode())
+        return result
+
+    def close(self) -> None:
+        """A study that never started a trial leaves nothing behind."""
+        unused = False
+        try:
+            if self.path:
+                self.checkpoints.sweep()
+                unused = self.database.is_empty()
+        finally:
+            self.checkpoints.close()
+            self.database.close()
+            if self.path and self._claim:
+                self._claim.release(leave_nothing=unused and _remove_study(self.path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error and self.path:
+                with suppress(TunestreamError, OSError):  # The first error is the one to show.
+                    self.write_result()
+        finally:
+            self.close()
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def _remove_study(path: Path) -> bool:
+    """study.db marks the folder as ours, so it stays while anything else does."""
+    (path / "result.json").unlink(missing_ok=True)
+    with suppress(OSError):
+        (path / "checkpoints").rmdir()
+    if {entry.name for entry in path.iterdir()} - {"study.db", ".lock"}:
+        return False
+    (path / "study.db").unlink(missing_ok=True)
+    return True

@@ -1,0 +1,217 @@
+"""The one loop: ask the policy, hand a segment to a worker, record the outcome."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from tunestream.errors import InputError
+from tunestream.report.progress import Observer
+from tunestream.search.history import Segment
+from tunestream.search.policies import make_policy
+from tunestream.search.space import Space
+from tunestream.store import randomness
+from tunestream.store.database import SegmentResult, counters_in
+from tunestream.store.disk import naming_a_full_disk
+from tunestream.store.folder import StudyFolder
+from tunestream.tuning.audience import Audience, survives
+from tunestream.tuning.earlier import earlier_trials
+from tunestream.tuning.failures import Failures
+from tunestream.tuning.ledger import Ledger
+from tunestream.tuning.pace import RunBudget, TimeBudget
+from tunestream.tuning.settings import Settings
+from tunestream.workers import start_workers
+from tunestream.workers.execution import Objective
+from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
+from tunestream.workers.messages import Damaged, Event, Job, Lost, Outcome, Saved, Stepped, Workers
+
+logger = logging.getLogger(__name__)
+
+ATTEMPTS = 3
+"""A segment whose worker dies so many times fails its trial."""
+
+
+def drive(
+    objective: Objective,
+    space: Space,
+    folder: StudyFolder,
+    settings: Settings,
+    observers: Sequence[Observer] = (),
+) -> None:
+    """Run the study in `folder` until its budget is spent. The observers are closed at the end."""
+    with ExitStack() as stack:
+        for observer in observers:
+            stack.callback(survives, observer, observer.close)
+        stack.enter_context(stopping_on_signals())
+        stack.enter_context(randomness.preserved())
+        stack.enter_context(naming_a_full_disk(folder.path))
+        driver = _Driver(space, folder, settings, observers)
+        driver.run(stack.enter_context(closing(start_workers(objective, settings.workers, settings.ray))))
+
+
+class _Driver:
+    def __init__(
+        self, space: Space, folder: StudyFolder, settings: Settings, observers: Sequence[Observer]
+    ) -> None:
+        self.folder, self.settings = folder, settings
+        steps, seed = settings.steps, settings.seed
+        folder.agree(
+            {"space": space.describe(), "steps": steps, "seed": seed, "direction": settings.direction}
+        )
+        try:
+            first = [space.check(params) for params in settings.first]
+        except InputError as error:
+            raise InputError(f"try: {error}") from None
+        earlier = earlier_trials(folder, space, settings)
+        self.policy = make_policy(
+            settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier
+        )
+        self.ledger = ledger = Ledger(folder, space, settings)
+        timed = settings.budget.unit == "seconds"
+        self.budget = TimeBudget(ledger, settings, folder) if timed else RunBudget(ledger, settings)
+        self.audience = Audience(observers, ledger, space, settings, folder)
+        self.failures = Failures(ledger)
+        self.repeats: deque[int] = deque(ledger.running if self.budget.may_repeat() else ())
+        """Trials whose segment was decided before, and must run again."""
+        self.active: dict[int, dict[str, float]] = {}
+        """The trials that workers have, with what their segments had counted before this attempt."""
+        self.deaths: Counter[int] = Counter()
+        self.own_seconds = 0.0
+        self.changed = True
+
+    def run(self, workers: Workers) -> None:
+        self._prepare()
+        try:
+            self._search(workers)
+        except InputError:
+            if not self.ledger.latest and not self.ledger.shelf.size:
+                self.ledger.forget_everything()
+            raise
+        if self.ledger.leader is None:
+            self.failures.explain_no_winner()
+        if self.ledger.is_over_the_limit():
+            logger.warning(
+                "checkpoint_limit is too low for the default, the best and one paused trial: kept."
+            )
+        self.folder.put("ended", True)
+
+    def _prepare(self) -> None:
+        folder, ledger = self.folder, self.ledger
+        if ledger.shelf.folder:
+            ledger.shelf.folder.mkdir(exist_ok=True)
+        with ledger.shelf.transaction():
+            folder.put("budget", self.settings.label)
+            folder.put("default", ledger.default)
+            folder.put("best", ledger.best)
+            ledger.keep_to_the_limit()
+        # The verdict needs these two, and no segment will come by to notice their damage.
+        for number in {ledger.default, ledger.leader} - {None}:
+            saved = ledger.shelf.get(number)  # type: ignore[arg-type]
+            if saved and saved.step == self.settings.steps and not saved.is_sound():
+                logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
+                self.repeats.append(number)  # type: ignore[arg-type]
+        self.audience.update()
+
+    def _search(self, workers: Workers) -> None:
+        capacity = 0
+        while True:
+            raise_if_interrupted()
+            if self.changed or capacity != workers.capacity:
+                self.changed, capacity = False, workers.capacity
+                while len(self.active) < capacity and (number := self._next(capacity)) is not None:
+                    workers.submit(self._job(number))
+            if not self.active or (
+                self.budget.is_overrun() and self.active.keys() <= self.ledger.running.keys()
+            ):
+                return
+            workers.wait(self._hear, 0.1)
+            self.audience.tick()
+
+    def _next(self, capacity: int) -> int | None:
+        if self.repeats:
+            return self.repeats.popleft()
+        began = time.monotonic()
+        segment = self.budget.adjust(self.policy.decide(self.ledger.trials, self.budget.allowance(capacity)))
+        if segment is None:
+            return None
+        self.ledger.start(segment)
+        self.own_seconds += time.monotonic() - began
+        return segment.trial
+
+    def _job(self, number: int) -> Job:
+        ledger, settings = self.ledger, self.settings
+        segment = ledger.running.get(number)
+        self.active[number] = ledger.saved_counters.get(number, {})
+        return Job(
+            trial=number,
+            params=ledger.trials[number].params,
+            seed=settings.seed % 2**32,
+            stop=segment.stop if segment else settings.steps,
+            total_steps=settings.steps,
+            checkpoint=ledger.shelf.get(number) if segment else None,
+            plain=self.folder.plain,
+            folder=ledger.shelf.folder,
+            seconds=self.budget.loop_seconds() if segment else None,
+        )
+
+    def _hear(self, event: Event) -> None:
+        number = event.trial
+        segment = self.ledger.running.get(number)
+        if isinstance(event, Stepped):
+            self.audience.stepped(event)
+        elif isinstance(event, Saved):
+            if segment:
+                self.ledger.save(number, event.checkpoint, _add(self.active[number], event.counters))
+        else:
+            self.changed, before = True, self.active.pop(number)
+            outcome = event if isinstance(event, Outcome) else self._repeat_or_fail(event)
+            if outcome and segment:
+                self._record(segment, outcome, before)
+            elif outcome and outcome.checkpoint:
+                self.ledger.save(number, outcome.checkpoint, {})
+
+    def _repeat_or_fail(self, event: Damaged | Lost) -> Outcome | None:
+        """Work that is done again is not charged again: the study ends as one without the fault would."""
+        number = event.trial
+        if isinstance(event, Damaged):
+            logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
+            with self.ledger.shelf.transaction():
+                self.ledger.shelf.drop(number)
+        else:
+            self.deaths[number] += 1
+            if self.deaths[number] >= ATTEMPTS:
+                cause = f"{event.cause} That was attempt {ATTEMPTS} of {ATTEMPTS}."
+                return Outcome(number, "failed", 0, cause=cause, kind=event.cause)
+            logger.warning("Trial %d runs its segment again. %s", number, event.cause)
+        self.repeats.append(number)
+        return None
+
+    def _record(self, segment: Segment, outcome: Outcome, before: dict[str, float]) -> None:
+        self.failures.refuse_misuse(outcome)
+        began, stop = time.monotonic(), max(segment.start, outcome.step)
+        # A trial that ends at once still costs something, or a space full of them would never end.
+        least = min(segment.stop - segment.start, max(1, self.settings.steps // 50))
+        result = SegmentResult(
+            trial=segment.trial,
+            start=segment.start,
+            stop=stop,
+            state=outcome.state,
+            value=outcome.value,
+            cost=max(stop - segment.start, least if outcome.value is None else 0),
+            seconds=outcome.seconds,
+            loop_seconds=outcome.loop_seconds,
+            ended=self.folder.seconds,
+            cause=outcome.cause,
+            records=outcome.records | _add(before, counters_in(outcome.records)),
+        )
+        self.ledger.end(result, outcome.checkpoint)
+        self.deaths.pop(segment.trial, None)
+        self.audience.update(result)
+        self.budget.observe(result, outcome, self.own_seconds + time.monotonic() - began)
+        self.own_seconds = 0.0
+        self.failures.note(outcome)
+
+
+def _add(counters: dict[str, float], more: dict[str, float]) -> dict[str, float]:
+    return {name: counters.get(name, 0) + more.get(name, 0) for name in counters | more}

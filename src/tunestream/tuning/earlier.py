@@ -1,0 +1,62 @@
+"""`start_from`: the trials of an earlier study, fitted to this one."""
+
+import logging
+from typing import Any
+
+from tunestream.errors import InputError
+from tunestream.search.history import TrialHistory
+from tunestream.search.space import Space
+from tunestream.store.folder import StudyFolder
+from tunestream.store.result import load
+from tunestream.tuning.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def earlier_trials(folder: StudyFolder, space: Space, settings: Settings) -> list[TrialHistory]:
+    """They are copied into this study, which then resumes alike whatever becomes of the earlier one."""
+    if settings.start_from is None:
+        return []
+    stored = folder.remember("earlier", lambda: _read(space, settings))
+    return [
+        TrialHistory(number, space.from_json(params), state, [(step, value) for step, value in curve])
+        for number, (params, state, curve) in enumerate(stored)
+    ]
+
+
+def _read(space: Space, settings: Settings) -> list[Any]:
+    try:
+        result = load(settings.start_from or "")
+    except InputError as error:
+        raise InputError(f"start_from: {error}") from None
+    if not set(result.space or ()) & set(space.names):
+        raise InputError(
+            f"start_from: {settings.start_from} shares no parameter with this study. Name another."
+        )
+    sign, trials = -1 if result.direction == "maximize" else 1, []
+    for trial in result.trials:
+        curve = {
+            max(1, step * settings.steps // result.steps): sign * value
+            for step, value in trial.curve
+            if value is not None
+        }
+        if (curve or trial.state != "paused") and (params := _fit(trial.params, space)) is not None:
+            trials.append([params, trial.state, list(curve.items())])
+    if not trials:
+        logger.warning("start_from: no trial of %s lies in this study's space.", settings.start_from)
+    return trials
+
+
+def _fit(params: dict[str, Any], space: Space) -> dict[str, Any] | None:
+    """None if it lies outside the space. A parameter that is new, or is now fixed, takes its prior."""
+    centre = space.decode(space.centre)
+
+    def pick(name: str, dimension: Any) -> Any:
+        if name in params and dimension.width:
+            return space.check({name: params[name]})[name]
+        return centre[name] if name in centre else dimension.decode(space.centre[space.columns[name]])
+
+    try:
+        return space.to_json(space.build(pick))
+    except InputError:
+        return None

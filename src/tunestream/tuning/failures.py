@@ -1,0 +1,69 @@
+"""When failed trials mean that the objective itself is broken."""
+
+import logging
+from collections import Counter
+
+from tunestream.errors import InputError, TunestreamError
+from tunestream.store.database import SegmentResult
+from tunestream.tuning.ledger import Ledger
+from tunestream.workers.messages import Outcome
+
+logger = logging.getLogger(__name__)
+
+ALIKE = 8
+"""So many first trials must fail alike. Where half of a space fails, that stops 1 sound study in 256."""
+
+
+class Failures:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._kinds: Counter[str | None] = Counter()
+
+    def refuse_misuse(self, outcome: Outcome) -> None:
+        """Once the objective has been seen to work to the end, a slip fails only its own trial."""
+        if outcome.misuse and self._ledger.leader is None:
+            raise InputError(outcome.cause)
+
+    def note(self, outcome: Outcome) -> None:
+        if outcome.state != "failed":
+            return
+        self._kinds[outcome.kind] += 1
+        if self._kinds[outcome.kind] == 1:
+            logger.warning("Trial %d failed, and the study goes on: %s", outcome.trial, _gist(outcome))
+        if self._kinds[outcome.kind] >= ALIKE and len(self._kinds) == 1 and self._nothing_worked():
+            self._stop(f"The first {self._kinds[outcome.kind]} trials all failed alike", outcome.cause)
+
+    def _nothing_worked(self) -> bool:
+        latest = self._ledger.latest.values()
+        return all(
+            segment.state == "failed" and not self._ledger.trials[segment.trial].curve for segment in latest
+        )
+
+    def explain_no_winner(self) -> None:
+        """For a study that ends without a finished trial."""
+        states = self._ledger.states()
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        failed = [segment for segment in self._ledger.latest.values() if segment.state == "failed"]
+        if failed:
+            self._stop(f"No trial finished ({counts})", _commonest(failed))
+        advice = (
+            "Narrow the ranges, such as the learning rate's" if states["diverged"] else "Raise the budget"
+        )
+        logger.warning("No trial finished (%s), so there is no best. %s.", counts or "none began", advice)
+
+    def _stop(self, headline: str, cause: str | None) -> None:
+        if self._nothing_worked():
+            self._ledger.forget_everything()
+        raise TunestreamError(f"{headline}:\n\n{cause}")
+
+
+def _gist(outcome: Outcome) -> str:
+    lines = (outcome.cause or "").splitlines()
+    if outcome.misuse:
+        return " ".join(lines)
+    unindented = [line for line in lines if line[:1].strip() and not line.startswith("Traceback")]
+    return unindented[-1] if unindented else ""
+
+
+def _commonest(failed: list[SegmentResult]) -> str | None:
+    return Counter(segment.cause for segment in failed).most_common(1)[0][0]

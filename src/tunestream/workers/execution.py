@@ -1,0 +1,107 @@
+"""Run one job: call the objective, judge what it did, save its objects. The same on every kind of worker."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from tunestream.errors import InputError
+from tunestream.search.history import State
+from tunestream.store import randomness
+from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full
+from tunestream.workers.interrupts import raise_if_interrupted
+from tunestream.workers.messages import Damaged, Job, Listener, Outcome
+from tunestream.workers.trial import Trial
+
+Objective = Callable[[Trial], Any]
+
+
+class _MisuseError(Exception):
+    pass
+
+
+def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Damaged:
+    """Raises only what must stop the study: the user's input at fault, a full disk, an interruption."""
+    trial = Trial(job, listener)
+    if job.checkpoint and not job.checkpoint.is_sound():
+        return Damaged(job.trial)
+    try:
+        try:
+            with randomness.seeded(job.seed):
+                returned = objective(trial)
+        finally:
+            trial._end_loop()
+            raise_if_interrupted()
+        return _judge(trial, _as_number(returned))
+    except (InputError, DiskFullError):
+        raise
+    except _MisuseError as error:
+        return _outcome(trial, "failed", cause=str(error), kind=str(error), misuse=True)
+    except Exception as error:
+        if is_disk_full(error):
+            raise disk_full_error(error, None) from error
+        # Only text is kept: the traceback's frames hold the model, and the next trial needs its memory.
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} {place.filename}:{place.lineno}"
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        cause = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        return _outcome(trial, "failed", cause=cause, kind=kind)
+
+
+def _as_number(returned: Any) -> float:
+    if returned is None:
+        raise _MisuseError(
+            "The objective returned nothing (None).\n"
+            "After the loop, return the metric, such as the validation loss."
+        )
+    try:
+        if not isinstance(returned, str | bytes):
+            return float(returned.item() if hasattr(returned, "item") else returned)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise _MisuseError(
+        f"The objective returned a {type(returned).__name__}, and must return one number.\n"
+        "Return the metric, and keep other values with trial.record(name=value)."
+    )
+
+
+def _judge(trial: Trial, value: float) -> Outcome:
+    if trial._objects is None and trial.total_steps == 1:
+        trial._step = 1
+    if not math.isfinite(value):
+        return _outcome(trial, "diverged", cause=f"The objective returned {value}.")
+    if trial._step < trial.stop:
+        raise _MisuseError(_describe_short_loop(trial))
+    finished = trial._step == trial.total_steps
+    saved = None if finished and not trial._objects else trial._save(trial._random_state, trial._step)
+    return _outcome(trial, "finished" if finished else "paused", value=value, checkpoint=saved)
+
+
+def _describe_short_loop(trial: Trial) -> str:
+    loop = "`for step in trial.steps(model=model, optimizer=optimizer): ...`"
+    if trial._objects is None:
+        return (
+            "The objective never called trial.steps(), so it cannot be paused.\n"
+            f"Train inside {loop}, or pass steps=1 to tune() for a function that runs in one piece."
+        )
+    if trial._step == trial.start:
+        return f"The objective called trial.steps() and never looped over it. Train inside {loop}."
+    return (
+        f"The objective left the loop over trial.steps() early: at step {trial._step - 1}, in a segment that "
+        f"ends with step {trial.stop - 1}.\nLet the loop run to its end, or return float('nan') to give the "
+        "trial up. If the steps are zipped with data, the data ran out: make it endless."
+    )
+
+
+def _outcome(trial: Trial, state: State, **details: Any) -> Outcome:
+    return Outcome(
+        trial.number,
+        state,
+        trial._step,
+        records=trial._records,
+        seconds=time.monotonic() - trial._began,
+        loop_seconds=trial._loop_ended - trial._loop_began,
+        fastest_step=trial._fastest_step if math.isfinite(trial._fastest_step) else 0.0,
+        **details,
+    )

@@ -1,0 +1,34 @@
+"""Each local worker's share of the machine, as environment variables."""
+
+import os
+import shutil
+import subprocess
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads)))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def visible_gpus() -> list[str]:
+    """Found without torch, which would take seconds to import."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu.strip() for gpu in listed.split(",") if gpu.strip() not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    lines = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.splitlines()
+    return [str(number) for number in range(sum(line.startswith("GPU ") for line in lines))]
+
+
+def environments(workers: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
+    """Equal threads for all, so that a trial's result doesn't depend on which worker ran it."""
+    threads = cores // workers
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        threads = min(threads, int(asked))
+    devices = [{"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {} for i in range(workers)]
+    return [thread_limits(threads) | device for device in devices]

@@ -1,0 +1,45 @@
+"""An objective's way into another process, and the way back for an error that stops the study."""
+
+import pickle
+import traceback
+
+import cloudpickle
+
+from tunestream.errors import InputError, TunestreamError
+from tunestream.workers.execution import Objective, execute
+from tunestream.workers.messages import Event, Job, Listener
+
+
+def pack(value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise InputError(
+            f"Cannot send the objective or its parameters to other processes: {error}.\n"
+            "Create what cannot be pickled (an open file, a lock, a generator) inside the objective, "
+            "or run with one worker."
+        ) from error
+
+
+def unpack_objective(packed: bytes) -> Objective:
+    try:
+        return pickle.loads(packed)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise InputError(
+            f"A worker could not load the objective: {type(error).__name__}: {error}.\n"
+            "Every worker needs the modules and packages that the objective uses."
+        ) from error
+
+
+def portable(error: BaseException) -> TunestreamError:
+    if isinstance(error, TunestreamError):
+        return (InputError if isinstance(error, InputError) else TunestreamError)(str(error))
+    return TunestreamError(f"A worker stopped:\n{''.join(traceback.format_exception(error))}")
+
+
+def answer(objective: Objective, packed_job: bytes, listener: Listener) -> Event | TunestreamError:
+    try:
+        job: Job = pickle.loads(packed_job)
+        return execute(objective, job, listener)
+    except Exception as error:
+        return portable(error)

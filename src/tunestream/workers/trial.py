@@ -1,0 +1,130 @@
+"""What an objective gets: one segment of one trial."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tunestream.errors import InputError
+from tunestream.store import checkpoint, objects, randomness
+from tunestream.store.database import counters_in
+from tunestream.workers.interrupts import raise_if_interrupted
+from tunestream.workers.messages import Job, Listener, Saved, Stepped
+
+
+class Trial:
+    def __init__(self, job: Job, listener: Listener) -> None:
+        self.params: dict[str, Any] = _own_copy(job.params)
+        self.number = job.trial
+        self.seed = job.seed
+        """The same for every trial of a study."""
+        self.start = job.checkpoint.step if job.checkpoint else 0
+        """The first step of this segment."""
+        self.stop = job.stop
+        """One past its last step. A time budget that runs out lowers it."""
+        self.total_steps = job.total_steps
+        """The steps of a full run, which a learning-rate schedule should span."""
+        self._job, self._listener = job, listener
+        self._objects: dict[str, Any] | None = None
+        self._records: dict[str, Any] = {}
+        self._random_state: Any = None
+        self._step = self.start
+        self._began = self._saved_at = self._asked_at = self._told_at = time.monotonic()
+        self._loop_began = self._loop_ended = 0.0
+        self._fastest_step = math.inf
+        self._save_every = math.inf
+
+    def __repr__(self) -> str:
+        return f"Trial(number={self.number}, params={self.params}, start={self.start}, stop={self.stop})"
+
+    def steps(self, /, **state: Any) -> Iterator[int]:
+        """Restore these objects in place, now, and yield this segment's step numbers.
+
+        Random state is restored just before the first step and captured when the loop ends.
+        The objects are saved when the objective returns.
+        """
+        if self._objects is not None:
+            raise InputError(
+                "The objective called trial.steps() twice. Call it once, with all of the objects."
+            )
+        for name, value in state.items():
+            objects.check(name, value)
+        self._objects = state
+        saved = self._job.checkpoint
+        return self._loop(checkpoint.load(saved, state, plain=self._job.plain) if saved else None)
+
+    def record(self, /, **values: Any) -> None:
+        """Store JSON data, arrays or tensors beside this segment's value."""
+        try:
+            self._records |= json.loads(json.dumps(values, default=_as_list))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"trial.record() cannot store {', '.join(values)}: {error}.\n"
+                "Give numbers, strings, arrays or tensors, or lists and dicts of them."
+            ) from None
+
+    def autosave(self, seconds: float = 600) -> None:
+        """Also save between steps, at least this often, so that a kill loses less than a segment."""
+        self._save_every = seconds
+
+    def save_if_due(self) -> None:
+        """With `autosave`, a place inside a long step from which the objects can take up that step again."""
+        self._save_if_due(self._step - 1)
+
+    def _save_if_due(self, step: int) -> None:
+        now = time.monotonic()
+        interval, self._asked_at = now - self._asked_at, now
+        if now + interval - self._saved_at >= self._save_every and self._objects is not None:
+            saved = self._save(randomness.capture(), step)
+            self._listener(Saved(self.number, saved, counters_in(self._records)))
+            self._saved_at = self._asked_at = time.monotonic()
+
+    def _loop(self, random_state: Any) -> Iterator[int]:
+        if random_state is not None:
+            randomness.restore(random_state)
+        self._loop_began = self._asked_at = time.monotonic()
+        try:
+            while self._step < self.stop:
+                began = time.monotonic()
+                self._step += 1
+                yield self._step - 1
+                self._after_step(began)
+        finally:
+            self._end_loop()
+
+    def _after_step(self, began: float) -> None:
+        raise_if_interrupted()
+        now = time.monotonic()
+        self._fastest_step = min(self._fastest_step, now - began)
+        if self._job.seconds is not None:
+            usual = (now - self._loop_began) / (self._step - self.start)
+            if now + usual > self._began + self._job.seconds:
+                self.stop = self._step
+        if self._step < self.stop:
+            self._save_if_due(self._step)
+            if now - self._told_at >= 1:
+                self._told_at = now
+                self._listener(Stepped(self.number, self._step, counters_in(self._records)))
+
+    def _end_loop(self) -> None:
+        if self._loop_began and not self._loop_ended:
+            self._loop_ended = time.monotonic()
+            self._random_state = randomness.capture()
+
+    def _save(self, random_state: Any, step: int) -> checkpoint.Checkpoint:
+        job = self._job
+        return checkpoint.save(self._objects or {}, random_state, step, plain=job.plain, folder=job.folder)
+
+
+def _own_copy(value: Any) -> Any:
+    """The objective may change its parameters, as `params.pop("lr")` does, without changing the study's."""
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return [_own_copy(item) for item in value] if type(value) is list else value
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} is no JSON data")
+    return value.tolist()
