@@ -60,6 +60,7 @@ def tiny_config(architecture="llama", **settings):
         "bloom": sizes,
         "gpt_neox": decoder,
         "bert": decoder | {"pad_token_id": 0},
+        "roberta": decoder,
         "distilbert": sizes | {"hidden_dim": 64, "pad_token_id": 0},
         "gemma2": grouped | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 8},
         "qwen3": grouped | {"head_dim": 8},

@@ -1,6 +1,5 @@
 """Find a model's files, and explain what is wrong when they can't be had."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +8,6 @@ from typing import Any
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError, TunestreamError
-
-logger = logging.getLogger("tunestream")
 
 
 def load_config(study: Study) -> Any:
@@ -28,7 +25,7 @@ def _config_stamp(model: str) -> int | None:
         return os.stat(config).st_mtime_ns
     if os.path.isfile(os.path.join(model, "adapter_config.json")):
         raise InputError(
-            f"model: {model} holds an adapter, not a whole model. Make one with: tunestream export DIR --merge"
+            f"model: {model} holds only an adapter. Make a whole model with: tunestream export DIR --merge"
         )
     raise InputError(f"model: {model} has no config.json. Give the folder that save_pretrained wrote.")
 
@@ -39,6 +36,24 @@ def _load_config(model: str, revision: str | None, trust_remote_code: bool, _sta
 
     with explained(model):
         return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def is_decoder(study: Study) -> bool:
+    """Whether tokens see only those before them. A model that can't do the study's task is refused."""
+    from transformers.models.auto import modeling_auto as kinds
+
+    config = load_config(study)
+    masked = config.model_type in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    decoder = not masked or bool(getattr(config, "is_decoder", False))
+    if config.is_encoder_decoder:
+        raise InputError(
+            f'model: "{study.model}" is an encoder-decoder. Give a decoder, or an encoder to classify.'
+        )
+    if not decoder and study.task != "classify":
+        raise InputError(
+            f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
+        )
+    return decoder
 
 
 def commit_of(study: Study) -> str | None:
@@ -57,9 +72,8 @@ def hub_options(study: Study) -> dict[str, Any]:
 
 
 @contextmanager
-def explained(model: str) -> Iterator[None]:
-    """Load quietly, and turn the libraries' failures into short messages."""
-    from safetensors import SafetensorError
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars and advice, which are about choices that tunestream makes."""
     from transformers.utils import logging as library_logging
 
     verbosity, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
@@ -67,14 +81,24 @@ def explained(model: str) -> Iterator[None]:
     library_logging.disable_progress_bar()
     try:
         yield
-    except TunestreamError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f'Cannot load the model "{model}": {_cause(error, model)}') from error
     finally:
         library_logging.set_verbosity(verbosity)
         if bars:
             library_logging.enable_progress_bar()
+
+
+@contextmanager
+def explained(model: str) -> Iterator[None]:
+    """Load quietly, and turn the libraries' failures into short messages."""
+    from safetensors import SafetensorError
+
+    try:
+        with quietly():
+            yield
+    except TunestreamError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f'Cannot load the model "{model}": {_cause(error, model)}') from error
 
 
 def _cause(error: BaseException, model: str) -> str:

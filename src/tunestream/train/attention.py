@@ -1,0 +1,77 @@
+"""Attention over a `Layout`, registered with transformers as an attention implementation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tunestream.train.device import to_device
+from tunestream.train.layout import Layout, Span
+
+NAME = "tunestream_packed"
+
+
+class Packing:
+    """A layout with its masks, which are made once for all layers."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.windows: set[int | None] = set()
+        self._masks: dict[tuple[Span, int | None, torch.dtype], Tensor] = {}
+
+    def mask(self, span: Span, window: int | None, like: Tensor) -> Tensor:
+        if (key := (span, window, like.dtype)) not in self._masks:
+            visible = to_device(self.layout.visible(span, window), like.device)
+            self._masks[key] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+        return self._masks[key]
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query_BHTD: Tensor,
+    key_BHTD: Tensor,
+    value_BHTD: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packing: Packing,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """One fused call a span, so the cost follows the examples' lengths and not the pack's."""
+    if attention_mask is not None or any(others.get(key) is not None for key in ("position_bias", "s_aux")):
+        raise NotImplementedError("this attention has terms of its own")
+    packing.windows.add(sliding_window)
+    groups = query_BHTD.shape[1] // key_BHTD.shape[1]
+    if groups > 1 and (softcap or query_BHTD.device.type != "cpu"):
+        # Only the CPU's fused kernel takes grouped heads together with a mask.
+        key_BHTD, value_BHTD = (x.repeat_interleave(groups, dim=1) for x in (key_BHTD, value_BHTD))
+    spans = packing.layout.spans
+    sizes = [span.size for span in spans]
+    # Split as [B, T, H, D], so that gradients are joined in the order that the projections want.
+    queries, keys, values = (x.transpose(1, 2).split(sizes, 1) for x in (query_BHTD, key_BHTD, value_BHTD))
+    outputs = []
+    for index, span in enumerate(spans):
+        seen = (*span.above, index)
+        query = queries[index].transpose(1, 2)
+        key, value = (_join([parts[i] for i in seen]).transpose(1, 2) for parts in (keys, values))
+        plain = span.is_one_sequence and span.size <= (sliding_window or span.size) and not softcap
+        mask = None if plain else packing.mask(span, sliding_window, query)
+        if softcap:
+            scores = query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / softcap)
+            weights = (scores.tanh() * softcap + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+            output = F.dropout(weights, dropout) @ value
+        else:
+            causal, grouped = plain and packing.layout.causal, key.shape[1] != query.shape[1]
+            output = F.scaled_dot_product_attention(
+                query, key, value, mask, dropout, causal, scale=scaling, enable_gqa=grouped
+            )
+        outputs.append(output.transpose(1, 2))
+    return _join(outputs), None
+
+
+def _join(parts_BTHD: list[Tensor]) -> Tensor:
+    return torch.cat(parts_BTHD, dim=1) if len(parts_BTHD) > 1 else parts_BTHD[0]

@@ -1,0 +1,128 @@
+"""Score the model, as it stands, on a held-out set."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tunestream.config.functions import load_function
+from tunestream.config.scoring import Metric
+from tunestream.data.examples import Example
+from tunestream.errors import InputError
+from tunestream.train.generation import Answer, generate, split_at_answer
+from tunestream.train.microbatch import MicroBatching
+from tunestream.train.scores import Scores
+from tunestream.train.tasks.task import Task
+from tunestream.train.weights import Weights
+
+Counts = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    examples: dict[str, list[Example]]
+    weights: dict[str, float]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.examples.values()))
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(example) for examples in self.examples.values() for example in examples)
+
+    def longest_answer(self) -> int:
+        return max(len(split_at_answer(e.tokens)[1]) for examples in self.examples.values() for e in examples)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    task: Task
+    tokenizer: Any
+    micro: MicroBatching
+
+    @torch.no_grad()
+    def score(self, held_out: HeldOut, metric: Metric, weights: Weights | None) -> Scores:
+        """`weights` are those laid over the base model just now."""
+        sources = {name: examples for name, examples in held_out.examples.items() if examples}
+        if metric.generates:
+            most_tokens = metric.max_new_tokens or held_out.longest_answer() * 5 // 4 + 4
+            measure = partial(self._judge_answers, metric=metric, most_tokens=most_tokens)
+        else:
+            measure = partial(self._count, metric=metric, weights=weights)
+        return Scores(
+            "custom" if metric.is_custom else metric.label,
+            {name: self.micro.fitting(found, partial(measure, found)) for name, found in sources.items()},
+            {
+                name: np.array([example.group for example in found], np.uint64)
+                for name, found in sources.items()
+            },
+            held_out.weights,
+        )
+
+    def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
+        network = self.task.network
+        if metric.label == "preference_accuracy":
+            self.task.prepare(examples, weights)
+        parts = self.micro.cut(examples, packed=network.forward.is_packed)
+        with network.running():
+            return _in_order(
+                parts, [self.task.counts([examples[i] for i in part], metric.label) for part in parts]
+            )
+
+    def _judge_answers(self, examples: Sequence[Example], metric: Metric, most_tokens: int) -> Counts:
+        judge = judge_for(metric)
+        # A cached token takes far less memory than one that waits for a backward pass.
+        parts = MicroBatching(8 * self.micro.tokens).cut(examples, packed=False)
+        answers = (
+            generate(self.task.network, self.tokenizer, [examples[i] for i in p], most_tokens) for p in parts
+        )
+        return _in_order(parts, [np.array([[judge(answer), 1.0] for answer in part]) for part in answers])
+
+
+def _in_order(parts: list[list[int]], counts: list[Counts]) -> Counts:
+    return np.concatenate(counts)[np.argsort(np.concatenate(parts))]
+
+
+def judge_for(metric: Metric) -> Callable[[Answer], float]:
+    """A function from one generated answer to its score."""
+    extract = partial(_extract, metric.pattern)
+    if not metric.is_custom:
+        return lambda answer: float(extract(answer.text) == _expected(metric, answer))
+    function = load_function(metric.name)
+    signature = inspect.signature(function)
+    takes_prompt = "prompt" in signature.parameters
+    try:
+        signature.bind("", "", **({"prompt": ""} if takes_prompt else {}))
+    except TypeError:
+        raise InputError(
+            f"metric: {metric.label}{signature} must take (answer, reference), and may take `prompt` too."
+        ) from None
+
+    def judge(answer: Answer) -> float:
+        named = {"prompt": answer.prompt} if takes_prompt else {}
+        value = function(extract(answer.text) or "", _expected(metric, answer), **named)
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            raise InputError(f"metric: {metric.label} returned {value!r}. It must return a number.") from None
+
+    return judge
+
+
+def _expected(metric: Metric, answer: Answer) -> str:
+    """A reference that the pattern doesn't match is taken for the bare answer."""
+    found = _extract(metric.pattern, answer.reference)
+    return answer.reference.strip() if found is None else found
+
+
+def _extract(pattern: str | None, text: str) -> str | None:
+    if pattern is None:
+        return text.strip()
+    matches = list(re.finditer(pattern, text))
+    return matches[-1][matches[-1].lastindex or 0].strip() if matches else None

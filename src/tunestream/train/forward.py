@@ -1,0 +1,191 @@
+"""Run a model over sequences of unlike lengths: packed where it allows that, otherwise padded."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from tunestream.train import attention
+from tunestream.train.device import is_out_of_memory, to_device
+from tunestream.train.layout import Ids, Layout, Places
+
+# What follows attention in a layer, and treats each position alone.
+_FEED_FORWARD = ("mlp", "ffn", "feed_forward")
+
+
+class Padded:
+    """transformers' own forward pass, which every model has."""
+
+    is_packed = False
+
+    def __init__(self, model: Any, causal: bool) -> None:
+        self.model, self.causal = model, causal
+
+    def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+        """The last hidden states at the wanted positions of each sequence, end to end."""
+        return self._pick(self.model.base_model(**self._inputs(sequences))[0], wanted)
+
+    def logits(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+        return self._pick(self.model(**self._inputs(sequences)).logits, wanted)
+
+    def class_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        logits_BC: Tensor
+        if self.causal:
+            last = [np.array([len(ids) - 1]) for ids in sequences]
+            logits_BC = self.model.score(self.hidden(sequences, last))
+        else:
+            logits_BC = self._encoder_logits(sequences)
+        return logits_BC
+
+    def _encoder_logits(self, sequences: Sequence[Ids]) -> Any:
+        return self.model(**self._inputs(sequences)).logits
+
+    def _inputs(self, sequences: Sequence[Ids]) -> dict[str, Any]:
+        lengths = np.array([len(ids) for ids in sequences])
+        real_BL = np.arange(lengths.max()) < lengths[:, None]
+        ids_BL = np.full(real_BL.shape, 0 if self.causal else self.model.config.pad_token_id or 0, np.int64)
+        ids_BL[real_BL] = np.concatenate(sequences)
+        return self._on_device(input_ids=ids_BL, attention_mask=real_BL.astype(np.int64))
+
+    def _on_device(self, **arrays: Places) -> dict[str, Any]:
+        tensors = {name: to_device(array, self.model.device) for name, array in arrays.items()}
+        return tensors | ({"use_cache": False} if self.causal else {})
+
+    def _pick(self, states_BLD: Tensor, wanted: Sequence[Places]) -> Tensor:
+        places = np.concatenate([row * states_BLD.shape[1] + chosen for row, chosen in enumerate(wanted)])
+        return states_BLD.flatten(0, 1).index_select(0, to_device(places, states_BLD.device))
+
+    @contextmanager
+    def running(self, checkpointing: bool = False) -> Iterator[None]:
+        """Hold this from a forward pass to the end of its backward pass, which may repeat layers."""
+        # transformers' own switch works in training mode only, and dpo trains with dropout off.
+        layers = layers_of(self.model) if checkpointing else []
+        with _wrapped(layers, partial(checkpoint, use_reentrant=False)):
+            yield
+
+
+class Packed(Padded):
+    """No padding, shared openings computed once, and the last feed-forward block only where it is read."""
+
+    is_packed = True
+
+    def __init__(self, model: Any, causal: bool) -> None:
+        super().__init__(model, causal)
+        AttentionInterface.register(attention.NAME, attention.packed_attention)
+        self.windows: set[int | None] = set()
+        self._last_layer = layers_of(model)[-1]
+        self._read: Tensor | None = None
+        # RoBERTa and its kin number positions from just past the padding token.
+        padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+        self._first_position = 0 if padding is None or causal else padding + 1
+        # Short sequences share an attention call: on a GPU a call costs more than many masked scores.
+        self._span_tokens = 96 if model.device.type == "cpu" else 1024
+
+    @contextmanager
+    def running(self, checkpointing: bool = False) -> Iterator[None]:
+        config = self.model.config.get_text_config()
+        blocks = [block for name, block in self._last_layer.named_children() if name in _FEED_FORWARD]
+        native, config._attn_implementation = config._attn_implementation, attention.NAME
+        try:
+            with super().running(checkpointing), _wrapped(blocks, self._where_read):
+                yield
+        finally:
+            config._attn_implementation = native
+
+    def _where_read(self, forward: Callable[..., Any], states_BTD: Tensor, *others: Any, **named: Any) -> Any:
+        if others or named or self._read is None or states_BTD.dim() != 3:
+            return forward(states_BTD, *others, **named)
+        output_BRD = forward(states_BTD.index_select(1, self._read))
+        return output_BRD.new_zeros(states_BTD.shape).index_copy(1, self._read, output_BRD)
+
+    def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+        inputs, places = self._lay_out(sequences, wanted)
+        states_TD: Tensor = self.model.base_model(**inputs)[0].squeeze(0)
+        return states_TD.index_select(0, places)
+
+    def _encoder_logits(self, sequences: Sequence[Ids]) -> Any:
+        inputs, places = self._lay_out(sequences, [np.array([0])] * len(sequences))
+        # Each head reads the first token of each row, so hand it one row of one token a sequence.
+        with self._last_layer.register_forward_hook(lambda _, __, states_BTD: states_BTD[0, places, None]):
+            return self.model(**inputs).logits
+
+    def _lay_out(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> tuple[dict[str, Any], Tensor]:
+        layout = Layout(sequences, causal=self.causal, span_tokens=self._span_tokens)
+        places, packing = layout.places(wanted), attention.Packing(layout)
+        self.windows = packing.windows
+        read = np.unique(places)
+        self._read = to_device(read, self.model.device) if len(read) < 0.9 * len(layout.ids) else None
+        positions = layout.positions + self._first_position
+        inputs = self._on_device(input_ids=layout.ids[None], position_ids=positions[None])
+        return inputs | {"packing": packing}, to_device(places, self.model.device)
+
+
+@contextmanager
+def _wrapped(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have each module call wrapper(its forward, *arguments) for a while."""
+    modules = list(modules)
+    for module in modules:
+        module.forward = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    lists = (module for module in model.base_model.modules() if isinstance(module, nn.ModuleList))
+    return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
+
+
+def probe_sequences(model: Any) -> list[Ids]:
+    """Short ones, where a leak weighs most. Two of them open alike."""
+    ids = np.random.default_rng(0).integers(5, min(1000, model.config.get_text_config().vocab_size), 24)
+    return [part.astype(np.int32) for part in (ids[:12], np.r_[ids[:9], ids[12:15]], ids[15:19], ids[19:])]
+
+
+def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    """Whether each row differs by no more than rounding in `dtype` explains."""
+    if ours.shape != theirs.shape:
+        return False
+    errors = (ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)
+    return bool(errors.max() < (2e-3 if dtype == torch.float32 else 5e-2))
+
+
+@torch.no_grad()
+def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype) -> Padded:
+    """Packed, if on this very model it gives what transformers' own forward pass gives."""
+    padded, sequences = Padded(model, causal), probe_sequences(model)
+    if not model.is_backend_compatible():
+        return padded
+
+    def outputs(forward: Padded) -> Tensor:
+        with forward.running():
+            if not causal:
+                return forward.class_logits(sequences)
+            return forward.hidden(sequences, [np.arange(len(ids) // 2, len(ids)) for ids in sequences])
+
+    try:
+        packed = Packed(model, causal)
+        same = agree(outputs(packed), outputs(padded), dtype)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return padded
+    return packed if same and not _hides_a_window(model, packed, max_length) else padded
+
+
+def _hides_a_window(model: Any, packed: Packed, max_length: int) -> bool:
+    """Some models narrow attention through their mask alone, which short probes can't show."""
+    config = model.config.get_text_config()
+    if (getattr(config, "attention_chunk_size", None) or max_length) < max_length:
+        return True
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) or max_length
+    return slides and window < max_length and not any(packed.windows)

@@ -1,0 +1,69 @@
+"""Greedy answers to held-out prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from tunestream.data.examples import Example, Tokens
+from tunestream.train.device import to_device
+from tunestream.train.layout import Ids
+from tunestream.train.network import Network
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str
+    reference: str
+    text: str
+
+
+def split_at_answer(tokens: Tokens) -> tuple[Ids, Ids]:
+    """The last trained run, and all before it. Plain text is cut in the middle."""
+    stop = int(np.flatnonzero(tokens.trained)[-1]) + 1
+    start = int(np.flatnonzero(~tokens.trained[:stop])[-1]) + 1
+    start = max(1, stop // 2) if start == 1 else start
+    return tokens.ids[:start], tokens.ids[start:stop]
+
+
+@torch.no_grad()
+def generate(network: Network, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
+    prompts, references = zip(*(split_at_answer(example.tokens) for example in examples), strict=True)
+    width = max(map(len, prompts))
+    positions = getattr(network.model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and width + most_tokens > positions and len({len(prompt) for prompt in prompts}) > 1:
+        # A long prompt must not use up the room of its neighbours' answers.
+        return [answer for one in examples for answer in generate(network, tokenizer, [one], most_tokens)]
+    ends = {tokenizer.eos_token_id, *(int(ids[-1]) for ids in references)}
+    stops = sorted(ends & {tokenizer.eos_token_id, *tokenizer.added_tokens_decoder} - {None})
+    real_BL = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])
+    ids_BL = np.zeros(real_BL.shape, np.int64)
+    ids_BL[real_BL] = np.concatenate(prompts)
+    settings = GenerationConfig(
+        max_new_tokens=min(most_tokens, positions - width) if positions else most_tokens,
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        use_cache=True,
+        eos_token_id=stops or None,
+        pad_token_id=stops[0] if stops else 0,
+    )
+    written_BL = network.model.eval().generate(
+        to_device(ids_BL, network.device),
+        attention_mask=to_device(real_BL.astype(np.int64), network.device),
+        generation_config=settings,
+    )
+
+    def text(ids: Sequence[int] | Ids) -> str:
+        end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
+        return str(tokenizer.decode(ids[:end], skip_special_tokens=True))
+
+    return [
+        Answer(tokenizer.decode(prompt), text(reference), text(written))
+        for prompt, reference, written in zip(
+            prompts, references, written_BL[:, width:].tolist(), strict=True
+        )
+    ]

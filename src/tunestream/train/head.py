@@ -1,0 +1,137 @@
+"""Log-probabilities of target tokens, without ever holding the logits of the whole vocabulary."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = softcap(scale * (hidden @ weight.T + bias))"""
+
+    linear: Any
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, model: Any) -> "Head":
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+
+    def log_probabilities(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
+        weight_VD, bias_V = self.linear.weight, self.linear.bias
+        if not torch.is_grad_enabled():
+            return self.logits_at(hidden_TD, targets_T) - self.normalisers(hidden_TD)
+        fusable = hidden_TD.device.type == "cpu" and hidden_TD.dtype == torch.float32
+        if fusable and not weight_VD.requires_grad and bias_V is None and not self.softcap:
+            return _AsAttention.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return]
+        normalisers_T: Tensor = _InChunks.apply(hidden_TD, weight_VD, bias_V, self)
+        return self.logits_at(hidden_TD, targets_T) - normalisers_T
+
+    def _finish(self, raw: Tensor) -> Tensor:
+        logits = raw.float() if self.scale == 1 else raw.float() * self.scale
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+    def logits_at(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
+        raw_T = (hidden_TD.float() * self.linear.weight.index_select(0, targets_T).float()).sum(-1)
+        bias_V = self.linear.bias
+        return self._finish(raw_T if bias_V is None else raw_T + bias_V.index_select(0, targets_T))
+
+    def chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The logits of one stretch of the vocabulary after another, in a buffer that is reused."""
+        weight_VD, bias_V = self.linear.weight, self.linear.bias
+        # On a CPU the buffer should stay in the cache; a GPU wants few large calls.
+        cells = 2**19 if hidden_TD.device.type == "cpu" else 2**26
+        width = min(len(weight_VD), max(256, cells // max(1, len(hidden_TD)) // 64 * 64))
+        buffer = hidden_TD.new_empty(len(hidden_TD) * width)
+        for start in range(0, len(weight_VD), width):
+            part = slice(start, start + width)
+            weight_CD = weight_VD[part].to(hidden_TD.dtype)
+            raw_TC = buffer[: len(hidden_TD) * len(weight_CD)].view(len(hidden_TD), len(weight_CD))
+            torch.mm(hidden_TD, weight_CD.T, out=raw_TC)
+            yield part, self._finish(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
+
+    def normalisers(self, hidden_TD: Tensor) -> Tensor:
+        """logsumexp of each row of logits."""
+        peaks, sums = [], []
+        for _, logits_TC in self.chunks(hidden_TD):
+            peaks.append(logits_TC.amax(1))
+            sums.append(_exp_below(logits_TC, peaks[-1]).sum(1))
+        return (torch.stack(peaks) + torch.stack(sums).log()).logsumexp(0)
+
+    def most_likely(self, hidden_TD: Tensor) -> Tensor:
+        tops = [(part.start, logits_TC.max(1)) for part, logits_TC in self.chunks(hidden_TD)]
+        winners_1T = torch.stack([top.values for _, top in tops]).argmax(0, keepdim=True)
+        return torch.stack([start + top.indices for start, top in tops]).gather(0, winners_1T)[0]
+
+
+def _exp_below(logits_TC: Tensor, peaks_T: Tensor) -> Tensor:
+    """exp(logits - peaks), in place. PyTorch's exp2 takes half the time of its exp."""
+    return logits_TC.sub_(peaks_T[:, None]).mul_(1.4426950408889634).exp2_()
+
+
+class _InChunks(torch.autograd.Function):
+    """logsumexp of the logits, which the backward pass computes again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: Head) -> Tensor:
+        normalisers_T = head.normalisers(hidden_TD)
+        ctx.save_for_backward(hidden_TD, normalisers_T)
+        ctx.head = head
+        return normalisers_T
+
+    @staticmethod
+    def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden_TD, normalisers_T), head = ctx.saved_tensors, ctx.head
+        weight_VD, bias_V = head.linear.weight, head.linear.bias
+        grad_hidden_TD = torch.zeros_like(hidden_TD, dtype=torch.float32)
+        grad_weight_VD = torch.empty_like(weight_VD) if ctx.needs_input_grad[1] else None
+        grad_bias_V = torch.empty_like(bias_V) if ctx.needs_input_grad[2] else None
+        for part, logits_TC in head.chunks(hidden_TD):
+            slope = grad_T[:, None] * head.scale
+            if head.softcap:
+                slope = slope * (1 - (logits_TC / head.softcap).square())
+            grad_TC = _exp_below(logits_TC, normalisers_T).mul_(slope).to(hidden_TD.dtype)
+            grad_hidden_TD += grad_TC @ weight_VD[part].to(hidden_TD.dtype)
+            if grad_weight_VD is not None:
+                grad_weight_VD[part] = grad_TC.T @ hidden_TD
+            if grad_bias_V is not None:
+                grad_bias_V[part] = grad_TC.sum(0)
+        return grad_hidden_TD.to(hidden_TD.dtype), grad_weight_VD, grad_bias_V, None
+
+
+class _AsAttention(torch.autograd.Function):
+    """The gradient of log p is weight[target] - softmax(hidden @ weight.T) @ weight.
+
+    The second term is attention with the frozen weight as keys and as values. The CPU's fused attention
+    kernel gives it, and the normaliser too, in one pass over chunks that stay in the cache.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor) -> Tensor:
+        # The kernel's threads divide heads and rows between them: make heads of stretches of the vocabulary.
+        heads = min(len(weight_VD), torch.get_num_threads())
+        even = len(weight_VD) // heads * heads
+        parts = [weight_VD[:even].view(1, heads, even // heads, -1), weight_VD[None, None, even:]]
+        means, normalisers = zip(
+            *(
+                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                    hidden_TD.expand(1, part.shape[1], -1, -1), part, part, scale=1.0
+                )
+                for part in parts
+                if part.numel()
+            ),
+            strict=True,
+        )
+        means_HTD, normalisers_HT = torch.cat(means, dim=1)[0], torch.cat(normalisers, dim=1)[0]
+        rows_TD = weight_VD.index_select(0, targets_T)
+        ctx.save_for_backward(rows_TD - (normalisers_HT.softmax(0)[..., None] * means_HTD).sum(0))
+        return (hidden_TD * rows_TD).sum(-1) - normalisers_HT.logsumexp(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor, None, None]:
+        return grad_T[:, None] * ctx.saved_tensors[0], None, None

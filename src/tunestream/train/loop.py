@@ -1,0 +1,123 @@
+"""One run of fine-tuning, which can stop after any optimiser step and go on from there."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from tunestream.data.examples import Example
+from tunestream.train.microbatch import MicroBatching
+from tunestream.train.tasks.task import Task
+from tunestream.train.weights import Weights
+
+
+class Examples(Protocol):
+    """An endless stream that can be saved."""
+
+    def __next__(self) -> Example: ...
+    def peek(self) -> Example: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def accumulate_gradient(
+    task: Task, weights: Weights, batch: Sequence[Example], micro: MicroBatching
+) -> torch.Tensor:
+    """Leave the gradient of the batch's mean loss in `weights`, and return that loss."""
+    network, terms = task.network, task.terms(batch)
+    for flat in weights.flat.values():
+        assert flat.grad is not None
+        flat.grad.zero_()
+    task.prepare(batch, weights)
+    total = torch.zeros((), device=network.device)
+    with torch.enable_grad(), network.running(dropout=task.uses_dropout, checkpointing=micro.checkpointing):
+        for part in micro.cut(batch, packed=network.forward.is_packed):
+            loss = task.summed_loss([batch[index] for index in part], weights.recipe) / terms
+            loss.backward()
+            total += loss.detach()
+    return total
+
+
+class Run:
+    def __init__(
+        self,
+        task: Task,
+        weights: Weights,
+        examples: Examples,
+        micro: MicroBatching,
+        *,
+        length: int,
+        seed: int,
+    ) -> None:
+        self.task, self.weights, self.examples, self.micro = task, weights, examples, micro
+        self.length, self.seed = length, seed
+        self.tokens = self.updates = 0
+        self.diverged = False
+        groups = [
+            {"params": [flat], "weight_decay": weights.recipe.weight_decay if kind == "matrices" else 0.0}
+            for kind, flat in weights.flat.items()
+        ]
+        self._optimizer = torch.optim.AdamW(groups, fused=True)
+        self._drawn: list[Example] = []
+        self._position_before_drawn: dict[str, Any] = {}
+
+    def train_until(self, mark: int) -> None:
+        """Take every optimiser step that ends at or before `mark` tokens, so that no budget is overrun."""
+        while not self.diverged and (batch := self._next_batch()):
+            tokens = sum(map(len, batch))
+            if self.tokens + tokens > mark:
+                return
+            self._update(batch, progress=(self.tokens + tokens / 2) / self.length)
+            self.tokens, self.updates, self._drawn = self.tokens + tokens, self.updates + 1, []
+
+    def _next_batch(self) -> list[Example]:
+        """The last batch of the run is cut to fit its length."""
+        if not self._drawn:
+            self._position_before_drawn = self.examples.state_dict()
+            room = self.length - self.tokens
+            while len(self._drawn) < self.weights.recipe.batch_size and len(self.examples.peek()) <= room:
+                self._drawn.append(next(self.examples))
+                room -= len(self._drawn[-1])
+        return self._drawn
+
+    def _update(self, batch: list[Example], progress: float) -> None:
+        recipe, flats = self.weights.recipe, list(self.weights.flat.values())
+
+        def attempt() -> torch.Tensor:
+            self._seed_dropout()
+            return accumulate_gradient(self.task, self.weights, batch, self.micro)
+
+        loss = self.micro.fitting(batch, attempt)
+        norm = torch.nn.utils.clip_grad_norm_(flats, recipe.max_grad_norm or torch.inf)
+        for group in self._optimizer.param_groups:
+            group["lr"] = recipe.learning_rate_at(progress)
+        self._optimizer.step()
+        # Reading the loss waits for a GPU, so first draw on the data while it works.
+        self.examples.peek()
+        self.diverged = not (loss + norm).isfinite().item()
+
+    def _seed_dropout(self) -> None:
+        """From the step's number, so that pauses and evaluations can't shift it."""
+        seed = self.seed * 1_000_003 + self.updates
+        if self.task.network.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = self._optimizer.state_dict()["state"]
+        return {
+            "weights": self.weights.state_dict(),
+            "moments": [moments[index] for index in sorted(moments)],
+            "position": self._position_before_drawn if self._drawn else self.examples.state_dict(),
+            "tokens": self.tokens,
+            "updates": self.updates,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights.load_state_dict(state["weights"])
+        self._optimizer.load_state_dict(
+            self._optimizer.state_dict() | {"state": dict(enumerate(state["moments"]))}
+        )
+        self.examples.load_state_dict(state["position"])
+        self.tokens, self.updates, self._drawn = state["tokens"], state["updates"], []

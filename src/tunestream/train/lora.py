@@ -1,0 +1,121 @@
+"""Low-rank adapters. They lie beside the model, not in it, so the base model stays as it was loaded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tunestream.errors import InputError, suggest
+
+
+def find_targets(model: Any, names: Sequence[str] | None) -> dict[str, Any]:
+    """The linear layers to adapt, by full name. As in peft, a name matches the end of a layer's."""
+    inside = set(model.base_model.modules())
+    linear = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer in inside and ".pooler." not in name
+    }
+    for name in names or []:
+        if not any(matches(full, [name]) for full in linear):
+            known = dict.fromkeys(full.rpartition(".")[2] for full in linear)
+            raise InputError(
+                f'train.lora_targets: no linear layer is called "{name}". {suggest(name, known)}'
+            )
+    return {full: layer for full, layer in linear.items() if not names or matches(full, names)}
+
+
+def matches(full_name: str, names: Sequence[str]) -> bool:
+    return any(full_name == name or full_name.endswith(f".{name}") for name in names)
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """(inputs, outputs)"""
+    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+
+
+def plain_weight(layer: Any) -> Tensor:
+    """The layer's weight, unpacked if it is quantised."""
+    weight: Tensor = layer.weight
+    if hasattr(weight, "quant_state"):
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(weight.data, weight.quant_state)
+    return weight
+
+
+class Adapter:
+    """layer(x) + alpha / rank * up(down(dropout(x)))"""
+
+    def __init__(
+        self, layer: Any, rank: int, alpha: float, dropout: float, generator: torch.Generator
+    ) -> None:
+        inputs, outputs = features(layer)
+        # peft's initial values. A higher rank adds rows to those of a lower one, so trials start alike.
+        down_RI = (torch.rand(rank, inputs, generator=generator) * 2 - 1) * inputs**-0.5
+        self.down = nn.Parameter(down_RI.to(layer.weight.device))
+        self.up = nn.Parameter(torch.zeros(outputs, rank, device=layer.weight.device))
+        self.layer, self.scale, self.dropout = layer, alpha / rank, dropout
+
+    def attach(self) -> None:
+        self.layer.forward = self._forward
+
+    def detach(self) -> None:
+        vars(self.layer).pop("forward", None)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        layer, down_RI, up_OR = self.layer, self.down.to(x.dtype), self.up.to(x.dtype)
+        dropout = self.dropout if torch.is_grad_enabled() else 0.0
+        output: Tensor
+        if dropout or type(layer) not in (nn.Linear, Conv1D):
+            update = F.linear(F.linear(F.dropout(x, dropout), down_RI) * self.scale, up_OR)
+            output = type(layer).forward(layer, x) + update
+        else:
+            weight_OI = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            output = _AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)
+        return output
+
+    def merged_weight(self) -> Tensor:
+        weight = plain_weight(self.layer)
+        update_OI = (self.up @ self.down * self.scale).detach()
+        return (weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI)).to(weight.dtype)
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """Each low-rank product is added by the multiplication itself, with no tensor of its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight_OI: Tensor,
+        bias_O: Tensor | None,
+        down_RI: Tensor,
+        up_OR: Tensor,
+        scale: float,
+    ) -> Tensor:
+        x_TI = x.reshape(-1, x.shape[-1])
+        output = x.new_empty(*x.shape[:-1], len(weight_OI))
+        output_TO = output.view(len(x_TI), len(weight_OI))
+        low_TR = torch.mm(x_TI, down_RI.T).mul_(scale)
+        if bias_O is None:
+            torch.mm(x_TI, weight_OI.T, out=output_TO)
+        else:
+            torch.addmm(bias_O, x_TI, weight_OI.T, out=output_TO)
+        output_TO.addmm_(low_TR, up_OR.T)
+        ctx.save_for_backward(x_TI, low_TR, weight_OI, down_RI, up_OR)
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_TI, low_TR, weight_OI, down_RI, up_OR = ctx.saved_tensors
+        grad_TO = grad.reshape(-1, grad.shape[-1])
+        grad_low_TR = torch.mm(grad_TO, up_OR).mul_(ctx.scale)
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_x = torch.mm(grad_TO, weight_OI).addmm_(grad_low_TR, down_RI).view(*grad.shape[:-1], -1)
+        return grad_x, None, None, grad_low_TR.T @ x_TI, grad_TO.T @ low_TR, None

@@ -1,0 +1,65 @@
+"""What a run needs in memory and on disk, and the micro-batches that fit beside that."""
+
+from dataclasses import dataclass
+
+from tunestream.train.forward import layers_of
+from tunestream.train.lora import features, find_targets
+from tunestream.train.microbatch import MicroBatching
+from tunestream.train.network import Network
+
+# Matrix multiplication on a CPU is at full speed from a few hundred rows; more only takes memory.
+_CPU_ACTIVATIONS = 2**30
+_CPU_TOKENS = (512, 2048)
+_GPU_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    model: int
+    trained: int
+    """The trained weights. Their gradient and Adam's two moments are each as large again."""
+    layers: int
+    layer_per_token: int
+    """What one layer keeps of each token for the backward pass."""
+    rest_per_token: int
+
+    @classmethod
+    def of(cls, network: Network, rank: int) -> "Footprint":
+        model, size = network.model, network.dtype.itemsize
+        config, layers = model.config.get_text_config(), len(layers_of(model))
+        widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
+        adapted = rank * sum(sum(features(layer)) for layer in network.targets.values())
+        whole_logits = 0 if network.head or network.labels else 12 * config.vocab_size
+        return cls(
+            model=sum(weight.nbytes for weight in model.parameters()),
+            trained=4 * (adapted + sum(weight.numel() for weight in network.direct.values())),
+            layers=layers,
+            # A layer keeps about as much as goes into and comes out of its linear maps.
+            layer_per_token=size * max(widths // layers, 16 * config.hidden_size) * 5 // 4,
+            rest_per_token=16 * config.hidden_size + whole_logits,
+        )
+
+    @property
+    def checkpoint(self) -> int:
+        return 3 * self.trained
+
+    def per_token(self, checkpointing: bool) -> int:
+        # With checkpointing: one whole layer at a time, and every layer's input.
+        kept = 1 + self.layers / 16 if checkpointing else self.layers
+        return int(kept * self.layer_per_token) + self.rest_per_token
+
+    def peak(self, micro: MicroBatching, longest: int) -> int:
+        return (
+            self.model + 4 * self.trained + max(micro.tokens, longest) * self.per_token(micro.checkpointing)
+        )
+
+    def micro_batching(self, free: int, longest: int, on_cpu: bool) -> MicroBatching:
+        """`free` is measured with the model loaded. Checkpointing costs a third more work, so it comes last."""
+        room = int(0.7 * (free - 4 * self.trained))
+        checkpointing = longest * self.per_token(False) > room
+        per_token = self.per_token(checkpointing)
+        least, most = _CPU_TOKENS
+        fastest = min(most, max(least, _CPU_ACTIVATIONS // per_token)) if on_cpu else _GPU_TOKENS
+        return MicroBatching(max(64, min(fastest, room // per_token) // 64 * 64), checkpointing)

@@ -1,0 +1,41 @@
+"""A model's scores on a held-out set, kept by example so that they can be resampled."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Scores:
+    metric: str
+    counts: dict[str, NDArray[np.float64]]
+    """By source, one row an example: some numerators, then as many denominators.
+
+    Every metric is the mean of the ratios of their totals. Loss has one (summed loss over trained tokens);
+    macro F1 has one a class.
+    """
+    groups: dict[str, NDArray[np.uint64]]
+    """By source, each example's group. Examples of one group are not independent."""
+    weights: dict[str, float]
+
+    def value_of(self, totals: dict[str, NDArray[np.float64]]) -> NDArray[np.float64]:
+        """The metric from column totals by source. Leading axes, such as resamples, are kept."""
+        weights = [self.weights[name] for name in totals] if len(totals) > 1 else None
+        mean = np.average([_mean_ratio(total) for total in totals.values()], axis=0, weights=weights)
+        with np.errstate(over="ignore"):
+            return np.asarray(np.exp(mean) if self.metric == "perplexity" else mean)
+
+    @property
+    def value(self) -> float:
+        return float(self.value_of({name: counts.sum(0) for name, counts in self.counts.items()}))
+
+    def by_source(self) -> dict[str, float]:
+        return {name: float(self.value_of({name: counts.sum(0)})) for name, counts in self.counts.items()}
+
+
+def _mean_ratio(totals: NDArray[np.float64]) -> NDArray[np.float64]:
+    numerators, denominators = np.split(totals, 2, axis=-1)
+    present = denominators > 0
+    with np.errstate(invalid="ignore"):
+        return np.asarray((numerators / np.where(present, denominators, 1)).sum(-1) / present.sum(-1))

@@ -1,0 +1,136 @@
+import copy
+
+import pytest
+import torch
+from tiny import save_tiny_model
+from training import Cycle, assert_same_gradients, gradients, network_for, random_examples
+
+from tunestream.train.loop import Run
+from tunestream.train.memory import Footprint
+from tunestream.train.microbatch import MicroBatching
+from tunestream.train.recipe import Recipe
+from tunestream.train.tasks.classify import Classification
+from tunestream.train.tasks.dpo import Preference
+from tunestream.train.tasks.sft import Supervised
+from tunestream.train.weights import Weights
+
+RECIPE = Recipe(learning_rate=1e-2, batch_size=3, lora_rank=4, lora_dropout=0.1, weight_decay=0.1)
+LABELS = ["yes", "no"]
+
+
+def train(task, examples, marks, state=None, recipe=RECIPE, micro=None):
+    with Weights(task.network, recipe, seed=0) as weights:
+        run = Run(task, weights, Cycle(examples), micro or MicroBatching(150), length=2000, seed=0)
+        if state:
+            run.load_state_dict(state)
+        for mark in marks:
+            run.train_until(mark)
+        return copy.deepcopy(run.state_dict()) | {"gradients": gradients(weights), "diverged": run.diverged}
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    """It has dropout of its own, and ties its head to its embedding."""
+    return save_tiny_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+def task_and_examples(folder, kind, method):
+    labels = LABELS if kind is Classification else ()
+    examples = random_examples(11, pairs=kind is Preference, labels=labels)
+    return kind(network_for(folder, labels, method=method)), examples
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("kind", [Supervised, Preference, Classification])
+def test_a_paused_trial_ends_with_the_same_weights_as_an_unbroken_one(gpt2, kind, method):
+    unbroken, state = train(*task_and_examples(gpt2, kind, method), [2000]), None
+    for mark in (10, 700, 1250, 2000):
+        torch.rand(mark)
+        state = train(*task_and_examples(gpt2, kind, method), [mark], state)
+        assert state["tokens"] <= mark
+    assert state["updates"] == unbroken["updates"] > 3
+    assert all(state["weights"][name].equal(values) for name, values in unbroken["weights"].items())
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("kind", [Supervised, Preference, Classification])
+def test_no_trial_leaves_anything_behind_in_the_base_model(gpt2, kind, method):
+    task, examples = task_and_examples(gpt2, kind, method)
+    model = task.network.model
+    before = copy.deepcopy(model.state_dict())
+    first = train(task, examples, [600])
+    assert train(task, examples, [2000], recipe=Recipe(1e30, 1, lora_rank=9, max_grad_norm=0))["diverged"]
+    with pytest.raises(TypeError):
+        train(task, examples, [600, None])
+    assert all(values.equal(before[name]) for name, values in model.state_dict().items())
+    assert not any(weight.requires_grad or weight.grad is not None for weight in model.parameters())
+    assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
+    assert train(task, examples, [600])["weights"]["matrices"].equal(first["weights"]["matrices"])
+
+
+def test_the_last_batch_is_cut_to_fit_the_run(model_folder):
+    examples = random_examples(50)
+    state = train(Supervised(network_for(model_folder)), examples, [2000], recipe=Recipe(1e-3, batch_size=20))
+    used = state["position"]["position"]
+    assert used % 20 and state["tokens"] == sum(map(len, examples[:used]))
+    assert state["tokens"] <= 2000 < state["tokens"] + len(examples[used])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("linear", [0.5, 1, 0.75, 0]), ("cosine", [0.5, 1, 0.853553, 0]), ("constant", [0.5, 1, 1, 1])],
+)
+def test_the_schedule_spans_the_full_run(schedule, rates):
+    recipe = Recipe(1.0, warmup=0.2, schedule=schedule)
+    assert [recipe.learning_rate_at(p) for p in (0.1, 0.2, 0.4, 1)] == pytest.approx(rates, abs=1e-6)
+
+
+class Cramped(Supervised):
+    """Fails in the second micro-batch, so that half a gradient has already been added up."""
+
+    def __init__(self, network, room):
+        super().__init__(network)
+        self.room, self.calls = room, 0
+
+    def summed_loss(self, examples, recipe):
+        self.calls += 1
+        if self.calls > 1 and sum(map(len, examples)) > self.room:
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().summed_loss(examples, recipe)
+
+
+def test_out_of_memory_means_smaller_micro_batches_and_the_same_gradient(model_folder):
+    network, examples, recipe = network_for(model_folder), random_examples(12), Recipe(1e-3, batch_size=12)
+    mark, micro = sum(map(len, examples)), MicroBatching(400)
+    cramped = train(Cramped(network, 120), examples, [mark], recipe=recipe, micro=micro)
+    assert micro.tokens <= 120 and cramped["updates"] == 1
+    assert_same_gradients(
+        cramped["gradients"], train(Supervised(network), examples, [mark], recipe=recipe)["gradients"]
+    )
+
+
+def test_out_of_memory_at_the_smallest_micro_batch_is_an_error(model_folder):
+    micro = MicroBatching(400)
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        train(Cramped(network_for(model_folder), 0), random_examples(12), [2000], micro=micro)
+    assert micro.checkpointing
+
+
+def test_less_memory_means_smaller_micro_batches_and_then_checkpointing():
+    footprint = Footprint(model=0, trained=2**26, layers=32, layer_per_token=2**18, rest_per_token=2**16)
+    roomy, tight, cramped = (footprint.micro_batching(gb * 2**30, 1024, on_cpu=False) for gb in (64, 16, 4))
+    assert roomy.tokens > tight.tokens and not tight.checkpointing and cramped.checkpointing
+    assert footprint.peak(cramped, 1024) < 4 * 2**30
+
+
+def test_reference_log_probabilities_are_computed_once_a_study(model_folder, tmp_path):
+    network, pairs = network_for(model_folder), random_examples(11, pairs=True)
+    untrained_passes = []
+    network.model.base_model.register_forward_hook(
+        lambda *_: untrained_passes.append(1) if not torch.is_grad_enabled() else None
+    )
+    for _process in range(2):
+        task = Preference(network, tmp_path / "reference.db")
+        for rate in (1e-3, 1e-2):
+            train(task, pairs, [2000], recipe=Recipe(rate))
+    assert len(untrained_passes) == len(pairs)
