@@ -1,0 +1,251 @@
+"""A study's data: its sources, their splits, and the streams that trials train on."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self, cast
+from weakref import WeakSet
+
+import numpy as np
+
+from tunestream.config.source import Source
+from tunestream.data.encoded import Encoded
+from tunestream.data.examples import Example
+from tunestream.data.holdout import MOST, quota, thin_out
+from tunestream.data.order import Shard
+from tunestream.data.overlap import Overlap
+from tunestream.data.plan import Plan, make_plan
+from tunestream.data.roster import ROLES, Roster
+from tunestream.data.shuffle import Draw, Shuffle
+from tunestream.data.survey import shares_of
+from tunestream.data.tokenised import side_by_side
+from tunestream.data.tokenising import Encoder
+from tunestream.data.training import ExampleStream
+from tunestream.errors import InputError
+
+logger = logging.getLogger("tunestream")
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    name: str
+    role: str
+    """One of data, validation and test."""
+    format: str
+    shape: str
+    rows: int
+    examples: int
+    tokens: int
+    exact: bool
+    """Whether the source was read whole. If not, the three counts are estimates."""
+    sized: bool
+    """If not, the counts are those of its start, and it goes on."""
+    splits: dict[str, int]
+    """Examples in each split."""
+    skipped: int
+    remarks: dict[str, int]
+
+
+class Corpus:
+    """With a `plan`, making one reads nothing. Sources of zero weight stay unread until given a share."""
+
+    def __init__(
+        self,
+        data: Sequence[Source],
+        validation: Sequence[Source] | None = None,
+        test: Sequence[Source] | None = None,
+        *,
+        encoder: Encoder,
+        seed: int,
+        plan: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.names = [source.name for source in data]
+        self._seed = seed
+        self._roster = Roster({"data": data, "validation": validation or (), "test": test or ()}, encoder)
+        self._overlaps: dict[str, Overlap] = {}
+        self._streams: WeakSet[ExampleStream] = WeakSet()
+        self._unknown_labels: set[str] = set()
+        self._told: set[str] = set()
+        try:
+            self._plan = cast(Plan, plan) if plan else self._make_plan()
+        except BaseException:
+            self.close()
+            raise
+        self._split_of = {
+            group: split for split, groups in self._plan["held_out"].items() for group in groups
+        }
+
+    def plan(self) -> dict[str, Any]:
+        return dict(self._plan)
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """They cover every byte of a source that is read whole, and the sample of any other."""
+        keys = self._roster.in_use(*ROLES)
+        found = side_by_side(self._roster.fingerprint, keys)
+        return {f"{role}/{name}": value for (role, name), value in zip(keys, found, strict=True)}
+
+    def epoch_tokens(self) -> dict[str, int]:
+        sizes = self._plan["sizes"]
+        return {name: sizes[name]["tokens"] if name in sizes else 0 for name in self.names}
+
+    def epoch_examples(self) -> dict[str, int]:
+        sizes = self._plan["sizes"]
+        return {name: sizes[name]["examples"] if name in sizes else 0 for name in self.names}
+
+    def default_shares(self) -> dict[str, float]:
+        known = {name: size["tokens"] for name, size in self._plan["sizes"].items() if size["known"]}
+        weights = [self._roster.sources["data", name].weight for name in self.names]
+        return dict(
+            zip(self.names, shares_of(weights, [known.get(name) for name in self.names]), strict=True)
+        )
+
+    def repeats(self, shares: Mapping[str, float], tokens: float) -> dict[str, float]:
+        """How many passes over each source a run of `tokens` makes."""
+        total, sizes = sum(shares.values()), self._plan["sizes"]
+        return {name: tokens * shares.get(name, 0) / total / size["tokens"] for name, size in sizes.items()}
+
+    def labels(self) -> list[str]:
+        return list(self._plan["labels"])
+
+    def held_out(self, split: str) -> dict[str, list[Example]]:
+        """By source. A source that has none is left out."""
+        if given := self._roster.surveyed(split):
+            return {sample.name: sample.sampled() for sample in given}
+        samples, groups = self._roster.surveyed("data"), set(self._plan["held_out"][split])
+        most = quota(split, len(samples))
+        held = {sample.name: thin_out(found, most) for sample in samples if (found := sample.sampled(groups))}
+        if not held and split == "validation":
+            raise InputError(
+                f"Nothing can be held out of {', '.join(self.names)} for validation: that takes at least two "
+                "different prompts, or groups, in a source.\nAdd rows, or give a file with --validation."
+            )
+        return held
+
+    def held_out_weights(self, split: str) -> dict[str, float]:
+        names = [name for _, name in self._roster.in_use(split)] or list(self.held_out(split))
+        weights = [
+            source.weight if (source := self._roster.sources.get((split, name))) else None for name in names
+        ]
+        return dict(zip(names, shares_of(weights, [None] * len(names)), strict=True))
+
+    def training(self, shares: Mapping[str, float]) -> ExampleStream:
+        names = [name for name in self.names if shares.get(name, 0) > 0]
+        if not names or set(shares) - set(self.names):
+            raise InputError(
+                f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
+            )
+        sources = side_by_side(self._roster.open, [("data", name) for name in names])
+        shuffles = [Shuffle(source, self._trainable, self._seed, Shard(), None) for source in sources]
+        stream = ExampleStream(shuffles, [shares[name] for name in names])
+        self._streams.add(stream)
+        return stream
+
+    def in_file_order(self, limit: int | None = None) -> Iterator[tuple[int, str, Example]]:
+        """(row from 1, split, example): up to `limit` of each source, the given held-out ones last."""
+        for role, name in self._roster.in_use(*ROLES):
+            yield from islice(self._rows_of(role, name), limit)
+
+    def summaries(self) -> list[SourceSummary]:
+        return [self._summary(role, name) for role, name in self._roster.in_use(*ROLES)]
+
+    def report(self) -> None:
+        """Warn of all that the user has not heard yet."""
+        self._compare_given()
+        for source in self._roster.opened():
+            source.ledger.report()
+        for overlap in self._overlaps.values():
+            overlap.report(seen_all=all(sample.whole for sample in self._roster.surveyed("data")))
+        for caveat in self._caveats():
+            if caveat not in self._told:
+                self._told.add(caveat)
+                logger.warning(caveat)
+
+    def close(self) -> None:
+        for stream in list(self._streams):
+            stream.close()
+        for source in self._roster.opened():
+            source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _make_plan(self) -> Plan:
+        self._roster.surveyed(*ROLES)
+        self._compare_given()
+        given = {group for overlap in self._overlaps.values() for group in overlap.groups}
+        return make_plan(
+            self._roster.surveyed("data"), [split for split in MOST if not self._roster.in_use(split)], given
+        )
+
+    def _compare_given(self) -> None:
+        for split in MOST:
+            if self._roster.in_use(split) and split not in self._overlaps:
+                groups = sum((sample.groups() for sample in self._roster.surveyed(split)), Counter[int]())
+                self._overlaps[split] = overlap = Overlap(split, groups)
+                for sample in self._roster.surveyed("data"):
+                    overlap.look_at(sample.name, sample.groups())
+
+    def _look_for_overlap(self, name: str, groups: list[int]) -> None:
+        for overlap in list(self._overlaps.values()):
+            overlap.look_at(name, groups)
+
+    def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
+        first_row = 1
+        for block in self._roster.open((role, name)).in_order():
+            encoded = block.encoded
+            if role == "data":
+                self._look_for_overlap(name, encoded.groups.tolist())
+            for index, row in enumerate(encoded.rows.tolist()):
+                example = encoded.example(index, name)
+                split = self._split_of.get(example.group, "train") if role == "data" else role
+                yield first_row + row, split, example
+            first_row += encoded.row_count
+
+    def _trainable(self, name: str, blocks: list[Encoded]) -> list[Draw]:
+        draws: list[Draw] = []
+        held, labels = self._split_of, set(self._plan["labels"])
+        for encoded in blocks:
+            groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
+            self._look_for_overlap(name, groups)
+            kept = [index for index, group in enumerate(groups) if group not in held]
+            if encoded.labels and (unknown := set(encoded.labels) - labels):
+                self._unknown_labels |= unknown
+                kept = [index for index in kept if encoded.labels[index] in labels]
+            draws += [(lengths[index], encoded, index, name) for index in kept]
+        return draws
+
+    def _summary(self, role: str, name: str) -> SourceSummary:
+        source = self._roster.open((role, name))
+        sample = next(sample for sample in self._roster.surveyed(role) if sample.name == name)
+        splits = {role: len(sample.sampled())} if role != "data" else {"train": self.epoch_examples()[name]}
+        if role == "data":
+            splits |= {
+                split: len(sample.sampled(set(held))) for split, held in self._plan["held_out"].items()
+            }
+        return SourceSummary(
+            name=name,
+            role=role,
+            format=source.reader.format,
+            shape=source.shape,
+            rows=sample.rows,
+            examples=sample.examples,
+            tokens=sample.tokens,
+            exact=sample.whole,
+            sized=sample.sized,
+            splits=splits,
+            skipped=source.ledger.skipped,
+            remarks=dict(source.ledger.remarks),
+        )
+
+    def _caveats(self) -> Iterator[str]:
+        yield from self._roster.caveats(holds_out=bool(self._plan["held_out"]))
+        if unknown := sorted(self._unknown_labels):
+            yield (
+                f"Examples labelled {', '.join(unknown[:10])} are left out: they were not in the sample "
+                "that fixed the classes. To keep them, put such rows in a small source of their own."
+            )

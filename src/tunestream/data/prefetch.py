@@ -1,0 +1,57 @@
+"""Loading ahead of need, in threads. It changes when work is done, never what comes out."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+_THREADS = 2
+"""One parses while the other is in the tokenizer, which lets go of the GIL."""
+
+
+class Prefetcher(Generic[K, V]):
+    def __init__(self, load: Callable[[K], V]) -> None:
+        self.waited = 0.0
+        """Seconds that `take` has blocked."""
+        self._load = load
+        self._pool = ThreadPoolExecutor(_THREADS, "tunestream-load")
+        self._asked: dict[K, Future[V]] = {}
+        self._process = os.getpid()
+
+    def ask(self, keys: Iterable[K]) -> None:
+        for key in keys:
+            if key not in self._asked:
+                self._asked[key] = self._pool.submit(self._load, key)
+
+    def take(self, key: K) -> V:
+        self.ask([key])
+        future = self._asked.pop(key)
+        started = time.perf_counter()
+        try:
+            return future.result()
+        finally:
+            self.waited += time.perf_counter() - started
+
+    def forget(self, unwanted: Callable[[K], bool]) -> None:
+        for key in list(filter(unwanted, self._asked)):
+            self._asked.pop(key).cancel()
+
+    def cancel(self) -> None:
+        """Start nothing more."""
+        if os.getpid() == self._process:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def close(self) -> None:
+        """Waits for loads under way, so that a fork that follows inherits no held lock."""
+        # The garbage collector may call this in a forked child, or in a loading thread.
+        if os.getpid() == self._process:
+            self._pool.shutdown(wait=not on_loading_thread(), cancel_futures=True)
+
+
+def on_loading_thread() -> bool:
+    return threading.current_thread().name.startswith("tunestream")

@@ -1,0 +1,93 @@
+"""What a sample of a source's blocks says of the whole: its size in rows, examples and tokens."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from tunestream.data.examples import Example
+from tunestream.data.order import spread
+from tunestream.data.tokenised import Loaded, TokenisedSource
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    blocks: list[Loaded]
+    whole: bool
+    """Whether they are all its blocks, and so its counts are exact."""
+    sized: bool
+    """If not, the counts are those of the stretch that was read, and the source goes on."""
+    everywhere: bool
+    """If not, the sample is of its start alone, since it can't seek."""
+    scale: float
+
+    def sampled(self, groups: Container[int] | None = None) -> list[Example]:
+        """Its examples in file order: all, or those of `groups`."""
+        return [
+            block.encoded.example(index, self.name)
+            for block in self.blocks
+            for index, group in enumerate(block.encoded.groups.tolist())
+            if groups is None or group in groups
+        ]
+
+    def groups(self) -> Counter[int]:
+        return Counter(group for block in self.blocks for group in block.encoded.groups.tolist())
+
+    @property
+    def rows(self) -> int:
+        return round(self.scale * sum(block.encoded.row_count for block in self.blocks))
+
+    @property
+    def examples(self) -> int:
+        return round(self.scale * sum(len(block.encoded) for block in self.blocks))
+
+    @property
+    def tokens(self) -> int:
+        return round(self.scale * sum(len(block.encoded.ids) for block in self.blocks))
+
+
+def choose_blocks(source: TokenisedSource, whole_up_to: int, sample: int) -> tuple[list[int], int]:
+    """The blocks to survey, and how many they were chosen from."""
+    reach = source.tape.reach(max(whole_up_to, source.tape.span) + 1)
+    return spread(reach, sample if reach > whole_up_to else reach), reach
+
+
+def survey(source: TokenisedSource, whole_up_to: int, sample: int) -> Survey:
+    """Read a source of up to `whole_up_to` blocks whole, and of any other about `sample` blocks."""
+    numbers, reach = choose_blocks(source, whole_up_to, sample)
+    blocks = source.load_many(numbers)
+    source.account(blocks)
+    if not any(len(block.encoded) for block in blocks):
+        # A narrow filter may keep nothing of a sample, so look twice as hard until something turns up.
+        if reach <= whole_up_to:
+            raise source.ledger.empty()
+        return survey(source, 2 * max(whole_up_to, sample), 2 * sample)
+    # Not `tape.count`: whether that is known yet depends on what else has been read.
+    everywhere = source.reader.block_count is not None or reach <= max(whole_up_to, source.tape.span)
+    size, sampled = source.reader.size, sum(block.size for block in blocks)
+    if reach <= whole_up_to:
+        return Survey(source.name, blocks, whole=True, sized=True, everywhere=True, scale=1.0)
+    if size and sampled:
+        return Survey(
+            source.name,
+            blocks,
+            whole=False,
+            sized=True,
+            everywhere=everywhere,
+            scale=max(1.0, size / sampled),
+        )
+    return Survey(
+        source.name, blocks, whole=False, sized=everywhere, everywhere=everywhere, scale=reach / len(blocks)
+    )
+
+
+def shares_of(weights: Sequence[float | None], tokens: Sequence[int | None]) -> list[float]:
+    """By weight, where a missing one is 1. With none above zero, by size: a source of unknown size
+    gets an equal share, and the others divide the rest."""
+    if any(weights):
+        amounts = [1.0 if weight is None else weight for weight in weights]
+    else:
+        known = [size for weight, size in zip(weights, tokens, strict=True) if weight is None and size]
+        mean = sum(known) / len(known) if known else 1.0
+        amounts = [0.0 if weight == 0 else size or mean for weight, size in zip(weights, tokens, strict=True)]
+    return [amount / sum(amounts) for amount in amounts]

@@ -1,0 +1,50 @@
+"""Examples and packs as the tensors that a model takes."""
+
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from torch import from_numpy
+
+from tunestream.data.encoded import Encoded
+from tunestream.data.examples import IGNORE
+from tunestream.data.shuffle import Draw
+
+Item = dict[str, Any]
+
+
+def lay_out(source: str, blocks: list[Encoded]) -> list[Draw]:
+    """Ids, labels and positions for a whole deck at once, so that an example costs three slices."""
+    lengths = np.concatenate([block.offsets[1:] - block.offsets[:-1] for block in blocks])
+    starts = np.cumsum(lengths) - lengths
+    table_3T = np.empty((3, lengths.sum()), np.int64)
+    ids_T, labels_T, positions_T = table_3T
+    np.concatenate([block.ids for block in blocks], out=ids_T)
+    labels_T.fill(IGNORE)
+    np.copyto(labels_T, ids_T, where=np.concatenate([block.trained for block in blocks]))
+    np.subtract(np.arange(len(ids_T)), np.repeat(starts, lengths), out=positions_T)
+    return list(zip(lengths.tolist(), starts.tolist(), repeat(table_3T), repeat(source)))
+
+
+def examples_as_items(draws: Iterable[Draw]) -> Iterator[Item]:
+    for length, start, table_3T, source in draws:
+        span = slice(start, start + length)
+        yield {
+            "input_ids": from_numpy(table_3T[0, span]),
+            "labels": from_numpy(table_3T[1, span]),
+            "position_ids": from_numpy(table_3T[2, span]),
+            "source": source,
+        }
+
+
+def packs_as_items(packs: Iterable[list[Draw]]) -> Iterator[Item]:
+    for pack in packs:
+        pack_3L = np.concatenate(
+            [table[:, start : start + length] for length, start, table, _ in pack], axis=1
+        )
+        yield {
+            "input_ids": from_numpy(pack_3L[0]),
+            "labels": from_numpy(pack_3L[1]),
+            "position_ids": from_numpy(pack_3L[2]),
+        }

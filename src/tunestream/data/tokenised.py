@@ -1,0 +1,206 @@
+"""A source as blocks of tokens: from memory, else from the cache, else read and tokenised just now."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+from tunestream.config.source import Source, redact
+from tunestream.data.blocks import Block
+from tunestream.data.cache.entry import Entry, key_of
+from tunestream.data.cache.scratch import Scratch
+from tunestream.data.encoded import Encoded
+from tunestream.data.head import Head
+from tunestream.data.ledger import Account, Ledger
+from tunestream.data.order import DECK_BLOCKS, spread
+from tunestream.data.reading import open_reader
+from tunestream.data.tape import Tape, open_tape
+from tunestream.data.tokenising import Encoder
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+SAMPLE_BLOCKS = 128
+_BLOCKS_IN_MEMORY = 512
+_LEAVES_TOKENS_ALONE = {
+    "path",
+    "generator",
+    "dataset",
+    "load",
+    "name",
+    "weight",
+    "strict",
+    "filter",
+    "transform",
+}
+"""Settings that either don't change a block's tokens, or are part of its digest already."""
+
+
+class Loaded(NamedTuple):
+    number: int
+    size: int
+    encoded: Encoded
+    block: Block | None
+    """Kept only where a message may have to name one of its rows."""
+
+
+def side_by_side(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """For work that waits on disks and networks."""
+    if len(items) <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(min(len(items), 16), "tunestream") as pool:
+        return list(pool.map(function, items))
+
+
+def _close(tape: Tape, store: Entry | Scratch, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child shares the files and sockets, but has none of the threads.
+        tape.close()
+        store.close()
+
+
+class TokenisedSource:
+    """`load` is safe from any thread. The rest belongs to the consumer's."""
+
+    def __init__(self, source: Source, encoder: Encoder, *, warns_at_once: bool = False) -> None:
+        self.source, self.name = source, source.name
+        self.ledger = Ledger(source.name, source.strict)
+        self.reader = open_reader(source, passage_bytes=max(16384, 16 * encoder.max_length))
+        self.tape = open_tape(self.reader, source.name)
+        self._encoder, self._warns_at_once = encoder, warns_at_once
+        self._head = Head(source, self.tape, encoder)
+        self._memory: OrderedDict[int, Loaded | Future[dict[int, Loaded]]] = OrderedDict()
+        self._memory_lock = threading.Lock()
+        # Users' functions need not be thread-safe, and parsing holds the GIL anyway.
+        self._rows_lock = threading.Lock()
+        try:
+            self._open_cache()
+        except BaseException:
+            self.tape.close()
+            raise
+        # Also at exit, where a Parquet iterator that is still open would hang the process.
+        self.close = weakref.finalize(self, _close, self.tape, self._store, os.getpid())
+
+    @property
+    def is_identified(self) -> bool:
+        """If not, its tokens last only as long as this object."""
+        return isinstance(self._store, Entry)
+
+    def load(self, numbers: Sequence[int]) -> list[Loaded]:
+        mine: Future[dict[int, Loaded]] = Future()
+        with self._memory_lock:
+            found = [self._memory.setdefault(number, mine) for number in numbers]
+            for number in numbers:
+                self._memory.move_to_end(number)
+        if missing := [number for number, held in zip(numbers, found, strict=True) if held is mine]:
+            self._fill(missing, mine)
+        return [
+            held if isinstance(held, Loaded) else held.result()[number]
+            for number, held in zip(numbers, found, strict=True)
+        ]
+
+    def load_many(self, numbers: Sequence[int]) -> list[Loaded]:
+        """With two threads, one parses while the other is in the tokenizer."""
+        batches = [numbers[start : start + DECK_BLOCKS] for start in range(0, len(numbers), DECK_BLOCKS)]
+        pool = ThreadPoolExecutor(2, "tunestream")
+        try:
+            return [block for batch in pool.map(self.load, batches) for block in batch]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def in_order(self) -> Iterator[Loaded]:
+        for start in count(0, DECK_BLOCKS):
+            blocks = self.load(range(start, self.tape.reach(start + DECK_BLOCKS)))
+            if not blocks:
+                return
+            self.account(blocks)
+            yield from blocks
+
+    def account(self, blocks: Iterable[Loaded]) -> None:
+        """Count blocks as they come into use, and not as they load: timing must not decide on an error."""
+        self._record(blocks)
+        if self.ledger.looks_broken():
+            # Bad rows come in runs, so first make sure that the rest of the source is no better.
+            self._record(self.load_many(spread(self.tape.reach(max(self.tape.span, 32)), SAMPLE_BLOCKS)))
+            if self.ledger.looks_broken():
+                raise self.ledger.broken()
+        if self._warns_at_once:
+            self.ledger.name_bad_rows(near_only=True)
+
+    def _record(self, blocks: Iterable[Loaded]) -> None:
+        for number, _, encoded, block in blocks:
+            self.ledger.record(number, Account(encoded.row_count, encoded.skipped, encoded.remarks), block)
+
+    def _fill(self, numbers: list[int], promise: Future[dict[int, Loaded]]) -> None:
+        loaded: dict[int, Loaded] = {}
+        try:
+            loaded = self._fetch(numbers)
+            promise.set_result(loaded)
+        except BaseException as error:
+            promise.set_exception(error)
+        with self._memory_lock:
+            for number in numbers:
+                self._memory.pop(number, None)
+            self._memory.update(loaded)
+            while len(self._memory) > _BLOCKS_IN_MEMORY:
+                self._memory.popitem(last=False)
+
+    def _fetch(self, numbers: list[int]) -> dict[int, Loaded]:
+        blocks = dict(zip(numbers, self.read(numbers), strict=True))
+        keys = {number: self._key(number, block) for number, block in blocks.items()}
+        tokens = {n: found for n, key in keys.items() if key and (found := self._store.get(key)) is not None}
+        if missing := [number for number in numbers if number not in tokens]:
+            with self._rows_lock:
+                encoder = self._head.encoder
+                rows = [self._head.rows_of(number, blocks[number]) for number in missing]
+            tokens.update(zip(missing, encoder.encode(rows), strict=True))
+            self._store.put({key: tokens[number] for number in missing if (key := keys[number])})
+        return {
+            number: Loaded(
+                number, blocks[number].size, made, blocks[number] if made.skipped or made.remarks else None
+            )
+            for number, made in tokens.items()
+        }
+
+    def read(self, numbers: list[int]) -> list[Block]:
+        if self.reader.block_count is not None and "://" in (self.source.path or ""):
+            return side_by_side(self.tape.block, numbers)  # Each is a round trip.
+        return [self.tape.block(number) for number in numbers]
+
+    def _key(self, number: int, block: Block) -> str | None:
+        """A cached block is found by the hash of the bytes just read, so it can't be stale."""
+        if isinstance(self._store, Scratch):
+            return str(number)
+        return block.digest and key_of(self._tokens_identity, block.digest)
+
+    def _open_cache(self) -> None:
+        if not self.tape.reach(1):
+            raise self.ledger.empty()
+        fingerprint = self.reader.fingerprint()
+        first = fingerprint and self.tape.block(0).digest
+        settings = self.source.model_dump(exclude=_LEAVES_TOKENS_ALONE, exclude_none=True)
+        self.identity = key_of(self._encoder.identity, settings, first and fingerprint, first)
+        self._store: Entry | Scratch = Entry(self.identity) if first else Scratch()
+        # The shape is remembered with the blocks that showed it, so a warm cache parses no row at all.
+        about = self._store.recall() if isinstance(self._store, Entry) else {}
+        if not about or about["head"] != self._head.digest(about["head_blocks"]):
+            about = self._describe()
+        self.shape: str = about["shape"]
+        self._tokens_identity: str = about["tokens"]
+
+    def _describe(self) -> dict[str, Any]:
+        encoder = self._head.encoder
+        about: dict[str, Any] = {"shape": encoder.shape, "tokens": encoder.identity}
+        if isinstance(self._store, Entry):
+            about |= {
+                "source": redact(self.source.path or self.name),
+                "tokenizer": self._encoder.tokenizer.name_or_path,
+                "max_length": self._encoder.max_length,
+                "head_blocks": self._head.blocks,
+                "head": self._head.digest(self._head.blocks),
+            }
+            self._store.describe(about)
+        return about

@@ -1,0 +1,59 @@
+"""The endless stream of examples that one trial trains on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from tunestream.data.examples import Example
+from tunestream.data.mix import Mix, MixState
+from tunestream.data.shuffle import Draw, Shuffle
+
+
+class ExampleStream:
+    """Loading starts with `load_state_dict` or the first example."""
+
+    def __init__(self, shuffles: list[Shuffle], shares: list[float]) -> None:
+        self._shuffles, self._shares = shuffles, shares
+        self._mix: Mix | None = None
+        self._draws: Iterator[Draw] = iter(())
+        self._peeked: tuple[Example, MixState] | None = None
+
+    @property
+    def waited(self) -> float:
+        """Seconds that the consumer was blocked on data."""
+        return self._mix.waited if self._mix else 0.0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Example:
+        example = self.peek()
+        self._peeked = None
+        return example
+
+    def peek(self) -> Example:
+        if self._peeked is None:
+            before = (self._mix or self._start(None)).state()
+            _, encoded, index, source = next(self._draws)
+            self._peeked = encoded.example(index, source), before
+        return self._peeked[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._peeked[1] if self._peeked else self._mix and self._mix.state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._start(state["position"])
+
+    def close(self) -> None:
+        if self._mix:
+            self._mix.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, state: MixState | None) -> Mix:
+        self._mix = Mix(self._shuffles, self._shares, state=state)
+        self._draws, self._peeked = iter(self._mix), None
+        return self._mix
