@@ -76,7 +76,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(model_folder, kind, m
         whole_loss = accumulate_gradient(kind(network), weights, batch, MicroBatching(10_000))
         whole = gradients(weights)
         assert accumulate_gradient(kind(network), weights, batch, micro) == pytest.approx(
-            whole_loss, rel=1e-5
+            whole_loss.item(), rel=1e-5
         )
         assert_same_gradients(gradients(weights), whole)
 
