@@ -1,0 +1,19 @@
+"""The faults of a whole file, each in the same words whatever the format."""
+
+from tunestream.errors import InputError
+
+
+def empty(name: str) -> InputError:
+    return InputError(f"{name} is empty: it holds no rows. Check the export or download that made it.")
+
+
+def cut_short(name: str, evidence: str) -> InputError:
+    return InputError(f"{name} is cut short: {evidence}. Export or download it again.")
+
+
+def damaged(name: str, evidence: object) -> InputError:
+    return InputError(f"{name} is damaged: {str(evidence).strip().rstrip('.')}. Export or download it again.")
+
+
+def changed(name: str) -> InputError:
+    return InputError(f"{name} changed while it was being read. Run again once it is written.")

@@ -1,0 +1,67 @@
+"""One JSON value as a row. The JSON builder of `datasets` would retype its text, so each is parsed alone."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tunestream.data.blocks import BadRow, Row
+from tunestream.data.reading.limits import NESTING, ROW_TOO_DEEP
+from tunestream.data.reading.scalars import Spelled
+
+# NaN is how pandas writes a missing value. Not strict: a raw tab inside a string has one meaning.
+DECODER = json.JSONDecoder(
+    parse_float=Spelled, parse_constant=lambda name: None if name == "NaN" else Spelled(name), strict=False
+)
+STRING = r'"(?:[^"\\]++|\\.)*+"'
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_TRAILING_COMMA = re.compile(rf"({STRING})|,(?=\s*+[\]}}])")
+
+
+def parse_value(text: str) -> Any:
+    try:
+        return DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        if text[error.pos : error.pos + 1] not in ("]", "}", ","):
+            raise
+        return DECODER.decode(_TRAILING_COMMA.sub(r"\1", text))
+
+
+def parse_row(text: str) -> Row:
+    try:
+        value = parse_value(text)
+        if text.count("{") + text.count("[") > NESTING and _too_deep(value):
+            return BadRow(ROW_TOO_DEEP)
+        if "\\u" in text and _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
+    except RecursionError:
+        return BadRow(ROW_TOO_DEEP)
+    except UnicodeEncodeError:
+        return BadRow("it holds half of a surrogate pair, as text cut inside an emoji does")
+    except json.JSONDecodeError as error:
+        return BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})")
+    except ValueError:
+        return BadRow("it holds a number with thousands of digits")
+    return value if type(value) is dict else as_row(value)
+
+
+def as_row(value: Any) -> Row:
+    """A bare string is a text, and a bare list of objects is a chat."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list | tuple) and value:
+        if all(isinstance(item, Mapping) for item in value):
+            return {"messages": list(value)}
+        return {f"column{number}": item for number, item in enumerate(value, 1)}
+    return BadRow(f"it is {value!r:.40}, and not an object with named fields")
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(NESTING):
+        inner = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
+        if not (level := [item for item in inner if type(item) in (dict, list)]):
+            return False
+    return True

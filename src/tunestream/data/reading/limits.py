@@ -1,0 +1,14 @@
+"""The sizes that reading goes by. docs/files.md states them."""
+
+BLOCK_BYTES = 16 << 10
+SAMPLE_BYTES = 256 << 10
+"""How much of a file's start decides its encoding, format and dialect."""
+ROW_BYTES = 32 << 20
+NESTING = 100
+HELD_BYTES = 64 << 20
+"""Data that can't seek is held in memory up to this size, so that it shuffles like any other."""
+HELD_DOWNLOAD_BYTES = 8 << 20
+"""The same for a download, which costs far more a byte."""
+
+ROW_TOO_LONG = f"the row is longer than the limit of {ROW_BYTES >> 20} MB"
+ROW_TOO_DEEP = f"the row is nested deeper than the limit of {NESTING} levels"

@@ -1,0 +1,133 @@
+"""What a source's path means: a file, glob, folder, URL or Hub dataset."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from tunestream.config.source import Source, redact
+from tunestream.data.reading.detection import DATA_SUFFIXES, data_files_among, open_file
+from tunestream.data.reading.files import CHUNK_BYTES, Chunks, File, LocalFile, spool
+from tunestream.data.reading.fingerprints import Opened, of_files
+from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
+from tunestream.data.reading.shards import join_files
+from tunestream.data.reading.splits import choose_split, files_of_split
+from tunestream.errors import InputError
+
+_HUB_ID = re.compile(r"(hf://datasets/)?[\w][\w.-]*(/[\w.-]+)?")
+
+
+def open_path(source: Source, options: Options) -> Opened:
+    assert source.path is not None
+    path = os.path.expanduser(source.path.removeprefix("file://"))
+    has_own_options = bool(source.load.keys() - FINDING_KEYS - FORMAT_KEYS)
+    picks_files = bool(source.load.keys() & {"data_files", "data_dir"})
+    if _is_hub_id(path) or (os.path.isdir(path) and (picks_files or "name" in source.load)):
+        from tunestream.data.reading.builders import open_by_builder
+
+        return open_by_builder(path, source, options, open_files)
+    addresses = _list(path, source, options)
+    if has_own_options:
+        from tunestream.data.reading.builders import stream_files
+
+        return stream_files([address for address, _ in addresses], source)
+    return open_files([file for _, file in addresses], options)
+
+
+def open_files(files: Sequence[File], options: Options) -> Opened:
+    return join_files(files, lambda file: open_file(file, options)), lambda: of_files(files)
+
+
+def _is_hub_id(path: str) -> bool:
+    if os.path.lexists(path) or not _HUB_ID.fullmatch(path) or path.lower().endswith(DATA_SUFFIXES):
+        return False
+    return True
+
+
+def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]:
+    """Each file of a source, after its full address."""
+    if "://" in path:
+        from tunestream.data.reading.remote import list_remote
+
+        found, is_folder = list_remote(path, source.load)
+    else:
+        found, is_folder = _list_local(path)
+    name = redact(path)
+    if is_folder:
+        kept = _saved_files(found, name, options.split) or files_of_split(
+            data_files_among([inner for inner in found if not _is_hidden(inner)]), name, options.split
+        )
+        found = {inner: found[inner] for inner in kept}
+    if not found:
+        what = "holds no data files" if is_folder else "matches no files"
+        raise InputError(f"{name} {what}. Check the path.")
+    return list(found.values())
+
+
+def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
+    if os.path.isdir(path):
+        inner = sorted(glob.glob("**", root_dir=path, recursive=True))
+        places = {each.replace(os.sep, "/"): os.path.join(path, each) for each in inner}
+        return {each: (at, LocalFile(at)) for each, at in places.items() if os.path.isfile(at)}, True
+    if os.path.isfile(path):  # Before globbing: "export [1].jsonl" is a name.
+        return {path: (path, LocalFile(path))}, False
+    if os.path.exists(path):
+        copy = spool(_piped(path), path)
+        return {path: (copy.path, copy)}, False
+    if not re.search(r"[*?\[]", path):
+        raise InputError(f"{path}: no such file or folder. {_nearest(path)}")
+    # The folders that exist are names too, whatever brackets they hold.
+    base = next(parent for parent in Path(path).parents if parent.is_dir())
+    pattern = os.path.join(glob.escape(str(base)), Path(path).relative_to(base)).removeprefix(f".{os.sep}")
+    matches = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    matches = data_files_among(matches) if path.endswith("*") else matches
+    return {match: (match, LocalFile(match)) for match in matches}, False
+
+
+def _piped(path: str) -> Chunks:
+    try:
+        with open(path, "rb") as pipe:
+            while chunk := pipe.read(CHUNK_BYTES):
+                yield chunk
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a file or a folder.") from None
+
+
+def _nearest(path: str) -> str:
+    folder, name = os.path.split(path)
+    names = glob.glob("*", root_dir=folder or None)
+    close = get_close_matches(name, names, n=1)
+    return f'Did you mean "{os.path.join(folder, close[0])}"?' if close else "Check the path."
+
+
+def _is_hidden(inner: str) -> bool:
+    return any(part.startswith((".", "__")) or part == "_SUCCESS" for part in inner.split("/"))
+
+
+def _saved_files(found: dict[str, tuple[str, File]], name: str, split: str | None) -> list[str] | None:
+    """The Arrow files of a folder from `save_to_disk`, which may also hold the caches of later maps."""
+    prefix = ""
+    if "dataset_dict.json" in found:
+        prefix = choose_split(_manifest(found, "dataset_dict.json", "splits", name), name, split) + "/"
+    elif not {"state.json", "dataset_info.json"} <= found.keys():
+        return None
+    listed = [
+        prefix + each["filename"] for each in _manifest(found, f"{prefix}state.json", "_data_files", name)
+    ]
+    if missing := [inner for inner in listed if inner not in found]:
+        raise InputError(f"{name} is incomplete: {missing[0]} is missing. Save the dataset again.")
+    return listed
+
+
+def _manifest(found: dict[str, tuple[str, File]], inner: str, key: str, name: str) -> Any:
+    import json
+
+    try:
+        return json.loads(b"".join(found[inner][1].chunks()))[key]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{name} is incomplete: {inner} is missing or damaged. Save the dataset again."
+        ) from None

@@ -1,0 +1,38 @@
+"""Numbers that compute as numbers, and print as the user knows them."""
+
+from typing import Any, Self
+
+
+class Spelled(float):
+    """A number as it was typed: 1.10 stays 1.10, and 1e5 stays 1e5."""
+
+    __slots__ = ("spelling",)
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+    def __repr__(self) -> str:
+        return self.spelling
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spelled, (self.spelling,)
+
+
+class ClassIndex(int):
+    """The value of a `datasets.ClassLabel`, which prints as the name of its class."""
+
+    name: str
+
+    def __new__(cls, index: int, name: str) -> Self:
+        number = super().__new__(cls, index)
+        number.name = name
+        return number
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClassIndex, (int(self), self.name)
