@@ -24,7 +24,7 @@ def train(task, examples, marks, state=None, recipe=RECIPE, micro=None):
         if state:
             run.load_state_dict(state)
         for mark in marks:
-            run.train_until(mark)
+            list(run.updates_until(mark))
         return copy.deepcopy(run.state_dict()) | {"gradients": gradients(weights), "diverged": run.diverged}
 
 

@@ -1,3 +1,5 @@
+import sys
+import time
 from typing import Annotated
 
 from typer import Option
@@ -19,9 +21,25 @@ def run(
     budget: arguments.Budget = None,
     out: arguments.Out = None,
     workers: arguments.Workers = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help='A Ray cluster to run on, or "local".')] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the expected time, memory and disk, then stop.")
+    ] = False,
 ) -> None:
     """Tune a model. The same command resumes a study; a larger budget extends it."""
-    arguments.study_from(
+    started = time.monotonic()
+    study = arguments.study_from(
         settings, model=model, data=data, validation=validation, test=test, task=task, prompt=prompt,
-        completion=completion, text=text, label=label, budget=budget, out=out, workers=workers,
+        completion=completion, text=text, label=label, budget=budget, out=out, workers=workers, ray=ray,
     )  # fmt: skip
+    try:
+        from tunestream import study as studies
+        from tunestream.report.summary import print_summary
+
+        if dry_run:
+            print(studies.dry_run(study, started=started))
+        else:
+            print_summary(studies.run_study(study, started=started, progress=True))
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise

@@ -17,27 +17,11 @@ from tunestream.data.examples import Example
 from tunestream.errors import InputError
 from tunestream.train.generation import Answer, generate, split_at_answer
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.scores import Scores
+from tunestream.train.scores import HeldOut, Scores
 from tunestream.train.tasks.task import Task
 from tunestream.train.weights import Weights
 
 Counts = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    examples: dict[str, list[Example]]
-    weights: dict[str, float]
-
-    def __len__(self) -> int:
-        return sum(map(len, self.examples.values()))
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(example) for examples in self.examples.values() for example in examples)
-
-    def longest_answer(self) -> int:
-        return max(len(split_at_answer(e.tokens)[1]) for examples in self.examples.values() for e in examples)
 
 
 @dataclass(frozen=True)
@@ -49,21 +33,15 @@ class Evaluator:
     @torch.no_grad()
     def score(self, held_out: HeldOut, metric: Metric, weights: Weights | None) -> Scores:
         """`weights` are those laid over the base model just now."""
-        sources = {name: examples for name, examples in held_out.examples.items() if examples}
+        sources = held_out.examples
         if metric.generates:
-            most_tokens = metric.max_new_tokens or held_out.longest_answer() * 5 // 4 + 4
+            longest = max(len(split_at_answer(e.tokens)[1]) for found in sources.values() for e in found)
+            most_tokens = metric.max_new_tokens or longest * 5 // 4 + 4
             measure = partial(self._judge_answers, metric=metric, most_tokens=most_tokens)
         else:
             measure = partial(self._count, metric=metric, weights=weights)
-        return Scores(
-            "custom" if metric.is_custom else metric.label,
-            {name: self.micro.fitting(found, partial(measure, found)) for name, found in sources.items()},
-            {
-                name: np.array([example.group for example in found], np.uint64)
-                for name, found in sources.items()
-            },
-            held_out.weights,
-        )
+        counts = {name: self.micro.fitting(found, partial(measure, found)) for name, found in sources.items()}
+        return held_out.scores(metric, counts)
 
     def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
         network = self.task.network

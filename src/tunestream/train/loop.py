@@ -1,6 +1,6 @@
 """One run of fine-tuning, which can stop after any optimiser step and go on from there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -61,14 +61,15 @@ class Run:
         self._drawn: list[Example] = []
         self._position_before_drawn: dict[str, Any] = {}
 
-    def train_until(self, mark: int) -> None:
-        """Take every optimiser step that ends at or before `mark` tokens, so that no budget is overrun."""
+    def updates_until(self, mark: int) -> Iterator[None]:
+        """Take each optimiser step that ends at or before `mark` tokens, so that no budget is overrun."""
         while not self.diverged and (batch := self._next_batch()):
             tokens = sum(map(len, batch))
             if self.tokens + tokens > mark:
                 return
             self._update(batch, progress=(self.tokens + tokens / 2) / self.length)
             self.tokens, self.updates, self._drawn = self.tokens + tokens, self.updates + 1, []
+            yield
 
     def _next_batch(self) -> list[Example]:
         """The last batch of the run is cut to fit its length."""

@@ -1,9 +1,13 @@
-"""A model's scores on a held-out set, kept by example so that they can be resampled."""
+"""A held-out set, and a model's scores on it, kept by example so that they can be resampled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from tunestream.config.scoring import Metric
+from tunestream.data.examples import Example
 
 
 @dataclass(frozen=True)
@@ -39,3 +43,36 @@ def _mean_ratio(totals: NDArray[np.float64]) -> NDArray[np.float64]:
     present = denominators > 0
     with np.errstate(invalid="ignore"):
         return np.asarray((numerators / np.where(present, denominators, 1)).sum(-1) / present.sum(-1))
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    examples: dict[str, list[Example]]
+    weights: dict[str, float]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.examples.values()))
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(example) for examples in self.examples.values() for example in examples)
+
+    def thinned(self, share: float, least: int = 16) -> "HeldOut":
+        """Evenly spaced examples of each source, and about `least` in all at the least."""
+        if not self or (share := max(share, least / len(self))) >= 1:
+            return self
+        kept = {
+            name: [
+                found[i] for i in np.linspace(0, len(found) - 1, max(1, round(share * len(found))), dtype=int)
+            ]
+            for name, found in self.examples.items()
+        }
+        return HeldOut(kept, self.weights)
+
+    def scores(self, metric: Metric, counts: Mapping[str, ArrayLike]) -> Scores:
+        return Scores(
+            "custom" if metric.is_custom else metric.label,
+            {name: np.asarray(rows, np.float64) for name, rows in counts.items()},
+            {name: np.array([e.group for e in found], np.uint64) for name, found in self.examples.items()},
+            self.weights,
+        )

@@ -1,0 +1,46 @@
+"""The study file's JSON Schema: the typed study, with the short forms that it also accepts."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from tunestream.config.scoring import METRICS
+from tunestream.config.study import Study
+from tunestream.config.training import TUNABLES
+
+
+class _ForFiles(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        described = super().default_schema(schema)
+        if isinstance(described.get("default"), dict):
+            del described["default"]
+        return described
+
+
+def study_schema() -> dict[str, Any]:
+    schema = Study.model_json_schema(schema_generator=_ForFiles)
+    keys, sections = schema["properties"], schema["$defs"]
+    source = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
+    sources = {"anyOf": [source, {"type": "array", "items": source}]}
+    names = sorted({name for names in METRICS.values() for name in names})
+    by_tunable = {"type": "object", "propertyNames": {"enum": list(TUNABLES)}}
+
+    def accept(properties: dict[str, Any], key: str, *forms: dict[str, Any]) -> None:
+        properties[key] = {"description": properties[key]["description"], "anyOf": list(forms)}
+
+    for key in ("data", "validation", "test"):
+        accept(keys, key, sources)
+    accept(sections["Guard"]["properties"], "data", sources)
+    accept(keys, "metric", {"enum": names}, {"type": "string", "pattern": ":"}, {"$ref": "#/$defs/Metric"})
+    accept(keys, "search", by_tunable, {"type": "null"})
+    accept(keys, "train", {"$ref": "#/$defs/Training"}, {"type": "null"})
+    accept(keys, "try", by_tunable, {"type": "array", "items": by_tunable})
+    accept(keys, "trackers", keys["trackers"]["items"], {"type": "array", "items": keys["trackers"]["items"]})
+    accept(sections["Training"]["properties"], "lora_targets", {"type": ["string", "array"]})
+    sections["Source"]["properties"].pop("dataset", None)
+    return {"$schema": _ForFiles.schema_dialect, **schema, "title": "tunestream study"}

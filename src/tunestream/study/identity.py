@@ -1,0 +1,63 @@
+"""What must stay the same for a study to go on. It is stored, so its form holds for every later release."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from tunestream.config.load import plain_values
+from tunestream.config.study import Study
+from tunestream.train.pretrained import commit_of
+
+_WEIGHT_FILES = (".safetensors", ".bin")
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def settings_identity(study: Study) -> dict[str, Any]:
+    """Without paths, so that a project can move. `Corpus.fingerprints` stands for what the paths hold."""
+    values = plain_values(study)
+    guard = values.get("guard") or {}
+    return {
+        "task": study.task,
+        "train": values.get("train", {}),
+        "search": values.get("search", {}),
+        "seed": study.seed,
+        "metric": values.get("metric", {}) | {"name": study.chosen_metric.label},
+        **{role: _sources(values.get(role, [])) for role in ("data", "validation", "test")},
+        "guard": guard and guard | {"data": _sources(guard["data"])},
+    }
+
+
+def _sources(sources: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        source["name"]: {
+            key: value.rpartition(":")[2] if key in ("filter", "transform", "generator") else value
+            for key, value in source.items()
+            if key not in ("name", "path", "strict", "dataset")
+        }
+        for source in sources
+    }
+
+
+def model_identity(study: Study, chat_template: object) -> dict[str, Any]:
+    folder = Path(study.model)
+    model = (
+        {"files": _fingerprint(folder)}
+        if folder.is_dir()
+        else {"id": study.model, "commit": commit_of(study)}
+    )
+    return {"model": model, "chat_template": hashlib.sha256(str(chat_template).encode()).hexdigest()[:16]}
+
+
+def _fingerprint(folder: Path) -> str:
+    """Training changes weights throughout, so samples tell two models apart without reading gigabytes."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.iterdir()):
+        if file.name in ("config.json", "tokenizer.json"):
+            digest.update(file.read_bytes())
+        elif file.suffix in _WEIGHT_FILES:
+            size = file.stat().st_size
+            with file.open("rb") as stream:
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    stream.seek(start)
+                    digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

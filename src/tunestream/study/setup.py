@@ -1,0 +1,140 @@
+"""Everything that is settled before the first trial: the splits, the length, the space, the micro-batches."""
+
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tunestream.config.study import Study
+from tunestream.config.units import Budget, Length
+from tunestream.errors import InputError
+from tunestream.search.space import Space
+from tunestream.store.folder import StudyFolder
+from tunestream.study.checks import check_token_budget
+from tunestream.study.identity import model_identity, settings_identity
+from tunestream.study.pace import Bill, Pace, final_tokens
+from tunestream.study.space import Scale, space_for
+from tunestream.study.workshop import Choices, Workshop
+from tunestream.train.pretrained import is_decoder, load_config
+from tunestream.train.tokenizer import max_length_for
+
+logger = logging.getLogger("tunestream")
+
+# Where a time budget shortens the run, one of fewer examples than this is not worth starting.
+_LEAST_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Setup:
+    workshop: Workshop
+    space: Space
+    length: int
+    """Tokens in one full run."""
+    bill: Bill | None
+    """Where time was measured: under a time budget, and in a dry run."""
+
+
+def open_workshop(study: Study, folder: StudyFolder) -> Workshop:
+    folder.agree(settings_identity(study))
+    is_decoder(study)
+    choices = Choices(folder.remember("max_length", lambda: max_length_for(study)), folder.get("plan"))
+    return Workshop(study, choices, folder.path)
+
+
+def read_data(workshop: Workshop, folder: StudyFolder) -> None:
+    """All that can be wrong with the data shows here, before any weights are loaded."""
+    folder.agree(model_identity(workshop.study, workshop.encoder.tokenizer.chat_template))
+    content = workshop.corpus.fingerprints()
+    if guard := workshop.guard_corpus:
+        content |= {
+            f"guard/{key}": value for key, value in guard.fingerprints().items() if key not in content
+        }
+    folder.agree({"content": content})
+    folder.remember("plan", workshop.corpus.plan)
+    for split in ("validation", "test", "guard"):
+        workshop.held_out(split)
+    workshop.corpus.report()
+    for length in (_wanted_length(workshop), final_tokens(workshop)):
+        if length and length < 2 * _example_tokens(workshop) and length < _epoch_tokens(workshop):
+            raise InputError(
+                f"A run of {length:,} tokens is too short for examples of about {_example_tokens(workshop):,.0f} "
+                "tokens. Give a longer train.length or final_length."
+            )
+    check_token_budget(workshop.study, folder.get("length") or _wanted_length(workshop))
+
+
+def settle(workshop: Workshop, folder: StudyFolder, *, timed: bool) -> Setup:
+    """Loads the model. With `timed`, its pace is measured."""
+    study, choices, length = workshop.study, workshop.choices, _wanted_length(workshop)
+    space = Space.parse(folder.get("space") or _space(workshop, length))
+    device = workshop.network.device.type
+    choices.micro_batch = folder.remember(f"micro_batch/{device}", lambda: _micro_batch(workshop, space))
+    choices.held_out_share = folder.get("held_out_share", 1.0)
+    bill = Bill(workshop, Pace.measure(workshop, space.default() or {})) if timed else None
+    if bill and study.budget.unit == "seconds" and folder.get("length") is None:
+        length = _fit_to_time(bill, study.budget, study.budget.amount - folder.seconds, length)
+    length = folder.remember("length", lambda: length)
+    folder.put("held_out_share", choices.held_out_share)
+    return Setup(
+        workshop, Space.parse(folder.remember("space", lambda: _space(workshop, length))), length, bill
+    )
+
+
+def _fit_to_time(bill: Bill, budget: Budget, seconds: float, wanted: int) -> int:
+    workshop, length = bill.workshop, wanted
+    before = len(workshop.held_out("validation")), len(workshop.held_out("test"))
+    workshop.choices.held_out_share = bill.share_to_hold_out(seconds)
+    if (after := (len(workshop.held_out("validation")), len(workshop.held_out("test")))) != before:
+        logger.warning(
+            "Scoring all that was held out would use up %s, so only %d validation and %d test examples are scored.",
+            budget, *after,
+        )  # fmt: skip
+    if workshop.study.train.length is None:
+        least = min(wanted, round(_LEAST_EXAMPLES * _example_tokens(workshop)))
+        length = max(least, bill.length_within(seconds, wanted))
+    bill.refuse_if_short(seconds, length)
+    if length < wanted:
+        logger.info("A run is shortened from one epoch to %s, to fit %s.", Length(length, "tokens"), budget)
+    return length
+
+
+def _epoch_tokens(workshop: Workshop) -> int:
+    return sum(workshop.corpus.epoch_tokens().values())
+
+
+def _example_tokens(workshop: Workshop) -> float:
+    return _epoch_tokens(workshop) / max(1, sum(workshop.corpus.epoch_examples().values()))
+
+
+def _wanted_length(workshop: Workshop) -> int:
+    return (workshop.study.train.length or Length(1, "epochs")).tokens(_epoch_tokens(workshop))
+
+
+def _space(workshop: Workshop, length: int) -> dict[str, Any]:
+    corpus, width = workshop.corpus, load_config(workshop.study).get_text_config().hidden_size
+    scale = Scale(width, length / _example_tokens(workshop))
+    return space_for(workshop.study, scale, corpus.default_shares(), corpus.epoch_tokens())
+
+
+def highest_rank(space: Space) -> int:
+    rank = space.dimensions.get("lora_rank")
+    return int(rank.values[-1]) if rank and rank.values else 0
+
+
+def longest_example(workshop: Workshop) -> int:
+    """Twice the longest that was seen, since most of the data wasn't; a longer one costs a retry."""
+    seen = max(
+        len(example) for found in workshop.held_out("validation").examples.values() for example in found
+    )
+    return min(2 * seen, workshop.choices.max_length * (2 if workshop.study.task == "dpo" else 1))
+
+
+def _micro_batch(workshop: Workshop, space: Space) -> dict[str, Any]:
+    from tunestream.train.device import free_memory
+    from tunestream.train.memory import Footprint
+
+    network, study = workshop.network, workshop.study
+    footprint, on_cpu = Footprint.of(network, highest_rank(space)), network.device.type == "cpu"
+    free = free_memory(network.device)
+    if study.workers > 1 or study.ray:  # Each worker loads a model of its own.
+        free = free // (study.workers if on_cpu and not study.ray else 1) - footprint.model
+    return asdict(footprint.micro_batching(free, longest_example(workshop), on_cpu))
