@@ -7,7 +7,17 @@ from typing import Any
 from tunestream.data.shapes.calls import read_tools
 from tunestream.data.shapes.cells import as_text, is_blank, structure
 from tunestream.data.shapes.fields import Field
-from tunestream.data.shapes.items import Chat, Labelled, Preference, Text, Tools, Turn, Unusable, untrained
+from tunestream.data.shapes.items import (
+    Chat,
+    Labelled,
+    Passage,
+    Preference,
+    Text,
+    Tools,
+    Turn,
+    Unusable,
+    untrained,
+)
 from tunestream.data.shapes.messages import messages_in, read_turns, up_to_last_answer
 from tunestream.data.shapes.preferences import read_answer, read_pair, read_transcript
 
@@ -132,7 +142,8 @@ class TextLayout:
     text: Field
 
     def read(self, row: Record) -> Text:
-        return Text(_filled(self.text, row, "text"))
+        cell = self.text(row)
+        return Text(cell if isinstance(cell, Passage) else _filled(self.text, row, "text"))
 
     def __str__(self) -> str:
         return f"plain text in {self.text}"

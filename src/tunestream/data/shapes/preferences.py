@@ -13,8 +13,8 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 def read_answer(cell: Any) -> list[Turn]:
     if not isinstance(cell, str) and (messages := messages_in(cell)):
         return read_turns(messages)
-    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str):
-        cell = cell[0]
+    if isinstance(cell, dict) and cell.keys() == {"text", "answer_start"}:  # SQuAD and its relatives.
+        cell = next(iter(cell["text"]), "") if isinstance(cell["text"], list) else cell["text"]
     return [Turn("assistant", as_text(cell), True)]
 
 

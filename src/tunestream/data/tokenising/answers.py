@@ -11,16 +11,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunestream.data.shapes.cells import common_length
-from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
+from tunestream.data.shapes.items import Tools, Turn, Unusable
+from tunestream.data.tokenising.endings import Endings
 from tunestream.data.tokenising.rendering import Rendered, Renderer
-from tunestream.data.tokenising.vocabulary import any_of
 
 # Noncharacters: Unicode keeps them for a program's own use.
 _ANCHOR = re.compile("\ufdd0([0-9]+)\ufdd1")
 _PLACES = 1 << 20
 # An anchor goes before closing tags, since templates test for those with `endswith`.
 _CLOSING_TAG = re.compile(r"</[\w:-]{1,40}>\Z")
-_MARKUP = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"
 
 
 class _Anchored(NamedTuple):
@@ -33,38 +32,11 @@ class _Anchored(NamedTuple):
 class AnswerFinder:
     def __init__(self, render: Renderer, special_tokens: set[str], eos: str | None) -> None:
         self._render = render
-        self._markup = re.compile(f"{any_of(special_tokens).pattern}|{_MARKUP}")
+        self._endings = Endings(render, special_tokens, eos or "")
         asked = [Turn("user", "Question")]
         prompted = render(asked, prompting=True)
         self._has_generation_prompt = prompted != render.attempt(asked)
         self._usual_bridge = prompted.rpartition("Question")[2]
-        self._learn_endings(eos)
-
-    def _learn_endings(self, eos: str | None) -> None:
-        exchange = [Turn("user", "Question"), Turn("assistant", "Answer")]
-        last = self._render(exchange).rpartition("Answer")[2]
-        longer = self._render.attempt([*exchange, Turn("user", "Further"), Turn("assistant", "Reply")])
-        middle = longer.rpartition("Answer")[2].partition("Further")[0] if longer else last
-        shared = self._shared_start(last, middle)
-        if eos and eos in shared:
-            shared = shared[: shared.index(eos) + len(eos)]
-        if shared.strip():
-            endings = [shared.strip()]
-        else:  # The last turn ends unlike the others, or the next turn's header is all the end there is.
-            endings = [found[0] for tail in (last, middle) if (found := self._markup.match(tail.lstrip()))]
-        self.missing_ending = "" if last.strip() else next(iter(endings), eos or "")
-        """What must follow the last answer for the model to learn to stop, where the template has nothing."""
-        call = Turn("assistant", "", calls=(Call("Lookup", "{}", "call00001"),))
-        after_call = self._render.attempt([exchange[0], call]).partition("Lookup")[2]
-        self._ending = any_of([*endings, eos or ""])
-        own = [] if self._ending.search(after_call) else self._markup.findall(after_call)[-1:]
-        self._call_ending = any_of(own or [*endings, eos or ""])
-
-    def _shared_start(self, first: str, second: str) -> str:
-        """Their common prefix, never ending inside a piece of markup."""
-        length = common_length(first, second)
-        inside = (m.start() for m in self._markup.finditer(first) if m.start() < length < m.end())
-        return first[: next(inside, length)]
 
     def find(self, turns: Sequence[Turn], tools: Tools = ()) -> Rendered:
         text = self._render(turns, tools)
@@ -75,7 +47,7 @@ class AnswerFinder:
         for index, turn in enumerate(turns):
             if len(places.get(index, ())) < len(turn.calls) + bool(turn.content.strip()):
                 raise Unusable(f"the chat template drops a turn of the {turn.role}, or a part of it")
-        text += self.missing_ending
+        text += self._endings.missing_after(turns[-1])
         spans: list[tuple[int, int]] = []
         for index, turn in enumerate(turns):
             if turn.trained:
@@ -102,7 +74,7 @@ class AnswerFinder:
         if anchored[index - 1].turn.role != "user" or not text.startswith(bridge, previous):
             prompt = self._render.attempt([each.turn for each in anchored[:index]], tools, prompting=True)
             bridge = _ANCHOR.split(prompt)[-1]
-        shared = self._shared_start(bridge, text[previous : previous + len(bridge)])
+        shared = self._endings.shared_start(bridge, text[previous : previous + len(bridge)])
         start = min(previous + len(shared), own)
         if content is None:
             return start
@@ -117,9 +89,8 @@ class AnswerFinder:
         own = max((at for at in places[index] if at <= following), default=places[index][-1])
         if not turn.calls:
             own += common_length(after, text[own : own + len(after)])
-        ending = self._call_ending.search(text, own, following) if turn.calls else None
-        if ending := ending or self._ending.search(text, own, following):
-            return ending.end()
+        if (end := self._endings.find(turn, text, own, following)) is not None:
+            return end
         if turn.calls:
             raise Unusable("the chat template marks no end of a tool call")
         return own

@@ -45,7 +45,7 @@ _WORDS = {
 
 
 def describe_remark(kind: str, count: int, where: str) -> str:
-    """One warning for `count` remarks of a kind. `where` tells where to find them, as "file:line"."""
+    """One warning for `count` remarks of a kind. `where` is the first of them, as "file:line"."""
     noun, what, advice = _WORDS[kind]
-    place = f" ({where})" if where else ""
+    place = f" ({'at' if count == 1 else 'first at'} {where})" if where else ""
     return f"{count:,} {noun}{'' if count == 1 else 's'} {what}{place}. {advice}"

@@ -22,7 +22,10 @@ class Renderer:
 
     def __call__(self, turns: Sequence[Turn], tools: Tools = (), *, prompting: bool = False) -> str:
         as_text = any(turn.calls for turn in turns) and self._takes_arguments_as_text
-        return self._apply([_message(turn, as_text) for turn in turns], tools, prompting)
+        messages = [_message(turn, as_text) for turn in turns]
+        return self._apply(
+            list(map(_in_parts, messages)) if self._needs_parts else messages, tools, prompting
+        )
 
     def attempt(self, turns: Sequence[Turn], tools: Tools = (), *, prompting: bool = False) -> str:
         """Empty where the template refuses."""
@@ -42,13 +45,27 @@ class Renderer:
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
-        """Some templates want JSON text, others an object; given text, those would quote it again."""
-        call = Call("lookup", '{"key":  "value"}', "call00001")
+        """Text keeps the arguments as typed. Some templates need it, and others would garble it."""
+        call = Call("lookup", '{"key": "value"}', "call00001")
         turns = [Turn("user", "Question"), Turn("assistant", "", calls=(call,))]
+        from_text, from_object = (self._probe([_message(turn, t) for turn in turns]) for t in (True, False))
+        return from_text == from_object or (call.arguments in from_text and not from_object)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """The templates of some models that also take images accept no plain string."""
+        message = _message(Turn("user", "Question"), False)
+        return "Question" not in self._probe([message]) and "Question" in self._probe([_in_parts(message)])
+
+    def _probe(self, messages: list[dict[str, Any]]) -> str:
         try:
-            return call.arguments in self._apply([_message(turn, True) for turn in turns], (), False)
+            return self._apply(messages, (), False)
         except Unusable:
-            return False
+            return ""
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _message(turn: Turn, arguments_as_text: bool) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class TextEncoder:
             pieces: list[Piece] = []
             for number, (text, tokens) in enumerate(zip(stretches, tokenised, strict=True), 1):
                 pieces += self._passages(text, tokens, end if number == len(stretches) else [])
-            if not pieces:
+            if not pieces and not isinstance(item.text, Passage):
                 raise Unusable("its text is too short to train on")
             return pieces
 
