@@ -1,0 +1,161 @@
+"""What to try next, said only where the study gives evidence for it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tunestream.config.units import Length
+from tunestream.report import influence, wording
+from tunestream.report.bootstrap import Gain
+from tunestream.store.result import Result, TrialResult
+
+_FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
+_LEAST_IMPORTANCE = 0.05
+_LEAST_CHANGE = 0.01
+"""Of a score: along one curve, anything smaller is taken for noise."""
+_NATURAL_ENDS = {("batch_size", 1), ("lora_rank", 1), ("warmup", 1)}
+_SHARES = ("accuracy", "macro_f1", "exact_match", "preference_accuracy")
+
+
+def advice_of(result: Result) -> list[str]:
+    """The stored advice, or what the curves alone give once a study has ended."""
+    if result.get("advice") is not None:
+        return list(result["advice"])
+    return (
+        advise(result, {"importances": influence.importances(result)}) if result.status == "finished" else []
+    )
+
+
+def advise(
+    result: Result, sections: Mapping[str, Any], prompts: int | None = None, in_validation: Gain | None = None
+) -> list[str]:
+    """`prompts` counts the validation set's groups, and `in_validation` is best over default on it."""
+    if not result.best:
+        return []
+    return [
+        *_worse_than_base(sections),
+        *_edges(result, sections["importances"]),
+        *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
+        *_small_validation(result, prompts, in_validation),
+        *_failures(result),
+        *_slow_data(result),
+    ]
+
+
+def _worse_than_base(sections: Mapping[str, Any]) -> Iterator[str]:
+    if (gain := sections.get("gain_over_base")) and Gain(**gain).is_harm:
+        yield (
+            "The trained model is worse than the base model on the test set. Check with `tunestream inspect` "
+            "that the right tokens are trained, and that the test set is like the training data."
+        )
+
+
+def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
+    if result.default and result.default.trial == result.best.trial and len(result.trials) < 3:
+        return
+    for name, side in influence.at_edges(result).items():
+        entry = result.space[name]
+        choices = entry.get("choices") or [entry["low"], entry["high"]]
+        end = choices[0 if side == "low" else -1]
+        if end == 0 or (name, end) in _NATURAL_ENDS or importances.get(name, 1) < _LEAST_IMPORTANCE:
+            continue
+        yield (
+            f"The best {wording.printable(name)}, {wording.setting(result.best.params[name])}, lies at the "
+            f"{side} edge of its range ({wording.setting(choices[0])} to {wording.setting(choices[-1])}). "
+            f"Search {'lower' if side == 'low' else 'higher'} values in a new study, with start_from set "
+            "to this one."
+        )
+
+
+def _points(result: Result, trial: TrialResult) -> list[tuple[int, float]]:
+    """Lower is better."""
+    sign = -1 if result.direction == "maximize" else 1
+    return [(step, sign * value) for step, value in trial.curve if value is not None]
+
+
+def _noise(result: Result, value: float, prompts: int | None) -> float:
+    """A share of right answers moves by whole examples, so its standard error is the yardstick."""
+    value = abs(value)
+    if result.metric in _SHARES and prompts and value <= 1:
+        return max(math.sqrt(value * (1 - value) / prompts), 1.5 / prompts)
+    return _LEAST_CHANGE * value
+
+
+def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
+    """Any trial counts: the search picks the best ending, so it may pass over the one that peaked highest."""
+    end = _points(result, result.trials[result.best.trial])[-1][1]
+    noise, peaks = _noise(result, end, prompts), []
+    for trial in result.trials:
+        if trial.state in ("paused", "finished") and (points := _points(result, trial)):
+            step, peak = min(points, key=lambda point: point[1])
+            if peak < min(end, points[-1][1]) - noise:
+                peaks.append((peak, step, trial))
+    if peaks:
+        _, step, trial = min(peaks, key=lambda found: found[:2])
+        yield (
+            f"The run overfits: trial {trial.number}'s {wording.metric_name(result.metric)} was best at "
+            f"{_place(result, step)} ({wording.score(dict(trial.curve)[step])}) and then worsened to "
+            f"{wording.score(trial.value)}. Try {_length(result, step)}."
+        )
+
+
+def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
+    trial = result.trials[result.best.trial]
+    points = _points(result, trial)
+    if len(points) < 2 or result.get("final"):
+        return
+    (step, before), (_, end) = points[-2:]
+    # Every run improves early on. A last segment that began there must show more to count.
+    doublings = max(1, math.log2(result.steps / step))
+    if before - end > doublings * _noise(result, end, prompts) and end <= min(v for _, v in points):
+        yield (
+            f"The winner's {wording.metric_name(result.metric)} was still "
+            f"{'rising' if result.direction == 'maximize' else 'falling'} in its last segment, from "
+            f"{wording.score(dict(trial.curve)[step])} at {_place(result, step)} to "
+            f"{wording.score(trial.value)} at the end. A longer run may do better: try "
+            f"{_length(result, 2 * result.steps)}."
+        )
+
+
+def _place(result: Result, step: int) -> str:
+    return f"{step / result.steps:.0%} of the run" if result.get("setup") else f"step {step}"
+
+
+def _length(result: Result, steps: int) -> str:
+    if not (setup := result.get("setup")):
+        return f"steps={steps}"
+    tokens = float(f"{setup['length'] * steps / result.steps:.3g}")
+    return f'train.length="{Length(max(1, round(tokens)), "tokens")}"'
+
+
+def _small_validation(result: Result, prompts: int | None, gain: Gain | None) -> Iterator[str]:
+    if prompts is None or len(result.trials) < 2 or prompts >= _PLENTY_OF_PROMPTS:
+        return
+    is_blurred = gain is not None and not gain.is_real and gain.low != gain.high
+    if prompts < _FEW_PROMPTS or is_blurred:
+        proof = ": even on it, the winner's lead over the default is within noise" if is_blurred else ""
+        yield (
+            f"The validation set, of {wording.counted(prompts, 'prompt')}, is too small to tell trials "
+            f"apart{proof}. Give a larger one as `validation`."
+        )
+
+
+def _failures(result: Result) -> Iterator[str]:
+    failed = [trial for trial in result.trials if trial.state == "failed"]
+    if len(failed) >= 0.1 * len(result.trials):
+        yield (
+            f"{len(failed):,} of {len(result.trials):,} trials failed, so part of the space went unsearched. "
+            f"Trial {failed[0].number}: {wording.printable(gist(failed[0].cause))}"
+        )
+
+
+def gist(cause: str | None) -> str:
+    """The line of a traceback that names the error."""
+    lines = [line for line in (cause or "").splitlines() if line[:1].strip()]
+    return lines[-1][:200] if lines else ""
+
+
+def _slow_data(result: Result) -> Iterator[str]:
+    waited = result.get("data_wait_share") or 0
+    if waited > 0.2 and waited * (result.train_seconds or 0) > 10:
+        yield f"Training waited for data {waited:.0%} of the time. Copy the slow source to a local disk."

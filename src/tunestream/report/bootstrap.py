@@ -1,0 +1,143 @@
+"""The gain of one model over another on the same examples, with its 95% interval."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunestream.train.scores import Scores
+
+Array = NDArray[np.float64]
+
+RESAMPLES = 2000
+FEWEST_DIFFERING = 6
+"""Five groups all favour one model by chance once in 16 times, so no fewer than six can show a gain."""
+_NORMAL = 1.959964
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Positive is better. The bounds are None where there is too little to resample."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+    @property
+    def is_real(self) -> bool:
+        return self.low is not None and self.low > 0
+
+    @property
+    def is_harm(self) -> bool:
+        return self.high is not None and self.high < 0
+
+
+def count_groups(scores: Scores) -> int:
+    return len(np.unique(np.concatenate(list(scores.groups.values()))))
+
+
+def paired_gain(pairs: Sequence[tuple[Scores, Scores]], *, maximize: bool, seed: int) -> Gain:
+    """The mean gain of each pair's first model over its second. All were scored on the same examples.
+
+    Whole groups are drawn, within each source, and every model is scored on the same draw.
+    """
+    sign, layout = 1 if maximize else -1, _Layout(pairs[0][0])
+    value = sign * float(np.mean([ours.value - theirs.value for ours, theirs in pairs]))
+    totals = [(layout.totals(ours), layout.totals(theirs)) for ours, theirs in pairs]
+    differing = layout.count_differing(totals)
+    if max(layout.sizes) < 2:
+        return Gain(value + 0.0, None, None)
+    drawn, by_source = _resample(pairs[0][0], layout, totals, np.random.default_rng(seed))
+    low, high = np.nanquantile(sign * drawn, [0.025, 0.975])
+    # Percentiles alone are too narrow on small sets, for the reason that Student's t is wider than z.
+    widen = student(_degrees_of_freedom(pairs[0][0], layout, by_source)) / _NORMAL
+    low, high = value - widen * max(value - low, 0), value + widen * max(high - value, 0)
+    if differing < FEWEST_DIFFERING:
+        low, high = min(low, 0), max(high, 0)
+    return Gain(value + 0.0, float(low) + 0.0, float(high) + 0.0)  # Adding zero mends a negative zero.
+
+
+def with_seed_noise(gain: Gain, seed_gains: Sequence[float], averaged: int) -> Gain:
+    """Widen the interval of a mean over `averaged` seeds by the spread that `seed_gains` show."""
+    if gain.low is None or gain.high is None or len(seed_gains) < 2:
+        return gain
+    noise = student(len(seed_gains) - 1) * float(np.std(seed_gains, ddof=1)) / math.sqrt(averaged)
+    below, above = math.hypot(gain.value - gain.low, noise), math.hypot(gain.high - gain.value, noise)
+    return Gain(gain.value, gain.value - below, gain.value + above)
+
+
+def student(degrees_of_freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees_of_freedom, 0.975))
+
+
+class _Layout:
+    """Numbers the groups. One that occurs in several sources is drawn once, with the first of them."""
+
+    def __init__(self, scores: Scores) -> None:
+        numbers: dict[int, int] = {}
+        self.sizes: list[int] = []
+        self.group_of: dict[str, NDArray[np.intp]] = {}
+        for name, groups in scores.groups.items():
+            before = len(numbers)
+            self.group_of[name] = np.array([numbers.setdefault(g, len(numbers)) for g in groups.tolist()])
+            self.sizes.append(len(numbers) - before)
+        self.count = len(numbers)
+
+    def totals(self, scores: Scores) -> dict[str, Array]:
+        """By source, a row for each group."""
+        totals = {name: np.zeros((self.count, counts.shape[1])) for name, counts in scores.counts.items()}
+        for name, counts in scores.counts.items():
+            np.add.at(totals[name], self.group_of[name], counts)
+        return totals
+
+    def count_differing(self, totals: Sequence[tuple[dict[str, Array], dict[str, Array]]]) -> int:
+        differs = [(ours[name] != theirs[name]).any(1) for ours, theirs in totals for name in ours]
+        return int(np.any(differs, axis=0).sum())
+
+    def draw(self, resamples: int, rng: np.random.Generator) -> Array:
+        """How often each group is drawn. Drawing n - 1 of n gives the unbiased variance (Rao and Wu)."""
+        parts = []
+        for size in filter(None, self.sizes):
+            draws = max(1, size - 1)
+            picks = rng.integers(size, size=(resamples, draws)) + size * np.arange(resamples)[:, None]
+            times = np.bincount(picks.ravel(), minlength=resamples * size).reshape(resamples, size)
+            parts.append(times * (size / draws))
+        return np.concatenate(parts, axis=1)
+
+
+def _resample(
+    scores: Scores,
+    layout: _Layout,
+    totals: Sequence[tuple[dict[str, Array], dict[str, Array]]],
+    rng: np.random.Generator,
+) -> tuple[Array, Array]:
+    """The difference in each resample: over all sources, and as a row for each source."""
+    names = list(scores.counts)
+    subsets = [names, *([name] for name in names)] if len(names) > 1 else [names]
+    at_once = max(1, min(RESAMPLES, 2_000_000 // layout.count))
+    parts = []
+    for _ in range(math.ceil(RESAMPLES / at_once)):
+        times = layout.draw(at_once, rng)
+        difference = np.zeros((len(subsets), at_once))
+        for pair in totals:
+            for sign, model in zip((1, -1), pair, strict=True):
+                sums = {name: times @ model[name] for name in names}
+                difference += [sign * scores.value_of({n: sums[n] for n in subset}) for subset in subsets]
+        parts.append(difference / len(totals))
+    drawn = np.concatenate(parts, axis=1)
+    return drawn[0], drawn[-len(names) :]
+
+
+def _degrees_of_freedom(scores: Scores, layout: _Layout, by_source: Array) -> float:
+    """Welch and Satterthwaite's: a small source that brings most of the noise leaves few."""
+    weights = np.array([scores.weights.get(name, 1.0) for name in layout.group_of])
+    sizes = np.array([len(set(groups.tolist())) for groups in layout.group_of.values()])
+    variances = weights**2 * np.nan_to_num(np.nanvar(by_source, axis=1))
+    if not variances.sum() > 0:
+        return max(1, layout.count - 1)
+    shares = variances / variances.sum()
+    return float(1 / (shares**2 / np.maximum(sizes - 1, 1)).sum())

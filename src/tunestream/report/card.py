@@ -1,0 +1,129 @@
+"""The model card: README.md beside the weights. It gets published, so it holds no folder of the user's."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+from tunestream.config.source import redact
+from tunestream.report import tables, wording
+from tunestream.report.loading import is_adapter, loading_code
+from tunestream.report.sentence import verdict_of
+from tunestream.store.result import Result
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_TASKS = {
+    "sft": "supervised fine-tuning",
+    "dpo": "preference tuning (DPO)",
+    "classify": "text classification",
+}
+_METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all weights trained"}
+
+
+def model_card(result: Result, *, merged: bool = False) -> str:
+    setup = result.get("setup") or {}
+    adapter = is_adapter(result) and not merged
+    model = str(setup.get("model", "a base model"))
+    revision = f" at revision {_text(setup['revision'])}" if setup.get("revision") else ""
+    blocks = [
+        _front_matter(result, model, adapter),
+        f"# {_text(public_name(model))}, tuned",
+        f"{'An adapter for' if adapter else 'A whole model made from'} {_text(public_name(model))}{revision}, "
+        f"by {_TASKS.get(result.get('task'), 'fine-tuning')} with {_METHODS.get(setup.get('method'), 'LoRA')}. "
+        f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a budget "
+        f"of {result.budget}. The licences of the base model and of the data apply to it.",
+        "## Use",
+        f"In this folder:\n\n```python\n{loading_code(result, '.', merged=merged)}\n```",
+        *_scores(result),
+        *_data(result),
+        *_recipe(result, setup),
+        "## Versions",
+        _table([["library", "version"], *([k, str(v)] for k, v in (result.get("versions") or {}).items())]),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def public_name(path: str) -> str:
+    """A Hub id or a URL without its secrets; of a local path, only the last part."""
+    if "://" in path or _HUB_ID.fullmatch(path):
+        return redact(path)
+    return (PureWindowsPath if "\\" in path else PurePosixPath)(path).name
+
+
+def _front_matter(result: Result, model: str, adapter: bool) -> str:
+    facts: dict[str, Any] = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-classification" if result.get("task") == "classify" else "text-generation",
+        "tags": [
+            "tunestream",
+            *filter(None, [result.get("task"), (result.get("setup") or {}).get("method")]),
+        ],
+    }
+    # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
+    if _HUB_ID.fullmatch(model) and (result.get("setup") or {}).get("revision"):
+        facts["base_model"] = model
+    return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "---"])
+
+
+def _scores(result: Result) -> Iterator[str]:
+    yield "## Scores"
+    yield _text(verdict_of(result)[1])
+    yield _table(tables.scores(result))
+    split, sources = tables.by_source(result)
+    if len(names := sources.get("best", {})) > 1:
+        rows = [[name, *(wording.score(model.get(name)) for model in sources.values())] for name in names]
+        yield _table([[f"{split} source", *sources], *rows])
+    yield _table(tables.confirmations(result))
+    setup = result.get("setup") or {}
+    yield (
+        f"{'Higher' if result.direction == 'maximize' else 'Lower'} is better. The base model is untrained, the "
+        "default was trained without tuning, and the best is this model. "
+        f"{wording.counted(setup.get('validation_examples') or 0, 'validation example')} chose it"
+        + (
+            f", and {wording.counted(n, 'test example')} judged it."
+            if (n := setup.get("test_examples"))
+            else "."
+        )
+    )
+
+
+def _data(result: Result) -> Iterator[str]:
+    if table := tables.sources(result):
+        places = {
+            source.get("name"): public_name(path)
+            for role in ("data", "validation", "test")
+            for source in (result.get("study") or {}).get(role) or []
+            if isinstance(source, dict) and isinstance(path := source.get("path"), str)
+        }
+        yield "## Data"
+        column = ["from", *(places.get(source["name"], "") for source in result["sources"])]
+        yield _table([[*row, place] for row, place in zip(table, column, strict=True)] if places else table)
+
+
+def _recipe(result: Result, setup: dict[str, Any]) -> Iterator[str]:
+    yield "## Recipe"
+    yield _table(tables.recipe(result, fixed=True))
+    length = (result.get("final") or setup).get("length")
+    facts = {
+        "length": f"{length:,} tokens" if isinstance(length, int) else length,
+        "max_length": setup.get("max_length"),
+        "seed": (result.get("study") or {}).get("seed"),
+        "device": setup.get("device"),
+        "number type": setup.get("dtype"),
+    }
+    yield _table([["setting", "value"], *([k, str(v)] for k, v in facts.items() if v is not None)])
+    yield "To train it again: `tunestream run study.yaml`."
+
+
+def _text(text: str) -> str:
+    """Names from the data stay text in Markdown. An underscore inside a word is no emphasis."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", wording.printable(text))
+
+
+def _table(table: tables.Table) -> str:
+    if len(table) < 2:
+        return ""
+    rows = [[_text(cell) for cell in row] for row in table]
+    rows.insert(1, ["---"] * len(rows[0]))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -1,0 +1,124 @@
+"""The verdict in one plain sentence, and in one word for programs."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tunestream.report import wording
+from tunestream.report.bootstrap import Gain
+from tunestream.store.result import Result
+
+Outcome = Literal["real", "noise", "worse", "unconfirmed", "default", "untested", "none"]
+Verdict = tuple[Outcome, str]
+
+
+def verdict_of(result: Result) -> Verdict:
+    """The stored verdict, or what can be said without one: of a running study, or one made by tune()."""
+    if result.get("verdict"):
+        return result.get("outcome", "untested"), result["verdict"]
+    lead = {"running": "The study is still running", "interrupted": "The study was interrupted"}
+    best, default, metric = result.best, result.default, wording.metric_name(result.metric)
+    if not best:
+        text = "no trial has finished" if result.status in lead else "no trial finished, so there is no best"
+    elif default and default.trial == best.trial:
+        text = f"no trial {'has beaten' if result.status in lead else 'beat'} the default, "
+        text += f"with {metric} {wording.score(best.value)}"
+    else:
+        text = f"trial {best.trial} is the best of {len(result.trials):,}, "
+        text += f"with {metric} {wording.score(best.value)}"
+        if default and default.value is not None:
+            text += f" against {wording.score(default.value)} for the default"
+    text = f"{lead[result.status]}: {text}" if result.status in lead else text[0].upper() + text[1:]
+    return "untested" if best else "none", f"{text}."
+
+
+def verdict(result: Result, sections: Mapping[str, Any]) -> Verdict:
+    best, default = sections.get("best") or {}, sections.get("default") or {}
+    metric = wording.metric_name(result.metric)
+    if not result.best:
+        return "none", "No trial finished within the study's limits, so there is no winner."
+    if best.get("validation") is None:
+        return "none", "The winner diverged when it was trained again, so its recipe can't be trusted."
+    if result.default and result.default.trial == result.best.trial:
+        opening = (
+            "Nothing was tuned, since only the default configuration was trained"
+            if len(result.trials) == 1
+            else f"Tuning did not help: the default configuration was the best of {len(result.trials):,} trials"
+        )
+        return "default", f"{opening}{_over_base(sections, metric, 'it')}."
+    if default.get("validation") is None:
+        return _without_default(result, sections, metric)
+    if sections["gain"] is None:
+        scores = f"{wording.score(best['validation'])} against {wording.score(default['validation'])}"
+        return "untested", (
+            f"With no test scores, the gain can't be told from noise: the winner's {metric} is {scores} "
+            "for the default, but on the validation set, which chose it."
+        )
+    gain = Gain(**sections["gain"])
+    outcome, text = _over_default(gain, metric)
+    if sections["confirm"] and outcome != "worse":
+        return _with_other_seeds(gain, outcome, text, metric, sections["confirm"])
+    return outcome, f"{text}."
+
+
+def interval(gain: Gain) -> str:
+    if gain.low is None:
+        return "too few prompts for an interval"
+    return f"95% interval {wording.score(gain.low, 2)} to {wording.score(gain.high, 2)}"
+
+
+def _comparison(gain: Gain, metric: str, subject: str, rival: str) -> str:
+    if gain.value == 0:
+        return f"{subject} equals {rival} in test {metric} ({interval(gain)})"
+    size = f"{wording.score(abs(gain.value), 2)} in test {metric}"
+    if gain.value > 0:
+        return f"{subject} beats {rival} by {size} ({interval(gain)})"
+    behind = Gain(-gain.value, gain.high and -gain.high, gain.low and -gain.low)
+    return f"{subject} trails {rival} by {size} ({interval(behind)})"
+
+
+def _over_default(gain: Gain, metric: str) -> Verdict:
+    comparison = _comparison(gain, metric, "the winner", "the default")
+    if gain.is_real:
+        return "real", f"The gain from tuning is real: {comparison}"
+    if gain.is_harm:
+        return "worse", f"Tuning did not help: {comparison}, which is more than noise"
+    return "noise", f"The {'gain' if gain.value > 0 else 'difference'} is within noise: {comparison}"
+
+
+def _over_base(sections: Mapping[str, Any], metric: str, subject: str) -> str:
+    if sections["gain_over_base"] is None:
+        return ""
+    gain = Gain(**sections["gain_over_base"])
+    doubt = "" if gain.is_real or gain.is_harm else ", which is within noise"
+    return f"; {_comparison(gain, metric, subject, 'the base model')}{doubt}"
+
+
+def _without_default(result: Result, sections: Mapping[str, Any], metric: str) -> Verdict:
+    opening = "There is no default to compare with"
+    if result.default:
+        fate = "failed" if result.trials[result.default.trial].state == "failed" else "diverged"
+        opening = f"The default configuration {fate}, so there is no gain over it to measure"
+    return "untested", f"{opening}{_over_base(sections, metric, 'the winner')}."
+
+
+def _with_other_seeds(
+    gain: Gain, outcome: Outcome, text: str, metric: str, confirm: Mapping[str, Any]
+) -> Verdict:
+    runs, first = confirm["runs"], _comparison(gain, metric, "the winner", "the default")
+    seeds = wording.counted(len(runs), "other seed")
+    if lost := sum(run["best"] is None for run in runs):
+        return "unconfirmed", f"The recipe is not reliable: {first}, but it diverged with {lost} of {seeds}."
+    if confirm["gain"] is None:
+        return outcome, f"{text}, and with {seeds} only the default diverged."
+    again = Gain(**confirm["gain"])
+    repeat = f"{wording.score(again.value, 2)} ({interval(again)})"
+    if again.is_real and gain.is_real:
+        return "real", f"{text}, and with {seeds} by {repeat}."
+    if again.is_real:
+        return "noise", f"{text}, though with {seeds} its recipe wins by {repeat}."
+    if gain.is_real:
+        return (
+            "unconfirmed",
+            f"The gain may be a lucky seed's: {first}, but with {seeds} the gain is {repeat}.",
+        )
+    return outcome, f"{text}, and with {seeds} the gain is {repeat}."

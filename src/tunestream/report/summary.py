@@ -1,0 +1,89 @@
+"""What `run` prints at the end."""
+
+import shlex
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+from tunestream.report import influence, tables, wording
+from tunestream.report.advice import advice_of
+from tunestream.report.loading import is_adapter, loading_code
+from tunestream.report.sentence import verdict_of
+from tunestream.store.result import Result
+
+_STYLES = {"real": "bold green", "worse": "bold red", "none": "bold red", "unconfirmed": "bold yellow"}
+
+
+def print_summary(result: Result) -> None:
+    """Only a terminal gets wrapped sentences, and commands are never wrapped, so they can be copied."""
+    console = Console(highlight=False, force_jupyter=False, soft_wrap=True)
+    outcome, verdict = verdict_of(result)
+    for block in (_side_by_side(result), _aligned(tables.confirmations(result))):
+        if block:
+            console.print(Text("\n").join([Text(), *block]))
+    console.print()
+    _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
+    for line in [*influence.findings(result), *advice_of(result)]:
+        _say(console, Text(line), bullet=True)
+    if result.path:
+        console.print(Text("\n").join(_next_steps(result, wording.short_path(result.path))))
+
+
+def _say(console: Console, text: Text, *, bullet: bool = False) -> None:
+    text = Text(_encodable(text.plain), text.style)
+    lines = text.wrap(console, min(console.width, 110) - 2) if console.is_terminal else [text]
+    for index, line in enumerate(lines):
+        line.rstrip()
+        console.print(Text(("  " if index else "- ") if bullet else "") + line)
+
+
+def _encodable(text: str) -> str:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _side_by_side(result: Result) -> list[Text]:
+    """Scores and winning values in one table, so that each model has one column."""
+    scores, recipe = tables.scores(result), tables.recipe(result)
+    if not scores:
+        return []
+    head, table = scores[0], list(scores)
+    split, sources = tables.by_source(result)
+    if len(names := sources.get("best", {})) > 1:
+        at = next((i for i, row in enumerate(table) if row[0].startswith(split)), len(table) - 1) + 1
+        table[at:at] = [
+            [f"  {wording.printable(name)}", *(wording.score(sources.get(m, {}).get(name)) for m in head[1:])]
+            for name in names
+        ]
+    if recipe:
+        table.append([""] * len(head))
+        for row in recipe[1:]:
+            cells = dict(zip(recipe[0], row, strict=True))
+            table.append([cells.get(name, "") for name in head])
+    return _aligned(table, bold=head.index("best") if "best" in head else None)
+
+
+def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
+    cells = [[Text(_encodable(cell)) for cell in row] for row in table]
+    for index, column in enumerate(zip(*cells, strict=True)):
+        width = max(cell.cell_len for cell in column)
+        for row, cell in enumerate(column):
+            cell.align("right" if index else "left", width)
+            cell.stylize("bold" if index == bold else "dim" if row == 0 else "")
+    lines = [Text("   ").join(row) for row in cells]
+    for line in lines:
+        line.rstrip()
+    return lines
+
+
+def _next_steps(result: Result, folder: str) -> list[Text]:
+    lines = []
+    if result.path and (result.path / "best").is_dir():
+        code = loading_code(result, f"{folder}/best")
+        lines += ["", "Load the model:", *(f"    {line}" for line in code.splitlines())]
+        if is_adapter(result):
+            lines += ["Or make a stand-alone model:", f"    tunestream export {shlex.quote(folder)} --merge"]
+    if result.path and (result.path / "report.html").is_file():
+        lines += ["", f"Report: {folder}/report.html ({tables.effort(result)})"]
+    return [Text(_encodable(line)) for line in lines]

@@ -1,0 +1,57 @@
+"""TensorBoard: a run for each trial, and one for the verdict, in the study's folder."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tunestream.report.progress import Progress
+from tunestream.report.trackers.tracker import Tracker, final_scores
+from tunestream.store.database import SegmentResult
+from tunestream.store.result import Result
+
+
+class TensorBoard(Tracker):
+    @property
+    def folder(self) -> Path:
+        return self.out / "tensorboard" if self.out else Path("runs", "tensorboard").absolute()
+
+    def start(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # Studies with no folder of their own share this one, and must not draw into each other's curves.
+        self._prefix = "" if self.out else time.strftime("%Y%m%d-%H%M%S/")
+
+    def log_segment(
+        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
+    ) -> None:
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        run = self.folder / f"{self._prefix}trial-{segment.trial}"
+        summaries = [_scalars(values)]
+        if not run.exists():
+            plain = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in params.items()}
+            summaries.insert(0, hparams_pb(plain, trial_id=run.name))
+        _append(run, segment.stop, summaries)
+
+    def log_result(self, result: Result) -> None:
+        self.start()
+        _append(self.folder / f"{self._prefix}verdict", result.steps_spent, [_scalars(final_scores(result))])
+
+
+def _scalars(values: dict[str, float]) -> Any:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    return Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
+
+
+def _append(run: Path, step: int, summaries: Iterable[Any]) -> None:
+    """TensorBoard's own writer keeps a file and a thread for each run, and hundreds of trials may be paused."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    run.mkdir(parents=True, exist_ok=True)
+    with (run / "events.out.tfevents.0.tunestream").open("ab") as file:
+        events = [] if file.tell() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
+        events += [Event(wall_time=time.time(), step=step, summary=summary) for summary in summaries]
+        for event in events:
+            RecordWriter(file).write(event.SerializeToString())

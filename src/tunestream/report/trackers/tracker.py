@@ -1,0 +1,87 @@
+"""What every tracker is told, in the flat names and numbers that they all take."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from tunestream.report.progress import Progress
+from tunestream.store.database import SegmentResult
+from tunestream.store.disk import write_whole
+from tunestream.store.result import Result
+
+
+class Tracker(ABC):
+    """An observer. Making one does nothing, so that whatever can fail does so where it is caught."""
+
+    def __init__(self, out: Path | None, metric: str) -> None:
+        self.out, self.metric = out and Path(out).expanduser().absolute(), metric
+        self.name = self.out.name if self.out else "study"
+        self._started = False
+
+    @cached_property
+    def key(self) -> str:
+        """The same in every command on one study, and another for a new study in the same place."""
+        if self.out is None:
+            return uuid4().hex
+        if not (file := self.out / ".tracking-id").is_file():
+            write_whole(file, uuid4().hex.encode())
+        return file.read_text().strip()
+
+    def update(self, progress: Progress) -> None:
+        if not self._started:
+            self._started = True
+            self.start()
+        if segment := progress.last:
+            values = numbers(segment.records | {self.metric: segment.value})
+            self.log_segment(segment, flat(progress.last_params or {}), values, progress)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Called before the first segment, when imports and questions to the user hold up no trial."""
+
+    @abstractmethod
+    def log_segment(
+        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
+    ) -> None: ...
+
+    @abstractmethod
+    def log_result(self, result: Result) -> None: ...
+
+    def close(self) -> None:  # noqa: B027 (most hold nothing open)
+        pass
+
+
+def flat(values: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    found = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            found |= {f"{name}{separator}{key}": part for key, part in flat(value, separator).items()}
+        else:
+            found[name] = value
+    return found
+
+
+def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in flat(values, "/").items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+def final_scores(result: Result) -> dict[str, float]:
+    """Named like "best/test" and "gain/low"."""
+    models = {
+        name: {split: (result[name] or {}).get(split) for split in ("validation", "test")}
+        for name in ("base", "default", "best")
+    }
+    totals = {"trials": len(result.trials), "tokens": result.tokens, "seconds": result.seconds}
+    return numbers(models | {"gain": result.gain} | totals)
+
+
+def winning_params(result: Result) -> dict[str, Any]:
+    return flat(result.to_dict()["best"]["params"]) if result.best else {}

@@ -1,0 +1,60 @@
+"""Weights & Biases: a run for the search and one for the verdict, in one group.
+
+Starting a run takes seconds, so trials are rows in the search's run and not runs of their own.
+"""
+
+import os
+from typing import Any
+
+from tunestream.report.progress import Progress
+from tunestream.report.trackers.tracker import Tracker, final_scores, flat, winning_params
+from tunestream.store.database import SegmentResult
+from tunestream.store.result import Result
+
+
+class WeightsAndBiases(Tracker):
+    _run: Any = None
+
+    def start(self, job: str = "search") -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "tunestream"),
+            group=os.environ.get("WANDB_RUN_GROUP", self.name),
+            name=f"{self.name}-{job}",
+            job_type=job,
+            dir=os.environ.get("WANDB_DIR", self.out),
+            reinit="create_new",  # A run that the user's own code has open is left as it is.
+            # Capturing the console would upload every frame of the live view.
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+
+    def log_segment(
+        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
+    ) -> None:
+        row = {"trial": segment.trial, "trial_step": segment.stop, "state": segment.state}
+        row |= {"budget_used": progress.used} | {f"params/{name}": value for name, value in params.items()}
+        if segment.trial == progress.best and segment.state == "finished":
+            row[f"best_{self.metric}"] = segment.value
+        self._run.log(values | row)
+
+    def log_result(self, result: Result) -> None:
+        import wandb
+
+        self.start("verdict")
+        self._run.config.update(winning_params(result))
+        self._run.notes = result.get("verdict")
+        trials = result.to_dict()["trials"]
+        params = [flat(trial["params"]) for trial in trials]
+        names = list(dict.fromkeys(name for found in params for name in found))
+        rows = [
+            [trial.number, trial.state, trial.step, trial.value, *map(found.get, names)]
+            for trial, found in zip(result.trials, params, strict=True)
+        ]
+        columns = ["trial", "state", "step", self.metric, *(f"params/{name}" for name in names)]
+        table = wandb.Table(columns=list(columns), data=rows, allow_mixed_types=True)
+        self._run.log(final_scores(result) | {"all_trials": table})
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()

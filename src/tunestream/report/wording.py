@@ -1,0 +1,89 @@
+"""How numbers, parameters and paths are spelled, the same in every view."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, by which a name in the data could steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def score(value: float | None, digits: int = 4) -> str:
+    """Trailing zeros stay, so that a column of scores lines up."""
+    if value is None or not math.isfinite(value):
+        return "-"
+    if value == 0:
+        return "0"
+    if 10 ** (digits - 1) <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return _short_exponent(f"{value:#.{digits}g}").rstrip(".")
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, Mapping) and is_mixture(value):
+        return ", ".join(f"{printable(name)} {share(part)}" for name, part in value.items())
+    if isinstance(value, float):
+        if 0 < abs(value) < 0.01:
+            return _short_exponent(re.sub(r"\.?0*e", "e", f"{value:.2e}"))
+        return _short_exponent(f"{value:.{3 if abs(value) < 100 else 5}g}")
+    return printable(getattr(value, "__name__", None) or str(value))
+
+
+def _short_exponent(text: str) -> str:
+    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", text)
+
+
+def is_mixture(value: Mapping[Any, Any]) -> bool:
+    parts = value.values()
+    return all(isinstance(part, float) and part >= 0 for part in parts) and abs(sum(parts) - 1) < 1e-6
+
+
+def settings(params: Mapping[str, Any]) -> str:
+    spelled = {name: setting(value) for name, value in params.items()}
+    return " ".join(
+        f"{printable(name)}=({text})" if " " in text else f"{printable(name)}={text}"
+        for name, text in spelled.items()
+    )
+
+
+def share(part: float) -> str:
+    return f"{part:.1%}" if 0.0005 <= part < 0.01 else f"{part:.0%}"
+
+
+def amount(number: float) -> str:
+    """Three digits, as in 1.25M."""
+    number = float(f"{number:.3g}")
+    for suffix, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= scale:
+            return f"{number / scale:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 9.95:
+        return f"{seconds:.1f}s" if seconds >= 0.1 else f"{max(1, round(seconds * 1000))}ms"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+    return f"{minutes // 60}h {minutes % 60:02}m"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def metric_name(metric: str | None) -> str:
+    return "macro F1" if metric == "macro_f1" else printable(metric or "value").replace("_", " ")
+
+
+def short_path(path: Path) -> str:
+    """Relative to the working folder, if it lies inside."""
+    here = Path(os.getcwd())
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
