@@ -11,7 +11,7 @@ import pyarrow as pa
 from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading import faults
 from tunestream.data.reading.files import ChunkStream, File, LocalFile, spool
-from tunestream.data.reading.limits import BLOCK_BYTES, ROW_BYTES, ROW_TOO_LONG
+from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.reading.pieces import Indexed, Part, Piece, Pieces, Sequential, digest_of
 from tunestream.data.reading.records import text_size
 from tunestream.data.reading.scalars import ClassIndex, Spelled
@@ -80,10 +80,10 @@ def table_rows(table: Any, classes: ClassNames) -> list[Row]:
     return rows_of(dict(zip(table.column_names, map(values_of, table.columns), strict=True)), classes)
 
 
-def rows_per_block(sample: Any, stored_row_bytes: float = 0) -> int:
-    """From some decoded rows, since a dictionary can make the stored size tell nothing."""
-    sampled = text_size(table_rows(sample, {})) / max(sample.num_rows, 1)
-    return max(int(BLOCK_BYTES / max(sampled, stored_row_bytes, 16)), 1)
+def rows_per_block(sample: list[Row]) -> tuple[int, int]:
+    """And the bytes of a row. Both from decoded rows, since a dictionary makes the stored size tell nothing."""
+    row_bytes = 16 + text_size(sample) // max(len(sample), 1)
+    return min(1 << max((BLOCK_BYTES // row_bytes).bit_length() - 1, 0), BLOCK_ROWS), row_bytes
 
 
 def row_locator(name: str, first: int) -> Callable[[int], str]:
@@ -111,13 +111,13 @@ def open_table(
 ) -> Indexed:
     """Rows that `take(start, stop)` gives as a table."""
     with decoding(name):
-        step = rows_per_block(take(0, min(length, 64))) if length else 1
+        step, row_bytes = rows_per_block(table_rows(take(0, min(length, BLOCK_ROWS)), {}) if length else [])
 
     def piece(index: int) -> Piece:
         start, stop = index * step, min((index + 1) * step, length)
-        return table_piece(take(start, stop), name, start, (stop - start) * (BLOCK_BYTES // step), classes)
+        return table_piece(take(start, stop), name, start, (stop - start) * row_bytes, classes)
 
-    return Indexed(format, length * (BLOCK_BYTES // step), -(-length // step), piece)
+    return Indexed(format, length * row_bytes, -(-length // step), piece)
 
 
 def open_arrow(file: File, head: bytes) -> Part:
@@ -129,9 +129,8 @@ def open_arrow(file: File, head: bytes) -> Part:
         raise faults.cut_short(file.name, "the Arrow footer is missing")
     with decoding(file.name):
         table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(pa.memory_map(local.path)).read_all()
-    # The closure keeps a temporary copy alive.
-    take = lambda start, stop, _keep=local: table.slice(start, stop - start)  # noqa: E731
-    return open_table("Arrow", file.name, table.num_rows, take, class_names(table.schema))
+    classes = class_names(table.schema)
+    return open_table("Arrow", file.name, table.num_rows, lambda start, stop: table[start:stop], classes)
 
 
 def _streamed(file: File) -> Pieces:
@@ -140,7 +139,7 @@ def _streamed(file: File) -> Pieces:
         for batch in pa.ipc.open_stream(stream):
             batch.validate(full=True)
             row_bytes = max(batch.nbytes // max(batch.num_rows, 1), 16)
-            for start in range(0, batch.num_rows, step := max(BLOCK_BYTES // row_bytes, 1)):
+            for start in range(0, batch.num_rows, step := min(max(BLOCK_BYTES // row_bytes, 1), BLOCK_ROWS)):
                 rows = batch.slice(start, step)
                 yield table_piece(
                     rows, file.name, first + start, len(rows) * row_bytes, class_names(batch.schema)

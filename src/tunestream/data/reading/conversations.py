@@ -8,9 +8,10 @@ from itertools import chain, islice
 from typing import Any
 
 from tunestream.data.blocks import BadRow, Row
-from tunestream.data.reading.limits import HELD_BYTES, ROW_BYTES
+from tunestream.data.reading.limits import HELD_BYTES, HELD_DOWNLOAD_BYTES, ROW_BYTES
 from tunestream.data.reading.pieces import Indexed, Part, Piece, Pieces, digest_of, hold
 from tunestream.data.reading.records import copied
+from tunestream.data.reading.steps import Steps
 from tunestream.errors import InputError, suggest
 
 _CHECKED_BLOCKS = 16
@@ -24,13 +25,13 @@ class _Entry:
     index: int
     key: str | None
     row: Any
-    messages: list[Mapping[str, Any]] = field(default_factory=list)
+    messages: list[tuple[Row, Callable[[int], str], int]] = field(default_factory=list)
 
 
-def join_conversations(part: Part, column: str, source: str) -> Part:
+def join_conversations(part: Part, column: str, steps: Steps, source: str) -> Part:
     """In a small source a conversation's rows may lie anywhere. In a large one they must be adjacent."""
-    joiner = _Joiner(column, source)
-    part = hold(part) if part.size is None else part
+    joiner = _Joiner(column, steps, source)
+    part = hold(part, HELD_DOWNLOAD_BYTES) if part.size is None else part
     if isinstance(part, Indexed) and part.size <= HELD_BYTES:
         return joiner.anywhere(part)
     joiner.check_adjacent(part)
@@ -42,6 +43,7 @@ def join_conversations(part: Part, column: str, source: str) -> Part:
 @dataclass(frozen=True)
 class _Joiner:
     column: str
+    steps: Steps
     source: str
 
     def anywhere(self, part: Indexed) -> Indexed:
@@ -150,20 +152,32 @@ class _Joiner:
             elif row is not None and row.get(column) in (None, ""):
                 entries.append(_Entry(piece.locate, index, None, BadRow(f'its "{self.column}" is empty')))
             elif row is not None:
-                entries.append(_Entry(piece.locate, index, str(row[column]).strip(), row[column], [row]))
+                entries.append(
+                    _Entry(
+                        piece.locate,
+                        index,
+                        str(row[column]).strip(),
+                        row[column],
+                        [(row, piece.locate, index)],
+                    )
+                )
         return entries
 
     def _piece(self, entries: Callable[[], list[_Entry]], size: int, digests: list[str | None]) -> Piece:
-        def rows() -> list[Row]:
-            return [
-                entry.row
-                if entry.key is None
-                else {self.column: entry.row, "messages": copied(entry.messages)}
-                for entry in entries()
-            ]
-
         def locate(index: int) -> str:
             entry = entries()[index]
             return entry.locate(entry.index)
 
-        return Piece(digest_of("conversations", self.column, *digests), size, rows, locate)
+        return Piece(
+            digest_of("conversations", self.column, *digests),
+            size,
+            lambda: list(map(self._row, entries())),
+            locate,
+        )
+
+    def _row(self, entry: _Entry) -> Row:
+        if entry.key is None:
+            return BadRow(entry.row.reason)
+        changed = (self.steps.apply(copied(row), locate, index) for row, locate, index in entry.messages)
+        messages = [message for message in changed if message is not None]
+        return {self.column: entry.row, "messages": messages} if messages else None

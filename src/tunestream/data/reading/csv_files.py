@@ -11,7 +11,7 @@ from tunestream.data.reading.headers import find_columns, is_blank, known_names,
 from tunestream.data.reading.limits import SAMPLE_BYTES
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.pieces import Part
-from tunestream.data.reading.ranges import open_ranges
+from tunestream.data.reading.ranges import open_ranges, window_for
 
 _SEPARATORS = {"\t": "TSV", ",": "CSV", ";": "CSV, semicolons", "|": "CSV, vertical bars"}
 _SAMPLED_ROWS = 200
@@ -28,6 +28,7 @@ class TableSample:
     known: int
     """How many of the columns have expected names."""
     rows: int
+    row_bytes: float
 
     def is_evident(self) -> bool:
         """Whether the content alone shows a table, whatever the file is called."""
@@ -44,7 +45,7 @@ class TableSample:
         words = [_SEPARATORS.get(separator, f'CSV, "{separator}" between fields')]
         if self.header_line != 1:
             words.append(f"header on line {self.header_line}" if self.header_line else "no header")
-        return open_ranges(file, self.table, ", ".join(words), self.start)
+        return open_ranges(file, self.table, ", ".join(words), self.start, window_for(self.row_bytes))
 
 
 def sample_table(head: bytes, start: int, encoding: str, suffix: str, options: Options) -> TableSample:
@@ -76,6 +77,7 @@ def sample_table(head: bytes, start: int, encoding: str, suffix: str, options: O
             sum(map(columns.fits, body)) / len(body) if body else 1,
             known_names(columns.header, options),
             len(body),
+            sum(map(len, stored[: records[-1][1]])) / len(records) if records else 0,
         )
 
     def merit(found: TableSample) -> tuple[object, ...]:

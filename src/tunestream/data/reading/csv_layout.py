@@ -75,7 +75,7 @@ class Table:
             data = view.read(origin - 1, stop - 1) if origin else b"\n" + view.read(0, stop - 1)
             position = low - origin
             for field in self._quoted_field.finditer(data, 1):
-                if 0 <= (found := data.find(self.newline, position, field.start())):
+                if (found := data.find(self.newline, position, field.start())) >= 0:
                     return origin + found
                 position = max(position, field.end())
             if (found := data.find(self.newline, position)) >= 0:

@@ -17,6 +17,7 @@ from tunestream.data.reading.pieces import Part
 from tunestream.data.reading.prose import open_prose
 from tunestream.data.reading.shards import join_files
 from tunestream.data.reading.sheets import open_workbook
+from tunestream.data.reading.splits import files_of_split
 from tunestream.data.reading.unpacking import compression_of, decompressed, zip_members
 from tunestream.errors import InputError
 
@@ -99,8 +100,6 @@ def _open_zip(file: File, options: Options, layers: int) -> Part:
         return open_workbook(file, options)
     if "[Content_Types].xml" in members:
         raise InputError(f"{file.name} is an Office document, but no spreadsheet. Save it as plain text.")
-    from tunestream.data.reading.splits import files_of_split
-
     paths = files_of_split(data_files_among(list(members)), file.name, options.split)
     if not paths:
         raise faults.empty(file.name)
@@ -130,12 +129,9 @@ def _open_text(file: File, head: bytes, encoding: str, options: Options) -> Part
         return sample.open(file)
     if suffix in _TABLE and (sample.header_line or sample.regularity >= 0.8):
         return sample.open(file)
-    if suffix in (*_JSON, *_BINARY):
-        if len(head) < 200 or suffix in _BINARY:
-            begins = head[start:][:60].decode(errors="replace").strip()
-            raise InputError(
-                f"{file.name} is not what its name says: it starts with {begins!r}. Check the file."
-            )
+    if suffix in _BINARY or (suffix in _JSON and len(head) < 200):
+        begins = head[start:][:60].decode(errors="replace").strip()
+        raise InputError(f"{file.name} is not what its name says: it starts with {begins!r}. Check the file.")
     if suffix in (*_JSON, *_TABLE):
         log.warning("%s holds no rows, whatever its name says, so it is read as running text.", file.name)
     return open_prose(file, head, start, encoding, options.passage_bytes)

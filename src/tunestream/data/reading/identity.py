@@ -5,6 +5,7 @@ memory, which are what will run.
 """
 
 import dis
+import inspect
 import os
 import sys
 import sysconfig
@@ -37,12 +38,26 @@ def identify(value: Any) -> str | None:
     return walk.state.hexdigest()
 
 
+def wording_of(value: Any) -> str:
+    """A hash of the source text of the user's functions that it reaches, the same under any Python."""
+    walk = _Walk()
+    with suppress(Exception):
+        walk.add(value)
+        walk.add_surroundings()
+    texts = set()
+    for function in walk.functions:
+        with suppress(OSError, TypeError, SyntaxError):
+            texts.add(inspect.getsource(function.__code__).strip())
+    return xxhash.xxh3_128_hexdigest(repr(sorted(texts)).encode(errors="replace"))
+
+
 class _Walk:
     def __init__(self) -> None:
         self.state = xxhash.xxh3_128(sys.version.encode())
         self.seen: dict[int, tuple[int, Any]] = {}  # Holds each object, so that no id is reused.
         self.names: set[str] = set()
         self.strings: set[str] = set()
+        self.functions: list[FunctionType] = []
         self.modules: dict[str, ModuleType] = {}
 
     def note(self, *words: object) -> None:
@@ -112,6 +127,7 @@ class _Walk:
             # A library's globals hold its caches. Its closures may hold a user's function, as a decorator's do.
             yield from (function.__qualname__, module, cells)
             return
+        self.functions.append(function)
         yield from (code, function.__defaults__, function.__kwdefaults__, cells, vars(function))
         for instruction in (step for inner in _codes_in(code) for step in dis.get_instructions(inner)):
             name = instruction.argval

@@ -14,7 +14,7 @@ from tunestream.data.reading.encodings import decode
 from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import parse_row
 from tunestream.data.reading.json_structure import Scanner
-from tunestream.data.reading.limits import BLOCK_BYTES, ROW_BYTES, ROW_TOO_LONG
+from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.reading.pieces import Piece, Pieces, digest_of
 from tunestream.errors import InputError
 
@@ -49,12 +49,12 @@ class Elements:
                     pending.skip(chunk[offsets[last] + 1 :])
                 else:
                     pending.add(chunk, offsets[ends].tolist())
-                yield from pending.take(BLOCK_BYTES)
+                yield from pending.take()
         if scanner.depth > 0 or scanner.in_string:
             raise faults.cut_short(self.file.name, "its JSON never closes, or a quote or bracket is missing")
         if scanner.depth < 0 or pending.has_leftovers():
             raise faults.damaged(self.file.name, "more follows the end of its JSON")
-        yield from pending.take(0)
+        yield from pending.take(all_of_it=True)
 
 
 class _Pending:
@@ -91,10 +91,11 @@ class _Pending:
         rest += self.tail if self.elements.depth == 1 else b""
         return _skip(_LEAD, rest, 0) < len(rest.rstrip(b"\x1a\0"))
 
-    def take(self, least: int) -> Pieces:
+    def take(self, all_of_it: bool = False) -> Pieces:
         start, first = 0, 0
         for index, end in enumerate(self.ends):
-            if end - start >= BLOCK_BYTES or (not least and index == len(self.ends) - 1):
+            full = end - start >= BLOCK_BYTES or index + 1 - first >= BLOCK_ROWS
+            if full or (all_of_it and index == len(self.ends) - 1):
                 data = bytes(self.data[start:end])
                 yield self._piece(
                     data, [0, *(end - start for end in self.ends[first : index + 1])], self.line

@@ -17,7 +17,7 @@ from tunestream.data.reading.json_structure import Scanner
 from tunestream.data.reading.limits import ROW_BYTES
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.pieces import Part, Sequential, digest_of, in_memory
-from tunestream.data.reading.ranges import open_ranges
+from tunestream.data.reading.ranges import open_ranges, window_for
 from tunestream.data.reading.records import pieces_of
 from tunestream.errors import InputError, suggest
 
@@ -43,7 +43,8 @@ def open_json(file: File, head: bytes, encoding: str, options: Options) -> Part:
         head = _with_first_value(file, head, start)
     if _is_json_lines(head, start):
         newline = b"\r" if b"\n" not in head and b"\r" in head else b"\n"
-        return open_ranges(file, JsonLines(encoding, newline), "JSON Lines")
+        step = window_for(len(head) / (head.count(newline) + 1))
+        return open_ranges(file, JsonLines(encoding, newline), "JSON Lines", 0, step)
     if head[start : start + 1] == b"[":
         return Sequential("JSON array", file.size, Elements(file, encoding, start + 1, 1).pieces)
     arrays, end = _arrays_in(head, start)

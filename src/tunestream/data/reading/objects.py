@@ -10,9 +10,9 @@ from typing import Any
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source, redact
-from tunestream.data.blocks import Row
+from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.files import ForkSafeLock
-from tunestream.data.reading.fingerprints import Opened, of_blocks
+from tunestream.data.reading.fingerprints import Opened, of_rows
 from tunestream.data.reading.json_rows import as_row
 from tunestream.data.reading.pieces import Indexed, Piece, Pieces, Sequential
 from tunestream.data.reading.records import copied, pieces_of
@@ -40,8 +40,10 @@ def open_object(value: Any, name: str, split: str | None) -> Opened:
     classes = {key: each.names for key, each in features.items() if isinstance(each, datasets.ClassLabel)}
     if isinstance(value, datasets.IterableDataset):
         return _iterated("IterableDataset", name, lambda: _streamed_rows(value, classes))
-    part = _open_dataset(value, name, classes)
-    return part, lambda: of_blocks(part)
+    part, stored = _open_dataset(value, name, classes), value.with_format("arrow")
+    if value.format["type"] == "custom":
+        return part, lambda: None
+    return part, lambda: of_rows(len(value), lambda start, stop: stored[start:stop].to_pydict())
 
 
 def _open_dataset(dataset: Any, name: str, classes: dict[str, list[str]]) -> Indexed:
@@ -90,16 +92,12 @@ def _iterated(format: str, name: str, start: Callable[[], Iterable[Any]]) -> Ope
 
 
 def _row(value: Any) -> Row:
-    from tunestream.data.blocks import BadRow
-
     row: Row = value if isinstance(value, BadRow) else copied(as_row(value))
     return row
 
 
 class _Recording:
     """What a running generator has yielded, on disk: it can't start again, but every epoch and trial must."""
-
-    _all: "weakref.WeakKeyDictionary[Any, _Recording]" = weakref.WeakKeyDictionary()
 
     def __init__(self, rows: Callable[[], Iterator[Any] | None]) -> None:
         self.rows, self.lock, self.owner = rows, ForkSafeLock(), os.getpid()
@@ -110,9 +108,9 @@ class _Recording:
     @classmethod
     def of(cls, rows: Iterator[Any]) -> "_Running":
         try:
-            if rows not in cls._all:
-                cls._all[rows] = cls(weakref.ref(rows))
-            return _Running(rows, cls._all[rows])
+            if rows not in _recordings:
+                _recordings[rows] = cls(weakref.ref(rows))
+            return _Running(rows, _recordings[rows])
         except TypeError:  # Built-in iterators take no weak references.
             return _Running(rows, cls(lambda: rows))
 
@@ -130,6 +128,9 @@ class _Recording:
                 file.write(pickle.dumps(batch))
             file.seek(offset)
             return pickle.load(file), file.tell()
+
+
+_recordings: "weakref.WeakKeyDictionary[Any, _Recording]" = weakref.WeakKeyDictionary()
 
 
 class _Running:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tunestream.config.source import Source
+from tunestream.data.shapes import is_known_column
 from tunestream.errors import InputError
 
 FINDING_KEYS = {"split", "storage_options", "token", "streaming", "data_files", "data_dir"}
@@ -49,8 +50,6 @@ class Options:
 
     def knows(self, column: str) -> bool:
         """Whether a cell or key is a name that a column is expected to have."""
-        from tunestream.data.shapes import is_known_column
-
         return column.strip().lower() in self.wanted or is_known_column(column.strip())
 
 

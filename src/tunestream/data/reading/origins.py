@@ -1,6 +1,7 @@
 """What a source's path means: a file, glob, folder, URL or Hub dataset."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -42,9 +43,11 @@ def open_files(files: Sequence[File], options: Options) -> Opened:
 
 
 def _is_hub_id(path: str) -> bool:
-    if os.path.lexists(path) or not _HUB_ID.fullmatch(path) or path.lower().endswith(DATA_SUFFIXES):
-        return False
-    return True
+    return (
+        bool(_HUB_ID.fullmatch(path))
+        and not os.path.lexists(path)
+        and not path.lower().endswith(DATA_SUFFIXES)
+    )
 
 
 def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]:
@@ -123,8 +126,6 @@ def _saved_files(found: dict[str, tuple[str, File]], name: str, split: str | Non
 
 
 def _manifest(found: dict[str, tuple[str, File]], inner: str, key: str, name: str) -> Any:
-    import json
-
     try:
         return json.loads(b"".join(found[inner][1].chunks()))[key]
     except (KeyError, TypeError, ValueError):

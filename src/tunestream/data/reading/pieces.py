@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import xxhash
@@ -66,6 +66,8 @@ class Indexed:
     piece: Callable[[int], Piece]
     held: bool = False
     """Whether opening it took a pass, whose result is in memory."""
+    dear: bool = False
+    """Whether a piece taken out of order costs a download many times its size."""
 
     def pieces(self, start: int = 0) -> Pieces:
         return (self.piece(index) for index in range(start, self.count))
@@ -85,6 +87,17 @@ class Sequential:
 
 
 Part = Indexed | Sequential
+
+
+def each_piece(part: Part, change: Callable[[Piece], Piece]) -> Part:
+    if isinstance(part, Indexed):
+        return replace(part, piece=lambda index: change(part.piece(index)))
+
+    def replay() -> Pieces:
+        with closing(part.pieces()) as pieces:
+            yield from map(change, pieces)
+
+    return replace(part, replay=replay)
 
 
 def in_memory(format: str, pieces: Sequence[Piece]) -> Indexed:

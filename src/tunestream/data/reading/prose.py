@@ -11,6 +11,7 @@ from tunestream.data.reading.files import Chunks, File, StreamedFile
 from tunestream.data.reading.limits import HELD_DOWNLOAD_BYTES
 from tunestream.data.reading.pieces import Part
 from tunestream.data.reading.ranges import View, open_ranges
+from tunestream.data.shapes import Passage
 
 # From the best place to end a passage to the last resort, which is between two characters.
 _BREAKS = [
@@ -36,7 +37,8 @@ class Prose:
         return low + (found.end() if found else 0)
 
     def parse(self, data: bytes, name: str, last: bool) -> Iterator[tuple[int, Row]]:
-        yield 0, {"text": _with_plain_line_ends(decode(data, self.encoding))}
+        text = _with_plain_line_ends(decode(data, self.encoding))
+        yield 0, {"text": text if last else Passage(text)}
 
 
 def open_prose(file: File, head: bytes, start: int, encoding: str, passage_bytes: int) -> Part:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.files import Chunks, File
-from tunestream.data.reading.limits import BLOCK_BYTES, HELD_BYTES, ROW_BYTES, ROW_TOO_LONG
+from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, HELD_BYTES, ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.reading.pieces import NOTHING, Indexed, Part, Piece, Pieces, Sequential, digest_of
 
 NEAR = 2048
@@ -47,16 +47,20 @@ def next_line(view: View, newline: bytes, low: int, high: int) -> int | None:
     return None
 
 
-def open_ranges(file: File, layout: Layout, format: str, start: int = 0, step: int = BLOCK_BYTES) -> Part:
+def window_for(record_bytes: float) -> int:
+    """A power of two, so that an edit seldom moves the windows and with them every digest."""
+    return min(1 << max(int(BLOCK_ROWS * record_bytes).bit_length() - 1, 8), BLOCK_BYTES)
+
+
+def open_ranges(file: File, layout: Layout, format: str, start: int, step: int) -> Part:
     """The records of `file` from offset `start` on."""
     ranges = _Ranges(file, layout, start, step)
     if not file.seekable or file.size is None:
         return Sequential(format, file.size, ranges.in_order)
     part = Indexed(format, file.size - start, -((start - file.size) // step), ranges.at)
     # A file that is cut short should stop the command now, and not when a shuffle reaches its end.
-    backwards = map(part.piece, reversed(range(part.count)))
-    if file.read(file.size - 1, file.size) != layout.newline or b'"' in file.read(start, start + NEAR):
-        next((piece for piece in islice(backwards, ROW_BYTES // step) if piece.size), NOTHING).rows()
+    backwards = islice(map(part.piece, reversed(range(part.count))), ROW_BYTES // BLOCK_BYTES)
+    next((piece for piece in backwards if piece.size), NOTHING).rows()
     return part
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tunestream.data.blocks import Row
-from tunestream.data.reading.limits import BLOCK_BYTES, NESTING
+from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, NESTING
 from tunestream.data.reading.pieces import Piece, Pieces, digest_of
 
 Record = tuple[str, Row]
@@ -18,7 +18,7 @@ def pieces_of(records: Iterable[Record], identity: str | None) -> Pieces:
     for record in records:
         batch.append(record)
         size += 16 + text_size(record[1])
-        if size >= BLOCK_BYTES:
+        if size >= BLOCK_BYTES or len(batch) == BLOCK_ROWS:
             yield piece_of(batch, size, digest_of(identity, str(number)))
             batch, size, number = [], 0, number + 1
     if batch:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from math import ceil
 
 from tunestream.data.reading.files import File
-from tunestream.data.reading.limits import HELD_BYTES, HELD_DOWNLOAD_BYTES
+from tunestream.data.reading.limits import DEAR_DOWNLOAD_BYTES, HELD_BYTES, HELD_DOWNLOAD_BYTES
 from tunestream.data.reading.pieces import Indexed, Part, Piece, Pieces, Sequential, hold, in_memory, join
 
 log = logging.getLogger("tunestream")
@@ -36,9 +36,13 @@ def join_files(files: Sequence[File], open_file: Callable[[File], Part]) -> Part
 
 
 def _hold(part: Part, files: Sequence[File], limit: int) -> Part:
-    if any(file.size is None for file in files):
+    sizes = [file.size for file in files]
+    if None in sizes:
         return hold(part, limit)
-    return hold(part) if sum(file.size or 0 for file in files) <= limit else part
+    stored = sum(filter(None, sizes))
+    if isinstance(part, Indexed) and part.dear and stored > DEAR_DOWNLOAD_BYTES:
+        return Sequential(part.format, part.size, part.pieces)
+    return hold(part) if stored <= limit else part
 
 
 def _without_empty_shards(files: Sequence[File]) -> Sequence[File]:
@@ -67,7 +71,7 @@ def _chain(parts: Sequence[Part]) -> Part:
         number = bisect_right(starts, index) - 1
         return indexed[number].piece(index - starts[number])
 
-    return Indexed(format, sum(sizes), starts[-1], piece)
+    return Indexed(format, sum(sizes), starts[-1], piece, dear=any(part.dear for part in indexed))
 
 
 def _by_estimate(files: Sequence[File], open_file: Callable[[File], Part]) -> Part:
@@ -97,4 +101,4 @@ def _by_estimate(files: Sequence[File], open_file: Callable[[File], Part]) -> Pa
         inner = range(slot * part.count // slots, (slot + 1) * part.count // slots)
         return join([part.piece(at) for at in inner])
 
-    return Indexed(probe.format, size or 0, starts[-1], piece)
+    return Indexed(probe.format, size or 0, starts[-1], piece, dear=probe.dear)
