@@ -29,6 +29,7 @@ def chatml(tokenizer, messages):
         {"problem": Q, "solution": A, "answer": "1"},
         {"prompt": Q, "canonical_solution": A, "test": "assert"},
         {"question": Q, "answers": {"text": [A, "First"], "answer_start": [0, 4]}},
+        {"prompt": Q, "completion": A, "tools": ["hammer"]},
         {"mr": Q, "ref": A},
         {"source": Q, "target": A},
         {"dialogue": Q, "summary": A},

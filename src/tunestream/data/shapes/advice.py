@@ -21,26 +21,33 @@ _PARTS = {
 }
 
 
-def for_source(source: Source, task: str, records: list[Record], columns: Columns) -> str:
+class UnknownShape(InputError):
+    def __init__(self, message: str, guesses: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.guesses = guesses or {}
+        """The source's keys that would name its columns, as far as they can be guessed."""
+
+
+def for_source(source: Source, task: str, records: list[Record], columns: Columns) -> UnknownShape:
     listed = _listed(columns.names)
     if columns.hold_one_message():
         joining = columns.find([*usual.CONVERSATION, "id"]) or "COLUMN"
-        return (
+        return UnknownShape(
             f"{_place(source)}: each row is one message, with the columns {listed}.\n"
-            f"Name the column that joins them, under the source in a study file: conversation: {joining}"
+            f"Name the column that joins them, under the source in a study file: conversation: {joining}",
+            {"conversation": joining},
         )
     found = {key: getattr(source, key) or _braced(columns.find(names)) for key, names in _PARTS[task].items()}
+    spare = (f"{{{path}}}" for path in _text_paths(records[0]) if _braced(path) not in found.values())
+    guesses = {key: template or next(spare, "{COLUMN}") for key, template in found.items()}
     missing = [key for key, template in found.items() if template is None]
-    spare = [path for path in _text_paths(records[0]) if _braced(path) not in found.values()]
-    for key in missing:
-        found[key] = _braced(spare.pop(0) if spare else "COLUMN")
     fault = f"{_place(source)}: no {' or '.join(missing or found)} column among {listed}."
     if task == "dpo":
-        keys = ", ".join(f'{key}: "{template}"' for key, template in found.items())
-        return f"{fault}\nName them under the source in a study file: {keys}"
-    flags = " ".join(f'--{key} "{template}"' for key, template in found.items())
-    plain = f'\nOr train on plain text: --text "{found["prompt"]}"' if task == "sft" else ""
-    return f"{fault}\nName them: {flags}{plain}"
+        keys = ", ".join(f'{key}: "{template}"' for key, template in guesses.items())
+        return UnknownShape(f"{fault}\nName them under the source in a study file: {keys}", guesses)
+    flags = " ".join(f'--{key} "{template}"' for key, template in guesses.items())
+    plain = f'\nOr train on plain text: --text "{guesses["prompt"]}"' if task == "sft" else ""
+    return UnknownShape(f"{fault}\nName them: {flags}{plain}", guesses)
 
 
 def for_row(row: Record, description: str) -> str:

@@ -58,7 +58,9 @@ class Detector:
         if self._columns.hold_one_message():
             return None
         if pair := self._pair(answer):
-            return ChatLayout(self._opening(pair[0]), pair[1])
+            is_label = isinstance(pair[1], Column) and Columns([pair[1].name]).find(usual.LABEL)
+            aside = " (task classify would train a classifier)" if is_label else ""
+            return ChatLayout(self._opening(pair[0]), pair[1], aside)
         text = None if given else self._column(usual.TEXT)
         return TextLayout(text) if text else None
 

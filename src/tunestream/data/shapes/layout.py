@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunestream.data.shapes.calls import read_tools
-from tunestream.data.shapes.cells import as_text, is_blank, structure
-from tunestream.data.shapes.fields import Field
+from tunestream.data.shapes.cells import as_text, is_blank, opens_objects, structure
+from tunestream.data.shapes.fields import Column, Field
 from tunestream.data.shapes.items import (
     Chat,
     Labelled,
@@ -61,23 +61,27 @@ class Opening:
 
     def tools_of(self, row: Record) -> Tools:
         if self.tools is not None:
-            return read_tools(self.tools(row))
+            # Outside a chat, "tools" may as well list hammers and saws.
+            cell = self.tools(row)
+            return read_tools(cell) if self.messages or opens_objects(as_text(cell)) else ()
         holder = self.messages or self.prompt
         cell = holder(row) if holder else None
         return read_tools(cell.get("tools")) if isinstance(cell, dict) and "messages" in cell else ()
 
     def __str__(self) -> str:
+        system = "".join(f"system {field}, " for field in self.systems if isinstance(field, Column))
         if self.messages is not None:
-            return f"messages in {self.messages}"
+            return f"{system}messages in {self.messages}"
         if self.prompt is None:
-            return "prompt inside both"
-        return f"prompt {self.prompt}" + (f" with {self.context}" if self.context else "")
+            return f"{system}prompt inside both"
+        return f"{system}prompt {self.prompt}" + (f" with {self.context}" if self.context else "")
 
 
 @dataclass(frozen=True)
 class ChatLayout:
     opening: Opening
     completion: Field | None = None
+    aside: str = ""
 
     def read(self, row: Record) -> Chat:
         opening = self.opening
@@ -95,7 +99,11 @@ class ChatLayout:
         return Chat(opening.with_system(up_to_last_answer(turns), row), opening.tools_of(row))
 
     def __str__(self) -> str:
-        return f"{self.opening}, completion {self.completion}" if self.completion else str(self.opening)
+        return (
+            f"{self.opening}, completion {self.completion}{self.aside}"
+            if self.completion
+            else str(self.opening)
+        )
 
 
 @dataclass(frozen=True)

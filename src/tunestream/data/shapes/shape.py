@@ -17,7 +17,6 @@ from tunestream.data.shapes.groups import group_of, prompt_of
 from tunestream.data.shapes.items import Chat, Item, Labelled, Preference, Unusable
 from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, Record, TextLayout
 from tunestream.data.shapes.messages import messages_in
-from tunestream.errors import InputError
 
 _SAMPLE_ROWS = 200
 
@@ -90,7 +89,7 @@ class Shape:
     def _commonest_layout(self, records: list[Record], columns: Columns) -> Layout:
         layouts = [layout for row in records if (layout := self._layout_of(row)) is not None]
         if not layouts or advice.names_no_chat(layouts[0], self._source, records):
-            raise InputError(advice.for_source(self._source, self._task, records, columns))
+            raise advice.for_source(self._source, self._task, records, columns)
         return Counter(layouts).most_common(1)[0][0]
 
     def _given_group(self, template: Template, row: Record) -> int:

@@ -44,8 +44,11 @@ _WORDS = {
 }
 
 
+def count_remark(kind: str, count: int) -> str:
+    noun, what, _ = _WORDS[kind]
+    return f"{count:,} {noun}{'' if count == 1 else 's'} {what}"
+
+
 def describe_remark(kind: str, count: int, where: str) -> str:
     """One warning for `count` remarks of a kind. `where` is the first of them, as "file:line"."""
-    noun, what, advice = _WORDS[kind]
-    place = f" ({'at' if count == 1 else 'first at'} {where})" if where else ""
-    return f"{count:,} {noun}{'' if count == 1 else 's'} {what}{place}. {advice}"
+    return f"{count_remark(kind, count)} ({'at' if count == 1 else 'first at'} {where}). {_WORDS[kind][2]}"

@@ -1,0 +1,55 @@
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from tunestream.cli import arguments
+from tunestream.errors import InputError
+
+Rows = Annotated[
+    str | None,
+    Option(
+        "--rows", metavar="N|all", help="Examples of each source. Default: 3, shortened; with --json, all."
+    ),
+]
+
+
+def inspect(
+    settings: arguments.Settings = None,
+    model: arguments.Model = None,
+    data: arguments.Data = None,
+    validation: arguments.Validation = None,
+    test: arguments.Test = None,
+    task: arguments.Task = None,
+    prompt: arguments.Prompt = None,
+    completion: arguments.Completion = None,
+    text: arguments.Text = None,
+    label: arguments.Label = None,
+    budget: arguments.Budget = None,
+    out: arguments.Out = None,
+    workers: arguments.Workers = None,
+    rows: Rows = None,
+    as_json: Annotated[bool, Option("--json", help="One JSON object a line for each example.")] = False,
+) -> None:
+    """Show exactly what would be trained. No model weights are loaded."""
+    limit = _limit(rows)
+    study = arguments.study_from(
+        settings, model=model, data=data, validation=validation, test=test, task=task, prompt=prompt,
+        completion=completion, text=text, label=label, budget=budget, out=out, workers=workers,
+    )  # fmt: skip
+    from tunestream.report.inspection import Inspection
+    from tunestream.report.inspection_view import show
+
+    with Inspection(study) as inspection:
+        if as_json:
+            sys.stdout.writelines(inspection.json_lines(limit))
+        else:
+            show(inspection, 3 if rows is None else limit, shorten=rows is None)
+
+
+def _limit(rows: str | None) -> int | None:
+    if rows is None or rows.lower() == "all":
+        return None
+    if not rows.isdecimal() or len(rows) > 18:
+        raise InputError(f'--rows: got "{rows}". Give a number of examples, or all.')
+    return int(rows)

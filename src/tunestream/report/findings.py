@@ -1,0 +1,91 @@
+"""What can be learned about a study before it is written down: its task, its sources' shapes and sizes."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tunestream.config.source import Source
+from tunestream.config.study import Study
+from tunestream.data.blocks import Row
+from tunestream.data.reading import open_reader
+from tunestream.data.shapes import Shape, UnknownShape, likely_task
+from tunestream.errors import InputError
+from tunestream.report.inspection import Inspection
+from tunestream.report.inspection_view import lengths_in_words, size_in_words
+
+logger = logging.getLogger("tunestream")
+
+SUGGESTED_MODELS = {
+    "sft": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "dpo": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "classify": "distilbert/distilbert-base-uncased",
+}
+ROLES = ("data", "validation", "test")
+_SAMPLE_BLOCKS = 4
+
+
+@dataclass
+class Found:
+    source: Source
+    notes: list[str] = field(default_factory=list)
+    guesses: Mapping[str, str] = field(default_factory=dict)
+    """Where the columns fit no shape, the keys that would name them."""
+
+
+class Findings:
+    """Without a model, no tokenizer is fetched and no tokens are counted."""
+
+    def __init__(self, study: Study, *, has_model: bool, has_data: bool, has_task: bool) -> None:
+        self.has_model, self.has_data = has_model, has_data
+        self.max_length: int | None = None
+        self.sources = {role: [Found(source) for source in getattr(study, role)] for role in ROLES}
+        everything = [found for role in ROLES for found in self.sources[role]] if has_data else []
+        samples = [_sample(found) for found in everything]
+        tasks = {likely_task(found.source, rows) for found, rows in zip(everything, samples, strict=True)}
+        # Every shape can be read as sft.
+        self.task = tasks.pop() if len(tasks) == 1 and not has_task else study.task
+        self.model = study.model if has_model else SUGGESTED_MODELS[self.task]
+        for found, rows in zip(everything, samples, strict=True):
+            self._note_shape(found, rows)
+        if has_model and has_data and not any(found.guesses for found in everything):
+            self._count_tokens(study.model_copy(update={"task": self.task}))
+
+    def _note_shape(self, found: Found, rows: list[Row]) -> None:
+        try:
+            found.notes.append(f"Read as: {Shape(found.source, self.task, rows).description}")
+        except UnknownShape as unknown:
+            found.notes.append(
+                "These columns fit no known shape. Check the guesses below and uncomment them."
+            )
+            found.guesses = unknown.guesses
+            logger.warning("%s\nThe study file has these as comments: check and uncomment them.", unknown)
+
+    def _count_tokens(self, study: Study) -> None:
+        with Inspection(study) as inspection:
+            self.max_length = inspection.encoder.max_length
+            lengths = inspection.lengths()
+            for summary in inspection.corpus.summaries():
+                found = next(each for each in self.sources[summary.role] if each.source.name == summary.name)
+                found.notes += [
+                    f"Size: {size_in_words(summary)}",
+                    f"Lengths: {lengths_in_words(summary, lengths[summary.role, summary.name])}",
+                ]
+
+
+def _sample(found: Found) -> list[Row]:
+    with closing(open_reader(found.source)) as reader:
+        rows: list[Row] = [
+            row
+            for block in islice(reader.blocks(), _SAMPLE_BLOCKS)
+            for row in block.rows()
+            if isinstance(row, Mapping)
+        ]
+        if not rows:
+            raise InputError(
+                f"{found.source.name} is empty, or its first rows can't be read. Check the file."
+            )
+        columns = dict.fromkeys(str(name) for row in rows if isinstance(row, Mapping) for name in row)
+        found.notes += [f"Format: {reader.format}", f"Columns: {', '.join(islice(columns, 40))}"]
+    return rows

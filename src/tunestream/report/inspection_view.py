@@ -1,0 +1,118 @@
+"""An inspection, for people: what each source is, and examples with their trained tokens marked."""
+
+import re
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from tunestream.data.corpus import SourceSummary
+from tunestream.data.examples import Example, Tokens
+from tunestream.data.tokenising.remarks import count_remark
+from tunestream.report.inspection import Inspection, Lengths
+
+_LONGEST_STRETCH = 700
+_MOST_LABELS = 8
+# Printed as they are, these would move the cursor or restyle the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(inspection: Inspection, limit: int | None, *, shorten: bool) -> None:
+    view = _View(inspection, shorten)
+    view.show_sources()
+    view.show_examples(limit)
+
+
+def size_in_words(source: SourceSummary) -> str:
+    counts = ((source.rows, "row"), (source.examples, "example"), (source.tokens, "token"))
+    certainty = "" if source.exact else "about " if source.sized else "at least "
+    return certainty + ", ".join(f"{count:,} {noun}{'' if count == 1 else 's'}" for count, noun in counts)
+
+
+def lengths_in_words(source: SourceSummary, lengths: Lengths) -> str:
+    trained = f"; {lengths.trained / sum(lengths.each):.0%} trained" if lengths.trained else ""
+    basis = "" if source.exact else f" (first {lengths.examples:,} examples)"
+    return (
+        f"{lengths.at(0):,} to {lengths.at(1):,} tokens, median {lengths.at(0.5):,}, "
+        f"95% up to {lengths.at(0.95):,}{trained}{basis}"
+    )
+
+
+class _View:
+    def __init__(self, inspection: Inspection, shorten: bool) -> None:
+        self._inspection, self._shorten = inspection, shorten
+        self._console = Console(soft_wrap=True)
+        self._marks = ("⟦", "⟧") if self._console.encoding.startswith("utf") else ("[[", "]]")
+
+    def show_sources(self) -> None:
+        inspection, encoder = self._inspection, self._inspection.encoder
+        lengths = inspection.lengths()
+        self._print(self._text(inspection.study.model, "bold"))
+        self._fact("task", f"{encoder.task}, max_length {encoder.max_length:,}")
+        if encoder.has_plain_template:
+            self._fact("template", "the model has none, so a plain one is used and saved with the result")
+        if labels := inspection.corpus.labels():
+            more = ", ..." if len(labels) > _MOST_LABELS else ""
+            self._fact("labels", f"{len(labels):,}: {', '.join(labels[:_MOST_LABELS])}{more}")
+        for source in inspection.corpus.summaries():
+            self._print(self._text(f"\n{source.name} ({source.role})", "bold"))
+            for label, words in self._facts(source, lengths[source.role, source.name]):
+                self._fact(label, words)
+        for name in (source.name for source in inspection.study.data if source.weight == 0):
+            self._print(self._text(f"\n{name} (data)", "bold"))
+            self._fact("share", "0%, so it is not read")
+
+    def show_examples(self, limit: int | None) -> None:
+        if limit != 0 and self._inspection.study.task != "classify":
+            self._print(self._text("\nTrained tokens are marked ") + self._marked("like this") + ".")
+        for _, row, split, example in self._inspection.examples(limit):
+            heading = f"\n{example.source}, row {row:,}: {split}, {len(example):,} tokens"
+            self._print(self._text(heading, "bold"))
+            self._show_example(example)
+
+    def _facts(self, source: SourceSummary, lengths: Lengths) -> Iterator[tuple[str, str]]:
+        yield "format", source.format
+        yield "shape", source.shape
+        yield "size", size_in_words(source)
+        yield "lengths", lengths_in_words(source, lengths)
+        yield "splits", ", ".join(f"{split} {count:,}" for split, count in source.splits.items())
+        if source.role == "data":
+            yield "share", f"{self._inspection.shares().get(source.name, 0):.1%} of the tokens in a run"
+        so_far = "" if source.exact else " of those read"
+        bad = f"{source.skipped:,} bad row{'' if source.skipped == 1 else 's'}" if source.skipped else "none"
+        yield "skipped", bad + so_far
+        for kind, count in source.remarks.items():
+            yield "note", count_remark(kind, count)
+
+    def _show_example(self, example: Example) -> None:
+        if example.rejected is not None:
+            for name, side in (("chosen", example.tokens), ("rejected", example.rejected)):
+                self._print(self._text(f"{name}:", "cyan"))
+                self._print(self._tokens(side))
+            return
+        self._print(self._tokens(example.tokens))
+        if example.label is not None:
+            self._print(self._text("label: ", "cyan") + self._marked(example.label))
+
+    def _tokens(self, tokens: Tokens) -> Text:
+        shown = Text()
+        for text, trained in self._inspection.stretches(tokens):
+            if self._shorten and len(text) > _LONGEST_STRETCH + 100:
+                half = _LONGEST_STRETCH // 2
+                text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+            shown += self._marked(text) if trained else self._text(text)
+        return shown
+
+    def _marked(self, text: str) -> Text:
+        return self._text(text.join(self._marks), "green")
+
+    def _fact(self, label: str, words: str) -> None:
+        self._print(self._text(f"  {label:<9}", "cyan") + self._text(words))
+
+    def _text(self, text: str, style: str = "") -> Text:
+        visible = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        encoding = self._console.encoding
+        return Text.assemble((visible.encode(encoding, "backslashreplace").decode(encoding), style))
+
+    def _print(self, text: Text) -> None:
+        self._console.print(text, end="" if text.plain.endswith("\n") else "\n")
