@@ -17,13 +17,11 @@ _NATURAL_ENDS = {("batch_size", 1), ("lora_rank", 1), ("warmup", 1)}
 _SHARES = ("accuracy", "macro_f1", "exact_match", "preference_accuracy")
 
 
-def advice_of(result: Result) -> list[str]:
+def advice_of(result: Result, importances: Mapping[str, float] | None = None) -> list[str]:
     """The stored advice, or what the curves alone give once a study has ended."""
     if result.get("advice") is not None:
         return list(result["advice"])
-    return (
-        advise(result, {"importances": influence.importances(result)}) if result.status == "finished" else []
-    )
+    return advise(result, {"importances": importances or {}}) if result.status == "finished" else []
 
 
 def advise(

@@ -29,10 +29,10 @@ def model_card(result: Result, *, merged: bool = False) -> str:
     blocks = [
         _front_matter(result, model, adapter),
         f"# {_text(public_name(model))}, tuned",
-        f"{'An adapter for' if adapter else 'A whole model made from'} {_text(public_name(model))}{revision}, "
-        f"by {_TASKS.get(result.get('task'), 'fine-tuning')} with {_METHODS.get(setup.get('method'), 'LoRA')}. "
-        f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a budget "
-        f"of {result.budget}. The licences of the base model and of the data apply to it.",
+        f"{'An adapter for' if adapter else 'A whole model made from'} {_text(public_name(model))}"
+        f"{revision}, by {_TASKS[result['task']]} with {_METHODS[setup['method']]}. "
+        f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a "
+        f"budget of {result.budget}. The licences of the base model and of the data apply to it.",
         "## Use",
         f"In this folder:\n\n```python\n{loading_code(result, '.', merged=merged)}\n```",
         *_scores(result),
@@ -77,8 +77,8 @@ def _scores(result: Result) -> Iterator[str]:
     yield _table(tables.confirmations(result))
     setup = result.get("setup") or {}
     yield (
-        f"{'Higher' if result.direction == 'maximize' else 'Lower'} is better. The base model is untrained, the "
-        "default was trained without tuning, and the best is this model. "
+        f"{'Higher' if result.direction == 'maximize' else 'Lower'} is better. "
+        "The base model is untrained, the default was trained without tuning, and the best is this model. "
         f"{wording.counted(setup.get('validation_examples') or 0, 'validation example')} chose it"
         + (
             f", and {wording.counted(n, 'test example')} judged it."
@@ -108,7 +108,7 @@ def _recipe(result: Result, setup: dict[str, Any]) -> Iterator[str]:
     facts = {
         "length": f"{length:,} tokens" if isinstance(length, int) else length,
         "max_length": setup.get("max_length"),
-        "seed": (result.get("study") or {}).get("seed"),
+        "seed": (result.get("study") or {}).get("seed", 0),
         "device": setup.get("device"),
         "number type": setup.get("dtype"),
     }

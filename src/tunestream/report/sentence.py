@@ -42,7 +42,7 @@ def verdict(result: Result, sections: Mapping[str, Any]) -> Verdict:
         opening = (
             "Nothing was tuned, since only the default configuration was trained"
             if len(result.trials) == 1
-            else f"Tuning did not help: the default configuration was the best of {len(result.trials):,} trials"
+            else f"Tuning did not help: the default was the best of {len(result.trials):,} trials"
         )
         return "default", f"{opening}{_over_base(sections, metric, 'it')}."
     if default.get("validation") is None:

@@ -24,7 +24,7 @@ def print_summary(result: Result) -> None:
             console.print(Text("\n").join([Text(), *block]))
     console.print()
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
-    for line in [*influence.findings(result), *advice_of(result)]:
+    for line in filter(None, [influence.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)
     if result.path:
         console.print(Text("\n").join(_next_steps(result, wording.short_path(result.path))))

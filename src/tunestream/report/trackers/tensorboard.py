@@ -45,7 +45,7 @@ def _scalars(values: dict[str, float]) -> Any:
 
 
 def _append(run: Path, step: int, summaries: Iterable[Any]) -> None:
-    """TensorBoard's own writer keeps a file and a thread for each run, and hundreds of trials may be paused."""
+    """TensorBoard's own writer keeps a file and a thread for each run, and there may be thousands."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 

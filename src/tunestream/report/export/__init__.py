@@ -1,0 +1,1 @@
+"""A study in the forms that other tools open: a model folder, and an Optuna study."""

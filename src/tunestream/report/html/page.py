@@ -1,0 +1,183 @@
+"""What the page says: plain values for the template, which escapes them, and the figures by id."""
+
+from collections import Counter
+from typing import Any
+
+from tunestream.report import influence, tables, wording
+from tunestream.report.advice import advice_of, gist
+from tunestream.report.bootstrap import Gain
+from tunestream.report.card import public_name
+from tunestream.report.html import bar_plots
+from tunestream.report.html.figure import Figure
+from tunestream.report.html.trial_plots import TrialPlots, kind_of
+from tunestream.report.loading import loading_code
+from tunestream.report.sentence import interval, verdict_of
+from tunestream.store.result import Result, TrialResult
+
+Cell = tuple[str, float | None]
+"""Its text, and the number to sort it by, if it has one."""
+
+
+def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
+    importances = influence.importances(result)
+    figures, parameters = _figures(result, importances)
+    outcome, verdict = verdict_of(result)
+    has_model = result.path and result.get("verdict") and (result.path / "best").is_dir()
+    page = {
+        "name": result.path.name if result.path else "study",
+        "status": result.status,
+        "facts": _facts(result),
+        "metric": wording.metric_name(result.metric),
+        "better": "higher" if result.direction == "maximize" else "lower",
+        "outcome": outcome,
+        "verdict": verdict,
+        "cards": _cards(result),
+        "gain": _gain(result),
+        "advice": advice_of(result, importances),
+        "findings": influence.mixture_findings(result),
+        "notes": _notes(result),
+        "recipe": tables.recipe(result, fixed=True),
+        "confirmations": tables.confirmations(result),
+        "sources": tables.sources(result),
+        "source_split": tables.by_source(result)[0],
+        "samples": result.get("samples") or [],
+        "parameters": parameters,
+        "time": _time_note(result),
+        "trials": _trial_table(result),
+        "code": loading_code(result, wording.short_path(result.path / "best"))
+        if has_model and result.path
+        else "",
+        "versions": result.get("versions") or {},
+    }
+    return page, figures
+
+
+def _figures(
+    result: Result, importances: dict[str, float]
+) -> tuple[dict[str, Figure], list[tuple[str, str]]]:
+    """Also the id and title of each parameter's plot, the most important first."""
+    if not result.segments:
+        return {}, []
+    plots = TrialPlots(result)
+    by_title = sorted(
+        plots.parameters().items(),
+        key=lambda item: -importances.get(item[0], importances.get(item[0].partition(": ")[0], 0)),
+    )
+    figures = {
+        "budget": plots.against_budget(),
+        "curves": plots.curves() if result.steps > 1 else None,
+        "importance": bar_plots.importance(importances),
+        "mixture": bar_plots.mixture(result),
+        "sources": bar_plots.by_source(result),
+        "time": bar_plots.time_spent(result),
+    } | {f"parameter-{index}": plot for index, (_, plot) in enumerate(by_title)}
+    titles = [(f"parameter-{index}", title) for index, (title, _) in enumerate(by_title)]
+    return {name: plot for name, plot in figures.items() if plot}, titles
+
+
+def _facts(result: Result) -> list[str]:
+    facts = []
+    if setup := result.get("setup"):
+        facts += [public_name(setup["model"]), f"{result.get('task')} with {setup['method']}"]
+        facts.append(f"{wording.amount(setup['length'])} tokens a run")
+    elif result.steps:
+        facts.append(f"{wording.counted(result.steps, 'step')} a run")
+    states = Counter(trial.state for trial in result.trials if trial.segments)
+    counts = ", ".join(
+        f"{states[state]:,} {state}" for state in ("finished", "diverged", "failed") if states[state]
+    )
+    facts += [f"budget {result.budget}"] if result.budget else []
+    facts.append(wording.counted(len(result.trials), "trial") + (f" ({counts})" if counts else ""))
+    return facts + ([wording.duration(result.seconds)] if result.seconds else [])
+
+
+def _cards(result: Result) -> list[dict[str, Any]]:
+    """A model's first score is the one that the verdict rests on."""
+    head, *rows = tables.scores(result) or [[""]]
+    rows.sort(key=lambda row: not row[0].startswith("test "))
+    return [
+        {
+            "name": name,
+            "about": "untrained" if name == "base" else f"trial {result[name].trial}",
+            "scores": [(row[0], row[column]) for row in rows],
+        }
+        for column, name in enumerate(head[1:], 1)
+    ]
+
+
+def _gain(result: Result) -> dict[str, Any] | None:
+    """With the places of zero, the bounds and the value on a ruler from 0 to 100."""
+    if not result.gain or result.gain.get("value") is None or result.get("outcome") == "default":
+        return None
+    gain = Gain(result.gain.value, result.gain.get("low"), result.gain.get("high"))
+    marks = {"zero": 0.0, "value": gain.value, "low": gain.low, "high": gain.high}
+    known = {name: mark for name, mark in marks.items() if mark is not None}
+    low, high = min(known.values()), max(known.values())
+    ruler = {name: round(4 + 92 * (mark - low) / (high - low or 1), 1) for name, mark in known.items()}
+    text = ("+" if gain.value > 0 else "") + wording.score(gain.value, 2)
+    return {"value": text, "interval": interval(gain), "ruler": ruler if len(known) == 4 else None}
+
+
+def _notes(result: Result) -> list[str]:
+    notes, setup = [], result.get("setup")
+    if setup and result.get("verdict"):
+        chosen = (
+            f"Trials were compared on {wording.counted(setup['validation_examples'], 'validation example')}."
+        )
+        tested = f" The {wording.counted(setup['test_examples'], 'test example')} had no part in the choice."
+        notes.append(chosen + (tested if setup["test_examples"] else ""))
+    if final := result.get("final"):
+        notes.append(
+            f"The default and the best were then trained again for {wording.amount(final['length'])} tokens."
+        )
+    if not result.get("task") and result.best:
+        notes.append(
+            "These are the values that the objective returned. They chose the winner, so they flatter it."
+        )
+    return notes
+
+
+def _time_note(result: Result) -> str:
+    note = f"{wording.duration(result.seconds or 0)} in all"
+    if sum(segment.seconds for segment in result.segments) > 1.05 * (result.seconds or 0):
+        note += "; the bars add up the workers' time"
+    if result.tokens and result.train_seconds:
+        speed = result.tokens / result.train_seconds
+        note += f". Trials trained on {wording.amount(result.tokens)} tokens, at {speed:,.0f} a second"
+    return f"{note}."
+
+
+def _trial_table(result: Result) -> dict[str, Any]:
+    names = influence.searched(result)
+    columns = [(name, source) for name in names for source in result.space[name].get("mixture", [None])]
+    stored, sign = influence.stored_params(result), -1 if result.direction == "maximize" else 1
+
+    def rank(trial: TrialResult) -> tuple[bool, bool, int, float]:
+        is_out = trial.state in ("diverged", "failed")
+        return kind_of(result, trial) != "best", is_out, -trial.step, sign * (trial.value or 0)
+
+    rows = []
+    for trial in sorted(result.trials, key=rank):
+        seconds = sum(segment.seconds for segment in trial.segments)
+        cells: list[Cell] = [
+            (str(trial.step), trial.step),
+            (wording.score(trial.value), trial.value),
+            *(_parameter_cell(stored[trial.number], *column) for column in columns),
+            (wording.duration(seconds), round(seconds, 4)),
+        ]
+        kind = kind_of(result, trial) if trial.segments else "started"
+        rows.append({"number": trial.number, "kind": kind, "cause": gist(trial.cause), "cells": cells})
+    titles = [name if source is None else f"{name}: {source}" for name, source in columns]
+    return {
+        "head": ["trial", "state", "step", wording.metric_name(result.metric), *titles, "time"],
+        "rows": rows,
+    }
+
+
+def _parameter_cell(params: dict[str, Any], name: str, source: str | None) -> Cell:
+    if name not in params:
+        return "-", None
+    if source is not None:
+        return wording.share(params[name][source]), params[name][source]
+    value = params[name]
+    return wording.setting(value), value if type(value) in (int, float) else None

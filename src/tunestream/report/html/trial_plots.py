@@ -1,0 +1,177 @@
+"""The plots in which a point is a trial. A few traces hold all of them, so thousands draw quickly."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from tunestream.report import influence, wording
+from tunestream.report.html.figure import (
+    Figure,
+    ScoreScale,
+    Trace,
+    axis,
+    figure,
+    level,
+    log_axis,
+    tick_label,
+)
+from tunestream.store.result import Result, TrialResult
+
+_KINDS = ("paused", "finished", "default", "best")
+"""In the order of drawing. Each is also the name of a colour."""
+_SYMBOLS = {"default": "diamond", "best": "star"}
+_SIZES = {"paused": 7, "finished": 9, "default": 11, "best": 15}
+
+
+def kind_of(result: Result, trial: TrialResult) -> str:
+    if trial.state == "finished":
+        for name in ("best", "default"):
+            if result[name] and result[name].trial == trial.number:
+                return name
+    return trial.state
+
+
+class TrialPlots:
+    """Each point carries its trial's number, from which the page makes the text to show on hover."""
+
+    def __init__(self, result: Result) -> None:
+        self._result, self._params = result, influence.stored_params(result)
+        self._metric, self._maximize = wording.metric_name(result.metric), result.direction == "maximize"
+        self._kinds = [kind_of(result, trial) for trial in result.trials]
+        self._shrink = 1.0 if len(result.trials) < 300 else 0.6
+        self._default = result.default and result.default.value
+        self._base = result.base and result.base.get("validation")
+
+    def _scale(self, values: Sequence[float | None], *keep: float | None) -> ScoreScale:
+        scores, kept = [v for v in values if v is not None], [v for v in keep if v is not None]
+        return ScoreScale.around(scores, maximize=self._maximize, keep=kept)
+
+    def _points(self, kind: str, points: Sequence[tuple[Any, Any, Any]], **more: Any) -> Trace:
+        """Each of `points` is x, y and (trial, step, score)."""
+        size = _SIZES.get(kind, 8) * (1 if kind in _SYMBOLS else self._shrink)
+        marker = {"color": f"--{kind}", "size": size, "symbol": _SYMBOLS.get(kind, "circle")}
+        marker |= {"line": {"color": "--card", "width": 1 if size > 6 else 0}} | more.pop("marker", {})
+        x, y, custom = ([point[index] for point in points] for index in range(3))
+        trace = {"type": "scatter", "mode": "markers", "name": kind, "marker": marker, "hoverinfo": "none"}
+        return trace | {"x": x, "y": y, "customdata": custom} | more
+
+    def _scatter(
+        self, points: Sequence[tuple[str, Any, int, int, float | None]], scale: ScoreScale
+    ) -> list[Trace]:
+        """Each of `points` is kind, x, trial, step and score."""
+        by_kind: dict[str, list[Any]] = {kind: [] for kind in ("off", "diverged", "failed", *_KINDS)}
+        for kind, x, trial, step, value in points:
+            shown = scale.holds(value)
+            if shown or value is not None or kind in ("diverged", "failed"):
+                by_kind[kind if shown or value is None else "off"].append(
+                    (x, value if shown else scale.off_scale, [trial, step, wording.score(value)])
+                )
+        arrow = {"symbol": "triangle-down" if self._maximize else "triangle-up", "color": "--paused"}
+        looks: dict[str, dict[str, Any]] = {
+            "off": {"name": "off the scale", "marker": arrow},
+            "diverged": {"marker": {"symbol": "x"}},
+            "failed": {"marker": {"symbol": "square"}},
+        }
+        return [self._points(kind, found, **looks.get(kind, {})) for kind, found in by_kind.items()]
+
+    def against_budget(self) -> Figure:
+        result, sign = self._result, -1 if self._maximize else 1
+        spent = [cost / result.steps for cost in accumulate(segment.cost for segment in result.segments)]
+        points, leaders = [], []
+        for x, segment in zip(spent, result.segments, strict=True):
+            finished = segment.state == "finished"
+            kind = self._kinds[segment.trial] if finished else segment.state
+            points.append((kind, round(x, 4), segment.trial, segment.stop, segment.value))
+            # One that scored better than the winner was refused by the guard, and never led.
+            counts = finished and result.best and sign * (segment.value or 0) >= sign * result.best.value
+            if counts and (not leaders or sign * segment.value < sign * leaders[-1][1]):
+                leaders.append((round(x, 4), segment.value))
+        scale = self._scale([point[-1] for point in points], self._default, *(v for _, v in leaders[-1:]))
+        leaders += [(spent[-1], value) for _, value in leaders[-1:]]
+        line = {
+            **{"type": "scatter", "mode": "lines", "name": "best so far", "hoverinfo": "skip"},
+            **{"x": [x for x, _ in leaders], "y": [y for _, y in leaders]},
+            "line": {"color": "--best", "width": 2.5, "shape": "hv"},
+        }
+        traces = self._scatter(points, scale)
+        traces.insert(-3, line)
+        x_axis = axis("budget spent, in full runs", range=[0, 1.03 * (spent[-1] or 1)])
+        return figure(traces, x_axis, scale.axis(self._metric))
+
+    def curves(self) -> Figure:
+        trials, steps = self._result.trials, self._result.steps
+        values = [value for trial in trials for _, value in trial.curve]
+        finalists = [t for t, kind in zip(trials, self._kinds, strict=True) if kind in _SYMBOLS]
+        scale = self._scale(values, *(trial.value for trial in finalists))
+        by_kind: dict[str, list[Any]] = {kind: [] for kind in ("failed", "diverged", *_KINDS)}
+        for trial, kind in zip(trials, self._kinds, strict=True):
+            points = [
+                (
+                    step,
+                    scale.off_scale if value is None else value,
+                    [trial.number, step, wording.score(value)],
+                )
+                for step, value in trial.curve
+                if step > 0
+            ]
+            by_kind[kind] += [*points, (None, None, None)] if points else []
+        traces = [self._curve(kind, points) for kind, points in by_kind.items()]
+        first = min((step for trial in trials for step, _ in trial.curve if step > 0), default=steps)
+        title = "share of a full run, in %" if self._result.get("task") and steps == 100 else "step"
+        x_axis = axis(title, **(log_axis(first, steps) if steps >= 10 * first else {"rangemode": "tozero"}))
+        shapes = level(self._base, "base", "--base", scale) if self._base is not None else []
+        return figure(traces, x_axis, scale.axis(self._metric), shapes=shapes)
+
+    def _curve(self, kind: str, points: list[Any]) -> Trace:
+        width = {"best": 3, "default": 2, "finished": 1.6}.get(kind, 1)
+        marker: dict[str, Any] = {"size": 10 if kind == "default" else 3 + 1.6 * width, "line": {"width": 0}}
+        marker |= {"symbol": {"default": "diamond", "diverged": "x"}.get(kind, "circle")}
+        faint = {"opacity": 0.75 * self._shrink} if kind not in _KINDS[1:] else {}
+        line = {"color": f"--{kind}", "width": width}
+        return self._points(kind, points, mode="lines+markers", line=line, marker=marker, **faint)
+
+    def parameters(self) -> dict[str, Figure]:
+        """By title. A mixture has a plot for each source's share."""
+        result, plots = self._result, {}
+        scale = self._scale([trial.value for trial in result.trials], self._default)
+        for name in influence.searched(result):
+            entry = result.space[name]
+            for source in entry.get("mixture", ()):
+                shares = axis(tickformat=".0%", range=[-0.05, 1.05])
+                plots[f"{name}: {source}"] = self._parameter(name, lambda v, s=source: v[s], shares, scale)
+            if "choices" in entry:
+                plots[name] = self._choices(name, entry["choices"], scale)
+            elif "low" in entry:
+                x_axis = log_axis(entry["low"], entry["high"]) if entry["log"] else {}
+                plots[name] = self._parameter(name, lambda value: value, x_axis, scale)
+        return plots
+
+    def _choices(self, name: str, choices: list[Any], scale: ScoreScale) -> Figure:
+        places = {influence.key(choice): index for index, choice in enumerate(choices)}
+        shown = range(0, len(choices), 1 + len(choices) // 16)
+        x_axis = axis(
+            tickvals=list(shown),
+            ticktext=[tick_label(wording.setting(choices[index])) for index in shown],
+            range=[-0.5, len(choices) - 0.5],
+            showgrid=False,
+        )
+        return self._parameter(name, lambda value: places[influence.key(value)], x_axis, scale, jitter=0.4)
+
+    def _parameter(
+        self,
+        name: str,
+        place: Callable[..., float],
+        x_axis: dict[str, Any],
+        scale: ScoreScale,
+        jitter: float = 0,
+    ) -> Figure:
+        points = [
+            (kind, place(params[name]), trial.number, trial.step, trial.value)
+            for trial, params, kind in zip(self._result.trials, self._params, self._kinds, strict=True)
+            if name in params
+        ]
+        if jitter:  # Multiples of the golden ratio spread evenly, however many there are.
+            points = [
+                (k, round(x + jitter * ((n * 0.618 + 0.5) % 1 - 0.5), 3), n, s, v) for k, x, n, s, v in points
+            ]
+        return figure(self._scatter(points, scale), x_axis, scale.axis(), showlegend=False)
