@@ -38,8 +38,8 @@ class Network:
         """The model's own weights that a trial trains."""
         for weight in self.direct.values():
             weight.data = weight.data.float()
-        self.pristine = {name: weight.detach().to("cpu", copy=True) for name, weight in self.direct.items()}
-        # Full training keeps float32 weights, and a new classifier does too: small updates vanish in bfloat16.
+        self.pristine = {name: weight.detach().cpu() for name, weight in self.direct.items()}
+        # Trained weights stay in float32: small updates would vanish in bfloat16.
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         causal = is_decoder(study)
         with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):

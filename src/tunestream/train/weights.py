@@ -45,27 +45,28 @@ class Weights:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.flat.clear()
-        for weight in self.network.direct.values():
+        """The trained values stay in `flat`, where a checkpoint can still read them."""
+        for weight in (*self.flat.values(), *self.network.direct.values()):
             weight.requires_grad_(False).grad = None
         self._take_off()
 
     def _take_off(self) -> None:
         for adapter in self.adapters.values():
             adapter.detach()
+        # No copy is made on a CPU: the base model is only ever read.
         for name, weight in self.network.direct.items():
-            weight.data.copy_(self.network.pristine[name])
+            weight.data = self.network.pristine[name].to(weight.device)
 
     @contextmanager
     def taken_off(self) -> Iterator[None]:
         """The base model, for a while."""
-        saved = {kind: flat.detach().clone() for kind, flat in self.flat.items() if self.network.direct}
+        trained = [(weight, weight.data) for weight in self.network.direct.values()]
         self._take_off()
         try:
             yield
         finally:
-            for kind, values in saved.items():
-                self.flat[kind].data.copy_(values)
+            for weight, values in trained:
+                weight.data = values
             for adapter in self.adapters.values():
                 adapter.attach()
 
