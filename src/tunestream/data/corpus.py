@@ -81,9 +81,10 @@ class Corpus:
         return dict(self._plan)
 
     def fingerprints(self) -> dict[str, str | None]:
-        """They cover every byte of a source that is read whole, and the sample of any other."""
+        """Studies store these, and later releases must accept them: so they may depend on the data and
+        the user's functions, but on no path and on no version of Python, a library or this package."""
         keys = self._roster.in_use(*ROLES)
-        found = side_by_side(self._roster.fingerprint, keys)
+        found = side_by_side(lambda key: self._roster.open(key).reader.fingerprint(), keys)
         return {f"{role}/{name}": value for (role, name), value in zip(keys, found, strict=True)}
 
     def epoch_tokens(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Loading ahead of need, in threads. It changes when work is done, never what comes out."""
 
+import gc
 import os
 import threading
 import time
@@ -48,10 +49,20 @@ class Prefetcher(Generic[K, V]):
 
     def close(self) -> None:
         """Waits for loads under way, so that a fork that follows inherits no held lock."""
-        # The garbage collector may call this in a forked child, or in a loading thread.
         if os.getpid() == self._process:
-            self._pool.shutdown(wait=not on_loading_thread(), cancel_futures=True)
+            self._pool.shutdown(wait=may_block(), cancel_futures=True)
 
 
-def on_loading_thread() -> bool:
-    return threading.current_thread().name.startswith("tunestream")
+def may_block() -> bool:
+    """Whether clean-up may wait for other threads. The garbage collector runs it in any thread and at
+    any line, such as under the lock that all thread pools share."""
+    on_loading_thread = threading.current_thread().name.startswith("tunestream")
+    return not on_loading_thread and threading.get_ident() not in _collecting
+
+
+def _note_collection(phase: str, _: object) -> None:
+    _collecting[:] = [threading.get_ident()] if phase == "start" else []
+
+
+_collecting: list[int] = []
+gc.callbacks.append(_note_collection)

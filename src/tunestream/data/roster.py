@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tunestream.config.source import Source
-from tunestream.data.cache.entry import key_of
-from tunestream.data.survey import Survey, choose_blocks, survey
+from tunestream.data.survey import Survey, survey
 from tunestream.data.tokenised import SAMPLE_BLOCKS, TokenisedSource, side_by_side
 from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
@@ -46,13 +45,6 @@ class Roster:
         found = side_by_side(lambda key: survey(self.open(key), *self._survey_limits(key[0])), new)
         self._surveys.update(zip(new, found, strict=True))
         return [self._surveys[key] for key in keys]
-
-    def fingerprint(self, key: Key) -> str | None:
-        source = self.open(key)
-        if not source.is_identified:
-            return None
-        numbers, _ = choose_blocks(source, *self._survey_limits(key[0]))
-        return key_of(source.reader.fingerprint(), [block.digest for block in source.read(numbers)])
 
     def caveats(self, holds_out: bool) -> Iterator[str]:
         """Where a sample falls short of its source."""

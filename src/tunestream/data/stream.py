@@ -1,6 +1,7 @@
 """`tunestream.stream()`: the data layer as a PyTorch dataset, for a training loop of your own."""
 
 import copy
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -14,12 +15,15 @@ from tunestream.config.source import Source, parse_sources
 from tunestream.data.mix import Mix
 from tunestream.data.order import Shard
 from tunestream.data.packing import Packer
+from tunestream.data.prefetch import may_block
 from tunestream.data.shuffle import Shuffle
 from tunestream.data.survey import shares_of, survey
 from tunestream.data.tensors import Item, examples_as_items, lay_out, packs_as_items
 from tunestream.data.tokenised import TokenisedSource, side_by_side
 from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
+
+logger = logging.getLogger("tunestream")
 
 _STATE_FORMAT = 1
 _BLOCKS_TO_WEIGH = 32
@@ -113,7 +117,11 @@ class Stream(IterableDataset[Item]):
             if (saved := state["settings"][key]) != value:
                 raise InputError(f"The state is of a stream with {key}={saved}, but this one has {value}.")
         if progress := copy.deepcopy(state["progress"]):
-            _release(self._open(progress, self._shard()))
+            sources = self._open(progress, self._shard())
+            _release(sources)
+            for source, (identity, _) in zip(sources, progress["sources"], strict=True):
+                if source.identity != identity:
+                    logger.warning(f"{source.name} or its functions changed since the state was saved.")
         self._resume_from, self._latest = progress, _Bookmark(progress)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,7 +134,7 @@ class Stream(IterableDataset[Item]):
         mix = None
         try:
             fixed = start or self._weigh(sources) | {
-                "sources": [source.identity for source in sources],
+                "sources": [[source.identity, source.outline] for source in sources],
                 "shard": [shard.index, shard.count],
             }
             position = start and start["position"]
@@ -141,7 +149,7 @@ class Stream(IterableDataset[Item]):
             bookmark.follow(lambda: fixed | {"position": last.state()})
             yield from packs_as_items(last) if isinstance(last, Packer) else examples_as_items(last)
         except GeneratorExit:
-            for source in sources:
+            for source in sources if may_block() else ():
                 source.ledger.report()
         finally:
             bookmark.settle()
@@ -168,12 +176,12 @@ class Stream(IterableDataset[Item]):
             return opened
 
         sources = side_by_side(open_one, self._sources)
-        for source, saved in zip(sources, start["sources"] if start else (), strict=False):
-            if source.identity != saved:
+        for source, (_, outline) in zip(sources, start["sources"] if start else (), strict=False):
+            if source.outline != outline:
                 _release(sources)
                 raise InputError(
-                    f"The state is of other data than {source.name}: its rows, functions, templates or "
-                    "tokenizer differ.\nPut them back as they were, or start from the beginning."
+                    f"The state is of other data than {source.name}: its rows, templates or tokenizer "
+                    "differ.\nPut them back as they were, or start from the beginning."
                 )
         return sources
 

@@ -46,16 +46,10 @@ class Survey:
         return round(self.scale * sum(len(block.encoded.ids) for block in self.blocks))
 
 
-def choose_blocks(source: TokenisedSource, whole_up_to: int, sample: int) -> tuple[list[int], int]:
-    """The blocks to survey, and how many they were chosen from."""
-    reach = source.tape.reach(max(whole_up_to, source.tape.span) + 1)
-    return spread(reach, sample if reach > whole_up_to else reach), reach
-
-
 def survey(source: TokenisedSource, whole_up_to: int, sample: int) -> Survey:
     """Read a source of up to `whole_up_to` blocks whole, and of any other about `sample` blocks."""
-    numbers, reach = choose_blocks(source, whole_up_to, sample)
-    blocks = source.load_many(numbers)
+    reach = source.tape.reach(max(whole_up_to, source.tape.span) + 1)
+    blocks = source.load_many(spread(reach, sample if reach > whole_up_to else reach))
     source.account(blocks)
     if not any(len(block.encoded) for block in blocks):
         # A narrow filter may keep nothing of a sample, so look twice as hard until something turns up.

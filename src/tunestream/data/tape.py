@@ -11,7 +11,7 @@ from typing import Protocol
 import xxhash
 
 from tunestream.data.blocks import Block, Reader, Row
-from tunestream.data.prefetch import on_loading_thread
+from tunestream.data.prefetch import may_block
 from tunestream.errors import InputError
 
 _FILE_SPAN = 1024
@@ -90,11 +90,13 @@ class _Sequential:
 
     def close(self) -> None:
         self._closed.set()
+        if not may_block():
+            return  # The thread and the iterator end when they are collected.
         try:
             self._thread.submit(self._stop_reading)
         except RuntimeError:  # Python is exiting, and the thread has ended.
             self._stop_reading()
-        self._thread.shutdown(wait=not on_loading_thread())
+        self._thread.shutdown()
         self._reader.close()
 
     def _explore(self, wanted: int) -> None:

@@ -149,7 +149,7 @@ class TokenisedSource:
                 self._memory.popitem(last=False)
 
     def _fetch(self, numbers: list[int]) -> dict[int, Loaded]:
-        blocks = dict(zip(numbers, self.read(numbers), strict=True))
+        blocks = dict(zip(numbers, self._read(numbers), strict=True))
         keys = {number: self._key(number, block) for number, block in blocks.items()}
         tokens = {n: found for n, key in keys.items() if key and (found := self._store.get(key)) is not None}
         if missing := [number for number in numbers if number not in tokens]:
@@ -165,7 +165,7 @@ class TokenisedSource:
             for number, made in tokens.items()
         }
 
-    def read(self, numbers: list[int]) -> list[Block]:
+    def _read(self, numbers: list[int]) -> list[Block]:
         if self.reader.block_count is not None and "://" in (self.source.path or ""):
             return side_by_side(self.tape.block, numbers)  # Each is a round trip.
         return [self.tape.block(number) for number in numbers]
@@ -183,6 +183,10 @@ class TokenisedSource:
         first = fingerprint and self.tape.block(0).digest
         settings = self.source.model_dump(exclude=_LEAVES_TOKENS_ALONE, exclude_none=True)
         self.identity = key_of(self._encoder.identity, settings, first and fingerprint, first)
+        self.outline = self.identity
+        """As `identity`, but blind to the source's functions: a mere counter in one changes its hash."""
+        if self.source.filter or self.source.transform:
+            self.outline = key_of(self._encoder.identity, settings, self.reader.size, self.reader.block_count)
         self._store: Entry | Scratch = Entry(self.identity) if first else Scratch()
         # The shape is remembered with the blocks that showed it, so a warm cache parses no row at all.
         about = self._store.recall() if isinstance(self._store, Entry) else {}
