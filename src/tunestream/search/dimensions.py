@@ -83,6 +83,9 @@ class Dimension(ABC):
         """A random neighbour of each row; `scale` is about the share of the range that it may move."""
         return self.snap(columns + scale * rng.standard_normal(columns.shape))
 
+    def features(self, columns: Array) -> Array:
+        return columns
+
     def to_json(self, value: Any) -> Any:
         return as_json(value)
 
@@ -141,16 +144,21 @@ class Range(Dimension):
             raise InputError(f"{value!r} is not {self.low} plus a multiple of {self.step}.{hint}")
         return self._on_grid(round(index))
 
+    def nearest(self, value: float) -> float:
+        if self.step:
+            return self._on_grid(min(max(round((value - self.low) / self.step), 0), self._last))
+        return float(min(max(value, self.low), self.high))
+
     def encode(self, value: Any) -> Sequence[float]:
         return [self._to_unit(value)]
 
     def decode(self, columns: Array) -> float:
         value = float(self._from_unit(columns[0]))
         if self.step:
-            return self._on_grid(min(max(round((value - self.low) / self.step), 0), self._last))
+            return self.nearest(value)
         # People read and retype these, so drop the digits that are far below the range's size.
         size = min(value, self.high - self.low) if self.log else self.high - self.low
-        return float(min(max(round(value, 4 - _magnitude(size)), self.low), self.high))
+        return self.nearest(round(value, 4 - _magnitude(size)))
 
     def snap(self, columns: Array) -> Array:
         columns = np.minimum(np.maximum(columns, 0), 1)
@@ -232,6 +240,10 @@ class Choice(Dimension):
             return super().move(columns, 1.5 * scale, rng)
         redrawn = rng.random((len(columns), 1)) < 2 * scale
         return np.where(redrawn, self.snap(rng.random(columns.shape)), columns)
+
+    def features(self, columns: Array) -> Array:
+        # Two unordered choices lie about as far apart as two random values of a range.
+        return columns if self.ordered else 0.3 + 0.4 * columns
 
     def describe(self) -> dict[str, Any]:
         return {"choices": self.labels, "ordered": self.ordered}

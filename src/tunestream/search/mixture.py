@@ -62,5 +62,14 @@ class Mixture(Dimension):
         roots = np.sqrt(columns) + scale * 2 / np.sqrt(self.width) * rng.standard_normal(columns.shape)
         return self.snap(np.maximum(roots, 0) ** 2)
 
+    def without_each(self, shares: Array) -> Array:
+        """A row for each source: these shares with that source left out."""
+        return self.snap((shares + 1e-6) * (1 - np.eye(self.width)))
+
+    def features(self, columns: Array) -> Array:
+        # A useful source pays by the logarithm of its share, and a harmful one costs by the share itself.
+        trace = 0.02 / self.width
+        return np.concatenate([np.log1p(columns / trace) / np.log1p(1 / trace), columns], axis=1)
+
     def describe(self) -> dict[str, Any]:
         return {"mixture": self.sources, "also": self.also}

@@ -45,7 +45,7 @@ class Space:
                 )
             if self.dimensions[other].values is None or not values:
                 raise InputError(
-                    f'{name}: "when" needs values of a parameter with choices or steps, unlike {other}.'
+                    f'{name}: "when" must list values of {other}, which needs choices or a step.'
                 )
             when[other] = [_naming(f"{name}: when {other}", self.dimensions[other].check, v) for v in values]
 
@@ -83,6 +83,26 @@ class Space:
 
     def from_json(self, data: Mapping[str, Any]) -> Params:
         return self.check(data)
+
+    def complete(self, params: Params) -> Params:
+        """Fill in what is missing from the priors, or else from the middle of the range.
+
+        A parameter that is given applies, so its conditions are met where the caller left them open.
+        """
+        params = dict(params)
+        for name in reversed(self._parents_first):
+            for other, values in self.dimensions[name].when.items() if name in params else ():
+                parent = self.dimensions[other]
+                usual = parent.prior is not NO_PRIOR and parent.encode(parent.prior) in map(
+                    parent.encode, values
+                )
+                params.setdefault(other, parent.prior if usual else values[0])
+
+        def pick(name: str, dimension: Dimension) -> Any:
+            value = params.get(name, dimension.prior)
+            return dimension.decode(self.centre[self.columns[name]]) if value is NO_PRIOR else value
+
+        return self.build(pick)
 
     def build(self, pick: Callable[[str, Dimension], Any]) -> Params:
         """A configuration of the values that `pick` gives. It is asked only for parameters that apply."""
@@ -122,11 +142,13 @@ class Space:
     @cached_property
     def centre(self) -> Array:
         """The point of the priors, with the middle of the range where there is none."""
-        point = np.full(self.width, 0.5)
+        point = np.empty(self.width)
         for name, dimension in self.dimensions.items():
-            if dimension.prior is not NO_PRIOR:
-                point[self.columns[name]] = dimension.encode(dimension.prior)
-        return self.snap(point[None])[0]  # type: ignore[no-any-return]
+            middle = dimension.snap(np.full((1, dimension.width), 0.5))[0]
+            point[self.columns[name]] = (
+                middle if dimension.prior is NO_PRIOR else dimension.encode(dimension.prior)
+            )
+        return point
 
     def encode(self, params: Params) -> Array:
         """Parameters that don't apply sit at the centre, so that equal configurations are equal points."""
@@ -139,7 +161,14 @@ class Space:
         return self.build(lambda name, dimension: dimension.decode(point[self.columns[name]]))
 
     def snap(self, points: Array) -> Array:
-        return self._by_dimension(points, lambda dimension, columns: dimension.snap(columns))
+        return self._settle(self._by_dimension(points, lambda dimension, columns: dimension.snap(columns)))
+
+    def features(self, points: Array) -> Array:
+        """What a model sees of the points."""
+        parts = [
+            dimension.features(points[:, self.columns[name]]) for name, dimension in self.dimensions.items()
+        ]
+        return np.concatenate(parts, axis=1) - 0.5
 
     def spread(self, uniform: Array) -> Array:
         """Evenly spread points, from uniform random numbers of the same shape."""

@@ -1,0 +1,108 @@
+"""What a study's history says about its parameters and sources, by the model that the search uses."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+import numpy as np
+
+from tunestream.search.dimensions import Array, Choice, Range, is_number
+from tunestream.search.distributions import to_optuna
+from tunestream.search.history import Params, TrialHistory
+from tunestream.search.mixture import Mixture
+from tunestream.search.model import Model, most_telling
+from tunestream.search.proposals import generator, score_trials
+from tunestream.search.space import Space
+
+__all__ = ["SourceEffect", "at_edges", "fit_model", "importances", "mixture_effects", "to_optuna"]
+
+_FEWEST_TRIALS = 5
+
+
+class SourceEffect(TypedDict):
+    effect: float
+    """What an equal share of it gains over none, in standard deviations of the trials' scores."""
+    low: float
+    high: float
+    """The ends of the effect's 90% interval."""
+    verdict: Literal["helped", "hurt", "unclear"]
+
+
+def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[Model, Array] | None:
+    """The model and the points it was fitted to, best first. None where the trials can tell nothing."""
+    points, scored = score_trials(space, trials)
+    rows = most_telling(scored, generator(0), most=200)
+    if len(rows) < _FEWEST_TRIALS or not space.width or np.ptp(scored[rows]) == 0:
+        return None
+    return Model(space, points[rows], scored[rows]), points[rows]
+
+
+def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
+    """Each searched parameter's share in the differences between trials, largest first. Empty if unknown."""
+    if not (fitted := fit_model(space, trials)):
+        return {}
+    model, points = fitted
+    ours, theirs = points[generator(0).integers(len(points), size=(2, 512))]
+    before, changes = model.mean(ours), {}
+    for name, dimension in space.dimensions.items():
+        if dimension.width:
+            swapped = ours.copy()
+            swapped[:, space.columns[name]] = theirs[:, space.columns[name]]
+            changes[name] = float(np.mean((model.mean(swapped) - before) ** 2))
+    total = sum(changes.values())
+    return (
+        {name: changes[name] / total for name in sorted(changes, key=lambda n: -changes[n])} if total else {}
+    )
+
+
+def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:
+    """By source. Empty without a mixture, or with too few trials. With several mixtures, keys are `name.source`."""
+    mixtures = {name: d for name, d in space.dimensions.items() if isinstance(d, Mixture)}
+    if not mixtures or not (fitted := fit_model(space, trials)):
+        return {}
+    model, points = fitted
+    return {
+        source if len(mixtures) == 1 else f"{name}.{source}": _effect(
+            model, points[:24], space.columns[name], index
+        )
+        for name, mixture in mixtures.items()
+        for index, source in enumerate(mixture.sources)
+    }
+
+
+def _effect(model: Model, points: Array, columns: slice, source: int) -> SourceEffect:
+    """Compare equal shares with and without the source, under the other parameters of the best trials."""
+    count = columns.stop - columns.start
+    pair = np.stack([points, points])
+    pair[0, :, columns] = (np.arange(count) != source) / (count - 1)
+    pair[1, :, columns] = 1 / count
+    forecast = model.forecast(np.concatenate(pair))
+    contrast = np.repeat([1, -1], len(points)) / len(points)
+    effect = float(contrast @ forecast.mean)
+    margin = 1.645 * float(np.sqrt(max(contrast @ model.covariance(forecast, forecast) @ contrast, 0)))
+    return SourceEffect(
+        effect=effect,
+        low=effect - margin,
+        high=effect + margin,
+        verdict="helped" if effect > margin else "hurt" if effect < -margin else "unclear",
+    )
+
+
+def at_edges(space: Space, params: Params) -> dict[str, Literal["low", "high"]]:
+    """The numbers at an end of their range, which a wider range might better. Nothing lies below zero."""
+    edges: dict[str, Literal["low", "high"]] = {}
+    for name, value in params.items():
+        dimension = space.dimensions[name]
+        if isinstance(dimension, Range):
+            low, high = dimension.low, dimension.nearest(dimension.high)
+        elif isinstance(dimension, Choice) and dimension.ordered and all(map(is_number, dimension.choices)):
+            low, high = dimension.choices[0], dimension.choices[-1]
+        else:
+            continue
+        if dimension.values is not None and len(dimension.values) < 3:
+            continue
+        place, first, last = (dimension.encode(number)[0] for number in (value, low, high))
+        if place <= first + 0.03 and low != 0:
+            edges[name] = "low"
+        elif place >= last - 0.03:
+            edges[name] = "high"
+    return edges

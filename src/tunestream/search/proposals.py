@@ -1,0 +1,188 @@
+"""New configurations: an even spread at first, then those that the model expects most of."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from tunestream.search.dimensions import NO_PRIOR, Array
+from tunestream.search.history import Params, TrialHistory
+from tunestream.search.mixture import Mixture
+from tunestream.search.model import Forecast, Hunch, Model, most_telling
+from tunestream.search.ranks import scores
+from tunestream.search.space import Space
+from tunestream.search.table import Table, point_key
+
+DESIGN_SIZE = 16
+_POOL = 16
+"""Exploring, a configuration is the best of so many random ones: steered, but not drawn to one spot."""
+
+
+def generator(seed: int, *purpose: int) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, len(purpose), *purpose])
+
+
+def first_untried(space: Space, table: Table, points: Iterable[Array]) -> Params | None:
+    for point in points:
+        if point_key(point) not in table.tried:
+            params = space.decode(point)
+            if point_key(space.encode(params)) not in table.tried:  # Decoding rounds.
+                return params
+    return None
+
+
+def random_untried(space: Space, table: Table, seed: int) -> Params | None:
+    """None once the space is used up."""
+    rng = generator(seed, 0, len(table))
+    for count in (4, 256):
+        if (
+            params := first_untried(space, table, space.spread(rng.random((count, space.width))))
+        ) is not None:
+            return params
+    return first_untried(space, table, map(space.encode, space.product())) if space.is_finite else None
+
+
+def score_trials(space: Space, trials: Sequence[TrialHistory]) -> tuple[Array, Array]:
+    """The points and scores of a history whose ladder is not known: its rungs are where trials paused most."""
+    stops, counts = np.unique([step for trial in trials for step, _ in trial.curve], return_counts=True)
+    marks = {*stops[np.argsort(-counts, kind="stable")[:8]], stops.max(initial=1)}
+    table = Table(space, sorted(int(mark) for mark in marks)).update(trials)
+    return table.points, scores(table.values, table.dead)
+
+
+@dataclass(frozen=True)
+class _Wave:
+    """One fit serves several proposals."""
+
+    key: tuple[object, ...]
+    table: Table
+    model: Model
+    candidates: Array
+    forecast: Forecast
+    pending: Array
+    leader: Array
+
+
+class Proposer:
+    def __init__(self, space: Space, seed: int, earlier: Sequence[TrialHistory]) -> None:
+        self._space, self._seed = space, seed
+        self._wave: _Wave | None = None
+        self._has_prior = np.zeros(space.width, bool)
+        for name, dimension in space.dimensions.items():
+            self._has_prior[space.columns[name]] = dimension.prior is not NO_PRIOR
+        self._earlier: Model | None = None
+        self._earlier_best = np.empty((0, space.width))
+        points, scored = score_trials(space, earlier)
+        rows = most_telling(scored, generator(seed, 1))
+        if len(rows) and space.width:
+            self._earlier = Model(space, points[rows], scored[rows])
+            self._earlier_best = points[
+                [row for row in rows[:3] if earlier[row].state in ("paused", "finished")]
+            ]
+
+    def propose(self, table: Table, base: int, design_size: int, exploring: bool) -> Params | None:
+        """`base` is the lowest rung to believe. None once the space is used up."""
+        ranked: Iterable[Array] = self._design
+        if (params := first_untried(self._space, table, self._earlier_best)) is not None:
+            return params
+        if len(table) >= design_size and self._space.width and (wave := self._fit(table, base, exploring)):
+            ranked = wave.candidates[self._order(wave, table, exploring)]
+            if not exploring:
+                ranked = chain(self._ablations(table, wave.leader), ranked)
+        params = first_untried(self._space, table, ranked)
+        return random_untried(self._space, table, self._seed) if params is None else params
+
+    @cached_property
+    def _design(self) -> Array:
+        """A Latin hypercube: each parameter's range is covered evenly."""
+        rng = generator(self._seed, 2)
+        if self._earlier:
+            pools = self._draw(rng.random((DESIGN_SIZE * _POOL, self._space.width)), rng)
+            best = self._earlier.mean(pools).reshape(DESIGN_SIZE, _POOL).argmin(1)
+            best[2::3] = 0  # The earlier study may have had another task.
+            return np.asarray(pools[np.arange(DESIGN_SIZE) * _POOL + best])
+        shape = (DESIGN_SIZE, self._space.width)
+        return self._draw((rng.random(shape).argsort(0) + rng.random(shape)) / DESIGN_SIZE, rng)
+
+    def _draw(self, uniform: Array, rng: np.random.Generator) -> Array:
+        """Random points. Four in five are pulled toward the priors."""
+        points, centre = self._space.spread(uniform), self._space.centre
+        if not self._has_prior.any():
+            return points
+        widths = [dimension.width for dimension in self._space.dimensions.values()]
+        pull = rng.uniform(0.15, 0.75, (len(points), len(widths))).repeat(widths, axis=1) * self._has_prior
+        pull[4::5] = 0
+        return self._space.snap(points + pull * (centre - points))
+
+    @cached_property
+    def _hunch(self) -> Hunch | None:
+        if self._earlier:
+            return self._earlier.mean
+        if not self._has_prior.any():
+            return None
+
+        def distance(points: Array) -> Array:
+            return np.asarray((points - self._space.centre) ** 2 @ self._has_prior)
+
+        typical = distance(
+            self._space.spread(generator(self._seed, 3).random((64, self._space.width)))
+        ).mean()
+        return lambda points: distance(points) / (typical or 1)
+
+    def _fit(self, table: Table, base: int, exploring: bool) -> _Wave | None:
+        # The fit reads only the trials before its wave, so a resumed study makes the same one again.
+        size = min(max(len(table) // 10, 1), 8 if exploring else 4)
+        known = len(table) - len(table) % size
+        key = (known, size, base, exploring, table.version[:known].max())
+        if self._wave and self._wave.key == key and self._wave.table is table:
+            return self._wave
+        rng, values = generator(self._seed, 4, known), table.values[:known, base:]
+        scored = scores(values, table.dead[:known])
+        rows = most_telling(scored, rng)
+        if len(rows) < 3:
+            return None
+        # How bad a bad trial is matters little, and the cliffs among them would blur the rest.
+        targets = np.where(scored[rows] > 0, 0.3 * scored[rows], scored[rows])
+        rungs = ((~np.isnan(values[rows])) * np.arange(values.shape[1])).max(1)
+        model = Model(self._space, table.points[rows], targets, 0.6**rungs, self._hunch)
+        candidates = self._draw(rng.random((size * _POOL if exploring else 40, self._space.width)), rng)
+        if not exploring:
+            candidates = np.concatenate([candidates, self._neighbours(table.points[rows[:5]], rng)])
+        pending = table.points[:known][np.isnan(scored) & table.running[:known]]
+        self._wave = _Wave(
+            key, table, model, candidates, model.forecast(candidates), pending, table.points[rows[0]]
+        )
+        return self._wave
+
+    def _ablations(self, table: Table, leader: Array) -> Iterator[Array]:
+        """The leader without each source in turn. With all else equal, even a small effect shows."""
+        for name, dimension in self._space.dimensions.items():
+            if isinstance(dimension, Mixture) and dimension.width <= max(4, len(table) // 4):
+                columns = self._space.columns[name]
+                for shares in dimension.without_each(self._space.centre[columns]):
+                    if abs(table.points[:, columns] - shares).max(1).min() > 1e-3:
+                        point = leader.copy()
+                        point[columns] = shares
+                        yield point
+
+    def _neighbours(self, leaders: Array, rng: np.random.Generator, count: int = 140) -> Array:
+        moves = rng.random((count, len(self._space.names))) < 0.6
+        scale = rng.choice([0.08, 0.2, 0.35], (count, 1)) * moves
+        return self._space.move(leaders[rng.integers(len(leaders), size=count)], scale, rng)
+
+    def _order(self, wave: _Wave, table: Table, exploring: bool) -> np.ndarray:
+        """The candidates by their optimistic score."""
+        known, forecast = wave.key[0], wave.forecast
+        assert isinstance(known, int)
+        if exploring:
+            first = (len(table) - known) * _POOL
+            pool = slice(first, first + _POOL)
+            return first + np.argsort(
+                forecast.mean[pool] - 0.5 * np.sqrt(forecast.variance[pool]), kind="stable"
+            )
+        pending = np.concatenate([wave.pending[-32:], table.points[known:]])
+        return np.argsort(
+            forecast.mean - 2 * np.sqrt(wave.model.variance_given(forecast, pending)), kind="stable"
+        )

@@ -1,0 +1,146 @@
+"""Any Optuna sampler as a policy. Optuna knows no pauses, so every trial is one segment."""
+
+from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from tunestream.errors import InputError, suggest
+from tunestream.search.baselines import WholeRuns
+from tunestream.search.distributions import suggest_params, to_optuna
+from tunestream.search.history import Params, TrialHistory
+from tunestream.search.policy import Turn
+from tunestream.search.proposals import random_untried
+from tunestream.search.space import Space
+from tunestream.search.table import point_key
+
+_ASKS = 20
+"""How often a sampler may repeat itself before a random configuration is taken in its place."""
+
+
+def find_sampler(policy: Any, own_names: Sequence[str]) -> optuna.samplers.BaseSampler:
+    """A sampler, its class, or its name: "TPESampler", "tpe" or "optuna.samplers.TPESampler"."""
+    if isinstance(policy, str):
+        names = {
+            name.removesuffix("Sampler").lower(): name
+            for name in optuna.samplers.__all__
+            if name.endswith("Sampler") and not name.startswith("Base")
+        }
+        short = policy.replace(":", ".").rpartition(".")[2].lower().removesuffix("sampler")
+        if short not in names:
+            known = dict.fromkeys([*own_names, *names])
+            raise InputError(f'policy: there is no "{policy}". {suggest(policy, known)}')
+        policy = getattr(optuna.samplers, names[short])
+    if isinstance(policy, type) and issubclass(policy, optuna.samplers.BaseSampler):
+        try:
+            return policy()
+        except TypeError:
+            raise InputError(
+                f"policy: {policy.__name__} needs arguments. Pass an instance from Python."
+            ) from None
+    if not isinstance(policy, optuna.samplers.BaseSampler):
+        raise InputError(
+            f"policy: {policy!r} is no policy. Give {', '.join(own_names)} or an Optuna sampler."
+        )
+    return policy
+
+
+class OptunaSampler(WholeRuns):
+    """Optuna stores no sampler's state, so a resumed study asks a fresh copy all the same questions again."""
+
+    def __init__(self, sampler: optuna.samplers.BaseSampler, space: Space, **settings: Any) -> None:
+        super().__init__(space, **settings)
+        self._sampler = sampler
+        self._restart()
+
+    def _restart(self) -> None:
+        sampler = deepcopy(self._sampler)
+        _seed_if_unseeded(sampler, self.seed % 2**32)
+        with _quiet():
+            self._study = optuna.create_study(sampler=sampler)
+        self._asked: list[tuple[optuna.Trial, Params]] = []
+        self._numbers: dict[bytes, int] = {}
+        self._open: list[int] = []
+        for trial in self.earlier:
+            if trial.state == "finished":
+                params, distributions = to_optuna(self.space, trial.params)
+                value = trial.curve[-1][1]
+                self._study.add_trial(
+                    optuna.create_trial(params=params, distributions=distributions, value=value)
+                )
+
+    def propose(self, turn: Turn) -> Params | None:
+        trials = turn.trials
+        if (spare := random_untried(self.space, turn.table, self.seed)) is None:
+            return None
+        if len(self._asked) > len(trials) + 1 or any(
+            params != trial.params for (_, params), trial in zip(self._asked, trials, strict=False)
+        ):
+            self._restart()
+        try:
+            with _quiet():
+                for number in range(len(self._asked), len(trials) + 1):
+                    self._tell_outcomes(trials)
+                    self._catch_up(trials, number, spare)
+        except ImportError as error:
+            raise InputError(f"policy: {type(self._sampler).__name__} needs a package: {error}") from None
+        return self._asked[len(trials)][1]
+
+    def _catch_up(self, trials: Sequence[TrialHistory], number: int, spare: Params) -> None:
+        asked, params = (None, None) if number < len(self._given) else self._ask_for_a_new_one(trials)
+        real = trials[number].params if number < len(trials) else spare if params is None else params
+        if asked is None or params != real:
+            if asked is not None:
+                self._tell(asked, None)
+            self._study.enqueue_trial(to_optuna(self.space, real)[0])
+            asked = self._study.ask()
+            suggest_params(self.space, asked)
+        self._asked.append((asked, real))
+        self._numbers[point_key(self.space.encode(real))] = number
+        self._open.append(number)
+
+    def _ask_for_a_new_one(self, trials: Sequence[TrialHistory]) -> tuple[optuna.Trial | None, Params | None]:
+        for _ in range(_ASKS):
+            asked = self._study.ask()
+            params = suggest_params(self.space, asked)
+            if (same := self._numbers.get(point_key(self.space.encode(params)))) is None:
+                return asked, params
+            self._tell(asked, trials[same])
+        return None, None
+
+    def _tell_outcomes(self, trials: Sequence[TrialHistory]) -> None:
+        for number in [n for n in self._open if trials[n].state != "paused"]:
+            self._open.remove(number)
+            self._tell(self._asked[number][0], trials[number])
+
+    def _tell(self, asked: optuna.Trial, trial: TrialHistory | None) -> None:
+        # Samplers that run out call study.stop(), which raises outside Optuna's own loop.
+        with suppress(RuntimeError):
+            if trial is None or trial.state == "paused":
+                self._study.tell(asked, state=TrialState.FAIL)
+            elif trial.state == "finished":
+                self._study.tell(asked, trial.curve[-1][1])
+            else:  # Samplers ignore a failed trial, but learn from a pruned one.
+                self._study.tell(asked, state=TrialState.PRUNED)
+
+
+def _seed_if_unseeded(sampler: object, seed: int) -> None:
+    """Optuna has no public way to seed a sampler once it is made. Some hold further samplers."""
+    for offset, part in enumerate(vars(sampler).values()):
+        if isinstance(part, optuna.samplers.BaseSampler):
+            _seed_if_unseeded(part, (seed + offset) % 2**32)
+        elif type(part).__name__ == "LazyRandomState" and part._rng is None:
+            part.rng.seed(seed)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(level, optuna.logging.WARNING))
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(level)
