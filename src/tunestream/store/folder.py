@@ -125,8 +125,8 @@ class StudyFolder:
         return Result(self.database, self.path, seconds=self.seconds)
 
     def write_result(self) -> Result:
-        self.put("seconds", self.seconds)
         result = self.result()
+        self.put("seconds", result.seconds)
         if self.path:
             write_whole(self.path / "result.json", f"{result.to_json()}\n".encode())
         return result
@@ -149,7 +149,8 @@ class StudyFolder:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
-            if error and self.path:
+            refused = isinstance(error, InputError)
+            if error and self.path and not (refused and self.get("seconds", 0.0) == self._earlier_seconds):
                 with suppress(TunestreamError, OSError):  # The first error is the one to show.
                     self.write_result()
         finally:

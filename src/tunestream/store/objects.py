@@ -68,7 +68,22 @@ def check(name: str, value: Any) -> None:
         )
 
 
+def _is_stateful_loader(value: Any) -> bool:
+    module = sys.modules.get("torchdata.stateful_dataloader")
+    return module is not None and isinstance(value, module.StatefulDataLoader)
+
+
+def _load_loader(loader: Any, state: dict[str, Any]) -> None:
+    """A loader draws a seed when it makes an iterator, which an unbroken trial would not do at this point."""
+    loader.load_state_dict(state["loader"])
+    loader.state_dict()  # This makes the iterator now, before random state is restored, and iter() reuses it.
+    if loader.generator:
+        loader.generator.set_state(state["generator"])
+
+
 def state_of(value: Any) -> Any:
+    if _is_stateful_loader(value):
+        return {"loader": value.state_dict(), "generator": value.generator and value.generator.get_state()}
     if has_state_dict(value):
         return value.state_dict()
     if _is_torch(value, "Tensor"):
@@ -91,7 +106,9 @@ def state_of(value: Any) -> Any:
 
 
 def load_state(value: Any, state: Any) -> None:
-    if has_state_dict(value):
+    if _is_stateful_loader(value):
+        _load_loader(value, state)
+    elif has_state_dict(value):
         value.load_state_dict(state)
     elif _is_torch(value, "Tensor"):
         value.data = state.to(value.device)

@@ -1,11 +1,14 @@
 """`tune()`: search the hyperparameters of any objective."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tunestream.config.units import Budget, parse_bytes
 from tunestream.errors import InputError
+from tunestream.report.observers import check_trackers, log_result, observers_for
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
@@ -14,6 +17,8 @@ from tunestream.tuning.settings import Settings
 from tunestream.workers.trial import Trial
 
 __all__ = ["tune"]
+
+_REPORT_SECONDS = 1.0
 
 
 def tune(
@@ -30,7 +35,10 @@ def tune(
     try_first: Sequence[Mapping[str, Any]] | Mapping[str, Any] = (),
     start_from: str | os.PathLike[str] | None = None,
     ray: str | None = None,
+    files: Sequence[str | os.PathLike[str]] = (),
     checkpoint_limit: str | int | None = None,
+    trackers: Sequence[str] = (),
+    progress: bool | None = None,
 ) -> Result:
     """Search `space` for the parameters with which `objective` ends best.
 
@@ -48,30 +56,57 @@ def tune(
         try_first: Configurations to run first. Parameters that one leaves out take their priors.
         start_from: An earlier study's folder, to learn from.
         ray: The address of a Ray cluster, or "local".
+        files: For Ray, the files and folders that the objective opens by relative paths.
         checkpoint_limit: The space for checkpoints, such as "20GB".
+        trackers: Any of "tensorboard", "mlflow" and "wandb".
+        progress: Show the search on stderr. Default: where that is a terminal.
     """
     if not callable(objective):
         raise InputError(
             f"The objective is a {type(objective).__name__}. Pass a function that takes a trial."
         )
-    parsed = Space.parse(space)
+    parsed, limit = Space.parse(space), Budget.parse(budget)
     settings = Settings(
         steps=steps,
-        budget=Budget.parse(budget),
+        budget=limit,
         seed=seed,
         direction=direction,
         workers=workers,
         ray=ray,
+        files=_relative_paths(files),
         policy=policy,
         first=[try_first] if isinstance(try_first, Mapping) else try_first or (),
         start_from=start_from,
+        reserve_seconds=0.0 if out is None else min(_REPORT_SECONDS, 0.1 * limit.amount),
         checkpoint_limit=None if checkpoint_limit is None else parse_bytes(checkpoint_limit),
     )
+    trackers = check_trackers([trackers] if isinstance(trackers, str) else trackers)
+    terminal = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     with StudyFolder(out) as folder:
-        drive(objective, parsed, folder, settings)
-        result = folder.write_result()
-        for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
-            trial.params.update(parsed.from_json(trial.params))
-        if out is None and result.best and (saved := folder.checkpoints.get(result.best.trial)):
-            result._best_checkpoint = saved.in_memory()
+        drive(objective, parsed, folder, settings, observers_for(trackers, folder.path, terminal=terminal))
+        result = _conclude(folder, parsed)
+        log_result(trackers, result)
+    return result
+
+
+def _relative_paths(files: Any) -> list[Path]:
+    paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    if absolute := [path for path in paths if path.is_absolute()]:
+        raise InputError(
+            f"files: a node's copy of {absolute[0]} can't have that path.\n"
+            "Give it, and open it, by a path relative to the working folder."
+        )
+    return paths
+
+
+def _conclude(folder: StudyFolder, space: Space) -> Result:
+    result = folder.write_result()
+    if folder.path:
+        from tunestream.report.html import write_report
+
+        write_report(result)
+    elif result.best and (saved := folder.checkpoints.get(result.best.trial)):
+        result._best_checkpoint = saved.in_memory()  # The study's own copy ends with this call.
+    for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
+        trial.params.update(space.from_json(trial.params))
     return result

@@ -47,7 +47,8 @@ def drive(
         stack.enter_context(randomness.preserved())
         stack.enter_context(naming_a_full_disk(folder.path))
         driver = _Driver(space, folder, settings, observers)
-        driver.run(stack.enter_context(closing(start_workers(objective, settings.workers, settings.ray))))
+        workers = start_workers(objective, settings.workers, settings.ray, settings.files)
+        driver.run(stack.enter_context(closing(workers)))
 
 
 class _Driver:

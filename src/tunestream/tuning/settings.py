@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from tunestream.config.units import Budget
@@ -23,6 +24,8 @@ class Settings:
     direction: str = "minimize"
     workers: int = 1
     ray: str | None = None
+    files: Sequence[Path] = ()
+    """For Ray's nodes, besides those that the objective names in its `files()`."""
     policy: Any = "auto"
     first: Sequence[Mapping[str, Any]] = ()
     start_from: str | os.PathLike[str] | None = None

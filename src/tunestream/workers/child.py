@@ -1,6 +1,5 @@
 """The program of a local worker process: `python -m tunestream.workers.child SOCKET PARENT`."""
 
-import logging
 import os
 import signal
 import sys
@@ -10,6 +9,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tunestream.workers import relay, transfer
+
 
 def _end_with(parent: int) -> None:
     """A driver that was killed outright can't stop its workers, so they watch for that."""
@@ -18,31 +19,16 @@ def _end_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-class _ToDriver(logging.Handler):
-    def __init__(self, send: Any) -> None:
-        super().__init__()
-        self._send = send
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send((record.name, record.levelno, record.getMessage()))
-
-
 def serve(connection: Connection) -> None:
     sys.path[:], sys.argv[:], level = connection.recv()
     packed = connection.recv_bytes()
-    from tunestream.workers import transfer
-
-    lock, pid = threading.Lock(), os.getpid()
+    lock = threading.Lock()
 
     def send(message: Any) -> None:
-        if os.getpid() == pid:  # A DataLoader's forked processes inherit the handler, and must not cut in.
-            with lock:
-                connection.send(message)
+        with lock:
+            connection.send(message)
 
-    logger = logging.getLogger("tunestream")
-    logger.addHandler(_ToDriver(send))
-    logger.setLevel(level)
-    logger.propagate = False
+    relay.send_logs(send, level)
     try:
         objective = transfer.unpack_objective(packed)
     except Exception as error:

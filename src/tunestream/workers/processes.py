@@ -1,6 +1,5 @@
 """Workers as processes of this machine."""
 
-import logging
 import os
 import signal
 import subprocess
@@ -10,7 +9,7 @@ from multiprocessing import connection
 from typing import Any
 
 from tunestream.errors import InputError, TunestreamError
-from tunestream.workers import shares, transfer
+from tunestream.workers import relay, shares, transfer
 from tunestream.workers.execution import Objective
 from tunestream.workers.messages import Damaged, Job, Listener, Lost, Outcome
 
@@ -68,7 +67,7 @@ class ProcessWorkers:
             environment | (path if "-packages" not in home else {}) for environment in found
         ]
         self._processes: dict[int, _Process] = {}
-        self._relayed: set[Any] = set()
+        self._shown: set[relay.LogLine] = set()
 
     def submit(self, job: Job) -> None:
         packed = transfer.pack(job)
@@ -82,9 +81,8 @@ class ProcessWorkers:
     def _start(self) -> _Process:
         slot = min(set(range(self.capacity)) - self._processes.keys())
         process = self._processes[slot] = _Process(self._environments[slot])
-        level = logging.getLogger("tunestream").getEffectiveLevel()
         # Sent in `wait`: a large message blocks until it is read, and the others should start meanwhile.
-        process.unsent = [transfer.pack((sys.path, sys.argv, level)), self._objective]
+        process.unsent = [transfer.pack((sys.path, sys.argv, relay.driver_level())), self._objective]
         return process
 
     def _send(self, process: _Process) -> None:
@@ -111,10 +109,8 @@ class ProcessWorkers:
     def _deliver(self, process: _Process, message: Any, listener: Listener) -> None:
         if isinstance(message, TunestreamError):
             raise message
-        if isinstance(message, tuple):
-            if message not in self._relayed:  # Every worker finds the same faults in the data.
-                self._relayed.add(message)
-                logging.getLogger(message[0]).log(message[1], "%s", message[2])
+        if isinstance(message, relay.LogLine):
+            relay.show_once(message, self._shown)
             return
         if isinstance(message, Outcome | Damaged):
             process.trial = None

@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster. Nothing here assumes a shared file system."""

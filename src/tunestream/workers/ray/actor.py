@@ -1,0 +1,77 @@
+"""One worker on a node. The driver pushes files to it, then jobs, and pulls its events."""
+
+import os
+import queue
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tunestream.errors import TunestreamError
+from tunestream.workers import relay, shares, transfer
+from tunestream.workers.ray.cargo import Cargo, File
+
+
+class Actor:
+    def __init__(self, cargo: Cargo, threads: int) -> None:
+        import ray
+        from threadpoolctl import threadpool_limits
+
+        os.environ.update(shares.thread_limits(threads))
+        threadpool_limits(threads)  # NumPy has read the variables already.
+        context = ray.get_runtime_context()
+        session = Path(context.get_temp_dir(), context.get_session_name())
+        self._cargo = cargo
+        self._mirror = (
+            None if cargo.is_here() else session / "tunestream" / context.get_node_id()[:8] / cargo.key
+        )
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # One thread for all jobs: torch keeps some settings, such as flushing denormals, by thread.
+        self._runner = ThreadPoolExecutor(1)
+
+    def missing(self) -> list[File]:
+        return [
+            file for file in self._cargo.files if not file.is_at(self._cargo.place(file.path, self._mirror))
+        ]
+
+    def receive(self, file: File, offset: int, chunk: bytes) -> None:
+        path = self._cargo.place(file.path, self._mirror)
+        part = path.with_name(f".{path.name}.part")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with part.open("ab" if offset else "wb") as copy:
+            copy.write(chunk)
+        if offset + len(chunk) >= file.size:
+            os.utime(part, ns=(file.modified, file.modified))
+            part.replace(path)
+
+    def load(self, packed: bytes, log_level: int) -> TunestreamError | None:
+        cargo, mirror = self._cargo, self._mirror
+        folder = cargo.place(cargo.working_folder, mirror)
+        if mirror:
+            folder.mkdir(parents=True, exist_ok=True)
+        if folder.is_dir():
+            os.chdir(folder)
+        sys.path[:0] = [str(cargo.place(path, mirror)) for path in cargo.import_paths]
+        relay.send_logs(self._events.put, log_level)
+        try:
+            self._objective = transfer.unpack_objective(packed)
+            if mirror and hasattr(self._objective, "relocate"):
+                self._objective.relocate({root: cargo.place(root, mirror) for root in cargo.roots})
+        except Exception as error:
+            return transfer.portable(error)
+        return None
+
+    def ping(self) -> None:
+        pass
+
+    def start(self, packed_job: bytes) -> None:
+        self._runner.submit(self._run, packed_job)
+
+    def _run(self, packed_job: bytes) -> None:
+        try:
+            self._events.put(transfer.answer(self._objective, packed_job, self._events.put))
+        except BaseException:  # sys.exit() ends a worker here as it does a local one.
+            os._exit(1)
+
+    def next_event(self) -> Any:
+        return self._events.get()
