@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tunestream.data.shapes import Passage
 from tunestream.data.tokenising import remarks
+from tunestream.data.tokenising.vocabulary import Vocabulary
 from tunestream.errors import InputError
 
 END = "<|im_end|>"
@@ -110,6 +111,18 @@ def test_a_long_answer_is_cut_and_a_long_prompt_is_dropped(tokenizer):
     assert [len(ids) for ids in got.ids] == [40]
     assert set(got.trained[0][0]) == {"y"}
     assert (got.encoded.remarks, got.skipped) == ([(0, remarks.CUT), (1, remarks.DROPPED)], {})
+
+
+def test_a_huge_chat_never_goes_to_the_tokenizer_whole(tokenizer, monkeypatch):
+    lengths, encode = [], Vocabulary.encode
+    monkeypatch.setattr(
+        Vocabulary, "encode", lambda self, texts: lengths.extend(map(len, texts)) or encode(self, texts)
+    )
+    rows = [{"prompt": "Go", "completion": "so " * 200_000}, {"messages": exchanges(1500)}]
+    got = Outcome(tokenizer, rows, max_length=1024)
+    assert max(lengths) < 70_000
+    assert [run for runs in got.trained[1:] for run in runs] == [f"Say {i}{END}" for i in range(1500)]
+    assert got.remarks == {remarks.CUT: 1, remarks.SPLIT: 1}
 
 
 def test_losing_only_the_line_break_after_the_last_turn_is_no_cut(tokenizer):

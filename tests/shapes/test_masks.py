@@ -12,7 +12,7 @@ from encoding import Outcome, assistant, call, result, system, tool, user, with_
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import CHATML, tiny_tokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tunestream.config.source import Source
@@ -171,6 +171,27 @@ def test_reasoning_that_a_template_drops_from_the_last_answer_is_remarked_on(byt
     row = {"prompt": "Ask", "completion": "<think>Hmm</think>Say"}
     got = Outcome(with_template(byte_level, template("deepseek_r1_distill")), [row])
     assert got.remarks == {remarks.REASONING_DROPPED: 1}
+
+
+def test_a_header_that_swallows_the_spaces_after_it_is_not_trained():
+    tokenizer = tiny_tokenizer(template("phi3"))
+    tokenizer.add_tokens(
+        [AddedToken(f"<|{name}|>", rstrip=True, special=True) for name in ("assistant", "end")]
+    )
+    got = Outcome(tokenizer, [{"prompt": "Ask", "completion": "  Say"}])
+    assert got.trained == [["Say<|end|>"]]
+
+
+def test_a_long_run_of_tool_calls_is_not_rendered_once_for_each(byte_level, monkeypatch):
+    tokenizer, renders = with_template(byte_level, template("qwen3")), []
+    source = Outcome(tokenizer, [{"messages": TOOL_CHAT}], max_length=50_000).source
+    render = tokenizer.apply_chat_template
+    monkeypatch.setitem(
+        vars(tokenizer), "apply_chat_template", lambda *a, **k: renders.append(1) or render(*a, **k)
+    )
+    (encoded,) = source.encode([[{"messages": [CHAT[0], *TOOL_CHAT[1:3] * 50, CHAT[3]]}]])
+    assert tokenizer.decode(encoded.ids[encoded.trained]).count("</tool_call><|im_end|>") == 50
+    assert len(renders) == 2
 
 
 def test_an_answer_that_repeats_the_prompt_or_a_header_is_still_found(tokenizer):

@@ -1,7 +1,11 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 from encoding import Outcome, assistant, call, result, system, tool, user
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tunestream.config.source import Source
 from tunestream.data.blocks import BadRow
@@ -182,6 +186,52 @@ def test_a_bad_row_is_skipped_with_its_cause_and_its_neighbours_keep_their_place
     assert list(got.skipped) == [2]
     assert reason in got.skipped[2]
     assert (got.encoded.rows.tolist(), got.encoded.row_count) == ([0, 3], 4)
+
+
+KEYS = st.sampled_from(
+    [
+        *("messages", "prompt", "completion", "input", "text", "label", "chosen", "rejected", "system"),
+        *("tools", "history", "dialogue", "summary", "role", "content", "tool_calls", "function", "name"),
+        *("arguments", "weight", "type", "from", "value", "other"),
+    ]
+)
+WORDS = st.sampled_from(
+    ["", " ", "a", "a b", "user", "assistant", "tool", "system", "[{'", "[]", "Human: a\n\nAssistant:"]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 1) | WORDS,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(KEYS, inner, max_size=3)
+        | st.lists(
+            st.fixed_dictionaries({"role": WORDS, "content": inner}, optional={"tool_calls": inner}),
+            max_size=4,
+        )
+        | inner.map(json.dumps)
+    ),
+    max_leaves=6,
+)
+NAMES = [
+    ("messages",),
+    ("prompt", "completion"),
+    ("chosen", "rejected"),
+    ("prompt", "chosen", "rejected"),
+    ("text", "label"),
+]
+ROWS = st.sampled_from(NAMES).flatmap(
+    lambda names: st.fixed_dictionaries(
+        dict.fromkeys(names, VALUES), optional=dict.fromkeys(["tools", "history"], VALUES)
+    )
+)
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo", "classify"])
+@given(rows=st.lists(ROWS | st.dictionaries(KEYS, VALUES, max_size=4), min_size=4, max_size=8))
+def test_any_row_gives_examples_or_is_accounted_for(tokenizer, task, rows):
+    good = {"prompt": Q, "chosen": A, "rejected": "No.", "label": "a"}
+    encoded = Outcome(tokenizer, [good, *rows], task, max_length=64).encoded
+    dropped = {row for row, kind in encoded.remarks if kind == "dropped"}
+    assert {*encoded.rows.tolist(), *dict(encoded.skipped), *dropped} == set(range(len(rows) + 1))
 
 
 def test_braces_in_the_data_are_data(tokenizer):
@@ -372,3 +422,10 @@ def test_readers_can_ask_about_column_names():
     assert [is_known_column(name) for name in (" ANSWER", "Which ferry?", "column1")] == [True, False, False]
     assert conversation_column(["Conversation ID", "role", "content"]) == "Conversation ID"
     assert conversation_column(["conversation_id", "prompt", "text"]) is None
+
+
+def test_each_json_example_in_the_manual_gives_an_example(tokenizer):
+    manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+    rows = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", manual, re.DOTALL)]
+    assert len(rows) > 5
+    assert [len(Outcome(tokenizer, [row]).examples) for row in rows] == [1] * len(rows)

@@ -23,7 +23,8 @@ SUGGESTED_MODELS = {
     "classify": "distilbert/distilbert-base-uncased",
 }
 ROLES = ("data", "validation", "test")
-_SAMPLE_BLOCKS = 4
+_ENOUGH_ROWS = 32
+_MOST_BLOCKS = 32
 
 
 @dataclass
@@ -76,12 +77,11 @@ class Findings:
 
 def _sample(found: Found) -> list[Row]:
     with closing(open_reader(found.source)) as reader:
-        rows: list[Row] = [
-            row
-            for block in islice(reader.blocks(), _SAMPLE_BLOCKS)
-            for row in block.rows()
-            if isinstance(row, Mapping)
-        ]
+        rows: list[Row] = []
+        for block in islice(reader.blocks(), _MOST_BLOCKS):
+            rows += [row for row in block.rows() if isinstance(row, Mapping)]
+            if len(rows) >= _ENOUGH_ROWS:
+                break
         if not rows:
             raise InputError(
                 f"{found.source.name} is empty, or its first rows can't be read. Check the file."

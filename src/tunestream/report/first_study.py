@@ -106,5 +106,5 @@ def _relative(path: str, folder: Path) -> str:
     if glob.has_magic(path) and not os.path.exists(path):
         here = glob.escape(os.getcwd())
         path = os.getcwd() + path[len(here) :] if path.startswith(here + os.sep) else path
-    inside = os.path.isabs(path) and Path(path).is_relative_to(Path.cwd())
+    inside = all(Path(place).is_relative_to(Path.cwd()) for place in (path, folder))
     return os.path.relpath(path, folder) if inside else path

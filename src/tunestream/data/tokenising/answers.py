@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunestream.data.shapes.cells import common_length
-from tunestream.data.shapes.items import Tools, Turn, Unusable
+from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
 from tunestream.data.tokenising.endings import Endings
 from tunestream.data.tokenising.rendering import Rendered, Renderer
 
@@ -34,9 +34,19 @@ class AnswerFinder:
         self._render = render
         self._endings = Endings(render, special_tokens, eos or "")
         asked = [Turn("user", "Question")]
-        prompted = render(asked, prompting=True)
-        self._has_generation_prompt = prompted != render.attempt(asked)
-        self._usual_bridge = prompted.rpartition("Question")[2]
+        self._has_generation_prompt = render(asked, prompting=True) != render.attempt(asked)
+        called = Turn("assistant", "", calls=(Call("Lookup", "{}", "call00001"),))
+        self._usual_bridges = {
+            "user": self._learn_bridge(asked),
+            "tool": self._learn_bridge([*asked, called, Turn("tool", "Result")]),
+        }
+
+    def _learn_bridge(self, turns: list[Turn]) -> tuple[str, str]:
+        """The text from the last turn's content to the answer, and the part of it that history keeps."""
+        later = [Turn("assistant", "Answer"), Turn("user", "Further"), Turn("assistant", "Reply")]
+        prompt, history = self._render.attempt(turns, prompting=True), self._render.attempt(turns + later)
+        bridge = prompt.partition(turns[-1].content)[2]
+        return bridge, self._endings.shared_start(bridge, history.partition(turns[-1].content)[2])
 
     def find(self, turns: Sequence[Turn], tools: Tools = ()) -> Rendered:
         text = self._render(turns, tools)
@@ -70,10 +80,7 @@ class AnswerFinder:
             if content is None:
                 raise Unusable("no prompt comes before its first answer")
             return content
-        bridge = anchored[index - 1].after + self._usual_bridge
-        if anchored[index - 1].turn.role != "user" or not text.startswith(bridge, previous):
-            prompt = self._render.attempt([each.turn for each in anchored[:index]], tools, prompting=True)
-            bridge = _ANCHOR.split(prompt)[-1]
+        bridge = self._bridge(anchored, index, tools, text, previous)
         shared = self._endings.shared_start(bridge, text[previous : previous + len(bridge)])
         start = min(previous + len(shared), own)
         if content is None:
@@ -82,6 +89,15 @@ class AnswerFinder:
         is_prompted = bool(bridge) and shared == bridge and self._has_generation_prompt
         reasons = "reasoning_content" in (turn.details or {})
         return min(start, content) if is_prompted or reasons or text[start:content].isspace() else content
+
+    def _bridge(self, anchored: list[_Anchored], index: int, tools: Tools, text: str, start: int) -> str:
+        """What a prompt for turn `index` has after the anchor at `start`."""
+        previous = anchored[index - 1]
+        usual, kept = self._usual_bridges.get(previous.turn.role, ("", ""))
+        if kept and text.startswith(previous.after + kept, start):
+            return previous.after + usual
+        prompt = self._render.attempt([each.turn for each in anchored[:index]], tools, prompting=True)
+        return _ANCHOR.split(prompt)[-1]
 
     def _stop(self, text: str, anchored: list[_Anchored], places: dict[int, list[int]], index: int) -> int:
         turn, _, after = anchored[index]

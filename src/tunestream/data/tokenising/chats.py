@@ -7,7 +7,7 @@ from tunestream.data.shapes.items import Chat, Preference, Tools, Turn
 from tunestream.data.tokenising import remarks
 from tunestream.data.tokenising.pieces import Draft, Piece
 from tunestream.data.tokenising.template import ChatTemplate
-from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, token_at
+from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
 from tunestream.data.tokenising.windows import Steps, shortenings
 
 
@@ -25,7 +25,7 @@ class _Pending(NamedTuple):
         runs, stop = [], 1
         for first, last in spans:
             first, last = first - head_length, last - head_length
-            start = max(stop, len(head) + token_at(tokenised, first, len(text)))
+            start = max(stop, len(head) + _first_token(tokenised, text, first))
             closing = tokenised.char_to_token(last - 1)
             after = token_at(tokenised, last, len(text))
             stop = max(start, len(head) + (after + 1 if closing == after else after))
@@ -34,22 +34,38 @@ class _Pending(NamedTuple):
         return Piece(head + tokenised.ids, runs)
 
 
+def _first_token(tokenised: Tokenised, text: str, position: int) -> int:
+    index = token_at(tokenised, position, len(text))
+    if text[position].isspace() and index < len(tokenised):
+        # A header's last token may swallow the spaces after it, and is no more the answer's for that.
+        start, stop = tokenised.token_to_chars(index)
+        if text[start:position].strip() and not text[position:stop].strip():
+            return index + 1
+    return index
+
+
 class ChatEncoder:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, max_length: int) -> None:
         self._template, self._vocabulary, self._max_length = template, vocabulary, max_length
+        self._most_characters = most_characters(max_length)
 
     def draft_chat(self, chat: Chat, noted: list[str]) -> Draft:
         pending = self._render(chat.turns, chat.tools, noted)
+        # A huge chat is tokenised a part at a time. Its start only tells how long the parts can be.
+        sample = pending.text[: self._most_characters]
 
         def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
-            piece = pending.piece(tokenised[0])
-            if len(piece.ids) <= self._max_length and piece.runs:
-                return [piece]
-            return self._split(chat, piece, noted)
+            if len(sample) == len(pending.text) and self._fits(piece := pending.piece(tokenised[0])):
+                return [piece if len(piece.ids) <= self._max_length else self._cut(piece)]
+            tokens = len(pending.head) + len(tokenised[0]) * len(pending.text) // len(sample)
+            return self._split(Chat(self._clipped(chat.turns), chat.tools), max(1, tokens), noted)
 
-        return [pending.text], finish
+        return [sample], finish
 
     def draft_preference(self, pair: Preference, noted: list[str]) -> Draft:
+        pair = Preference(
+            self._clipped(pair.prompt), self._clipped(pair.chosen), self._clipped(pair.rejected), pair.tools
+        )
         sides = [self._render(pair.prompt + side, pair.tools, noted) for side in (pair.chosen, pair.rejected)]
 
         def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
@@ -77,17 +93,18 @@ class ChatEncoder:
             piece.ids[:limit], [(start, min(stop, limit)) for start, stop in piece.runs if start < limit]
         )
 
-    def _split(self, chat: Chat, whole: Piece, noted: list[str]) -> list[Piece]:
+    def _clipped(self, turns: list[Turn]) -> list[Turn]:
+        """Without the part of a huge turn that could never fit."""
+        return [turn._replace(content=turn.content[: self._most_characters]) for turn in turns]
+
+    def _split(self, chat: Chat, tokens: int, noted: list[str]) -> list[Piece]:
         """Each answer is trained once, with the system prompt and as many turns before it as fit."""
-        if self._fits(whole):
-            return [self._cut(whole)]
         steps = Steps(chat.turns)
-        if len(steps) == 1:
-            return self._squeeze(chat.turns, chat.tools, whole, noted)
-        noted.append(remarks.SPLIT)
+        if len(steps) > 1:
+            noted.append(remarks.SPLIT)
         pieces, start = [], 0
         while start < len(steps):
-            stop, piece = self._longest_window(steps, start, chat.tools, len(whole.ids))
+            stop, piece = self._longest_window(steps, start, chat.tools, tokens)
             fitted = [self._cut(piece)] if self._fits(piece) else None
             pieces += fitted or self._squeeze(steps.window(start, stop), chat.tools, piece, noted)
             start = stop

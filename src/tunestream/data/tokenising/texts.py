@@ -7,7 +7,7 @@ from tunestream.data.shapes.groups import group_of
 from tunestream.data.shapes.items import Labelled, Passage, Text, Unusable
 from tunestream.data.tokenising import remarks
 from tunestream.data.tokenising.pieces import Draft, Piece
-from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, token_at
+from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
 from tunestream.errors import InputError
 
 # Each finds the last of its kind: the end of a paragraph, a line, a sentence, a word.
@@ -15,8 +15,6 @@ _BREAKS = [
     re.compile(f"(?s:.*){end}")
     for end in (r"\n[ \t\r]*\n", r"\n", r"(?:[.!?][\"'”’)]?(?=\s)|[。！？])", r"\S(?=\s)")
 ]
-# The tokenizer takes over 100 bytes a character, so a huge text goes to it in stretches.
-_CHARACTERS_A_TOKEN_AT_MOST = 64
 
 
 class TextEncoder:
@@ -25,7 +23,7 @@ class TextEncoder:
         self._before = vocabulary.before
         self._end = vocabulary.after or ([] if vocabulary.eos_id is None else [vocabulary.eos_id])
         self._room = max_length - len(self._before)
-        self._stretch = _CHARACTERS_A_TOKEN_AT_MOST * max(max_length, 1024)
+        self._stretch = most_characters(max_length)
         if self._room < len(self._end) + 1:
             raise InputError(f"A max_length of {max_length} leaves no room for text. Raise it.")
 

@@ -134,6 +134,11 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(escaped) or r"\A(?!)")
 
 
+def most_characters(max_length: int) -> int:
+    """More than any example holds. The tokenizer takes over 100 bytes a character, so it gets no more."""
+    return 64 * max(max_length, 1024)
+
+
 def token_at(tokenised: Tokenised, position: int, length: int) -> int:
     """The first token with a character at or after `position`, in a text of `length` characters."""
     for at in range(position, length):  # A normaliser may have dropped some.
