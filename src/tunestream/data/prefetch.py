@@ -1,12 +1,12 @@
 """Loading ahead of need, in threads. It changes when work is done, never what comes out."""
 
-import gc
 import os
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
+
+from tunestream.data.collector import may_block
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -30,11 +30,11 @@ class Prefetcher(Generic[K, V]):
                 self._asked[key] = self._pool.submit(self._load, key)
 
     def take(self, key: K) -> V:
-        self.ask([key])
-        future = self._asked.pop(key)
+        """What was not asked for is loaded now, in this thread."""
+        future = self._asked.pop(key, None)
         started = time.perf_counter()
         try:
-            return future.result()
+            return future.result() if future else self._load(key)
         finally:
             self.waited += time.perf_counter() - started
 
@@ -51,18 +51,3 @@ class Prefetcher(Generic[K, V]):
         """Waits for loads under way, so that a fork that follows inherits no held lock."""
         if os.getpid() == self._process:
             self._pool.shutdown(wait=may_block(), cancel_futures=True)
-
-
-def may_block() -> bool:
-    """Whether clean-up may wait for other threads. The garbage collector runs it in any thread and at
-    any line, such as under the lock that all thread pools share."""
-    on_loading_thread = threading.current_thread().name.startswith("tunestream")
-    return not on_loading_thread and threading.get_ident() not in _collecting
-
-
-def _note_collection(phase: str, _: object) -> None:
-    _collecting[:] = [threading.get_ident()] if phase == "start" else []
-
-
-_collecting: list[int] = []
-gc.callbacks.append(_note_collection)

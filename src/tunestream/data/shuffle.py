@@ -24,6 +24,7 @@ OPENING = 48
 """An epoch's first `SPREAD` rounds each deal this many examples of their own deck alone. So the first
 example waits for one deck, and yet the first thousand come from 160 places in the source."""
 _MOST_DECKS_AHEAD = 3
+_CHEAP_DECKS, _SLOW_SECONDS = 4, 0.05
 _FEWEST_BLOCKS_A_SHARD = 4
 
 
@@ -59,6 +60,7 @@ class Shuffle:
         self._hand: list[Draw] | None = None
         self._dealt, self._last_round = 0, False
         self._rounds_dealt = self._fruitless_epochs = 0
+        self._cheap_decks, self._tokenised = 0, source.blocks_tokenised
         self.loader: Prefetcher[tuple[int, int], _Deck | None] = Prefetcher(self._load_deck)
 
     def position(self) -> Position:
@@ -106,7 +108,12 @@ class Shuffle:
         return [hand[index] for index in order[(turns.index - self._turn) % turns.count :: turns.count]]
 
     def _take_deck(self, number: int) -> None:
+        waited = self.loader.waited
         deck = self.loader.take((self._epoch, number))
+        tokenised, self._tokenised = self._tokenised, self.source.blocks_tokenised
+        if tokenised != self._tokenised or self.loader.waited - waited > _SLOW_SECONDS:
+            self._cheap_decks = 0
+        self._cheap_decks += 1
         if deck is None:
             self._last_round = True
         else:
@@ -117,6 +124,9 @@ class Shuffle:
         # A short trial should leave little unused, so the lead grows only with what has been used.
         self._rounds_dealt += 1
         lead = min(_MOST_DECKS_AHEAD, 1 + self._rounds_dealt // 8)
+        # Handing the GIL to and fro costs several times what a cached deck does, so those get no thread.
+        if self._cheap_decks > _CHEAP_DECKS and self.source.reader.block_count and not self.source.is_remote:
+            lead = 0
         if not self._last_round:
             self.loader.ask((self._epoch, self._round + 1 + ahead) for ahead in range(lead))
             return

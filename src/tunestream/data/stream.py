@@ -1,21 +1,24 @@
 """`tunestream.stream()`: the data layer as a PyTorch dataset, for a training loop of your own."""
 
+import atexit
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tunestream.config.source import Source, parse_sources
+from tunestream.data.collector import may_block
 from tunestream.data.mix import Mix
 from tunestream.data.order import Shard
 from tunestream.data.packing import Packer
-from tunestream.data.prefetch import may_block
 from tunestream.data.shuffle import Shuffle
 from tunestream.data.survey import shares_of, survey
 from tunestream.data.tensors import Item, examples_as_items, lay_out, packs_as_items
@@ -27,6 +30,9 @@ logger = logging.getLogger("tunestream")
 
 _STATE_FORMAT = 1
 _BLOCKS_TO_WEIGH = 32
+
+_Items = Generator[Item, None, None]
+_open_iterators: WeakSet[_Items] = WeakSet()
 
 Progress = dict[str, Any]
 """Where an iterator stands, with all that it must find unchanged to go on from there."""
@@ -102,7 +108,9 @@ class Stream(IterableDataset[Item]):
     def __iter__(self) -> Iterator[Item]:
         start, self._resume_from = self._resume_from, None
         self._latest = _Bookmark(start)
-        return self._items(start, self._latest, self._shard())
+        items = self._items(start, self._latest, self._shard())
+        _open_iterators.add(items)
+        return items
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest iterator, as a little plain data."""
@@ -129,7 +137,7 @@ class Stream(IterableDataset[Item]):
         ranks = self._ranks or _process_group()
         return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _Bookmark(self._latest.read())}
 
-    def _items(self, start: Progress | None, bookmark: "_Bookmark", shard: Shard) -> Iterator[Item]:
+    def _items(self, start: Progress | None, bookmark: "_Bookmark", shard: Shard) -> _Items:
         settings, sources = self._settings, self._open(start, shard)
         mix = None
         try:
@@ -220,6 +228,14 @@ class _Bookmark:
 
     def settle(self) -> None:
         self._progress, self._live = self.read(), None
+
+
+@atexit.register
+def _close_iterators() -> None:
+    """While the modules that their clean-up needs are still there."""
+    for items in list(_open_iterators):
+        with suppress(ValueError):  # A daemon thread is inside it.
+            items.close()
 
 
 def _estimate_tokens(source: TokenisedSource) -> int | None:

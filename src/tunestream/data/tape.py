@@ -11,7 +11,7 @@ from typing import Protocol
 import xxhash
 
 from tunestream.data.blocks import Block, Reader, Row
-from tunestream.data.prefetch import may_block
+from tunestream.data.collector import may_block
 from tunestream.errors import InputError
 
 _FILE_SPAN = 1024

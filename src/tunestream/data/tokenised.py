@@ -13,6 +13,7 @@ from tunestream.config.source import Source, redact
 from tunestream.data.blocks import Block
 from tunestream.data.cache.entry import Entry, key_of
 from tunestream.data.cache.scratch import Scratch
+from tunestream.data.collector import collections_paused
 from tunestream.data.encoded import Encoded
 from tunestream.data.head import Head
 from tunestream.data.ledger import Account, Ledger
@@ -71,6 +72,7 @@ class TokenisedSource:
         self.reader = open_reader(source, passage_bytes=max(16384, 16 * encoder.max_length))
         self.tape = open_tape(self.reader, source.name)
         self._encoder, self._warns_at_once = encoder, warns_at_once
+        self.blocks_tokenised = 0
         self._head = Head(source, self.tape, encoder)
         self._memory: OrderedDict[int, Loaded | Future[dict[int, Loaded]]] = OrderedDict()
         self._memory_lock = threading.Lock()
@@ -88,6 +90,10 @@ class TokenisedSource:
     def is_identified(self) -> bool:
         """If not, its tokens last only as long as this object."""
         return isinstance(self._store, Entry)
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in (self.source.path or "")
 
     def load(self, numbers: Sequence[int]) -> list[Loaded]:
         mine: Future[dict[int, Loaded]] = Future()
@@ -154,9 +160,11 @@ class TokenisedSource:
         tokens = {n: found for n, key in keys.items() if key and (found := self._store.get(key)) is not None}
         if missing := [number for number in numbers if number not in tokens]:
             with self._rows_lock:
+                self.blocks_tokenised += len(missing)
                 encoder = self._head.encoder
                 rows = [self._head.rows_of(number, blocks[number]) for number in missing]
-            tokens.update(zip(missing, encoder.encode(rows), strict=True))
+            with collections_paused():
+                tokens.update(zip(missing, encoder.encode(rows), strict=True))
             self._store.put({key: tokens[number] for number in missing if (key := keys[number])})
         return {
             number: Loaded(
@@ -166,7 +174,7 @@ class TokenisedSource:
         }
 
     def _read(self, numbers: list[int]) -> list[Block]:
-        if self.reader.block_count is not None and "://" in (self.source.path or ""):
+        if self.reader.block_count is not None and self.is_remote:
             return side_by_side(self.tape.block, numbers)  # Each is a round trip.
         return [self.tape.block(number) for number in numbers]
 

@@ -47,6 +47,8 @@ class ExampleStream:
         if self._mix:
             self._mix.close()
 
+    __del__ = close
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,0 +1,163 @@
+import random
+from collections import Counter, defaultdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from streams import corpus_of, numbered_file, numbered_rows, take
+from tiny import write_jsonl
+
+from tunestream import InputError
+from tunestream.data.holdout import choose_holdout
+
+
+def prompt_of(example, tokenizer):
+    return tokenizer.decode(example.tokens.ids).split("<|im_end|>")[0]
+
+
+def splits_by_prompt(corpus, tokenizer):
+    splits = defaultdict(set)
+    for _, split, example in corpus.in_file_order():
+        splits[prompt_of(example, tokenizer)].add(split)
+    return splits
+
+
+def held(corpus, split):
+    return [example for examples in corpus.held_out(split).values() for example in examples]
+
+
+def answers_to_few_prompts(folder, name, prompts, count):
+    rng = random.Random(name)
+    rows = [{"prompt": f"[a{rng.choice(prompts)}]", "completion": f"{name} {i}"} for i in range(count)]
+    return str(write_jsonl(folder / f"{name}.jsonl", rows))
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_equal_prompts_never_land_in_two_splits_within_or_across_sources(
+    sampled, tmp_path, tokenizer, request
+):
+    if sampled:
+        request.getfixturevalue("small_surveys")
+    data = [
+        answers_to_few_prompts(tmp_path, "x", range(500), 4000),
+        answers_to_few_prompts(tmp_path, "y", range(300, 700), 900),
+    ]
+    with corpus_of(data, tokenizer) as corpus:
+        splits = splits_by_prompt(corpus, tokenizer)
+        assert all(len(found) == 1 for found in splits.values())
+        scored = {split: held(corpus, split) for split in ("validation", "test")}
+        for split, examples in (scored | {"train": take(corpus.training({"x": 4, "y": 1}), 5000)}).items():
+            assert len(examples) > 100 and all(
+                splits[prompt_of(one, tokenizer)] == {split} for one in examples
+            )
+
+
+def test_rows_of_one_group_share_a_split(tmp_path, tokenizer):
+    rows = [row | {"customer": i % 40} for i, row in enumerate(numbered_rows(400))]
+    with corpus_of(
+        {"path": write_jsonl(tmp_path / "a.jsonl", rows), "group": "customer"}, tokenizer
+    ) as corpus:
+        pairs = {((row - 1) % 40, split) for row, split, _ in corpus.in_file_order()}
+    assert Counter(split for _, split in pairs) == {"train": 32, "validation": 4, "test": 4}
+
+
+def test_the_split_depends_on_neither_the_seed_nor_the_order_of_rows(tmp_path, tokenizer):
+    backwards = write_jsonl(tmp_path / "b.jsonl", numbered_rows(300)[::-1])
+    with (
+        corpus_of(numbered_file(tmp_path, 300), tokenizer) as one,
+        corpus_of(backwards, tokenizer, seed=7) as other,
+    ):
+        assert splits_by_prompt(one, tokenizer) == splits_by_prompt(other, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("rows", "validation", "test"),
+    [(2, 1, 0), (5, 1, 0), (10, 1, 1), (500, 50, 50), (3000, 200, 300), (7000, 200, 500)],
+)
+def test_a_tenth_is_held_out_up_to_the_bounds_and_all_else_is_trained(
+    rows, validation, test, tmp_path, tokenizer
+):
+    with corpus_of(numbered_file(tmp_path, rows), tokenizer) as corpus:
+        assert (len(held(corpus, "validation")), len(held(corpus, "test"))) == (validation, test)
+        assert corpus.epoch_examples() == {"a": rows - validation - test}
+
+
+def test_a_single_prompt_can_be_inspected_but_not_split(tmp_path, tokenizer):
+    with corpus_of(answers_to_few_prompts(tmp_path, "x", [1], 30), tokenizer) as corpus:
+        assert len(list(corpus.in_file_order())) == 30
+        with pytest.raises(InputError, match="--validation"):
+            corpus.held_out("validation")
+
+
+def test_huge_groups_leave_the_held_out_set_bounded(tmp_path, tokenizer):
+    with corpus_of(answers_to_few_prompts(tmp_path, "x", range(3), 3000), tokenizer) as corpus:
+        assert len(held(corpus, "validation")) == 200 and corpus.epoch_examples()["x"] > 1900
+
+
+def test_a_small_source_beside_a_large_one_is_scored_too(tmp_path, tokenizer):
+    with corpus_of([numbered_file(tmp_path, 6000), numbered_file(tmp_path, 200, "b")], tokenizer) as corpus:
+        sizes = {name: len(examples) for name, examples in corpus.held_out("validation").items()}
+        assert sizes["a"] == 100 and 10 <= sizes["b"] <= 30
+        assert corpus.held_out_weights("validation") == {"a": 0.5, "b": 0.5}
+
+
+def test_the_holdout_of_a_large_sorted_file_comes_from_all_over_it(tmp_path, tokenizer):
+    rows = [{"prompt": f"[a{i}]", "completion": f"{i // 5000}"} for i in range(100_000)]
+    with corpus_of(write_jsonl(tmp_path / "a.jsonl", rows), tokenizer) as corpus:
+        assert not corpus.summaries()[0].exact
+        stretches = Counter(
+            one.tokens.ids[one.tokens.trained].tobytes() for one in held(corpus, "validation")
+        )
+    assert len(stretches) == 20 and max(stretches.values()) <= 25
+
+
+@given(st.lists(st.dictionaries(st.integers(0, 60), st.integers(1, 50), min_size=1), min_size=1, max_size=4))
+def test_splits_share_no_hash_and_leave_every_source_something_to_train_on(sources):
+    chosen = choose_holdout(
+        {str(i): Counter(groups) for i, groups in enumerate(sources)}, ["validation", "test"]
+    )
+    validation, test = set(chosen["validation"]), set(chosen["test"])
+    assert not validation & test and all(groups.keys() - validation - test for groups in sources)
+
+
+@pytest.mark.parametrize(("given", "other"), [("validation", "test"), ("test", "validation")])
+def test_a_given_set_is_used_whole_and_its_overlap_with_training_reported(
+    given, other, tmp_path, tokenizer, caplog
+):
+    mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(300) + numbered_rows(600, "b"))
+    with corpus_of(numbered_file(tmp_path, 400), tokenizer, **{given: mine}) as corpus:
+        corpus.report()
+        corpus.report()
+        assert len(held(corpus, given)) == 900 and len(held(corpus, other)) == 40
+        assert not {one.group for one in held(corpus, given)} & {one.group for one in held(corpus, other)}
+    [message] = caplog.messages
+    assert f"{given} data overlaps" in message and ": 300 of its 900" in message
+
+
+def test_overlap_beyond_the_sample_is_reported_once_training_meets_it(
+    tmp_path, tokenizer, caplog, small_surveys
+):
+    mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(8000)[::200])
+    with corpus_of(numbered_file(tmp_path, 8000), tokenizer, validation=mine) as corpus:
+        take(corpus.training({"a": 1}), 8000)
+        corpus.report()
+    assert "at least 40 of its 40" in caplog.text
+
+
+def test_a_huge_given_set_is_sampled_and_the_user_told(tmp_path, tokenizer, caplog, small_surveys):
+    with corpus_of(
+        numbered_file(tmp_path, 50), tokenizer, test=numbered_file(tmp_path, 20_000, "b")
+    ) as corpus:
+        corpus.report()
+        assert 0 < len(held(corpus, "test")) < 10_000
+    assert "b is too large to score whole" in caplog.text
+
+
+def test_given_sets_are_weighed_by_their_own_weights(tmp_path, tokenizer):
+    given = [
+        {"path": numbered_file(tmp_path, 5, tag), "weight": weight}
+        for tag, weight in zip("bcd", [3, 1, 0], strict=True)
+    ]
+    with corpus_of(numbered_file(tmp_path, 50), tokenizer, validation=given) as corpus:
+        assert corpus.held_out_weights("validation") == {"b": 0.75, "c": 0.25}
+        assert corpus.held_out("validation").keys() == {"b", "c"}
