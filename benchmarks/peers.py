@@ -1,4 +1,4 @@
-"""TRL's and transformers' trainers, set up for a CPU as well as we know how, on token ids that we give them."""
+"""TRL's and transformers' trainers, set up for a CPU as well as we know how, on our token ids."""
 
 import ctypes
 import tempfile

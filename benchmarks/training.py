@@ -9,6 +9,7 @@ and after a warm-up. The peer runs in several set-ups, and the fastest counts. L
 import argparse
 import itertools
 import multiprocessing
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -62,19 +63,19 @@ def ours(options):
 
 
 def limit(network, examples):
-    """Tokens a second if the linear layers and the head took all the time, at the best rate measured here.
+    """Tokens a second if the linear layers and the head took all the time, at the rate of a large product.
 
     It counts the forward and the backward product of each frozen weight for every input token, and of
     the head for every trained token. Adapters, attention and all else are free.
     """
     import torch
 
-    a, b, best = torch.randn(1024, 1024), torch.randn(1024, 1024), float("inf")
-    for _ in range(50):
+    a, b, times = torch.randn(1024, 1024), torch.randn(1024, 1024), []
+    for _ in range(200):
         began = time.perf_counter()
         a @ b
-        best = min(best, time.perf_counter() - began)
-    rate, tokens = 2 * 1024**3 / best, sum(map(len, examples))
+        times.append(time.perf_counter() - began)
+    rate, tokens = 2 * 1024**3 / statistics.median(times), sum(map(len, examples))
     trained = sum(side.trained.sum() for e in examples for side in (e.tokens, e.rejected) if side)
     head = network.head.linear.weight.numel() * trained / tokens if network.head else 0
     return rate / (4 * (sum(layer.weight.numel() for layer in network.targets.values()) + head)), rate

@@ -123,7 +123,7 @@ def test_perplexity_and_token_accuracy_agree_with_plain_transformers(model_folde
             guess == label for guess, label in zip(said, example["labels"][1:], strict=False) if label != -100
         ]
     assert results["perplexity"].best.test == pytest.approx(math.exp(plain_loss(model, examples)), rel=1e-4)
-    assert results["token_accuracy"].best.test == pytest.approx(np.mean(hits)) and 0 < np.mean(hits)
+    assert results["token_accuracy"].best.test == pytest.approx(np.mean(hits)) and np.mean(hits) > 0
 
 
 def test_generated_answers_are_judged_whole_by_a_pattern_or_by_the_users_function(

@@ -91,12 +91,13 @@ def test_micro_batches_hold_each_example_once_and_keep_to_the_limit(count, limit
         assert len(part) == 1 or (sum(lengths) if packed else len(part) * max(lengths)) <= limit
 
 
+@pytest.mark.parametrize("size", [2, 200])
 @pytest.mark.parametrize("frozen", [True, False])
-def test_the_head_is_exact_for_a_large_odd_vocabulary_and_large_logits(frozen, monkeypatch):
+def test_the_head_is_exact_for_a_large_odd_vocabulary_and_large_logits(frozen, size, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
     linear = torch.nn.Linear(16, 5003, bias=False).requires_grad_(not frozen)
-    hidden, targets = (200 * torch.randn(300, 16)).requires_grad_(), torch.randint(5003, (300,))
+    hidden, targets = (size * torch.randn(300, 16)).requires_grad_(), torch.randint(5003, (300,))
     head, exact = Head(linear, 1.0, None), linear(hidden).double().log_softmax(1)
     ours, theirs = head.log_probabilities(hidden, targets), exact.gather(1, targets[:, None])[:, 0]
     torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-3)

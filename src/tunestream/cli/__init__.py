@@ -1,12 +1,13 @@
 """The command line. One file a command: parse, call, print."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -23,8 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in COMMANDS:
-    if find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(getattr(import_module(f"{__name__}.{_name}"), _name))
+    app.command(_name)(getattr(import_module(f"{__name__}.{_name}"), _name))
 
 
 def _show_version(wanted: bool) -> None:
@@ -64,6 +64,10 @@ def _messages_on_stderr() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 the input is at fault, 1 anything else, 130 interrupted."""
+    if arguments is None:  # The process is ours.
+        # Importing torch and transformers makes a million objects, none of them garbage.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         with _messages_on_stderr():
             app(arguments, prog_name="tunestream")

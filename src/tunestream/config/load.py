@@ -106,7 +106,7 @@ def _absolute(path: str | os.PathLike[str], folder: Path) -> str:
 
 
 def plain_values(study: Study) -> dict[str, Any]:
-    """What differs from the defaults, as plain data with no credentials. Python objects become their names."""
+    """What differs from the defaults, as plain data with no credentials. Objects become their names."""
     values: dict[str, Any] = _plain(study)
     return values
 

@@ -109,7 +109,7 @@ def _confirm(workshop: Workshop, repeats: Repeats, result: Result, length: int, 
 def _warn_if_guard_broke(guard: dict[str, float]) -> None:
     if (rise := guard["best"] - guard["base"]) > guard["tolerance"]:
         logger.warning(
-            "At final_length the guard's loss rose by %.3g, more than its tolerance. Choose a shorter one.",
+            "At final_length the guard's loss rose by %.3g, past its tolerance. Choose a shorter one.",
             rise,
         )
 
@@ -120,6 +120,6 @@ def _why_no_winner(workshop: Workshop, result: Result, untrained: dict[str, Any]
         rise = min(trial.records["guard"] for trial in finished) - untrained["guard"]
         return (
             f"No finished trial kept to the guard: its loss rose by {rise:.3g} at the least.\n"
-            "Start a study with a higher guard.tolerance, lower learning rates, or data like the guard's mixed in."
+            "Start a study with a higher guard.tolerance, lower learning rates, or such data mixed in."
         )
     return "Every trial diverged, so there is no model. Start a study with lower learning rates."

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tunestream.config.load import plain_values
+from tunestream.config.units import Length
 from tunestream.study.setup import Setup
 from tunestream.train.pretrained import commit_of
 
@@ -65,6 +66,7 @@ def announce(setup: Setup, described: Mapping[str, Any]) -> None:
     searched = [name for name, dimension in setup.space.dimensions.items() if dimension.width]
     fixed = [f"{name} {entries[name]['prior']}" for name in entries if name not in (*searched, "mixture")]
     layout = "packed" if facts["packed"] else "padded"
+    epochs = Length(float(f"{setup.length / facts['epoch_tokens']:.2g}"), "epochs")
     lines = [
         ("Model", f"{study.model}: {study.task} with {facts['method']}"),
         ("Device", f"{facts['device']}, {facts['dtype']}, {layout}, {setup.workshop.micro}"),
@@ -75,7 +77,7 @@ def announce(setup: Setup, described: Mapping[str, Any]) -> None:
         ),
         (
             "One run",
-            f"{setup.length:,} tokens ({setup.length / facts['epoch_tokens']:.2g} epochs), max_length {facts['max_length']:,}",
+            f"{setup.length:,} tokens ({epochs}), max_length {facts['max_length']:,}",
         ),
         ("Budget", f"{study.budget}, to {study.chosen_metric.goal} {described['metric']}, seed {study.seed}"),
         *(("Search", f"{name} {_entry_line(entries[name])}") for name in searched),

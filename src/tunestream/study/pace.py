@@ -101,7 +101,8 @@ class Bill:
             enough = math.ceil(budget.amount - seconds + 1.3 * needed)
             raise InputError(
                 f'budget: "{budget}" is too small for one full run of {length:,} tokens and its scores, at '
-                f'{1 / self.pace.training:,.0f} tokens a second.\nGive "{enough}s" or more, or a shorter train.length.'
+                f"{1 / self.pace.training:,.0f} tokens a second.\n"
+                f'Give "{enough}s" or more, or a shorter train.length.'
             )
 
 

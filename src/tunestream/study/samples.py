@@ -32,7 +32,11 @@ class Samples:
                 classes = network.class_logits([example.tokens.ids for example in self._examples]).argmax(1)
             self._latest = [
                 Answer(
-                    tokenizer.decode(e.tokens.ids, skip_special_tokens=True), str(e.label), network.labels[c]
+                    tokenizer.decode(
+                        e.tokens.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                    ),
+                    str(e.label),
+                    network.labels[c],
                 )
                 for e, c in zip(self._examples, classes.tolist(), strict=True)
             ]

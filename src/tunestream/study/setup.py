@@ -56,8 +56,8 @@ def read_data(workshop: Workshop, folder: StudyFolder) -> None:
     for length in (_wanted_length(workshop), final_tokens(workshop)):
         if length and length < 2 * _example_tokens(workshop) and length < _epoch_tokens(workshop):
             raise InputError(
-                f"A run of {length:,} tokens is too short for examples of about {_example_tokens(workshop):,.0f} "
-                "tokens. Give a longer train.length or final_length."
+                f"A run of {length:,} tokens is too short for examples of about "
+                f"{_example_tokens(workshop):,.0f} tokens. Give a longer train.length or final_length."
             )
     check_token_budget(workshop.study, folder.get("length") or _wanted_length(workshop))
 
@@ -85,7 +85,7 @@ def _fit_to_time(bill: Bill, budget: Budget, seconds: float, wanted: int) -> int
     workshop.choices.held_out_share = bill.share_to_hold_out(seconds)
     if (after := (len(workshop.held_out("validation")), len(workshop.held_out("test")))) != before:
         logger.warning(
-            "Scoring all that was held out would use up %s, so only %d validation and %d test examples are scored.",
+            "Scoring the whole holdout would use up %s, so only %d validation and %d test examples count.",
             budget, *after,
         )  # fmt: skip
     if workshop.study.train.length is None:

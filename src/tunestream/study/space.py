@@ -12,8 +12,8 @@ from tunestream.search.space import Space
 from tunestream.train.recipe import Recipe
 
 _WHOLE = ("batch_size", "lora_rank")
-# A run of fewer optimiser steps than this learns little, whatever its other values.
-_LEAST_UPDATES = 8
+# Adam needs some hundred steps to get anywhere, so a short run takes smaller batches.
+_ENOUGH_UPDATES = 100
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,11 @@ def space_for(
 
 
 def _defaults(study: Study, scale: Scale) -> dict[str, Any]:
-    """Published practice: all linear layers, a fixed alpha so that the rate holds across ranks, small batches."""
+    """Published practice: small batches, and a fixed alpha so that one rate holds across ranks."""
     lora = study.train.method != "full"
     # Narrower models take higher rates, LoRA ten times full fine-tuning's, and dpo a tenth of sft's.
     rate = 3e-4 * (2048 / scale.width) ** 0.25 * (1 if lora else 0.1) * (0.1 if study.task == "dpo" else 1)
     rate = float(f"{rate:.1g}")
-    sizes, size = ([8, 16, 32, 64], 16) if study.task == "classify" else ([2, 4, 8, 16, 32], 8)
-    sizes = [n for n in sizes if n * _LEAST_UPDATES <= scale.examples] or [1, 2]
     entries: dict[str, Any] = asdict(Recipe(rate)) | {
         "learning_rate": {
             "low": float(f"{rate / 10:g}"),
@@ -71,7 +69,7 @@ def _defaults(study: Study, scale: Scale) -> dict[str, Any]:
             "log": True,
             "prior": rate,
         },
-        "batch_size": {"choices": sizes, "prior": min(size, sizes[-1])},
+        "batch_size": _batch_sizes(16 if study.task == "classify" else 8, scale.examples),
         "warmup": {"low": 0.0, "high": 0.2, "prior": 0.05},
     }
     if lora:
@@ -84,6 +82,13 @@ def _defaults(study: Study, scale: Scale) -> dict[str, Any]:
     else:
         del entries["beta"]
     return entries
+
+
+def _batch_sizes(usual: int, examples: float) -> dict[str, Any]:
+    size = usual
+    while size > 2 and size * _ENOUGH_UPDATES > examples:
+        size //= 2
+    return {"choices": [size * 2**power // 4 for power in range(5) if size * 2**power >= 4], "prior": size}
 
 
 def _laid_over(name: str, default: Any, given: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,14 @@ def generate(network: Network, tokenizer: Any, examples: Sequence[Example], most
         generation_config=settings,
     )
 
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+
     def text(ids: Sequence[int] | Ids) -> str:
         end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
-        return str(tokenizer.decode(ids[:end], skip_special_tokens=True))
+        return str(decode(ids[:end], skip_special_tokens=True))
 
     return [
-        Answer(tokenizer.decode(prompt), text(reference), text(written))
+        Answer(decode(prompt), text(reference), text(written))
         for prompt, reference, written in zip(
             prompts, references, written_BL[:, width:].tolist(), strict=True
         )

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LOG2_E = 1.4426950408889634
+
 
 @dataclass(frozen=True)
 class Head:
@@ -24,13 +26,16 @@ class Head:
 
     def log_probabilities(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
         weight_VD, bias_V = self.linear.weight, self.linear.bias
-        if not torch.is_grad_enabled():
-            return self.logits_at(hidden_TD, targets_T) - self.normalisers(hidden_TD)
-        fusable = hidden_TD.device.type == "cpu" and hidden_TD.dtype == torch.float32
-        if fusable and not weight_VD.requires_grad and bias_V is None and not self.softcap:
+        if torch.is_grad_enabled() and not weight_VD.requires_grad and self._is_bare(hidden_TD):
             return _AsAttention.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return]
-        normalisers_T: Tensor = _InChunks.apply(hidden_TD, weight_VD, bias_V, self)
-        return self.logits_at(hidden_TD, targets_T) - normalisers_T
+        logits_T = self.logits_at(hidden_TD, targets_T)
+        normalisers_T: Tensor = _InChunks.apply(hidden_TD, weight_VD, bias_V, self, logits_T.detach())
+        return logits_T - normalisers_T
+
+    def _is_bare(self, hidden_TD: Tensor) -> bool:
+        """One float32 product on a CPU, which has shortcuts."""
+        plain = self.linear.bias is None and not self.softcap
+        return plain and hidden_TD.device.type == "cpu" and hidden_TD.dtype == torch.float32
 
     def _finish(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
@@ -41,27 +46,37 @@ class Head:
         bias_V = self.linear.bias
         return self._finish(raw_T if bias_V is None else raw_T + bias_V.index_select(0, targets_T))
 
-    def chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The logits of one stretch of the vocabulary after another, in a buffer that is reused."""
-        weight_VD, bias_V = self.linear.weight, self.linear.bias
+    def _stretches(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """One stretch of the vocabulary after another: its weights, and a reused buffer for its logits."""
+        weight_VD = self.linear.weight
         # On a CPU the buffer should stay in the cache; a GPU wants few large calls.
         cells = 2**19 if hidden_TD.device.type == "cpu" else 2**26
-        width = min(len(weight_VD), max(256, cells // max(1, len(hidden_TD)) // 64 * 64))
+        width = min(len(weight_VD), max(512, cells // max(1, len(hidden_TD)) // 64 * 64))
         buffer = hidden_TD.new_empty(len(hidden_TD) * width)
         for start in range(0, len(weight_VD), width):
-            part = slice(start, start + width)
-            weight_CD = weight_VD[part].to(hidden_TD.dtype)
-            raw_TC = buffer[: len(hidden_TD) * len(weight_CD)].view(len(hidden_TD), len(weight_CD))
-            torch.mm(hidden_TD, weight_CD.T, out=raw_TC)
+            weight_CD = weight_VD[start : start + width].to(hidden_TD.dtype)
+            buffer_TC = buffer[: len(hidden_TD) * len(weight_CD)].view(len(hidden_TD), len(weight_CD))
+            yield slice(start, start + width), weight_CD, buffer_TC
+
+    def chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The logits of each stretch."""
+        bias_V = self.linear.bias
+        for part, weight_CD, buffer_TC in self._stretches(hidden_TD):
+            raw_TC = torch.mm(hidden_TD, weight_CD.T, out=buffer_TC)
             yield part, self._finish(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
 
-    def normalisers(self, hidden_TD: Tensor) -> Tensor:
-        """logsumexp of each row of logits."""
-        peaks, sums = [], []
-        for _, logits_TC in self.chunks(hidden_TD):
-            peaks.append(logits_TC.amax(1))
-            sums.append(_exp_below(logits_TC, peaks[-1]).sum(1))
-        return (torch.stack(peaks) + torch.stack(sums).log()).logsumexp(0)
+    def normalisers(self, hidden_TD: Tensor, near_T: Tensor) -> Tensor:
+        """logsumexp of each row of logits. `near_T` is one logit of each row."""
+        if self._is_bare(hidden_TD):
+            # Measuring from a known logit spares the search for the largest, and the product itself can
+            # scale and subtract. PyTorch's exp2 takes half the time of its exp. It overflows at a loss of 88.
+            sums_T, shift_T1 = torch.zeros_like(near_T), near_T[:, None] * -_LOG2_E
+            for _, weight_CD, buffer_TC in self._stretches(hidden_TD):
+                torch.addmm(shift_T1, hidden_TD, weight_CD.T, alpha=self.scale * _LOG2_E, out=buffer_TC)
+                sums_T += buffer_TC.exp2_().sum(1)
+            if (normalisers_T := near_T + sums_T.log()).isfinite().all():
+                return normalisers_T
+        return torch.stack([logits_TC.logsumexp(1) for _, logits_TC in self.chunks(hidden_TD)]).logsumexp(0)
 
     def most_likely(self, hidden_TD: Tensor) -> Tensor:
         tops = [(part.start, logits_TC.max(1)) for part, logits_TC in self.chunks(hidden_TD)]
@@ -69,17 +84,14 @@ class Head:
         return torch.stack([start + top.indices for start, top in tops]).gather(0, winners_1T)[0]
 
 
-def _exp_below(logits_TC: Tensor, peaks_T: Tensor) -> Tensor:
-    """exp(logits - peaks), in place. PyTorch's exp2 takes half the time of its exp."""
-    return logits_TC.sub_(peaks_T[:, None]).mul_(1.4426950408889634).exp2_()
-
-
 class _InChunks(torch.autograd.Function):
     """logsumexp of the logits, which the backward pass computes again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: Head) -> Tensor:
-        normalisers_T = head.normalisers(hidden_TD)
+    def forward(
+        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: Head, near_T: Tensor
+    ) -> Tensor:
+        normalisers_T = head.normalisers(hidden_TD, near_T)
         ctx.save_for_backward(hidden_TD, normalisers_T)
         ctx.head = head
         return normalisers_T
@@ -95,13 +107,13 @@ class _InChunks(torch.autograd.Function):
             slope = grad_T[:, None] * head.scale
             if head.softcap:
                 slope = slope * (1 - (logits_TC / head.softcap).square())
-            grad_TC = _exp_below(logits_TC, normalisers_T).mul_(slope).to(hidden_TD.dtype)
+            grad_TC = logits_TC.sub_(normalisers_T[:, None]).exp_().mul_(slope).to(hidden_TD.dtype)
             grad_hidden_TD += grad_TC @ weight_VD[part].to(hidden_TD.dtype)
             if grad_weight_VD is not None:
                 grad_weight_VD[part] = grad_TC.T @ hidden_TD
             if grad_bias_V is not None:
                 grad_bias_V[part] = grad_TC.sum(0)
-        return grad_hidden_TD.to(hidden_TD.dtype), grad_weight_VD, grad_bias_V, None
+        return grad_hidden_TD.to(hidden_TD.dtype), grad_weight_VD, grad_bias_V, None, None
 
 
 class _AsAttention(torch.autograd.Function):

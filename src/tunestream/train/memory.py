@@ -56,7 +56,7 @@ class Footprint:
         )
 
     def micro_batching(self, free: int, longest: int, on_cpu: bool) -> MicroBatching:
-        """`free` is measured with the model loaded. Checkpointing costs a third more work, so it comes last."""
+        """`free` is measured with the model loaded. Checkpointing repeats work, so it comes last."""
         room = int(0.7 * (free - 4 * self.trained))
         checkpointing = longest * self.per_token(False) > room
         per_token = self.per_token(checkpointing)

@@ -24,7 +24,7 @@ class Recipe:
         return cls(**{field.name: params[field.name] for field in fields(cls) if field.name in params})
 
     def learning_rate_at(self, progress: float) -> float:
-        """`progress` is the share of the run's tokens behind the middle of a batch, so the rate is never 0."""
+        """`progress` is the share of the run behind the middle of a batch, so the rate is never 0."""
         if progress < self.warmup:
             return self.learning_rate * progress / self.warmup
         fallen = (progress - self.warmup) / (1 - self.warmup)

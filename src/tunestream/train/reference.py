@@ -11,7 +11,7 @@ from tunestream.data.examples import Example
 
 
 class ReferenceTable:
-    """In memory, and in a file that outlives the process. The file only saves work, so its faults are passed over."""
+    """In memory and in a file. The file only saves work, so its faults are passed over."""
 
     def __init__(self, file: Path | None) -> None:
         self._file = file

@@ -1,0 +1,166 @@
+"""Validation loss against wall time: ours, and 20 Optuna trials of `Trainer.hyperparameter_search`.
+
+usage: headline.py GSM8K_FOLDER RESULTS.jsonl [SEED ...]      measure, and append to RESULTS.jsonl
+       headline.py --plot RESULTS.jsonl PLOT.png
+
+pythia-14m, 256 rows, one epoch, 64 validation rows, the same token ids and the same loss on both sides.
+Ours gets a tenth and a thirtieth of the time that the peer just took, from process start to exit.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from commands import MODEL, command, read_rows, study, write_rows
+from training import in_fresh_process
+
+MICRO_BATCH = 2  # The peer's fastest on a CPU: see training.py.
+
+
+def peer_search(examples, seed, began):
+    """Its seconds in all, and (seconds, loss) of each finished trial."""
+    import optuna
+    import peers
+    import transformers
+    from datasets import Dataset
+
+    class Trainer(transformers.Trainer):
+        """Its evaluation loss is the mean over tokens, as ours is, and not over batches."""
+
+        def prediction_step(self, model, inputs, *arguments, **named):
+            loss, *rest = super().prediction_step(model, inputs, *arguments, **named)
+            self.parts.append((loss.item(), (inputs["labels"][:, 1:] != -100).sum().item()))
+            return loss, *rest
+
+        def evaluation_loop(self, *arguments, **named):
+            self.parts = []
+            output = super().evaluation_loop(*arguments, **named)
+            total = sum(count for _, count in self.parts)
+            output.metrics["eval_loss"] = sum(loss * count for loss, count in self.parts) / total
+            if self.state.global_step == self.state.max_steps:
+                finished.append((time.time() - began, output.metrics["eval_loss"]))
+            return output
+
+    def split(name):
+        rows = [{key: e[key] for key in ("input_ids", "labels")} for e in examples if e["split"] == name]
+        return Dataset.from_list(
+            sorted(rows, key=lambda row: len(row["labels"])) if name != "train" else rows
+        )
+
+    def space(trial):
+        trial.suggest_categorical("lora_rank", [4, 8, 16, 32, 64])
+        return {
+            "learning_rate": trial.suggest_float("learning_rate", 1e-5, 1e-2, log=True),
+            "gradient_accumulation_steps": trial.suggest_categorical(
+                "gradient_accumulation_steps", [1, 2, 4, 8, 16]
+            ),
+        }
+
+    peers.tune_process()
+    optuna.logging.set_verbosity(optuna.logging.INFO)
+    finished = []
+    evaluation = {"eval_strategy": "steps", "eval_steps": 0.25, "per_device_eval_batch_size": MICRO_BATCH}
+    settings = peers.arguments(MICRO_BATCH, MICRO_BATCH, seed=seed, prediction_loss_only=True, **evaluation)
+    trainer = Trainer(
+        model_init=lambda trial: peers.language_model(MODEL, trial.params["lora_rank"] if trial else 16),
+        args=transformers.TrainingArguments(**settings, train_sampling_strategy="group_by_length"),
+        data_collator=transformers.DataCollatorForSeq2Seq(peers.tokenizer_of(MODEL)),
+        train_dataset=split("train"),
+        eval_dataset=split("validation"),
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.hyperparameter_search(
+        space,
+        lambda metrics: metrics["eval_loss"],
+        n_trials=20,
+        backend="optuna",
+        sampler=optuna.samplers.TPESampler(seed=seed),
+        pruner=optuna.pruners.MedianPruner(),
+    )
+    return time.time() - began, [(seconds, loss) for seconds, loss in finished if loss == loss]
+
+
+def data_arguments(folder, scratch):
+    clean = read_rows(folder / "test.jsonl")
+    parts = {"data": read_rows(folder / "train.jsonl")[:256], "validation": clean[:64], "test": clean[64:128]}
+    return [
+        word
+        for name, rows in parts.items()
+        for word in (f"--{name}", write_rows(scratch / f"{name}.jsonl", rows))
+    ]
+
+
+def ours(data, seed, budget):
+    try:
+        result, seconds = study(*data, "train.length=1 epoch", f"seed={seed}", "--budget", budget)
+    except RuntimeError as error:
+        if "too small" not in str(error):
+            raise
+        return {"budget": budget, "refused": True}
+    finished = [(segment.ended, segment.value) for segment in result.segments if segment.state == "finished"]
+    return {
+        "budget": budget,
+        "seconds": seconds,
+        "loss": result.best.validation,
+        "finished": finished,
+        "params": result.best.params,
+    }
+
+
+def measure(folder, results, *seeds):
+    with tempfile.TemporaryDirectory() as scratch:
+        data = data_arguments(Path(folder), Path(scratch))
+        examples = [
+            json.loads(line) for line in command("inspect", *data, "--rows", "all", "--json").splitlines()
+        ]
+        for seed in map(int, seeds or range(3)):
+            seconds, finished = in_fresh_process(peer_search, examples, seed, time.time())
+            sides = {
+                "peer": {"seconds": seconds, "loss": min(loss for _, loss in finished), "finished": finished}
+            }
+            budgets = {"tenth": f"{seconds // 10:.0f}s", "thirtieth": f"{seconds // 30:.0f}s", "1x": "1x"}
+            sides |= {name: ours(data, seed, budget) for name, budget in budgets.items()}
+            with open(results, "a") as file:
+                print(json.dumps({"seed": seed, **sides}), file=file)
+            for name, side in sides.items():
+                found = (
+                    "refused"
+                    if side.get("refused")
+                    else f"loss {side['loss']:.4f} in {side['seconds']:.1f} s"
+                )
+                print(f"seed {seed}, {name} {side.get('budget', '')}: {found}", flush=True)
+
+
+def plot(results, picture):
+    import matplotlib.pyplot as plt
+    import numpy as np
+
+    _, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    labels = {"peer": "Trainer.hyperparameter_search, 20 trials", "tenth": "tunestream, a tenth of that time"}
+    for row in read_rows(results):
+        for name, colour in (("peer", "tab:grey"), ("tenth", "tab:blue")):
+            seconds, losses = zip(
+                *row[name]["finished"], (row[name]["seconds"], row[name]["loss"]), strict=True
+            )
+            axes.step(
+                seconds,
+                np.minimum.accumulate(losses),
+                where="post",
+                color=colour,
+                label=labels.pop(name, None),
+            )
+            axes.plot(seconds[-1], row[name]["loss"], "o", color=colour)
+    axes.set(
+        xscale="log",
+        xlabel="seconds",
+        ylabel="validation loss of the best finished run",
+        title="One line a seed",
+    )
+    axes.legend(frameon=False)
+    plt.savefig(picture, dpi=110)
+
+
+if __name__ == "__main__":
+    plot(*sys.argv[2:]) if sys.argv[1] == "--plot" else measure(*sys.argv[1:])
