@@ -81,7 +81,7 @@ def table_rows(table: Any, classes: ClassNames) -> list[Row]:
 
 
 def rows_per_block(sample: list[Row]) -> tuple[int, int]:
-    """And the bytes of a row. Both from decoded rows, since a dictionary makes the stored size tell nothing."""
+    """And the bytes of a row. Both from decoded rows, since a dictionary hides their size."""
     row_bytes = 16 + text_size(sample) // max(len(sample), 1)
     return min(1 << max((BLOCK_BYTES // row_bytes).bit_length() - 1, 0), BLOCK_ROWS), row_bytes
 

@@ -62,11 +62,15 @@ def _passed_on(source: Source, without: set[str] | None = None) -> dict[str, Any
 
 
 def _builder(path: str, load: dict[str, Any], name: str = "") -> Any:
+    # Or even a local file would be announced to a download counter.
+    if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+
     def request() -> Any:
         try:
             return datasets.load_dataset_builder(path, **load)
         except datasets.exceptions.DatasetNotFoundError as error:
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", 404)
+            status = getattr(getattr(error.__context__, "response", None), "status_code", 404)
             raise InputError(
                 f"{path} is no file or folder here, and the Hub answered {status}: {redact(str(error))}\n"
                 "Check the name. For a private or gated dataset, run: hf auth login"

@@ -117,7 +117,7 @@ class _Joiner:
                 break
             if (size := size + following.size) > ROW_BYTES:
                 raise InputError(
-                    f'{self.source}: the conversation "{key}" is longer than the limit of {ROW_BYTES >> 20} MB. '
+                    f'{self.source}: the conversation "{key}" is over the limit of {ROW_BYTES >> 20} MB. '
                     f'Check that "{self.column}" tells conversations apart.'
                 )
         return self._piece(lambda: kept, piece.size, digests)
@@ -129,8 +129,8 @@ class _Joiner:
         for entry in entries:
             if entry.key in seen and entry.key != next(reversed(seen)):
                 raise InputError(
-                    f'{entry.locate(entry.index)}: the conversation "{entry.key}" goes on after another began. '
-                    f'In a source over {HELD_BYTES >> 20} MB its rows must be adjacent: sort by "{self.column}".'
+                    f'{entry.locate(entry.index)}: the conversation "{entry.key}" goes on after another. '
+                    f'In a source this large its rows must be adjacent: sort by "{self.column}".'
                 )
             if entry.key is not None:
                 seen[entry.key] = None

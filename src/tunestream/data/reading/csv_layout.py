@@ -1,62 +1,20 @@
 """Records of a CSV or TSV file: where they start, though quotes may hold line breaks, and their fields."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading import faults
+from tunestream.data.reading.csv_dialect import Dialect, split_lines
 from tunestream.data.reading.encodings import decode
 from tunestream.data.reading.headers import Columns
 from tunestream.data.reading.limits import ROW_BYTES
 from tunestream.data.reading.ranges import NEAR, View, next_line
 
-csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_BYTES))
-
-Quoting = Literal["quoted", "literal", "unknown"]
-"""`unknown` is for a TSV whose sample has no quotes: each record then shows for itself."""
-
 # Quotes this far back are always looked for. Only lines that look like whole rows end the search there.
 _LOOK_BACK = 64 << 10
-
-
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    quoting: Quoting = "quoted"
-    padded: bool = False
-    """Whether a space follows each separator."""
-
-    def split(self, line: str) -> list[str]:
-        cells = line.rstrip("\r\n").split(self.separator)
-        return [cell.lstrip(" ") for cell in cells] if self.padded else cells
-
-    def records(self, lines: list[str]) -> Iterator[tuple[int, int, list[str] | None]]:
-        """Each record's first line, the line after its last, and its fields, or None if a quote is amiss."""
-        if self.quoting == "literal":
-            yield from ((number, number + 1, self.split(line)) for number, line in enumerate(lines))
-            return
-        start = 0
-        while start < len(lines):
-            rest = (lines[number] for number in range(start, len(lines)))
-            reader = csv.reader(rest, delimiter=self.separator, skipinitialspace=self.padded, strict=True)
-            base = start
-            try:
-                for cells in reader:
-                    yield start, base + reader.line_num, cells
-                    start = base + reader.line_num
-            except csv.Error:
-                yield start, base + reader.line_num, None
-                start += 1
-
-
-def split_lines(text: str) -> list[str]:
-    """Only at line ends: `str.splitlines` also splits at form feeds and Unicode separators."""
-    return io.StringIO(text, newline="").readlines()
 
 
 @dataclass(frozen=True)
@@ -67,40 +25,62 @@ class Table:
     newline: bytes
 
     def first_start(self, view: View, low: int, high: int) -> int | None:
-        if self.dialect.quoting == "literal":
-            return next_line(view, self.newline, low, high)
-        origin = self._outside_quotes(view, low)
-        for stop in (min(low + NEAR, high), high):
-            # With the byte before the origin, which tells whether a field starts there.
-            data = view.read(origin - 1, stop - 1) if origin else b"\n" + view.read(0, stop - 1)
-            position = low - origin
-            for field in self._quoted_field.finditer(data, 1):
-                if (found := data.find(self.newline, position, field.start())) >= 0:
-                    return origin + found
+        line = next_line(view, self.newline, low, high)
+        if line is None or self.dialect.quoting == "literal":
+            return line
+        opened, origin = self._long_field_at(view, low) or (None, self._outside_quotes(view, low))
+        if origin >= high:
+            return None
+        for stop in (min(max(line, origin) + NEAR, high), high):
+            # Two bytes stand before the origin, which tell whether a field starts or goes on there.
+            before = b'\n"' if opened is not None else view.read(max(origin - 1, 0), origin).rjust(2, b"\n")
+            data, position, field = before + view.read(origin, stop - 1), low - origin + 1, None
+            for field in self._quoted_field.finditer(data, 2 if opened is None else 1):
+                if (found := data.find(self.newline, max(position, 1), field.start())) >= 0:
+                    return origin + found - 1
                 position = max(position, field.end())
-            if (found := data.find(self.newline, position)) >= 0:
-                return origin + found
+            if (found := data.find(self.newline, max(position, 1))) >= 0:
+                return origin + found - 1
+        if field and field.end() == len(data):
+            start = opened if opened is not None and field.start() == 1 else origin + field.start() - 2
+            if (reached := origin + len(data.rstrip(b'"')) - 2) - start > _LOOK_BACK:
+                self._long_fields[start] = max(reached, self._long_fields.get(start, 0))
+        return None
+
+    @cached_property
+    def _long_fields(self) -> dict[int, int]:
+        """How far each is known to stay open, by its start. Or every window would scan it from there."""
+        return {}
+
+    def _long_field_at(self, view: View, offset: int) -> tuple[int, int] | None:
+        for start, reached in list(self._long_fields.items()):
+            if max(start, view.known) + _LOOK_BACK < offset <= reached + _LOOK_BACK:
+                looks_like_rows = self._are_whole_rows(view.read(offset - 1 - 2 * NEAR, offset - 1))
+                return None if looks_like_rows else (start, reached)
         return None
 
     def _outside_quotes(self, view: View, offset: int) -> int:
         """An offset before `offset` that no quotes enclose.
 
         An odd run of quotes in the middle of a field either closes it or is a plain character. Either
-        way what follows is outside, whatever came before.
+        way what follows is outside, whatever came before. One that starts a field and has text after
+        it can only open the field.
         """
         reach = NEAR
         while (start := offset - reach) > view.known:
             data = view.read(start, offset - 1)
-            if b'"' in data and (found := self._after_last_closing_quote(data)):
+            if b'"' in data and (found := self._by_last_telling_quote(data)):
                 return start + found
             if reach >= ROW_BYTES or (reach >= _LOOK_BACK and self._are_whole_rows(data[-2 * NEAR :])):
                 return start + data.find(self.newline) + 1
             reach = min(32 * reach, ROW_BYTES)
         return view.known
 
-    def _after_last_closing_quote(self, data: bytes) -> int | None:
-        found = self._closing_quote_reversed.search(data[::-1], 1)
-        return len(data) - found.start() if found else None
+    def _by_last_telling_quote(self, data: bytes) -> int | None:
+        if found := self._closing_quote.search(backwards := data[::-1], 1):
+            return len(data) - found.start()
+        found = self._opening_quote.search(backwards, 1)
+        return len(data) - found.end() if found else None
 
     def _are_whole_rows(self, data: bytes) -> bool:
         lines = [line for line in data.split(self.newline)[1:-1][-24:] if line.strip()]
@@ -117,8 +97,13 @@ class Table:
         return re.compile(rb'"(?<=[%s]")[^"]*+(?:""[^"]*+)*+"?' % self._edges)
 
     @cached_property
-    def _closing_quote_reversed(self) -> re.Pattern[bytes]:
+    def _closing_quote(self) -> re.Pattern[bytes]:
+        """In reversed bytes, as the next is."""
         return re.compile(rb'"(?<!"")(?:"")*+(?=[^"%s])' % self._edges)
+
+    @cached_property
+    def _opening_quote(self) -> re.Pattern[bytes]:
+        return re.compile(rb'"(?<=[^"%s]")(?:"")*+(?=[%s])' % (self._edges, self._edges))
 
     def parse(self, data: bytes, name: str, last: bool) -> Iterator[tuple[int, Row]]:
         text = decode(data, self.encoding)
@@ -128,10 +113,16 @@ class Table:
         for start, stop, cells in self._records(lines):
             at_end = last and stop == len(lines)
             if cells is None:
-                if at_end and not self._rows_follow(lines[start:]):
+                if (
+                    at_end
+                    and self.dialect.never_closes(lines[start:])
+                    and not self._rows_follow(lines[start:])
+                ):
                     raise faults.cut_short(name, "it ends inside a quoted field")
                 yield start, BadRow("a quote in it is never closed, or is not doubled")
             elif self.columns.is_record(cells):
+                if len(self.columns.names) == 1 < len(cells) and stop == start + 1 and self.columns.header:
+                    cells = [lines[start].rstrip("\r\n")]  # With one column, a comma is part of the text.
                 if at_end and len(cells) < self.columns.needed and lines[-1][-1] not in "\r\n":
                     raise faults.cut_short(name, "it ends in the middle of a row")
                 yield start, self.columns.row(cells)
@@ -142,7 +133,7 @@ class Table:
         for start, stop, cells in self.dialect.records(lines):
             if cells is None:
                 plain = self.dialect.split(lines[start])
-                balanced = all(cell.count('"') % 2 == 0 for cell in plain)
+                balanced = all(cell.count('"') % 2 == 0 for cell in plain if cell.startswith('"'))
                 usable = self.columns.fits(plain) and (unknown or balanced)
                 yield (start, start + 1, plain) if usable else (start, stop, None)
             elif unknown and '"' in lines[start] and self._need_no_quotes(lines[start:stop], cells):

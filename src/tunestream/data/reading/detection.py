@@ -42,7 +42,7 @@ _FOREIGN = {
     rb"%PDF-": "a PDF document. Extract its text first",
     rb"SQLite format 3\0": "an SQLite database. Export the table as CSV or JSON Lines",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image. Point to a file of text or rows",
-    rb"Rar!\x1a|7z\xbc\xaf|(?s:.{257})ustar[\0 ][0 ]": "an archive other than zip. Unpack it, and give the folder",
+    rb"Rar!\x1a|7z\xbc\xaf|(?s:.{257})ustar[\0 ][0 ]": "an archive other than zip. Unpack it first",
     rb"\{\\rtf": "an RTF document. Save it as plain text",
     rb"\x80[\x04\x05]\x95": "a Python pickle, which could run code. Save the rows as JSON Lines or Parquet",
     rb"<\?xml[^>]*>\s*<Error>": "a server's error message in place of the data. Download it again",
@@ -55,11 +55,21 @@ def suffix_of(name: str) -> str:
     return PurePosixPath(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
 
 
-def data_files_among(paths: list[str]) -> list[str]:
+def data_files_among(paths: list[str], name: str) -> list[str]:
     """Of a folder's or archive's files, those that hold data."""
     named = [path for path in paths if not _NOT_DATA.fullmatch(PurePosixPath(path).name)]
     data = [path for path in named if path.lower().endswith(DATA_SUFFIXES)]
-    return [path for path in data if suffix_of(path) not in _TEXT] or data or named
+    texts = [path for path in data if suffix_of(path) in _TEXT]
+    if not 0 < len(texts) < len(data):
+        return data or named
+    # Rows and running text can't be one source. Notes beside rows are the usual case.
+    log.warning(
+        "%s: left out %d text file(s), such as %s. To train on them, give them as a source.",
+        name,
+        len(texts),
+        texts[0],
+    )
+    return [path for path in data if suffix_of(path) not in _TEXT]
 
 
 def open_file(file: File, options: Options, layers: int = _LAYERS) -> Part:
@@ -100,7 +110,7 @@ def _open_zip(file: File, options: Options, layers: int) -> Part:
         return open_workbook(file, options)
     if "[Content_Types].xml" in members:
         raise InputError(f"{file.name} is an Office document, but no spreadsheet. Save it as plain text.")
-    paths = files_of_split(data_files_among(list(members)), file.name, options.split)
+    paths = files_of_split(data_files_among(list(members), file.name), file.name, options.split)
     if not paths:
         raise faults.empty(file.name)
     files = [members[path] for path in paths]

@@ -65,7 +65,7 @@ def detect_encoding(head: bytes, name: str) -> str:
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
     invalid = text.count("\ufffd") - head.count("\ufffd".encode())
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    if invalid <= valid or (invalid < 16 and valid):
+    if invalid <= valid:
         return UTF8
     # Western languages have an accent here and there. Other scripts have whole words of high bytes.
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", head)))

@@ -78,6 +78,8 @@ def _find_header(rows: Sequence[Cells], options: Options) -> int | None:
             return index
     if options.wanted and all(re.fullmatch(r"column\d+", name) for name in options.wanted):
         return next((index for index, row in top[:1] if known_names(row, options)), None)
+    if top and len(top[0][1]) == 1 and known_names(top[0][1], options) and _one_column(top[1:]):
+        return top[0][0]
     width = usual_width(rows)
     filled = usual_width([_filled(row) for row in rows])
     for index, row in top:
@@ -89,6 +91,11 @@ def _find_header(rows: Sequence[Cells], options: Options) -> int | None:
             if index + 1 < len(rows) and not any(is_blank(later) for later in rows[index : index + 6]):
                 return None
     return None
+
+
+def _one_column(rows: Sequence[tuple[int, Cells]]) -> bool:
+    """Whether every separator is followed by a space, as a comma in a sentence is."""
+    return all(cell.startswith(" ") for _, row in rows for cell in row[1:])
 
 
 def known_names(row: Cells, options: Options) -> int:

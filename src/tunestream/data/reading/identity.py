@@ -124,7 +124,7 @@ class _Walk:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         module = sys.modules.get(function.__globals__.get("__name__", ""))
         if module is not None and _is_installed(module):
-            # A library's globals hold its caches. Its closures may hold a user's function, as a decorator's do.
+            # A library's globals hold its caches. A decorator's closure holds the user's function.
             yield from (function.__qualname__, module, cells)
             return
         self.functions.append(function)
@@ -168,7 +168,11 @@ class _Walk:
             self.note(sorted((name, os.environ[name]) for name in self.strings & set(os.environ)))
         # A file that the code writes, such as a log, says nothing of what it returns.
         if self.names & _READS and not self.names & _WRITES:
-            self.note([_content(path) for path in sorted(self.strings) if os.path.isfile(path)])
+            folders = {"", *(os.path.dirname(function.__code__.co_filename) for function in self.functions)}
+            paths = {os.path.join(folder, name) for folder in folders for name in self.strings}
+            self.note(
+                sorted(_content(path) for path in paths if os.path.isfile(path) and not path.endswith(".py"))
+            )
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -18,7 +18,6 @@ from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, ROW_BYTES, R
 from tunestream.data.reading.pieces import Piece, Pieces, digest_of
 from tunestream.errors import InputError
 
-_LEAD = re.compile(rb"(?:[\s,\[\]]|\xef\xbb\xbf|(?://|```)[^\n]*+)*+")
 _GAP = re.compile(rb"(?:[\s,]|\xef\xbb\xbf|(?://|```)[^\n]*+)*+")
 
 
@@ -37,16 +36,19 @@ class Elements:
         with closing(self.file.chunks()) as chunks:
             for chunk in pending.from_start(chunks):
                 offsets, marks, depths = scanner.scan(chunk)
-                if self.depth:
+                if self.depth == 1:  # Also where arrays follow each other, as in files that were joined.
+                    ends = (depths == 0) | ((depths == 1) & ((marks == ord(",")) | (marks == ord("["))))
+                    if ((depths == 1) & (marks == ord("{"))).any():
+                        raise faults.damaged(self.file.name, "an object follows the end of its array")
+                elif self.depth:
                     ends = (depths == self.depth) & (marks == ord(","))
                 else:
                     ends = (depths == 0) & (marks != ord(","))
-                if not inside:
-                    pending.skip(chunk)
-                elif len(closed := np.flatnonzero(depths < self.depth)):
+                if not inside:  # Only to see that the wrapping object closes.
+                    continue
+                if self.depth > 1 and len(closed := np.flatnonzero(depths < self.depth)):
                     last, inside = closed[0], False
                     pending.add(chunk[: offsets[last] + 1], [*offsets[:last][ends[:last]], offsets[last]])
-                    pending.skip(chunk[offsets[last] + 1 :])
                 else:
                     pending.add(chunk, offsets[ends].tolist())
                 yield from pending.take()
@@ -64,7 +66,6 @@ class _Pending:
         self.elements = elements
         self.data, self.line = bytearray(), 1
         self.ends: list[int] = []
-        self.tail = b""
 
     def from_start(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         before = self.elements.start
@@ -82,14 +83,9 @@ class _Pending:
                 f"{self.elements.file.name}:{line}: {ROW_TOO_LONG}. Split it, or mend a missing quote there."
             )
 
-    def skip(self, chunk: bytes) -> None:
-        self.tail = (self.tail + chunk.strip())[:4096]
-
     def has_leftovers(self) -> bool:
-        """A wrapping object may have more keys, but after a bare array there must be nothing."""
-        rest = bytes(self.data[self.ends[-1] if self.ends else 0 :])
-        rest += self.tail if self.elements.depth == 1 else b""
-        return _skip(_LEAD, rest, 0) < len(rest.rstrip(b"\x1a\0"))
+        rest = bytes(self.data[self.ends[-1] if self.ends else 0 :]).rstrip(b"\x1a\0")
+        return _skip(_GAP, rest, 0) < len(rest)
 
     def take(self, all_of_it: bool = False) -> Pieces:
         start, first = 0, 0

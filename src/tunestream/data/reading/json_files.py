@@ -76,8 +76,17 @@ def _is_row(line: bytes) -> bool:
     return not isinstance(parse_row(line.decode("latin-1").removesuffix(",")), BadRow)
 
 
+def _starts_with_message(elements: bytes) -> bool:
+    first_keys = re.split(rb"[\[}]", elements[:4096])[0]
+    return bool(re.search(rb'"(role|from|speaker)"\s*:', first_keys, re.IGNORECASE))
+
+
 def _is_json_lines(head: bytes, start: int) -> bool:
     lines = _lines(head)
+    if re.match(rb"\[\s*\{", head[start : start + 99]) and not _starts_with_message(
+        head[start + 1 : start + 4096]
+    ):
+        return False  # An array of rows, even if more follow it.
     if head[start : start + 1] not in (b"{", b"[") or (len(lines) > 1 and _is_row(lines[0])):
         return True
     # The first row may be the bad one, but a document's first line leaves a bracket open for the next.
@@ -146,9 +155,8 @@ def _array_of_rows(arrays: list[_Array], head: bytes, name: str, options: Option
     if (options.split or "train") in by_path:
         return by_path[options.split or "train"]
     starts = {array: head[array.start : array.start + 4096].lstrip() for array in arrays}
-    first_keys = {array: re.split(rb"[\[}]", start)[0] for array, start in starts.items()}
     for array in arrays:
-        is_chat = re.search(rb'"(role|from|speaker)"\s*:', first_keys[array], re.IGNORECASE)
+        is_chat = _starts_with_message(starts[array])
         is_column = options.knows(array.path.partition(".")[0])
         if array.path.lower() in options.wanted or (is_chat and is_column):
             return None  # The object is itself a row.

@@ -60,9 +60,10 @@ def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]
         found, is_folder = _list_local(path)
     name = redact(path)
     if is_folder:
-        kept = _saved_files(found, name, options.split) or files_of_split(
-            data_files_among([inner for inner in found if not _is_hidden(inner)]), name, options.split
-        )
+        kept = _saved_files(found, name, options.split)
+        if kept is None:
+            visible = [inner for inner in found if not _is_hidden(inner)]
+            kept = files_of_split(data_files_among(visible, name), name, options.split)
         found = {inner: found[inner] for inner in kept}
     if not found:
         what = "holds no data files" if is_folder else "matches no files"
@@ -86,7 +87,7 @@ def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
     base = next(parent for parent in Path(path).parents if parent.is_dir())
     pattern = os.path.join(glob.escape(str(base)), Path(path).relative_to(base)).removeprefix(f".{os.sep}")
     matches = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    matches = data_files_among(matches) if path.endswith("*") else matches
+    matches = data_files_among(matches, path) if path.endswith("*") else matches
     return {match: (match, LocalFile(match)) for match in matches}, False
 
 

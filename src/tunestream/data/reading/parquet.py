@@ -60,7 +60,7 @@ class _Parquet:
         self.stored_schema = footer[: decoder.position]
         self.identity = digest_of(self.stored_schema, repr(self.classes), str(self.schema.remove_metadata()))
         self.pages, self.hash_of = lru_cache(4096)(self._pages), lru_cache(16384)(self._hash_of)
-        self.is_paged = lru_cache(4096)(self._is_paged)
+        self.is_paged, self.chunks = lru_cache(4096)(self._is_paged), lru_cache(4096)(self._chunks)
         lengths = [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
         if min(lengths, default=0) < 0 or sum(lengths) != self.metadata.num_rows:
             raise ValueError("its row groups don't add up")
@@ -142,15 +142,27 @@ class _Parquet:
         return digest_of(self.file.read(*span)) or ""
 
     def _span(self, group: int) -> Span:
-        spans = [span_of(chunk) for chunk in self._chunks(group)]
+        spans = [span_of(chunk) for chunk in self.chunks(group)]
         return min(start for start, _ in spans), max(stop for _, stop in spans)
 
     def _chunks(self, group: int) -> list[Any]:
+        # Asked for a damaged chunk's metadata, pyarrow aborts the process. Its reader raises instead,
+        # and looks at every chunk before it reads a byte. So one is started on a file with no bytes.
+        nothing = _Excerpt(self.file, 0, b"")
+        with RangeStream(nothing) as stream:
+            reader = pq.ParquetFile(stream, metadata=self.metadata, pre_buffer=False, buffer_size=64)
+            try:
+                next(reader.iter_batches(1, row_groups=[group], use_threads=False), None)
+            except (pa.ArrowException, OSError):
+                if not nothing.was_read:
+                    raise
         return [self.metadata.row_group(group).column(leaf) for leaf in range(len(self.leaves))]
 
     def _pages(self, group: int, leaf: int) -> Pages:
         stored = self.metadata.row_group(group)
-        return Pages(self.file, stored.column(leaf), self.leaves[leaf].max_repetition_level, stored.num_rows)
+        return Pages(
+            self.file, self.chunks(group)[leaf], self.leaves[leaf].max_repetition_level, stored.num_rows
+        )
 
     def _is_paged(self, group: int) -> bool:
         stored = self.metadata.row_group(group)
@@ -158,7 +170,7 @@ class _Parquet:
         return (
             decoded_bytes > _SMALL_GROUP_BYTES * (8 if self.file.remote else 1)
             and self.has_plain_footer
-            and all(chunk.compression in CODECS for chunk in self._chunks(group))
+            and all(chunk.compression in CODECS for chunk in self.chunks(group))
             and sum(_leaves_in(field.type) for field in self.schema) == len(self.leaves)
         )
 
@@ -187,12 +199,14 @@ class _Excerpt(File):
 
     def __init__(self, file: File, start: int, data: bytes) -> None:
         self.name, self._size, self._start, self._data = file.name, file.size, start, data
+        self.was_read = False
 
     @property
     def size(self) -> int | None:
         return self._size
 
     def read(self, start: int, stop: int) -> bytes:
+        self.was_read = True
         return self._data[start - self._start : stop - self._start] if start >= self._start else b""
 
 

@@ -14,6 +14,7 @@ from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.files import Chunks, File
 from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, HELD_BYTES, ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.reading.pieces import NOTHING, Indexed, Part, Piece, Pieces, Sequential, digest_of
+from tunestream.errors import InputError
 
 NEAR = 2048
 """Most records start this close to a window's edge, so looking there first saves a second read."""
@@ -81,7 +82,7 @@ class _Ranges:
                 return self._piece(view.read(start, high), start, None, last=True)
             if (stop := self.layout.first_start(view, high, high + self.step)) is not None:
                 return self._piece(view.read(start, stop), start, None, last=stop == self.file.size)
-        return self._piece(view.read(start, low + self.step), start, None, too_long=True)
+        return self._too_long(view, start, low + self.step, None)
 
     def in_order(self) -> Pieces:
         with closing(self.file.chunks()) as chunks:
@@ -94,10 +95,13 @@ class _Ranges:
                 stop = low if ended else self.layout.first_start(view, low, low + self.step)
                 if stop is None and not skipping and low - start <= ROW_BYTES + self.step:
                     continue
-                data = view.read(start, stop or low)
                 if stop is None and not skipping:
-                    yield self._piece(data[: self.step], start, line, too_long=True)
-                elif data and not skipping:
+                    yield self._too_long(view, start, start + self.step, line)
+                    # Only one line is passed over from here on, so there is no need to copy it.
+                    line += view.read(start, start + self.step).count(self.layout.newline)
+                    start, skipping = low - 1, True
+                data = view.read(start, stop or low)
+                if data and not skipping:
                     end = start + len(data)
                     yield self._piece(data, start, line, last=not view.read(end, end + 1))
                 if ended:
@@ -105,6 +109,17 @@ class _Ranges:
                 line += data.count(self.layout.newline)
                 start = view.known = start + len(data)
                 skipping = stop is None
+
+    def _too_long(self, view: View, start: int, stop: int, line: int | None) -> Piece:
+        """A long line can be skipped. Where a record of many lines ends, nothing tells."""
+        piece = self._piece(view.read(start, stop), start, line, too_long=True)
+        if any(
+            self.layout.newline in view.read(at, at + NEAR * 64)
+            for at in range(stop, start + ROW_BYTES, ROW_BYTES // 8)
+        ):
+            place = piece.locate([isinstance(row, BadRow) for row in piece.rows()].index(True))
+            raise InputError(f"{place}: {ROW_TOO_LONG}. Split it, or mend a missing quote there.")
+        return piece
 
     def _piece(
         self, data: bytes, start: int, line: int | None, *, last: bool = False, too_long: bool = False
@@ -138,15 +153,16 @@ class _SeekingView:
     def __init__(self, file: File, known: int, low: int, high: int) -> None:
         self.file, self.known = file, known
         self.low, self.high = max(low - NEAR, 0), high + NEAR
-        self.data = file.read(self.low, self.high)
+        self.data = bytearray(file.read(self.low, self.high))
 
     def read(self, start: int, stop: int) -> bytes:
         if start < self.low:
-            self.data, self.low = self.file.read(start, self.low) + self.data, start
+            self.data[:0], self.low = self.file.read(start, self.low), start
         if stop > self.high:
             stop_ahead = stop + min((stop - self.low) // 2, 4 << 20)
-            self.data, self.high = self.data + self.file.read(self.high, stop_ahead), stop_ahead
-        return self.data[start - self.low : stop - self.low]
+            self.data += self.file.read(self.high, stop_ahead)
+            self.high = stop_ahead
+        return bytes(memoryview(self.data)[start - self.low : stop - self.low])
 
 
 @dataclass
@@ -165,4 +181,4 @@ class _ForwardView:
             del self.data[:spent]
             self.low += spent
             self.data += chunk
-        return bytes(self.data[start - self.low : stop - self.low])
+        return bytes(memoryview(self.data)[start - self.low : stop - self.low])

@@ -19,7 +19,7 @@ _VERSION = "1"
 
 
 def open_reader(source: Source, *, passage_bytes: int = 16384) -> Reader:
-    """Open a source, reading only enough of it to know its format. Text comes in passages of about that size."""
+    """Open a source, reading only enough to know its format. Text comes in passages of about that size."""
     steps = Steps(source)
     options = Options.of(source, passage_bytes)
     if source.path is not None:

@@ -6,9 +6,9 @@ request as a missing file.
 
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator
 from http.client import responses
+from time import sleep
 from typing import Any, TypeVar
 
 from tunestream.config.source import redact
@@ -66,7 +66,7 @@ class Retries:
         self.failures += 1
         if self.failures > 1 or pause > 1:
             log.warning("%s: %s. Trying again in %g s.", self.name, what, pause)
-        time.sleep(pause)
+        sleep(pause)
 
 
 def _causes(error: BaseException | None) -> Iterator[Any]:

@@ -1,0 +1,184 @@
+"""Files that hold no usable data end in an error that names them, and never in a traceback."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import random
+import tracemalloc
+import zipfile
+from functools import partial
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from readers import ROWS, bad_rows, jsonl, numbered, read, reader_of, save
+
+from tunestream.data.reading import parquet
+from tunestream.data.reading.limits import NESTING, ROW_BYTES
+from tunestream.errors import InputError
+
+MANY = [{**row, "completion": f"{row['completion']} Yes,\nindeed."} for row in numbered(60)]
+
+
+def written(write):
+    write(stored := io.BytesIO())
+    return stored.getvalue()
+
+
+def zipped(stored):
+    with zipfile.ZipFile(stored, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("rows.jsonl", jsonl(MANY))
+
+
+def arrow(new):
+    def write(stored):
+        with new(stored, (table := pa.Table.from_pylist(MANY)).schema) as writer:
+            writer.write_table(table)
+
+    return written(write)
+
+
+FILES = {
+    "rows.jsonl": jsonl(MANY),
+    "rows.json": json.dumps(MANY, indent=1).encode(),
+    "wrapped.json": json.dumps({"data": MANY}).encode(),
+    "rows.csv": pd.DataFrame(MANY).to_csv(index=False).encode(),
+    "rows.tsv": pd.DataFrame(MANY).to_csv(index=False, sep="\t").encode("utf-16"),
+    "rows.xlsx": written(lambda stored: pd.DataFrame(MANY).to_excel(stored, index=False)),
+    "rows.parquet": written(lambda stored: pq.write_table(pa.Table.from_pylist(MANY), stored)),
+    "file.arrow": arrow(pa.ipc.new_file),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "rows.jsonl.gz": gzip.compress(jsonl(MANY)),
+    "rows.jsonl.bz2": bz2.compress(jsonl(MANY)),
+    "rows.jsonl.xz": lzma.compress(jsonl(MANY)),
+    "rows.jsonl.zst": pa.compress(jsonl(MANY), "zstd", asbytes=True),
+    "rows.zip": written(zipped),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_that_is_cut_short_is_refused_when_opened(tmp_path, name):
+    assert read(save(tmp_path / name, FILES[name])) == MANY
+    with pytest.raises(InputError, match=f"{name} is cut short"):
+        reader_of(save(tmp_path / name, FILES[name][:-13]))
+
+
+def test_the_zstd_reader_of_datasets_would_not_notice_the_cut():
+    from fsspec.compression import compr
+
+    try:
+        assert compr["zstd"](io.BytesIO(FILES["rows.jsonl.zst"][:-13]), mode="rb").read() != jsonl(MANY)
+    except EOFError:
+        pytest.skip("this Python has a zstd reader of its own")
+
+
+def test_a_csv_cut_between_fields_is_cut_short(tmp_path):
+    with pytest.raises(InputError, match="cut short"):
+        reader_of(save(tmp_path / "rows.csv", "prompt,completion\nWhy?,Because.\nHow does th"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n\n", "is empty"),
+        ("\n".encode("utf-16"), "is empty"),
+        (gzip.compress(b""), "is empty"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
+            "is a Git LFS pointer",
+        ),
+        (b'\n<!DOCTYPE html>\n<html lang="en"><body>Sign in</body></html>', "is a saved web page"),
+        (b"<!-- saved from url -->\n<html><head></head></html>", "is a saved web page"),
+        (b"%PDF-1.7\n", "is a PDF"),
+        (random.Random(0).randbytes(5000), "damaged"),
+        (bytes(5000), "damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet", "book.txt"])
+def test_what_is_not_data_gets_its_own_message(tmp_path, name, content, cause):
+    with pytest.raises(InputError, match=f"{name} .*{cause.removeprefix('is ')}"):
+        reader_of(save(tmp_path / name, content))
+
+
+def test_a_saved_error_message_is_not_trained_on(tmp_path):
+    with pytest.raises(InputError, match="starts with '404: Not Found'"):
+        reader_of(save(tmp_path / "rows.jsonl", "404: Not Found"))
+
+
+def damage(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 3, 20])):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice([0, 1, 1, 1, 30])] = rng.choice(
+            [rng.randbytes(1), b"", b'"', b"\xff", b"[", b"\0"]
+        )
+    return bytes(data[: rng.randrange(len(data) + 1)] if rng.random() < 0.2 else data)
+
+
+@pytest.mark.parametrize("name", [*FILES, "paged.parquet"])
+def test_damaged_bytes_give_rows_or_a_clear_error(tmp_path, name, monkeypatch):
+    if name == "paged.parquet":
+        monkeypatch.setattr(parquet, "_SMALL_GROUP_BYTES", 0)
+    rng, noticed = random.Random(name), 0
+    for number in range(100):
+        path = save(tmp_path / str(number) / name, damage(FILES.get(name, FILES["rows.parquet"]), rng))
+        try:
+            noticed += bool(bad_rows(path))
+        except InputError as error:
+            assert name in str(error)
+            noticed += 1
+    assert noticed > 20
+
+
+@pytest.mark.parametrize("depth", [NESTING + 1, 200_000])
+@pytest.mark.parametrize("form", ["{0}\n{1}\n{0}\n", "[{0},\n{1},\n{0}]"], ids=["lines", "array"])
+def test_a_row_nested_too_deep_is_a_bad_row(tmp_path, form, depth):
+    def nested(levels):
+        return '{"a":' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
+
+    path = save(tmp_path / "deep.json", form.format(nested(NESTING), nested(depth)))
+    assert bad_rows(path) == {"deep.json:2": "the row is nested deeper than the limit of 100 levels"}
+
+
+def with_a_long_row(path, before, after, opener=open):
+    with opener(path, "wb") as file:
+        file.writelines([before, *[b"x" * (ROW_BYTES // 8)] * 24, after])
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv"])
+def test_a_row_past_the_size_limit_is_skipped_in_little_memory(tmp_path, name):
+    before, after = jsonl(ROWS) + b'{"a": "', b'"}\n' + jsonl(ROWS)
+    if name == "a.csv":
+        before, after = b"prompt,completion\n" + b"Why?,So.\n" * 2 + b"Why?,", b"\nWhy?,So.\n"
+    opener = partial(gzip.open, compresslevel=1) if name.endswith("gz") else open
+    path = with_a_long_row(tmp_path / name, before, after, opener)
+    tracemalloc.start()
+    try:
+        assert bad_rows(path) == {f"{name}:4": "the row is longer than the limit of 32 MB"}
+        assert tracemalloc.get_traced_memory()[1] < 2.9 * ROW_BYTES
+    finally:
+        tracemalloc.stop()
+        path.unlink()
+
+
+def test_a_quoted_field_of_many_lines_past_the_size_limit_is_refused(tmp_path):
+    lines = b"A line, of prose, that goes on.\n" * (ROW_BYTES // 30)
+    path = save(
+        tmp_path / "a.csv", b"prompt,completion\n" + b"Why?,So.\n" * 2 + b'Why?,"' + lines + b'"\nHow?,So.\n'
+    )
+    with pytest.raises(InputError, match=r"a\.csv:4: the row is longer than the limit of 32 MB"):
+        read(path)
+    path.unlink()
+
+
+def test_an_array_element_past_the_size_limit_is_refused(tmp_path):
+    path = with_a_long_row(tmp_path / "a.json", b'[{"a": 1},\n{"a": "', b'"}]')
+    with pytest.raises(InputError, match=r"a\.json:2: the row is longer than the limit of 32 MB"):
+        read(path)
+    path.unlink()

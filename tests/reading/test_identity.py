@@ -1,0 +1,205 @@
+"""A digest changes with all that decides a block's rows, and with nothing else."""
+
+import dataclasses
+import functools
+import gzip
+import io
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+import threading
+
+import pandas as pd
+import pytest
+from readers import digests, jsonl, numbered, reader_of, save
+
+from tunestream.data.reading import parquet
+from tunestream.data.reading.identity import identify
+from tunestream.errors import InputError
+
+ROWS = numbered(3000)
+
+
+def stored(name):
+    frame = pd.DataFrame(ROWS)
+    if name.endswith("parquet"):
+        frame.to_parquet(data := io.BytesIO(), compression=None, use_dictionary=False, data_page_size=2000)
+        return data.getvalue()
+    if name.endswith("arrow"):
+        frame.to_feather(data := io.BytesIO(), compression="uncompressed")
+        return data.getvalue()
+    texts = {"json": json.dumps(ROWS), "csv": frame.to_csv(index=False), "txt": "\n\n".join(frame.completion)}
+    return texts[name[2:]].encode() if name[2:] in texts else jsonl(ROWS)
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.json", "a.csv", "a.txt", "a.parquet", "paged.parquet", "a.arrow"]
+)
+def test_one_changed_byte_changes_the_digest_of_its_block_and_a_copy_changes_none(
+    tmp_path, monkeypatch, name
+):
+    if name == "paged.parquet":
+        monkeypatch.setattr(parquet, "_SMALL_GROUP_BYTES", 0)
+    path = save(tmp_path / name, stored(name))
+    before, stamp, fingerprint = digests(path), path.stat(), reader_of(path).fingerprint()
+    copy = save(tmp_path / "elsewhere" / f"copy of {name}", stored(name))
+    assert (digests(copy), reader_of(copy).fingerprint()) == (before, fingerprint)
+
+    save(path, stored(name).replace(b"Answer 1500.", b"Answer 1500!"))
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    reader = reader_of(path)
+    (edited,) = (block for block in reader.blocks() if "1500!" in str(block.rows()))
+    assert edited.digest not in before and reader.fingerprint() != fingerprint
+    assert name == "a.parquet" or set(digests(path)) & set(before)
+
+
+def test_a_changed_header_changes_every_digest(tmp_path):
+    before = digests(save(tmp_path / "a.csv", stored("a.csv")))
+    swapped = stored("a.csv").replace(b"prompt,completion", b"completion,prompt")
+    assert not set(digests(save(tmp_path / "a.csv", swapped))) & set(before)
+
+
+def test_an_edit_inside_a_compressed_file_is_noticed(tmp_path):
+    before = digests(save(tmp_path / "a.gz", gzip.compress(jsonl(ROWS))))
+    after = digests(save(tmp_path / "a.gz", gzip.compress(jsonl(ROWS).replace(b"1500.", b"1500!"))))
+    assert len(set(after) - set(before)) == 1
+
+
+def test_parquet_rows_never_come_from_other_bytes_than_were_hashed(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_SMALL_GROUP_BYTES", 0)
+    block = reader_of(path := save(tmp_path / "a.parquet", stored("a.parquet"))).block(1500 // 64)
+    save(path, stored("a.parquet").replace(b"Answer 1500.", b"Answer 1500!"))
+    with pytest.raises(InputError, match="changed while it was being read"):
+        block.rows()
+
+
+MAIN = """
+import os, re, functools
+import wording
+from wording import greet
+SUFFIX = "!"
+PATTERN = re.compile("a+")
+class Style:
+    def apply(self, text):
+        return text.upper()
+@functools.cache
+def cached(text):
+    return text * 2
+def change(row, times=1):
+    import late
+    table = open(os.path.join(os.path.dirname(__file__), "table.txt")).read()
+    text = PATTERN.sub("", greet(row["prompt"])) + SUFFIX * times + wording.ENDINGS["x"] + late.mark()
+    return {"text": cached(Style().apply(text)) + table + os.environ.get("TONE", "")}
+"""
+MODULES = {
+    "steps.py": MAIN,
+    "wording.py": 'ENDINGS = {"x": "y"}\ndef inner(): return "Hi"\ndef greet(text): return inner() + text\n',
+    "late.py": 'def mark(): return "m"\n',
+    "table.txt": "one",
+}
+
+
+@pytest.fixture
+def digest_after(tmp_path, monkeypatch):
+    """The first block's digest, with the transform's files written afresh into a new folder."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    path = save(tmp_path / "rows.jsonl", jsonl(ROWS[:3]))
+
+    def digest(old="", new=""):
+        for name, code in MODULES.items():
+            save(tmp_path / name, code.replace(old, new))
+        try:
+            return reader_of(path, transform=f"{tmp_path}/steps.py:change").block(0).digest
+        finally:
+            for name in [name for name in sys.modules if re.fullmatch("wording|late|steps_.{12}", name)]:
+                del sys.modules[name]
+
+    return digest
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ('"!"', '"?"'),
+        ("a+", "b+"),
+        ("upper", "lower"),
+        ("* 2", "* 3"),
+        ("times=1", "times=2"),
+        ('"Hi"', '"Ho"'),
+        ('"y"', '"z"'),
+        ('"m"', '"n"'),
+        ("one", "two"),
+    ],
+    ids=str,
+)
+def test_an_edit_to_anything_that_a_transform_reaches_is_noticed(digest_after, edit):
+    assert digest_after() == digest_after() is not None
+    assert digest_after(*edit) not in (digest_after(), None)
+
+
+def test_a_variable_that_it_reads_counts_and_unrelated_code_does_not(digest_after, monkeypatch):
+    before = digest_after()
+    assert digest_after("SUFFIX = ", "SEED = 3\nSUFFIX = ") == before
+    monkeypatch.setenv("TONE", "dry")
+    assert digest_after() != before
+
+
+def test_datasets_would_miss_an_edit_to_an_imported_function(tmp_path, monkeypatch):
+    from datasets.fingerprint import Hasher
+
+    monkeypatch.syspath_prepend(save(tmp_path / "imported.py", "def change(row): return 1").parent)
+    change = __import__("imported").change
+    theirs, ours = Hasher.hash(change), identify(change)
+    change.__code__ = change.__code__.replace(co_consts=(None, 2))
+    assert Hasher.hash(change) == theirs and identify(change) != ours
+
+
+def test_closures_partials_and_objects_count_by_their_values():
+    @dataclasses.dataclass
+    class Prefix:
+        text: str
+
+        def __call__(self, row):
+            logging.getLogger("mine").debug("%s", json.dumps(row))
+            return {"text": self.text}
+
+    def closure(text):
+        return lambda row: {"text": text}
+
+    for make in (
+        Prefix,
+        closure,
+        lambda text: functools.partial(dict, text=text),
+        lambda text: Prefix(text).__call__,
+    ):
+        assert identify(make("a")) == identify(make("a")) != identify(make("b"))
+
+
+def test_a_function_that_holds_something_opaque_has_no_identity(tmp_path):
+    lock = threading.Lock()
+    assert digests(save(tmp_path / "a.jsonl", jsonl(ROWS[:3])), filter=lambda row: not lock.locked()) == [
+        None
+    ]
+
+
+def test_identity_is_the_same_in_another_process():
+    code = (
+        "from tunestream.data.reading.identity import identify\n"
+        "WORDS = {'a', 'b', 'c', 'd', ('e', 1)}\n"
+        "print(identify(lambda row: row in WORDS or row in {'x', 'y', 'z'}))"
+    )
+    found = {
+        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed})
+        for seed in "12"
+    }
+    assert len(found) == 1 and b"None" not in found.pop()
+
+
+def test_fingerprints_stay_as_studies_have_stored_them(tmp_path):
+    assert (
+        reader_of(save(tmp_path / "a.jsonl", jsonl(ROWS))).fingerprint() == "bfa942fbe9af37883aa5cddce0692089"
+    )

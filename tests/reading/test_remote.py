@@ -1,0 +1,227 @@
+import base64
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+import traceback
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from readers import ROWS, digests, jsonl, numbered, read, reader_of, rows_in
+from servers import Hub, WebServer, running
+
+from tunestream.data.reading import remote, retries, shards
+from tunestream.errors import InputError, TunestreamError
+
+MANY = numbered(12_000)
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """Files count as too large to hold, and the pauses between tries are noted instead of waited."""
+    monkeypatch.setattr(remote, "HELD_DOWNLOAD_BYTES", 300_000)
+    monkeypatch.setattr(shards, "HELD_DOWNLOAD_BYTES", 10_000)
+    noted = []
+    monkeypatch.setattr(retries, "sleep", noted.append)
+    return noted
+
+
+@pytest.fixture(params=[True, False], ids=["ranges", "no ranges"])
+def server(request):
+    with running(WebServer({"rows.jsonl": jsonl(MANY)}, ranges=request.param)) as server:
+        yield server
+
+
+def parquet(rows, **options):
+    pq.write_table(pa.Table.from_pylist(rows), stored := io.BytesIO(), **options)
+    return stored.getvalue()
+
+
+def test_a_url_gives_the_rows_and_digests_of_the_same_file_on_disk(server, tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(jsonl(MANY))
+    reader = reader_of(f"{server.url}/rows.jsonl")
+    assert (reader.block_count is not None) == server.ranges
+    assert rows_in(reader) == MANY
+    assert digests(f"{server.url}/rows.jsonl") == digests(tmp_path / "rows.jsonl")
+
+
+def test_formats_with_an_index_at_the_end_and_compressed_ones_come_from_any_server(server):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
+        packed.writestr("rows.jsonl", jsonl(MANY))
+    server.files.update(
+        a=parquet(MANY, compression="none", row_group_size=5000),
+        b=archive.getvalue(),
+        c=gzip.compress(jsonl(MANY)),
+    )
+    assert [read(f"{server.url}/{name}") == MANY for name in "abc"] == [True] * 3
+
+
+def test_a_few_blocks_of_a_large_remote_file_cost_a_small_download():
+    with running(WebServer({"rows.jsonl": jsonl(MANY) * 20})) as server:
+        reader = reader_of(f"{server.url}/rows.jsonl")
+        assert all(
+            reader.block(index).rows() for index in range(0, reader.block_count, reader.block_count // 10)
+        )
+        assert server.bytes_sent < len(server.files["rows.jsonl"]) / 20
+
+
+def test_large_remote_parquet_is_read_in_order(monkeypatch):
+    monkeypatch.setattr(shards, "DEAR_DOWNLOAD_BYTES", 20_000)
+    with running(WebServer({"rows": parquet(MANY, row_group_size=1000)})) as server:
+        reader = reader_of(f"{server.url}/rows")
+        assert reader.block_count is None and rows_in(reader) == MANY
+
+
+@pytest.mark.parametrize("fault", ["drop", 429, 500, 503])
+@pytest.mark.parametrize("after", [0, 1, 2, 3])
+def test_a_passing_fault_loses_and_repeats_no_row(server, fault, after):
+    server.faults = [None] * after + [fault, fault]
+    assert read(f"{server.url}/rows.jsonl") == MANY
+    assert not server.faults
+
+
+def test_pauses_grow_and_a_server_that_stays_down_is_named_with_its_status(server, pauses):
+    server.status = 503
+    with pytest.raises(TunestreamError, match=r"rows\.jsonl: still failing.*503 Service Unavailable"):
+        read(f"{server.url}/rows.jsonl")
+    assert pauses == sorted(set(pauses)) and sum(pauses) > 60
+
+
+def test_datasets_reports_a_busy_server_as_a_missing_file(server):
+    from datasets.utils.file_utils import xopen
+
+    server.status = 503
+    with pytest.raises(FileNotFoundError):
+        xopen(f"{server.url}/rows.jsonl", "rb")
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusal_fails_at_once_without_the_credentials(server, status, pauses):
+    server.status = status
+    url = server.url.replace("://", "://ann:" + "hunter2@") + "/rows.jsonl?signature=" + "s3cret"
+    with pytest.raises(InputError, match=rf"rows\.jsonl: the server answered {status}") as raised:
+        read(url)
+    told = "".join(traceback.format_exception(raised.value))
+    assert not pauses and "hunter2" not in told and "s3cret" not in told
+
+
+def test_credentials_reach_the_server_and_no_warning_or_place(server, caplog):
+    server.authorization = "Basic " + base64.b64encode(b"ann:hunter2").decode()
+    server.faults = [503, 503, "drop"]
+    reader = reader_of(server.url.replace("://", "://ann:hunter2@") + "/rows.jsonl?signature=s3cret%2Fx")
+    assert next(reader.blocks()).locate(2) == f"{server.url}/rows.jsonl:3"
+    assert {path for _, path in server.requests} == {"/rows.jsonl?signature=s3cret%2Fx"}
+    assert "503" in caplog.text and "hunter2" not in caplog.text and "s3cret" not in caplog.text
+
+
+def test_an_edited_object_changes_the_fingerprint_and_one_digest(server):
+    url = f"{server.url}/rows.jsonl"
+    before, fingerprint = digests(url), reader_of(url).fingerprint()
+    server.files["rows.jsonl"] = server.files["rows.jsonl"].replace(b"Answer 7000", b"answer 7000")
+    assert sum(old != new for old, new in zip(before, digests(url), strict=True)) == 1
+    assert reader_of(url).fingerprint() != fingerprint
+
+
+def test_a_stream_that_comes_back_with_other_bytes_is_refused():
+    with running(WebServer({"rows.jsonl": jsonl(MANY) * 10}, ranges=False)) as server:
+        reader = reader_of(f"{server.url}/rows.jsonl")
+        server.faults = ["drop"]
+        next(blocks := reader.blocks())
+        server.files["rows.jsonl"] = jsonl(MANY[::-1]) * 10
+        with pytest.raises(InputError, match="changed while it was being read"):
+            list(blocks)
+
+
+def test_s3_objects_globs_and_folders(monkeypatch):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    try:
+        endpoint = "http://127.0.0.1:%d" % moto.get_host_and_port()[1]  # noqa: UP031
+        settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
+        for name, value in {**settings, "ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1"}.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        s3 = boto3.client("s3", endpoint_url=endpoint)
+        s3.create_bucket(Bucket="bucket")
+        for key, body in {"a.jsonl": jsonl(MANY), "b.parquet": parquet(ROWS), "README.md": b"Rows"}.items():
+            s3.put_object(Bucket="bucket", Key=f"set/{key}", Body=body)
+        load = {"storage_options": {"endpoint_url": endpoint}}
+
+        assert read("s3://bucket/set", load=load) == MANY + ROWS
+        assert read("s3://bucket/set/*.parquet", load=load) == ROWS
+        s3.put_object(Bucket="bucket", Key="set/b.parquet", Body=parquet(ROWS[:1]))
+        assert read("s3://bucket/set/b.parquet", load=load) == ROWS[:1]
+        with pytest.raises(InputError, match=r"s3://bucket/none\.jsonl: the server answered 404"):
+            read("s3://bucket/none.jsonl", load=load)
+    finally:
+        moto.stop()
+
+
+def test_other_fsspec_urls(tmp_path):
+    import fsspec
+
+    fsspec.filesystem("memory").pipe("/set/rows.jsonl", jsonl(ROWS))
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as packed:
+        packed.writestr("a.jsonl", jsonl(ROWS))
+        packed.writestr("b.jsonl", jsonl(MANY))
+    assert read("memory://set/*.jsonl") == read(f"zip://a.jsonl::{tmp_path}/all.zip") == ROWS
+    with pytest.raises(InputError, match="Protocol not known"):
+        read("nonsense://set/rows.jsonl")
+
+
+# The Hub client reads its address when it is imported, so it gets a process of its own.
+_READ_FROM_HUB = """
+import json, sys
+import datasets
+from readers import read
+from tunestream.errors import InputError
+datasets.config.USE_PARQUET_EXPORT = False  # That service has a host of its own.
+for line in sys.stdin:
+    try:
+        print(json.dumps(read(**json.loads(line))), flush=True)
+    except InputError as error:
+        print(json.dumps(str(error)), flush=True)
+"""
+_CARD = b"""---
+configs:
+- {config_name: main, data_files: [{split: train, path: main/train-*}, {split: test, path: main/test-*}]}
+- {config_name: other, data_files: [{split: train, path: other/*}]}
+---
+"""
+
+
+def test_hub_datasets_by_id_with_load_options(tmp_path):
+    plain = {"train.jsonl": jsonl(ROWS), "test.jsonl": jsonl(MANY[:2])}
+    split = {"main/train-0.parquet": MANY[:5], "main/train-1.parquet": MANY[5:9], "main/test-0.parquet": ROWS}
+    configured = {name: parquet(rows) for name, rows in {**split, "other/a.parquet": ROWS[:1]}.items()}
+    with running(Hub({"ann/plain": plain, "ann/sets": {"README.md": _CARD, **configured}})) as hub:
+        settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        with subprocess.Popen(
+            [sys.executable, "-c", _READ_FROM_HUB],
+            env={**others, **settings, "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as client:
+
+            def ask(path, **load):
+                print(json.dumps({"path": path, "load": load}), file=client.stdin, flush=True)
+                return json.loads(client.stdout.readline())
+
+            assert ask("ann/plain") == ROWS
+            assert ask("ann/sets", name="main", split="train") == MANY[:9]
+            assert ask("ann/sets", name="main", split="train+test") == MANY[:9] + ROWS
+            assert ask("ann/sets", name="other", columns=["prompt"]) == [{"prompt": ROWS[0]["prompt"]}]
+            assert "['main', 'other']" in ask("ann/sets")
+            assert 'no split "tset". Did you mean "test"?' in ask("ann/plain", split="tset")
+            assert "ann/none is no file or folder here, and the Hub answered 401" in ask("ann/none")
+            plain["train.jsonl"], hub.faults = jsonl(ROWS[::-1]), [503]
+            assert ask("ann/plain") == ROWS[::-1]
+            assert not hub.faults

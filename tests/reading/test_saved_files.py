@@ -1,0 +1,250 @@
+"""Files as people and their programs save them."""
+
+import datetime
+import json
+import pickle
+
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from readers import ROWS, bad_rows, jsonl, numbered, read, reader_of, save
+
+from tunestream.data.shapes import Passage
+from tunestream.errors import InputError
+
+LINES = jsonl(ROWS).decode()
+CSV = pd.DataFrame(ROWS).to_csv(index=False, lineterminator="\n")
+TSV = pd.DataFrame(ROWS).to_csv(index=False, lineterminator="\n", sep="\t")
+HEADER, BODY = CSV.split("\n", 1)
+
+SAME_ROWS = {
+    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "old mac.csv": CSV.replace("\n", "\r"),
+    "old mac.jsonl": LINES.replace("\n", "\r"),
+    "no mark.tsv": TSV.encode("utf-16-le"),
+    "big endian.jsonl": LINES.encode("utf-16-be"),
+    "blank rows.csv": "\n" + CSV.replace("007\n", "007\n\n   \n,\n") + ",\n,\n",
+    "title.csv": "Ferry answers, by the help desk\n\n" + CSV,
+    "details.csv": "Exported,2031-04-05\nBy,desk\n\n" + CSV,
+    "group names.csv": "Asked,Given\n" + CSV,
+    "spaces in names.csv": " prompt ,completion \n" + BODY,
+    "space after separator.csv": CSV.replace("?,", "?, ").replace("prompt,", "prompt, "),
+    "empty last column.csv": CSV.replace("\n", ",\n"),
+    "two files joined.csv": CSV.replace("007\n", f"007\n\ufeff{HEADER}\n"),
+    "two files joined.jsonl": "\ufeff" + LINES.replace("}\n{", "}\n\ufeff{"),
+    "two files joined.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:], indent=1),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "fenced.jsonl": f"```jsonl\n{LINES}```\n",
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```",
+    "comment.json": "// Exported rows\n" + json.dumps(ROWS),
+    "trailing commas.json": json.dumps(ROWS).replace("}", ",}").replace("]", ",]"),
+    "trailing commas.jsonl": LINES.replace("\n", ",\n"),
+    "pandas columns.json": pd.DataFrame(ROWS).to_json(),
+    "pandas index.json": pd.DataFrame(ROWS).to_json(orient="index"),
+    "pandas split.json": pd.DataFrame(ROWS).to_json(orient="split"),
+    "lists.json": json.dumps(pd.DataFrame(ROWS).to_dict("list")),
+    "splits.json": json.dumps({"test": numbered(9), "train": ROWS}),
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "lines.csv": LINES,
+    "lines.parquet": LINES,
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "table.txt": CSV,
+    "table.jsonl": CSV,
+    "table.xls": TSV,
+    "tabs.csv": TSV,
+    "commas.tsv": CSV,
+    "not packed.jsonl.gz": LINES,
+    "export [1].JSONL": LINES,
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_it_gives_the_rows_of_the_clean_file(tmp_path, name):
+    assert read(save(tmp_path / name, SAME_ROWS[name])) == ROWS
+
+
+PAIR, NUMBERED = ("prompt", "completion"), ("column1", "column2")
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "rows"),
+    [
+        ("Why?,Because.\nHow?,Slowly.\n", NUMBERED, [("Why?", "Because."), ("How?", "Slowly.")]),
+        ("lost card,card\nnew pin,card\n", NUMBERED, [("lost card", "card"), ("new pin", "card")]),
+        ("Frage;Antwort\nWie, bitte?;So, und so.\n", ("Frage", "Antwort"), [("Wie, bitte?", "So, und so.")]),
+        ("Meine Liste\nFrage;Antwort\nWie?;So.\n", ("Frage", "Antwort"), [("Wie?", "So.")]),
+        ('text\n"One, two"\nThree; four\n', ("text",), [("One, two",), ("Three; four",)]),
+        ("text\nOne, two\nThree, four, five\n", ("text",), [("One, two",), ("Three, four, five",)]),
+        ('"text","label"\n"1","Fine","good"\n', ("column1", "text", "label"), [("1", "Fine", "good")]),
+        ("text,text\nOne.,Two.\n", ("text", "text_2"), [("One.", "Two.")]),
+        ('prompt,completion\n"Stop" she said,A 5" disk\n', PAIR, [('"Stop" she said', 'A 5" disk')]),
+        ('prompt,completion\n"Stop" she said,Go\n', PAIR, [('"Stop" she said', "Go")]),
+        ('prompt\tcompletion\n"Stop"\tGo\nA\tB\n', PAIR, [('"Stop"', "Go"), ("A", "B")]),
+        ('prompt\tcompletion\n"Stop\tGo\nA\tB 5"\n', PAIR, [('"Stop', "Go"), ("A", 'B 5"')]),
+    ],
+)
+def test_headers_and_quotes(tmp_path, content, names, rows):
+    assert read(save(tmp_path / "rows.csv", content)) == [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def test_load_options_settle_what_the_content_leaves_open(tmp_path):
+    path = save(tmp_path / "words.csv", "cat:kočka\ndog:pes\n".encode("cp1250"))
+    load = {"sep": ":", "encoding": "cp1250", "column_names": ["en", "cs"]}
+    assert read(path, load=load) == [{"en": "cat", "cs": "kočka"}, {"en": "dog", "cs": "pes"}]
+    path = save(tmp_path / "rows.json", json.dumps({"a": numbered(9), "b": ROWS}))
+    assert read(path, load={"field": "b"}) == ROWS
+    for load in ({"sep": "::"}, {"encoding": "klingon"}, {"header": "yes"}, {"field": "c"}):
+        with pytest.raises(InputError, match=r'load\.\w+ is|no array "c"'):
+            read(path, load=load)
+
+
+def test_templates_tell_whether_short_words_are_a_header(tmp_path):
+    path = save(tmp_path / "words.csv", "cat,Katze\ndog,Hund\n")
+    assert len(read(path, prompt="{column1}", completion="{column2}")) == 2
+    assert read(path, prompt="{cat}", completion="{Katze}") == [{"cat": "dog", "Katze": "Hund"}]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "tsv"])
+def test_a_windows_byte_late_in_a_utf8_file(tmp_path, suffix):
+    rows = [*ROWS, *numbered(9000), {"prompt": "Café?", "completion": "It’s shut."}]
+    table = pd.DataFrame(rows).to_csv(index=False, sep="," if suffix == "csv" else "\t").encode()
+    content = (jsonl(rows) if suffix == "jsonl" else table).replace("’".encode(), b"\x92")
+    assert read(save(tmp_path / f"rows.{suffix}", content)) == rows
+
+
+def test_quotes_that_first_come_late_in_a_tsv(tmp_path):
+    late = '"Stop\tGo\nA\tB 5"\nC\t"Two\nlines"\n"Say ""hi"""\t"Hi" there\n'
+    content = "prompt\tcompletion\n" + "Why?\tBecause.\n" * 30_000 + late
+    assert [tuple(row.values()) for row in read(save(tmp_path / "rows.tsv", content))[-4:-1]] == [
+        ('"Stop', "Go"),
+        ("A", 'B 5"'),
+        ("C", "Two\nlines"),
+    ]
+
+
+def test_another_script_in_a_legacy_encoding_is_guessed_aloud(tmp_path, caplog):
+    text = "Паром отходит от причала каждое утро, и пассажиры ждут его у старого маяка.\n" * 5
+    assert read(save(tmp_path / "book.txt", text.encode("cp1251"))) == [{"text": text}]
+    assert "read as cp1251" in caplog.text
+
+
+def test_json_numbers_keep_their_spelling_and_still_compute(tmp_path):
+    path = save(
+        tmp_path / "rows.json", '[{"a": 1.10, "b": 1e5, "c": 123456789012345678901234567890, "d": NaN}]'
+    )
+    (row,) = pickle.loads(pickle.dumps(read(path)))
+    assert "{a} {b} {c} {d}".format(**row) == "1.10 1e5 123456789012345678901234567890 None"
+    assert row["a"] * 10 == 11
+
+
+def test_datasets_would_retype_text_and_miss_semicolons(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+    def by_datasets(builder, path):
+        return next(iter(datasets.load_dataset(builder, data_files=str(path), streaming=True, split="train")))
+
+    for builder, name, content, typed in [
+        ("csv", "codes.csv", "text,label\n007,NA\n", {"text": "007", "label": "NA"}),
+        ("csv", "german.csv", "text;label\nJa;gut\n", {"text": "Ja", "label": "gut"}),
+        ("json", "dates.jsonl", '{"text": "2031-04-05T06:00"}\n', {"text": "2031-04-05T06:00"}),
+    ]:
+        assert by_datasets(builder, path := save(tmp_path / name, content)) != typed
+        assert read(path) == [typed]
+
+
+def test_spreadsheet_cells_read_as_typed_from_the_sheet_that_holds_rows(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes for the team"])
+    sheet = book.create_sheet("Rows")
+    typed = [12, 0.1 + 0.2, "007", True, datetime.date(2031, 4, 5), datetime.datetime(2031, 4, 5, 6, 30)]
+    for cells in [
+        [],
+        [None, "Answers"],
+        [None, "prompt", "completion"],
+        *([None, "Q?", cell] for cell in typed),
+    ]:
+        sheet.append(cells)
+    book.save(tmp_path / "rows.xlsx")
+    block = reader_of(tmp_path / "rows.xlsx").block(0)
+    assert [row["completion"] for row in block.rows()] == [
+        "12",
+        "0.3",
+        "007",
+        "TRUE",
+        "2031-04-05",
+        "2031-04-05 06:30:00",
+    ]
+    assert block.locate(0).endswith("rows.xlsx:4")
+    with pytest.raises(InputError, match='Did you mean "Rows"'):
+        read(tmp_path / "rows.xlsx", load={"sheet": "Row"})
+
+
+def test_parquet_floats_print_as_written(tmp_path):
+    pq.write_table(pa.table({"a": pa.array([1.1, float("nan")], pa.float32())}), tmp_path / "rows.parquet")
+    assert [str(row["a"]) for row in read(tmp_path / "rows.parquet")] == ["1.1", "None"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[Illustration]\n\nIt was late, and dark.\n",
+        "Dear Ann,\nhow are you, these days?\nYours, Bo\n",
+        "\tIt was late.\n\tIt was dark.\n\tIt rained.\n",
+        '# Notes\n\nA row looks like this:\n\n{"a": 1}\n\nThat is all.\n',
+        "PAR1 is a gene.\n",
+        "Question, answer and silence followed.\nNobody came, so we left.\n",
+        "Red, green\nOne, two\nCats, dogs\nUp, down\n",
+    ],
+)
+def test_prose_is_not_taken_for_rows(tmp_path, text):
+    assert read(save(tmp_path / "book.txt", text)) == [{"text": text}]
+
+
+def test_passages_end_with_their_paragraphs_and_only_the_last_ends_the_text(tmp_path):
+    paragraph = "A line of the book.\n" * 20 + "\n"
+    *passages, last = (row["text"] for row in read(save(tmp_path / "book.txt", paragraph * 200)))
+    assert len(passages) == 4 and not isinstance(last, Passage)
+    assert all(isinstance(text, Passage) and text.endswith("book.\n\n") for text in passages)
+
+
+def test_a_single_chat_is_a_row_and_no_wrapper(tmp_path):
+    row = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "tide", "about": "x" * 99}]}
+    assert read(save(tmp_path / "chat.json", json.dumps(row, indent=1))) == [row]
+    assert read(save(tmp_path / "chats.json", json.dumps({"conversations": [row, row]}))) == [row, row]
+
+
+def test_a_first_row_longer_than_the_sample_is_still_a_row(tmp_path):
+    rows = [{"pages": [{"text": "word " * 100_000}]}, {"pages": []}]
+    assert read(save(tmp_path / "rows.jsonl", jsonl(rows))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        (
+            "a.jsonl",
+            '{"cut\n' + LINES + "\n12\n",
+            {"a.jsonl:1": "not valid JSON", "a.jsonl:6": "not an object"},
+        ),
+        ("a.jsonl", LINES * 3000 + '{"a": "\\ud83d"}\n', {"a.jsonl:9001": "surrogate"}),
+        ("a.jsonl", LINES + "the end", {"a.jsonl:4": "not valid JSON"}),
+        ("a.json", '[\n{"a": 1},\n{"a": oops},\n{"a": 2}]', {"a.json:3": "not valid JSON"}),
+        (
+            "a.csv",
+            CSV + '"Two\nlines",fine\none, two,three\nalone\n',
+            {"a.csv:7": "3 fields", "a.csv:8": "1 field,"},
+        ),
+        ("a.csv", CSV + '"open,x\nWhy?,Because.\nHow?,So.\n', {"a.csv:5": "never closed"}),
+        ("a.csv", ("Title\n" + CSV + BODY * 3000 + "alone\n").encode("utf-16"), {"a.csv:9006": "1 field,"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
+)
+def test_a_bad_row_is_named_by_its_file_and_line(tmp_path, name, content, expected):
+    found = bad_rows(save(tmp_path / name, content))
+    assert found.keys() == expected.keys()
+    assert all(expected[place] in reason for place, reason in found.items())
