@@ -70,8 +70,8 @@ class Detector:
             prompt, completion = self._column([first]), self._column([second])
             if answer is None and prompt and completion:
                 return prompt, completion
-        prompt, completion = self._column(usual.LABELLED_TEXT), answer or self._column(usual.LABEL)
-        return (prompt, completion) if prompt and completion else None
+        text, label = self._column(usual.LABELLED_TEXT), answer or self._column(usual.LABEL)
+        return (text, label) if text and label else None
 
     def _preference(self) -> PreferenceLayout | None:
         chosen = self._given.get("chosen") or self._given.get("completion") or self._column(usual.CHOSEN)

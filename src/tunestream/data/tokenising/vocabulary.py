@@ -52,7 +52,7 @@ class Vocabulary:
         """A copy of our own: calling the user's tokenizer switches its truncation on and off."""
         from tokenizers import Tokenizer
 
-        backend = Tokenizer.from_str(self._serialised)
+        backend = Tokenizer.from_str(self._serialised or "")
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = self._splits_special_tokens
