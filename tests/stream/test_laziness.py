@@ -30,8 +30,8 @@ def test_an_endless_generator_is_read_only_a_little_ahead(tokenizer):
     assert next(numbers) <= 2500
 
 
-def test_a_long_read_tokenises_about_what_it_uses(tmp_path, tokenizer, tokenised_rows):
-    take(stream(numbered_file(tmp_path, 30_000, padding=200), tokenizer=tokenizer, max_length=512), 8000)
+def test_a_long_read_tokenises_about_what_it_uses(tmp_path, tokenizer, tokenised_rows, small_decks):
+    take(stream(numbered_file(tmp_path, 20_000, padding=20), tokenizer=tokenizer), 8000)
     assert sum(tokenised_rows) <= 1.3 * 8000
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import datasets
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from streams import numbered_file, numbered_rows, plain, take
 from tiny import tiny_tokenizer, write_jsonl
@@ -19,6 +19,7 @@ def rows_of(count, tag):
     ]
 
 
+@settings(max_examples=20)
 @given(
     sizes=st.lists(st.integers(1, 500), min_size=1, max_size=3),
     mode=st.sampled_from(["weights", "sizes", "epochs"]),

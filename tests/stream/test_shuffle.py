@@ -64,11 +64,11 @@ def test_the_shards_of_an_epoch_read_every_block_once(count, span, shard_count, 
     assert sorted(block for part in parts for block in part) == list(range(count))
 
 
-@given(st.integers(10**4, 10**9), st.integers(0, 1000))
+@given(st.integers(500, 5000) | st.integers(5000, 10**9), st.integers(0, 1000))
 def test_the_first_blocks_of_a_huge_source_leave_no_wide_gap(count, seed):
     first = sorted(n for deck in range(20) for n in deck_blocks(Blocks(count), seed, 0, deck, Shard()))
     gaps = [after - before for before, after in zip(first, [*first[1:], first[0] + count], strict=True)]
-    assert max(gaps) < 3 * count / len(first)  # For random blocks it is about 5.6 times.
+    assert max(gaps) < 2 * count / len(first)  # For random blocks it is about 5.6 times.
 
 
 def test_a_sample_has_a_block_from_each_stretch():

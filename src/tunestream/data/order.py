@@ -4,11 +4,13 @@ import math
 import random
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from tunestream.data.tape import Tape
 
 DECK_BLOCKS = 8
 """Blocks that are tokenised in one call, and shuffled into one deck."""
+_STRIDES_TRIED = 16
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,30 @@ def _walk(count: int, seed: str) -> tuple[int, int]:
     """A start and a stride that visit each of `count` places once, in constant memory.
 
     A random permutation leaves gaps: 160 random blocks of a file sorted into 77 labels miss about 11.
-    A stride whose share of `count` has only small terms in its continued fraction, as the golden ratio
-    does, leaves gaps of nearly equal size after any number of steps.
+    A good stride leaves gaps of nearly equal size, so this takes the best of a few likely ones.
     """
     rng = random.Random(seed)
+    if count <= DECK_BLOCKS:
+        return int(rng.random() * count), 1
+    strides = [_likely_stride(count, rng) for _ in range(_STRIDES_TRIED)]
+    return int(rng.random() * count), min(strides, key=lambda stride: _unevenness(count, stride))
+
+
+def _likely_stride(count: int, rng: random.Random) -> int:
+    """Its share of `count` has only small terms in its continued fraction, as the golden ratio does."""
     share = 0.0
-    for _ in range(24):
-        share = 1 / (share + (1 if rng.random() < 0.7 else 2))
-    stride = max(1, round(share * count))
-    while count and math.gcd(stride, count) != 1:
+    for _ in range(16):
+        share = 1 / (share + (1 if rng.random() < 0.6 else 2))
+    stride = round(share * count)
+    while math.gcd(stride, count) != 1:
         stride += 1
-    return int(rng.random() * count), stride
+    return stride
+
+
+def _unevenness(count: int, stride: int) -> int:
+    """The widest gaps after 32 and after 160 steps, the latter weighing most."""
+    total = 0
+    for steps, weight in ((32, 1), (160, 20)):
+        places = sorted(step * stride % count for step in range(min(steps, count)))
+        total += weight * max(after - before for before, after in pairwise([*places, count]))
+    return total
