@@ -10,7 +10,7 @@ from tunestream.data.tape import Tape
 
 DECK_BLOCKS = 8
 """Blocks that are tokenised in one call, and shuffled into one deck."""
-_STRIDES_TRIED = 16
+_STRIDES_TRIED = 64
 
 
 @dataclass(frozen=True)
@@ -49,30 +49,25 @@ def _walk(count: int, seed: str) -> tuple[int, int]:
     """A start and a stride that visit each of `count` places once, in constant memory.
 
     A random permutation leaves gaps: 160 random blocks of a file sorted into 77 labels miss about 11.
-    A good stride leaves gaps of nearly equal size, so this takes the best of a few likely ones.
+    A good stride leaves gaps of nearly equal size, so this takes the best of a few dozen.
     """
     rng = random.Random(seed)
     if count <= DECK_BLOCKS:
         return int(rng.random() * count), 1
-    strides = [_likely_stride(count, rng) for _ in range(_STRIDES_TRIED)]
+    strides = [_any_stride(count, rng) for _ in range(min(count, _STRIDES_TRIED))]
     return int(rng.random() * count), min(strides, key=lambda stride: _unevenness(count, stride))
 
 
-def _likely_stride(count: int, rng: random.Random) -> int:
-    """Its share of `count` has only small terms in its continued fraction, as the golden ratio does."""
-    share = 0.0
-    for _ in range(16):
-        share = 1 / (share + (1 if rng.random() < 0.6 else 2))
-    stride = round(share * count)
-    while math.gcd(stride, count) != 1:
-        stride += 1
+def _any_stride(count: int, rng: random.Random) -> int:
+    while math.gcd(stride := int(rng.random() * count), count) != 1:
+        pass
     return stride
 
 
 def _unevenness(count: int, stride: int) -> int:
-    """The widest gaps after 32 and after 160 steps, the latter weighing most."""
+    """The widest gaps after one deck and after an opening, the latter weighing most."""
     total = 0
-    for steps, weight in ((32, 1), (160, 20)):
+    for steps, weight in ((8, 1), (160, 80)):
         places = sorted(step * stride % count for step in range(min(steps, count)))
         total += weight * max(after - before for before, after in pairwise([*places, count]))
     return total
