@@ -52,7 +52,7 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
         )
     flags = {key: value for key, value in flags.items() if value not in (None, [])}
     templates = {key: flags.pop(key) for key in ("prompt", "completion", "text", "label") if key in flags}
-    on_command_line = [key for key in ("data", "validation", "test") if key in flags]
+    on_command_line: list[str] = [key for key in ("data", "validation", "test") if key in flags]
     if templates and not on_command_line:
         raise InputError(
             f"--{next(iter(templates))} applies to the sources on the command line, and there are none.\n"

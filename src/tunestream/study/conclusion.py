@@ -56,7 +56,7 @@ def conclude(setup: Setup, folder: StudyFolder, untrained: dict[str, Any], *, pr
                 for offset in range(1, study.confirm + 1)
             ],
         )
-        sections = {
+        sections: dict[str, Any] = {
             "samples": samples.side_by_side({name: showing.answers for name, showing in shown.items()}),
             "sources": description.sources(setup, result.best.params, length),
             "data_wait_share": (result.wait_seconds or 0) / (result.train_seconds or 1),
@@ -98,9 +98,10 @@ def _show(
 
 def _confirm(workshop: Workshop, repeats: Repeats, result: Result, length: int, seed: int) -> Confirmation:
     def scores(name: str) -> Scores | None:
-        finalist = repeats.train(name, result[name].params, length, seed)
-        showing = finalist and _show(workshop, finalist, finalist.records, None)
-        return showing and (showing.test or showing.validation)
+        if (finalist := repeats.train(name, result[name].params, length, seed)) is None:
+            return None
+        showing = _show(workshop, finalist, finalist.records, None)
+        return showing.test or showing.validation
 
     best = scores("best")
     return Confirmation(seed, best, best if result.best.trial == result.default.trial else scores("default"))

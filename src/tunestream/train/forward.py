@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -35,16 +35,13 @@ class Padded:
         return self._pick(self.model(**self._inputs(sequences)).logits, wanted)
 
     def class_logits(self, sequences: Sequence[Ids]) -> Tensor:
-        logits_BC: Tensor
-        if self.causal:
-            last = [np.array([len(ids) - 1]) for ids in sequences]
-            logits_BC = self.model.score(self.hidden(sequences, last))
-        else:
-            logits_BC = self._encoder_logits(sequences)
-        return logits_BC
+        if not self.causal:
+            return self._encoder_logits(sequences)
+        last = [np.array([len(ids) - 1]) for ids in sequences]
+        return cast(Tensor, self.model.score(self.hidden(sequences, last)))
 
-    def _encoder_logits(self, sequences: Sequence[Ids]) -> Any:
-        return self.model(**self._inputs(sequences)).logits
+    def _encoder_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        return cast(Tensor, self.model(**self._inputs(sequences)).logits)
 
     def _inputs(self, sequences: Sequence[Ids]) -> dict[str, Any]:
         lengths = np.array([len(ids) for ids in sequences])
@@ -65,7 +62,7 @@ class Padded:
     def running(self, checkpointing: bool = False) -> Iterator[None]:
         """Hold this from a forward pass to the end of its backward pass, which may repeat layers."""
         # transformers' own switch works in training mode only, and dpo trains with dropout off.
-        layers = layers_of(self.model) if checkpointing else []
+        layers = list(layers_of(self.model)) if checkpointing else []
         with _wrapped(layers, partial(checkpoint, use_reentrant=False)):
             yield
 
@@ -109,11 +106,11 @@ class Packed(Padded):
         states_TD: Tensor = self.model.base_model(**inputs)[0].squeeze(0)
         return states_TD.index_select(0, places)
 
-    def _encoder_logits(self, sequences: Sequence[Ids]) -> Any:
+    def _encoder_logits(self, sequences: Sequence[Ids]) -> Tensor:
         inputs, places = self._lay_out(sequences, [np.array([0])] * len(sequences))
         # Each head reads the first token of each row, so hand it one row of one token a sequence.
         with self._last_layer.register_forward_hook(lambda _, __, states_BTD: states_BTD[0, places, None]):
-            return self.model(**inputs).logits
+            return cast(Tensor, self.model(**inputs).logits)
 
     def _lay_out(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> tuple[dict[str, Any], Tensor]:
         layout = Layout(sequences, causal=self.causal, span_tokens=self._span_tokens)

@@ -27,9 +27,9 @@ class Head:
     def log_probabilities(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
         weight_VD, bias_V = self.linear.weight, self.linear.bias
         if torch.is_grad_enabled() and not weight_VD.requires_grad and self._is_bare(hidden_TD):
-            return _AsAttention.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return]
+            return _AsAttention.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return, no-untyped-call]
         logits_T = self.logits_at(hidden_TD, targets_T)
-        normalisers_T: Tensor = _InChunks.apply(hidden_TD, weight_VD, bias_V, self, logits_T.detach())
+        normalisers_T: Tensor = _InChunks.apply(hidden_TD, weight_VD, bias_V, self, logits_T.detach())  # type: ignore[no-untyped-call]
         return logits_T - normalisers_T
 
     def _is_bare(self, hidden_TD: Tensor) -> bool:

@@ -75,7 +75,7 @@ class Adapter:
             output = type(layer).forward(layer, x) + update
         else:
             weight_OI = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            output = _AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)
+            output = _AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)  # type: ignore[no-untyped-call]
         return output
 
     def merged_weight(self) -> Tensor:
