@@ -1,10 +1,14 @@
-"""Studies and scores to report on, made without a model."""
+"""Studies and scores to report on, most of them made without a model."""
 
 import math
 
 import numpy as np
+from tiny import colour_rows, write_jsonl
 
 import tunestream
+from tunestream.search.space import Space
+from tunestream.store.database import SegmentResult
+from tunestream.store.folder import StudyFolder
 from tunestream.train.scores import Scores
 
 SPACE = {
@@ -25,7 +29,7 @@ def learning_curve(trial):
 
 
 def tuned(out=None, objective=learning_curve, space=SPACE, **options):
-    return tunestream.tune(objective, space, out=out, **{"steps": 30, "budget": "8x"} | options)
+    return tunestream.tune(objective, space, out=out, **{"steps": 10, "budget": "4x"} | options)
 
 
 def scores(by_source, *, tokens=None, groups=None, metric="loss", weights=None):
@@ -38,3 +42,36 @@ def scores(by_source, *, tokens=None, groups=None, metric="loss", weights=None):
         own = np.arange(first, first + len(values)) if groups is None else groups[name]
         numbered[name], first = np.asarray(own, np.uint64), first + len(values)
     return Scores(metric, counts, numbered, weights or dict.fromkeys(by_source, 1.0))
+
+
+MARKUP = '</script><img src=x onerror="alert(1)"><a href="page.html">%{x}</a> &amp; [bold]*'
+SUMS = [{"prompt": f"{MARKUP} {i} plus 1?", "completion": f"<b>{i + 1}</b>"} for i in range(40)]
+TEST_ROWS = colour_rows(12, seed=1)
+
+
+def fine_tuned(folder, model, *, train=None, **keys):
+    """A study of a tiny model, with markup in the name and the rows of one source."""
+    data = [
+        {"path": str(write_jsonl(folder / "colours.jsonl", colour_rows(60)))},
+        {"path": str(write_jsonl(folder / "sums.jsonl", SUMS)), "name": "<i>sums</i>"},
+    ]
+    study = {"model": str(model), "data": data, "out": str(folder / "study"), "budget": "1x"}
+    return tunestream.run(study | {"train": {"length": "1500 tokens"} | (train or {})} | keys, progress=False)
+
+
+def scripted(curves, *, steps=100, direction="minimize", space=None, params=None, out=None, **published):
+    """A finished study with these curves, {step: value}, one for each trial. Trial 0 is the default."""
+    space = Space.parse(space or {"lr": {"low": 1e-5, "high": 1e-1, "log": True, "prior": 1e-3}})
+    with StudyFolder(out) as folder:
+        folder.agree({"space": space.describe(), "steps": steps, "direction": direction})
+        for number, curve in enumerate(curves):
+            for start, (stop, value) in zip([0, *curve], curve.items(), strict=False):
+                state = "diverged" if value is None else "finished" if stop == steps else "paused"
+                folder.database.start(number, params[number] if params else space.default(), start, stop)
+                folder.database.end(SegmentResult(number, start, stop, state, value, stop - start, 1, 1, 1))
+        ends = {n: curve[steps] for n, curve in enumerate(curves) if curve.get(steps) is not None}
+        best = (min if direction == "minimize" else max)(ends, key=ends.get, default=None)
+        for key, value in {"default": 0, "best": best, "ended": True, "budget": "10x"}.items():
+            folder.put(key, value)
+        folder.publish(**published)
+        return folder.write_result()

@@ -3,6 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tunestream.errors import InputError
+
 
 def report(
     folder: Annotated[Path, Argument(metavar="DIR", help="The study's folder.")],
@@ -14,4 +16,7 @@ def report(
     from tunestream.report.html import write_report
     from tunestream.store.result import load
 
-    print(write_report(load(folder), to / "report.html" if to and to.is_dir() else to))
+    to = to / "report.html" if to and to.is_dir() else to
+    if to and to.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--to: {to} is no folder and no .html file. Give a name like report.html.")
+    print(write_report(load(folder), to))

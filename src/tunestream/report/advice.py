@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 from tunestream.config.units import Length
@@ -10,7 +11,7 @@ from tunestream.report.bootstrap import Gain
 from tunestream.store.result import Result, TrialResult
 
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
-_LEAST_IMPORTANCE = 0.05
+_LEAST_IMPORTANCE = 0.02
 _LEAST_CHANGE = 0.01
 """Of a score: along one curve, anything smaller is taken for noise."""
 _NATURAL_ENDS = {("batch_size", 1), ("lora_rank", 1), ("warmup", 1)}
@@ -28,7 +29,7 @@ def advise(
     result: Result, sections: Mapping[str, Any], prompts: int | None = None, in_validation: Gain | None = None
 ) -> list[str]:
     """`prompts` counts the validation set's groups, and `in_validation` is best over default on it."""
-    if not result.best:
+    if not result.best or not _points(result, result.trials[result.best.trial]):
         return []
     return [
         *_worse_than_base(sections),
@@ -49,26 +50,28 @@ def _worse_than_base(sections: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
-    if result.default and result.default.trial == result.best.trial and len(result.trials) < 3:
+    if len(result.trials) < 3:
         return
+    found = []
     for name, side in influence.at_edges(result).items():
         entry = result.space[name]
         choices = entry.get("choices") or [entry["low"], entry["high"]]
         end = choices[0 if side == "low" else -1]
-        if end == 0 or (name, end) in _NATURAL_ENDS or importances.get(name, 1) < _LEAST_IMPORTANCE:
-            continue
+        if (name, end) not in _NATURAL_ENDS and importances.get(name, 1) >= _LEAST_IMPORTANCE:
+            value, first, last = map(wording.setting, (result.best.params[name], choices[0], choices[-1]))
+            found.append(f"{wording.printable(name)} {value} ({side} end of {first} to {last})")
+    if found:
+        opening = "A best value lies at the edge of its range"
         yield (
-            f"The best {wording.printable(name)}, {wording.setting(result.best.params[name])}, lies at the "
-            f"{side} edge of its range ({wording.setting(choices[0])} to {wording.setting(choices[-1])}). "
-            f"Search {'lower' if side == 'low' else 'higher'} values in a new study, with start_from set "
-            "to this one."
+            f"{opening if len(found) == 1 else 'Best values lie at the edge of their ranges'}: "
+            f"{wording.listed(found)}. Search further out in a new study, with start_from set to this one."
         )
 
 
 def _points(result: Result, trial: TrialResult) -> list[tuple[int, float]]:
     """Lower is better."""
     sign = -1 if result.direction == "maximize" else 1
-    return [(step, sign * value) for step, value in trial.curve if value is not None]
+    return [(step, sign * value) for step, value in trial.curve if step and value is not None]
 
 
 def _noise(result: Result, value: float, prompts: int | None) -> float:
@@ -102,10 +105,13 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
     points = _points(result, trial)
     if len(points) < 2 or result.get("final"):
         return
-    (step, before), (_, end) = points[-2:]
-    # Every run improves early on. A last segment that began there must show more to count.
-    doublings = max(1, math.log2(result.steps / step))
-    if before - end > doublings * _noise(result, end, prompts) and end <= min(v for _, v in points):
+    (step, _), (_, end) = points[-2:]
+    # A curve falls about evenly in the logarithm of its steps until it levels off.
+    slopes = [(v0 - v1) / max(1, math.log2(s1 / s0)) for (s0, v0), (s1, v1) in pairwise(points)]
+    base = result.base and result.base.get("validation")
+    travelled = 0 if base is None else abs(base - result.best.value)
+    least = max(_noise(result, end, prompts), 0.02 * travelled, 0.15 * max(slopes))
+    if slopes[-1] > least and end <= min(value for _, value in points):
         yield (
             f"The winner's {wording.metric_name(result.metric)} was still "
             f"{'rising' if result.direction == 'maximize' else 'falling'} in its last segment, from "

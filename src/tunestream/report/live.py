@@ -31,6 +31,8 @@ class LiveView:
         )
         self._latest: Progress | None = None
         self._drawn_at = 0.0
+        self._first_values: dict[str, object] = {}
+        self._varied: set[str] = set()
 
     def update(self, progress: Progress) -> None:
         is_first, self._latest = self._latest is None, progress
@@ -77,10 +79,7 @@ class LiveView:
             [self._metric, *(wording.score(trial.value) for trial in trials)],
         ]
         room = self._console.width - sum(_width(column) for column in columns) + _GAP
-        for column in _parameter_columns(trials):
-            if _width(column) <= room:
-                columns.append(column)
-                room -= _width(column)
+        columns += self._parameter_columns(trials, room)
         table = Table(box=None, padding=(0, _GAP // 2), pad_edge=False, header_style="dim")
         for index, column in enumerate(columns):
             table.add_column(Text(column[0]), justify="left" if index == 1 else "right", no_wrap=True)
@@ -89,12 +88,19 @@ class LiveView:
             table.add_row(*(Text(column[row]) for column in columns), style=style)
         return table
 
-
-def _parameter_columns(trials: Sequence[Standing]) -> list[list[str]]:
-    """Those in which these trials differ come first, since a narrow terminal has no room for all."""
-    names = dict.fromkeys(name for trial in trials for name in trial.params)
-    columns = [[wording.printable(name), *(_cell(trial, name) for trial in trials)] for name in names]
-    return sorted(columns, key=lambda column: len(set(column[1:])) == 1)
+    def _parameter_columns(self, trials: Sequence[Standing], room: int) -> list[list[str]]:
+        """As many as fit. Once any has been seen to vary, the others are taken for fixed and left out."""
+        for trial in trials:
+            for name, value in trial.params.items():
+                if self._first_values.setdefault(name, value) != value:
+                    self._varied.add(name)
+        columns = []
+        for name in self._first_values:
+            column = [wording.printable(name), *(_cell(trial, name) for trial in trials)]
+            if (name in self._varied or not self._varied) and _width(column) <= room:
+                columns.append(column)
+                room -= _width(column)
+        return columns
 
 
 def _cell(trial: Standing, name: str) -> str:

@@ -14,10 +14,18 @@ def _bars(series: Mapping[str, Mapping[str, tuple[float, str]]], colour: str | N
     places = {name: index for index, name in enumerate(names)}
     traces = [
         {
-            **{"type": "bar", "orientation": "h", "name": title, "marker": {"color": colour or f"--{title}"}},
-            **{"x": [length for length, _ in bars.values()], "y": [places[name] for name in bars]},
-            **{"text": [label for _, label in bars.values()], "textposition": "outside", "cliponaxis": False},
-            **{"hovertext": [literal(name) for name in bars], "hoverinfo": "text", "constraintext": "none"},
+            "type": "bar",
+            "orientation": "h",
+            "name": title,
+            "marker": {"color": colour or f"--{title}"},
+            "x": [length for length, _ in bars.values()],
+            "y": [places[name] for name in bars],
+            "text": [label for _, label in bars.values()],
+            "textposition": "outside",
+            "cliponaxis": False,
+            "hovertext": [literal(name) for name in bars],
+            "hoverinfo": "text",
+            "constraintext": "none",
         }
         for title, bars in series.items()
     ]
@@ -97,5 +105,6 @@ def seconds_by_activity(result: Result) -> dict[str, float]:
         }
     else:
         in_steps = sum(segment.loop_seconds for segment in result.segments)
-        parts = {"in trial.steps()": in_steps, "the rest of the objective": max(0, in_segments - in_steps)}
+        rest = "the rest of the objective" if in_steps else "the objective"
+        parts = {"in trial.steps()": in_steps, rest: max(0, in_segments - in_steps)}
     return parts | {"search and the rest": max(0, (result.seconds or 0) - sum(parts.values()))}

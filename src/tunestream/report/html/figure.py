@@ -31,10 +31,10 @@ def axis(title: str = "", **settings: Any) -> dict[str, Any]:
 
 def log_axis(low: float, high: float) -> dict[str, Any]:
     """With round ticks in full, where plotly would label those between powers of ten with one digit."""
-    decades = math.log10(high / low)
+    decades = math.log10(high) - math.log10(low)
     multiples = (1, 2, 5) if decades < 2.2 else (1, 3) if decades < 3.2 else (1,)
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1, math.ceil(decades / 7) or 1)
-    ticks = [float(f"{multiple}e{power}") for power in powers for multiple in multiples]
+    ticks = [float(f"{multiple}e{power}") for power in powers for multiple in multiples if power < 308]
     if decades < 0.7:
         return {"type": "log"}
     return {"type": "log", "tickvals": ticks, "ticktext": [wording.setting(tick) for tick in ticks]}
@@ -46,8 +46,16 @@ def level(value: float, label: str, colour: str, scale: "ScoreScale") -> list[di
         return []
     return [
         {
-            **{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": value, "y1": value, "layer": "below"},
-            **{"line": {"color": colour, "width": 1.3, "dash": "dot"}, "name": label, "showlegend": True},
+            "type": "line",
+            "xref": "paper",
+            "x0": 0,
+            "x1": 1,
+            "y0": value,
+            "y1": value,
+            "layer": "below",
+            "line": {"color": colour, "width": 1.3, "dash": "dot"},
+            "name": label,
+            "showlegend": True,
         }
     ]
 

@@ -89,8 +89,12 @@ class TrialPlots:
         scale = self._scale([point[-1] for point in points], self._default, *(v for _, v in leaders[-1:]))
         leaders += [(spent[-1], value) for _, value in leaders[-1:]]
         line = {
-            **{"type": "scatter", "mode": "lines", "name": "best so far", "hoverinfo": "skip"},
-            **{"x": [x for x, _ in leaders], "y": [y for _, y in leaders]},
+            "type": "scatter",
+            "mode": "lines",
+            "name": "best so far",
+            "hoverinfo": "skip",
+            "x": [x for x, _ in leaders],
+            "y": [y for _, y in leaders],
             "line": {"color": "--best", "width": 2.5, "shape": "hv"},
         }
         traces = self._scatter(points, scale)
