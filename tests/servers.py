@@ -76,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = 401, b""
         if server.status or isinstance(fault, int):
             status, body, headers = server.status or fault, b"", {}
-        headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'
+        headers["ETag"] = f'"{hash(body) & 0xFFFFFFFF:x}"'
         asked = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if status == 200 and asked and server.ranges:
             start, stop = int(asked[1]), min(int(asked[2] or len(body)) + 1, len(body))

@@ -17,7 +17,7 @@ from servers import Hub, WebServer, running
 from tunestream.data.reading import remote, retries, shards
 from tunestream.errors import InputError, TunestreamError
 
-MANY = numbered(12_000)
+MANY = numbered(8000)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_formats_with_an_index_at_the_end_and_compressed_ones_come_from_any_serv
 
 
 def test_a_few_blocks_of_a_large_remote_file_cost_a_small_download():
-    with running(WebServer({"rows.jsonl": jsonl(MANY) * 20})) as server:
+    with running(WebServer({"rows.jsonl": jsonl(MANY) * 30})) as server:
         reader = reader_of(f"{server.url}/rows.jsonl")
         assert all(
             reader.block(index).rows() for index in range(0, reader.block_count, reader.block_count // 10)

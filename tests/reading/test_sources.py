@@ -63,6 +63,7 @@ def test_a_zip_is_read_as_a_folder(tmp_path):
     [
         ("trian.jsonl", 'no such file or folder. Did you mean "train.jsonl"'),
         ("*.csv", "matches no files"),
+        ("hollow/trian", "no such file or folder"),
         ("hollow", "holds no data files"),
     ],
 )

@@ -84,7 +84,7 @@ class _Joiner:
                     ahead.append((piece, self._entries(piece)))
                     yield ahead[-1]
 
-            while ahead or next(fetched(), None):
+            while ahead or any(fetched()):
                 piece, entries = ahead.pop(0)
                 yield self._adjacent(key_before, piece, entries, chain(list(ahead), fetched()))
                 key_before = next((e.key for e in reversed(entries) if e.key is not None), key_before)

@@ -29,6 +29,8 @@ class Table:
         if line is None or self.dialect.quoting == "literal":
             return line
         opened, origin = self._long_field_at(view, low) or (None, self._outside_quotes(view, low))
+        if opened is None and origin < line and b'"' not in view.read(origin, line):
+            return line
         if origin >= high:
             return None
         for stop in (min(max(line, origin) + NEAR, high), high):
@@ -69,10 +71,12 @@ class Table:
         reach = NEAR
         while (start := offset - reach) > view.known:
             data = view.read(start, offset - 1)
-            if b'"' in data and (found := self._by_last_telling_quote(data)):
-                return start + found
+            if (last := data.rfind(b'"')) >= 0:
+                for first in (max(last - 64, 0), 0):
+                    if found := self._by_last_telling_quote(data[first : last + 2]):
+                        return start + first + found
             if reach >= ROW_BYTES or (reach >= _LOOK_BACK and self._are_whole_rows(data[-2 * NEAR :])):
-                return start + data.find(self.newline) + 1
+                return offset - 1 if last < 0 else start + data.find(self.newline) + 1
             reach = min(32 * reach, ROW_BYTES)
         return view.known
 

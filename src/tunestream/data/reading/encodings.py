@@ -24,7 +24,7 @@ _WINDOWS_TABLE = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) f
 
 
 def _as_windows(data: bytes) -> str:
-    return codecs.charmap_decode(data, "strict", _WINDOWS_TABLE)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(data, "strict", _WINDOWS_TABLE)[0]
 
 
 def _stray_bytes(error: UnicodeError) -> tuple[str, int]:

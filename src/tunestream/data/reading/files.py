@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from tunestream.data.reading import faults
@@ -114,9 +114,21 @@ def spool(chunks: Chunks, name: str) -> LocalFile:
     except BaseException:
         os.unlink(path)
         raise
-    file, owner = LocalFile(path, name), os.getpid()
-    weakref.finalize(file, lambda: os.getpid() == owner and os.path.exists(path) and os.unlink(path))
+    file = LocalFile(path, name)
+    remove_with(file, path)
     return file
+
+
+def remove_with(holder: object, path: str) -> None:
+    """Delete a temporary file when `holder` is gone, unless that is in a forked process."""
+    owner = os.getpid()
+
+    def remove() -> None:
+        if os.getpid() == owner:
+            with suppress(OSError):
+                os.unlink(path)
+
+    weakref.finalize(holder, remove)
 
 
 def with_seeking(file: File) -> File:

@@ -11,7 +11,7 @@ from typing import Any
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source, redact
 from tunestream.data.blocks import BadRow, Row
-from tunestream.data.reading.files import ForkSafeLock
+from tunestream.data.reading.files import ForkSafeLock, remove_with
 from tunestream.data.reading.fingerprints import Opened, of_rows
 from tunestream.data.reading.json_rows import as_row
 from tunestream.data.reading.pieces import Indexed, Piece, Pieces, Sequential
@@ -103,7 +103,7 @@ class _Recording:
         self.rows, self.lock, self.owner = rows, ForkSafeLock(), os.getpid()
         handle, self.path = tempfile.mkstemp(prefix="tunestream-")
         os.close(handle)
-        weakref.finalize(self, _remove, self.path, self.owner)
+        remove_with(self, self.path)
 
     @classmethod
     def of(cls, rows: Iterator[Any]) -> "_Running":
@@ -144,8 +144,3 @@ class _Running:
         while batch:
             yield from batch
             batch, offset = self.recording.batch_at(offset)
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner and os.path.exists(path):
-        os.unlink(path)

@@ -43,11 +43,10 @@ def open_files(files: Sequence[File], options: Options) -> Opened:
 
 
 def _is_hub_id(path: str) -> bool:
-    return (
-        bool(_HUB_ID.fullmatch(path))
-        and not os.path.lexists(path)
-        and not path.lower().endswith(DATA_SUFFIXES)
-    )
+    if not _HUB_ID.fullmatch(path) or path.lower().endswith(DATA_SUFFIXES):
+        return False
+    # "data/trian" is a mistyped path where there is a folder "data", and needs no wait for the Hub.
+    return not os.path.lexists(path.partition("/")[0])
 
 
 def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]:

@@ -159,10 +159,7 @@ class _Parquet:
         return [self.metadata.row_group(group).column(leaf) for leaf in range(len(self.leaves))]
 
     def _pages(self, group: int, leaf: int) -> Pages:
-        stored = self.metadata.row_group(group)
-        return Pages(
-            self.file, self.chunks(group)[leaf], self.leaves[leaf].max_repetition_level, stored.num_rows
-        )
+        return Pages(self.file, self.chunks(group)[leaf], self.leaves[leaf].max_repetition_level)
 
     def _is_paged(self, group: int) -> bool:
         stored = self.metadata.row_group(group)

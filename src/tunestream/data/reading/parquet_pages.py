@@ -6,6 +6,7 @@ finds the pages that hold the rows, and hands pyarrow a small file made of those
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tunestream.data.reading import thrift
-from tunestream.data.reading.files import File
+from tunestream.data.reading.files import File, ForkSafeLock
 from tunestream.data.reading.thrift import I32, I64, LIST, STRUCT
 
 _TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
@@ -46,30 +47,42 @@ def span_of(chunk: Any) -> Span:
 
 
 class Pages:
-    """The pages of one leaf column in one row group."""
+    """The pages of one leaf column in one row group, walked only as far as they are asked for."""
 
-    def __init__(self, file: File, chunk: Any, repetition: int, rows: int) -> None:
+    def __init__(self, file: File, chunk: Any, repetition: int) -> None:
         self.file, self.codec, self.type = file, chunk.compression, chunk.physical_type
-        self.runs: list[Run] = []
-        (position, end), dictionary, row = span_of(chunk), None, 0
-        while position < end:
-            header, body = self._header(position)
-            span = position, (position := body + max(header[3], 0))
-            if header[1] == _DICTIONARY_PAGE:
-                dictionary = span
-            elif header[1] in (_DATA_PAGE, _DATA_PAGE_V2):
-                count, starts_row = self._rows_in(header, body, repetition)
-                encoding = header[5][2] if header[1] == _DATA_PAGE else header[8][4]
-                values = header[5 if header[1] == _DATA_PAGE else 8][1]
-                run = Run(span, row, count, values, dictionary if encoding in _DICTIONARY_ENCODINGS else None)
-                self.runs.append(run if starts_row else _merged(self.runs.pop(), run))
-                row += count
-        if row != rows:
-            raise ValueError(f"a column holds {row} rows of {rows}")
-        self._starts = [run.first_row for run in self.runs]
+        self._repetition, self._lock = repetition, ForkSafeLock()
+        self._position, self._end = span_of(chunk)
+        self._dictionary: Span | None = None
+        self._runs: list[Run] = []
+        self._rows = 0
 
     def covering(self, start: int, stop: int) -> list[Run]:
-        return self.runs[bisect_right(self._starts, start) - 1 : bisect_left(self._starts, stop)]
+        with self._lock:
+            # A run is whole only once the next has begun.
+            while self._position < self._end and not (self._runs and self._runs[-1].first_row >= stop):
+                self._walk_one()
+            if self._rows < stop:
+                raise ValueError("a column has lost rows")
+            first_row = attrgetter("first_row")
+            first = bisect_right(self._runs, start, key=first_row) - 1
+            return self._runs[first : bisect_left(self._runs, stop, key=first_row)]
+
+    def _walk_one(self) -> None:
+        header, body = self._header(self._position)
+        span = self._position, body + max(header[3], 0)
+        if header[1] == _DICTIONARY_PAGE:
+            self._dictionary = span
+        elif header[1] in (_DATA_PAGE, _DATA_PAGE_V2):
+            count, starts_row = self._rows_in(header, body, self._repetition)
+            values, encoding = (
+                (header[5][1], header[5][2]) if header[1] == _DATA_PAGE else (header[8][1], header[8][4])
+            )
+            dictionary = self._dictionary if encoding in _DICTIONARY_ENCODINGS else None
+            run = Run(span, self._rows, count, values, dictionary)
+            self._runs.append(run if starts_row else _merged(self._runs.pop(), run))
+            self._rows += count
+        self._position = span[1]
 
     def _header(self, position: int) -> tuple[dict[int, Any], int]:
         for length in (512, 32 << 10, 16 << 20):  # Its statistics can hold whole values.

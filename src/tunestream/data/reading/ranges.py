@@ -157,7 +157,7 @@ class _SeekingView:
 
     def read(self, start: int, stop: int) -> bytes:
         if start < self.low:
-            self.data[:0], self.low = self.file.read(start, self.low), start
+            self.data, self.low = bytearray().join((self.file.read(start, self.low), self.data)), start
         if stop > self.high:
             stop_ahead = stop + min((stop - self.low) // 2, 4 << 20)
             self.data += self.file.read(self.high, stop_ahead)

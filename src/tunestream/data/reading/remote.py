@@ -127,7 +127,7 @@ class RemoteFile(File):
         return _version(self._info)
 
     @cached_property
-    def seekable(self) -> bool:  # type: ignore[override]
+    def seekable(self) -> bool:
         if self.size is None or not self.address.is_http:
             return self.size is not None
         if self.size <= SAMPLE_BYTES:  # The first read fetches all of it, and needs no range.

@@ -87,12 +87,14 @@ def _status(error: Exception) -> int | None:
             return status
     if any(_may_pass(cause) for cause in _causes(error)):
         return None
-    return {FileNotFoundError: 404, PermissionError: 403}.get(type(error))
+    return (
+        404 if isinstance(error, FileNotFoundError) else 403 if isinstance(error, PermissionError) else None
+    )
 
 
 def _may_pass(error: Exception) -> bool:
     kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
-    return bool(_PASSING.search(kinds)) and not _LASTING.search(kinds)
+    return bool(_PASSING.search(kinds)) and not _LASTING.search(kinds) and "OfflineMode" not in str(error)
 
 
 def _retry_after(error: Exception) -> float:
