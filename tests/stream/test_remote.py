@@ -1,9 +1,9 @@
 import json
 
 import pytest
-
 from servers import WebServer, running
 from streams import all_tags, numbered_rows, plain, tags, take
+
 from tunestream import stream
 
 

@@ -6,6 +6,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -55,6 +56,12 @@ def side_by_side(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         return [function(item) for item in items]
     with ThreadPoolExecutor(min(len(items), 16), "tunestream") as pool:
         return list(pool.map(function, items))
+
+
+@cache
+def _tokenising_slots(process: int) -> threading.Semaphore:
+    """The tokenizer spreads one deck over all cores, and a second keeps it fed. More only contend."""
+    return threading.Semaphore(2)
 
 
 def _close(tape: Tape, store: Entry | Scratch, owner: int) -> None:
@@ -163,7 +170,7 @@ class TokenisedSource:
                 self.blocks_tokenised += len(missing)
                 encoder = self._head.encoder
                 rows = [self._head.rows_of(number, blocks[number]) for number in missing]
-            with collections_paused():
+            with _tokenising_slots(os.getpid()), collections_paused():
                 tokens.update(zip(missing, encoder.encode(rows), strict=True))
             self._store.put({key: tokens[number] for number in missing if (key := keys[number])})
         return {
