@@ -98,7 +98,7 @@ import subprocess, sys, tunestream
 from objectives import history, tune
 disk, whole, stops = sys.argv[1], history(tune()), 0
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", disk], check=True)
-for kilobytes in range(8, 2000, 4):
+for kilobytes in [*range(8, 160, 4), 2000, 50_000]:  # The report at the end takes megabytes.
     try:
         result = tune(out=disk + "/study")
         break

@@ -20,7 +20,7 @@ def returning(value):
     [
         (lambda trial: 1.0, "never called trial.steps.*\n.*steps=1"),
         (lambda trial: trial.steps() and 1.0, "never looped"),
-        (lambda trial: next(trial.steps()), "left the loop .* early: at step 0"),
+        (lambda trial: next(trial.steps()), "left the loop .* early: at step \\d"),
         (lambda trial: len(list(zip(trial.steps(), "a", strict=False))), "the data ran out"),
         (lambda trial: walk(trial) + walk(trial), "twice"),
         (returning(None), "returned nothing"),

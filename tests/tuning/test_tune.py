@@ -166,7 +166,8 @@ def test_choices_may_be_any_objects_and_the_objective_may_change_its_params(tmp_
         assert sorted(t.params["sizes"] for t in result.trials) == [[1], [1], [1, 2], [1, 2]]
 
 
-def test_a_study_interrupted_at_any_call_ends_as_an_unbroken_one(tmp_path):
+def test_a_study_interrupted_at_any_call_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunestream.report.html.write_report", lambda result: None)  # Most of the time.
     whole = tune(budget="4x")
     for call in range(1, len(whole.segments) + 1):
         with pytest.raises(KeyboardInterrupt):

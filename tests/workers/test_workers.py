@@ -16,6 +16,7 @@ import tunestream
 from tunestream import InputError
 from tunestream.workers import shares, start_workers
 from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved
+from tunestream.workers.ray.cargo import Cargo
 from tunestream.workers.ray.cluster import LoopbackNode, own_token
 from tunestream.workers.ray.pool import RayWorkers, places
 
@@ -232,6 +233,27 @@ def test_data_and_modules_reach_a_node_that_does_not_have_them(cluster, tmp_path
         outcome = finish(workers, job())[-1]
     assert (outcome.value, outcome.records["texts"]) == (STEPS + 5, ["0123456789", "", "7"])
     assert not any(place.startswith(str(tmp_path)) for place in outcome.records["places"])
+
+
+@pytest.mark.parametrize("kind", ["processes", "ray"])
+def test_fine_tuning_gives_the_same_losses_elsewhere(kind, request, model_folder, tmp_path, monkeypatch):
+    from studies import small_study
+
+    collect = Cargo.for_objective
+
+    def collect_what_no_node_has(objective, _):
+        (marker := tmp_path / "marker").touch()
+        cargo = collect(objective, [marker])
+        os.utime(marker, (0, 0))
+        return cargo
+
+    monkeypatch.setattr(Cargo, "for_objective", collect_what_no_node_has)
+    where = {"ray": request.getfixturevalue("cluster").address} if kind == "ray" else {"workers": 2}
+    alone = tunestream.run(small_study(model_folder, tmp_path / "alone", budget="1x"))
+    result = tunestream.run(small_study(model_folder, tmp_path / "spread", **where))
+    assert result.default.validation == pytest.approx(alone.default.validation, rel=1e-5)
+    assert result.best.validation <= result.default.validation and result.tokens <= 3 * 2000
+    assert len(result.trials) > 1 and "failed" not in {trial.state for trial in result.trials}
 
 
 def test_a_node_is_killed_another_joins_and_nothing_is_lost(cluster, tmp_path, caplog):

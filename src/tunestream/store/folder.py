@@ -14,7 +14,7 @@ from tunestream.store import checkpoint
 from tunestream.store.claim import Claim, check_contents, this_process
 from tunestream.store.database import Database
 from tunestream.store.differences import differences
-from tunestream.store.disk import write_whole
+from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
 from tunestream.store.result import Result
 from tunestream.store.shelf import Shelf
 
@@ -155,6 +155,8 @@ class StudyFolder:
                     self.write_result()
         finally:
             self.close()
+        if isinstance(error, Exception) and not isinstance(error, TunestreamError) and is_disk_full(error):
+            raise disk_full_error(error, self.path) from error
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

@@ -49,14 +49,8 @@ def _read(space: Space, settings: Settings) -> list[Any]:
 
 def _fit(params: dict[str, Any], space: Space) -> dict[str, Any] | None:
     """None if it lies outside the space. A parameter that is new, or is now fixed, takes its prior."""
-    centre = space.decode(space.centre)
-
-    def pick(name: str, dimension: Any) -> Any:
-        if name in params and dimension.width:
-            return space.check({name: params[name]})[name]
-        return centre[name] if name in centre else dimension.decode(space.centre[space.columns[name]])
-
+    searched = {name: params[name] for name in space.names if name in params and space.dimensions[name].width}
     try:
-        return space.to_json(space.build(pick))
+        return space.to_json(space.complete(space.check(searched)))
     except InputError:
         return None

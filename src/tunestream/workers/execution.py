@@ -1,5 +1,6 @@
 """Run one job: call the objective, judge what it did, save its objects. The same on every kind of worker."""
 
+import gc
 import math
 import time
 import traceback
@@ -23,12 +24,18 @@ class _MisuseError(Exception):
 
 def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Damaged:
     """Raises only what must stop the study: the user's input at fault, a full disk, an interruption."""
-    trial = Trial(job, listener)
     if job.checkpoint and not job.checkpoint.is_sound():
         return Damaged(job.trial)
+    outcome = _call(objective, Trial(job, listener))
+    if outcome.state == "failed" and "memory" in (outcome.cause or "").lower():
+        gc.collect()  # Reference cycles may hold its tensors, and the next trial would run out too.
+    return outcome
+
+
+def _call(objective: Objective, trial: Trial) -> Outcome:
     try:
         try:
-            with randomness.seeded(job.seed):
+            with randomness.seeded(trial.seed):
                 returned = objective(trial)
         finally:
             trial._end_loop()

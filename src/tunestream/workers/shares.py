@@ -8,6 +8,9 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 
 def thread_limits(threads: int) -> dict[str, str]:
+    """A lower OMP_NUM_THREADS of the user's stands."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        threads = min(threads, int(asked))
     return dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads)))
 
 
@@ -27,8 +30,5 @@ def visible_gpus() -> list[str]:
 
 def environments(workers: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
     """Equal threads for all, so that a trial's result doesn't depend on which worker ran it."""
-    threads = cores // workers
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        threads = min(threads, int(asked))
     devices = [{"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {} for i in range(workers)]
-    return [thread_limits(threads) | device for device in devices]
+    return [thread_limits(cores // workers) | device for device in devices]

@@ -18,7 +18,7 @@ class Actor:
         from threadpoolctl import threadpool_limits
 
         os.environ.update(shares.thread_limits(threads))
-        threadpool_limits(threads)  # NumPy has read the variables already.
+        threadpool_limits(int(os.environ["OMP_NUM_THREADS"]))  # NumPy has read the variables already.
         context = ray.get_runtime_context()
         session = Path(context.get_temp_dir(), context.get_session_name())
         self._cargo = cargo
