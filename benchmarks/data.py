@@ -40,10 +40,8 @@ def show(what, value, unit="", at_least=None, at_most=None, goal=None):
     target = f"at least {at_least}" if at_least else f"at most {at_most}" if at_most else ""
     met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
     notes = [f"{target}: {'met' if met else 'MISSED'}"] * bool(target) + [f"goal {goal}"] * bool(goal)
-    print(
-        f"  {what:<52}{value:>10,.{0 if value >= 1000 or isinstance(value, int) else 2}f} {unit:<9}{'; '.join(notes)}",
-        flush=True,
-    )
+    digits = 0 if value >= 1000 or isinstance(value, int) else 2
+    print(f"  {what:<52}{value:>10,.{digits}f} {unit:<9}{'; '.join(notes)}", flush=True)
     if not met:
         missed.append(what)
 
