@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 import datasets
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
 from tunestream.config.source import Source, redact
 from tunestream.data.reading.detection import suffix_of
@@ -70,7 +72,7 @@ def _builder(path: str, load: dict[str, Any], name: str = "") -> Any:
         try:
             return datasets.load_dataset_builder(path, **load)
         except datasets.exceptions.DatasetNotFoundError as error:
-            status = getattr(getattr(error.__context__, "response", None), "status_code", 404)
+            status = _status_of(path, load)
             raise InputError(
                 f"{path} is no file or folder here, and the Hub answered {status}: {redact(str(error))}\n"
                 "Check the name. For a private or gated dataset, run: hf auth login"
@@ -86,6 +88,16 @@ def _builder(path: str, load: dict[str, Any], name: str = "") -> Any:
             ) from None
 
     return retried(name or path, request)
+
+
+def _status_of(path: str, load: dict[str, Any]) -> int:
+    """Asks again, since `datasets` drops the Hub's answer from its error."""
+    hub = HfApi(endpoint=datasets.config.HF_ENDPOINT, token=load.get("token"))
+    try:
+        hub.dataset_info(path.removeprefix("hf://datasets/"), revision=load.get("revision"))
+    except HfHubHTTPError as error:
+        return error.response.status_code
+    return 403  # A gated dataset shows its description, and withholds its files.
 
 
 def _stream(builder: Any, splits: list[str], source: Source) -> Opened:

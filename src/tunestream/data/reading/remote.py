@@ -153,7 +153,12 @@ class RemoteFile(File):
             # Once the pieces have cost as much as the whole would, a small file is fetched whole.
             whole = size <= min(max(self._spent, SAMPLE_BYTES), HELD_DOWNLOAD_BYTES)
             if not whole and stop > SAMPLE_BYTES:
-                return self._fetch(start, stop)
+                at_hand = self._start[start:stop]
+                return (
+                    at_hand + self._fetch(start + len(at_hand), stop)
+                    if start + len(at_hand) < stop
+                    else at_hand
+                )
             with self._lock:
                 if stop > len(self._start):
                     self._start += self._fetch(len(self._start), size if whole else SAMPLE_BYTES)
