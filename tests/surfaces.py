@@ -31,7 +31,7 @@ MIXED = FINE_TUNING | {"mixture": {"mixture": ["a", "b", "spoilt"], "prior": {"a
 
 
 def fine_tuning(params, step, harm=0.3, noise=0.01):
-    """Over 100 steps. The learning rate moves the loss by 1.5; an equal share of the spoilt source, by 0.1."""
+    """Of 100 steps. The learning rate moves the loss by 1.5; an equal share of the spoilt source, by 0.1."""
     rate = params["learning_rate"] * (params["lora_rank"] / 16) ** 0.25
     if rate > 4.5e-3:
         return math.nan

@@ -6,10 +6,11 @@ import numpy as np
 
 from tunestream.search.history import Params, Segment
 from tunestream.search.ladder import Stage, plan_stages
+from tunestream.search.model import MOST_TRIALS
 from tunestream.search.policy import Policy, Turn
-from tunestream.search.proposals import DESIGN_SIZE, Proposer
+from tunestream.search.proposals import Proposer
 from tunestream.search.ranks import Mask, scores, twins
-from tunestream.search.trust import glance_holds, halves, is_in_doubt, lowest_sound_rung
+from tunestream.search.trust import DESIGN_SIZE, glance_holds, halves, is_in_doubt, lowest_sound_rung
 
 _TOP_THIRD = -0.43  # As a score.
 
@@ -34,10 +35,10 @@ class _Decision:
         self.table, self.marks = turn.table, turn.ladder.marks
         values, dead = self.table.values, self.table.dead
         self.screen = lowest_sound_rung(values, turn.ladder.screen)
+        """The rung that every new trial must reach to be judged."""
         self.base = self.screen
-        """The lowest rung whose values count."""
-        has_glance = self.screen == turn.ladder.screen == 1 and len(values) >= DESIGN_SIZE
-        if has_glance and glance_holds(values[:DESIGN_SIZE], dead[:DESIGN_SIZE]):
+        """The lowest rung whose values count: the same, or a glance that has proved true."""
+        if self.screen == turn.ladder.screen == 1 and glance_holds(values, dead):
             self.base = 0
 
     def make(self, given: Params | None) -> Segment | None:
@@ -68,17 +69,16 @@ class _Decision:
 
     @property
     def _entry(self) -> int:
-        return self.marks[
-            0 if len(self.table) < DESIGN_SIZE and self.screen == self.turn.ladder.screen else self.base
-        ]
+        """Where a new trial first pauses."""
+        on_probation = len(self.table) < DESIGN_SIZE and self.screen == self.turn.ladder.screen
+        return self.marks[0 if on_probation else self.base]
 
     def _unscreened(self) -> Segment | None:
         """One of the first trials after its glance, or any trial whose first segment was cut short."""
         table = self.table
-        short = table.paused & (table.step < self.marks[0])
-        short[:DESIGN_SIZE] |= (table.paused & (table.step < self.marks[self.turn.ladder.screen]))[
-            :DESIGN_SIZE
-        ]
+        short = table.step < self.marks[0]
+        short[:DESIGN_SIZE] = table.step[:DESIGN_SIZE] < self.marks[self.turn.ladder.screen]
+        short &= table.paused
         return self.turn.resume(int(short.argmax())) if short.any() else None
 
     def _too_few_to_choose_from(self, rung: int) -> bool:
@@ -94,7 +94,7 @@ class _Decision:
         return twins(table.values, rung, went_on)
 
     def _promotion(self, rung: int, room: float) -> Segment | None:
-        """The paused trial with the best score."""
+        """The paused trial with the best score. Twins wait behind the rest of the best third."""
         turn, table = self.turn, self.table
         scored = scores(table.values[:, self.base :], table.dead)
         able = turn.can_reach(self.marks[rung], room) & ~np.isnan(scored)
@@ -128,17 +128,14 @@ class _Decision:
         """A new trial goes on toward the stage's rung unless it looks poor on the way."""
         table = self.table
         recent = max(len(table) - (3 * self.turn.workers - 2), 0)
-        for number in recent + np.flatnonzero(
-            table.paused[recent:] & (table.step[recent:] < self.marks[rung])
-        ):
+        waiting = table.paused[recent:] & (table.step[recent:] < self.marks[rung])
+        for number in recent + np.flatnonzero(waiting):
             at = int(np.searchsorted(self.marks, table.step[number], "right")) - 1
             column, segment = table.values[:, at], self.turn.resume(number)
             if at < self.base or self.turn.cost(segment) > room:
                 continue
-            gate = 0.3 if at < self.screen else 0.5
-            if (column < column[number]).sum() <= gate * (column == column).sum() and not self._twins(at)[
-                number
-            ]:
+            beaten_by = (column < column[number]).sum() / max((~np.isnan(column)).sum(), 1)
+            if beaten_by <= (0.3 if at < self.screen else 0.5) and not self._twins(at)[number]:
                 return segment
         return None
 
@@ -149,9 +146,8 @@ class _Decision:
         affordable = screening.for_new / (self.marks[screening.rung] + turn.pause)
         design_size = int(min(max(affordable / 3, 4), DESIGN_SIZE))
         # Very short looks are good for mapping the space. Longer ones can also tell near neighbours apart.
-        refining = 0 if self.marks[screening.rung] <= 0.1 * turn.steps else 0.6
-        exploring = stage is screening and room > refining * screening.for_new
+        short = self.marks[screening.rung] <= 0.1 * turn.steps
+        early = room > 0.6 * screening.for_new and len(self.table) < MOST_TRIALS
+        exploring = stage is screening and (short or early)
         params = self.proposer.propose(self.table, self.base, design_size, exploring)
-        if params is None:
-            return None
-        return turn.start(params, self._entry)
+        return None if params is None else turn.start(params, self._entry)

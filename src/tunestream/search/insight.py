@@ -23,7 +23,7 @@ class SourceEffect(TypedDict):
     """What an equal share of it gains over none, in standard deviations of the trials' scores."""
     low: float
     high: float
-    """The ends of the effect's 90% interval."""
+    """The ends of the effect's 80% interval."""
     verdict: Literal["helped", "hurt", "unclear"]
 
 
@@ -55,14 +55,14 @@ def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float
 
 
 def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:
-    """By source. Empty without a mixture, or with too few trials. With several mixtures, keys are `name.source`."""
+    """By source, or with several mixtures by `name.source`. Empty where there are too few trials."""
     mixtures = {name: d for name, d in space.dimensions.items() if isinstance(d, Mixture)}
     if not mixtures or not (fitted := fit_model(space, trials)):
         return {}
     model, points = fitted
     return {
         source if len(mixtures) == 1 else f"{name}.{source}": _effect(
-            model, points[:24], space.columns[name], index
+            model, points[:4], space.columns[name], index
         )
         for name, mixture in mixtures.items()
         for index, source in enumerate(mixture.sources)
@@ -78,7 +78,7 @@ def _effect(model: Model, points: Array, columns: slice, source: int) -> SourceE
     forecast = model.forecast(np.concatenate(pair))
     contrast = np.repeat([1, -1], len(points)) / len(points)
     effect = float(contrast @ forecast.mean)
-    margin = 1.645 * float(np.sqrt(max(contrast @ model.covariance(forecast, forecast) @ contrast, 0)))
+    margin = 1.282 * float(np.sqrt(max(contrast @ model.covariance(forecast, forecast) @ contrast, 0)))
     return SourceEffect(
         effect=effect,
         low=effect - margin,

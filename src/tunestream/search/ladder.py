@@ -24,7 +24,7 @@ class Ladder:
     marks: tuple[int, ...]
     """The step of each rung. The last is the end of the run."""
     screen: int = 0
-    """The rung on which new configurations are compared. One below it is a glance, used only if it proves true."""
+    """The rung on which new trials are compared. One below it is a glance, used if it proves true."""
 
 
 @lru_cache(maxsize=64)
@@ -38,12 +38,11 @@ def _ladder(steps: int, index: int) -> Ladder:
 def ladder_for(steps: int, allowance: Allowance, trials: Sequence[TrialHistory] = ()) -> Ladder:
     def at(pause_cost: float) -> Ladder:
         if allowance.pauses_are_charged and pause_cost > steps:
-            return _ladder(
-                steps, len(_LADDERS)
-            )  # Stopping early would save less than half of a trial's time.
+            # Stopping early would save less than half of a trial's time.
+            return _ladder(steps, len(_LADDERS))
         return _ladder(steps, bisect_left([limit for limit, _ in _LADDERS], pause_cost / steps))
 
-    # A measured cost wavers. Changing ladders makes trials hard to compare, so keep a near one that is in use.
+    # A measured cost wavers. A change of ladder makes trials hard to compare, so keep a near one.
     if allowance.pauses_are_charged and len(trials) > 1:
         stop = trials[-1].curve[0][0] if trials[-1].curve else trials[-1].running_to
         for ladder in (at(allowance.pause_cost * factor) for factor in (1, 0.5, 2)):
@@ -65,7 +64,7 @@ class Stage:
 
 @lru_cache(maxsize=8)
 def plan_stages(ladder: Ladder, total: float, pause: float, finalists: int, width: int) -> tuple[Stage, ...]:
-    """Planned from the last stage backwards, in whole segments, so that what is left over goes to screening."""
+    """Planned backwards from the last stage, in whole segments, so that the remainder goes to screening."""
     marks, shares = ladder.marks, _shares(ladder, total, pause, width)
     stages, reserve = [], 0.0
     for rung in range(len(marks) - 1, ladder.screen, -1):

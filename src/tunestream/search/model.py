@@ -9,7 +9,7 @@ from tunestream.search.dimensions import Array
 from tunestream.search.space import Space
 
 Hunch = Callable[[Array], Array]
-"""A guess at the scores of points, from priors or an earlier study. The model learns how much to believe it."""
+"""A guess at the scores of points, from priors or an earlier study. The model learns its worth."""
 
 MOST_TRIALS = 70
 _FITTING_STEPS = 6
@@ -56,7 +56,7 @@ class Model:
         )
 
     def _fit(self, targets: Array, noise: Array) -> None:
-        """A few sign-of-gradient steps on the log posterior. Stopping early also keeps it from overfitting."""
+        """A few sign-of-gradient steps on the log posterior. Stopping early also prevents overfitting."""
         features = self._data.features
         width = features.shape[1]
         # The logarithms of: each feature's inverse length, and the variances of signal, noise and trend.

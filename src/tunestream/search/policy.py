@@ -76,7 +76,7 @@ class Policy(ABC):
 
     @abstractmethod
     def choose(self, turn: Turn, given: Params | None) -> Segment | None:
-        """The next segment, or None to wait or end. `given` must be started before any other configuration."""
+        """The next segment, or None to wait or end. `given` must start before any other configuration."""
 
     def ladder(self, allowance: Allowance, trials: Sequence[TrialHistory]) -> Ladder:
         return ladder_for(self.steps, allowance, trials)
@@ -104,18 +104,16 @@ class Policy(ABC):
         if self.has_default:
             total -= self.steps + pause
             if trials and table.running[0]:
-                left -= (
-                    self.steps - table.reach[0] + pause * sum(mark > table.reach[0] for mark in ladder.marks)
-                )
+                reach = table.reach[0]
+                left -= self.steps - reach + pause * sum(mark > reach for mark in ladder.marks)
         return Turn(trials, table, ladder, total, float(left), pause, allowance.workers)
 
     def _default(self, turn: Turn, allowance: Allowance) -> Segment | None:
         params = next(iter(self._given.values()))
         whole = turn.resume(0, self.steps) if turn.trials else turn.start(params, self.steps)
         # It pauses only to give rivals something to be compared with.
-        if turn.total >= self.steps + turn.pause and turn.left >= turn.cost(whole) + turn.pause * len(
-            turn.ladder.marks
-        ):
+        with_pauses = turn.cost(whole) + turn.pause * len(turn.ladder.marks)
+        if turn.total >= self.steps + turn.pause and turn.left >= with_pauses:
             return turn.resume(0) if turn.trials else turn.start(params, turn.ladder.marks[0])
         return whole if whole.stop - whole.start <= allowance.left else None
 
@@ -130,7 +128,7 @@ def _given(space: Space, first: Sequence[Params]) -> list[Params]:
 
 
 def _leaving_a_finisher(turn: Turn, segment: Segment | None) -> Segment | None:
-    """The segment, if it finishes a trial or leaves enough to finish one. Or else the leader's last segment."""
+    """The segment, if it finishes a trial or leaves enough to finish one. Or else the leader's last."""
     table, steps = turn.table, turn.steps
     alone = not (table.paused | table.running).any()
     if segment and alone and steps + turn.pause <= turn.left + 1e-6 < steps + turn.pause + turn.cost(segment):

@@ -14,8 +14,8 @@ from tunestream.search.model import Forecast, Hunch, Model, most_telling
 from tunestream.search.ranks import scores
 from tunestream.search.space import Space
 from tunestream.search.table import Table, point_key
+from tunestream.search.trust import DESIGN_SIZE, lowest_sound_rung
 
-DESIGN_SIZE = 16
 _POOL = 16
 """Exploring, a configuration is the best of so many random ones: steered, but not drawn to one spot."""
 
@@ -45,11 +45,13 @@ def random_untried(space: Space, table: Table, seed: int) -> Params | None:
 
 
 def score_trials(space: Space, trials: Sequence[TrialHistory]) -> tuple[Array, Array]:
-    """The points and scores of a history whose ladder is not known: its rungs are where trials paused most."""
+    """The points and scores of a history of unknown ladder: its rungs are where trials paused most."""
     stops, counts = np.unique([step for trial in trials for step, _ in trial.curve], return_counts=True)
     marks = {*stops[np.argsort(-counts, kind="stable")[:8]], stops.max(initial=1)}
     table = Table(space, sorted(int(mark) for mark in marks)).update(trials)
-    return table.points, scores(table.values, table.dead)
+    filled = (~np.isnan(table.values)).sum(0)
+    base = lowest_sound_rung(table.values, int((filled >= 0.8 * filled.max()).argmax()))
+    return table.points, scores(table.values[:, base:], table.dead)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class _Wave:
     """One fit serves several proposals."""
 
     key: tuple[object, ...]
-    table: Table
+    """All that it was made from."""
+    known: int
+    """The trials before it."""
     model: Model
     candidates: Array
     forecast: Forecast
@@ -134,9 +138,10 @@ class Proposer:
     def _fit(self, table: Table, base: int, exploring: bool) -> _Wave | None:
         # The fit reads only the trials before its wave, so a resumed study makes the same one again.
         size = min(max(len(table) // 10, 1), 8 if exploring else 4)
+        size = max(size, (len(table) - 1000) // 40)  # In a huge study a few more trials change little.
         known = len(table) - len(table) % size
-        key = (known, size, base, exploring, table.version[:known].max())
-        if self._wave and self._wave.key == key and self._wave.table is table:
+        key = (table, known, size, base, exploring, table.version[:known].max())
+        if self._wave and self._wave.key == key:
             return self._wave
         rng, values = generator(self._seed, 4, known), table.values[:known, base:]
         scored = scores(values, table.dead[:known])
@@ -151,9 +156,8 @@ class Proposer:
         if not exploring:
             candidates = np.concatenate([candidates, self._neighbours(table.points[rows[:5]], rng)])
         pending = table.points[:known][np.isnan(scored) & table.running[:known]]
-        self._wave = _Wave(
-            key, table, model, candidates, model.forecast(candidates), pending, table.points[rows[0]]
-        )
+        forecast, leader = model.forecast(candidates), table.points[rows[0]].copy()
+        self._wave = _Wave(key, known, model, candidates, forecast, pending, leader)
         return self._wave
 
     def _ablations(self, table: Table, leader: Array) -> Iterator[Array]:
@@ -169,13 +173,12 @@ class Proposer:
 
     def _neighbours(self, leaders: Array, rng: np.random.Generator, count: int = 140) -> Array:
         moves = rng.random((count, len(self._space.names))) < 0.6
-        scale = rng.choice([0.08, 0.2, 0.35], (count, 1)) * moves
+        scale = rng.choice([0.02, 0.08, 0.2, 0.35], (count, 1), p=[0.1, 0.3, 0.3, 0.3]) * moves
         return self._space.move(leaders[rng.integers(len(leaders), size=count)], scale, rng)
 
     def _order(self, wave: _Wave, table: Table, exploring: bool) -> np.ndarray:
         """The candidates by their optimistic score."""
-        known, forecast = wave.key[0], wave.forecast
-        assert isinstance(known, int)
+        known, forecast = wave.known, wave.forecast
         if exploring:
             first = (len(table) - known) * _POOL
             pool = slice(first, first + _POOL)

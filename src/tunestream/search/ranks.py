@@ -28,10 +28,10 @@ def rank_correlation(first: Array, second: Array) -> float:
 
 
 def scores(values: Array, dead: Mask) -> Array:
-    """How good each trial looks, lower being better, whatever rung it has reached. NaN where nothing is known.
+    """How good each trial looks, whatever rung it has reached. Lower is better, and NaN is unknown.
 
     Values on different rungs can't be compared, and those on a high rung come from good trials alone.
-    So the lowest rung hands out the scores, and the trials on each higher rung swap theirs into their new order.
+    So the lowest rung hands out scores, and the trials on each higher rung swap theirs into their new order.
     """
     scored = np.full(len(values), np.nan)
     for column in values.T:

@@ -1,7 +1,7 @@
 """Any Optuna sampler as a policy. Optuna knows no pauses, so every trial is one segment."""
 
-from contextlib import contextmanager, suppress
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -57,10 +57,8 @@ class OptunaSampler(WholeRuns):
         self._restart()
 
     def _restart(self) -> None:
-        sampler = deepcopy(self._sampler)
-        _seed_if_unseeded(sampler, self.seed % 2**32)
         with _quiet():
-            self._study = optuna.create_study(sampler=sampler)
+            self._study = optuna.create_study(sampler=_fresh_copy(self._sampler, self.seed))
         self._asked: list[tuple[optuna.Trial, Params]] = []
         self._numbers: dict[bytes, int] = {}
         self._open: list[int] = []
@@ -127,13 +125,20 @@ class OptunaSampler(WholeRuns):
                 self._study.tell(asked, state=TrialState.PRUNED)
 
 
-def _seed_if_unseeded(sampler: object, seed: int) -> None:
-    """Optuna has no public way to seed a sampler once it is made. Some hold further samplers."""
-    for offset, part in enumerate(vars(sampler).values()):
-        if isinstance(part, optuna.samplers.BaseSampler):
-            _seed_if_unseeded(part, (seed + offset) % 2**32)
-        elif type(part).__name__ == "LazyRandomState" and part._rng is None:
-            part.rng.seed(seed)
+def _fresh_copy(sampler: optuna.samplers.BaseSampler, seed: int) -> optuna.samplers.BaseSampler:
+    """Seeded, where the user gave no seed. Optuna has no public way to do that to an existing sampler."""
+    locks = {id(part): part for part in _parts(sampler) if type(part).__module__ == "_thread"}
+    copy = deepcopy(sampler, locks)  # Locks can't be copied, and sharing them does no harm.
+    for offset, part in enumerate(_parts(copy)):
+        if type(part).__name__ == "LazyRandomState" and part._rng is None:
+            part.rng.seed((seed + offset) % 2**32)
+    return copy
+
+
+def _parts(owner: object, depth: int = 4) -> Iterator[Any]:
+    for part in getattr(owner, "__dict__", {}).values() if depth else ():
+        yield part
+        yield from _parts(part, depth - 1)
 
 
 @contextmanager

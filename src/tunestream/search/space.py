@@ -70,7 +70,7 @@ class Space:
         return None if any(value is NO_PRIOR for value in params.values()) else params
 
     def check(self, params: Mapping[str, Any]) -> Params:
-        """Some or all of a configuration, as an objective gets it. Raises InputError if it is not in the space."""
+        """Some or all of a configuration, as an objective gets it. InputError if it is not in the space."""
         if not isinstance(params, Mapping):
             raise InputError(f"{params!r} is no configuration. Map the names of parameters to values.")
         for name in params:

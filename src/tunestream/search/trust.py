@@ -5,23 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunestream.search.dimensions import Array
-from tunestream.search.proposals import DESIGN_SIZE
 from tunestream.search.ranks import Mask, rank_correlation
+
+DESIGN_SIZE = 16
+"""The first trials, which are spread evenly and so are a fair sample."""
 
 
 def glance_holds(values: Array, dead: Mask) -> bool:
-    """Whether the two lowest rungs agree on these trials, which all paused on both."""
-    pairs = np.where(dead[:, None], np.inf, values[:, :2])
+    """Whether the two lowest rungs agree on the first trials, which all pause on both."""
+    pairs = np.where(dead[:DESIGN_SIZE, None], np.inf, values[:DESIGN_SIZE, :2])
     pairs = pairs[~np.isnan(pairs).any(1)]
-    return len(pairs) >= len(values) - 2 and rank_correlation(*pairs.T) > 0.7
+    return len(pairs) >= DESIGN_SIZE - 2 and rank_correlation(*pairs.T) > 0.7
 
 
 @dataclass(frozen=True)
 class Audit:
-    """How the trials that looked poor on an early rung fared against those that looked good, on a later one."""
+    """How the trials that looked poor on an early rung fared later, against those that looked good."""
 
     checked: int = 0
-    """The poor ones that have a later value."""
+    """How many of each kind, at least, have a later value."""
     upsets: float = 0.0
     """The share of pairs in which the poor one won: 0 where early ranks hold, 0.5 where they are chance."""
     gap: float = 1.0
