@@ -8,6 +8,8 @@ import pytest
 from simulation import Simulation
 from surfaces import BOWL, FINE_TUNING, MIXED, bowl, distance, fine_tuning, slow_starters
 
+from tunestream.search.history import Allowance, TrialHistory
+
 
 def typical_distance(entries=BOWL, value=bowl, runs=10, **settings):
     studies = (Simulation(entries, value, seed=seed, **settings).run(runs) for seed in range(5))
@@ -84,11 +86,13 @@ def test_an_earlier_study_of_the_opposite_task_is_overcome():
     assert typical_distance(earlier=earlier.trials) < 0.05
 
 
-def test_configurations_that_differ_only_in_what_has_no_effect_are_not_all_resumed():
-    entries = {"a": {"low": 0, "high": 30}, "b": {"low": 0.0, "high": 1.0}}
-    study = Simulation(entries, lambda params, step: params["a"] + step**-0.1).run(10)
-    assert [trial.params["a"] for trial in study.trials].count(0) > 2
-    assert [segment.params["a"] for segment in study.segments if segment.stop == 5][:2] == [0, 1]
+@pytest.mark.parametrize(("runner_up", "resumed"), [(1.0, 2), (1.001, 1)])
+def test_a_trial_that_repeats_the_leaders_value_exactly_waits_behind_the_next_best(runner_up, resumed):
+    values = [1.0, runner_up, *range(2, 20)]
+    trials = [TrialHistory(n, dict.fromkeys("abcd", n / 20), curve=[(15, v)]) for n, v in enumerate(values)]
+    trials[0].curve.append((40, 0.5))
+    policy = Simulation(BOWL, bowl, 100).new_policy()
+    assert policy.decide(trials, Allowance(1000, 550, pause_cost=7)).trial == resumed
 
 
 def test_a_coarse_metric_with_many_ties_is_searched_as_well():

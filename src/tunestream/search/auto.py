@@ -129,7 +129,7 @@ class _Decision:
         table = self.table
         recent = max(len(table) - (3 * self.turn.workers - 2), 0)
         waiting = table.paused[recent:] & (table.step[recent:] < self.marks[rung])
-        for number in recent + np.flatnonzero(waiting):
+        for number in (recent + np.flatnonzero(waiting)).tolist():
             at = int(np.searchsorted(self.marks, table.step[number], "right")) - 1
             column, segment = table.values[:, at], self.turn.resume(number)
             if at < self.base or self.turn.cost(segment) > room:

@@ -232,8 +232,10 @@ class Choice(Dimension):
     def snap(self, columns: Array) -> Array:
         count = len(self.choices)
         if self.width == 1:
-            return (np.clip(np.floor(columns * count), 0, count - 1) + 0.5) / count
-        return np.equal.outer(columns.argmax(1), range(count)).astype(float) if self.width else columns
+            return np.asarray((np.clip(np.floor(columns * count), 0, count - 1) + 0.5) / count)
+        if not self.width:
+            return columns
+        return np.asarray(columns.argmax(1)[:, None] == np.arange(count), float)
 
     def move(self, columns: Array, scale: Array, rng: np.random.Generator) -> Array:
         if self.width == 1:

@@ -11,7 +11,8 @@ from tunestream.search.space import Space
 
 def to_optuna(space: Space, params: Params) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `params` and `distributions` of `optuna.create_trial`."""
-    values, distributions = {}, {}
+    values: dict[str, Any] = {}
+    distributions: dict[str, Any] = {}
     for name, value in space.check(params).items():
         dimension = space.dimensions[name]
         distributions |= _distributions(name, dimension)

@@ -51,7 +51,7 @@ class Mixture(Dimension):
         shares = np.maximum(columns, 1e-12)
         shares = shares / shares.sum(1, keepdims=True)
         shares[shares < 0.03 / self.width] = 0
-        return np.divide(shares, shares.sum(1, keepdims=True))
+        return np.asarray(shares / shares.sum(1, keepdims=True))
 
     def spread(self, uniform: Array) -> Array:
         # Normalised exponential draws are uniform over mixtures. The shift leaves a source out now and then.

@@ -141,7 +141,7 @@ def _leaving_a_finisher(turn: Turn, segment: Segment | None) -> Segment | None:
             return segment
     if (table.running & (table.reach < steps)).any() or (not segment and table.running.any()):
         return None
-    if len(rows := np.flatnonzero(turn.can_reach(steps, turn.left))):
+    if rows := np.flatnonzero(turn.can_reach(steps, turn.left)).tolist():
         return turn.resume(min(rows, key=lambda row: standing(turn.trials[row])), steps)
     if segment and segment.trial == len(table) and steps + turn.pause <= turn.left + 1e-6:
         return turn.start(segment.params, steps)

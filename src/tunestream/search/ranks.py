@@ -24,7 +24,7 @@ def normal_scores(values: Array) -> Array:
 
 def rank_correlation(first: Array, second: Array) -> float:
     a, b = (ranks(values) - (len(values) - 1) / 2 for values in (first, second))
-    return float(a @ b / max(np.sqrt((a @ a) * (b @ b)), 1e-12))
+    return float(a @ b) / max(float(np.sqrt((a @ a) * (b @ b))), 1e-12)
 
 
 def scores(values: Array, dead: Mask) -> Array:
