@@ -154,7 +154,8 @@ def test_optuna_and_its_dashboard_open_the_export(tmp_path):
         "mix": {"mixture": ["a", "b"]},
     }
     result = tuned(tmp_path / "mine", objective, space, direction="maximize", try_first={"lr": 0.09})
-    assert export(result.path, "--optuna", url := f"sqlite:///{tmp_path}/optuna.db") == 0
+    url = f"sqlite:///{tmp_path}/optuna.db"
+    assert export(result.path, "--optuna", url) == 0
     study = optuna.load_study(study_name="mine", storage=url)
     assert (study.best_trial.number, study.best_value) == (result.best.trial, result.best.value)
     assert study.best_params["mix.a"] == result.best.params["mix"]["a"]

@@ -35,7 +35,9 @@ def drawn(browser, file):
 def test_a_studys_report_shows_all_of_it(browser, study):
     marks = drawn(browser, study.path / "report.html")
     assert marks["budget"] == len(study.segments)
-    assert marks["curves"] == sum(len(trial.curve) for trial in study.trials)
+    assert marks["curves"] == 1 + sum(
+        1 + len(trial.curve) for trial in study.trials
+    )  # All start at the base.
     assert marks["parameter-0"] == len(study.trials) == len(browser.texts("#trials tbody tr"))
     assert (marks["mixture"], marks["sources"]) == (2 * 2, 2 * 3)
     assert marks["importance"] == len(study.importances) > 0 and marks["time"] >= 4
@@ -130,6 +132,7 @@ def test_the_best_so_far_follows_finished_trials_and_an_outlier_flattens_nothing
     assert traces["best so far"]["y"] == [sign * 2.0, sign * 1.5, sign * 1.5]
     assert max(map(abs, plot["layout"]["yaxis"]["range"])) < 3
     assert [trial for trial, *_ in traces["off the scale"]["customdata"]] == [4]
+    assert [trial for trial, *_ in traces["paused"]["customdata"]] == [1, 5]
 
 
 def test_choices_that_are_objects_and_parameters_that_may_not_apply_are_plotted(tmp_path):

@@ -40,26 +40,6 @@ def log_axis(low: float, high: float) -> dict[str, Any]:
     return {"type": "log", "tickvals": ticks, "ticktext": [wording.setting(tick) for tick in ticks]}
 
 
-def level(value: float, label: str, colour: str, scale: "ScoreScale") -> list[dict[str, Any]]:
-    """A labelled line across the plot, if it is in view."""
-    if not scale.low <= value <= scale.high:
-        return []
-    return [
-        {
-            "type": "line",
-            "xref": "paper",
-            "x0": 0,
-            "x1": 1,
-            "y0": value,
-            "y1": value,
-            "layer": "below",
-            "line": {"color": colour, "width": 1.3, "dash": "dot"},
-            "name": label,
-            "showlegend": True,
-        }
-    ]
-
-
 @dataclass(frozen=True)
 class ScoreScale:
     """The range of scores in view. A few trials that nearly diverged must not flatten all the others."""
@@ -77,7 +57,7 @@ class ScoreScale:
             shown = [value for value in ordered if value <= 1e3 * third_quartile]
             shown += [value for value in keep if value > 0]
             return cls(min(shown), max(shown), True, maximize)
-        reach = 2.5 * abs(third_quartile - best) or math.inf
+        reach = 2 * abs(third_quartile - best) or math.inf
         shown = [value for value in ordered if abs(value - best) <= reach] + list(keep)
         return cls(min(shown), max(shown), False, maximize)
 

@@ -11,7 +11,6 @@ from tunestream.report.html.figure import (
     Trace,
     axis,
     figure,
-    level,
     log_axis,
     tick_label,
 )
@@ -77,16 +76,22 @@ class TrialPlots:
     def against_budget(self) -> Figure:
         result, sign = self._result, -1 if self._maximize else 1
         spent = [cost / result.steps for cost in accumulate(segment.cost for segment in result.segments)]
-        points, leaders = [], []
+        points = []
+        leaders: list[tuple[float, float]] = []
         for x, segment in zip(spent, result.segments, strict=True):
             finished = segment.state == "finished"
             kind = self._kinds[segment.trial] if finished else segment.state
             points.append((kind, round(x, 4), segment.trial, segment.stop, segment.value))
             # One that scored better than the winner was refused by the guard, and never led.
-            counts = finished and result.best and sign * (segment.value or 0) >= sign * result.best.value
-            if counts and (not leaders or sign * segment.value < sign * leaders[-1][1]):
-                leaders.append((round(x, 4), segment.value))
-        scale = self._scale([point[-1] for point in points], self._default, *(v for _, v in leaders[-1:]))
+            value = segment.value or 0.0
+            counts = finished and result.best and sign * value >= sign * result.best.value
+            if counts and (not leaders or sign * value < sign * leaders[-1][1]):
+                leaders.append((round(x, 4), value))
+        # Scores from early pauses are far worse, and would flatten the line that this plot is for.
+        ends = [trial.value for trial in result.trials if trial.state == "finished"]
+        values = ends if len(set(ends)) > 1 else [point[-1] for point in points]
+        best_seen = min((p[-1] for p in points if p[-1] is not None), key=lambda v: sign * v, default=None)
+        scale = self._scale(values, self._default, best_seen)
         leaders += [(spent[-1], value) for _, value in leaders[-1:]]
         line = {
             "type": "scatter",
@@ -106,7 +111,9 @@ class TrialPlots:
         trials, steps = self._result.trials, self._result.steps
         values = [value for trial in trials for _, value in trial.curve]
         finalists = [t for t, kind in zip(trials, self._kinds, strict=True) if kind in _SYMBOLS]
-        scale = self._scale(values, *(trial.value for trial in finalists))
+        scale = self._scale(values, self._base, *(trial.value for trial in finalists))
+        # Every trial starts as the base model.
+        origin = [] if self._base is None else [(0, self._base, None)]
         by_kind: dict[str, list[Any]] = {kind: [] for kind in ("failed", "diverged", *_KINDS)}
         for trial, kind in zip(trials, self._kinds, strict=True):
             points = [
@@ -118,20 +125,23 @@ class TrialPlots:
                 for step, value in trial.curve
                 if step > 0
             ]
-            by_kind[kind] += [*points, (None, None, None)] if points else []
+            by_kind[kind] += [*origin, *points, (None, None, None)] if points else []
         traces = [self._curve(kind, points) for kind, points in by_kind.items()]
         first = min((step for trial in trials for step, _ in trial.curve if step > 0), default=steps)
         title = "share of a full run, in %" if self._result.get("task") and steps == 100 else "step"
-        x_axis = axis(title, **(log_axis(first, steps) if steps >= 10 * first else {"rangemode": "tozero"}))
-        shapes = level(self._base, "base", "--base", scale) if self._base is not None else []
-        return figure(traces, x_axis, scale.axis(self._metric), shapes=shapes)
+        is_log = steps >= 10 * first and not origin
+        x_axis = axis(title, **(log_axis(first, steps) if is_log else {}))
+        traces.append(self._points("base", origin, marker={"size": 13}))
+        return figure(traces, x_axis, scale.axis(self._metric))
 
     def _curve(self, kind: str, points: list[Any]) -> Trace:
         width = {"best": 3, "default": 2, "finished": 1.6}.get(kind, 1)
         marker: dict[str, Any] = {"size": 10 if kind == "default" else 3 + 1.6 * width, "line": {"width": 0}}
         marker |= {"symbol": {"default": "diamond", "diverged": "x"}.get(kind, "circle")}
         faint = {"opacity": 0.75 * self._shrink} if kind not in _KINDS[1:] else {}
-        line = {"color": f"--{kind}", "width": width}
+        # From the base to the end in one segment, a solid line would pass for a slow start.
+        is_unseen = kind in _SYMBOLS and self._base is not None and len(points) == 3
+        line = {"color": f"--{kind}", "width": width, "dash": "dot" if is_unseen else "solid"}
         return self._points(kind, points, mode="lines+markers", line=line, marker=marker, **faint)
 
     def parameters(self) -> dict[str, Figure]:

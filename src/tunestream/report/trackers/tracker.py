@@ -56,7 +56,7 @@ class Tracker(ABC):
 
 
 def flat(values: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
             found |= {f"{name}{separator}{key}": part for key, part in flat(value, separator).items()}
