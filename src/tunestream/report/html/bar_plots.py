@@ -29,7 +29,10 @@ def _bars(series: Mapping[str, Mapping[str, tuple[float, str]]], colour: str | N
         }
         for title, bars in series.items()
     ]
-    ticks = {"tickvals": list(places.values()), "ticktext": [tick_label(name) for name in names]}
+    ticks: dict[str, Any] = {
+        "tickvals": list(places.values()),
+        "ticktext": [tick_label(name) for name in names],
+    }
     lengths = [0, *(length for bars in series.values() for length, _ in bars.values())]
     room = 0.28 * (max(lengths) - min(lengths) or 1)
     ends = [min(lengths) - room if min(lengths) < 0 else 0, max(lengths) + room]

@@ -21,7 +21,7 @@ class MLflow(Tracker):
 
         # MLflow's seven retries would hold a study up for four minutes when the server is down.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-        is_chosen = mlflow.is_tracking_uri_set() or self.out is None
+        is_chosen = mlflow.is_tracking_uri_set() or self.out is None  # type: ignore[no-untyped-call]
         self._client = mlflow.MlflowClient(None if is_chosen else f"sqlite:///{self.out}/mlflow.db")
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "tunestream")
         found = self._client.get_experiment_by_name(name)

@@ -32,7 +32,7 @@ class WeightsAndBiases(Tracker):
     def log_segment(
         self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
     ) -> None:
-        row = {"trial": segment.trial, "trial_step": segment.stop, "state": segment.state}
+        row: dict[str, Any] = {"trial": segment.trial, "trial_step": segment.stop, "state": segment.state}
         row |= {"budget_used": progress.used} | {f"params/{name}": value for name, value in params.items()}
         if segment.trial == progress.best and segment.state == "finished":
             row[f"best_{self.metric}"] = segment.value
