@@ -1,6 +1,6 @@
 """How a study scales with workers and with trials.
 
-scaling.py busy                   32 worker processes on a sleeping objective
+scaling.py busy [STEP_S] [BUDGET] 32 worker processes on a sleeping objective
 scaling.py regret CURVES [SEEDS]  8 workers against 1 at 20x; CURVES is the folder that holds regret.py
 scaling.py decisions [STEPS]      200 trials against 2,000
 scaling.py tokens MODEL DATA      fine-tuning with 2 workers against 1, on all cores
@@ -34,10 +34,15 @@ def bowl(trial, step_seconds=0.0):
     return sum((value - 0.3) ** 2 for value in trial.params.values()) + 1 / trial.stop
 
 
-def busy(folder, workers=32):
+def busy(folder, step_seconds="1", budget="100x", workers=32):
     """From when the last worker has started until the last segment is handed out."""
     result = tune(
-        partial(bowl, step_seconds=0.2), SPACE, steps=50, budget="200x", workers=workers, out=folder
+        partial(bowl, step_seconds=float(step_seconds)),
+        SPACE,
+        steps=50,
+        budget=budget,
+        workers=workers,
+        out=folder,
     )
     spans = np.array([[segment.records[key] for key in ("began", "ended")] for segment in result.segments])
     starts = np.sort(spans[:, 0])

@@ -54,7 +54,7 @@ def test_status_gives_the_result_so_far_of_a_running_study(tmp_path, capsys):
 
     result = tune(objective, out=tmp_path)
     assert all(status.keys() >= KEYS and status["status"] == "running" for status in seen)
-    assert seen[0]["best"] is None and seen[1]["best"]["validation"] == result.default.value
+    assert seen[0]["best"] is None and seen[-1]["default"]["validation"] == result.default.value
     main(["status", str(tmp_path), "--json"])
     assert capsys.readouterr().out == (tmp_path / "result.json").read_text()
     main(["status", str(tmp_path)])

@@ -98,14 +98,14 @@ import subprocess, sys, tunestream
 from objectives import history, tune
 disk, whole, stops = sys.argv[1], history(tune()), 0
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", disk], check=True)
-for kilobytes in [*range(8, 160, 4), 2000, 50_000]:  # The report at the end takes megabytes.
+for kilobytes in [*range(4, 160, 4), 2000, 50_000]:  # The report at the end takes megabytes.
+    subprocess.run(["mount", "-o", f"remount,size={kilobytes}k", disk], check=True)
     try:
         result = tune(out=disk + "/study")
         break
     except tunestream.TunestreamError as error:
         assert "disk is full" in str(error) or "disk may be full" in str(error), error
         stops += 1
-    subprocess.run(["mount", "-o", f"remount,size={kilobytes}k", disk], check=True)
 assert stops > 10 and history(result) == whole
 """
 

@@ -37,7 +37,7 @@ def test_misuse_stops_the_study_with_advice_and_the_mended_objective_starts_afre
     objective, words, tmp_path
 ):
     with pytest.raises(InputError, match=words):
-        tune(objective, out=tmp_path / "study")
+        tune(objective, budget="1x", out=tmp_path / "study")
     assert not (tmp_path / "study").exists()
 
 

@@ -35,9 +35,6 @@ class Shelf:
     def get(self, trial: int) -> Checkpoint | None:
         return self._held.get(trial)
 
-    def largest(self) -> int:
-        return max((checkpoint.size for checkpoint in self._held.values()), default=0)
-
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """A new file is in place before its row is committed, and an old one goes only afterwards."""

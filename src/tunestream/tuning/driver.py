@@ -105,7 +105,8 @@ class _Driver:
             folder.put("budget", self.settings.label)
             folder.put("default", ledger.default)
             folder.put("best", ledger.best)
-            ledger.keep_to_the_limit()
+            if not ledger.running:
+                ledger.keep_to_the_limit()
         # The verdict needs these two, and no segment will come by to notice their damage.
         for number in {ledger.default, ledger.leader} - {None}:
             saved = ledger.shelf.get(number)  # type: ignore[arg-type]

@@ -40,7 +40,7 @@ class Ledger:
         for trial in self.trials:
             trial.resumable = trial.state != "paused" or not trial.curve or bool(self.shelf.get(trial.number))
         self._limit = settings.checkpoint_limit or folder.remember("checkpoint_limit", self._half_the_disk)
-        self._largest = self.shelf.largest()
+        self._largest: int = folder.get("largest_checkpoint", 0)
         self._concluded = True
 
     def _half_the_disk(self) -> int:
@@ -95,7 +95,7 @@ class Ledger:
         """A checkpoint from inside a segment, or one made anew for a finished trial."""
         self.saved_counters[number] = counters
         with self.shelf.transaction():
-            self._put(number, checkpoint)
+            self.shelf.put(number, checkpoint)
             self._database.count(number, counters)
             self._folder.put("seconds", self._folder.seconds)
 
@@ -113,20 +113,20 @@ class Ledger:
                 if former is not None and former != self.default:
                     self.shelf.drop(former)
             if checkpoint and (segment.state == "paused" or segment.trial in (self.leader, self.default)):
-                self._put(segment.trial, checkpoint)
+                self.shelf.put(segment.trial, checkpoint)
+                if checkpoint.size > self._largest:
+                    self._largest = checkpoint.size
+                    self._folder.put("largest_checkpoint", checkpoint.size)
             else:
                 self.shelf.drop(segment.trial)
                 if checkpoint:
                     self.shelf.discard(checkpoint)
-
-    def _put(self, number: int, checkpoint: Checkpoint) -> None:
-        self.shelf.put(number, checkpoint)
-        self._largest = max(self._largest, checkpoint.size)
-        self.keep_to_the_limit()
+            self.keep_to_the_limit()
 
     def keep_to_the_limit(self) -> None:
-        # Each worker writes its next checkpoint while the one before is still there.
-        room = self._limit - self._largest * max(self._settings.workers, len(self.running) + 1)
+        """Only between segments: saves inside one follow the clock, and must not change the study."""
+        # A running trial may hold a save from inside its segment while it writes the next.
+        room = self._limit - 2 * self._largest * max(self._settings.workers, len(self.running) + 1)
         if self.shelf.size <= room:
             return
         candidates = [n for n in least_promising(self.trials) if self.shelf.get(n) and n != self.default]
