@@ -51,8 +51,8 @@ def run_study(study: Study, *, started: float, progress: bool) -> Result:
             if not _is_concluded(study, folder):
                 conclude(setup, folder, untrained, progress=progress)
                 folder.put("concluded_for", _afterwork(study))
-        write_report(folder.result())
-        result = folder.write_result()
+        write_report(folder.write_result())
+        result = folder.write_result()  # Again, for the seconds that the report took.
         log_result(study.trackers, result)
         return result
 
