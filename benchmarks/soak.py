@@ -11,12 +11,15 @@ import hashlib
 import json
 import multiprocessing
 import os
+import pkgutil
 import random
 import shutil
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -115,8 +118,20 @@ def soak(study, folder, wanted, rng):
             if found.get(key) != expected.get(key):
                 print(f"{out.name}, {key}: {found.get(key)} != {expected.get(key)}", file=sys.stderr)
         studies, equal = studies + 1, equal + (found == expected)
+        print(f"{kills} kills, {equal} of {studies} studies equal", file=sys.stderr, flush=True)
         shutil.rmtree(out)
     return {"kills": kills, "studies": studies, "equal": equal}
+
+
+def import_everything():
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+
+    for module in pkgutil.walk_packages(tunestream.__path__, "tunestream."):
+        if module.name.split(".")[1] in ("cli", "data", "report", "study", "train"):
+            with suppress(ImportError):  # An extra that is not installed.
+                import_module(module.name)
+    for name in ("datasets", "peft"):
+        import_module(name)
 
 
 def main():
@@ -128,9 +143,7 @@ def main():
     torch.optim.AdamW([torch.zeros(1)])  # The first optimiser imports much of torch.
     tunestream.tune(lambda trial: 0, {"x": [0]}, steps=1, budget="1x", progress=False)
     if run_arguments:
-        import peft  # noqa: F401
-
-        import tunestream.study as _  # noqa: F401
+        import_everything()
     study = partial(fine_tune, run_arguments) if run_arguments else tune_network
     with tempfile.TemporaryDirectory() as folder:
         report = soak(study, Path(folder), options.kills, random.Random(options.seed))

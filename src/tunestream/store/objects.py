@@ -15,6 +15,7 @@ import numpy as np
 from tunestream.errors import InputError
 
 _SEQUENCES = (list, deque, bytearray)
+_FIXED = (int, float, complex, str, bytes, frozenset, range, np.generic, FunctionType, ModuleType, type)
 
 
 def _is_torch(value: object, name: str) -> bool:
@@ -48,20 +49,7 @@ def check(name: str, value: Any) -> None:
             "Pass an object with state_dict(), such as tunestream.stream() or a StatefulDataLoader, "
             "or pick each batch by the step's number."
         )
-    fixed = (
-        int
-        | float
-        | complex
-        | str
-        | bytes
-        | frozenset
-        | range
-        | np.generic
-        | FunctionType
-        | ModuleType
-        | type
-    )
-    if isinstance(value, fixed) or (isinstance(value, tuple) and not all(map(has_state_dict, value))):
+    if isinstance(value, _FIXED) or (isinstance(value, tuple) and not all(map(has_state_dict, value))):
         raise InputError(
             f'trial.steps() got "{name}" of type {type(value).__name__}, which cannot be restored in place.\n'
             f'Keep it in a dict: state = {{"{name}": ...}}, then trial.steps(state=state).'
