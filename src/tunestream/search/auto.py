@@ -117,7 +117,9 @@ class _Decision:
         if probes >= others or not len(able):
             return None
         routine = not probes and others >= 3 and stage.promotions >= 8
-        if not routine and not is_in_doubt(table.values, self.screen, stage.rung):
+        # A small budget can't pay for the evidence and also act on it.
+        affordable = self.turn.total >= 8 * (self.turn.steps + self.turn.pause)
+        if not routine and not (affordable and is_in_doubt(table.values, self.screen, stage.rung)):
             return None
         able = able[table.step[able] == table.step[able].max()]
         # The middle of them first, and then others far from it.
