@@ -24,10 +24,8 @@ def main(folder):
     }
     parts["checkpoints, decisions, report and exit"] = seconds - result.train_seconds - sum(parts.values())
     print(f"{len(result.trials)} trials, {len(result.segments)} segments, {seconds:.0f} s")
-    print(
-        f"training: {result.tokens / result.train_seconds:,.0f} tokens/s")
-    print(f"waiting for data: {result.data_wait_share:.2%} of that"
-    )
+    print(f"training: {result.tokens / result.train_seconds:,.0f} tokens/s")
+    print(f"waiting for data: {result.data_wait_share:.2%} of that")
     print(f"not training: {1 - result.train_seconds / seconds:.1%}")
     for name, part in parts.items():
         print(f"  {name}: {part / seconds:.1%}")

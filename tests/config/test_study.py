@@ -180,3 +180,31 @@ def test_the_schema_accepts_what_a_study_file_may_hold_and_no_unknown_key(capsys
     ):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(values | wrong, schema)
+
+
+def test_credentials_under_load_and_in_a_ray_address_are_not_written():
+    load = {"data_files": ["https://me:hunter2@example.org/a?sig=hunter2"], "use_auth_token": "hunter2"}
+    study = load_study(
+        LEAST | {"data": {"path": "json", "load": load}, "ray": "ray://me:hunter2@example.org"}
+    )
+    assert "hunter2" not in to_yaml(plain_values(study))
+
+
+def test_functions_are_found_in_a_package_beside_the_study_file(tmp_path):
+    (package := tmp_path / "ferry_steps").mkdir()
+    (package / "__init__.py").write_text("def top(row):\n    return 1\n")
+    (package / "clean.py").write_text("from . import top\n\ndef keep(row):\n    return top(row) + 1\n")
+    (tmp_path / "s.yaml").write_text(
+        "model: m\ndata: {path: a.csv, filter: 'ferry_steps.clean:keep', transform: 'ferry_steps:top'}"
+    )
+    source = load_study(tmp_path / "s.yaml").data[0]
+    assert (load_function(source.filter)({}), load_function(source.transform)({})) == (2, 1)
+
+
+def test_data_files_and_parent_paths_follow_a_linked_study_folder(tmp_path):
+    (real := tmp_path / "project" / "studies").mkdir(parents=True)
+    (real / "a.jsonl").touch()
+    (real / "s.yaml").write_text("model: m\ndata: [../b.jsonl, {path: json, load: {data_files: a.jsonl}}]")
+    (tmp_path / "link").symlink_to(real)
+    first, second = load_study(tmp_path / "link" / "s.yaml").data
+    assert (first.path, second.load["data_files"]) == (str(real.parent / "b.jsonl"), str(real / "a.jsonl"))

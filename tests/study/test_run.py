@@ -176,3 +176,21 @@ def test_a_dry_run_prints_time_memory_and_disk_and_writes_nothing(model_folder, 
     )
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Time", "Memory", "Disk"]
     assert not (tmp_path / "out").exists()
+
+
+def test_a_winner_with_an_idle_source_and_an_inactive_parameter_is_replayed(
+    model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    search = {"batch_size": {"choices": [1, 4], "when": {"lora_rank": 4}}}
+    study = small_study(model_folder, tmp_path, budget="1x", search=search)
+    data = [study["data"], {"path": study["data"], "name": "idle", "weight": 0}]
+    result = tunestream.run(study | {"data": data}, progress=False)
+    assert "batch_size" not in result.best.params
+    assert tunestream.run(result.path / "best" / "study.yaml", progress=False).best.test == result.best.test
+
+
+def test_failing_sample_answers_do_not_cost_the_model(model_folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("tunestream.study.samples.generate", lambda *_: 1 / 0)
+    result = tunestream.run(small_study(model_folder, tmp_path, budget="1x"), progress=False)
+    assert result.samples == [] and adapter(result.path) and "lacks sample answers" in caplog.text

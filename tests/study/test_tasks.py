@@ -71,6 +71,7 @@ def test_dpo_learns_the_preference_and_searches_beta(model_folder, tmp_path):
         ("llama", "lora", "accuracy"),
         ("bert", "full", "loss"),
         ("llama", "qlora", "loss"),
+        ("bert", "qlora", "loss"),
     ],
 )
 def test_a_classifier_loads_with_its_label_names_and_scores_as_the_result_says(
@@ -175,3 +176,22 @@ def test_the_winner_is_the_best_trial_that_keeps_to_the_guard(model_folder, tmp_
     strict = study | {"guard": {"data": other, "tolerance": 0.05}, "budget": "1x", "out": tmp_path / "none"}
     with pytest.raises(tunestream.TunestreamError, match="No finished trial kept to the guard"):
         run(strict)
+
+
+def test_a_users_metric_judges_labels_and_may_neither_raise_nor_change(model_folder, tmp_path):
+    data = write_jsonl(
+        tmp_path / "rows.jsonl", [{"text": f"row {i}", "label": "ab"[i % 2]} for i in range(60)]
+    )
+    study = small_study(
+        model_folder, tmp_path, task="classify", data=data, budget="1x", train={"length": "1 epoch"}
+    )
+    judge = tmp_path / "judge.py"
+    judge.write_text("def score(answer, reference):\n    return int(answer)\n")
+    with pytest.raises(tunestream.InputError, match=r"score raised ValueError.*\nThe answer was '[ab]'"):
+        run(study | {"metric": f"{judge}:score"})
+    judge.write_text("def score(answer, reference):\n    return answer == reference\n")
+    accuracy = run(study | {"metric": "accuracy", "out": tmp_path / "accuracy"}).best.test
+    assert run(study | {"metric": f"{judge}:score"}).best.test == accuracy
+    judge.write_text("def score(answer, reference):\n    return 2 * (answer == reference)\n")
+    with pytest.raises(tunestream.InputError, match=r"metric\.code"):
+        run(study | {"metric": f"{judge}:score"})

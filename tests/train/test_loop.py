@@ -134,3 +134,12 @@ def test_reference_log_probabilities_are_computed_once_a_study(model_folder, tmp
         for rate in (1e-3, 1e-2):
             train(task, pairs, [2000], recipe=Recipe(rate))
     assert len(untrained_passes) == len(pairs)
+
+
+def test_an_example_longer_than_the_rest_of_the_run_does_not_end_it_early(model_folder):
+    examples = [*random_examples(1, opening=300), *random_examples(30)]
+    network = network_for(model_folder)
+    with Weights(network, RECIPE, seed=0) as weights:
+        run = Run(Supervised(network), weights, Cycle(examples), MicroBatching(150), length=300, seed=0)
+        list(run.updates_until(300))
+    assert 250 < run.tokens <= 300

@@ -119,3 +119,25 @@ def test_denormals_are_flushed_on_every_thread_while_training_and_not_after():
         assert (tiny * 1e-10).all()
     finally:
         torch.set_num_threads(threads)
+
+
+def test_in_bfloat16_a_confident_token_has_the_log_probability_that_transformers_gives():
+    torch.manual_seed(0)
+    linear, targets = (
+        torch.nn.Linear(64, 3000, bias=False).bfloat16().requires_grad_(False),
+        torch.arange(200),
+    )
+    hidden = linear.weight[targets] * 90
+    ours = Head(linear, 1.0, None).log_probabilities(hidden, targets)
+    torch.testing.assert_close(ours, linear(hidden).float().log_softmax(1).diagonal(), rtol=0, atol=1e-4)
+
+
+def test_an_adapter_takes_float32_input_on_a_bfloat16_layer_as_cudas_autocast_hands_it_on(model_folder):
+    with shaken(network_for(model_folder, dtype="bfloat16")) as weights:
+        layer, x = next(iter(weights.adapters.values())).layer, torch.randn(3, 32)
+        assert layer(x).equal(layer(x.bfloat16()))
+
+
+def test_a_shared_opening_has_a_span_of_its_own_so_that_no_span_looks_through_other_examples():
+    layout = Layout([example.tokens.ids for example in random_examples(40)], causal=True, span_tokens=256)
+    assert layout.spans[0].size == 10 and all(span.above == (0,) for span in layout.spans[1:])

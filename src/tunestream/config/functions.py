@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -17,8 +18,19 @@ Function = str | Callable[..., Any]
 def anchor(reference: str, folder: Path) -> str:
     """Spell out the file where `folder` holds the module, so that the name works from anywhere."""
     module, _, name = reference.rpartition(":")
-    file = folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")
-    return f"{file.resolve()}:{name}" if module and file.is_file() else reference
+    stem = module.replace(".", "/")
+    files = (
+        [folder / module]
+        if module.endswith(".py")
+        else [folder / f"{stem}.py", folder / stem / "__init__.py"]
+    )
+    return next((f"{file.resolve()}:{name}" for file in files if module and file.is_file()), reference)
+
+
+def package_of(file: Path) -> Path | None:
+    """The outermost package that holds `file`."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
+    return packages[-1] if packages else None
 
 
 def load_function(reference: Function) -> Callable[..., Any]:
@@ -44,13 +56,16 @@ def load_function(reference: Function) -> Callable[..., Any]:
 
 
 def _import_file(file: Path) -> ModuleType:
+    package = package_of(file)
+    if str(root := (package or file).parent) not in sys.path:
+        sys.path.append(str(root))
+    if package:
+        return import_module(".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"))
     # Named by its content, and compiled here: Python's bytecode cache goes by size and time stamp,
     # and would miss an edit that keeps both.
     code = file.read_bytes()
     name = f"{file.stem}_{hashlib.sha256(bytes(file) + code).hexdigest()[:12]}"
     if name not in sys.modules:
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
         try:

@@ -27,7 +27,7 @@ def load_study(study: StudyLike | None = None, overrides: Mapping[str, Any] | No
 
 def study_values(study: StudyLike | None, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     if isinstance(study, str | os.PathLike):
-        values = _anchored(_read(Path(study)), Path(study).absolute().parent)
+        values = _anchored(_read(Path(study)), Path(study).parent.resolve())
     elif study is None or isinstance(study, Mapping):
         values = dict(study or {})
     else:
@@ -43,7 +43,7 @@ def _read(file: Path) -> dict[str, Any]:
             f"Cannot read the study file {file}: {error.strerror}.\n"
             "Check its path. Data files go after --data, and settings are written key=value."
         ) from None
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         raise InputError(
             f"{file}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}.\n"
@@ -86,7 +86,21 @@ def _anchor_sources(value: Any, folder: Path) -> Any:
         for key in ("filter", "transform", "generator")
         if isinstance(value.get(key), str)
     }
-    return value | functions | ({"path": _anchor_sources(value["path"], folder)} if "path" in value else {})
+    value = value | functions
+    if "/" not in str(value.get("path")) and isinstance(load := value.get("load"), dict):
+        # Beside a builder's name, such as "json", these are local paths. Beside a Hub id they are not.
+        places = {key: _anchor_files(load[key], folder) for key in load.keys() & {"data_files", "data_dir"}}
+        value["load"] = load | places
+    return value | ({"path": _anchor_sources(value["path"], folder)} if "path" in value else {})
+
+
+def _anchor_files(files: Any, folder: Path) -> Any:
+    if isinstance(files, dict):
+        return {split: _anchor_files(item, folder) for split, item in files.items()}
+    if isinstance(files, list):
+        return [_anchor_files(item, folder) for item in files]
+    is_local = isinstance(files, str) and (glob.glob(files, root_dir=folder) or (folder / files).exists())
+    return _anchor_path(files, folder) if is_local else files
 
 
 def _anchor_path(path: str, folder: Path) -> str:
@@ -109,7 +123,7 @@ def _absolute(path: str | os.PathLike[str], folder: Path) -> str:
 def plain_values(study: Study) -> dict[str, Any]:
     """What differs from the defaults, as plain data with no credentials. Objects become their names."""
     values: dict[str, Any] = _plain(study)
-    return values
+    return values | ({"ray": redact(study.ray)} if study.ray else {})
 
 
 def _plain(value: Any) -> Any:
@@ -126,14 +140,25 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if type(value).__module__ == "optuna.distributions":
+        return repr(value)
     if callable(value):
         return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
     return str(value) if type(value).__module__.startswith("tunestream") else type(value).__name__
 
 
 def _public_origin(source: Source) -> dict[str, Any]:
-    load = {key: _plain(item) for key, item in source.load.items() if key not in ("token", "storage_options")}
-    return ({"path": redact(source.path)} if source.path else {}) | ({"load": load} if source.load else {})
+    origin = {"path": source.path, "load": _plain(source.load)}
+    return {key: _without_secrets(value) for key, value in origin.items() if value}
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        secret = re.compile("token|secret|password|auth|storage_options|download_config", re.IGNORECASE)
+        return {key: _without_secrets(item) for key, item in value.items() if not secret.search(str(key))}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

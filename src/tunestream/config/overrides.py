@@ -26,7 +26,7 @@ def parse_override(argument: str) -> tuple[str, Any]:
         return key, text
     try:
         return key, YAML(typ="safe", pure=True).load(text)
-    except YAMLError:
+    except (YAMLError, ValueError):
         if text.lstrip().startswith(("[", "{")):
             raise InputError(
                 f"{key}: cannot read {text!r}. Write a list as [8, 16] and a range as {{low: 1, high: 9}}."
@@ -48,7 +48,7 @@ def _with(node: Any, path: list[str], value: Any, key: str, parent: str = "") ->
     holds_sources = parent in ("data", "validation", "test")
     if holds_sources and node is not None and not isinstance(node, list):
         node = [node]
-    if isinstance(node, list) and step.isdigit():
+    if isinstance(node, list) and step.isdecimal():
         if int(step) >= len(node):
             raise InputError(f"{key}: {parent} has {len(node)} entries, counted from 0.")
         place = "source" if holds_sources else parent

@@ -117,6 +117,8 @@ class Study(Section):
         if not metric.is_custom and metric.name not in METRICS[self.task]:
             advice = suggest(metric.label, METRICS[self.task])
             raise ValueError(f'metric: {self.task} has no metric "{metric.name}". {advice}')
+        if ":" in self.device and (self.workers > 1 or self.ray):
+            raise ValueError("device: each worker gets a GPU of its own. Use cuda, and CUDA_VISIBLE_DEVICES.")
         if self.guard and self.task == "classify":
             raise ValueError("guard: the base model has no classifier to compare with. Drop guard.")
         return self

@@ -15,6 +15,7 @@ from tunestream.report.observers import log_result
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
 from tunestream.study.checks import check
+from tunestream.study.places import local_files
 from tunestream.workers.interrupts import stopping_on_signals
 
 if TYPE_CHECKING:
@@ -95,7 +96,8 @@ def _with_out(study: Study) -> Study:
 
 
 def _afterwork(study: Study) -> list[object]:
-    return [study.confirm, str(study.final_length)]
+    """What a conclusion rests on besides the trials. best/ names paths, so it follows a moved project."""
+    return [study.confirm, str(study.final_length), study.model, *map(str, local_files(study))]
 
 
 def _is_concluded(study: Study, folder: StudyFolder) -> bool:

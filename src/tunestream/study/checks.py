@@ -11,6 +11,8 @@ from tunestream.errors import InputError, suggest
 from tunestream.report.observers import check_trackers
 from tunestream.search.policies import make_policy
 from tunestream.search.space import Space
+from tunestream.store.folder import StudyFolder
+from tunestream.store.result import load
 from tunestream.study.space import Scale, space_for
 
 # Importing the libraries and loading the smallest model take about this long.
@@ -21,7 +23,16 @@ def check(study: Study) -> None:
     for source in all_sources(study):
         _check_path(source)
     even = {source.name: 1 / len(study.data) for source in study.data}
-    make_policy(study.policy, Space.parse(space_for(study, Scale(), even, even)), steps=1, seed=0)
+    # An entry that leaves a bound to the default has to wait until the model's size is known.
+    whole = {name: entry for name, entry in study.search.items() if not _leaves_a_bound(entry)}
+    space = Space.parse(space_for(study.model_copy(update={"search": whole}), Scale(), even, even))
+    make_policy(study.policy, space, steps=1, seed=0)
+    StudyFolder.check(str(study.out))
+    if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
+        try:
+            load(study.start_from)
+        except InputError as error:
+            raise InputError(f"start_from: {error}") from None
     if study.chosen_metric.is_custom:
         load_function(study.chosen_metric.name)
     check_trackers(study.trackers)
@@ -34,6 +45,10 @@ def check(study: Study) -> None:
         )
     if length and length.unit == "tokens":
         check_token_budget(study, int(length.amount))
+
+
+def _leaves_a_bound(entry: object) -> bool:
+    return isinstance(entry, dict) and "choices" not in entry and not {"low", "high"} <= entry.keys()
 
 
 def check_token_budget(study: Study, length: int) -> None:

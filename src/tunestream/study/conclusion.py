@@ -26,7 +26,7 @@ logger = logging.getLogger("tunestream")
 class _Showing:
     validation: Scores
     test: Scores | None
-    answers: list[str]
+    answers: list[str | None]
     guard: float | None
 
 

@@ -29,7 +29,8 @@ class Forecast:
             (self.seconds / size, unit) for size, unit in _UNITS if self.seconds >= 2 * size or size == 1
         )
         return (
-            f"Time      about {amount:.{0 if amount >= 10 else 1}f} {unit}: some {self.trials} trials, "
+            f"Time      about {amount:.{0 if amount >= 10 else 1}f} {unit}: "
+            f"some {self.trials} trial{'s' * (self.trials > 1)}, "
             f"at {self.tokens_per_second:,.0f} tokens a second\n"
             f"Memory    about {_size(self.memory)} for each worker\n"
             f"Disk      up to {_size(self.disk)}"

@@ -32,6 +32,10 @@ def hand_over(workshop: Workshop, winner: Finalist, length: int, folder: StudyFo
             save_model(weights, workshop.encoder.tokenizer, new, base=study.model, revision=revision)
         (new / "README.md").write_text(model_card(folder.result()), encoding="utf-8")
         replay = "# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER\n"
+        if workshop.choices.held_out_share < 1:
+            replay += (
+                "# The weights will be the same. The scores won't: the study scored a part of the holdout.\n"
+            )
         (new / "study.yaml").write_text(replay + to_yaml(_replay(workshop, winner, length)), encoding="utf-8")
         if best.exists():
             best.rename(old)
@@ -44,6 +48,7 @@ def _replay(workshop: Workshop, winner: Finalist, length: int) -> dict[str, Any]
     fixed = {
         "length": str(Length(length, "tokens")),
         "max_length": workshop.choices.max_length,
+        **workshop.choices.priors,
         **winner.params,
     }
     values |= {"revision": commit_of(workshop.study), "train": values.get("train", {}) | fixed}

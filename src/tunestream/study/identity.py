@@ -1,10 +1,14 @@
 """What must stay the same for a study to go on. It is stored, so its form holds for every later release."""
 
 import hashlib
+import inspect
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tunestream.config.functions import load_function
 from tunestream.config.load import plain_values
+from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.train.pretrained import commit_of
 
@@ -18,24 +22,43 @@ def settings_identity(study: Study) -> dict[str, Any]:
     guard = values.get("guard") or {}
     return {
         "task": study.task,
-        "train": values.get("train", {}),
+        "train": {
+            key: value
+            for key, value in values.get("train", {}).items()
+            if (key, value) != ("length", "1 epoch")
+        },
         "search": values.get("search", {}),
         "seed": study.seed,
-        "metric": values.get("metric", {}) | {"name": study.chosen_metric.label},
+        "metric": values.get("metric", {}) | _metric(study.chosen_metric),
         **{role: _sources(values.get(role, [])) for role in ("data", "validation", "test")},
         "guard": guard and guard | {"data": _sources(guard["data"])},
     }
 
 
+def _metric(metric: Metric) -> dict[str, str]:
+    identity = {"name": metric.label}
+    if metric.is_custom:
+        with suppress(OSError, TypeError):  # A function made in a shell has no source.
+            code = inspect.getsource(load_function(metric.name))
+            identity["code"] = hashlib.sha256(code.encode()).hexdigest()[:16]
+    return identity
+
+
 def _sources(sources: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         source["name"]: {
-            key: value.rpartition(":")[2] if key in ("filter", "transform", "generator") else value
+            key: _placeless(key, value)
             for key, value in source.items()
             if key not in ("name", "path", "strict", "dataset")
         }
         for source in sources
     }
+
+
+def _placeless(key: str, value: Any) -> Any:
+    if key == "load":
+        return {option: item for option, item in value.items() if option not in ("data_files", "data_dir")}
+    return value.rpartition(":")[2] if key in ("filter", "transform", "generator") else value
 
 
 def model_identity(study: Study, chat_template: object) -> dict[str, Any]:

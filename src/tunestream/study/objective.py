@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunestream.errors import InputError
 from tunestream.study import places
 from tunestream.study.workshop import Workshop
 from tunestream.train.device import tuned_cpu
@@ -40,6 +41,10 @@ class FineTuning:
                     trial.save_if_due()
                     began = time.perf_counter()
                 seconds += time.perf_counter() - began
+            if not run.updates and trial.stop == trial.total_steps:
+                raise InputError(
+                    f"No example fits into a run of {self.length:,} tokens. Give a longer train.length."
+                )
             began = time.perf_counter()
             found = dict(self.workshop.assess(run.weights) if run.updates else self.untrained)
         if trial.stop < trial.total_steps:

@@ -48,7 +48,7 @@ class Pace:
 
 def scoring_work(study: Study) -> float:
     """Scoring a token against training on one. It is counted, not timed, so that decisions repeat."""
-    return 4.0 if study.chosen_metric.generates else 0.45
+    return 4.0 if study.chosen_metric.generates and study.task != "classify" else 0.45
 
 
 @dataclass(frozen=True)

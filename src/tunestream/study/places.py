@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tunestream.config.functions import package_of
 from tunestream.config.study import Study
 
 _PLACES = ("model", "chat_template", "path", "filter", "transform", "generator", "name")
@@ -34,10 +35,12 @@ def relocated(study: Study, mapping: Mapping[Path, Path]) -> Study:
 
 
 def _roots(place: str) -> list[Path]:
-    """A file or folder itself, a function's file, or the folder that a glob starts from."""
+    """A file or folder itself, a function's file or package, or the folder that a glob starts from."""
     file = place.rpartition(":")[0]
-    if os.path.exists(place) or os.path.isfile(file):
-        return [Path(place if os.path.exists(place) else file)]
+    if os.path.exists(place):
+        return [Path(place)]
+    if os.path.isfile(file):
+        return [package_of(Path(file)) or Path(file)]
     return [folder for folder in Path(place).parents if not glob.has_magic(str(folder))][:1]
 
 

@@ -1,12 +1,13 @@
 """A few held-out prompts, answered by each finalist, for the report."""
 
+import logging
 from typing import Any
-
-import torch
 
 from tunestream.study.pace import SAMPLE_TOKENS
 from tunestream.study.workshop import Workshop
 from tunestream.train.generation import Answer, generate
+
+logger = logging.getLogger("tunestream")
 
 _COUNT = 4
 
@@ -24,32 +25,23 @@ class Samples:
         self._examples = [example for _, example in sorted(ranked, key=lambda pair: pair[0])[:_COUNT]]
         self._latest: list[Answer] = []
 
-    def answers(self) -> list[str]:
-        """Of the model as it stands."""
-        network, tokenizer = self._workshop.network, self._workshop.encoder.tokenizer
-        if network.labels:
-            with torch.no_grad(), network.running():
-                classes = network.class_logits([example.tokens.ids for example in self._examples]).argmax(1)
-            self._latest = [
-                Answer(
-                    tokenizer.decode(
-                        e.tokens.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-                    ),
-                    str(e.label),
-                    network.labels[c],
-                )
-                for e, c in zip(self._examples, classes.tolist(), strict=True)
-            ]
-        else:
-            self._latest = generate(network, tokenizer, self._examples, SAMPLE_TOKENS)
+    def answers(self) -> list[str | None]:
+        """Of the model as it stands. They only illustrate, so a failure must not cost the study its model."""
+        try:
+            self._latest = generate(
+                self._workshop.network, self._workshop.encoder.tokenizer, self._examples, SAMPLE_TOKENS
+            )
+        except Exception as error:
+            logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
+            return [None] * len(self._examples)
         return [answer.text for answer in self._latest]
 
-    def side_by_side(self, answers: dict[str, list[str]]) -> list[dict[str, Any]]:
+    def side_by_side(self, answers: dict[str, list[str | None]]) -> list[dict[str, Any]]:
         return [
-            {"source": example.source, "prompt": answer.prompt, "reference": answer.reference}
+            {"source": self._examples[index].source, "prompt": answer.prompt, "reference": answer.reference}
             | {
                 name: answers[name][index] if name in answers else None
                 for name in ("base", "default", "best")
             }
-            for index, (example, answer) in enumerate(zip(self._examples, self._latest, strict=True))
+            for index, answer in enumerate(self._latest)
         ]

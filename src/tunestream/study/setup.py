@@ -1,6 +1,7 @@
 """Everything that is settled before the first trial: the splits, the length, the space, the micro-batches."""
 
 import logging
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -45,14 +46,14 @@ def read_data(workshop: Workshop, folder: StudyFolder) -> None:
     folder.agree(model_identity(workshop.study, workshop.encoder.tokenizer.chat_template))
     content = workshop.corpus.fingerprints()
     if guard := workshop.guard_corpus:
-        content |= {
-            f"guard/{key}": value for key, value in guard.fingerprints().items() if key not in content
-        }
+        guarded = {key: value for key, value in guard.fingerprints().items() if key.startswith("validation/")}
+        content |= {key.replace("validation", "guard", 1): value for key, value in guarded.items()}
     folder.agree({"content": content})
     folder.remember("plan", workshop.corpus.plan)
     for split in ("validation", "test", "guard"):
         workshop.held_out(split)
-    workshop.corpus.report()
+    for corpus in filter(None, (workshop.corpus, guard)):
+        corpus.report()
     for length in (_wanted_length(workshop), final_tokens(workshop)):
         if length and length < 2 * _example_tokens(workshop) and length < _epoch_tokens(workshop):
             raise InputError(
@@ -66,6 +67,12 @@ def settle(workshop: Workshop, folder: StudyFolder, *, timed: bool) -> Setup:
     """Loads the model. With `timed`, its pace is measured."""
     study, choices, length = workshop.study, workshop.choices, _wanted_length(workshop)
     space = Space.parse(folder.get("space") or _space(workshop, length))
+    try:
+        for params in study.try_first:
+            space.check(params)
+    except InputError as error:
+        raise InputError(f"try: {error}") from None
+    choices.priors = _priors(space)
     device = workshop.network.device.type
     choices.micro_batch = folder.remember(f"micro_batch/{device}", lambda: _micro_batch(workshop, space))
     choices.held_out_share = folder.get("held_out_share", 1.0)
@@ -74,9 +81,13 @@ def settle(workshop: Workshop, folder: StudyFolder, *, timed: bool) -> Setup:
         length = _fit_to_time(bill, study.budget, study.budget.amount - folder.seconds, length)
     length = folder.remember("length", lambda: length)
     folder.put("held_out_share", choices.held_out_share)
-    return Setup(
-        workshop, Space.parse(folder.remember("space", lambda: _space(workshop, length))), length, bill
-    )
+    space = Space.parse(folder.remember("space", lambda: _space(workshop, length)))
+    choices.priors = _priors(space)
+    return Setup(workshop, space, length, bill)
+
+
+def _priors(space: Space) -> dict[str, Any]:
+    return {name: dimension.prior for name, dimension in space.dimensions.items()}
 
 
 def _fit_to_time(bill: Bill, budget: Budget, seconds: float, wanted: int) -> int:
@@ -129,12 +140,13 @@ def longest_example(workshop: Workshop) -> int:
 
 
 def _micro_batch(workshop: Workshop, space: Space) -> dict[str, Any]:
-    from tunestream.train.device import free_memory
+    from tunestream.train.device import device_count, free_memory
     from tunestream.train.memory import Footprint
 
     network, study = workshop.network, workshop.study
     footprint, on_cpu = Footprint.of(network, highest_rank(space)), network.device.type == "cpu"
     free = free_memory(network.device)
     if study.workers > 1 or study.ray:  # Each worker loads a model of its own.
-        free = free // (study.workers if on_cpu and not study.ray else 1) - footprint.model
+        sharing = 1 if study.ray else math.ceil(study.workers / (1 if on_cpu else device_count()))
+        free = free // sharing - footprint.model
     return asdict(footprint.micro_batching(free, longest_example(workshop), on_cpu))

@@ -144,7 +144,8 @@ def _mixture(study: Study, shares: Mapping[str, float], sizes: Mapping[str, floa
             f"search.mixture: got {wish!r}. Give true or false; the sources' weights are the prior."
         )
     if (fixed := study.train.mixture) is not None:
-        if unknown := fixed.keys() - set(names):
+        idle = {name for name in shares if not fixed.get(name)}
+        if unknown := fixed.keys() - {*names, *idle}:
             raise InputError(
                 f'train.mixture: no source in use is called "{min(unknown)}". They are: {", ".join(names)}.'
             )

@@ -33,6 +33,8 @@ class Choices:
     max_length: int
     plan: dict[str, Any] | None = None
     micro_batch: dict[str, Any] = field(default_factory=dict)
+    priors: dict[str, Any] = field(default_factory=dict)
+    """They stand in for parameters that a trial lacks because of `when`."""
     held_out_share: float = 1.0
     """Below 1 where a time budget could not pay for scoring the whole default holdout."""
 
@@ -128,7 +130,7 @@ class Workshop:
     def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
         from tunestream.train.weights import Weights
 
-        return Weights(self.network, Recipe.of(params), seed)
+        return Weights(self.network, Recipe.of({**self.choices.priors, **params}), seed)
 
     @contextmanager
     def training(

@@ -24,6 +24,10 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def device_count() -> int:
+    return max(1, torch.cuda.device_count())
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]

@@ -1,8 +1,10 @@
 """Score the model, as it stands, on a held-out set."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,7 +37,11 @@ class Evaluator:
         """`weights` are those laid over the base model just now."""
         sources = held_out.examples
         if metric.generates:
-            longest = max(len(split_at_answer(e.tokens)[1]) for found in sources.values() for e in found)
+            longest = max(
+                0 if e.label else len(split_at_answer(e.tokens)[1])
+                for found in sources.values()
+                for e in found
+            )
             most_tokens = metric.max_new_tokens or longest * 5 // 4 + 4
             measure = partial(self._judge_answers, metric=metric, most_tokens=most_tokens)
         else:
@@ -84,11 +90,18 @@ def judge_for(metric: Metric) -> Callable[[Answer], float]:
 
     def judge(answer: Answer) -> float:
         named = {"prompt": answer.prompt} if takes_prompt else {}
-        value = function(extract(answer.text) or "", _expected(metric, answer), **named)
+        said = extract(answer.text) or ""
         try:
-            return float(value)
-        except (TypeError, ValueError):
-            raise InputError(f"metric: {metric.label} returned {value!r}. It must return a number.") from None
+            value = function(said, _expected(metric, answer), **named)
+        except Exception as error:
+            raise InputError(
+                f"metric: {metric.label} raised {type(error).__name__}: {error}\nThe answer was "
+                f"{said[:200]!r}. It must score any text, since an untrained model writes anything."
+            ) from error
+        with suppress(TypeError, ValueError):
+            if math.isfinite(float(value)):
+                return float(value)
+        raise InputError(f"metric: {metric.label} returned {value!r}. It must return a finite number.")
 
     return judge
 

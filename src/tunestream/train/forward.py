@@ -82,7 +82,7 @@ class Packed(Padded):
         padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
         self._first_position = 0 if padding is None or causal else padding + 1
         # Short sequences share an attention call: on a GPU a call costs more than many masked scores.
-        self._span_tokens = 96 if model.device.type == "cpu" else 1024
+        self._span_tokens = 96 if model.device.type == "cpu" else 256
 
     @contextmanager
     def running(self, checkpointing: bool = False) -> Iterator[None]:

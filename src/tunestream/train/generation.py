@@ -1,4 +1,4 @@
-"""Greedy answers to held-out prompts."""
+"""Answers to held-out prompts: greedy text, or the likeliest label."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +32,16 @@ def split_at_answer(tokens: Tokens) -> tuple[Ids, Ids]:
 
 @torch.no_grad()
 def generate(network: Network, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    if network.labels:
+        with network.running():
+            classes = network.class_logits([example.tokens.ids for example in examples]).argmax(1).tolist()
+        return [
+            Answer(
+                decode(example.tokens.ids, skip_special_tokens=True), str(example.label), network.labels[said]
+            )
+            for example, said in zip(examples, classes, strict=True)
+        ]
     prompts, references = zip(*(split_at_answer(example.tokens) for example in examples), strict=True)
     width = max(map(len, prompts))
     positions = getattr(network.model.config.get_text_config(), "max_position_embeddings", None)
@@ -57,8 +67,6 @@ def generate(network: Network, tokenizer: Any, examples: Sequence[Example], most
         attention_mask=to_device(real_BL.astype(np.int64), network.device),
         generation_config=settings,
     )
-
-    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
     def text(ids: Sequence[int] | Ids) -> str:
         end = next((index for index, token in enumerate(ids) if token in stops), len(ids))

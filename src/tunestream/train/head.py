@@ -28,9 +28,7 @@ class Head:
         weight_VD, bias_V = self.linear.weight, self.linear.bias
         if torch.is_grad_enabled() and not weight_VD.requires_grad and self._is_bare(hidden_TD):
             return _AsAttention.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return, no-untyped-call]
-        logits_T = self.logits_at(hidden_TD, targets_T)
-        normalisers_T: Tensor = _InChunks.apply(hidden_TD, weight_VD, bias_V, self, logits_T.detach())  # type: ignore[no-untyped-call]
-        return logits_T - normalisers_T
+        return _InChunks.apply(hidden_TD, weight_VD, bias_V, self, targets_T)  # type: ignore[no-any-return, no-untyped-call]
 
     def _is_bare(self, hidden_TD: Tensor) -> bool:
         """One float32 product on a CPU, which has shortcuts."""
@@ -40,11 +38,6 @@ class Head:
     def _finish(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
-
-    def logits_at(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
-        raw_T = (hidden_TD.float() * self.linear.weight.index_select(0, targets_T).float()).sum(-1)
-        bias_V = self.linear.bias
-        return self._finish(raw_T if bias_V is None else raw_T + bias_V.index_select(0, targets_T))
 
     def _stretches(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """One stretch of the vocabulary after another: its weights, and a reused buffer for its logits."""
@@ -65,18 +58,25 @@ class Head:
             raw_TC = torch.mm(hidden_TD, weight_CD.T, out=buffer_TC)
             yield part, self._finish(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
 
-    def normalisers(self, hidden_TD: Tensor, near_T: Tensor) -> Tensor:
-        """logsumexp of each row of logits. `near_T` is one logit of each row."""
+    def targets_and_normalisers(self, hidden_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's logit at its target, and the logsumexp of its logits."""
         if self._is_bare(hidden_TD):
-            # Measuring from a known logit spares the search for the largest, and the product itself can
-            # scale and subtract. PyTorch's exp2 takes half the time of its exp. It overflows at a loss of 88.
-            sums_T, shift_T1 = torch.zeros_like(near_T), near_T[:, None] * -_LOG2_E
+            # Measuring from the target's logit spares the search for the largest, and the product itself
+            # can scale and subtract. exp2 takes half the time of exp. It overflows at a loss of 88.
+            picked_T = (hidden_TD * self.linear.weight.index_select(0, targets_T)).sum(-1) * self.scale
+            sums_T, shift_T1 = torch.zeros_like(picked_T), picked_T[:, None] * -_LOG2_E
             for _, weight_CD, buffer_TC in self._stretches(hidden_TD):
                 torch.addmm(shift_T1, hidden_TD, weight_CD.T, alpha=self.scale * _LOG2_E, out=buffer_TC)
                 sums_T += buffer_TC.exp2_().sum(1)
-            if (normalisers_T := near_T + sums_T.log()).isfinite().all():
-                return normalisers_T
-        return torch.stack([logits_TC.logsumexp(1) for _, logits_TC in self.chunks(hidden_TD)]).logsumexp(0)
+            if sums_T.isfinite().all():
+                return picked_T, picked_T + sums_T.log()
+        # Both come from the same rounded logits, or in bfloat16 a probability could pass 1.
+        picked, normalisers = [], []
+        for part, logits_TC in self.chunks(hidden_TD):
+            columns_T1, inside_T1 = _within(targets_T, part, logits_TC)
+            picked.append(logits_TC.gather(1, columns_T1).where(inside_T1, 0))
+            normalisers.append(logits_TC.logsumexp(1))
+        return torch.cat(picked, dim=1).sum(1), torch.stack(normalisers).logsumexp(0)
 
     def most_likely(self, hidden_TD: Tensor) -> Tensor:
         tops = [(part.start, logits_TC.max(1)) for part, logits_TC in self.chunks(hidden_TD)]
@@ -84,30 +84,41 @@ class Head:
         return torch.stack([start + top.indices for start, top in tops]).gather(0, winners_1T)[0]
 
 
+def _within(targets_T: Tensor, part: slice, logits_TC: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's column in a stretch, and whether it lies in that stretch at all."""
+    columns_T1 = targets_T[:, None] - part.start
+    clamped_T1 = columns_T1.clamp(0, logits_TC.shape[1] - 1)
+    return clamped_T1, clamped_T1 == columns_T1
+
+
 class _InChunks(torch.autograd.Function):
-    """logsumexp of the logits, which the backward pass computes again."""
+    """The backward pass computes the logits again."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: Head, near_T: Tensor
+        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: Head, targets_T: Tensor
     ) -> Tensor:
-        normalisers_T = head.normalisers(hidden_TD, near_T)
-        ctx.save_for_backward(hidden_TD, normalisers_T)
+        picked_T, normalisers_T = head.targets_and_normalisers(hidden_TD, targets_T)
+        ctx.save_for_backward(hidden_TD, targets_T, normalisers_T)
         ctx.head = head
-        return normalisers_T
+        return picked_T - normalisers_T
 
     @staticmethod
     def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden_TD, normalisers_T), head = ctx.saved_tensors, ctx.head
+        (hidden_TD, targets_T, normalisers_T), head = ctx.saved_tensors, ctx.head
         weight_VD, bias_V = head.linear.weight, head.linear.bias
         grad_hidden_TD = torch.zeros_like(hidden_TD, dtype=torch.float32)
         grad_weight_VD = torch.empty_like(weight_VD) if ctx.needs_input_grad[1] else None
         grad_bias_V = torch.empty_like(bias_V) if ctx.needs_input_grad[2] else None
         for part, logits_TC in head.chunks(hidden_TD):
-            slope = grad_T[:, None] * head.scale
+            slope = grad_T[:, None] * -head.scale
             if head.softcap:
                 slope = slope * (1 - (logits_TC / head.softcap).square())
-            grad_TC = logits_TC.sub_(normalisers_T[:, None]).exp_().mul_(slope).to(hidden_TD.dtype)
+            columns_T1, inside_T1 = _within(targets_T, part, logits_TC)
+            chances_TC = logits_TC.sub_(normalisers_T[:, None]).exp_()
+            grad_TC = (
+                chances_TC.scatter_add_(1, columns_T1, -inside_T1.float()).mul_(slope).to(hidden_TD.dtype)
+            )
             grad_hidden_TD += grad_TC @ weight_VD[part].to(hidden_TD.dtype)
             if grad_weight_VD is not None:
                 grad_weight_VD[part] = grad_TC.T @ hidden_TD

@@ -76,10 +76,14 @@ class Layout:
     def _join(self, sizes: list[int], span_tokens: int) -> list[Span]:
         spans: list[Span] = []
         span_of_piece: list[int] = []
+        # Where the pieces below each piece end. They follow it directly.
+        ends = {piece: index + 1 for index, lineage in enumerate(self._lineages) for piece in lineage}
         while (first := len(span_of_piece)) < len(sizes):
-            stop = first + 1
-            while stop < len(sizes) and self._offsets[stop + 1] - self._offsets[first] <= span_tokens:
-                stop += 1
+            # Whole branches only, so that no later span has to look through unrelated tokens.
+            stop = first
+            while stop < len(sizes) and self._offsets[ends[stop]] - self._offsets[first] <= span_tokens:
+                stop = ends[stop]
+            stop = max(stop, first + 1)
             earlier = {piece for lineage in self._lineages[first:stop] for piece in lineage if piece < first}
             above = tuple(sorted({span_of_piece[piece] for piece in earlier}))
             span_of_piece += [len(spans)] * (stop - first)

@@ -10,6 +10,8 @@ from tunestream.train.microbatch import MicroBatching
 from tunestream.train.tasks.task import Task
 from tunestream.train.weights import Weights
 
+_MOST_PASSED_OVER = 32
+
 
 class Examples(Protocol):
     """An endless stream that can be saved."""
@@ -72,13 +74,19 @@ class Run:
             yield
 
     def _next_batch(self) -> list[Example]:
-        """The last batch of the run is cut to fit its length."""
+        """The last batch is cut to fit the run. An example that would end it well short is passed over."""
         if not self._drawn:
             self._position_before_drawn = self.examples.state_dict()
-            room = self.length - self.tokens
-            while len(self._drawn) < self.weights.recipe.batch_size and len(self.examples.peek()) <= room:
-                self._drawn.append(next(self.examples))
-                room -= len(self._drawn[-1])
+            room, passed_over = self.length - self.tokens, 0
+            while len(self._drawn) < self.weights.recipe.batch_size:
+                if len(self.examples.peek()) <= room:
+                    self._drawn.append(next(self.examples))
+                    room -= len(self._drawn[-1])
+                elif room > self.length / 10 and passed_over < _MOST_PASSED_OVER:
+                    next(self.examples)
+                    passed_over += 1
+                else:
+                    break
         return self._drawn
 
     def _update(self, batch: list[Example], progress: float) -> None:

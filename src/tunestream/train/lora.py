@@ -17,7 +17,7 @@ def find_targets(model: Any, names: Sequence[str] | None) -> dict[str, Any]:
     linear = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer in inside and ".pooler." not in name
+        if isinstance(layer, nn.Linear | Conv1D) and layer in inside and _is_adaptable(model, name)
     }
     for name in names or []:
         if not any(matches(full, [name]) for full in linear):
@@ -26,6 +26,13 @@ def find_targets(model: Any, names: Sequence[str] | None) -> dict[str, Any]:
                 f'train.lora_targets: no linear layer is called "{name}". {suggest(name, known)}'
             )
     return {full: layer for full, layer in linear.items() if not names or matches(full, names)}
+
+
+def _is_adaptable(model: Any, name: str) -> bool:
+    """Not a pooler or a router of experts, nor the output of a Mamba block, which peft refuses."""
+    parent, _, last = name.rpartition(".")
+    in_mamba = last == "out_proj" and hasattr(model.get_submodule(parent), "conv1d")
+    return not in_mamba and not {"pooler", "router"} & set(name.split("."))
 
 
 def matches(full_name: str, names: Sequence[str]) -> bool:
@@ -67,10 +74,13 @@ class Adapter:
         vars(self.layer).pop("forward", None)
 
     def _forward(self, x: Tensor) -> Tensor:
-        layer, down_RI, up_OR = self.layer, self.down.to(x.dtype), self.up.to(x.dtype)
-        dropout = self.dropout if torch.is_grad_enabled() else 0.0
+        layer, dropout = self.layer, self.dropout if torch.is_grad_enabled() else 0.0
+        fused = not dropout and type(layer) in (nn.Linear, Conv1D)
+        if fused:  # Under CUDA's autocast a norm hands on float32, and `out=` products are not cast.
+            x = x.to(layer.weight.dtype)
+        down_RI, up_OR = self.down.to(x.dtype), self.up.to(x.dtype)
         output: Tensor
-        if dropout or type(layer) not in (nn.Linear, Conv1D):
+        if not fused:
             update = F.linear(F.linear(F.dropout(x, dropout), down_RI) * self.scale, up_OR)
             output = type(layer).forward(layer, x) + update
         else:

@@ -56,7 +56,17 @@ class Network:
         with self.forward.running(checkpointing):
             yield
 
+    def _check_known(self, sequences: Sequence[Ids]) -> None:
+        """On a GPU an unknown token would end the process."""
+        known = self.model.config.get_text_config().vocab_size
+        if (highest := max(ids.max() for ids in sequences)) >= known:
+            raise InputError(
+                f"model: its tokenizer gives the token {highest}, but it has only {known} embeddings.\n"
+                "Call resize_token_embeddings(len(tokenizer)) and save it again."
+            )
+
     def class_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        self._check_known(sequences)
         with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
             return self.forward.class_logits(sequences).float()
 
@@ -74,6 +84,7 @@ class Network:
 
     def _predict(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
         """Hidden states, or logits where the head is of an unknown kind, just before each trained token."""
+        self._check_known([tokens.ids for tokens in sequences])
         wanted: list[Places] = [np.flatnonzero(tokens.trained[1:]) for tokens in sequences]
         targets = np.concatenate([t.ids[places + 1] for t, places in zip(sequences, wanted, strict=True)])
         # Whatever follows the last prediction changes nothing.
@@ -83,10 +94,15 @@ class Network:
         return states.to(self.dtype), to_device(targets.astype(np.int64), self.device)
 
 
-def four_bit(dtype: torch.dtype) -> Any:
+def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
     """How qlora quantises. Its adapter belongs on a base model loaded the same way."""
     import_extra("bitsandbytes", "qlora", "train.method=qlora")
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=spared,
+    )
 
 
 def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dtype) -> tuple[Any, set[str]]:
@@ -98,7 +114,8 @@ def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dt
         config.problem_type = "single_label_classification"
         options["ignore_mismatched_sizes"] = True
     if study.train.method == "qlora":
-        options |= {"quantization_config": four_bit(dtype), "device_map": {"": device}}
+        spared = _classifier_parts(config) if labels else None
+        options |= {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}
     kind: Any = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
     stored = torch.float32 if study.train.method == "full" else dtype
     with explained(study.model), torch.random.fork_rng(devices=[]):
@@ -115,6 +132,13 @@ def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dt
     if study.train.method != "qlora":
         model.to(device)
     return model.requires_grad_(False).eval(), missing
+
+
+def _classifier_parts(config: Any) -> list[str]:
+    """They are trained, so they can't be quantised."""
+    with torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(config)
+    return [name for name, part in model.named_children() if part is not model.base_model] + ["pooler"]
 
 
 @torch.no_grad()

@@ -40,8 +40,8 @@ def _chat_template(setting: str) -> str:
 def max_length_for(study: Study) -> int:
     config = load_config(study).get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
-    if limit and "roberta" in config.model_type:
-        limit -= 2  # These models number positions from 2.
+    if limit and ("roberta" in config.model_type or limit % 64 == 2):
+        limit -= 2  # RoBERTa and its kin number positions from 2: hence their 514.
     wanted = study.train.max_length
     if wanted and limit and wanted > limit:
         raise InputError(f"train.max_length is {wanted}, but the model has {limit} positions. Lower it.")
