@@ -1,6 +1,6 @@
 """Tokens a second and peak memory of our loop against TRL and Trainer, on the same token ids.
 
-usage: training.py TASK MODEL DATA [--examples N] [--batch-size N] [--rounds N]
+usage: training.py TASK MODEL DATA [--examples N] [--batch-size N] [--rounds N] [--micro-batch N]
 
 Each side trains LoRA of rank 16 on all linear layers, in float32, for one pass, in a process of its own
 and after a warm-up. The peer runs in several set-ups, and the fastest counts. Linux only.
@@ -104,6 +104,7 @@ def main():
     parser.add_argument("--examples", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=1, help="further turns of ours and the fastest peer")
+    parser.add_argument("--micro-batch", type=int, help="try the peer at this size only")
     options = parser.parse_args()
 
     speed, memory, examples, labels, (most, rate) = in_fresh_process(ours, options)
@@ -111,6 +112,8 @@ def main():
     print(f"  ours {speed:8,.0f} tokens/s {memory:5.2f} GB", flush=True)
     tried = []
     for setup in peer_setups(options.task, options.batch_size):
+        if options.micro_batch not in (None, setup["micro_batch"]):
+            continue
         tried.append((*in_fresh_process(peer, options, examples, labels, setup), setup))
         print("  peer {:8,.0f} tokens/s {:5.2f} GB  {}".format(*tried[-1]), flush=True)
     peer_speed, peer_memory, setup = max(tried, key=lambda found: found[0])

@@ -56,9 +56,13 @@ def packed_attention(
     outputs = []
     for index, span in enumerate(spans):
         seen = (*span.above, index)
-        query = queries[index].transpose(1, 2)
         key, value = (_join([parts[i] for i in seen]).transpose(1, 2) for parts in (keys, values))
-        plain = span.is_one_sequence and span.size <= (sliding_window or span.size) and not softcap
+        length = key.shape[2]
+        # A mask keeps the kernels from skipping the future. Asking again for a short opening costs less.
+        plain = (
+            len(span.pieces) == 1 and length <= min(2 * span.size, sliding_window or length) and not softcap
+        )
+        query = _join([queries[i] for i in (seen if plain else [index])]).transpose(1, 2)
         mask = None if plain else packing.mask(span, sliding_window, query)
         if softcap:
             scores = query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / softcap)
@@ -69,7 +73,7 @@ def packed_attention(
             output = F.scaled_dot_product_attention(
                 query, key, value, mask, dropout, causal, scale=scaling, enable_gqa=grouped
             )
-        outputs.append(output.transpose(1, 2))
+        outputs.append(output.transpose(1, 2)[:, -span.size :])
     return _join(outputs), None
 
 

@@ -26,11 +26,7 @@ class Span:
     pieces: range
     size: int
     above: tuple[int, ...]
-    """The earlier spans that hold pieces above these."""
-
-    @property
-    def is_one_sequence(self) -> bool:
-        return len(self.pieces) == 1 and not self.above
+    """The earlier spans that lie above it. Each is a single piece."""
 
 
 class Layout:

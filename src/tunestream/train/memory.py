@@ -7,8 +7,8 @@ from tunestream.train.lora import features, find_targets
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.network import Network
 
-# Matrix multiplication on a CPU is at full speed from a few hundred rows; more only takes memory.
-_CPU_ACTIVATIONS = 2**30
+# Matrix multiplication on a CPU is at full speed from about a thousand rows; more only takes memory.
+_CPU_ACTIVATIONS = 1_600_000_000
 _CPU_TOKENS = (512, 2048)
 _GPU_TOKENS = 16384
 
