@@ -93,6 +93,8 @@ def test_a_csv_cut_between_fields_is_cut_short(tmp_path):
         ),
         (b'\n<!DOCTYPE html>\n<html lang="en"><body>Sign in</body></html>', "is a saved web page"),
         (b"<!-- saved from url -->\n<html><head></head></html>", "is a saved web page"),
+        (b"404: Not Found", "is a server's error message"),
+        (b'{"error":"Invalid username or password."}\n', "is a server's error message"),
         (b"%PDF-1.7\n", "is a PDF"),
         (random.Random(0).randbytes(5000), "damaged"),
         (bytes(5000), "damaged"),
@@ -105,9 +107,9 @@ def test_what_is_not_data_gets_its_own_message(tmp_path, name, content, cause):
         reader_of(save(tmp_path / name, content))
 
 
-def test_a_saved_error_message_is_not_trained_on(tmp_path):
-    with pytest.raises(InputError, match="starts with '404: Not Found'"):
-        reader_of(save(tmp_path / "rows.jsonl", "404: Not Found"))
+def test_a_short_note_in_place_of_rows_is_not_trained_on(tmp_path):
+    with pytest.raises(InputError, match="starts with 'Moved here'"):
+        reader_of(save(tmp_path / "rows.jsonl", "Moved here"))
 
 
 def damage(data, rng):
@@ -182,3 +184,8 @@ def test_an_array_element_past_the_size_limit_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"a\.json:2: the row is longer than the limit of 32 MB"):
         read(path)
     path.unlink()
+
+
+def test_part_of_a_web_page_is_no_table(tmp_path):
+    with pytest.raises(InputError, match="is a saved web page"):
+        reader_of(save(tmp_path / "rows.csv", '<div class="box">Sign in</div>\n<p>first</p>\n'))

@@ -3,6 +3,8 @@
 import datetime
 import json
 import pickle
+import zipfile
+from pathlib import Path
 
 import openpyxl
 import pandas as pd
@@ -34,6 +36,8 @@ SAME_ROWS = {
     "empty last column.csv": CSV.replace("\n", ",\n"),
     "two files joined.csv": CSV.replace("007\n", f"007\n\ufeff{HEADER}\n"),
     "two files joined.jsonl": "\ufeff" + LINES.replace("}\n{", "}\n\ufeff{"),
+    "joined with no line break.jsonl": LINES.replace("}\n{", "}{", 1),
+    "dumped twice.jsonl": "".join(json.dumps(line) + "\n" for line in LINES.splitlines()),
     "two files joined.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:], indent=1),
     "fenced.csv": f"```csv\n{CSV}```\n",
     "fenced.jsonl": f"```jsonl\n{LINES}```\n",
@@ -79,6 +83,14 @@ PAIR, NUMBERED = ("prompt", "completion"), ("column1", "column2")
         ('text\n"One, two"\nThree; four\n', ("text",), [("One, two",), ("Three; four",)]),
         ("text\nOne, two\nThree, four, five\n", ("text",), [("One, two",), ("Three, four, five",)]),
         ('"text","label"\n"1","Fine","good"\n', ("column1", "text", "label"), [("1", "Fine", "good")]),
+        (",text\n0,One.\n1,Two.\n", ("column1", "text"), [("0", "One."), ("1", "Two.")]),
+        ('prompt, completion\nWhy?,"So, so"\nHow?, So\n', PAIR, [("Why?", "So, so"), ("How?", "So")]),
+        ('prompt,completion\n"Why?","Say "so" now"\n', PAIR, [("Why?", 'Say "so" now')]),
+        (
+            'prompt,completion\n"A\n\\"b\\", c","C:\\\\d"\nE,"F:\\"\n',
+            PAIR,
+            [('A\n"b", c', "C:\\d"), ("E", "F:\\")],
+        ),
         ("text,text\nOne.,Two.\n", ("text", "text_2"), [("One.", "Two.")]),
         ('prompt,completion\n"Stop" she said,A 5" disk\n', PAIR, [('"Stop" she said', 'A 5" disk')]),
         ('prompt,completion\n"Stop" she said,Go\n', PAIR, [('"Stop" she said', "Go")]),
@@ -162,6 +174,7 @@ def test_spreadsheet_cells_read_as_typed_from_the_sheet_that_holds_rows(tmp_path
     book.active.append(["Notes for the team"])
     sheet = book.create_sheet("Rows")
     typed = [12, 0.1 + 0.2, "007", True, datetime.date(2031, 4, 5), datetime.datetime(2031, 4, 5, 6, 30)]
+    typed += [1234567890123456, 0.00001]
     for cells in [
         [],
         [None, "Answers"],
@@ -178,10 +191,63 @@ def test_spreadsheet_cells_read_as_typed_from_the_sheet_that_holds_rows(tmp_path
         "TRUE",
         "2031-04-05",
         "2031-04-05 06:30:00",
+        "1234567890123456",
+        "0.00001",
     ]
     assert block.locate(0).endswith("rows.xlsx:4")
     with pytest.raises(InputError, match='Did you mean "Rows"'):
         read(tmp_path / "rows.xlsx", load={"sheet": "Row"})
+
+
+def test_a_stray_cell_far_out_is_refused_before_it_takes_memory(tmp_path):
+    book = openpyxl.Workbook()
+    for cells in [PAIR, *(list(row.values()) for row in ROWS)]:
+        book.active.append(cells)
+    book.active["XFD1048576"].number_format = "0.00"
+    book.save(tmp_path / "rows.xlsx")
+    assert read(tmp_path / "rows.xlsx") == ROWS
+    book.active["XFD1048576"] = "stray"
+    book.save(tmp_path / "rows.xlsx")
+    with pytest.raises(InputError, match=r"rows\.xlsx .* column XFD and row 1,048,576"):
+        read(tmp_path / "rows.xlsx")
+
+
+def test_an_old_excel_file():
+    assert read(Path(__file__).with_name("rows.xls")) == ROWS  # Written from ROWS with xlwt.
+
+
+def test_an_open_document_spreadsheet(tmp_path):
+    kind, space = "application/vnd.oasis.opendocument.spreadsheet", "urn:oasis:names:tc:opendocument:xmlns"
+    spaces = " ".join(f'xmlns:{name}="{space}:{name}:1.0"' for name in ("office", "table", "text"))
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(
+        f"<table:table-row>{''.join(map(cell.format, cells))}</table:table-row>"
+        for cells in [PAIR, *(row.values() for row in ROWS)]
+    )
+    with zipfile.ZipFile(tmp_path / "rows.ods", "w") as archive:
+        archive.writestr("mimetype", kind)
+        archive.writestr(
+            "META-INF/manifest.xml", f'<manifest:manifest xmlns:manifest="{space}:manifest:1.0"/>'
+        )
+        archive.writestr(
+            "content.xml",
+            f'<office:document-content {spaces}><office:body><office:spreadsheet><table:table table:name="A">'
+            f"{rows}</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    assert read(tmp_path / "rows.ods") == ROWS
+
+
+def test_a_table_in_markdown_is_running_text(tmp_path):
+    text = "| prompt | completion |\n|---|---|\n| Why? | So. |\n"
+    assert read(save(tmp_path / "notes.md", text)) == [{"text": text}]
+
+
+def test_numbered_messages_are_joined_by_their_numbers(tmp_path):
+    content = "chat_id,Turn,role,content\n1,10,assistant,So.\n2,x,user,B\n1,9,user,Why?\n2,a,assistant,A\n"
+    chats = [
+        [message["content"] for message in row["messages"]] for row in read(save(tmp_path / "a.csv", content))
+    ]
+    assert chats == [["Why?", "So."], ["B", "A"]]
 
 
 def test_parquet_floats_print_as_written(tmp_path):

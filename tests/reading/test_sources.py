@@ -37,6 +37,15 @@ def test_a_folder_is_its_data_files_without_the_other_splits(tmp_path, caplog):
     assert read(tmp_path, load={"split": "test"}) == MANY[:1]
 
 
+@pytest.mark.parametrize("pattern", ["", "**/*.json*"])
+def test_a_study_among_its_data_is_not_read(tmp_path, pattern):
+    save(tmp_path / "rows.jsonl", jsonl(ROWS))
+    save(tmp_path / "study.db", b"")  # Another program's.
+    for name in ("study.db", "result.json", "best/tokenizer.json"):
+        save(tmp_path / "run" / name, jsonl(MANY))
+    assert read(tmp_path / pattern) == ROWS
+
+
 def test_many_files_are_opened_only_when_reached_and_lose_no_row(tmp_path):
     shards = [numbered(20 + 7 * number, 1000 * number) for number in range(40)]
     for number, rows in enumerate(shards):

@@ -28,6 +28,9 @@ def chatml(tokenizer, messages):
         {" Question": Q, "ANSWER ": A, "id": 7},
         {"userMessage": Q, "Assistant Response": A},
         {"input": Q, "output": A},
+        {"user": "ann", "message": Q, "response": A},
+        {"column1": "0", "column2": Q, "column3": A},
+        {"request": {"messages": [user(Q)]}, "response": {"choices": [{"message": assistant(A)}]}},
         {"instruction": Q, "input": None, "output": A, "text": "all of it again"},
         {"instruction": Q, "input": float("nan"), "output": A},
         {"problem": Q, "solution": A, "answer": "1"},
@@ -429,3 +432,57 @@ def test_each_json_example_in_the_manual_gives_an_example(tokenizer):
     rows = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", manual, re.DOTALL)]
     assert len(rows) > 5
     assert [len(Outcome(tokenizer, [row]).examples) for row in rows] == [1] * len(rows)
+
+
+def test_no_part_of_a_prompt_is_left_out(tokenizer):
+    got = Outcome(tokenizer, [{"instruction": "Say.", "context": "Facts.", "question": Q, "answer": A}])
+    assert got.texts == [chatml(tokenizer, [user(f"Say.\n\nFacts.\n\n{Q}"), assistant(A)])]
+
+
+@pytest.mark.parametrize(
+    ("row", "task"),
+    [
+        ({"column1": "Shorten.", "column2": "starboard", "column3": "Stbd."}, "sft"),
+        ({"column1": "0", "Frage": Q, "label": "ferry"}, "classify"),
+    ],
+)
+def test_a_nameless_column_among_others_is_not_guessed_at(tokenizer, row, task):
+    with pytest.raises(InputError, match="column among"):
+        Outcome(tokenizer, [row], task)
+
+
+def test_chats_of_anthropic_and_gemini_equal_openais(tokenizer):
+    openai = {"messages": [system("Obey"), user(Q), assistant("", tool_calls=[call()]), result("4"), CHAT[1]]}
+    use = {"type": "tool_use", "id": "call00001", "name": "tide", "input": {"port": "Northquay"}}
+    answer = {"type": "tool_result", "tool_use_id": "call00001", "content": [{"type": "text", "text": "4"}]}
+    function = tool()["function"]
+    anthropic = {
+        "system": [{"type": "text", "text": "Obey"}],
+        "tools": [{"name": "tide", "description": "Looks up.", "input_schema": function["parameters"]}],
+        "messages": [user(Q), assistant([use]), user([answer]), CHAT[1]],
+    }
+    first, second = Outcome(tokenizer, [openai | {"tools": [tool()]}, anthropic]).texts
+    assert first == second
+    contents = [{"role": role, "parts": [{"text": text}]} for role, text in (("user", Q), ("model", A))]
+    gemini = {"systemInstruction": {"parts": [{"text": "Obey"}]}, "contents": contents}
+    assert Outcome(tokenizer, [gemini]).texts == [chatml(tokenizer, [system("Obey"), *CHAT])]
+
+
+@pytest.mark.parametrize("key", ["weight", "train", "training", "loss"])
+def test_the_usual_keys_switch_a_turn_off(tokenizer, key):
+    messages = [user(Q), assistant("Wrong.", **{key: False}), *CHAT]
+    assert Outcome(tokenizer, [{"messages": messages}]).trained == [[A + END]]
+
+
+@pytest.mark.parametrize(("opening", "count"), [("Hi there!", 2), ("I have a question about my trip.", 20)])
+def test_chats_that_open_alike_are_grouped_by_what_is_asked_next(tokenizer, opening, count):
+    asked = [[user(f"{Q} {i}"), assistant(A)] for i in range(count)]
+    chats = Outcome(tokenizer, [{"messages": [user(opening), assistant("Yes?"), *each]} for each in asked])
+    assert chats.groups == Outcome(tokenizer, [{"messages": each} for each in asked]).groups
+
+
+def test_chats_that_go_on_from_one_question_stay_one_group(tokenizer):
+    rows = [
+        {"messages": [user(f"{Q} {i // 10}"), assistant(A), user(f"And {i}?"), CHAT[1]]} for i in range(30)
+    ]
+    assert len(set(Outcome(tokenizer, rows).groups)) == 3

@@ -101,3 +101,10 @@ def test_an_endless_stream_names_a_bad_row_as_soon_as_it_meets_it(tmp_path, toke
     items = iter(stream(file_with_bad_rows(tmp_path, 50, [7]), tokenizer=tokenizer))
     take(items, 1)
     assert "a.jsonl:7" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "content"), [("rows.json", "[]"), ("rows.csv", "prompt,completion\n")])
+def test_a_file_with_no_rows_is_named(tmp_path, tokenizer, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=f"(?s)is empty.*{name}"):
+        next(iter(stream(tmp_path / name, tokenizer=tokenizer)))

@@ -161,3 +161,13 @@ def test_given_sets_are_weighed_by_their_own_weights(tmp_path, tokenizer):
     with corpus_of(numbered_file(tmp_path, 50), tokenizer, validation=given) as corpus:
         assert corpus.held_out_weights("validation") == {"b": 0.75, "c": 0.25}
         assert corpus.held_out("validation").keys() == {"b", "c"}
+
+
+@given(st.integers(0, 2**32))
+def test_a_source_that_the_thresholds_miss_is_scored_too(seed):
+    rng = random.Random(seed)
+    sizes = {"large": 400, "small": 12, "tiny": 3}
+    groups = {name: Counter(rng.getrandbits(64) for _ in range(size)) for name, size in sizes.items()}
+    chosen = choose_holdout(groups, ["validation", "test"])
+    assert all(own.keys() & chosen["validation"] for own in groups.values())
+    assert groups["small"].keys() & chosen["test"]

@@ -18,7 +18,7 @@ from tunestream.data.order import Shard
 from tunestream.data.overlap import Overlap
 from tunestream.data.plan import Plan, make_plan
 from tunestream.data.roster import ROLES, Roster
-from tunestream.data.shuffle import Draw, Shuffle
+from tunestream.data.shuffle import THOROUGH_OPENING, Draw, Shuffle
 from tunestream.data.survey import shares_of
 from tunestream.data.tokenised import side_by_side
 from tunestream.data.tokenising import Encoder
@@ -120,7 +120,8 @@ class Corpus:
         if not held and split == "validation":
             raise InputError(
                 f"Nothing can be held out of {', '.join(self.names)} for validation: that takes at least two "
-                "different prompts, or groups, in a source.\nAdd rows, or give a file with --validation."
+                "different prompts, or groups, in a source.\nAdd rows, give a file with --validation, or "
+                "name a column that tells the rows apart as the source's `group`."
             )
         return held
 
@@ -138,7 +139,10 @@ class Corpus:
                 f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
             )
         sources = side_by_side(self._roster.open, [("data", name) for name in names])
-        shuffles = [Shuffle(source, self._trainable, self._seed, Shard(), None) for source in sources]
+        shuffles = [
+            Shuffle(source, self._trainable, self._seed, Shard(), None, THOROUGH_OPENING)
+            for source in sources
+        ]
         stream = ExampleStream(shuffles, [shares[name] for name in names])
         self._streams.add(stream)
         return stream

@@ -37,7 +37,7 @@ class Head:
 
     def _good_rows(self) -> list[Row]:
         good: list[Row] = []
-        ledger = Ledger(self._source.name, self._source.strict)
+        ledger = Ledger(self._source)
         for number in count():
             enough = len(good) >= _ENOUGH_ROWS or (good and number >= _ENOUGH_BLOCKS)
             if enough or self._tape.reach(number + 1) == number:

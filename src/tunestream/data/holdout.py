@@ -24,7 +24,8 @@ def choose_holdout(
 
     Validation lies under one threshold and test over another, each of which cuts off a tenth of the
     study's sample. Of these a source gives only the most extreme, up to its part of the bound. The rest
-    are trained on, so a large source loses no more than is really used for scoring.
+    are trained on, so a large source loses no more than is really used for scoring. A small source that a
+    threshold misses gives its most extreme hash, or the score would be blind to that source.
     """
     owners: dict[int, dict[str, int]] = {}
     for name, counts in groups.items():
@@ -66,6 +67,11 @@ class _Chooser:
         # Tiny data gets a validation set first, and a test set only from ten examples on.
         wanted = max(1, round(examples)) if split == "validation" else math.floor(examples)
         chosen = self._up_to(filter(self._is_modest, order), wanted, quota(split, len(self._totals)))
+        for name, total in self._totals.items():
+            is_scored = any(name in self._owners[group] for group in chosen)
+            if not is_scored and (split == "validation" or SHARE * total >= 1):
+                own = (group for group in order if name in self._owners[group])
+                chosen += self._up_to(filter(self._is_modest, own), 1, 1)
         if not chosen and split == "validation":
             smallest_first = sorted(order, key=lambda group: sum(self._owners[group].values()))
             chosen = self._up_to(smallest_first, 1, 1)
@@ -77,9 +83,9 @@ class _Chooser:
         for group in order:
             if wanted <= 0:
                 break
-            owners = self._owners[group]
-            if group in self._taken or any(self._training[name] <= count for name, count in owners.items()):
+            if not self._is_free(group):
                 continue
+            owners = self._owners[group]
             wanted -= sum(owners.values())
             if any(given[name] < most for name in owners):
                 chosen.append(group)
@@ -88,6 +94,11 @@ class _Chooser:
                     given[name] += min(count, max(1, most // _FEWEST_GROUPS))
                     self._training[name] -= count
         return chosen
+
+    def _is_free(self, group: int) -> bool:
+        """Whether it is in no split yet, and all its sources have more to train on."""
+        owners = self._owners[group].items()
+        return group not in self._taken and all(count < self._training[name] for name, count in owners)
 
     def _is_modest(self, group: int) -> bool:
         owners = self._owners[group].items()

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tunestream.config.source import Source, redact
 from tunestream.data.blocks import Block
 from tunestream.data.tokenising import describe_remark
 from tunestream.errors import InputError
@@ -42,10 +43,10 @@ class _Note:
 
 
 class Ledger:
-    def __init__(self, name: str, strict: bool) -> None:
+    def __init__(self, source: Source) -> None:
         self.rows = self.skipped = 0
         self.remarks: Counter[str] = Counter()
-        self._name, self._strict = name, strict
+        self._name, self._strict, self._path = source.name, source.strict, source.path
         self._counted = bytearray()
         self._first_bad: _Note | None = None
         self._to_name: list[_Note] = []
@@ -86,7 +87,9 @@ class Ledger:
         elif self.rows and not causes:
             causes.append(f"Its `filter` or `transform` leaves nothing of its {self.rows:,} rows.")
         head = f"{self._name} is empty: it gives no example to train on."
-        return InputError("\n".join([head, *causes, "Fix the source, or leave it out."]))
+        return InputError(
+            "\n".join([head, *causes, f"Fix {redact(self._path or 'the source')}, or leave it out."])
+        )
 
     def name_bad_rows(self, near_only: bool = False) -> None:
         while self._to_name and not (near_only and self._to_name[0].block_number >= _NEAR_BLOCKS):

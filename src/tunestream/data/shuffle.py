@@ -23,6 +23,9 @@ SPREAD = 20
 OPENING = 48
 """An epoch's first `SPREAD` rounds each deal this many examples of their own deck alone. So the first
 example waits for one deck, and yet the first thousand come from 160 places in the source."""
+THOROUGH_OPENING = 8
+"""About one from each block. A short run may lie wholly in the opening, and on a sorted file batch after
+batch from the same eight places kept a classifier from learning anything."""
 _MOST_DECKS_AHEAD = 3
 _CHEAP_DECKS, _SLOW_SECONDS = 4, 0.05
 _FEWEST_BLOCKS_A_SHARD = 4
@@ -44,9 +47,15 @@ class _Deck(NamedTuple):
 
 class Shuffle:
     def __init__(
-        self, source: TokenisedSource, unpack: Unpack, seed: int, shard: Shard, epochs: int | None
+        self,
+        source: TokenisedSource,
+        unpack: Unpack,
+        seed: int,
+        shard: Shard,
+        epochs: int | None,
+        opening: int | None = None,
     ) -> None:
-        self.source = source
+        self.source, self._opening = source, opening or OPENING
         self.taken = 0
         """The consumer adds one when it has used what `peek` gave."""
         self._unpack, self._seed, self._epochs = unpack, seed % 2**64, epochs
@@ -97,8 +106,12 @@ class Shuffle:
         self._load_ahead()
         hand: list[Draw] = []
         for number, draws in self._decks.items():
-            start = _dealt_before(self._round, number, len(draws))
-            stop = None if self._last_round else _dealt_before(self._round + 1, number, len(draws))
+            start = _dealt_before(self._round, number, len(draws), self._opening)
+            stop = (
+                None
+                if self._last_round
+                else _dealt_before(self._round + 1, number, len(draws), self._opening)
+            )
             hand += draws[start:stop]
         self._dealt = len(hand)
         if hand:
@@ -164,9 +177,9 @@ def _live_decks(round_: int) -> range:
     return range(0 if round_ < 2 * SPREAD else round_ - SPREAD + 1, round_ + 1)
 
 
-def _dealt_before(round_: int, deck: int, size: int) -> int:
+def _dealt_before(round_: int, deck: int, size: int, opening: int) -> int:
     if round_ <= deck:
         return 0
-    opening = min(size, OPENING) if deck < SPREAD else 0
+    opening = min(size, opening) if deck < SPREAD else 0
     rounds = min(SPREAD, max(0, round_ - max(deck, SPREAD)))
     return opening + (size - opening) * rounds // SPREAD

@@ -75,7 +75,7 @@ class TokenisedSource:
 
     def __init__(self, source: Source, encoder: Encoder, *, warns_at_once: bool = False) -> None:
         self.source, self.name = source, source.name
-        self.ledger = Ledger(source.name, source.strict)
+        self.ledger = Ledger(source)
         self.reader = open_reader(source, passage_bytes=max(16384, 16 * encoder.max_length))
         self.tape = open_tape(self.reader, source.name)
         self._encoder, self._warns_at_once = encoder, warns_at_once

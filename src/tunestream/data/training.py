@@ -1,6 +1,7 @@
 """The endless stream of examples that one trial trains on."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from tunestream.data.examples import Example
@@ -47,7 +48,10 @@ class ExampleStream:
         if self._mix:
             self._mix.close()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the threads have ended, and modules, this one too, may have lost their globals.
+        if not is_finalizing():
+            self.close()
 
     def __enter__(self) -> Self:
         return self

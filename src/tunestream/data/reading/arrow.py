@@ -14,7 +14,7 @@ from tunestream.data.reading.files import ChunkStream, File, LocalFile, spool
 from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.reading.pieces import Indexed, Part, Piece, Pieces, Sequential, digest_of
 from tunestream.data.reading.records import text_size
-from tunestream.data.reading.scalars import ClassIndex, Spelled
+from tunestream.data.scalars import ClassIndex, Spelled
 from tunestream.errors import InputError
 
 ClassNames = dict[str, list[str]]

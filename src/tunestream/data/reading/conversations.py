@@ -12,9 +12,11 @@ from tunestream.data.reading.limits import HELD_BYTES, HELD_DOWNLOAD_BYTES, ROW_
 from tunestream.data.reading.pieces import Indexed, Part, Piece, Pieces, digest_of, hold
 from tunestream.data.reading.records import copied
 from tunestream.data.reading.steps import Steps
+from tunestream.data.shapes import turn_column
 from tunestream.errors import InputError, suggest
 
 _CHECKED_BLOCKS = 16
+_Message = tuple[Mapping[str, Any], Callable[[int], str], int]
 
 
 @dataclass
@@ -25,7 +27,17 @@ class _Entry:
     index: int
     key: str | None
     row: Any
-    messages: list[tuple[Row, Callable[[int], str], int]] = field(default_factory=list)
+    messages: list[_Message] = field(default_factory=list)
+
+
+def _in_turn(entry: _Entry) -> list[_Message]:
+    """By their numbers where they have some, since a database exports rows in any order."""
+    if (column := turn_column(entry.messages[0][0])) is None:
+        return entry.messages
+    try:
+        return sorted(entry.messages, key=lambda message: float(message[0][column]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return entry.messages
 
 
 def join_conversations(part: Part, column: str, steps: Steps, source: str) -> Part:
@@ -178,6 +190,6 @@ class _Joiner:
     def _row(self, entry: _Entry) -> Row:
         if entry.key is None:
             return BadRow(entry.row.reason)
-        changed = (self.steps.apply(copied(row), locate, index) for row, locate, index in entry.messages)
+        changed = (self.steps.apply(copied(row), locate, index) for row, locate, index in _in_turn(entry))
         messages = [message for message in changed if message is not None]
         return {self.column: entry.row, "messages": messages} if messages else None

@@ -12,6 +12,8 @@ from tunestream.data.reading.limits import ROW_BYTES
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_BYTES))
 
+_ESCAPE = re.compile(r'\\(["\\])')
+
 Quoting = Literal["quoted", "literal", "unknown"]
 """`unknown` is for a TSV whose sample has no quotes: each record then shows for itself."""
 
@@ -41,8 +43,24 @@ class Dialect:
                     yield start, base + reader.line_num, cells
                     start = base + reader.line_num
             except csv.Error:
-                yield start, base + reader.line_num, None
-                start += 1
+                stop = base + reader.line_num
+                escaped = self._with_backslashes(lines, start) if '\\"' in lines[stop - 1] else None
+                yield escaped or (start, stop, None)
+                start = escaped[1] if escaped else start + 1
+
+    def _with_backslashes(self, lines: list[str], start: int) -> tuple[int, int, list[str]] | None:
+        """The record at `start`, if a backslash escapes its quotes, as in the CSV of Spark and MySQL."""
+        if self.separator == "\t":
+            return None  # There they are as a rule JSON in an unquoted field.
+        reader = self._reader(
+            _ESCAPE.sub(lambda found: '""' if found[1] == '"' else "\\", lines[number])
+            for number in range(start, len(lines))
+        )
+        try:
+            cells = next(reader)
+        except csv.Error:
+            return None
+        return start, start + reader.line_num, cells
 
     def never_closes(self, lines: list[str]) -> bool:
         try:
@@ -62,7 +80,9 @@ def split_lines(text: str) -> list[str]:
 
 def find_dialect(lines: list[str], separator: str, whole: bool) -> Dialect:
     first = [line.rstrip() for line in lines[:200] if separator in line.rstrip()]
-    bare = [re.sub(r'"[^"]*"', "x", line).rstrip(separator) for line in first]
+    bare = [re.sub(r'"[^"]*"', "x", line).rstrip(separator) for line in first[:1]]
+    # Some writers leave the space out before a quote, where it would stop other programs from reading it.
+    bare += [re.sub(r'"[^"]*"?', " x", line).rstrip(separator) for line in first[1:]]
     spaced = [line.count(separator) == line.count(separator + " ") for line in bare]
     padded = separator not in "\t " and len(spaced) > 0 and spaced[0] and sum(spaced) >= 0.8 * len(spaced)
     # Under a lone name such as "text", a comma and a space are part of a sentence.

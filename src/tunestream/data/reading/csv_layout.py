@@ -15,6 +15,7 @@ from tunestream.data.reading.ranges import NEAR, View, next_line
 
 # Quotes this far back are always looked for. Only lines that look like whole rows end the search there.
 _LOOK_BACK = 64 << 10
+_PLAINLY_QUOTED = re.compile(r'"[^"]*"')
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,9 @@ class Table:
                 plain = self.dialect.split(lines[start])
                 balanced = all(cell.count('"') % 2 == 0 for cell in plain if cell.startswith('"'))
                 usable = self.columns.fits(plain) and (unknown or balanced)
+                if not unknown and any(_PLAINLY_QUOTED.fullmatch(cell) for cell in plain):
+                    # Its writer quotes fields, and only fails to double the quotes inside them.
+                    plain = [cell[1:-1] if cell[:1] == cell[1:][-1:] == '"' else cell for cell in plain]
                 yield (start, start + 1, plain) if usable else (start, stop, None)
             elif unknown and '"' in lines[start] and self._need_no_quotes(lines[start:stop], cells):
                 yield from ((at, at + 1, self.dialect.split(lines[at])) for at in range(start, stop))

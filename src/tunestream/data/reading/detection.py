@@ -16,7 +16,7 @@ from tunestream.data.reading.options import Options
 from tunestream.data.reading.pieces import Part
 from tunestream.data.reading.prose import open_prose
 from tunestream.data.reading.shards import join_files
-from tunestream.data.reading.sheets import open_workbook
+from tunestream.data.reading.sheets import check_size, open_workbook
 from tunestream.data.reading.splits import files_of_split
 from tunestream.data.reading.unpacking import compression_of, decompressed, zip_members
 from tunestream.errors import InputError
@@ -37,6 +37,12 @@ _LAYERS = 4
 _WEB_PAGE = re.compile(
     rb"\s*(?:<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(?:!doctype\s+html|html|head|body)[\s>]",
     re.IGNORECASE | re.DOTALL,
+)
+_PAGE_PART = re.compile(rb"\s*<(?:div|script|meta|link|title|style|h1)[\s>]", re.IGNORECASE)
+_SERVER_ERROR = re.compile(
+    rb"""\{\s*"(?:error|detail)"\s*:\s*"[^"]{,300}"\s*\}"""
+    rb"|(?:40\d:? |entry |repository )?(?:not found|forbidden|unauthorized|invalid username or password)\.?",
+    re.IGNORECASE,
 )
 _FOREIGN = {
     rb"%PDF-": "a PDF document. Extract its text first",
@@ -107,6 +113,7 @@ def _open_zip(file: File, options: Options, layers: int) -> Part:
         "content.xml",
         "mimetype",
     }:
+        check_size(members, file.name)
         return open_workbook(file, options)
     if "[Content_Types].xml" in members:
         raise InputError(f"{file.name} is an Office document, but no spreadsheet. Save it as plain text.")
@@ -135,7 +142,7 @@ def _open_text(file: File, head: bytes, encoding: str, options: Options) -> Part
     if not options.separator and is_json(head, named_so=suffix in _JSON):
         return open_json(file, head, encoding, options)
     sample = sample_table(head, start, encoding, suffix, options)
-    if options.separator or options.names or sample.is_evident():
+    if options.separator or options.names or (sample.is_evident() and suffix != ".md"):
         return sample.open(file)
     if suffix in _TABLE and (sample.header_line or sample.regularity >= 0.8):
         return sample.open(file)
@@ -152,7 +159,12 @@ def _refuse_impostors(name: str, head: bytes, suffix: str) -> None:
         raise faults.empty(name)
     if re.match(rb"version https://(git-lfs|hawser)\.github\.com/spec/", head):
         raise InputError(f"{name} is a Git LFS pointer, and not the data. Fetch the file with: git lfs pull")
-    if _WEB_PAGE.match(head):
+    if _SERVER_ERROR.fullmatch(head[:1000].strip()):
+        raise InputError(
+            f"{name} is a server's error message, and not the data: {head.strip().decode(errors='replace')}\n"
+            "Check the address, sign in if need be, and download it again."
+        )
+    if _WEB_PAGE.match(head) or (suffix in (*_JSON, *_TABLE, *_BINARY) and _PAGE_PART.match(head)):
         raise InputError(
             f"{name} is a saved web page (HTML), and not the data. "
             'Use the "raw" or "download" link, and sign in first if the site asks for it.'

@@ -80,6 +80,8 @@ def _find_header(rows: Sequence[Cells], options: Options) -> int | None:
         return next((index for index, row in top[:1] if known_names(row, options)), None)
     if top and len(top[0][1]) == 1 and known_names(top[0][1], options) and _one_column(top[1:]):
         return top[0][0]
+    if len(top) > 1 and _heads_an_index(top[0][1], [row for _, row in top[1:]]):
+        return top[0][0]
     width = usual_width(rows)
     filled = usual_width([_filled(row) for row in rows])
     for index, row in top:
@@ -91,6 +93,12 @@ def _find_header(rows: Sequence[Cells], options: Options) -> int | None:
             if index + 1 < len(rows) and not any(is_blank(later) for later in rows[index : index + 6]):
                 return None
     return None
+
+
+def _heads_an_index(row: Cells, body: Sequence[Cells]) -> bool:
+    """pandas leaves the cell above its row numbers empty."""
+    numbered = all(len(later) == len(row) and later[0].isdigit() for later in body)
+    return numbered and not row[0].strip() and _are_names(row)
 
 
 def _one_column(rows: Sequence[tuple[int, Cells]]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading import faults
 from tunestream.data.reading.encodings import decode
-from tunestream.data.reading.json_rows import STRING, parse_row
+from tunestream.data.reading.json_rows import STRING, parse_row, run_together
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LONG
 from tunestream.data.reading.ranges import View, next_line
 
@@ -33,7 +33,10 @@ class JsonLines:
             row = BadRow(ROW_TOO_LONG) if len(line) > ROW_BYTES else parse_row(line.removesuffix(","))
             if last and number == len(lines) - 1 and _is_cut_short(row, line):
                 raise faults.cut_short(name, "it ends in the middle of a row")
-            yield number, row
+            if isinstance(row, BadRow) and len(line) <= ROW_BYTES and len(objects := run_together(line)) > 1:
+                yield from ((number, parse_row(each)) for each in objects)
+            else:
+                yield number, row
 
 
 def _is_cut_short(row: Row, line: str) -> bool:

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.limits import NESTING, ROW_TOO_DEEP
-from tunestream.data.reading.scalars import Spelled
+from tunestream.data.scalars import Spelled
 
 # NaN is how pandas writes a missing value. Not strict: a raw tab inside a string has one meaning.
 DECODER = json.JSONDecoder(
@@ -15,6 +16,7 @@ DECODER = json.JSONDecoder(
 )
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_GAP = re.compile(r"[\s\ufeff]+")
 _TRAILING_COMMA = re.compile(rf"({STRING})|,(?=\s*+[\]}}])")
 
 
@@ -42,7 +44,20 @@ def parse_row(text: str) -> Row:
         return BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})")
     except ValueError:
         return BadRow("it holds a number with thousands of digits")
+    if type(value) is str and value.startswith('{"') and type(row := parse_row(value)) is dict:
+        return row  # It went through json.dumps twice.
     return value if type(value) is dict else as_row(value)
+
+
+def run_together(text: str) -> list[str]:
+    """The objects of a line where files were joined with no line break between them, or else nothing."""
+    objects, start = [], 0
+    with suppress(ValueError, RecursionError):
+        while text.startswith("{", start):
+            stop = DECODER.raw_decode(text, start)[1]
+            objects.append(text[start:stop])
+            start = gap.end() if (gap := _GAP.match(text, stop)) else stop
+    return objects if start == len(text) else []
 
 
 def as_row(value: Any) -> Row:

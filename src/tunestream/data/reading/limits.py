@@ -7,6 +7,9 @@ SAMPLE_BYTES = 256 << 10
 """How much of a file's start decides its encoding, format and dialect."""
 ROW_BYTES = 32 << 20
 NESTING = 100
+SHEET_CELLS = 20_000_000
+"""From A1 to the furthest filled row and column. The empty cells in between take memory too."""
+SHEET_BYTES = 1 << 30
 HELD_BYTES = 64 << 20
 """Data that can't seek is held in memory up to this size, so that it shuffles like any other."""
 HELD_DOWNLOAD_BYTES = 8 << 20

@@ -72,7 +72,7 @@ def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]
 
 def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
     if os.path.isdir(path):
-        inner = sorted(glob.glob("**", root_dir=path, recursive=True))
+        inner = _outside_studies("**", path)
         places = {each.replace(os.sep, "/"): os.path.join(path, each) for each in inner}
         return {each: (at, LocalFile(at)) for each, at in places.items() if os.path.isfile(at)}, True
     if os.path.isfile(path):  # Before globbing: "export [1].jsonl" is a name.
@@ -84,10 +84,18 @@ def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
         raise InputError(f"{path}: no such file or folder. {_nearest(path)}")
     # The folders that exist are names too, whatever brackets they hold.
     base = next(parent for parent in Path(path).parents if parent.is_dir())
-    pattern = os.path.join(glob.escape(str(base)), Path(path).relative_to(base)).removeprefix(f".{os.sep}")
-    matches = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    inner = _outside_studies(str(Path(path).relative_to(base)), str(base))
+    matches = list(filter(os.path.isfile, (str(base / each) for each in inner)))
     matches = data_files_among(matches, path) if path.endswith("*") else matches
     return {match: (match, LocalFile(match)) for match in matches}, False
+
+
+def _outside_studies(pattern: str, root: str) -> list[str]:
+    """The matches below `root`. A study's folder may lie among its data, and its results are no rows."""
+    paths = glob.glob(pattern, root_dir=root, recursive=True)
+    folders = {folder for path in paths for folder in Path(path).parents if folder.name}
+    studies = {folder for folder in folders if os.path.exists(Path(root, folder, "study.db"))}
+    return sorted(path for path in paths if not studies or studies.isdisjoint(Path(path).parents))
 
 
 def _piped(path: str) -> Chunks:

@@ -3,11 +3,15 @@
 import datetime
 import io
 import logging
+import re
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from tunestream.data.reading import faults
 from tunestream.data.reading.files import File
 from tunestream.data.reading.headers import find_columns, is_blank, known_names
+from tunestream.data.reading.limits import SHEET_BYTES, SHEET_CELLS
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.pieces import Part, digest_of, in_memory
 from tunestream.data.reading.records import pieces_of
@@ -16,6 +20,32 @@ from tunestream.errors import InputError, suggest
 log = logging.getLogger("tunestream")
 
 Sheet = list[list[str]]
+_FILLED_CELL = re.compile(rb' r="([A-Z]{1,7})(\d{1,10})"[^<>/]{,200}>\s*<(?!/)')
+
+
+def check_size(members: Mapping[str, File], name: str) -> None:
+    """Before an xlsx is opened: calamine takes room for every empty cell too, and aborts if there is none."""
+    if sum(file.size or 0 for path, file in members.items() if path.endswith(".xml")) > SHEET_BYTES:
+        raise InputError(f"{name} unpacks to over the limit of {SHEET_BYTES >> 30} GB. Save it as CSV.")
+    for path, file in members.items():
+        if path.startswith("xl/worksheets/"):
+            column, row = _furthest_cell(file)
+            width = sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(column)))
+            if width * row > SHEET_CELLS:
+                raise InputError(
+                    f"{name} has a sheet that reaches to column {column.decode()} and row {row:,}, which is "
+                    f"over the limit of {SHEET_CELLS:,} cells. Delete stray cells, or save it as CSV."
+                )
+
+
+def _furthest_cell(sheet: File) -> tuple[bytes, int]:
+    columns, row, tail = {b""}, 0, b""
+    for chunk in sheet.chunks():
+        for letters, digits in _FILLED_CELL.findall(text := tail + chunk):
+            columns.add(letters)
+            row = max(row, int(digits))
+        tail = text[-256:]
+    return max(columns, key=lambda letters: (len(letters), letters)), row
 
 
 def open_workbook(file: File, options: Options) -> Part:
@@ -65,7 +95,9 @@ def _as_typed(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
-        return f"{value:.15g}"  # A spreadsheet keeps 15 digits, and has no integers.
+        # A spreadsheet has no integers, and keeps 15 digits of other numbers.
+        digits = str(int(value)) if value.is_integer() and abs(value) <= 2**53 else f"{value:.15g}"
+        return f"{Decimal(digits):f}" if 1e-10 < abs(value) < 1e21 else digits
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value)

@@ -1,5 +1,6 @@
 """What to tell a user whose columns fit no shape."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -47,7 +48,16 @@ def for_source(source: Source, task: str, records: list[Record], columns: Column
         return UnknownShape(f"{fault}\nName them under the source in a study file: {keys}", guesses)
     flags = " ".join(f'--{key} "{template}"' for key, template in guesses.items())
     plain = f'\nOr train on plain text: --text "{guesses["prompt"]}"' if task == "sft" else ""
+    if task == "sft" and len(columns.names) == 2 and "column2" not in columns.names:
+        plain += _if_headless(source)
     return UnknownShape(f"{fault}\nName them: {flags}{plain}", guesses)
+
+
+def _if_headless(source: Source) -> str:
+    """Short values in a table's first row look like names, and the flags would then lose that row."""
+    is_table = re.search(r"\.(csv|tsv|xlsx?)\b", source.path or "", re.IGNORECASE)
+    hint = '\nIf those are values, and there is no header: --prompt "{column1}" --completion "{column2}"'
+    return hint if is_table and "header" not in source.load else ""
 
 
 def for_row(row: Record, description: str) -> str:

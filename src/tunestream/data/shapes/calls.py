@@ -6,6 +6,8 @@ from typing import Any
 from tunestream.data.shapes.cells import as_text, is_blank, structure
 from tunestream.data.shapes.items import Call, Tools, Unusable
 
+_TOOL_KEYS = {"input_schema": "parameters"}  # Anthropic's name.
+
 
 def read_calls(cell: Any) -> tuple[Call, ...]:
     return tuple(_read_call(call) for call in _objects(cell, "tool calls"))
@@ -20,7 +22,8 @@ def _read_call(call: Mapping[str, Any]) -> Call:
 def read_tools(cell: Any) -> Tools:
     """In the form that chat templates expect."""
     functions = [_function(tool, "a tool") for tool in _objects(cell, "tools")]
-    return [{"type": "function", "function": _without_gaps(function)} for function in functions]
+    renamed = ({_TOOL_KEYS.get(key, key): value for key, value in each.items()} for each in functions)
+    return [{"type": "function", "function": _without_gaps(function)} for function in renamed]
 
 
 def _objects(cell: Any, what: str) -> list[Mapping[str, Any]]:

@@ -8,21 +8,12 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
+from tunestream.data.scalars import Spelled
 from tunestream.data.shapes.items import Unusable
 
 # Python's parser takes some hundred bytes for each byte that it reads.
 _LONGEST_PYTHON_LITERAL = 1 << 20
 _OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
-
-
-class _Spelled(float):
-    """A number that keeps its spelling: 1.10 stays 1.10."""
-
-    def __init__(self, spelling: str) -> None:
-        self._spelling = spelling
-
-    def __str__(self) -> str:
-        return self._spelling
 
 
 def as_text(value: Any) -> str:
@@ -58,7 +49,7 @@ def structure(value: Any) -> Any:
     if not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        return json.loads(value, parse_float=_Spelled, strict=False)
+        return json.loads(value, parse_float=Spelled, strict=False)
     except (ValueError, RecursionError):
         pass
     if len(value) > _LONGEST_PYTHON_LITERAL or not opens_objects(value):

@@ -15,14 +15,21 @@ COMPLETION = (
     *("assistant_message", "assistant_response", "assistant", "gpt", "bot", "target", "targets"),
     *("target_text", "canonical_solution", "completions", "responses", "answers", "code"),
 )
+SPEAKER = ("user",)
+"""In a log it tells who asked, and one of `SAID` what."""
+SAID = ("message", "text", "content", "utterance", "comment")
 CONTEXT = ("input", "context", "passage")
+QUESTION = ("question", "query")
+"""Beside an instruction, these are what it is to be applied to."""
 # These mean a prompt and its answer only side by side: alone, "source" tells where a row came from.
 PAIRS = (
     *(("source", "target"), ("source_text", "target_text"), ("src", "tgt"), ("mr", "ref"), ("q", "a")),
-    *(("article", "highlights"), ("context", "response"), ("column1", "column2")),
+    *(("article", "highlights"), ("context", "response")),
     *((text, "summary") for text in ("text", "article", "document", "dialogue")),
     *(("text", answer) for answer in ("completion", "response", "output", "answer", "target", "code")),
 )
+NAMELESS = ("column1", "column2")
+"""Of a table with no header. Among more columns than these, their places say nothing."""
 CHOSEN = (
     *("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_answer"),
     *("preferred", "accepted", "response_j"),
@@ -36,19 +43,20 @@ LABELLED_TEXT = (*TEXT, "utterance", "review", "message", "comment", "tweet", *P
 LABEL = ("label", "category", "class", "intent", "labels", "sentiment")
 # For classify a label must be there, so vaguer names will do.
 ANY_LABEL = ("label_text", "label_name", *LABEL, "target", "topic", "tag", *COMPLETION)
-SYSTEM = ("system", "system_prompt", "system_message")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 TOOLS = ("tools", "functions")
 HISTORY = ("history",)
 
 ROLE = ("role", "from", "speaker", "author", "sender")
 CONTENT = ("content", "value", "text", "message", "utterance", "parts")
+TURN = ("turn", "turn_index", "turn_number", "turn_id", "message_index", "position", "order", "seq")
 CONVERSATION = ("conversation", "conversation_id", "chat_id", "thread_id", "dialogue_id", "session_id")
 
 _KNOWN = {
     *(*MESSAGES, *PROMPT, *COMPLETION, *CONTEXT, *CHOSEN, *REJECTED, *LABELLED_TEXT, *ANY_LABEL),
-    *(*SYSTEM, *TOOLS, *HISTORY, *ROLE, *CONTENT, *CONVERSATION),
+    *(*SYSTEM, *TOOLS, *HISTORY, *ROLE, *CONTENT, *CONVERSATION, "contents"),
     *(name for pair in PAIRS for name in pair),
-} - {"column1", "column2"}
+}
 
 
 @lru_cache(maxsize=4096)
@@ -79,6 +87,11 @@ class Columns:
         """Whether a row is a single message of some chat."""
         role = self.find(("role",)) or (self.find(CONVERSATION) and self.find(ROLE))
         return bool(role and self.find(CONTENT))
+
+
+def turn_column(names: Iterable[str]) -> str | None:
+    """The column that numbers a conversation's messages."""
+    return Columns(names).find(TURN)
 
 
 def conversation_column(names: Iterable[str]) -> str | None:

@@ -32,6 +32,8 @@ class Detector:
         }
         used = {column_of(path, everything) for template in self._given.values() for path in template.paths}
         self._columns = Columns(name for name in everything.names if name not in used)
+        self._is_nameless = set(everything.names) <= set(usual.NAMELESS)
+        self._pairs = (*usual.PAIRS, usual.NAMELESS) if self._is_nameless else usual.PAIRS
         self._system = Template(source.system, everything, lenient=True) if source.system else None
 
     def layout(self, task: str) -> Layout | None:
@@ -53,7 +55,7 @@ class Detector:
         if opening.messages or (opening.prompt and completion):
             return ChatLayout(opening, completion)
         if "prompt" in given:
-            completion = self._column([*(second for _, second in usual.PAIRS), *usual.LABEL])
+            completion = self._column([*(second for _, second in self._pairs), *usual.LABEL])
             return ChatLayout(opening, completion) if completion else None
         if self._columns.hold_one_message():
             return None
@@ -66,7 +68,7 @@ class Detector:
 
     def _pair(self, answer: Field | None) -> tuple[Field, Field] | None:
         """A prompt and its answer under names that say less."""
-        for first, second in usual.PAIRS:
+        for first, second in self._pairs:
             prompt, completion = self._column([first]), self._column([second])
             if answer is None and prompt and completion:
                 return prompt, completion
@@ -79,14 +81,14 @@ class Detector:
         if chosen is None or rejected is None:
             return None
         # Beside a prompt, "messages" is as a rule a copy of the chosen side.
-        return PreferenceLayout(self._opening(self._column(usual.PROMPT)), chosen, rejected)
+        return PreferenceLayout(self._opening(self._prompt()), chosen, rejected)
 
     def _labelled(self) -> LabelLayout | None:
         given = self._given
-        text = given.get("text") or given.get("prompt") or self._column([*usual.LABELLED_TEXT, "column1"])
+        text = given.get("text") or given.get("prompt") or self._column(usual.LABELLED_TEXT)
         label = given.get("label") or given.get("completion") or self._column(usual.ANY_LABEL)
-        if label is None and len(self._columns.names) <= 2:
-            label = self._column(["column2"])
+        if self._is_nameless:
+            text, label = text or self._column(["column1"]), label or self._column(["column2"])
         return LabelLayout(text, label) if text and label else None
 
     def _opening(self, prompt: Field | None = None) -> Opening:
@@ -98,13 +100,25 @@ class Detector:
             return Opening(template, systems=systems, tools=tools)
         if prompt is None and (messages := self._column(usual.MESSAGES)):
             return Opening(messages=messages, systems=systems, tools=tools)
-        prompt = prompt or self._column(usual.PROMPT)
-        context = self._column(usual.CONTEXT, but=prompt) if prompt else None
-        return Opening(prompt, context, None, self._column(usual.HISTORY), systems, tools)
+        prompt = prompt or self._prompt()
+        contexts = self._contexts(prompt) if prompt else ()
+        return Opening(prompt, contexts, None, self._column(usual.HISTORY), systems, tools)
+
+    def _prompt(self) -> Column | None:
+        prompt = self._column(usual.PROMPT)
+        names_asker = prompt and Columns([prompt.name]).find(usual.SPEAKER)
+        if names_asker and not self._column(("assistant", "gpt", "bot")):
+            return self._column(usual.SAID) or prompt
+        return prompt
+
+    def _contexts(self, prompt: Field) -> tuple[Column, ...]:
+        is_instruction = isinstance(prompt, Column) and usual.plain_name(prompt.name) == "instruction"
+        names = [*usual.CONTEXT, *(usual.QUESTION if is_instruction else ())]
+        return tuple(column for name in names if (column := self._column([name], but=prompt)))
 
     def _is_whole_chat(self, template: Template) -> bool:
         """A lone `prompt`, with no answer in sight, can only name a column of messages."""
-        answers = [*usual.COMPLETION, *usual.CHOSEN, *usual.LABEL, *(second for _, second in usual.PAIRS)]
+        answers = [*usual.COMPLETION, *usual.CHOSEN, *usual.LABEL, *(second for _, second in self._pairs)]
         return self._given.keys() == {"prompt"} and len(template.paths) == 1 and not self._column(answers)
 
     def _column(self, names: Iterable[str], but: Field | None = None) -> Column | None:

@@ -1,10 +1,19 @@
-"""The hash that decides an example's split. It depends on the words alone: not on source, shape or model."""
+"""The hash that decides an example's split. It depends on the words alone: not on shape or model."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Container, Sequence
 
 from xxhash import xxh3_64_intdigest
 
 from tunestream.data.shapes.items import Turn
+
+_GREETING = re.compile(
+    r"(?:\W|\b(?:hi|hello|hey|there|good (?:morning|afternoon|evening)|start|hallo|hola|bonjour|你好)\b)*+",
+    re.IGNORECASE,
+)
+_LONGEST_GREETING = 32
+_FEWEST_CHATS, _STOCK_SHARE = 8, 0.8
 
 
 def group_of(text: str) -> int:
@@ -13,11 +22,15 @@ def group_of(text: str) -> int:
     return xxh3_64_intdigest(text.strip().encode())
 
 
-def prompt_of(turns: Sequence[Turn]) -> str:
+def prompt_of(turns: Sequence[Turn], stock: Container[str] = ()) -> str:
     """What the user says before the first trained answer.
 
-    System turns are left out, since two sources may put the same question under different ones.
+    System turns are left out, since two sources may put the same question under different ones. So are
+    greetings and `stock` turns where the user goes on to say more, or all such chats would be one group.
     """
+    if len(turns) > 2:
+        telling = (i for i, turn in enumerate(turns) if turn.role == "user" and _tells(turn.content, stock))
+        turns = turns[next(telling, 0) :]
     asked: list[str] = []
     for turn in turns:
         if turn.role == "user":
@@ -25,3 +38,16 @@ def prompt_of(turns: Sequence[Turn]) -> str:
         elif turn.trained and asked:
             break
     return "\n\n".join(asked or (turn.content for turn in turns))
+
+
+def stock_turns(chats: Sequence[Sequence[Turn]]) -> frozenset[str]:
+    """What the user says in nearly all of these chats, such as a scripted opening or worked examples."""
+    counts = Counter(
+        text for turns in chats for text in {turn.content for turn in turns if turn.role == "user"}
+    )
+    least = max(_FEWEST_CHATS, _STOCK_SHARE * len(chats))
+    return frozenset(text for text, count in counts.items() if count >= least)
+
+
+def _tells(text: str, stock: Container[str]) -> bool:
+    return text not in stock and not (len(text) <= _LONGEST_GREETING and _GREETING.fullmatch(text))

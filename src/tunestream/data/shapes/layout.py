@@ -18,7 +18,7 @@ from tunestream.data.shapes.items import (
     Unusable,
     untrained,
 )
-from tunestream.data.shapes.messages import messages_in, read_turns, up_to_last_answer
+from tunestream.data.shapes.messages import messages_in, read_system, read_turns, up_to_last_answer
 from tunestream.data.shapes.preferences import read_answer, read_pair, read_transcript
 
 Record = Mapping[str, Any]
@@ -29,7 +29,7 @@ class Opening:
     """All that comes before the answer."""
 
     prompt: Field | None = None
-    context: Field | None = None
+    contexts: tuple[Field, ...] = ()
     messages: Field | None = None
     history: Field | None = None
     systems: tuple[Field, ...] = ()
@@ -45,8 +45,9 @@ class Opening:
         if messages := messages_in(cell):
             return untrained(read_turns(messages))
         text = as_text(cell)
-        if self.context is not None and not is_blank(context := as_text(self.context(row))):
-            text = context if is_blank(text) else f"{text}\n\n{context}"
+        for field in self.contexts:
+            if not is_blank(context := as_text(field(row))):
+                text = context if is_blank(text) else f"{text}\n\n{context}"
         if is_blank(text):
             raise Unusable(f"the prompt {self.prompt} is empty")
         if self.history is not None and isinstance(history := structure(self.history(row)), list):
@@ -55,7 +56,7 @@ class Opening:
 
     def with_system(self, turns: list[Turn], row: Record) -> list[Turn]:
         for system in self.systems:
-            if not (turns and turns[0].role == "system") and not is_blank(text := as_text(system(row))):
+            if not (turns and turns[0].role == "system") and not is_blank(text := read_system(system(row))):
                 return [Turn("system", text), *turns]
         return turns
 
@@ -74,7 +75,7 @@ class Opening:
             return f"{system}messages in {self.messages}"
         if self.prompt is None:
             return f"{system}prompt inside both"
-        return f"{system}prompt {self.prompt}" + (f" with {self.context}" if self.context else "")
+        return f"{system}prompt {self.prompt}" + "".join(f" with {field}" for field in self.contexts)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from tunestream.data.shapes.calls import read_calls
 from tunestream.data.shapes.cells import as_text, is_blank, opens_objects, structure
 from tunestream.data.shapes.columns import Columns, plain_name
 from tunestream.data.shapes.items import Turn, Unusable
+from tunestream.data.shapes.parts import unfolded
 
 _ROLES = {
     plain_name(name): role
@@ -36,7 +37,7 @@ _KEYS = {
     "role": columns.ROLE,
     "content": columns.CONTENT,
     "calls": ("tool_calls", "function_call"),
-    "weight": ("weight", "train"),
+    "weight": ("weight", "train", "training", "loss"),
     "name": ("name",),
     "tool_call_id": ("tool_call_id",),
     "reasoning_content": ("reasoning_content", "reasoning", "thinking"),
@@ -72,6 +73,12 @@ def read_turns(cell: Any) -> list[Turn]:
     return [turn for message in messages for turn in _read_message(structure(message))]
 
 
+def read_system(cell: Any) -> str:
+    """A system prompt beside the messages, which Anthropic, Bedrock and Gemini store in parts."""
+    parts = cell.get("parts", [cell]) if isinstance(cell, Mapping) else cell
+    return _read_content(parts) if _are_parts(parts) else as_text(cell)
+
+
 def _as_list(cell: Any) -> list[Any] | None:
     value = structure(cell)
     if isinstance(value, Mapping):
@@ -83,7 +90,8 @@ def _as_list(cell: Any) -> list[Any] | None:
 def _read_message(message: Any) -> Iterator[Turn]:
     keys = _keys_of(tuple(message)) if isinstance(message, Mapping) else {}
     if "role" in keys:
-        yield _read_turn({meaning: message[name] for meaning, name in keys.items()})
+        meant = {meaning: message[name] for meaning, name in keys.items()}
+        yield from map(_read_turn, unfolded(meant) if isinstance(meant.get("content"), list) else [meant])
         return
     if "asked" in keys and "answered" in keys:
         message = [message[keys["asked"]], message[keys["answered"]]]

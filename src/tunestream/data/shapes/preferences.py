@@ -11,6 +11,9 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def read_answer(cell: Any) -> list[Turn]:
+    match cell:
+        case {"choices": [{"message": {"role": "assistant"} as message}, *_]}:  # A logged API response.
+            return read_turns([message])
     if not isinstance(cell, str) and (messages := messages_in(cell)):
         return read_turns(messages)
     if isinstance(cell, dict) and cell.keys() == {"text", "answer_start"}:  # SQuAD and its relatives.

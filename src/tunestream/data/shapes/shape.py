@@ -1,7 +1,8 @@
 """A source's shape: found from its first rows, and then used to read every row."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,8 +14,8 @@ from tunestream.data.shapes.cells import as_text, is_blank, opens_objects
 from tunestream.data.shapes.columns import Columns
 from tunestream.data.shapes.detection import TEMPLATE_KEYS, Detector
 from tunestream.data.shapes.fields import Column, Template, column_of
-from tunestream.data.shapes.groups import group_of, prompt_of
-from tunestream.data.shapes.items import Chat, Item, Labelled, Preference, Unusable
+from tunestream.data.shapes.groups import group_of, prompt_of, stock_turns
+from tunestream.data.shapes.items import Chat, Item, Labelled, Preference, Turn, Unusable
 from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, Record, TextLayout
 from tunestream.data.shapes.messages import messages_in
 
@@ -42,6 +43,7 @@ class Shape:
             if not isinstance(layout, TextLayout):
                 self._usual_names = frozenset(columns.names)
                 self._layout_for.cache_clear()
+        self._stock = stock_turns(list(self._longer_chats(records)))
 
     @property
     def identity(self) -> list[Any]:
@@ -50,6 +52,7 @@ class Shape:
         return [
             self.description,
             sorted(map(str, self._usual_names)),
+            sorted(self._stock),
             *(getattr(self._source, k) for k in keys),
         ]
 
@@ -62,10 +65,21 @@ class Shape:
         if self._group is not None:
             return item, self._given_group(self._group, row)
         if isinstance(item, Chat):
-            return item, group_of(item.turns[-1].content if self._by_answer else prompt_of(item.turns))
+            words = item.turns[-1].content if self._by_answer else prompt_of(item.turns, self._stock)
+            return item, group_of(words)
         if isinstance(item, Preference):
-            return item, group_of(prompt_of(item.prompt))
+            return item, group_of(prompt_of(item.prompt, self._stock))
         return item, group_of(item.text) if isinstance(item, Labelled) else None
+
+    def _longer_chats(self, records: list[Record]) -> Iterator[list[Turn]]:
+        """Those in which the user speaks more than once."""
+        for row in records:
+            with suppress(Unusable, RecursionError):
+                item = layout.read(row) if (layout := self._layout_of(row)) else None
+                if isinstance(item, Chat | Preference):
+                    turns = item.turns if isinstance(item, Chat) else item.prompt
+                    if sum(turn.role == "user" for turn in turns) > 1:
+                        yield turns
 
     def _layout_of(self, row: Record) -> Layout | None:
         names = tuple(row)
@@ -126,11 +140,13 @@ def _guess(source: Source, task: str, records: list[Record], columns: Columns) -
     """Where names say nothing, the values may."""
     if any(getattr(source, key) is not None for key in TEMPLATE_KEYS):
         return None
-    if task == "classify" and columns.names == ["column1", "column2"]:
-        label, text = sorted(
-            ["column2", "column1"], key=lambda name: len({str(r.get(name)) for r in records})
-        )
+    pair = _nameless_pair(records, columns)
+    if task == "classify" and pair:
+        text, label = sorted(pair, key=lambda name: -len({str(row.get(name)) for row in records}))
         return LabelLayout(Column(text), Column(label))
+    if task == "sft" and "column3" in pair:
+        named = source.model_copy(update={"prompt": pair[0], "completion": pair[1]})
+        return Detector(named, columns.names).layout(task)
     if task != "sft" or Detector(source, columns.names).layout(task) is not None:
         return None
     chats = [name for name in columns.names if any(messages_in(row.get(name)) for row in records[:10])]
@@ -144,6 +160,16 @@ def _guess(source: Source, task: str, records: list[Record], columns: Columns) -
             TextLayout(Column(name)) if all(isinstance(row.get(name, ""), str) for row in records) else None
         )
     return None
+
+
+def _nameless_pair(records: list[Record], columns: Columns) -> list[str]:
+    """The two columns of a table with no header, after its row numbers if it has them."""
+    if columns.names == ["column1", "column2", "column3"]:
+        numbers = [str(row.get("column1")) for row in records]
+        return (
+            columns.names[1:] if all(map(str.isdigit, numbers)) and len(set(numbers)) == len(numbers) else []
+        )
+    return columns.names if tuple(columns.names) == usual.NAMELESS else []
 
 
 def likely_task(source: Source, sample: Sequence[Row]) -> str:

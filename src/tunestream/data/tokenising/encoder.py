@@ -22,7 +22,7 @@ from tunestream.data.tokenising.vocabulary import vocabulary_of
 from tunestream.errors import InputError, suggest
 
 # Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
-_VERSION = 1
+_VERSION = 2
 _TASKS = ("sft", "dpo", "classify")
 _FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
 
