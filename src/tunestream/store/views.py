@@ -17,7 +17,7 @@ def scalars(records: Mapping[str, Any]) -> dict[str, Any]:
 
 def _flat(params: Mapping[str, Any]) -> dict[str, Any]:
     """A mixture has a column for each source."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in params.items():
         flat |= (
             {f"{name}.{key}": part for key, part in value.items()}

@@ -64,7 +64,7 @@ def packed_attention(
         )
         query = _join([queries[i] for i in (seen if plain else [index])]).transpose(1, 2)
         mask = None if plain else packing.mask(span, sliding_window, query)
-        if softcap:
+        if softcap and mask is not None:
             scores = query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / softcap)
             weights = (scores.tanh() * softcap + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
             output = F.dropout(weights, dropout) @ value

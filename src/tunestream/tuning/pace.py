@@ -100,7 +100,7 @@ class TimeBudget:
     def allowance(self, workers: int) -> Allowance:
         steps, ledger = self._settings.steps, self._ledger
         if self._step is None:
-            total = 10 * steps * workers
+            total: float = 10 * steps * workers
             return Allowance(total, total - ledger.promised, 0.0, True, workers)
         serial = max(0.0, self._seconds_left / self._step)
         # The winner's steps can't be shared out, so only one worker's worth of the end counts.

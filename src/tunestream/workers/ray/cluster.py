@@ -78,7 +78,7 @@ class LoopbackNode:
 @contextmanager
 def own_token() -> Iterator[None]:
     """A fresh secret for this process and the nodes started inside. It keeps other users out."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def set_variables(values: dict[str, str | None]) -> None:
         for name, value in values.items():

@@ -40,7 +40,7 @@ def _start(folder: str, head: str | None, options: dict[str, Any]) -> Any:
     from ray._private.parameter import RayParams
 
     class NodeWithoutDashboard(Node):
-        def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+        def start_api_server(self, **_: Any) -> None:
             pass
 
     if not hasattr(Node, "start_api_server"):
@@ -52,7 +52,7 @@ def _start(folder: str, head: str | None, options: dict[str, Any]) -> Any:
         gcs_address=head,
         temp_dir=folder,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         resources={"TPU": 0},  # Ray asks Google's metadata server about any TPU that it finds.
         min_worker_port=0,
