@@ -138,7 +138,7 @@ def test_an_exception_fails_its_trial_alone_and_is_stored(error, tmp_path, caplo
     assert "Traceback" in result.trials[1].cause and f"{error.__name__}: no luck" in result.trials[1].cause
     assert result.best is not None
     assert sum("failed" in record.message for record in caplog.records) == 1
-    caplog.clear()
+    assert "no luck \\udcff" in caplog.text
 
 
 def test_records_are_stored_beside_the_value():

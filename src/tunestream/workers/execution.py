@@ -53,7 +53,8 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
         kind = f"{type(error).__name__} {place.filename}:{place.lineno}"
         frames = error.__traceback__ and error.__traceback__.tb_next
         cause = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        return _outcome(trial, "failed", cause=cause, kind=kind)
+        # Half a surrogate pair, as from an undecodable file name, can be neither stored nor logged.
+        return _outcome(trial, "failed", cause=cause.encode(errors="backslashreplace").decode(), kind=kind)
 
 
 def _as_number(returned: Any) -> float:
