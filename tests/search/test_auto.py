@@ -140,3 +140,15 @@ def test_many_workers_are_kept_busy_with_different_configurations():
 
 def test_more_workers_than_segments_still_finish_the_best_trials():
     assert typical_distance(runs=5, workers=16) < 0.1
+
+
+def test_trials_that_tie_at_their_first_pause_are_told_apart_later():
+    import tunestream
+
+    def objective(trial):
+        list(trial.steps())
+        return 6 - 2 * trial.params["x"] * (trial.stop - 1) / 19 + 0.02 * (trial.params["width"] == 32)
+
+    space = {"x": {"low": 0.0, "high": 1.0}, "width": [16, 32]}
+    results = [tunestream.tune(objective, space, steps=20, budget="5x", seed=seed) for seed in range(6)]
+    assert min(result.best.params["x"] for result in results) > 0.9

@@ -194,3 +194,31 @@ def test_failing_sample_answers_do_not_cost_the_model(model_folder, tmp_path, mo
     monkeypatch.setattr("tunestream.study.samples.generate", lambda *_: 1 / 0)
     result = tunestream.run(small_study(model_folder, tmp_path, budget="1x"), progress=False)
     assert result.samples == [] and adapter(result.path) and "lacks sample answers" in caplog.text
+
+
+def test_a_failed_default_is_not_trained_again_and_costs_no_verdict(model_folder, tmp_path, monkeypatch):
+    update = Run._update
+
+    def fail_at_the_default_rank(run, *arguments, **named):
+        if run.weights.recipe.lora_rank == 16:
+            raise MemoryError
+        update(run, *arguments, **named)
+
+    monkeypatch.setattr(Run, "_update", fail_at_the_default_rank)
+    study = small_study(
+        model_folder, tmp_path, confirm=1, final_length="1k tokens", search={"lora_rank": [4, 16]}
+    )
+    result = tunestream.run(study, progress=False)
+    assert result.trials[0].state == "failed" and result.gain is None and adapter(result.path)
+
+
+def test_a_study_is_not_finished_until_it_has_its_verdict(model_folder, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    study = small_study(model_folder, tmp_path, budget="1x")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tunestream.study.conclusion.hand_over", interrupt)
+        tunestream.run(study, progress=False)
+    assert tunestream.load(study["out"]).status == "interrupted"
+    assert tunestream.run(study, progress=False).status == "finished"

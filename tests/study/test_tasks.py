@@ -173,6 +173,7 @@ def test_the_winner_is_the_best_trial_that_keeps_to_the_guard(model_folder, tmp_
     result = run(study | {"guard": {"data": other, "tolerance": 0.05}})
     assert result.default.validation < result.best.validation and result.best.params["learning_rate"] == 1e-5
     assert result.guard["best"] <= result.guard["base"] + 0.05 < result.guard["default"]
+    assert "the default broke the guard" in result.verdict
     strict = study | {"guard": {"data": other, "tolerance": 0.05}, "budget": "1x", "out": tmp_path / "none"}
     with pytest.raises(tunestream.TunestreamError, match="No finished trial kept to the guard"):
         run(strict)

@@ -45,7 +45,8 @@ def _worse_than_base(sections: Mapping[str, Any]) -> Iterator[str]:
     if (gain := sections.get("gain_over_base")) and Gain(**gain).is_harm:
         yield (
             "The trained model is worse than the base model on the test set. Check with `tunestream inspect` "
-            "that the right tokens are trained, and that the test set is like the training data."
+            "that the right tokens or labels are trained, that the run is long enough to learn them, and "
+            "that the test set is like the training data."
         )
 
 

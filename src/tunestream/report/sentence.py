@@ -32,6 +32,17 @@ def verdict_of(result: Result) -> Verdict:
 
 
 def verdict(result: Result, sections: Mapping[str, Any]) -> Verdict:
+    outcome, text = _on_the_metric(result, sections)
+    guard = result.get("guard") or {}
+    if guard.get("default") is None or result.default.trial == result.best.trial:
+        return outcome, text
+    if (rise := guard["default"] - guard["base"]) <= guard["tolerance"]:
+        return outcome, text
+    broke = f"its loss there rose by {wording.score(rise, 2)}, past {guard['tolerance']:g}"
+    return outcome, f"{text.removesuffix('.')}; but the default broke the guard ({broke})."
+
+
+def _on_the_metric(result: Result, sections: Mapping[str, Any]) -> Verdict:
     best, default = sections.get("best") or {}, sections.get("default") or {}
     metric = wording.metric_name(result.metric)
     if not result.best:
@@ -43,6 +54,7 @@ def verdict(result: Result, sections: Mapping[str, Any]) -> Verdict:
             "Nothing was tuned, since only the default configuration was trained"
             if len(result.trials) == 1
             else f"Tuning did not help: the default was the best of {len(result.trials):,} trials"
+            + (" among those that kept to the guard" if result.get("guard") else "")
         )
         return "default", f"{opening}{_over_base(sections, metric, 'it')}."
     if default.get("validation") is None:

@@ -23,6 +23,8 @@ def print_summary(result: Result) -> None:
         if block:
             console.print(Text("\n").join([Text(), *block]))
     console.print()
+    if final := result.get("final"):
+        _say(console, Text(f"The default and the best were trained again for {final['length']:,} tokens."))
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
     for line in filter(None, [influence.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)

@@ -43,7 +43,10 @@ def scores(values: Array, dead: Mask) -> Array:
             here |= dead
             scored[here] = normal_scores(np.where(np.isnan(column), np.inf, column)[here])
             continue
-        scored[both] = np.interp(ranks(column[both]), np.arange(both.sum()), np.sort(scored[both]))
+        # Trials that tied lower down hold equal scores, which must be able to part here.
+        order = ranks(column[both])
+        nudge = 1e-9 * (order - (len(order) - 1) / 2)
+        scored[both] = np.interp(order, np.arange(len(order)), np.sort(scored[both])) + nudge
         if (skipped := here & ~both).any():
             scored[skipped] = np.interp(column[skipped], np.sort(column[both]), np.sort(scored[both]))
     scored[dead] = np.fmax.reduce(scored, initial=1.5)

@@ -82,7 +82,10 @@ class Result:
             self.trials[segment.trial]._add(segment)
         self._values = self._summarise(facts, [counters for *_, counters in unended])
         self._values["seconds"] = facts.get("seconds") if seconds is None else seconds
-        self._values["status"] = "running" if running else "finished" if facts.get("ended") else "interrupted"
+        # After its search, a fine-tuning study with a winner still owes a verdict and best/.
+        owing = self.get("task") and self.best and self.get("verdict_seconds") is None
+        ended = facts.get("ended") and not owing
+        self._values["status"] = "running" if running else "finished" if ended else "interrupted"
         self._best_checkpoint = self._shelf.get(self.best.trial) if self._shelf and self.best else None
         self._shelf = None
 

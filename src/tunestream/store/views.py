@@ -53,12 +53,15 @@ def spell(value: Any) -> str:
 
 
 def _summary(result: "Result") -> list[str]:
-    states = Counter(trial.state for trial in result.trials)
+    states = Counter(trial.state if trial.segments else "started" for trial in result.trials)
     counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
-    lines = [f"Study {result.status}: {len(result.trials)} trials{f' ({counts})' if counts else ''}"]
+    trials = f"{len(result.trials)} trial{'s' * (len(result.trials) != 1)}"
+    lines = [f"Study {result.status}: {trials}{f' ({counts})' if counts else ''}"]
     if result.budget:
         runs = result.steps_spent / result.steps
         lines.append(f"Spent {runs:.3g}x in {result.seconds or 0:.0f}s, of a budget of {result.budget}")
+    if final := result.get("final"):
+        lines.append(f"The default and the best were trained again for {final['length']:,} tokens")
     for name in ("base", "default", "best"):
         if (entry := result[name]) and entry.validation is not None:
             trial = f" (trial {entry.trial})" if "trial" in entry else ""

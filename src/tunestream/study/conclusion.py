@@ -40,7 +40,7 @@ def conclude(setup: Setup, folder: StudyFolder, untrained: dict[str, Any], *, pr
     with Repeats(workshop, folder, untrained, progress) as repeats:
         if length != setup.length:
             finalists = _at_length(
-                repeats, {"default": result.default, "best": result.best}, length, study.seed
+                repeats, {name: result[name] for name in _trainable(result)}, length, study.seed
             )
         logger.info("Scoring the base model, the default and the best for the verdict.")
         samples = Samples(workshop)
@@ -77,6 +77,11 @@ def conclude(setup: Setup, folder: StudyFolder, untrained: dict[str, Any], *, pr
     folder.conclude(verdict_seconds=time.monotonic() - began)
 
 
+def _trainable(result: Result) -> list[str]:
+    """A default that failed, as for lack of memory, would only fail again."""
+    return [name for name in ("default", "best") if result.trials[result[name].trial].state != "failed"]
+
+
 def _at_length(repeats: Repeats, entries: dict[str, Any], length: int, seed: int) -> dict[str, Finalist]:
     trained = {name: repeats.train(name, entry.params, length, seed) for name, entry in entries.items()}
     if trained["best"] is None:
@@ -98,6 +103,8 @@ def _show(
 
 def _confirm(workshop: Workshop, repeats: Repeats, result: Result, length: int, seed: int) -> Confirmation:
     def scores(name: str) -> Scores | None:
+        if name not in _trainable(result):
+            return None
         if (finalist := repeats.train(name, result[name].params, length, seed)) is None:
             return None
         showing = _show(workshop, finalist, finalist.records, None)

@@ -45,7 +45,12 @@ class Failures:
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         failed = [segment for segment in self._ledger.latest.values() if segment.state == "failed"]
         if failed:
-            self._stop(f"No trial finished ({counts})", _commonest(failed))
+            spent = (
+                "\n\nThe budget is spent, so this may be from an earlier call. Once it is mended, "
+                "raise the budget to go on from the paused trials, or choose a new folder."
+            )
+            cause = f"{_commonest(failed)}{'' if self._nothing_worked() else spent}"
+            self._stop(f"No trial finished ({counts})", cause)
         advice = (
             "Narrow the ranges, such as the learning rate's" if states["diverged"] else "Raise the budget"
         )

@@ -13,13 +13,9 @@ from tunestream.store import randomness
 from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full
 from tunestream.workers.interrupts import raise_if_interrupted
 from tunestream.workers.messages import Damaged, Job, Listener, Outcome
-from tunestream.workers.trial import Trial
+from tunestream.workers.trial import MisuseError, Trial
 
 Objective = Callable[[Trial], Any]
-
-
-class _MisuseError(Exception):
-    pass
 
 
 def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Damaged:
@@ -43,7 +39,7 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
         return _judge(trial, _as_number(returned))
     except (InputError, DiskFullError):
         raise
-    except _MisuseError as error:
+    except MisuseError as error:
         return _outcome(trial, "failed", cause=str(error), kind=str(error), misuse=True)
     except Exception as error:
         if is_disk_full(error):
@@ -59,7 +55,7 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
 
 def _as_number(returned: Any) -> float:
     if returned is None:
-        raise _MisuseError(
+        raise MisuseError(
             "The objective returned nothing (None).\n"
             "After the loop, return the metric, such as the validation loss."
         )
@@ -68,7 +64,7 @@ def _as_number(returned: Any) -> float:
             return float(returned.item() if hasattr(returned, "item") else returned)
     except (TypeError, ValueError, RuntimeError):
         pass
-    raise _MisuseError(
+    raise MisuseError(
         f"The objective returned a {type(returned).__name__}, and must return one number.\n"
         "Return the metric, and keep other values with trial.record(name=value)."
     )
@@ -80,7 +76,7 @@ def _judge(trial: Trial, value: float) -> Outcome:
     if not math.isfinite(value):
         return _outcome(trial, "diverged", cause=f"The objective returned {value}.")
     if trial._step < trial.stop:
-        raise _MisuseError(_describe_short_loop(trial))
+        raise MisuseError(_describe_short_loop(trial))
     finished = trial._step == trial.total_steps
     saved = None if finished and not trial._objects else trial._save(trial._random_state, trial._step)
     return _outcome(trial, "finished" if finished else "paused", value=value, checkpoint=saved)

@@ -6,11 +6,15 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tunestream.errors import InputError
+from tunestream.errors import InputError, TunestreamError
 from tunestream.store import checkpoint, objects, randomness
 from tunestream.store.database import counters_in
 from tunestream.workers.interrupts import raise_if_interrupted
 from tunestream.workers.messages import Job, Listener, Saved, Stepped
+
+
+class MisuseError(TunestreamError):
+    """It stops a study in which no trial has finished yet. After that it fails its own trial alone."""
 
 
 class Trial:
@@ -59,7 +63,7 @@ class Trial:
         try:
             self._records |= json.loads(json.dumps(values, default=_as_list))
         except (TypeError, ValueError) as error:
-            raise InputError(
+            raise MisuseError(
                 f"trial.record() cannot store {', '.join(values)}: {error}.\n"
                 "Give numbers, strings, arrays or tensors, or lists and dicts of them."
             ) from None
