@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from tunestream.search.history import Allowance, TrialHistory
+from tunestream.search.history import StepBudget, TrialHistory
 from tunestream.search.policies import make_policy
 from tunestream.search.space import Space
 
@@ -20,7 +20,7 @@ def time_decisions(steps: int, runs: int) -> np.ndarray:
     policy, trials, spent, rows = make_policy("auto", SPACE, steps=steps, seed=0), [], 0, []
     while True:
         began = time.process_time()
-        segment = policy.decide(trials, Allowance(runs * steps, runs * steps - spent))
+        segment = policy.decide(trials, StepBudget(runs * steps, runs * steps - spent))
         rows.append((len(trials), 1000 * (time.process_time() - began)))
         if segment is None:
             return np.array(rows)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tunestream.search.history import TrialHistory
-from tunestream.search.insight import fit_model
+from tunestream.search.importance import fit_model
 from tunestream.search.ranks import rank_correlation
 from tunestream.search.space import Space
 

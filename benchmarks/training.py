@@ -39,27 +39,27 @@ def in_fresh_process(function, *arguments):
 def ours(options):
     """Through the code that `run` uses, data loading included. It also returns the examples it trained on."""
     from tunestream.config.load import load_study
+    from tunestream.finetune.setup import open_context, settle
     from tunestream.store.folder import StudyFolder
-    from tunestream.study.setup import open_workshop, settle
     from tunestream.train.device import tuned_cpu
 
     study = load_study({"model": options.model, "data": options.data, "task": options.task, "device": "cpu"})
     params = {"learning_rate": 2e-4, "batch_size": options.batch_size}
     with StudyFolder(None) as folder, tuned_cpu():
-        workshop = settle(open_workshop(study, folder), folder, timed=False).workshop
+        context = settle(open_context(study, folder), folder, timed=False).context
         examples = list(
-            itertools.islice(workshop.corpus.training(workshop.corpus.default_shares()), options.examples)
+            itertools.islice(context.corpus.training(context.corpus.default_shares()), options.examples)
         )
-        workshop.evaluator.task.prepare(examples, None)  # dpo's reference, which the peer is spared too.
+        context.evaluator.task.prepare(examples, None)  # dpo's reference, which the peer is spared too.
         for count in (options.batch_size, options.examples):
             tokens = sum(map(len, examples[:count]))
-            with workshop.training(params, tokens, seed=0) as (run, _):
+            with context.training(params, tokens, seed=0) as (run, _):
                 began = time.perf_counter()
                 list(run.updates_until(tokens))
                 seconds = time.perf_counter() - began
             assert run.tokens == tokens and not run.diverged
         memory = peak_gigabytes()
-        return tokens / seconds, memory, examples, workshop.network.labels, limit(workshop.network, examples)
+        return tokens / seconds, memory, examples, context.network.labels, limit(context.network, examples)
 
 
 def limit(network, examples):

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tunestream.search.history import Allowance, TrialHistory
+from tunestream.search.history import StepBudget, TrialHistory
 from tunestream.search.policies import make_policy
 from tunestream.search.space import Space
 
@@ -43,7 +43,7 @@ class Simulation:
         total, policy, running, now, worked = runs * self.steps, self.new_policy(), [], 0.0, 0.0
         while True:
             while len(running) < self.workers:
-                allowance = Allowance(total, total - self.spent, self.pause_cost, self.charged, self.workers)
+                allowance = StepBudget(total, total - self.spent, self.pause_cost, self.charged, self.workers)
                 segment = (self.new_policy() if forgetful else policy).decide(self.trials, allowance)
                 if segment is None:
                     break

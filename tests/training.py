@@ -5,7 +5,7 @@ import torch
 
 from tunestream.config.load import load_study
 from tunestream.data.examples import Example, Tokens
-from tunestream.train.network import Network
+from tunestream.train.base_model import BaseModel
 from tunestream.train.recipe import Recipe
 from tunestream.train.weights import Weights
 
@@ -19,7 +19,7 @@ def network_for(folder, labels=(), task="sft", device="cpu", **train):
         "task": "classify" if labels else task,
         "device": device,
     }
-    return Network(load_study(study | {"train": {"dtype": "float32", "max_length": 128} | train}), labels)
+    return BaseModel(load_study(study | {"train": {"dtype": "float32", "max_length": 128} | train}), labels)
 
 
 def random_examples(count, seed=0, pairs=False, labels=(), opening=10):

@@ -7,8 +7,8 @@ from tunestream.errors import InputError, TunestreamError
 
 if TYPE_CHECKING:
     from tunestream.data.stream import stream
+    from tunestream.finetune import run
     from tunestream.store.result import Result, load
-    from tunestream.study import run
     from tunestream.tuning import tune
     from tunestream.workers.trial import Trial
 
@@ -19,7 +19,7 @@ _HOMES = {
     "Result": "tunestream.store.result",
     "Trial": "tunestream.workers.trial",
     "load": "tunestream.store.result",
-    "run": "tunestream.study",
+    "run": "tunestream.finetune",
     "stream": "tunestream.data.stream",
     "tune": "tunestream.tuning",
 }

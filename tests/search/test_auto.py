@@ -8,7 +8,7 @@ import pytest
 from simulation import Simulation
 from surfaces import BOWL, FINE_TUNING, MIXED, bowl, distance, fine_tuning, slow_starters
 
-from tunestream.search.history import Allowance, TrialHistory
+from tunestream.search.history import StepBudget, TrialHistory
 
 
 def typical_distance(entries=BOWL, value=bowl, runs=10, **settings):
@@ -102,7 +102,7 @@ def test_a_trial_that_repeats_the_leaders_value_exactly_waits_behind_the_next_be
     trials = [TrialHistory(n, dict.fromkeys("abcd", n / 20), curve=[(15, v)]) for n, v in enumerate(values)]
     trials[0].curve.append((40, 0.5))
     policy = Simulation(BOWL, bowl, 100).new_policy()
-    assert policy.decide(trials, Allowance(1000, 550, pause_cost=7)).trial == resumed
+    assert policy.decide(trials, StepBudget(1000, 550, pause_cost=7)).trial == resumed
 
 
 def test_a_coarse_metric_with_many_ties_is_searched_as_well():
@@ -142,7 +142,7 @@ def test_a_small_budget_skips_the_late_rung_to_look_at_more_trials(runs, stops, 
 def test_a_budget_that_shrinks_keeps_a_rung_that_trials_have_reached():
     curves = [[(15, 1.0), (40, 0.9)], [(15, 1.1), (40, 0.5)]]
     trials = [TrialHistory(n, dict.fromkeys("abcd", n / 2), curve=curve) for n, curve in enumerate(curves)]
-    allowance = Allowance(400, 75, pause_cost=12, pauses_are_charged=True)
+    allowance = StepBudget(400, 75, pause_cost=12, pauses_are_charged=True)
     assert Simulation(BOWL, bowl, 100).new_policy().ladder(allowance, trials).marks == (15, 40, 100)
 
 
@@ -158,7 +158,7 @@ def test_a_wavering_pause_cost_does_not_change_the_rungs():
 def test_a_trial_that_diverges_at_once_does_not_change_the_rungs():
     first = TrialHistory(0, dict.fromkeys("abcd", 0.1), curve=[(15, 1.0)])
     second = TrialHistory(1, dict.fromkeys("abcd", 0.2), state="diverged")
-    allowance = Allowance(1000, 960, pause_cost=2.0, pauses_are_charged=True)
+    allowance = StepBudget(1000, 960, pause_cost=2.0, pauses_are_charged=True)
     assert Simulation(BOWL, bowl, 100).new_policy().decide([first, second], allowance).stop == 15
 
 

@@ -16,13 +16,13 @@ from training import (
 )
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from tunestream.tasks.classify import Classification
+from tunestream.tasks.dpo import Preference
+from tunestream.tasks.sft import Supervised
+from tunestream.train.base_model import four_bit
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.network import four_bit
 from tunestream.train.saving import save_model
-from tunestream.train.tasks.classify import Classification
-from tunestream.train.tasks.dpo import Preference
-from tunestream.train.tasks.sft import Supervised
 
 NO_DROPOUT = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
@@ -69,9 +69,9 @@ def test_sft_equals_transformers(tmp_path, tokenizer, architecture, method, devi
 
 
 def test_a_head_of_an_unknown_kind_falls_back_to_the_models_own_logits(tmp_path, tokenizer, monkeypatch):
-    from tunestream.train.head import Head
+    from tunestream.train.lm_head import LMHead
 
-    monkeypatch.setattr(Head, "of", lambda model: Head(model.get_output_embeddings(), 1.0, None))
+    monkeypatch.setattr(LMHead, "of", lambda model: LMHead(model.get_output_embeddings(), 1.0, None))
     base, examples = tiny(tmp_path, "granite"), random_examples(3)
     network = network_for(base)
     assert network.head is None

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from tiny import save_tiny_model
 from training import assert_same_gradients, gradients, network_for, random_examples, shaken
 
+from tunestream.tasks.dpo import Preference
+from tunestream.tasks.sft import Supervised
 from tunestream.train.attention import Packing
 from tunestream.train.fused import find_fused
-from tunestream.train.layout import Layout
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.native import kernels, library
-from tunestream.train.tasks.dpo import Preference
-from tunestream.train.tasks.sft import Supervised
+from tunestream.train.prefix_tree import PrefixTree
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("g++") or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
@@ -104,7 +104,7 @@ def test_attention_and_its_gradients_over_shared_openings(lengths, width, groups
     torch.manual_seed(0)
     torch.set_num_threads(count)
     sequences = [np.int32([*range(shared), *[100 + i] * own]) for i, (shared, own) in enumerate(lengths)]
-    layout = Layout(sequences, causal=causal, span_tokens=10_000)
+    layout = PrefixTree(sequences, causal=causal, span_tokens=10_000)
     inputs = [torch.randn(len(layout.ids), heads, width, requires_grad=True) for heads in (2 * groups, 2, 2)]
     ours = kernels.attention(*inputs, Packing(layout).pieces, 0.3)
     theirs = F.scaled_dot_product_attention(

@@ -5,13 +5,13 @@ import torch
 from tiny import save_tiny_model
 from training import Cycle, assert_same_gradients, gradients, network_for, random_examples
 
+from tunestream.tasks.classify import Classification
+from tunestream.tasks.dpo import Preference
+from tunestream.tasks.sft import Supervised
 from tunestream.train.loop import Run
 from tunestream.train.memory import Footprint
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.recipe import Recipe
-from tunestream.train.tasks.classify import Classification
-from tunestream.train.tasks.dpo import Preference
-from tunestream.train.tasks.sft import Supervised
 from tunestream.train.weights import Weights
 
 RECIPE = Recipe(learning_rate=1e-2, batch_size=3, lora_rank=4, lora_dropout=0.1, weight_decay=0.1)

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from tiny import save_tiny_model
 from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, shaken
 
+from tunestream.tasks.dpo import Preference
+from tunestream.tasks.sft import Supervised
 from tunestream.train.device import tuned_cpu
-from tunestream.train.head import Head
-from tunestream.train.layout import Layout
+from tunestream.train.lm_head import LMHead
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.native import library
-from tunestream.train.tasks.dpo import Preference
-from tunestream.train.tasks.sft import Supervised
+from tunestream.train.prefix_tree import PrefixTree
 
 # Long runs of few tokens: sequences that open alike, repeat each other or are each other's beginnings.
 sequence_lists = st.lists(
@@ -29,7 +29,7 @@ sequence_lists = st.lists(
 
 @given(sequence_lists, st.sampled_from([1, 12, 100]), st.booleans())
 def test_each_token_sees_exactly_its_own_sequence(sequences, span_tokens, causal):
-    layout = Layout(sequences, causal=causal, span_tokens=span_tokens)
+    layout = PrefixTree(sequences, causal=causal, span_tokens=span_tokens)
     starts = np.cumsum([0, *(span.size for span in layout.spans)])
     sees = np.zeros((len(layout.ids),) * 2, bool)
     for index, span in enumerate(layout.spans):
@@ -47,7 +47,7 @@ def test_each_token_sees_exactly_its_own_sequence(sequences, span_tokens, causal
 
 def test_a_shared_opening_is_laid_out_once():
     opening = np.arange(20, dtype=np.int32)
-    layout = Layout([np.append(opening, end) for end in (50, 51, 52)], causal=True, span_tokens=96)
+    layout = PrefixTree([np.append(opening, end) for end in (50, 51, 52)], causal=True, span_tokens=96)
     assert layout.ids.tolist() == [*range(20), 50, 51, 52]
 
 
@@ -102,7 +102,7 @@ def test_the_head_is_exact_for_a_large_odd_vocabulary_and_large_logits(compiled,
     torch.manual_seed(0)
     linear = torch.nn.Linear(16, 5003, bias=False).requires_grad_(not frozen)
     hidden, targets = (size * torch.randn(300, 16)).requires_grad_(), torch.randint(5003, (300,))
-    head, exact = Head(linear, 1.0, None), linear(hidden).double().log_softmax(1)
+    head, exact = LMHead(linear, 1.0, None), linear(hidden).double().log_softmax(1)
     ours, theirs = head.log_probabilities(hidden, targets), exact.gather(1, targets[:, None])[:, 0]
     torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-3)
     inputs = [hidden] if frozen else [hidden, linear.weight]
@@ -132,7 +132,7 @@ def test_in_bfloat16_a_confident_token_has_the_log_probability_that_transformers
         torch.arange(200),
     )
     hidden = linear.weight[targets] * 90
-    ours = Head(linear, 1.0, None).log_probabilities(hidden, targets)
+    ours = LMHead(linear, 1.0, None).log_probabilities(hidden, targets)
     torch.testing.assert_close(ours, linear(hidden).float().log_softmax(1).diagonal(), rtol=0, atol=1e-4)
 
 
@@ -143,5 +143,5 @@ def test_an_adapter_takes_float32_input_on_a_bfloat16_layer_as_cudas_autocast_ha
 
 
 def test_a_shared_opening_has_a_span_of_its_own_so_that_no_span_looks_through_other_examples():
-    layout = Layout([example.tokens.ids for example in random_examples(40)], causal=True, span_tokens=256)
+    layout = PrefixTree([example.tokens.ids for example in random_examples(40)], causal=True, span_tokens=256)
     assert layout.spans[0].size == 10 and all(span.above == (0,) for span in layout.spans[1:])

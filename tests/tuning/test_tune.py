@@ -14,7 +14,7 @@ import tunestream
 from tunestream import InputError
 from tunestream.config.units import Budget
 from tunestream.search.space import Space
-from tunestream.store import shelf
+from tunestream.store import checkpoints
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
@@ -88,11 +88,11 @@ assert result.trials[0].value == result.trials[1].value
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("memory", [shelf.MEMORY_LIMIT, 0])
+@pytest.mark.parametrize("memory", [checkpoints.MEMORY_LIMIT, 0])
 def test_without_a_folder_nothing_is_left_on_disk(tmp_path, monkeypatch, memory):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(shelf, "MEMORY_LIMIT", memory)
+    monkeypatch.setattr(checkpoints, "MEMORY_LIMIT", memory)
     result, state = tune(), {}
     assert not list(tmp_path.iterdir())
     result.restore(state=state)

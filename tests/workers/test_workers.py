@@ -16,7 +16,7 @@ import tunestream
 from tunestream import InputError
 from tunestream.workers import shares, start_workers
 from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved
-from tunestream.workers.ray.cargo import Cargo
+from tunestream.workers.ray.bundle import FileBundle
 from tunestream.workers.ray.cluster import LoopbackNode, own_token
 from tunestream.workers.ray.pool import RayWorkers, places
 
@@ -207,7 +207,7 @@ def test_ray_has_a_worker_for_each_gpu_or_else_each_node():
 def test_data_and_modules_reach_a_node_that_does_not_have_them(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("tunestream.workers.ray.cargo.CHUNK", 8)
+    monkeypatch.setattr("tunestream.workers.ray.bundle.CHUNK", 8)
     Path("data").mkdir()
     for name, text in {"data/rows": "0123456789", "data/empty": "", "notes": "7", "mine.py": "N = 5"}.items():
         Path(name).write_text(text)
@@ -239,15 +239,15 @@ def test_data_and_modules_reach_a_node_that_does_not_have_them(cluster, tmp_path
 def test_fine_tuning_gives_the_same_losses_elsewhere(kind, request, model_folder, tmp_path, monkeypatch):
     from studies import small_study
 
-    collect = Cargo.for_objective
+    collect = FileBundle.for_objective
 
     def collect_what_no_node_has(objective, _):
         (marker := tmp_path / "marker").touch()
-        cargo = collect(objective, [marker])
+        bundle = collect(objective, [marker])
         os.utime(marker, (0, 0))
-        return cargo
+        return bundle
 
-    monkeypatch.setattr(Cargo, "for_objective", collect_what_no_node_has)
+    monkeypatch.setattr(FileBundle, "for_objective", collect_what_no_node_has)
     where = {"ray": request.getfixturevalue("cluster").address} if kind == "ray" else {"workers": 2}
     alone = tunestream.run(small_study(model_folder, tmp_path / "alone", budget="1x"))
     result = tunestream.run(small_study(model_folder, tmp_path / "spread", **where))

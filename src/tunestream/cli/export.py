@@ -31,10 +31,10 @@ def export(
             "or --optuna URL for the trials."
         )
     if merge or to:
-        from tunestream.report.export.model import export_model
+        from tunestream.export.model import export_model
 
         print(export_model(result, to, merge=merge, trust_remote_code=trust_remote_code))
     if optuna:
-        from tunestream.report.export.trials import export_trials
+        from tunestream.export.trials import export_trials
 
         print(export_trials(result, optuna, name))

@@ -33,13 +33,13 @@ def run(
         completion=completion, text=text, label=label, budget=budget, out=out, workers=workers, ray=ray,
     )  # fmt: skip
     try:
-        from tunestream import study as studies
+        from tunestream import finetune
         from tunestream.report.summary import print_summary
 
         if dry_run:
-            print(studies.dry_run(study, started=started))
+            print(finetune.dry_run(study, started=started))
         else:
-            print_summary(studies.run_study(study, started=started, progress=True))
+            print_summary(finetune.run_study(study, started=started, progress=True))
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise

@@ -16,9 +16,9 @@ from tunestream.data.examples import Example
 from tunestream.data.holdout import MOST, quota, thin_out
 from tunestream.data.order import Shard
 from tunestream.data.overlap import Overlap
-from tunestream.data.plan import Plan, make_plan
-from tunestream.data.roster import ROLES, Roster
 from tunestream.data.shuffle import THOROUGH_OPENING, Draw, Shuffle
+from tunestream.data.sources import ROLES, Sources
+from tunestream.data.splits import SplitPlan, make_plan
 from tunestream.data.survey import shares_of
 from tunestream.data.tokenised import side_by_side
 from tunestream.data.tokenising import Encoder
@@ -63,13 +63,13 @@ class Corpus:
     ) -> None:
         self.names = [source.name for source in data]
         self._seed = seed
-        self._roster = Roster({"data": data, "validation": validation or (), "test": test or ()}, encoder)
+        self._sources = Sources({"data": data, "validation": validation or (), "test": test or ()}, encoder)
         self._overlaps: dict[str, Overlap] = {}
         self._streams: WeakSet[ExampleStream] = WeakSet()
         self._unknown_labels: set[str] = set()
         self._told: set[str] = set()
         try:
-            self._plan = cast(Plan, plan) if plan else self._make_plan()
+            self._plan = cast(SplitPlan, plan) if plan else self._make_plan()
         except BaseException:
             self.close()
             raise
@@ -83,8 +83,8 @@ class Corpus:
     def fingerprints(self) -> dict[str, str | None]:
         """Studies store these, and later releases must accept them: so they may depend on the data and
         the user's functions, but on no path and on no version of Python, a library or this package."""
-        keys = self._roster.in_use(*ROLES)
-        found = side_by_side(lambda key: self._roster.open(key).reader.fingerprint(), keys)
+        keys = self._sources.in_use(*ROLES)
+        found = side_by_side(lambda key: self._sources.open(key).reader.fingerprint(), keys)
         return {f"{role}/{name}": value for (role, name), value in zip(keys, found, strict=True)}
 
     def epoch_tokens(self) -> dict[str, int]:
@@ -97,7 +97,7 @@ class Corpus:
 
     def default_shares(self) -> dict[str, float]:
         known = {name: size["tokens"] for name, size in self._plan["sizes"].items() if size["known"]}
-        weights = [self._roster.sources["data", name].weight for name in self.names]
+        weights = [self._sources.sources["data", name].weight for name in self.names]
         return dict(
             zip(self.names, shares_of(weights, [known.get(name) for name in self.names]), strict=True)
         )
@@ -112,9 +112,9 @@ class Corpus:
 
     def held_out(self, split: str) -> dict[str, list[Example]]:
         """By source. A source that has none is left out."""
-        if given := self._roster.surveyed(split):
+        if given := self._sources.surveyed(split):
             return {sample.name: sample.sampled() for sample in given}
-        samples, groups = self._roster.surveyed("data"), set(self._plan["held_out"][split])
+        samples, groups = self._sources.surveyed("data"), set(self._plan["held_out"][split])
         most = quota(split, len(samples))
         held = {sample.name: thin_out(found, most) for sample in samples if (found := sample.sampled(groups))}
         if not held and split == "validation":
@@ -126,9 +126,9 @@ class Corpus:
         return held
 
     def held_out_weights(self, split: str) -> dict[str, float]:
-        names = [name for _, name in self._roster.in_use(split)] or list(self.held_out(split))
+        names = [name for _, name in self._sources.in_use(split)] or list(self.held_out(split))
         weights = [
-            source.weight if (source := self._roster.sources.get((split, name))) else None for name in names
+            source.weight if (source := self._sources.sources.get((split, name))) else None for name in names
         ]
         return dict(zip(names, shares_of(weights, [None] * len(names)), strict=True))
 
@@ -138,7 +138,7 @@ class Corpus:
             raise InputError(
                 f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
             )
-        sources = side_by_side(self._roster.open, [("data", name) for name in names])
+        sources = side_by_side(self._sources.open, [("data", name) for name in names])
         shuffles = [
             Shuffle(source, self._trainable, self._seed, Shard(), None, THOROUGH_OPENING)
             for source in sources
@@ -149,19 +149,19 @@ class Corpus:
 
     def in_file_order(self, limit: int | None = None) -> Iterator[tuple[int, str, Example]]:
         """(row from 1, split, example): up to `limit` of each source, the given held-out ones last."""
-        for role, name in self._roster.in_use(*ROLES):
+        for role, name in self._sources.in_use(*ROLES):
             yield from islice(self._rows_of(role, name), limit)
 
     def summaries(self) -> list[SourceSummary]:
-        return [self._summary(role, name) for role, name in self._roster.in_use(*ROLES)]
+        return [self._summary(role, name) for role, name in self._sources.in_use(*ROLES)]
 
     def report(self) -> None:
         """Warn of all that the user has not heard yet."""
         self._compare_given()
-        for source in self._roster.opened():
-            source.ledger.report()
+        for source in self._sources.opened():
+            source.bad_rows.report()
         for overlap in self._overlaps.values():
-            overlap.report(seen_all=all(sample.whole for sample in self._roster.surveyed("data")))
+            overlap.report(seen_all=all(sample.whole for sample in self._sources.surveyed("data")))
         for caveat in self._caveats():
             if caveat not in self._told:
                 self._told.add(caveat)
@@ -170,7 +170,7 @@ class Corpus:
     def close(self) -> None:
         for stream in list(self._streams):
             stream.close()
-        for source in self._roster.opened():
+        for source in self._sources.opened():
             source.close()
 
     def __enter__(self) -> Self:
@@ -179,20 +179,22 @@ class Corpus:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_plan(self) -> Plan:
-        self._roster.surveyed(*ROLES)
+    def _make_plan(self) -> SplitPlan:
+        self._sources.surveyed(*ROLES)
         self._compare_given()
         given = {group for overlap in self._overlaps.values() for group in overlap.groups}
         return make_plan(
-            self._roster.surveyed("data"), [split for split in MOST if not self._roster.in_use(split)], given
+            self._sources.surveyed("data"),
+            [split for split in MOST if not self._sources.in_use(split)],
+            given,
         )
 
     def _compare_given(self) -> None:
         for split in MOST:
-            if self._roster.in_use(split) and split not in self._overlaps:
-                groups = sum((sample.groups() for sample in self._roster.surveyed(split)), Counter[int]())
+            if self._sources.in_use(split) and split not in self._overlaps:
+                groups = sum((sample.groups() for sample in self._sources.surveyed(split)), Counter[int]())
                 self._overlaps[split] = overlap = Overlap(split, groups)
-                for sample in self._roster.surveyed("data"):
+                for sample in self._sources.surveyed("data"):
                     overlap.look_at(sample.name, sample.groups())
 
     def _look_for_overlap(self, name: str, groups: list[int]) -> None:
@@ -201,7 +203,7 @@ class Corpus:
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
         first_row = 1
-        for block in self._roster.open((role, name)).in_order():
+        for block in self._sources.open((role, name)).in_order():
             encoded = block.encoded
             if role == "data":
                 self._look_for_overlap(name, encoded.groups.tolist())
@@ -225,8 +227,8 @@ class Corpus:
         return draws
 
     def _summary(self, role: str, name: str) -> SourceSummary:
-        source = self._roster.open((role, name))
-        sample = next(sample for sample in self._roster.surveyed(role) if sample.name == name)
+        source = self._sources.open((role, name))
+        sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
         splits = {role: len(sample.sampled())} if role != "data" else {"train": self.epoch_examples()[name]}
         if role == "data":
             splits |= {
@@ -243,12 +245,12 @@ class Corpus:
             exact=sample.whole,
             sized=sample.sized,
             splits=splits,
-            skipped=source.ledger.skipped,
-            remarks=dict(source.ledger.remarks),
+            skipped=source.bad_rows.skipped,
+            remarks=dict(source.bad_rows.remarks),
         )
 
     def _caveats(self) -> Iterator[str]:
-        yield from self._roster.caveats(holds_out=bool(self._plan["held_out"]))
+        yield from self._sources.caveats(holds_out=bool(self._plan["held_out"]))
         if unknown := sorted(self._unknown_labels):
             yield (
                 f"Examples labelled {', '.join(unknown[:10])} are left out: they were not in the sample "

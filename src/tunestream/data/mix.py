@@ -49,7 +49,7 @@ class Mix:
             yield from self._until(self._epoch + 1 if self._in_step else math.inf)
             self._epoch, self._tokens = self._epoch + 1, [0] * len(self._tokens)
             for shuffle in self._shuffles:
-                shuffle.source.ledger.report()
+                shuffle.source.bad_rows.report()
 
     def close(self) -> None:
         for shuffle in self._shuffles:

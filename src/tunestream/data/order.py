@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
-from tunestream.data.tape import Tape
+from tunestream.data.shard_reader import ShardReader
 
 DECK_BLOCKS = 8
 """Blocks that are tokenised in one call, and shuffled into one deck."""
@@ -21,7 +21,7 @@ class Shard:
     count: int = 1
 
 
-def deck_blocks(tape: Tape, seed: int, epoch: int, deck: int, shard: Shard) -> list[int]:
+def deck_blocks(tape: ShardReader, seed: int, epoch: int, deck: int, shard: Shard) -> list[int]:
     """The blocks of an epoch's `deck`th deck; none where the epoch has ended."""
     # A source that can't seek is shuffled one span after another; any other is a single span.
     decks_in_span = math.ceil(tape.span / (DECK_BLOCKS * shard.count))

@@ -155,7 +155,7 @@ class Shuffle:
             self._fruitless_epochs += 1
             # Shards swap blocks each epoch, so by now this one has seen them all.
             if self._fruitless_epochs >= self._blocks_shard.count:
-                raise self.source.ledger.empty()
+                raise self.source.bad_rows.empty()
 
     def _load_deck(self, key: tuple[int, int]) -> _Deck | None:
         epoch, number = key

@@ -158,7 +158,7 @@ class Stream(IterableDataset[Item]):
             yield from packs_as_items(last) if isinstance(last, Packer) else examples_as_items(last)
         except GeneratorExit:
             for source in sources if may_block() else ():
-                source.ledger.report()
+                source.bad_rows.report()
         finally:
             bookmark.settle()
             if mix:

@@ -54,7 +54,7 @@ def survey(source: TokenisedSource, whole_up_to: int, sample: int) -> Survey:
     if not any(len(block.encoded) for block in blocks):
         # A narrow filter may keep nothing of a sample, so look twice as hard until something turns up.
         if reach <= whole_up_to:
-            raise source.ledger.empty()
+            raise source.bad_rows.empty()
         return survey(source, 2 * max(whole_up_to, sample), 2 * sample)
     # Not `tape.count`: whether that is known yet depends on what else has been read.
     everywhere = source.reader.block_count is not None or reach <= max(whole_up_to, source.tape.span)

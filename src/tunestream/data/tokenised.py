@@ -11,16 +11,16 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from tunestream.config.source import Source, redact
+from tunestream.data.bad_rows import Account, BadRowLog
 from tunestream.data.blocks import Block
 from tunestream.data.cache.entry import Entry, key_of
 from tunestream.data.cache.scratch import Scratch
 from tunestream.data.collector import collections_paused
 from tunestream.data.encoded import Encoded
-from tunestream.data.head import Head
-from tunestream.data.ledger import Account, Ledger
 from tunestream.data.order import DECK_BLOCKS, spread
 from tunestream.data.reading import open_reader
-from tunestream.data.tape import Tape, open_tape
+from tunestream.data.sample import SourceSample
+from tunestream.data.shard_reader import ShardReader, open_tape
 from tunestream.data.tokenising import Encoder
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def _tokenising_slots(process: int) -> threading.Semaphore:
     return threading.Semaphore(2)
 
 
-def _close(tape: Tape, store: Entry | Scratch, owner: int) -> None:
+def _close(tape: ShardReader, store: Entry | Scratch, owner: int) -> None:
     if os.getpid() == owner:  # A forked child shares the files and sockets, but has none of the threads.
         tape.close()
         store.close()
@@ -75,12 +75,12 @@ class TokenisedSource:
 
     def __init__(self, source: Source, encoder: Encoder, *, warns_at_once: bool = False) -> None:
         self.source, self.name = source, source.name
-        self.ledger = Ledger(source)
+        self.bad_rows = BadRowLog(source)
         self.reader = open_reader(source, passage_bytes=max(16384, 16 * encoder.max_length))
         self.tape = open_tape(self.reader, source.name)
         self._encoder, self._warns_at_once = encoder, warns_at_once
         self.blocks_tokenised = 0
-        self._head = Head(source, self.tape, encoder)
+        self._head = SourceSample(source, self.tape, encoder)
         self._memory: OrderedDict[int, Loaded | Future[dict[int, Loaded]]] = OrderedDict()
         self._memory_lock = threading.Lock()
         # Users' functions need not be thread-safe, and parsing holds the GIL anyway.
@@ -135,17 +135,17 @@ class TokenisedSource:
     def account(self, blocks: Iterable[Loaded]) -> None:
         """Count blocks as they come into use, and not as they load: timing must not decide on an error."""
         self._record(blocks)
-        if self.ledger.looks_broken():
+        if self.bad_rows.looks_broken():
             # Bad rows come in runs, so first make sure that the rest of the source is no better.
             self._record(self.load_many(spread(self.tape.reach(max(self.tape.span, 32)), SAMPLE_BLOCKS)))
-            if self.ledger.looks_broken():
-                raise self.ledger.broken()
+            if self.bad_rows.looks_broken():
+                raise self.bad_rows.broken()
         if self._warns_at_once:
-            self.ledger.name_bad_rows(near_only=True)
+            self.bad_rows.name_bad_rows(near_only=True)
 
     def _record(self, blocks: Iterable[Loaded]) -> None:
         for number, _, encoded, block in blocks:
-            self.ledger.record(number, Account(encoded.row_count, encoded.skipped, encoded.remarks), block)
+            self.bad_rows.record(number, Account(encoded.row_count, encoded.skipped, encoded.remarks), block)
 
     def _fill(self, numbers: list[int], promise: Future[dict[int, Loaded]]) -> None:
         loaded: dict[int, Loaded] = {}
@@ -193,7 +193,7 @@ class TokenisedSource:
 
     def _open_cache(self) -> None:
         if not self.tape.reach(1):
-            raise self.ledger.empty()
+            raise self.bad_rows.empty()
         fingerprint = self.reader.fingerprint()
         first = fingerprint and self.tape.block(0).digest
         settings = self.source.model_dump(exclude=_LEAVES_TOKENS_ALONE, exclude_none=True)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from tunestream.config.units import Length
-from tunestream.report import influence, wording
+from tunestream.report import importance, wording
 from tunestream.report.bootstrap import Gain
 from tunestream.store.result import Result, TrialResult
 
@@ -54,7 +54,7 @@ def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
     if len(result.trials) < 3:
         return
     found = []
-    for name, side in influence.at_edges(result).items():
+    for name, side in importance.at_edges(result).items():
         entry = result.space[name]
         choices = entry.get("choices") or [entry["low"], entry["high"]]
         end = choices[0 if side == "low" else -1]

@@ -6,7 +6,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from tunestream.report import influence, tables, wording
+from tunestream.report import importance, tables, wording
 from tunestream.report.advice import advice_of
 from tunestream.report.loading import is_adapter, loading_code
 from tunestream.report.sentence import verdict_of
@@ -26,7 +26,7 @@ def print_summary(result: Result) -> None:
     if final := result.get("final"):
         _say(console, Text(f"The default and the best were trained again for {final['length']:,} tokens."))
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
-    for line in filter(None, [influence.mixture_findings(result), *advice_of(result)]):
+    for line in filter(None, [importance.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)
     if result.path:
         console.print(Text("\n").join(_next_steps(result, wording.short_path(result.path))))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tunestream.report import influence, wording
+from tunestream.report import importance, wording
 from tunestream.store.result import Result
 
 Table = list[list[str]]
@@ -47,13 +47,13 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
     """The winning values beside the default's. A mixture has a row for each source."""
     if not result.best:
         return []
-    params = influence.stored_params(result)
+    params = importance.stored_params(result)
     numbers = {name: result[name].trial for name in ("default", "best") if result[name]}
     if numbers.get("default") == numbers["best"]:
         del numbers["default"]
     columns = [params[number] for number in numbers.values()]
     table = [["", *numbers]]
-    for name in list(result.space) if fixed else influence.searched(result) or list(result.space):
+    for name in list(result.space) if fixed else importance.searched(result) or list(result.space):
         if sources := result.space[name].get("mixture"):
             for source in sources:
                 shares = (wording.share(c[name][source]) if name in c else "-" for c in columns)

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tunestream.report import advice, influence, sentence
+from tunestream.report import advice, importance, sentence
 from tunestream.report.bootstrap import Gain, count_groups, paired_gain, with_seed_noise
 from tunestream.store.result import Result
 from tunestream.train.scores import Scores
@@ -55,8 +55,8 @@ def draw_verdict(result: Result, evidence: Evidence, seed: int) -> dict[str, Any
         "gain": over_default and asdict(over_default),
         "gain_over_base": over_base and asdict(over_base),
         "confirm": _confirm(evidence, over_default or in_validation, maximize, seed),
-        "importances": influence.importances(result),
-        "mixture": influence.mixture_effects(result),
+        "importances": importance.importances(result),
+        "mixture": importance.mixture_effects(result),
     }
     sections["outcome"], sections["verdict"] = sentence.verdict(result, sections)
     groups = count_groups(validation["best"]) if "best" in validation else None

@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tunestream.search.history import Allowance, Params, Segment, TrialHistory
-from tunestream.search.ladder import Ladder, Stage, plan_stages
+from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
 from tunestream.search.model import MOST_TRIALS
-from tunestream.search.policy import Policy, Turn
+from tunestream.search.policy import Policy, SearchState
 from tunestream.search.proposals import Proposer
 from tunestream.search.ranks import Mask, scores, twins
+from tunestream.search.rungs import Rungs, Stage, plan_stages
 from tunestream.search.trust import DESIGN_SIZE, glance_holds, halves, is_in_doubt, lowest_sound_rung
 
 _TOP_THIRD = -0.43  # As a score.
@@ -23,7 +23,7 @@ class Auto(Policy):
     def _proposer(self) -> Proposer:
         return Proposer(self.space, self.seed, self.earlier)
 
-    def ladder(self, allowance: Allowance, trials: Sequence[TrialHistory]) -> Ladder:
+    def ladder(self, allowance: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
         run = self.steps + allowance.pause_cost * allowance.pauses_are_charged
         whole = super().ladder(allowance, trials)
         cut = whole.cut_for(allowance.total / run - self.has_default)
@@ -34,7 +34,7 @@ class Auto(Policy):
                     return whole
         return cut
 
-    def choose(self, turn: Turn, given: Params | None) -> Segment | None:
+    def choose(self, turn: SearchState, given: Params | None) -> Segment | None:
         # Without a default to fall back on, a lone finalist that diverged would leave no result.
         finalists = 1 if self.has_default or turn.total < 4 * (turn.steps + turn.pause) else 2
         stages = plan_stages(turn.ladder, turn.total, turn.pause, finalists, self.space.width)
@@ -42,7 +42,7 @@ class Auto(Policy):
 
 
 class _Decision:
-    def __init__(self, turn: Turn, proposer: Proposer, stages: tuple[Stage, ...]) -> None:
+    def __init__(self, turn: SearchState, proposer: Proposer, stages: tuple[Stage, ...]) -> None:
         self.turn, self.proposer, self.stages = turn, proposer, stages
         self.table, self.marks = turn.table, turn.ladder.marks
         values, dead = self.table.values, self.table.dead

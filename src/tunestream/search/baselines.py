@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from tunestream.search.dimensions import Dimension, Range
-from tunestream.search.history import Allowance, Params, Segment, TrialHistory
-from tunestream.search.ladder import Ladder
+from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
 from tunestream.search.mixture import Mixture
-from tunestream.search.policy import Policy, Turn
+from tunestream.search.policy import Policy, SearchState
 from tunestream.search.proposals import random_untried
+from tunestream.search.rungs import Rungs
 from tunestream.search.table import point_key
 
 
@@ -22,12 +22,12 @@ class WholeRuns(Policy):
     """Every trial is one segment."""
 
     @abstractmethod
-    def propose(self, turn: Turn) -> Params | None: ...
+    def propose(self, turn: SearchState) -> Params | None: ...
 
-    def ladder(self, allowance: Allowance, trials: Sequence[TrialHistory]) -> Ladder:
-        return Ladder((self.steps,))
+    def ladder(self, allowance: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
+        return Rungs((self.steps,))
 
-    def choose(self, turn: Turn, given: Params | None) -> Segment | None:
+    def choose(self, turn: SearchState, given: Params | None) -> Segment | None:
         if turn.left + 1e-6 < self.steps + turn.pause:
             return None
         params = self.propose(turn) if given is None else given
@@ -35,7 +35,7 @@ class WholeRuns(Policy):
 
 
 class Random(WholeRuns):
-    def propose(self, turn: Turn) -> Params | None:
+    def propose(self, turn: SearchState) -> Params | None:
         return random_untried(self.space, turn.table, self.seed)
 
 
@@ -54,7 +54,7 @@ class Grid(WholeRuns):
             if all(values[name] is dimension.values for name, dimension in dimensions.items()):
                 return
 
-    def propose(self, turn: Turn) -> Params | None:
+    def propose(self, turn: SearchState) -> Params | None:
         walked, rest = self._walk
         for key, params in walked.items():
             if key not in turn.table.tried:
@@ -78,11 +78,11 @@ def _grid_values(dimension: Dimension, parts: int) -> Sequence[Any]:
 class Asha(Policy):
     """A trial goes on once it is among the best of its rung, which keep each rung's cost about equal."""
 
-    def ladder(self, allowance: Allowance, trials: Sequence[TrialHistory]) -> Ladder:
+    def ladder(self, allowance: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
         ladder = super().ladder(allowance, trials)
-        return Ladder(ladder.marks[ladder.screen :])
+        return Rungs(ladder.marks[ladder.screen :])
 
-    def choose(self, turn: Turn, given: Params | None) -> Segment | None:
+    def choose(self, turn: SearchState, given: Params | None) -> Segment | None:
         table, marks = turn.table, turn.ladder.marks
         if given is not None:
             return turn.start(given, marks[0])

@@ -76,7 +76,7 @@ class Dimension(ABC):
     def describe(self) -> dict[str, Any]: ...
 
     def spread(self, uniform: Array) -> Array:
-        """Turn uniform random numbers into evenly spread values."""
+        """SearchState uniform random numbers into evenly spread values."""
         return self.snap(uniform)
 
     def move(self, columns: Array, scale: Array, rng: np.random.Generator) -> Array:

@@ -25,7 +25,7 @@ class TrialHistory:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class StepBudget:
     """The budget, in steps."""
 
     total: float

@@ -8,7 +8,7 @@ import numpy as np
 from tunestream.search.dimensions import Array
 from tunestream.search.space import Space
 
-Hunch = Callable[[Array], Array]
+PriorMean = Callable[[Array], Array]
 """A guess at the scores of points, from priors or an earlier study. The model learns its worth."""
 
 MOST_TRIALS = 70
@@ -23,7 +23,7 @@ class _Inputs:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Posterior:
     mean: Array
     variance: Array
     _inputs: _Inputs
@@ -40,7 +40,7 @@ class Model:
         points: Array,
         scores: Array,
         noise: Array | None = None,
-        hunch: Hunch | None = None,
+        hunch: PriorMean | None = None,
     ) -> None:
         """`noise` is each score's variance relative to the others'."""
         self._space, self._hunch = space, hunch
@@ -100,18 +100,18 @@ class Model:
             self._kernel(inputs, self._data) @ self._alpha + _BELIEF * inputs.hunch + self._offset
         )
 
-    def forecast(self, points: Array) -> Forecast:
+    def forecast(self, points: Array) -> Posterior:
         inputs = self._inputs(points)
         to_data = self._kernel(inputs, self._data)
         weights = to_data @ self._inverse
         prior = self._signal + self._trend * (inputs.features**2).sum(1) + _DOUBT * inputs.hunch**2 + 0.5
         mean = to_data @ self._alpha + _BELIEF * inputs.hunch + self._offset
-        return Forecast(mean, np.maximum(prior - (weights * to_data).sum(1), 1e-9), inputs, to_data, weights)
+        return Posterior(mean, np.maximum(prior - (weights * to_data).sum(1), 1e-9), inputs, to_data, weights)
 
-    def covariance(self, a: Forecast, b: Forecast) -> Array:
+    def covariance(self, a: Posterior, b: Posterior) -> Array:
         return np.asarray(self._kernel(a._inputs, b._inputs) - a._weights @ b._to_data.T)
 
-    def variance_given(self, forecast: Forecast, pending: Array) -> Array:
+    def variance_given(self, forecast: Posterior, pending: Array) -> Array:
         """The variance that will remain once the pending points have their scores."""
         if not len(pending):
             return forecast.variance

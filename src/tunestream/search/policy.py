@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunestream.search.history import Allowance, Params, Segment, TrialHistory
-from tunestream.search.ladder import Ladder, ladder_for
+from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
 from tunestream.search.mixture import Mixture
 from tunestream.search.ranks import Mask
+from tunestream.search.rungs import Rungs, ladder_for
 from tunestream.search.space import Space
 from tunestream.search.table import Table, point_key
 
@@ -18,12 +18,12 @@ MOST_SEGMENTS = 8
 
 
 @dataclass(frozen=True)
-class Turn:
+class SearchState:
     """What one decision is made from."""
 
     trials: Sequence[TrialHistory]
     table: Table
-    ladder: Ladder
+    ladder: Rungs
     total: float
     left: float
     """Neither counts the default's run, which is spoken for."""
@@ -75,13 +75,13 @@ class Policy(ABC):
         self._table = Table(space, (steps,))
 
     @abstractmethod
-    def choose(self, turn: Turn, given: Params | None) -> Segment | None:
+    def choose(self, turn: SearchState, given: Params | None) -> Segment | None:
         """The next segment, or None to wait or end. `given` must start before any other configuration."""
 
-    def ladder(self, allowance: Allowance, trials: Sequence[TrialHistory]) -> Ladder:
+    def ladder(self, allowance: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
         return ladder_for(self.steps, allowance, trials)
 
-    def decide(self, trials: Sequence[TrialHistory], allowance: Allowance) -> Segment | None:
+    def decide(self, trials: Sequence[TrialHistory], allowance: StepBudget) -> Segment | None:
         """A pure function of the seed, the history and the allowance.
 
         None means that there is nothing to do now. With nothing running, the study is over.
@@ -94,7 +94,7 @@ class Policy(ABC):
         given = next((params for key, params in self._given.items() if key not in turn.table.tried), None)
         return _leaving_a_finisher(turn, self.choose(turn, given))
 
-    def _turn(self, trials: Sequence[TrialHistory], allowance: Allowance) -> Turn:
+    def _turn(self, trials: Sequence[TrialHistory], allowance: StepBudget) -> SearchState:
         ladder = self.ladder(allowance, trials)
         if ladder.marks != self._table.marks:
             self._table = Table(self.space, ladder.marks)
@@ -106,9 +106,9 @@ class Policy(ABC):
             if trials and table.running[0]:
                 reach = table.reach[0]
                 left -= self.steps - reach + pause * sum(mark > reach for mark in ladder.marks)
-        return Turn(trials, table, ladder, total, float(left), pause, allowance.workers)
+        return SearchState(trials, table, ladder, total, float(left), pause, allowance.workers)
 
-    def _default(self, turn: Turn, allowance: Allowance) -> Segment | None:
+    def _default(self, turn: SearchState, allowance: StepBudget) -> Segment | None:
         params = next(iter(self._given.values()))
         whole = turn.resume(0, self.steps) if turn.trials else turn.start(params, self.steps)
         # It pauses only to give rivals something to be compared with.
@@ -127,7 +127,7 @@ def _given(space: Space, first: Sequence[Params]) -> list[Params]:
     return [space.complete(params) for params in wanted]
 
 
-def _leaving_a_finisher(turn: Turn, segment: Segment | None) -> Segment | None:
+def _leaving_a_finisher(turn: SearchState, segment: Segment | None) -> Segment | None:
     """The segment, if it finishes a trial or leaves enough to finish one. Or else the leader's last."""
     table, steps = turn.table, turn.steps
     alone = not (table.paused | table.running).any()

@@ -10,7 +10,7 @@ import numpy as np
 from tunestream.search.dimensions import NO_PRIOR, Array
 from tunestream.search.history import Params, TrialHistory
 from tunestream.search.mixture import Mixture
-from tunestream.search.model import Forecast, Hunch, Model, most_telling
+from tunestream.search.model import Model, Posterior, PriorMean, most_telling
 from tunestream.search.ranks import scores
 from tunestream.search.space import Space
 from tunestream.search.table import Table, point_key
@@ -66,7 +66,7 @@ class _Wave:
     """The trials before it."""
     model: Model
     candidates: Array
-    forecast: Forecast
+    forecast: Posterior
     pending: Array
     leader: Array
 
@@ -130,7 +130,7 @@ class Proposer:
         return np.where(stretched, np.clip(0.5 + _STRETCH * (uniform - 0.5), 0, 1), uniform)
 
     @cached_property
-    def _hunch(self) -> Hunch | None:
+    def _hunch(self) -> PriorMean | None:
         if self._earlier:
             return self._earlier.mean
         if not self._has_prior.any():

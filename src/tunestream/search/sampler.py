@@ -12,7 +12,7 @@ from tunestream.errors import InputError, suggest
 from tunestream.search.baselines import WholeRuns
 from tunestream.search.distributions import suggest_params, to_optuna
 from tunestream.search.history import Params, TrialHistory
-from tunestream.search.policy import Turn
+from tunestream.search.policy import SearchState
 from tunestream.search.proposals import random_untried
 from tunestream.search.space import Space
 from tunestream.search.table import point_key
@@ -70,7 +70,7 @@ class OptunaSampler(WholeRuns):
                     optuna.create_trial(params=params, distributions=distributions, value=value)
                 )
 
-    def propose(self, turn: Turn) -> Params | None:
+    def propose(self, turn: SearchState) -> Params | None:
         trials = turn.trials
         if (spare := random_untried(self.space, turn.table, self.seed)) is None:
             return None

@@ -11,12 +11,12 @@ from typing import Any, Self
 
 from tunestream.errors import InputError, TunestreamError
 from tunestream.store import checkpoint
-from tunestream.store.claim import Claim, check_contents, this_process
+from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
 from tunestream.store.differences import differences
 from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
+from tunestream.store.lock import FolderLock, check_contents, this_process
 from tunestream.store.result import Result
-from tunestream.store.shelf import Shelf
 
 _NOTHING = object()
 
@@ -34,12 +34,12 @@ class StudyFolder:
         self._started = time.monotonic() if started is None else started
         self.path = None if path is None else _absolute(path)
         self.plain = plain
-        self._claim = None
+        self._lock = None
         with ExitStack() as undo:
             if self.path:
                 check_contents(self.path)
-                self._claim = Claim(self.path)
-                undo.callback(self._claim.release)
+                self._lock = FolderLock(self.path)
+                undo.callback(self._lock.release)
             self.database = Database(self.path and self.path / "study.db", create=True)
             undo.callback(self.database.close)
             self._take_over()
@@ -57,7 +57,9 @@ class StudyFolder:
                     f"which {makers[not self.plain]} cannot continue. Choose another folder for out."
                 )
             self.put("owner", this_process())
-        self.checkpoints = Shelf(self.database, self.path and self.path / "checkpoints", plain=self.plain)
+        self.checkpoints = CheckpointStore(
+            self.database, self.path and self.path / "checkpoints", plain=self.plain
+        )
         self.checkpoints.sweep()
 
     @staticmethod
@@ -66,7 +68,7 @@ class StudyFolder:
         folder = _absolute(path)
         check_contents(folder)
         if (folder / "study.db").exists():
-            Claim(folder).release()
+            FolderLock(folder).release()
 
     @property
     def seconds(self) -> float:
@@ -141,8 +143,8 @@ class StudyFolder:
         finally:
             self.checkpoints.close()
             self.database.close()
-            if self.path and self._claim:
-                self._claim.release(leave_nothing=unused and _remove_study(self.path))
+            if self.path and self._lock:
+                self._lock.release(leave_nothing=unused and _remove_study(self.path))
 
     def __enter__(self) -> Self:
         return self

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 from tunestream.errors import InputError
 from tunestream.search.history import Params, State
 from tunestream.store import checkpoint, views
-from tunestream.store.claim import check_format, is_in_use
+from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import COUNTERS, FORMAT, Database, SegmentResult, counters_in
-from tunestream.store.shelf import Shelf
+from tunestream.store.lock import check_format, is_in_use
 
 if TYPE_CHECKING:
     import pandas
 
 
-class Entry(dict[str, Any]):
+class JsonObject(dict[str, Any]):
     """A JSON object whose keys are attributes too."""
 
     def __getattr__(self, name: str) -> Any:
@@ -76,7 +76,9 @@ class Result:
             """All of them, in the order that they ended."""
             unended = database.running()
             self._plain = facts.get("plain", True)
-            self._shelf = Shelf(database, path and path / "checkpoints", plain=self._plain) if path else None
+            self._checkpoints = (
+                CheckpointStore(database, path and path / "checkpoints", plain=self._plain) if path else None
+            )
         self.trials = [TrialResult(number, dict(params)) for number, params in enumerate(self._params)]
         for segment in self.segments:
             self.trials[segment.trial]._add(segment)
@@ -86,8 +88,10 @@ class Result:
         owing = self.get("task") and self.best and self.get("verdict_seconds") is None
         ended = facts.get("ended") and not owing
         self._values["status"] = "running" if running else "finished" if ended else "interrupted"
-        self._best_checkpoint = self._shelf.get(self.best.trial) if self._shelf and self.best else None
-        self._shelf = None
+        self._best_checkpoint = (
+            self._checkpoints.get(self.best.trial) if self._checkpoints and self.best else None
+        )
+        self._checkpoints = None
 
     def _summarise(self, facts: dict[str, Any], unended: list[dict[str, float]]) -> dict[str, Any]:
         search = facts.get("identity", {})
@@ -99,7 +103,7 @@ class Result:
             "status": None,
             "metric": None if self._plain else "value",
             "direction": search.get("direction"),
-            "base": Entry(validation=None, test=None),
+            "base": JsonObject(validation=None, test=None),
             "default": self._entry(facts.get("default")),
             "best": self._entry(facts.get("best")),
             "gain": None,
@@ -113,16 +117,16 @@ class Result:
         }
         for key, section in (facts.get("published", {}) | facts.get("conclusion", {})).items():
             if isinstance(section, dict):
-                section = Entry((values.get(key) or {}) | section)
+                section = JsonObject((values.get(key) or {}) | section)
             values[key] = section
         return values
 
-    def _entry(self, number: int | None) -> Entry | None:
+    def _entry(self, number: int | None) -> JsonObject | None:
         if number is None or number >= len(self.trials):
             return None
         trial = self.trials[number]
         value = trial.value if trial.state == "finished" else None
-        return Entry(trial=number, params=trial.params, value=value, validation=value, test=None)
+        return JsonObject(trial=number, params=trial.params, value=value, validation=value, test=None)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Attention over a `Layout`, registered with transformers as an attention implementation."""
+"""Attention over a `PrefixTree`, registered with transformers as an attention implementation."""
 
 from functools import cached_property
 from typing import Any
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tunestream.train.device import to_device
-from tunestream.train.layout import Layout, Span
 from tunestream.train.native import kernels, library
+from tunestream.train.prefix_tree import PrefixTree, Span
 
 NAME = "tunestream_packed"
 
@@ -17,7 +17,7 @@ NAME = "tunestream_packed"
 class Packing:
     """A layout with its masks, which are made once for all layers."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: PrefixTree) -> None:
         self.layout = layout
         self.windows: set[int | None] = set()
         self._masks: dict[tuple[Span, int | None, torch.dtype], Tensor] = {}

@@ -17,10 +17,10 @@ from tunestream.config.functions import load_function
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
 from tunestream.errors import InputError
+from tunestream.tasks.task import Task
 from tunestream.train.generation import Answer, generate, split_at_answer
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.scores import HeldOut, Scores
-from tunestream.train.tasks.task import Task
 from tunestream.train.weights import Weights
 
 Counts = NDArray[np.float64]

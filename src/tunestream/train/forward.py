@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from tunestream.train import attention
 from tunestream.train.device import is_out_of_memory, to_device
 from tunestream.train.fused import find_fused
-from tunestream.train.layout import Ids, Layout, Places
+from tunestream.train.prefix_tree import Ids, Places, PrefixTree
 
 # What follows attention in a layer, and treats each position alone.
 _FEED_FORWARD = ("mlp", "ffn", "feed_forward")
@@ -116,7 +116,7 @@ class Packed(Padded):
             return cast(Tensor, self.model(**inputs).logits)
 
     def _lay_out(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> tuple[dict[str, Any], Tensor]:
-        layout = Layout(sequences, causal=self.causal, span_tokens=self._span_tokens)
+        layout = PrefixTree(sequences, causal=self.causal, span_tokens=self._span_tokens)
         places, packing = layout.places(wanted), attention.Packing(layout)
         self.windows = packing.windows
         read = np.unique(places)

@@ -10,9 +10,9 @@ import torch
 from transformers import GenerationConfig
 
 from tunestream.data.examples import Example, Tokens
+from tunestream.train.base_model import BaseModel
 from tunestream.train.device import to_device
-from tunestream.train.layout import Ids
-from tunestream.train.network import Network
+from tunestream.train.prefix_tree import Ids
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ def split_at_answer(tokens: Tokens) -> tuple[Ids, Ids]:
 
 
 @torch.no_grad()
-def generate(network: Network, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
+def generate(
+    network: BaseModel, tokenizer: Any, examples: Sequence[Example], most_tokens: int
+) -> list[Answer]:
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     if network.labels:
         with network.running():

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 
 from tunestream.data.examples import Example
+from tunestream.tasks.task import Task
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.tasks.task import Task
 from tunestream.train.weights import Weights
 
 _MOST_PASSED_OVER = 32

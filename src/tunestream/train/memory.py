@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from tunestream.train.base_model import BaseModel
 from tunestream.train.forward import layers_of
 from tunestream.train.lora import features, find_targets
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.network import Network
 
 # Matrix multiplication on a CPU is at full speed from about a thousand rows; more only takes memory.
 _CPU_ACTIVATIONS = 1_600_000_000
@@ -26,7 +26,7 @@ class Footprint:
     rest_per_token: int
 
     @classmethod
-    def of(cls, network: Network, rank: int) -> "Footprint":
+    def of(cls, network: BaseModel, rank: int) -> "Footprint":
         model, size = network.model, network.dtype.itemsize
         config, layers = model.config.get_text_config(), len(layers_of(model))
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())

@@ -7,15 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from tunestream.train.base_model import BaseModel
 from tunestream.train.lora import Adapter
-from tunestream.train.network import Network
 from tunestream.train.recipe import Recipe
 
 
 class Weights:
     """All trained tensors are views of two flat ones, so a step, a clip or a checkpoint is two calls."""
 
-    def __init__(self, network: Network, recipe: Recipe, seed: int) -> None:
+    def __init__(self, network: BaseModel, recipe: Recipe, seed: int) -> None:
         self.network, self.recipe = network, recipe
         self.adapters = {
             name: Adapter(
@@ -48,9 +48,9 @@ class Weights:
         """The trained values stay in `flat`, where a checkpoint can still read them."""
         for weight in (*self.flat.values(), *self.network.direct.values()):
             weight.requires_grad_(False).grad = None
-        self._take_off()
+        self._detach()
 
-    def _take_off(self) -> None:
+    def _detach(self) -> None:
         for adapter in self.adapters.values():
             adapter.detach()
         # No copy is made on a CPU: the base model is only ever read.
@@ -58,10 +58,10 @@ class Weights:
             weight.data = self.network.pristine[name].to(weight.device)
 
     @contextmanager
-    def taken_off(self) -> Iterator[None]:
+    def detached(self) -> Iterator[None]:
         """The base model, for a while."""
         trained = [(weight, weight.data) for weight in self.network.direct.values()]
-        self._take_off()
+        self._detach()
         try:
             yield
         finally:

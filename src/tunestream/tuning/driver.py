@@ -15,12 +15,12 @@ from tunestream.store import randomness
 from tunestream.store.database import SegmentResult, counters_in
 from tunestream.store.disk import naming_a_full_disk
 from tunestream.store.folder import StudyFolder
-from tunestream.tuning.audience import Audience, survives
-from tunestream.tuning.earlier import earlier_trials
+from tunestream.tuning.budgets import RunBudget, TimeBudget
+from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.failures import Failures
-from tunestream.tuning.ledger import Ledger
-from tunestream.tuning.pace import RunBudget, TimeBudget
 from tunestream.tuning.settings import Settings
+from tunestream.tuning.state import StudyState
+from tunestream.tuning.warm_start import earlier_trials
 from tunestream.workers import start_workers
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
@@ -68,12 +68,12 @@ class _Driver:
         self.policy = make_policy(
             settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier
         )
-        self.ledger = ledger = Ledger(folder, space, settings)
+        self.state = state = StudyState(folder, space, settings)
         timed = settings.budget.unit == "seconds"
-        self.budget = TimeBudget(ledger, settings, folder) if timed else RunBudget(ledger, settings)
-        self.audience = Audience(observers, ledger, space, settings, folder)
-        self.failures = Failures(ledger)
-        self.repeats: deque[int] = deque(ledger.running if self.budget.may_repeat() else ())
+        self.budget = TimeBudget(state, settings, folder) if timed else RunBudget(state, settings)
+        self.callbacks = Callbacks(observers, state, space, settings, folder)
+        self.failures = Failures(state)
+        self.repeats: deque[int] = deque(state.running if self.budget.may_repeat() else ())
         """Trials whose segment was decided before, and must run again."""
         self.active: dict[int, dict[str, float]] = {}
         """The trials that workers have, with what their segments had counted before this attempt."""
@@ -86,34 +86,34 @@ class _Driver:
         try:
             self._search(workers)
         except InputError:
-            if not self.ledger.latest and not self.ledger.shelf.size:
-                self.ledger.forget_everything()
+            if not self.state.latest and not self.state.checkpoints.size:
+                self.state.forget_everything()
             raise
-        if self.ledger.leader is None:
+        if self.state.leader is None:
             self.failures.explain_no_winner()
-        if self.ledger.is_over_the_limit():
+        if self.state.is_over_the_limit():
             logger.warning(
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
             )
         self.folder.put("ended", True)
 
     def _prepare(self) -> None:
-        folder, ledger = self.folder, self.ledger
-        if ledger.shelf.folder:
-            ledger.shelf.folder.mkdir(exist_ok=True)
-        with ledger.shelf.transaction():
+        folder, state = self.folder, self.state
+        if state.checkpoints.folder:
+            state.checkpoints.folder.mkdir(exist_ok=True)
+        with state.checkpoints.transaction():
             folder.put("budget", self.settings.label)
-            folder.put("default", ledger.default)
-            folder.put("best", ledger.best)
-            if not ledger.running:
-                ledger.keep_to_the_limit()
+            folder.put("default", state.default)
+            folder.put("best", state.best)
+            if not state.running:
+                state.keep_to_the_limit()
         # The verdict needs these two, and no segment will come by to notice their damage.
-        for number in {ledger.default, ledger.leader} - {None}:
-            saved = ledger.shelf.get(number)  # type: ignore[arg-type]
+        for number in {state.default, state.leader} - {None}:
+            saved = state.checkpoints.get(number)  # type: ignore[arg-type]
             if saved and saved.step == self.settings.steps and not saved.is_sound():
                 logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
                 self.repeats.append(number)  # type: ignore[arg-type]
-        self.audience.update()
+        self.callbacks.update()
 
     def _search(self, workers: Workers) -> None:
         capacity = 0
@@ -124,62 +124,62 @@ class _Driver:
                 while len(self.active) < capacity and (number := self._next(capacity)) is not None:
                     workers.submit(self._job(number))
             if not self.active or (
-                self.budget.is_overrun() and self.active.keys() <= self.ledger.running.keys()
+                self.budget.is_overrun() and self.active.keys() <= self.state.running.keys()
             ):
                 return
             workers.wait(self._hear, 0.1)
-            self.audience.tick()
+            self.callbacks.tick()
 
     def _next(self, capacity: int) -> int | None:
         if self.repeats:
             return self.repeats.popleft()
         began = time.monotonic()
-        segment = self.budget.adjust(self.policy.decide(self.ledger.trials, self.budget.allowance(capacity)))
+        segment = self.budget.adjust(self.policy.decide(self.state.trials, self.budget.allowance(capacity)))
         if segment is None:
             return None
-        self.ledger.start(segment)
+        self.state.start(segment)
         self.own_seconds += time.monotonic() - began
         return segment.trial
 
     def _job(self, number: int) -> Job:
-        ledger, settings = self.ledger, self.settings
-        segment = ledger.running.get(number)
-        self.active[number] = ledger.saved_counters.get(number, {})
+        state, settings = self.state, self.settings
+        segment = state.running.get(number)
+        self.active[number] = state.saved_counters.get(number, {})
         return Job(
             trial=number,
-            params=ledger.trials[number].params,
+            params=state.trials[number].params,
             seed=settings.seed % 2**32,
             stop=segment.stop if segment else settings.steps,
             total_steps=settings.steps,
-            checkpoint=ledger.shelf.get(number) if segment else None,
+            checkpoint=state.checkpoints.get(number) if segment else None,
             plain=self.folder.plain,
-            folder=ledger.shelf.folder,
+            folder=state.checkpoints.folder,
             seconds=self.budget.loop_seconds() if segment else None,
         )
 
     def _hear(self, event: Event) -> None:
         number = event.trial
-        segment = self.ledger.running.get(number)
+        segment = self.state.running.get(number)
         if isinstance(event, Stepped):
-            self.audience.stepped(event)
+            self.callbacks.stepped(event)
         elif isinstance(event, Saved):
             if segment:
-                self.ledger.save(number, event.checkpoint, _add(self.active[number], event.counters))
+                self.state.save(number, event.checkpoint, _add(self.active[number], event.counters))
         else:
             self.changed, before = True, self.active.pop(number)
             outcome = event if isinstance(event, Outcome) else self._repeat_or_fail(event)
             if outcome and segment:
                 self._record(segment, outcome, before)
             elif outcome and outcome.checkpoint:
-                self.ledger.save(number, outcome.checkpoint, {})
+                self.state.save(number, outcome.checkpoint, {})
 
     def _repeat_or_fail(self, event: Damaged | Lost) -> Outcome | None:
         """Work that is done again is not charged again: the study ends as one without the fault would."""
         number = event.trial
         if isinstance(event, Damaged):
             logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
-            with self.ledger.shelf.transaction():
-                self.ledger.shelf.drop(number)
+            with self.state.checkpoints.transaction():
+                self.state.checkpoints.drop(number)
         else:
             self.deaths[number] += 1
             if self.deaths[number] >= ATTEMPTS:
@@ -207,9 +207,9 @@ class _Driver:
             cause=outcome.cause,
             records=outcome.records | _add(before, counters_in(outcome.records)),
         )
-        self.ledger.end(result, outcome.checkpoint)
+        self.state.end(result, outcome.checkpoint)
         self.deaths.pop(segment.trial, None)
-        self.audience.update(result)
+        self.callbacks.update(result)
         self.budget.observe(result, outcome, self.own_seconds + time.monotonic() - began)
         self.own_seconds = 0.0
         self.failures.note(outcome)

@@ -5,7 +5,7 @@ from collections import Counter
 
 from tunestream.errors import InputError, TunestreamError
 from tunestream.store.database import SegmentResult
-from tunestream.tuning.ledger import Ledger
+from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
 
 logger = logging.getLogger(__name__)
@@ -15,13 +15,13 @@ ALIKE = 8
 
 
 class Failures:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, state: StudyState) -> None:
+        self._state = state
         self._kinds: Counter[str | None] = Counter()
 
     def refuse_misuse(self, outcome: Outcome) -> None:
         """Once the objective has been seen to work to the end, a slip fails only its own trial."""
-        if outcome.misuse and self._ledger.leader is None:
+        if outcome.misuse and self._state.leader is None:
             raise InputError(outcome.cause)
 
     def note(self, outcome: Outcome) -> None:
@@ -34,16 +34,16 @@ class Failures:
             self._stop(f"The first {self._kinds[outcome.kind]} trials all failed alike", outcome.cause)
 
     def _nothing_worked(self) -> bool:
-        latest = self._ledger.latest.values()
+        latest = self._state.latest.values()
         return all(
-            segment.state == "failed" and not self._ledger.trials[segment.trial].curve for segment in latest
+            segment.state == "failed" and not self._state.trials[segment.trial].curve for segment in latest
         )
 
     def explain_no_winner(self) -> None:
         """For a study that ends without a finished trial."""
-        states = self._ledger.states()
+        states = self._state.states()
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
-        failed = [segment for segment in self._ledger.latest.values() if segment.state == "failed"]
+        failed = [segment for segment in self._state.latest.values() if segment.state == "failed"]
         if failed:
             spent = (
                 "\n\nThe budget is spent, so this may be from an earlier call. Once it is mended, "
@@ -58,7 +58,7 @@ class Failures:
 
     def _stop(self, headline: str, cause: str | None) -> None:
         if self._nothing_worked():
-            self._ledger.forget_everything()
+            self._state.forget_everything()
         raise TunestreamError(f"{headline}:\n\n{cause}")
 
 

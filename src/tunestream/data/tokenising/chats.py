@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from tunestream.data.shapes.items import Chat, Preference, Tools, Turn
 from tunestream.data.tokenising import remarks
-from tunestream.data.tokenising.pieces import Draft, Piece
+from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.template import ChatTemplate
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
-from tunestream.data.tokenising.windows import Steps, shortenings
+from tunestream.data.tokenising.windows import Strides, shortenings
 
 
-class _Pending(NamedTuple):
+class _PendingChat(NamedTuple):
     """A rendered chat whose head, which many chats share, is tokens already."""
 
     head: list[int]
@@ -19,7 +19,7 @@ class _Pending(NamedTuple):
     spans: list[tuple[int, int]]
     head_length: int
 
-    def piece(self, tokenised: Tokenised) -> Piece:
+    def piece(self, tokenised: Tokenised) -> DraftExample:
         """A token is trained if any of its characters is."""
         head, text, spans, head_length = self
         runs, stop = [], 1
@@ -31,7 +31,7 @@ class _Pending(NamedTuple):
             stop = max(start, len(head) + (after + 1 if closing == after else after))
             if start < stop:
                 runs.append((start, stop))
-        return Piece(head + tokenised.ids, runs)
+        return DraftExample(head + tokenised.ids, runs)
 
 
 def _first_token(tokenised: Tokenised, text: str, position: int) -> int:
@@ -54,7 +54,7 @@ class ChatEncoder:
         # A huge chat is tokenised a part at a time. Its start only tells how long the parts can be.
         sample = pending.text[: self._most_characters]
 
-        def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
+        def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             if len(sample) == len(pending.text) and self._fits(piece := pending.piece(tokenised[0])):
                 return [piece if len(piece.ids) <= self._max_length else self._cut(piece)]
             tokens = len(pending.head) + len(tokenised[0]) * len(pending.text) // len(sample)
@@ -68,28 +68,28 @@ class ChatEncoder:
         )
         sides = [self._render(pair.prompt + side, pair.tools, noted) for side in (pair.chosen, pair.rejected)]
 
-        def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
+        def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             pieces = [side.piece(tokens) for side, tokens in zip(sides, tokenised, strict=True)]
             return self._fit_pair(pair, pieces, noted)
 
         return [side.text for side in sides], finish
 
-    def _render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> _Pending:
+    def _render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> _PendingChat:
         text, spans, opening = self._template.render(turns, tools, noted)
         head_length, head = self._vocabulary.head(text[:opening])
-        return _Pending(head, text[head_length:], spans, head_length)
+        return _PendingChat(head, text[head_length:], spans, head_length)
 
-    def _encode(self, turns: list[Turn], tools: Tools) -> Piece:
+    def _encode(self, turns: list[Turn], tools: Tools) -> DraftExample:
         pending = self._render(turns, tools, [])
         return pending.piece(self._vocabulary.encode([pending.text])[0])
 
-    def _fits(self, piece: Piece) -> bool:
+    def _fits(self, piece: DraftExample) -> bool:
         """What follows the last end-of-turn token may go."""
         return bool(piece.runs) and piece.runs[-1][1] <= self._max_length
 
-    def _cut(self, piece: Piece) -> Piece:
+    def _cut(self, piece: DraftExample) -> DraftExample:
         limit = self._max_length
-        return Piece(
+        return DraftExample(
             piece.ids[:limit], [(start, min(stop, limit)) for start, stop in piece.runs if start < limit]
         )
 
@@ -97,9 +97,9 @@ class ChatEncoder:
         """Without the part of a huge turn that could never fit."""
         return [turn._replace(content=turn.content[: self._most_characters]) for turn in turns]
 
-    def _split(self, chat: Chat, tokens: int, noted: list[str]) -> list[Piece]:
+    def _split(self, chat: Chat, tokens: int, noted: list[str]) -> list[DraftExample]:
         """Each answer is trained once, with the system prompt and as many turns before it as fit."""
-        steps = Steps(chat.turns)
+        steps = Strides(chat.turns)
         if len(steps) > 1:
             noted.append(remarks.SPLIT)
         pieces, start = [], 0
@@ -110,7 +110,9 @@ class ChatEncoder:
             start = stop
         return pieces
 
-    def _longest_window(self, steps: Steps, start: int, tools: Tools, total_tokens: int) -> tuple[int, Piece]:
+    def _longest_window(
+        self, steps: Strides, start: int, tools: Tools, total_tokens: int
+    ) -> tuple[int, DraftExample]:
         stop = steps.reach(start, self._max_length / total_tokens)
         piece = self._encode(steps.window(start, stop), tools)
         if self._fits(piece):
@@ -123,7 +125,9 @@ class ChatEncoder:
             piece = self._encode(steps.window(start, stop), tools)
         return stop, piece
 
-    def _squeeze(self, turns: list[Turn], tools: Tools, piece: Piece, noted: list[str]) -> list[Piece]:
+    def _squeeze(
+        self, turns: list[Turn], tools: Tools, piece: DraftExample, noted: list[str]
+    ) -> list[DraftExample]:
         """One answer that doesn't fit with what comes before it."""
         changes = []
         for shorter, listed, change in shortenings(turns, tools):
@@ -137,7 +141,7 @@ class ChatEncoder:
         noted += dict.fromkeys(changes if self._fits(piece) else [*changes, remarks.CUT])
         return [self._cut(piece)]
 
-    def _fit_pair(self, pair: Preference, sides: list[Piece], noted: list[str]) -> list[Piece]:
+    def _fit_pair(self, pair: Preference, sides: list[DraftExample], noted: list[str]) -> list[DraftExample]:
         """Both sides keep the same prompt, or their likelihoods wouldn't compare."""
         changes = []
         answers = pair.chosen + pair.rejected
@@ -154,4 +158,4 @@ class ChatEncoder:
         noted += dict.fromkeys(changes if all(map(self._fits, sides)) else [*changes, remarks.CUT])
         shift = len(chosen.ids)
         runs = chosen.runs + [(start + shift, stop + shift) for start, stop in rejected.runs]
-        return [Piece(chosen.ids + rejected.ids, runs, chosen_length=shift)]
+        return [DraftExample(chosen.ids + rejected.ids, runs, chosen_length=shift)]

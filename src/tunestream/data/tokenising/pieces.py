@@ -10,7 +10,7 @@ from tunestream.data.encoded import Encoded
 from tunestream.data.tokenising.vocabulary import Tokenised
 
 
-class Piece(NamedTuple):
+class DraftExample(NamedTuple):
     """One example."""
 
     ids: list[int]
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 # The texts that a row needs tokenised, and what makes its examples of them. It is in two steps so that the
 # texts of many rows go to the tokenizer in one call.
-Draft = tuple[list[str], Callable[[Sequence[Tokenised]], list[Piece]]]
+Draft = tuple[list[str], Callable[[Sequence[Tokenised]], list[DraftExample]]]
 
 
 class BlockBuilder:
@@ -41,7 +41,7 @@ class BlockBuilder:
         self.skipped: list[tuple[int, str]] = []
         self.remarks: list[tuple[int, str]] = []
 
-    def add(self, row: int, group: int | None, piece: Piece) -> None:
+    def add(self, row: int, group: int | None, piece: DraftExample) -> None:
         ids, runs, own_group, chosen_length, label = piece
         offset = self._offsets[-1]
         for start, stop in runs:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tunestream.data.shapes.groups import group_of
 from tunestream.data.shapes.items import Labelled, Passage, Text, Unusable
 from tunestream.data.tokenising import remarks
-from tunestream.data.tokenising.pieces import Draft, Piece
+from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
 from tunestream.errors import InputError
 
@@ -32,13 +32,13 @@ class TextEncoder:
         after = self._vocabulary.after
         room = self._room - len(after)
 
-        def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
+        def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             ids = tokenised[0].ids
             if not ids:
                 raise Unusable("the tokenizer finds nothing in its text")
             if len(ids) > room:
                 noted.append(remarks.CUT)
-            return [Piece(self._before + ids[:room] + after, [], label=item.label)]
+            return [DraftExample(self._before + ids[:room] + after, [], label=item.label)]
 
         return [item.text[: self._stretch]], finish
 
@@ -47,8 +47,8 @@ class TextEncoder:
         stretches = list(self._stretches(item.text))
         end = [] if isinstance(item.text, Passage) else self._end
 
-        def finish(tokenised: Sequence[Tokenised]) -> list[Piece]:
-            pieces: list[Piece] = []
+        def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
+            pieces: list[DraftExample] = []
             for number, (text, tokens) in enumerate(zip(stretches, tokenised, strict=True), 1):
                 pieces += self._passages(text, tokens, end if number == len(stretches) else [])
             if not pieces and not isinstance(item.text, Passage):
@@ -69,7 +69,7 @@ class TextEncoder:
             start = stop
         yield text[start:]
 
-    def _passages(self, text: str, tokens: Tokenised, end: list[int]) -> Iterator[Piece]:
+    def _passages(self, text: str, tokens: Tokenised, end: list[int]) -> Iterator[DraftExample]:
         ids = tokens.ids
         if ids and ids[-len(end) :] != end:
             ids += end
@@ -79,7 +79,7 @@ class TextEncoder:
             following = tokens.token_to_chars(stop)[0] if stop < len(tokens) else len(text)
             passage = self._before + ids[start:stop]
             if len(passage) > 1:
-                yield Piece(passage, [(1, len(passage))], group_of(text[position:following]))
+                yield DraftExample(passage, [(1, len(passage))], group_of(text[position:following]))
             start, position = stop, following
 
     def _cut(self, text: str, tokens: Tokenised, start: int, total: int) -> int:

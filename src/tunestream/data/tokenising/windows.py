@@ -11,7 +11,7 @@ from tunestream.data.tokenising import remarks
 _TURN_OVERHEAD = 20
 
 
-class Steps:
+class Strides:
     """A chat as its system turns, and then steps that each end with a trained answer."""
 
     def __init__(self, turns: list[Turn]) -> None:

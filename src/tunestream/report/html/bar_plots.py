@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunestream.report import influence, tables, wording
+from tunestream.report import importance, tables, wording
 from tunestream.report.html.figure import Figure, axis, figure, literal, tick_label
 from tunestream.store.result import Result
 
@@ -47,7 +47,7 @@ def _bars(series: Mapping[str, Mapping[str, tuple[float, str]]], colour: str | N
     )
 
 
-def importance(shares: Mapping[str, float]) -> Figure | None:
+def importances(shares: Mapping[str, float]) -> Figure | None:
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     if not ranked or not ranked[0][1] > 0:
         return None
@@ -55,7 +55,7 @@ def importance(shares: Mapping[str, float]) -> Figure | None:
 
 
 def mixture(result: Result) -> Figure | None:
-    params, series = influence.stored_params(result), {}
+    params, series = importance.stored_params(result), {}
     names = [name for name, entry in (result.space or {}).items() if "mixture" in entry]
     for model in ("default", "best"):
         values = params[result[model].trial] if result[model] else {}

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from tunestream.report import influence, tables, wording
+from tunestream.report import importance, tables, wording
 from tunestream.report.advice import advice_of, gist
 from tunestream.report.bootstrap import Gain
 from tunestream.report.card import public_name
@@ -19,7 +19,7 @@ Cell = tuple[str, float | None]
 
 
 def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
-    importances = influence.importances(result)
+    importances = importance.importances(result)
     figures, parameters = _figures(result, importances)
     outcome, verdict = verdict_of(result)
     has_model = result.path and result.get("verdict") and (result.path / "best").is_dir()
@@ -34,7 +34,7 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "cards": _cards(result),
         "gain": _gain(result),
         "advice": advice_of(result, importances),
-        "findings": influence.mixture_findings(result),
+        "findings": importance.mixture_findings(result),
         "notes": _notes(result),
         "recipe": (recipe := tables.recipe(result)),
         "fixed": [f"{row[0]}={row[-1]}" for row in tables.recipe(result, fixed=True) if row not in recipe],
@@ -67,7 +67,7 @@ def _figures(
     figures = {
         "budget": plots.against_budget(),
         "curves": plots.curves() if result.steps > 1 else None,
-        "importance": bar_plots.importance(importances),
+        "importance": bar_plots.importances(importances),
         "mixture": bar_plots.mixture(result),
         "sources": bar_plots.by_source(result),
         "time": bar_plots.time_spent(result),
@@ -149,9 +149,9 @@ def _time_note(result: Result) -> str:
 
 
 def _trial_table(result: Result) -> dict[str, Any]:
-    names = influence.searched(result)
+    names = importance.searched(result)
     columns = [(name, source) for name in names for source in result.space[name].get("mixture", [None])]
-    stored, sign = influence.stored_params(result), -1 if result.direction == "maximize" else 1
+    stored, sign = importance.stored_params(result), -1 if result.direction == "maximize" else 1
 
     def rank(trial: TrialResult) -> tuple[bool, bool, int, float]:
         is_out = trial.state in ("diverged", "failed")

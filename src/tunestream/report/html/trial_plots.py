@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from tunestream.report import influence, wording
+from tunestream.report import importance, wording
 from tunestream.report.html.figure import (
     Figure,
     ScoreScale,
@@ -34,7 +34,7 @@ class TrialPlots:
     """Each point carries its trial's number, from which the page makes the text to show on hover."""
 
     def __init__(self, result: Result) -> None:
-        self._result, self._params = result, influence.stored_params(result)
+        self._result, self._params = result, importance.stored_params(result)
         self._metric, self._maximize = wording.metric_name(result.metric), result.direction == "maximize"
         self._kinds = [kind_of(result, trial) for trial in result.trials]
         self._shrink = 1.0 if len(result.trials) < 300 else 0.6
@@ -148,7 +148,7 @@ class TrialPlots:
         """By title. A mixture has a plot for each source's share."""
         result, plots = self._result, {}
         scale = self._scale([trial.value for trial in result.trials], self._default)
-        for name in influence.searched(result):
+        for name in importance.searched(result):
             entry = result.space[name]
             for source in entry.get("mixture", ()):
                 shares = axis(tickformat=".0%", range=[-0.05, 1.05])
@@ -161,7 +161,7 @@ class TrialPlots:
         return plots
 
     def _choices(self, name: str, choices: list[Any], scale: ScoreScale) -> Figure:
-        places = {influence.key(choice): index for index, choice in enumerate(choices)}
+        places = {importance.key(choice): index for index, choice in enumerate(choices)}
         shown = range(0, len(choices), 1 + len(choices) // 16)
         x_axis = axis(
             tickvals=list(shown),
@@ -169,7 +169,7 @@ class TrialPlots:
             range=[-0.5, len(choices) - 0.5],
             showgrid=False,
         )
-        return self._parameter(name, lambda value: places[influence.key(value)], x_axis, scale, jitter=0.4)
+        return self._parameter(name, lambda value: places[importance.key(value)], x_axis, scale, jitter=0.4)
 
     def _parameter(
         self,

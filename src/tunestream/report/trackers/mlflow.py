@@ -28,7 +28,7 @@ class MLflow(Tracker):
         artifacts = None if is_chosen or self.out is None else (self.out / "mlflow").as_uri()
         self._experiment = found.experiment_id if found else self._client.create_experiment(name, artifacts)
         self._trials: dict[int, str] = {}
-        self._study = self._find_study() or self._create(self.name, {"tunestream.study": self.key})
+        self._study = self._find_study() or self._create(self.name, {"tunestream.finetune": self.key})
         self._client.update_run(self._study, "RUNNING")
 
     def _search(self, tag: str, value: str) -> list[Any]:
@@ -36,7 +36,7 @@ class MLflow(Tracker):
 
     def _find_study(self) -> str | None:
         """The run of an earlier command on the same study."""
-        found = self._search("tunestream.study", self.key)
+        found = self._search("tunestream.finetune", self.key)
         return found[0].info.run_id if found else None
 
     def _create(self, name: str, tags: dict[str, str]) -> str:

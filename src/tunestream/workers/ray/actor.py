@@ -9,11 +9,11 @@ from typing import Any
 
 from tunestream.errors import TunestreamError
 from tunestream.workers import relay, shares, transfer
-from tunestream.workers.ray.cargo import Cargo, File
+from tunestream.workers.ray.bundle import BundledFile, FileBundle
 
 
 class Actor:
-    def __init__(self, cargo: Cargo, threads: int) -> None:
+    def __init__(self, bundle: FileBundle, threads: int) -> None:
         import ray
         from threadpoolctl import threadpool_limits
 
@@ -21,21 +21,21 @@ class Actor:
         threadpool_limits(int(os.environ["OMP_NUM_THREADS"]))  # NumPy has read the variables already.
         context = ray.get_runtime_context()
         session = Path(context.get_temp_dir(), context.get_session_name())
-        self._cargo = cargo
+        self._bundle = bundle
         self._mirror = (
-            None if cargo.is_here() else session / "tunestream" / context.get_node_id()[:8] / cargo.key
+            None if bundle.is_here() else session / "tunestream" / context.get_node_id()[:8] / bundle.key
         )
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # One thread for all jobs: torch keeps some settings, such as flushing denormals, by thread.
         self._runner = ThreadPoolExecutor(1)
 
-    def missing(self) -> list[File]:
+    def missing(self) -> list[BundledFile]:
         return [
-            file for file in self._cargo.files if not file.is_at(self._cargo.place(file.path, self._mirror))
+            file for file in self._bundle.files if not file.is_at(self._bundle.place(file.path, self._mirror))
         ]
 
-    def receive(self, file: File, offset: int, chunk: bytes) -> None:
-        path = self._cargo.place(file.path, self._mirror)
+    def receive(self, file: BundledFile, offset: int, chunk: bytes) -> None:
+        path = self._bundle.place(file.path, self._mirror)
         part = path.with_name(f".{path.name}.part")
         path.parent.mkdir(parents=True, exist_ok=True)
         with part.open("ab" if offset else "wb") as copy:
@@ -45,18 +45,18 @@ class Actor:
             part.replace(path)
 
     def load(self, packed: bytes, log_level: int) -> TunestreamError | None:
-        cargo, mirror = self._cargo, self._mirror
-        folder = cargo.place(cargo.working_folder, mirror)
+        bundle, mirror = self._bundle, self._mirror
+        folder = bundle.place(bundle.working_folder, mirror)
         if mirror:
             folder.mkdir(parents=True, exist_ok=True)
         if folder.is_dir():
             os.chdir(folder)
-        sys.path[:0] = [str(cargo.place(path, mirror)) for path in cargo.import_paths]
+        sys.path[:0] = [str(bundle.place(path, mirror)) for path in bundle.import_paths]
         relay.send_logs(self._events.put, log_level)
         try:
             self._objective = transfer.unpack_objective(packed)
             if mirror and hasattr(self._objective, "relocate"):
-                self._objective.relocate({root: cargo.place(root, mirror) for root in cargo.roots})
+                self._objective.relocate({root: bundle.place(root, mirror) for root in bundle.roots})
         except Exception as error:
             return transfer.portable(error)
         return None

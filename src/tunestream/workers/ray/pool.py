@@ -17,7 +17,7 @@ from tunestream.workers import relay, transfer
 from tunestream.workers.execution import Objective
 from tunestream.workers.messages import Damaged, Job, Listener, Lost, Outcome
 from tunestream.workers.ray.actor import Actor
-from tunestream.workers.ray.cargo import Cargo
+from tunestream.workers.ray.bundle import FileBundle
 from tunestream.workers.ray.cluster import connected
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def places(nodes: Sequence[dict[str, Any]], count: int) -> list[Place]:
 class RayWorkers:
     def __init__(self, objective: Objective, address: str, count: int, files: Sequence[Path] = ()) -> None:
         self._objective, self._count = transfer.pack(objective), count
-        self._cargo = Cargo.for_objective(objective, files)
+        self._bundle = FileBundle.for_objective(objective, files)
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._crew: dict[Place, tuple[Any, threading.Thread]] = {}
@@ -102,7 +102,7 @@ class RayWorkers:
                 options = {"num_cpus": place.cpus, "num_gpus": place.gpus, "max_restarts": 0}
                 strategy = NodeAffinitySchedulingStrategy(place.node, soft=False)
                 kind = self._ray.remote(Actor).options(scheduling_strategy=strategy, **options)
-                actor = kind.remote(self._cargo, max(1, int(place.cpus)))
+                actor = kind.remote(self._bundle, max(1, int(place.cpus)))
                 self._crew[place] = (
                     actor,
                     threading.Thread(target=self._attend, args=(place, actor), daemon=True),

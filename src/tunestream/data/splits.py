@@ -1,0 +1,42 @@
+"""What a study works out about its data once, and stores: splits, sizes and labels."""
+
+from collections.abc import Collection, Sequence
+from typing import TypedDict
+
+from tunestream.data.holdout import choose_holdout
+from tunestream.data.survey import Survey
+
+
+class Size(TypedDict):
+    """Of a source's training split."""
+
+    examples: int
+    tokens: int
+    known: bool
+    """If not, it is the size of the stretch that was read."""
+
+
+class SplitPlan(TypedDict):
+    held_out: dict[str, list[int]]
+    sizes: dict[str, Size]
+    labels: list[str]
+
+
+def make_plan(surveys: Sequence[Survey], splits: Sequence[str], barred: Collection[int]) -> SplitPlan:
+    held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, barred)
+    held = {group for groups in held_out.values() for group in groups}
+    labels = {label for survey in surveys for block in survey.blocks for label in block.encoded.labels or ()}
+    return {
+        "held_out": held_out,
+        "sizes": {survey.name: _training_size(survey, held) for survey in surveys},
+        "labels": sorted(labels),
+    }
+
+
+def _training_size(survey: Survey, held: set[int]) -> Size:
+    lengths = [len(example) for example in survey.sampled(held)]
+    return {
+        "examples": survey.examples - len(lengths),
+        "tokens": survey.tokens - sum(lengths),
+        "known": survey.sized,
+    }

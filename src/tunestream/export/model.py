@@ -1,0 +1,125 @@
+"""The winner as a folder of its own: a copy of best/, or merged into a stand-alone model."""
+
+import filecmp
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tunestream.errors import InputError
+from tunestream.report.card import model_card
+from tunestream.store.disk import naming_a_full_disk
+from tunestream.store.result import Result
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_code: bool = False) -> Path:
+    """The files are written aside and then moved in, so a failure leaves `to` as it was."""
+    best = _best_folder(result)
+    to = (to or best.with_name("merged")).expanduser().absolute()
+    merge = merge and (best / _ADAPTER_FILES[0]).is_file()  # Anything else is a whole model already.
+    _check_destination(best, to)
+    with naming_a_full_disk(to), _staging(to) as place:
+        new = Path(place, "model")
+        shutil.copytree(best, new, ignore=shutil.ignore_patterns(*_ADAPTER_FILES) if merge else None)
+        if merge:
+            _merge(result, best, new, trust_remote_code)
+        to.mkdir(exist_ok=True)
+        _remove_weights(to)
+        for file in new.iterdir():
+            if file.is_dir():
+                shutil.copytree(file, to / file.name, dirs_exist_ok=True)
+            else:
+                shutil.move(file, to / file.name)
+    return to
+
+
+def _best_folder(result: Result) -> Path:
+    assert result.path
+    if result.metric and not result.get("task"):
+        raise InputError(
+            f"{result.path} was made by tune(), which keeps your own objects and no model folder.\n"
+            "Load them with tunestream.load(DIR).restore(model=...), or export the trials with --optuna."
+        )
+    if not result.get("verdict") or not (result.path / "best" / "study.yaml").is_file():
+        fix = "Wait until it ends" if result.status == "running" else "Run the same command to finish it"
+        raise InputError(f"The study in {result.path} has not handed over its model yet. {fix}.")
+    return result.path / "best"
+
+
+def _check_destination(best: Path, to: Path) -> None:
+    if to.resolve().is_relative_to(best.resolve()):
+        raise InputError(f"{to} is the study's own model, or lies in it. Choose another folder for --to.")
+    if to.exists() and not to.is_dir():
+        raise InputError(f"{to} is a file, and a model needs a folder. Choose another name for --to.")
+    if not to.exists() or not any(to.iterdir()):
+        return
+    replay = to / "study.yaml"
+    is_ours = to.resolve() == best.resolve().with_name("merged")
+    if not (replay.is_file() and (is_ours or filecmp.cmp(replay, best / "study.yaml", shallow=False))):
+        raise InputError(
+            f"{to} holds files that are no export of this winner, so it is left as it is.\n"
+            "Choose a new or empty folder for --to."
+        )
+
+
+def _staging(to: Path) -> "tempfile.TemporaryDirectory[str]":
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".export-", dir=to if to.is_dir() else to.parent)
+    except OSError as error:
+        raise InputError(f"Cannot write in {to.parent}: {error.strerror}. Choose another --to.") from error
+
+
+def _remove_weights(folder: Path) -> None:
+    """Of an earlier export: transformers would lay an adapter left here over the merged weights again."""
+    for pattern in (*_ADAPTER_FILES, "config.json", "model.safetensors*", "model-*-of-*.safetensors"):
+        for file in folder.glob(pattern):
+            file.unlink()
+
+
+def _merge(result: Result, best: Path, folder: Path, trust_remote_code: bool) -> None:
+    # Leave to run a model's code comes from the user, never from a folder that they may have been sent.
+    if result["study"].get("trust_remote_code") and not trust_remote_code:
+        raise InputError(
+            "This study ran the code that comes with its base model, and merging would run it again.\n"
+            "If you trust that code, add --trust-remote-code."
+        )
+    name = json.loads((best / _ADAPTER_FILES[0]).read_text(encoding="utf-8"))["base_model_name_or_path"]
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(
+            f"The base model is no longer in {name}.\n"
+            f"Put it back, or correct base_model_name_or_path in {best / _ADAPTER_FILES[0]}."
+        )
+    from peft import PeftModel
+
+    from tunestream.train.pretrained import quietly
+
+    base = _load_base(name, result["setup"], trust_remote_code)
+    adapted = PeftModel.from_pretrained(base, str(best), torch_device="cpu")
+    with quietly():
+        adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
+    (folder / "README.md").write_text(model_card(result, merged=True), encoding="utf-8")
+
+
+def _load_base(name: str, setup: dict[str, Any], trust_remote_code: bool) -> Any:
+    """As it was trained on: the same commit, the same number type, and for qlora the same rounding."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from tunestream.train.base_model import four_bit
+    from tunestream.train.pretrained import explained
+
+    dtype, is_quantised = getattr(torch, setup["dtype"]), setup["method"] == "qlora"
+    options = {"quantization_config": four_bit(dtype), "device_map": {"": "cpu"}} if is_quantised else {}
+    with explained(name):
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=setup["revision"],
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            **options,
+        )
+        return model.dequantize() if is_quantised else model

@@ -1,0 +1,104 @@
+"""run(): from a study to a trained model and a verdict."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from tunestream.config.load import StudyLike, load_study
+from tunestream.config.study import Study
+from tunestream.finetune.checks import check
+from tunestream.finetune.local_files import local_files
+from tunestream.report.html import write_report
+from tunestream.report.observers import log_result
+from tunestream.store.folder import StudyFolder
+from tunestream.store.result import Result
+from tunestream.workers.interrupts import stopping_on_signals
+
+if TYPE_CHECKING:
+    from tunestream.finetune.estimate import Estimate
+    from tunestream.finetune.setup import Setup
+
+
+def run(study: StudyLike, *, progress: bool = True) -> Result:
+    """Tune a language model. The same call resumes the study, and a larger budget extends it.
+
+    Args:
+        study: A study file's path, or a dict with the same keys.
+        progress: Show the search on stderr.
+    """
+    started = time.monotonic()
+    return run_study(load_study(study), started=started, progress=progress)
+
+
+def run_study(study: Study, *, started: float, progress: bool) -> Result:
+    study = _with_out(study)
+    check(study)
+    with stopping_on_signals(), StudyFolder(study.out, plain=True, started=started) as folder:
+        with _prepared(study, folder, timed=study.budget.unit == "seconds") as setup:
+            from tunestream.finetune.conclusion import conclude
+            from tunestream.finetune.search import search
+
+            untrained = folder.remember("untrained", lambda: setup.context.assess(None))
+            startup = folder.remember("startup_seconds", lambda: folder.seconds)
+            folder.publish(base={"validation": untrained["value"]}, startup_seconds=startup)
+            search(setup, folder, untrained, progress=progress)
+            setup.context.corpus.report()
+            if not _is_concluded(study, folder):
+                conclude(setup, folder, untrained, progress=progress)
+                folder.put("concluded_for", _afterwork(study))
+        write_report(folder.write_result())
+        result = folder.write_result()  # Again, for the seconds that the report took.
+        log_result(study.trackers, result)
+        return result
+
+
+def dry_run(study: Study, *, started: float) -> "Estimate":
+    """Reads the data, loads the model and times a few steps. Nothing is written to the study's folder."""
+    study = _with_out(study)
+    check(study)
+    with (
+        StudyFolder(None, plain=True, started=started) as folder,
+        _prepared(study, folder, timed=True) as setup,
+    ):
+        from tunestream.finetune.estimate import estimate
+
+        return estimate(setup, folder.seconds)
+
+
+@contextmanager
+def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator["Setup"]:
+    # The imports come in stages: each takes seconds, which a refusal should not have to wait for.
+    from tunestream.finetune import description
+    from tunestream.finetune.setup import open_context, read_data, settle
+
+    with closing(open_context(study, folder)) as context:
+        read_data(context, folder)
+        from tunestream.train.device import tuned_cpu
+
+        with tuned_cpu():
+            setup = settle(context, folder, timed=timed)
+            sections = description.sections(setup)
+            folder.publish(**sections)
+            description.announce(setup, sections)
+            yield setup
+
+
+def _with_out(study: Study) -> Study:
+    names = (study.model.rstrip("/").rpartition("/")[2], *(source.name for source in study.data[:3]))
+    default = os.path.abspath(os.path.join("runs", re.sub(r"[^\w.]+", "-", "-".join(names))))
+    return study if study.out else study.model_copy(update={"out": default})
+
+
+def _afterwork(study: Study) -> list[object]:
+    """What a conclusion rests on besides the trials. best/ names paths, so it follows a moved project."""
+    return [study.confirm, str(study.final_length), study.model, *map(str, local_files(study))]
+
+
+def _is_concluded(study: Study, folder: StudyFolder) -> bool:
+    """A new segment empties the conclusion, and `verdict_seconds` is the last thing put into it."""
+    whole = "verdict_seconds" in folder.get("conclusion", {})
+    handed_over = bool(folder.path and (folder.path / "best" / "study.yaml").exists())
+    return whole and handed_over and folder.get("concluded_for") == _afterwork(study)

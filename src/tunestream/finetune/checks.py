@@ -1,0 +1,77 @@
+"""What can be refused before a model is loaded or a row is read."""
+
+import glob
+import os
+import re
+
+from tunestream.config.functions import load_function
+from tunestream.config.source import Source
+from tunestream.config.study import Study
+from tunestream.errors import InputError, suggest
+from tunestream.finetune.space import Scale, space_for
+from tunestream.report.observers import check_trackers
+from tunestream.search.policies import make_policy
+from tunestream.search.space import Space
+from tunestream.store.folder import StudyFolder
+from tunestream.store.result import load
+
+# Importing the libraries and loading the smallest model take about this long.
+_LEAST_SECONDS = 5
+
+
+def check(study: Study) -> None:
+    for source in all_sources(study):
+        _check_path(source)
+    even = {source.name: 1 / len(study.data) for source in study.data}
+    # An entry that leaves a bound to the default has to wait until the model's size is known.
+    whole = {name: entry for name, entry in study.search.items() if not _leaves_a_bound(entry)}
+    space = Space.parse(space_for(study.model_copy(update={"search": whole}), Scale(), even, even))
+    make_policy(study.policy, space, steps=1, seed=0)
+    StudyFolder.check(str(study.out))
+    if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
+        try:
+            load(study.start_from)
+        except InputError as error:
+            raise InputError(f"start_from: {error}") from None
+    if study.chosen_metric.is_custom:
+        load_function(study.chosen_metric.name)
+    check_trackers(study.trackers)
+    budget, length = study.budget, study.train.length
+    if budget.unit == "runs" and budget.amount < 1:
+        raise InputError(f'budget: "{budget}" is too small for one full run. Give "1x" or more.')
+    if budget.unit == "seconds" and budget.amount < _LEAST_SECONDS:
+        raise InputError(
+            f'budget: "{budget}" is too small even to load a model. Give more time, or runs: "1x".'
+        )
+    if length and length.unit == "tokens":
+        check_token_budget(study, int(length.amount))
+
+
+def _leaves_a_bound(entry: object) -> bool:
+    return isinstance(entry, dict) and "choices" not in entry and not {"low", "high"} <= entry.keys()
+
+
+def check_token_budget(study: Study, length: int) -> None:
+    if study.budget.unit == "tokens" and study.budget.amount < length:
+        raise InputError(
+            f'budget: "{study.budget}" is too small for one full run of {length:,} tokens.\n'
+            f"Raise it, or shorten the run: 'train.length={max(1, int(study.budget.amount) // 10)} tokens'"
+        )
+
+
+def all_sources(study: Study) -> list[Source]:
+    return [*study.data, *study.validation, *study.test, *(study.guard.data if study.guard else [])]
+
+
+def _check_path(source: Source) -> None:
+    """Only local paths are absolute by now. Whatever else is wrong with a source shows when it is opened."""
+    path = source.path
+    if not path or not os.path.isabs(path) or os.path.exists(path) or glob.has_magic(path) or "::" in path:
+        return
+    folder, name = os.path.split(path)
+    neighbours = os.listdir(folder) if os.path.isdir(folder) else []
+    advice = suggest(name, neighbours) if neighbours else ""
+    shown = re.sub(f"^{re.escape(os.getcwd() + os.sep)}", "", path)
+    raise InputError(
+        f"{shown}: no such file or folder. {advice if advice.startswith('Did') else 'Check the path.'}"
+    )

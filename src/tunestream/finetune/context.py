@@ -1,0 +1,159 @@
+"""The model and the data of a study, as one process holds them for all of its trials."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunestream.config.scoring import Metric
+from tunestream.config.study import Study
+from tunestream.data.corpus import Corpus
+from tunestream.data.examples import Example
+from tunestream.data.tokenising import Encoder
+from tunestream.data.training import ExampleStream
+from tunestream.errors import InputError
+from tunestream.train.recipe import Recipe
+from tunestream.train.scores import HeldOut, Scores
+from tunestream.train.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from tunestream.train.base_model import BaseModel
+    from tunestream.train.evaluation import Evaluator
+    from tunestream.train.loop import Run
+    from tunestream.train.microbatch import MicroBatching
+    from tunestream.train.weights import Weights
+
+
+@dataclass
+class Choices:
+    """Made once from samples, free memory or timing. A resumed study and every worker get the same."""
+
+    max_length: int
+    plan: dict[str, Any] | None = None
+    micro_batch: dict[str, Any] = field(default_factory=dict)
+    priors: dict[str, Any] = field(default_factory=dict)
+    """They stand in for parameters that a trial lacks because of `when`."""
+    held_out_share: float = 1.0
+    """Below 1 where a time budget could not pay for scoring the whole default holdout."""
+
+
+class TrainingContext:
+    """Each part is loaded at its first use, so that the cheap refusals come before the slow work."""
+
+    def __init__(self, study: Study, choices: Choices, folder: Path | None) -> None:
+        self.study, self.choices, self.folder = study, choices, folder
+        self._open = ExitStack()
+        self._corpora: dict[int, Corpus] = {}
+        self._held_out: dict[str, HeldOut] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads its own."""
+        return TrainingContext, (self.study, self.choices, self.folder)
+
+    def close(self) -> None:
+        self._open.close()
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(load_tokenizer(self.study), self.study.task, self.choices.max_length)
+
+    @property
+    def corpus(self) -> Corpus:
+        return self._corpus(self.study.seed)
+
+    def _corpus(self, seed: int) -> Corpus:
+        """The plan fixes the splits, so another seed changes only the order."""
+        if seed not in self._corpora:
+            study, plan = self.study, self.choices.plan
+            corpus = Corpus(
+                study.data, study.validation, study.test, encoder=self.encoder, seed=seed, plan=plan
+            )
+            self._corpora[seed] = self._open.enter_context(corpus)
+            self.choices.plan = corpus.plan()
+        return self._corpora[seed]
+
+    @cached_property
+    def guard_corpus(self) -> Corpus | None:
+        if not (guard := self.study.guard):
+            return None
+        encoder = Encoder(self.encoder.tokenizer, "sft", self.choices.max_length)
+        corpus = Corpus(self.study.data, guard.data, encoder=encoder, seed=0, plan=self.corpus.plan())
+        return self._open.enter_context(corpus)
+
+    def held_out(self, split: str) -> HeldOut:
+        """`split` is "validation", "test" or "guard"."""
+        if split not in self._held_out:
+            corpus = self.guard_corpus if split == "guard" else self.corpus
+            role = "validation" if split == "guard" else split
+            examples = corpus.held_out(role) if corpus else {}
+            self._held_out[split] = HeldOut(
+                examples, corpus.held_out_weights(role) if corpus and examples else {}
+            )
+            self._check_labels(examples)
+        whole = self._held_out[split]
+        return whole if getattr(self.study, split) else whole.thinned(self.choices.held_out_share)
+
+    def _check_labels(self, examples: Mapping[str, list[Example]]) -> None:
+        known = {None, *self.corpus.labels()}
+        for name, found in examples.items():
+            if unknown := sorted(str(label) for label in {example.label for example in found} - known):
+                raise InputError(
+                    f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}.\n"
+                    "Check their spelling, add training rows for them, or leave them out with `filter`."
+                )
+
+    @cached_property
+    def network(self) -> "BaseModel":
+        from tunestream.train.base_model import BaseModel
+
+        labels = self.corpus.labels()
+        if self.study.task == "classify" and len(labels) < 2:
+            raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
+        return BaseModel(self.study, labels)
+
+    @cached_property
+    def micro(self) -> "MicroBatching":
+        from tunestream.train.microbatch import MicroBatching
+
+        return MicroBatching(**self.choices.micro_batch)
+
+    @cached_property
+    def evaluator(self) -> "Evaluator":
+        from tunestream.tasks import make_task
+        from tunestream.train.evaluation import Evaluator
+
+        task = make_task(self.study.task, self.network, self.folder)
+        return Evaluator(task, self.encoder.tokenizer, self.micro)
+
+    def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
+        from tunestream.train.weights import Weights
+
+        return Weights(self.network, Recipe.of({**self.choices.priors, **params}), seed)
+
+    @contextmanager
+    def training(
+        self, params: Mapping[str, Any], length: int, seed: int
+    ) -> Iterator[tuple["Run", ExampleStream]]:
+        from tunestream.train.loop import Run
+
+        shares = params.get("mixture") or self.corpus.default_shares()
+        with closing(self._corpus(seed).training(shares)) as examples, self.weights(params, seed) as weights:
+            yield Run(self.evaluator.task, weights, examples, self.micro, length=length, seed=seed), examples
+
+    def score(self, split: str, weights: "Weights | None") -> Scores:
+        """With the weights that are laid over the base model just now."""
+        if split != "guard":
+            return self.evaluator.score(self.held_out(split), self.study.chosen_metric, weights)
+        from tunestream.tasks.sft import Supervised
+
+        evaluator = replace(self.evaluator, task=Supervised(self.network))
+        return evaluator.score(self.held_out(split), Metric(name="loss"), weights)
+
+    def assess(self, weights: "Weights | None") -> dict[str, Any]:
+        """What a trial is judged by, as JSON data."""
+        scores = self.score("validation", weights)
+        guard = {"guard": self.score("guard", weights).value} if self.study.guard else {}
+        counts = {name: counts.tolist() for name, counts in scores.counts.items()}
+        return {"value": scores.value, "by_source": scores.by_source(), "counts": counts, **guard}

@@ -1,0 +1,47 @@
+"""A few held-out prompts, answered by each finalist, for the report."""
+
+import logging
+from typing import Any
+
+from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.cost import SAMPLE_TOKENS
+from tunestream.train.generation import Answer, generate
+
+logger = logging.getLogger("tunestream")
+
+_COUNT = 4
+
+
+class Samples:
+    def __init__(self, context: TrainingContext) -> None:
+        self._context = context
+        held_out = context.held_out("test") or context.held_out("validation")
+        # Short ones, which are quick to answer and to read, from each source in turn.
+        ranked = [
+            (rank, example)
+            for examples in held_out.examples.values()
+            for rank, example in enumerate(sorted(examples[:: max(1, len(examples) // 8)], key=len))
+        ]
+        self._examples = [example for _, example in sorted(ranked, key=lambda pair: pair[0])[:_COUNT]]
+        self._latest: list[Answer] = []
+
+    def answers(self) -> list[str | None]:
+        """Of the model as it stands. They only illustrate, so a failure must not cost the study its model."""
+        try:
+            self._latest = generate(
+                self._context.network, self._context.encoder.tokenizer, self._examples, SAMPLE_TOKENS
+            )
+        except Exception as error:
+            logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
+            return [None] * len(self._examples)
+        return [answer.text for answer in self._latest]
+
+    def side_by_side(self, answers: dict[str, list[str | None]]) -> list[dict[str, Any]]:
+        return [
+            {"source": self._examples[index].source, "prompt": answer.prompt, "reference": answer.reference}
+            | {
+                name: answers[name][index] if name in answers else None
+                for name in ("base", "default", "best")
+            }
+            for index, answer in enumerate(self._latest)
+        ]

@@ -1,0 +1,155 @@
+"""The base model, loaded once, and what tasks ask of it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+
+from tunestream.config.study import Study
+from tunestream.data.examples import Tokens
+from tunestream.errors import InputError, import_extra
+from tunestream.train.device import choose_device, choose_dtype, to_device
+from tunestream.train.forward import Padded, agree, choose_forward, probe_sequences
+from tunestream.train.lm_head import LMHead
+from tunestream.train.lora import find_targets
+from tunestream.train.prefix_tree import Ids, Places
+from tunestream.train.pretrained import explained, hub_options, is_decoder, load_config
+from tunestream.train.tokenizer import max_length_for
+
+
+class BaseModel:
+    def __init__(self, study: Study, labels: Sequence[str] = ()) -> None:
+        self.method, self.labels = study.train.method, list(labels)
+        self.device = choose_device(study.device)
+        self.dtype = choose_dtype(study.train.dtype, self.device)
+        self.model, missing = _load(study, self.labels, self.device, self.dtype)
+        self.targets = {} if self.method == "full" else find_targets(self.model, study.train.lora_targets)
+        inside = set(self.model.base_model.parameters())
+        self.direct = {
+            name: weight
+            for name, weight in self.model.named_parameters()
+            if self.method == "full" or (self.labels and (name in missing or weight not in inside))
+        }
+        """The model's own weights that a trial trains."""
+        for weight in self.direct.values():
+            weight.data = weight.data.float()
+        self.pristine = {name: weight.detach().cpu() for name, weight in self.direct.items()}
+        # Trained weights stay in float32: small updates would vanish in bfloat16.
+        self._autocast = bool(self.direct) and self.dtype != torch.float32
+        causal = is_decoder(study)
+        with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
+            self.forward = choose_forward(self.model, causal, max_length_for(study), self.dtype)
+            self.head = None if self.labels else _checked_head(self.model, self.dtype)
+        if self.head is None and not self.labels:
+            self.forward = Padded(self.model, causal)
+
+    @contextmanager
+    def running(self, *, dropout: bool = False, checkpointing: bool = False) -> Iterator[None]:
+        """Every forward pass happens inside this, with its backward pass."""
+        if self.model.training != dropout:
+            self.model.train(dropout)
+        with self.forward.running(checkpointing):
+            yield
+
+    def _check_known(self, sequences: Sequence[Ids]) -> None:
+        """On a GPU an unknown token would end the process."""
+        known = self.model.config.get_text_config().vocab_size
+        if (highest := max(ids.max() for ids in sequences)) >= known:
+            raise InputError(
+                f"model: its tokenizer gives the token {highest}, but it has only {known} embeddings.\n"
+                "Call resize_token_embeddings(len(tokenizer)) and save it again."
+            )
+
+    def class_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        self._check_known(sequences)
+        with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
+            return self.forward.class_logits(sequences).float()
+
+    def log_probabilities(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Of every trained token, end to end."""
+        states, targets_T = self._predict(sequences)
+        if self.head:
+            return self.head.log_probabilities(states, targets_T)
+        return -torch.nn.functional.cross_entropy(states.float(), targets_T, reduction="none")
+
+    def hits(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Whether each trained token is the likeliest one."""
+        states, targets_T = self._predict(sequences)
+        return (self.head.most_likely(states) if self.head else states.argmax(-1)) == targets_T
+
+    def _predict(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        """Hidden states, or logits where the head is of an unknown kind, just before each trained token."""
+        self._check_known([tokens.ids for tokens in sequences])
+        wanted: list[Places] = [np.flatnonzero(tokens.trained[1:]) for tokens in sequences]
+        targets = np.concatenate([t.ids[places + 1] for t, places in zip(sequences, wanted, strict=True)])
+        # Whatever follows the last prediction changes nothing.
+        inputs = [t.ids[: places[-1] + 1] for t, places in zip(sequences, wanted, strict=True)]
+        with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
+            states = self.forward.hidden(inputs, wanted) if self.head else self.forward.logits(inputs, wanted)
+        return states.to(self.dtype), to_device(targets.astype(np.int64), self.device)
+
+
+def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
+    """How qlora quantises. Its adapter belongs on a base model loaded the same way."""
+    import_extra("bitsandbytes", "qlora", "train.method=qlora")
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=spared,
+    )
+
+
+def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """The frozen model, and the names of the weights that its files did not hold."""
+    config, options = copy.deepcopy(load_config(study)), hub_options(study)
+    if labels:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        config.problem_type = "single_label_classification"
+        options["ignore_mismatched_sizes"] = True
+    if study.train.method == "qlora":
+        spared = _classifier_parts(config) if labels else None
+        options |= {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}
+    kind: Any = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
+    stored = torch.float32 if study.train.method == "full" else dtype
+    with explained(study.model), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(study.seed)  # A new classifier is the same in every process.
+        model, found = kind.from_pretrained(
+            study.model, config=config, dtype=stored, output_loading_info=True, **options
+        )
+    missing = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    if missing and not labels:
+        raise InputError(
+            f'model: "{study.model}" lacks weights that a language model needs, such as {min(missing)}.\n'
+            "Give a causal language model, or use --task classify."
+        )
+    if study.train.method != "qlora":
+        model.to(device)
+    return model.requires_grad_(False).eval(), missing
+
+
+def _classifier_parts(config: Any) -> list[str]:
+    """They are trained, so they can't be quantised."""
+    with torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(config)
+    return [name for name, part in model.named_children() if part is not model.base_model] + ["pooler"]
+
+
+@torch.no_grad()
+def _checked_head(model: Any, dtype: torch.dtype) -> LMHead | None:
+    """The head, if on this very model it gives transformers' own logits."""
+    head, padded, sequences = LMHead.of(model), Padded(model, causal=True), probe_sequences(model)[-1:]
+    if type(head.linear) is not torch.nn.Linear or model.base_model is model:
+        return None
+    wanted = [np.arange(len(sequences[0]))]
+    hidden_TD = padded.hidden(sequences, wanted).to(dtype)
+    if hidden_TD.shape[-1] != head.linear.in_features:
+        return None
+    logits_TV = torch.cat([chunk.clone() for _, chunk in head.chunks(hidden_TD)], dim=1)
+    return head if agree(logits_TV, padded.logits(sequences, wanted), dtype) else None

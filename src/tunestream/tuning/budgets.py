@@ -1,0 +1,166 @@
+"""A budget as steps. For one in seconds, that takes the measured cost of a step and of a pause."""
+
+import math
+from collections import deque
+from dataclasses import replace
+from statistics import median_low
+
+from tunestream.errors import InputError
+from tunestream.search.history import Segment, StepBudget
+from tunestream.search.policies import least_promising
+from tunestream.store.database import SegmentResult
+from tunestream.store.folder import StudyFolder
+from tunestream.tuning.settings import Settings
+from tunestream.tuning.state import StudyState
+from tunestream.workers.messages import Outcome
+
+
+class RunBudget:
+    """It reads no clock, so the study's decisions repeat exactly."""
+
+    def __init__(self, state: StudyState, settings: Settings) -> None:
+        self._state, self._settings = state, settings
+        self._total = math.floor(settings.budget.amount * settings.steps + 1e-6)
+
+    def allowance(self, workers: int) -> StepBudget:
+        left = self._total - self._state.spent - self._state.promised
+        return StepBudget(self._total, max(0, left), self._settings.pause_cost, False, workers)
+
+    def adjust(self, segment: Segment | None) -> Segment | None:
+        return segment
+
+    def may_repeat(self) -> bool:
+        """Whether the segments that an earlier command left running still fit."""
+        return self._state.spent + self._state.promised <= self._total
+
+    def loop_seconds(self) -> float | None:
+        return None
+
+    def is_overrun(self) -> bool:
+        return False
+
+    def observe(self, segment: SegmentResult, outcome: Outcome, driver_seconds: float) -> None:
+        pass
+
+
+class TimeBudget:
+    MARGIN = 1.15
+    """On the time that finishing a winner should take."""
+    GRACE = 0.02
+    """The share of the budget by which a running segment may overrun it."""
+
+    def __init__(self, state: StudyState, settings: Settings, folder: StudyFolder) -> None:
+        self._state, self._settings, self._folder = state, settings, folder
+        self._recent = deque((s for s in folder.database.segments() if s.value is not None), maxlen=64)
+        self._driver_seconds, self._grace = 0.0, self.GRACE * settings.budget.amount
+        self._step = settings.step_seconds
+        self._pause = settings.pause_cost * (settings.step_seconds or 0)
+        self._measure()
+        if not state.trials:
+            self._refuse_if_short((self._step or 0) * settings.steps)
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._settings.budget.amount - self._settings.reserve_seconds - self._folder.seconds
+
+    def _refuse_if_short(self, needed: float) -> None:
+        if needed >= self._seconds_left:
+            enough = math.ceil(self._settings.budget.amount - self._seconds_left + 1.5 * needed)
+            raise InputError(
+                f'budget: "{self._settings.label}" is too small for one full run. '
+                f'Give "{enough}s" or more, or make the run shorter.'
+            )
+
+    def observe(self, segment: SegmentResult, outcome: Outcome, driver_seconds: float) -> None:
+        self._driver_seconds += (driver_seconds - self._driver_seconds) / 4
+        if segment.value is not None:
+            self._recent.append(segment)
+            self._measure()
+            if (
+                len(self._state.latest) == 1
+                and segment.state == "paused"
+                and self._settings.step_seconds is None
+            ):
+                self._refuse_if_short(outcome.fastest_step * (self._settings.steps - segment.stop))
+
+    def _measure(self) -> None:
+        # The first segment pays for imports and cold caches.
+        segments = list(self._recent)[len(self._recent) > 1 :]
+        if segments:
+            shortest = min(s.stop - s.start for s in segments)
+            outside = [s.seconds - s.loop_seconds for s in segments if s.stop - s.start <= 4 * shortest]
+            self._pause = median_low(outside) if self._settings.steps > 1 else 0.0
+            inside = sum(max(s.loop_seconds, s.seconds - self._pause) for s in segments)
+            self._step = max(inside / sum(s.stop - s.start for s in segments), 1e-7)
+
+    def _step_seconds(self, number: int) -> float:
+        """A trial's own pace, which its parameters may set far from the average."""
+        latest = self._state.latest.get(number)
+        own = latest.loop_seconds / max(1, latest.stop - latest.start) if latest else 0.0
+        return max(own, self._step or 0.0)
+
+    def allowance(self, workers: int) -> StepBudget:
+        steps, state = self._settings.steps, self._state
+        if self._step is None:
+            total: float = 10 * steps * workers
+            return StepBudget(total, total - state.promised, 0.0, True, workers)
+        serial = max(0.0, self._seconds_left / self._step)
+        # The winner's steps can't be shared out, so only one worker's worth of the end counts.
+        ahead = serial + (workers - 1) * max(0.0, serial - steps)
+        pause = (self._pause + self._driver_seconds * workers) / self._step
+        total = state.spent + pause * sum(len(trial.curve) for trial in state.trials) + ahead
+        return StepBudget(total, max(0.0, ahead - state.promised), pause, True, workers)
+
+    def adjust(self, segment: Segment | None) -> Segment | None:
+        """The policy's wish, unless the clock has to overrule it."""
+        steps, state = self._settings.steps, self._state
+        if segment and self._step is None:  # A few steps to learn the pace, and to refuse a hopeless budget.
+            return replace(segment, stop=min(segment.stop, segment.start + max(2, steps // 50)))
+        finishing = any(running.stop == steps for running in state.running.values())
+        if finishing or not (paused := least_promising(state.trials)):
+            return segment if self._seconds_left > 0 else None
+        if state.leader is not None:
+            return self._leaving_a_challenger(segment, paused) if segment and self._seconds_left > 0 else None
+        default_waits = state.default is not None and state.default in paused
+        rest = self._rest(0 if default_waits else paused[-1])
+        if segment is None:
+            return None if state.running and self._seconds(rest) * self.MARGIN < self._seconds_left else rest
+        return segment if self._leaves_time_for(segment, rest) else rest
+
+    def _leaving_a_challenger(self, segment: Segment, paused: list[int]) -> Segment:
+        """The policy plans at the average pace. If the best trials are slower, one is finished sooner."""
+        hopes = filter(self._may_beat_the_leader, reversed(paused[-3:]))
+        rests = [rest for rest in map(self._rest, hopes) if self._fits(rest)]
+        slow = [rest for rest in rests if self._step_seconds(rest.trial) > 1.05 * (self._step or 0)]
+        return segment if all(self._leaves_time_for(segment, rest) for rest in slow) else rests[0]
+
+    def _may_beat_the_leader(self, number: int) -> bool:
+        trials, leader = self._state.trials, self._state.leader
+        step, value = trials[number].curve[-1]
+        return leader is None or value < dict(trials[leader].curve).get(step, math.inf)
+
+    def _rest(self, number: int) -> Segment:
+        trial = self._state.trials[number]
+        return Segment(number, trial.params, trial.step if trial.resumable else 0, self._settings.steps)
+
+    def _leaves_time_for(self, segment: Segment, rest: Segment) -> bool:
+        """Or else finishes a paused trial itself."""
+        both = self._seconds(segment) + self._seconds(rest) * self.MARGIN
+        return both < self._seconds_left or (segment.stop == rest.stop and self._fits(segment))
+
+    def _seconds(self, segment: Segment) -> float:
+        return (segment.stop - segment.start) * self._step_seconds(segment.trial) + self._pause
+
+    def _fits(self, segment: Segment) -> bool:
+        return segment.trial < len(self._state.trials) and self._seconds(segment) < self._seconds_left
+
+    def may_repeat(self) -> bool:
+        return self._seconds_left > 0 or self._state.leader is None
+
+    def loop_seconds(self) -> float | None:
+        """When a job's loop is cut short. Never before a trial has finished: there would be no result."""
+        return None if self._state.leader is None else self._seconds_left + self._grace - self._pause
+
+    def is_overrun(self) -> bool:
+        """Whether to stop waiting for other processes. Their segments run again if the study is extended."""
+        return self._state.leader is not None and self._seconds_left < -self._grace

@@ -1,0 +1,154 @@
+"""The study as the policy sees it, kept in step with study.db."""
+
+import shutil
+import tempfile
+from collections import Counter
+
+from tunestream.search.history import Segment, TrialHistory
+from tunestream.search.policies import least_promising
+from tunestream.search.space import Space
+from tunestream.store.checkpoint import Checkpoint
+from tunestream.store.database import SegmentResult
+from tunestream.store.folder import StudyFolder
+from tunestream.tuning.settings import Settings
+
+_REFUSED = 1e9
+"""Added to a value that `admits` refuses: it ranks behind all others, and in order among its like."""
+
+
+class StudyState:
+    def __init__(self, folder: StudyFolder, space: Space, settings: Settings) -> None:
+        self._folder, self._space, self._settings = folder, space, settings
+        self._database, self.checkpoints = folder.database, folder.checkpoints
+        self.trials = [
+            TrialHistory(number, space.from_json(params))
+            for number, params in enumerate(self._database.trials())
+        ]
+        self.default = None if space.default() is None else 0
+        self.leader: int | None = None
+        """The best finished trial, admitted or not."""
+        self.spent = 0
+        self.latest: dict[int, SegmentResult] = {}
+        self.running: dict[int, Segment] = {}
+        self.saved_counters: dict[int, dict[str, float]] = {}
+        """What running segments had counted at their last save."""
+        for segment in self._database.segments():
+            self._apply(segment)
+        for number, start, stop, counters in self._database.running():
+            self._mark_running(Segment(number, self.trials[number].params, start, stop))
+            self.saved_counters[number] = counters
+        for trial in self.trials:
+            trial.resumable = (
+                trial.state != "paused" or not trial.curve or bool(self.checkpoints.get(trial.number))
+            )
+        self._limit = settings.checkpoint_limit or folder.remember("checkpoint_limit", self._half_the_disk)
+        self._largest: int = folder.get("largest_checkpoint", 0)
+        self._concluded = True
+
+    def _half_the_disk(self) -> int:
+        return max(2**30, shutil.disk_usage(self._folder.path or tempfile.gettempdir()).free // 2)
+
+    @property
+    def best(self) -> int | None:
+        return self.leader if self.leader is not None and self._admits(self.latest[self.leader]) else None
+
+    @property
+    def promised(self) -> int:
+        """The steps of the running segments."""
+        return sum(segment.stop - segment.start for segment in self.running.values())
+
+    def _admits(self, segment: SegmentResult) -> bool:
+        return self._settings.admits is None or self._settings.admits(segment.records)
+
+    def _mark_running(self, segment: Segment) -> None:
+        self.running[segment.trial] = segment
+        self.trials[segment.trial].running_to = segment.stop
+
+    def _apply(self, segment: SegmentResult) -> None:
+        trial = self.trials[segment.trial]
+        trial.state, trial.running_to, trial.resumable = segment.state, None, True
+        self.latest[segment.trial] = segment
+        self.spent += segment.cost
+        if segment.value is not None:
+            value = self._settings.sign * segment.value + (0 if self._admits(segment) else _REFUSED)
+            trial.curve = [
+                *(point for point in trial.curve if point[0] < segment.stop),
+                (segment.stop, value),
+            ]
+            if segment.state == "finished" and (
+                self.leader is None or value < self.trials[self.leader].curve[-1][1]
+            ):
+                self.leader = segment.trial
+
+    def start(self, segment: Segment) -> None:
+        if segment.trial == len(self.trials):
+            self.trials.append(TrialHistory(segment.trial, segment.params))
+        self._mark_running(segment)
+        with self._database.transaction():
+            self._database.start(
+                segment.trial, self._space.to_json(segment.params), segment.start, segment.stop
+            )
+            if self._concluded:
+                self._concluded = False
+                self._folder.put("conclusion", {})
+                self._folder.put("ended", False)
+
+    def save(self, number: int, checkpoint: Checkpoint, counters: dict[str, float]) -> None:
+        """A checkpoint from inside a segment, or one made anew for a finished trial."""
+        self.saved_counters[number] = counters
+        with self.checkpoints.transaction():
+            self.checkpoints.put(number, checkpoint)
+            self._database.count(number, counters)
+            self._folder.put("seconds", self._folder.seconds)
+
+    def end(self, segment: SegmentResult, checkpoint: Checkpoint | None) -> None:
+        """The segment counts from the moment that this commits."""
+        former = self.leader
+        del self.running[segment.trial]
+        self.saved_counters.pop(segment.trial, None)
+        self._apply(segment)
+        with self.checkpoints.transaction():
+            self._database.end(segment)
+            self._folder.put("seconds", segment.ended)
+            if former != self.leader:
+                self._folder.put("best", self.best)
+                if former is not None and former != self.default:
+                    self.checkpoints.drop(former)
+            if checkpoint and (segment.state == "paused" or segment.trial in (self.leader, self.default)):
+                self.checkpoints.put(segment.trial, checkpoint)
+                if checkpoint.size > self._largest:
+                    self._largest = checkpoint.size
+                    self._folder.put("largest_checkpoint", checkpoint.size)
+            else:
+                self.checkpoints.drop(segment.trial)
+                if checkpoint:
+                    self.checkpoints.discard(checkpoint)
+            self.keep_to_the_limit()
+
+    def keep_to_the_limit(self) -> None:
+        """Only between segments: saves inside one follow the clock, and must not change the study."""
+        # A running trial may hold a save from inside its segment while it writes the next.
+        room = self._limit - 2 * self._largest * max(self._settings.workers, len(self.running) + 1)
+        if self.checkpoints.size <= room:
+            return
+        candidates = [
+            n for n in least_promising(self.trials) if self.checkpoints.get(n) and n != self.default
+        ]
+        for number in candidates[:-1]:  # The last is the likely winner.
+            if self.checkpoints.size <= room:
+                break
+            self.checkpoints.drop(number)
+            self.trials[number].resumable = False
+
+    def is_over_the_limit(self) -> bool:
+        return bool(self.checkpoints.size > self._limit)
+
+    def states(self) -> Counter[str]:
+        return Counter(trial.state for trial in self.trials)
+
+    def forget_everything(self) -> None:
+        """For a study that achieved nothing: once its objective is mended, the same command starts afresh."""
+        with self.checkpoints.transaction():
+            for trial in self.trials:
+                self.checkpoints.drop(trial.number)
+            self._database.clear("trials", "running", "segments")

@@ -1,0 +1,74 @@
+import pytest
+
+from tunestream.config.load import load_study
+from tunestream.errors import InputError
+from tunestream.finetune.space import Scale, space_for
+from tunestream.search.space import Space
+
+SHARES, SIZES = {"a": 0.5, "b": 0.5}, {"a": 300, "b": 100}
+
+
+def space(scale=None, **keys):
+    study = load_study({"model": "m", "data": ["a.csv", "b.csv"]} | keys)
+    return space_for(study, scale or Scale(), SHARES, SIZES)
+
+
+def test_each_method_and_task_has_its_own_default_rate_which_follows_the_models_width():
+    def rate(*scale, **keys):
+        return space(*scale, **keys)["learning_rate"]["prior"]
+
+    assert (rate(), rate(train={"method": "full"}), rate(task="dpo")) == (3e-4, 3e-5, 3e-5)
+    assert rate(Scale(width=128)) > rate() > rate(Scale(width=8192))
+
+
+def test_a_short_run_takes_smaller_batches():
+    assert space(Scale(examples=40))["batch_size"] == {"choices": [1, 2, 4, 8], "ordered": True, "prior": 2}
+    assert [space(Scale(examples=count))["batch_size"]["prior"] for count in (500, 10**6)] == [4, 8]
+
+
+def test_search_is_laid_over_the_default_space_and_the_default_stays_inside_it():
+    entries = space(
+        search={"lora_rank": [2, 8], "learning_rate": {"high": 1e-4}, "schedule": ["cosine", "constant"]}
+    )
+    assert entries["learning_rate"] == {"low": 3e-5, "high": 1e-4, "log": True, "prior": 1e-4}
+    default = Space.parse(entries).default()
+    assert (default["lora_rank"], default["schedule"], default["batch_size"]) == (8, "cosine", 8)
+
+
+def test_tunables_keep_their_own_types():
+    parsed = Space.parse(
+        space(search={"weight_decay": {"low": 0, "high": 1}, "batch_size": {"low": 1.0, "high": 3.0}})
+    )
+    assert parsed.dimensions["weight_decay"].values is None
+    assert list(parsed.dimensions["batch_size"].values) == [1, 2, 3]
+
+
+def test_a_value_under_train_is_fixed():
+    assert space(train={"lora_rank": 3})["lora_rank"]["choices"] == [3]
+    assert space(train={"mixture": {"b": 2}})["mixture"]["choices"] == [{"a": 0, "b": 1}]
+
+
+def test_with_mixture_true_the_weights_are_the_prior_and_proportional_shares_are_tried():
+    data = [{"path": "a.csv", "weight": 1}, {"path": "b.csv", "weight": 1}]
+    assert space(data=data)["mixture"]["choices"] == [SHARES]
+    searched = space(data=data, search={"mixture": True})["mixture"]
+    assert (searched["prior"], searched["also"]) == (SHARES, [{"a": 0.75, "b": 0.25}])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"search": {"lora_rank": [0, 8]}}, "search.lora_rank: got 0"),
+        ({"search": {"warmup": {"low": 0, "high": 100}}}, "search.warmup: got 100"),
+        ({"search": {"learning_rate": {"low": 1, "high": 0.1}}}, "search.learning_rate: low .* Swap"),
+        ({"search": {"lora_alpha": {"high": 64}}}, '"low" is missing'),
+        ({"search": {"schedule": ["step"]}}, "'linear', 'cosine' or 'constant'"),
+        ({"search": {"beta": [0.1]}}, "task=dpo"),
+        ({"train": {"method": "full", "lora_rank": 8}}, "train.lora_rank has no effect"),
+        ({"train": {"lora_rank": 8}, "search": {"lora_rank": [4]}}, "fixed under train and searched"),
+        ({"train": {"mixture": {"c": 1}}}, 'called "c"'),
+    ],
+)
+def test_an_impossible_space_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        space(**keys)

@@ -1,0 +1,41 @@
+import math
+
+import pytest
+from simulation import Simulation
+from surfaces import BOWL, FINE_TUNING, bowl
+
+from tunestream.search.importance import at_edges, importances, mixture_effects
+from tunestream.search.space import Space
+
+
+def test_importance_follows_the_size_of_each_parameters_effect():
+    study = Simulation(BOWL | {"fixed": 1}, lambda p, step: 1 / step + 3 * p["c"] + p["a"]).run(5)
+    found = importances(study.space, study.trials)
+    assert list(found)[:2] == ["c", "a"]
+    assert found["b"] + found["d"] < 0.1
+    assert "fixed" not in found
+    assert sum(found.values()) == pytest.approx(1)
+
+
+def test_sources_are_said_to_have_helped_or_hurt():
+    def value(params, step):
+        shares = params["data"]
+        return bowl(params, step) - 0.2 * math.log(0.02 + shares["good"]) + shares["bad"]
+
+    study = Simulation(BOWL | {"data": {"mixture": ["good", "idle", "bad"]}}, value).run(10)
+    effects = mixture_effects(study.space, study.trials)
+    assert (effects["good"]["verdict"], effects["bad"]["verdict"]) == ("helped", "hurt")
+    assert effects["bad"]["low"] < effects["bad"]["effect"] < effects["bad"]["high"] < 0
+
+
+@pytest.mark.parametrize(("runs", "value"), [(0, bowl), (1, bowl), (5, lambda params, step: 1.0)])
+def test_nothing_is_claimed_from_too_few_trials_or_equal_ones(runs, value):
+    study = Simulation(BOWL | {"data": {"mixture": ["a", "b"]}}, value).run(runs)
+    assert importances(study.space, study.trials) == mixture_effects(study.space, study.trials) == {}
+
+
+def test_values_at_the_end_of_a_range_are_named_unless_that_end_is_zero():
+    space = Space.parse(FINE_TUNING)
+    params = space.default() | {"learning_rate": 4.9e-3, "batch_size": 2, "warmup": 0, "schedule": "constant"}
+    assert at_edges(space, params) == {"learning_rate": "high", "batch_size": "low"}
+    assert at_edges(space, space.default()) == {}
