@@ -39,14 +39,14 @@ def in_fresh_process(function, *arguments):
 def ours(options):
     """Through the code that `run` uses, data loading included. It also returns the examples it trained on."""
     from tunestream.config.load import load_study
-    from tunestream.finetune.setup import open_context, settle
+    from tunestream.finetune.preparation import open_context, prepare
     from tunestream.store.folder import StudyFolder
     from tunestream.train.device import tuned_cpu
 
     study = load_study({"model": options.model, "data": options.data, "task": options.task, "device": "cpu"})
     params = {"learning_rate": 2e-4, "batch_size": options.batch_size}
     with StudyFolder(None) as folder, tuned_cpu():
-        context = settle(open_context(study, folder), folder, timed=False).context
+        context = prepare(open_context(study, folder), folder, timed=False).context
         examples = list(
             itertools.islice(context.corpus.training(context.corpus.default_shares()), options.examples)
         )
@@ -59,7 +59,7 @@ def ours(options):
                 seconds = time.perf_counter() - began
             assert run.tokens == tokens and not run.diverged
         memory = peak_gigabytes()
-        return tokens / seconds, memory, examples, context.network.labels, limit(context.network, examples)
+        return tokens / seconds, memory, examples, context.base.labels, limit(context.base, examples)
 
 
 def limit(network, examples):

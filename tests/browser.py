@@ -32,7 +32,7 @@ class Browser:
         self._unread, self._count, self._session, self.events = b"", 0, {}, []
         target = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", **target, flatten=True)
-        for domain in ("Page", "Runtime", "Log", "BaseModel"):
+        for domain in ("Page", "Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
 
     def _receive(self):
@@ -95,7 +95,7 @@ class Browser:
 
     @property
     def requests(self):
-        urls = [found["request"]["url"] for found in self._seen("BaseModel.requestWillBeSent")]
+        urls = [found["request"]["url"] for found in self._seen("Network.requestWillBeSent")]
         return [url for url in urls if not url.startswith("data:")]
 
     def close(self):

@@ -9,6 +9,7 @@ import tunestream
 from tunestream.search.space import Space
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
+from tunestream.store.records import Description, Setup
 from tunestream.train.scores import Scores
 
 SPACE = {
@@ -59,7 +60,14 @@ def fine_tuned(folder, model, *, train=None, **keys):
     return tunestream.run(study | {"train": {"length": "1500 tokens"} | (train or {})} | keys, progress=False)
 
 
-def scripted(curves, *, steps=100, direction="minimize", space=None, params=None, out=None, **published):
+SETUP = Setup(
+    model="m", revision=None, method="lora", device="cpu", dtype="float32", packed=True, checkpointing=False,
+    micro_batch_tokens=512, length=200_000, epoch_tokens=200_000, max_length=512, labels=[],
+    validation_examples=100, test_examples=100,
+)  # fmt: skip
+
+
+def scripted(curves, *, steps=100, direction="minimize", space=None, params=None, out=None, metric=None):
     """A finished study with these curves, {step: value}, one for each trial. Trial 0 is the default."""
     space = Space.parse(space or {"lr": {"low": 1e-5, "high": 1e-1, "log": True, "prior": 1e-3}})
     with StudyFolder(out) as folder:
@@ -71,7 +79,10 @@ def scripted(curves, *, steps=100, direction="minimize", space=None, params=None
                 folder.database.end(SegmentResult(number, start, stop, state, value, stop - start, 1, 1, 1))
         ends = {n: curve[steps] for n, curve in enumerate(curves) if curve.get(steps) is not None}
         best = (min if direction == "minimize" else max)(ends, key=ends.get, default=None)
-        for key, value in {"default": 0, "best": best, "ended": True, "budget": "10x"}.items():
-            folder.put(key, value)
-        folder.publish(**published)
+        facts = folder.facts
+        facts.default, facts.best, facts.ended, facts.budget = 0, best, True, "10x"
+        if metric:
+            facts.description = Description(
+                metric=metric, task="sft", study={}, setup=SETUP, sources=[], versions={}
+            )
         return folder.write_result()

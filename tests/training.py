@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import load_study
 from tunestream.data.examples import Example, Tokens
 from tunestream.train.base_model import BaseModel
-from tunestream.train.recipe import Recipe
 from tunestream.train.weights import Weights
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -51,7 +51,7 @@ def random_examples(count, seed=0, pairs=False, labels=(), opening=10):
 
 def shaken(network, **recipe):
     """Weights to enter, as after some training: an adapter at zero would hide half of its gradient."""
-    weights = Weights(network, Recipe(**{"learning_rate": 1e-3, "lora_rank": 4} | recipe), seed=0)
+    weights = Weights(network, Hyperparameters(**{"learning_rate": 1e-3, "lora_rank": 4} | recipe), seed=0)
     generator = torch.Generator().manual_seed(1)
     for adapter in weights.adapters.values():
         adapter.up.data.copy_(torch.randn(adapter.up.shape, generator=generator) * 0.02)
@@ -60,11 +60,11 @@ def shaken(network, **recipe):
 
 def gradients(weights):
     """By the names that peft and transformers use."""
-    found = {name: weight.grad for name, weight in weights.network.direct.items()}
+    found = {name: weight.grad for name, weight in weights.base.direct.items()}
     for name, adapter in weights.adapters.items():
         found[f"base_model.model.{name}.lora_A.default.weight"] = adapter.down.grad
         found[f"base_model.model.{name}.lora_B.default.weight"] = adapter.up.grad
-    return {name: grad.detach().cpu().clone() for name, grad in found.items()}
+    return {name: grad.detach().cpu().clone() for name, grad in found.items() if grad is not None}
 
 
 def padded(sequences):

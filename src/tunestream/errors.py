@@ -1,5 +1,7 @@
 """The errors that tunestream raises on purpose. Each message names the cause and the fix."""
 
+import glob
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -20,6 +22,13 @@ def suggest(word: str, known: Iterable[str], elsewhere: Iterable[str] = ()) -> s
     if nearest := get_close_matches(word, [*known, *elsewhere], n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(known)}."
+
+
+def no_such_file(path: str) -> InputError:
+    folder, name = os.path.split(path.removeprefix(os.getcwd() + os.sep))
+    close = get_close_matches(name, glob.glob("*", root_dir=folder or None), n=1)
+    advice = f'Did you mean "{os.path.join(folder, close[0])}"?' if close else "Check the path."
+    return InputError(f"{os.path.join(folder, name)}: no such file or folder. {advice}")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -154,7 +154,6 @@ def test_units(parse, text, expected):
         ({"train": {"learning_rate": float("nan")}}, "train.learning_rate: got nan"),
         ({"train": {"method": "dora"}}, "'lora', 'qlora' or 'full'"),
         *(({"budget": text}, "is no budget") for text in (10, "0x", "-1x", "50M", "1e999x")),
-        ({"metric": "accuracy"}, 'sft has no metric "accuracy"'),
         ({"metric": {"name": "loss", "pattern": "x"}}, "generates no answers"),
         ({"device": "gpu"}, "auto, cpu, cuda"),
     ],

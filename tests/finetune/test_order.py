@@ -4,7 +4,7 @@ from itertools import islice
 from tiny import write_jsonl
 
 from tunestream.config.load import load_study
-from tunestream.finetune.setup import open_context
+from tunestream.finetune.preparation import open_context
 from tunestream.store.folder import StudyFolder
 
 

@@ -51,6 +51,9 @@ def refusal(model_folder, tmp_path, monkeypatch, capsys):
         (["metric=nowhere:score"], 'Cannot import "nowhere"'),
         (["chat_template=nowhere.jinja"], "cannot read nowhere.jinja"),
         (["--task", "dpo"], "chosen"),
+        (["--task", "stf"], 'Did you mean "sft"?'),
+        (["metric=accuracy"], 'sft has no metric "accuracy"'),
+        (["metric={name: loss, direction: maximize}"], "has its own direction"),
     ],
 )
 def test_a_mistake_is_refused_before_any_weights_are_loaded(refusal, monkeypatch, arguments, said):

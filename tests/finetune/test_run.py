@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunestream
 from tunestream.cli import main
-from tunestream.train.loop import Run
+from tunestream.tasks.sft import Supervised
 
 
 @pytest.fixture(scope="module")
@@ -74,15 +74,15 @@ def test_the_winner_is_replayed_from_any_folder(finished, tmp_path, monkeypatch)
 
 def test_after_ctrl_c_the_same_command_ends_as_an_unbroken_study(finished, tmp_path, monkeypatch, capsys):
     file = write_study(finished[0] | {"out": str(tmp_path / "out")}, tmp_path / "study.yaml")
-    update, updates = Run._update, []
+    loss, updates = Supervised.summed_loss, []
 
-    def interrupt_once(*arguments, **named):
+    def interrupt_once(*arguments):
         updates.append(1)
         if len(updates) == 25:
             raise KeyboardInterrupt
-        update(*arguments, **named)
+        return loss(*arguments)
 
-    monkeypatch.setattr(Run, "_update", interrupt_once)
+    monkeypatch.setattr(Supervised, "summed_loss", interrupt_once)
     assert main(["run", file]) == 130
     assert "same command" in capsys.readouterr().err
     assert main(["run", file]) == 0
@@ -197,14 +197,14 @@ def test_failing_sample_answers_do_not_cost_the_model(model_folder, tmp_path, mo
 
 
 def test_a_failed_default_is_not_trained_again_and_costs_no_verdict(model_folder, tmp_path, monkeypatch):
-    update = Run._update
+    loss = Supervised.summed_loss
 
-    def fail_at_the_default_rank(run, *arguments, **named):
-        if run.weights.recipe.lora_rank == 16:
+    def fail_at_the_default_rank(task, examples, hparams):
+        if hparams.lora_rank == 16:
             raise MemoryError
-        update(run, *arguments, **named)
+        return loss(task, examples, hparams)
 
-    monkeypatch.setattr(Run, "_update", fail_at_the_default_rank)
+    monkeypatch.setattr(Supervised, "summed_loss", fail_at_the_default_rank)
     study = small_study(
         model_folder, tmp_path, confirm=1, final_length="1k tokens", search={"lora_rank": [4, 16]}
     )

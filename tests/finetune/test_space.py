@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
+from tunestream.config.hyperparameters import Scale
 from tunestream.config.load import load_study
 from tunestream.errors import InputError
-from tunestream.finetune.space import Scale, space_for
+from tunestream.finetune.space import space_for
 from tunestream.search.space import Space
 
 SHARES, SIZES = {"a": 0.5, "b": 0.5}, {"a": 300, "b": 100}
@@ -10,7 +13,7 @@ SHARES, SIZES = {"a": 0.5, "b": 0.5}, {"a": 300, "b": 100}
 
 def space(scale=None, **keys):
     study = load_study({"model": "m", "data": ["a.csv", "b.csv"]} | keys)
-    return space_for(study, scale or Scale(), SHARES, SIZES)
+    return space_for(study, replace(scale or Scale(), method=study.train.method), SHARES, SIZES).describe()
 
 
 def test_each_method_and_task_has_its_own_default_rate_which_follows_the_models_width():
@@ -26,7 +29,7 @@ def test_a_short_run_takes_smaller_batches():
     assert [space(Scale(examples=count))["batch_size"]["prior"] for count in (500, 10**6)] == [4, 8]
 
 
-def test_search_is_laid_over_the_default_space_and_the_default_stays_inside_it():
+def test_search_overrides_the_default_space_and_the_default_stays_inside_it():
     entries = space(
         search={"lora_rank": [2, 8], "learning_rate": {"high": 1e-4}, "schedule": ["cosine", "constant"]}
     )

@@ -6,16 +6,19 @@ from studies import small_study
 import tunestream
 from tunestream.config.load import load_study
 from tunestream.finetune.cost import Throughput
-from tunestream.finetune.setup import open_context, settle
+from tunestream.finetune.preparation import open_context, prepare
 from tunestream.store.folder import StudyFolder
 
 
-def settled(study, monkeypatch, pace):
+def prepared(study, monkeypatch, pace):
     monkeypatch.setattr(Throughput, "measure", lambda *_: pace)
     with StudyFolder(None) as folder:
-        setup = settle(open_context(load_study(study), folder), folder, timed=True)
+        setup = prepare(open_context(load_study(study), folder), folder, timed=True)
         monkeypatch.setattr(Throughput, "measure", lambda *_: Throughput(1e-9, 1e-9))
-        assert settle(open_context(load_study(study), folder), folder, timed=True).length == setup.length
+        assert (
+            prepare(open_context(load_study(study), folder), folder, timed=True).plan.length
+            == setup.plan.length
+        )
         return setup
 
 
@@ -25,17 +28,17 @@ def study(model_folder, tmp_path):
 
 
 def test_the_default_length_is_one_epoch_where_that_fits(study, monkeypatch):
-    setup = settled(study, monkeypatch, Throughput(0.01, 0.01))
-    assert setup.length == sum(setup.context.corpus.epoch_tokens().values())
+    setup = prepared(study, monkeypatch, Throughput(0.01, 0.01))
+    assert setup.plan.length == sum(setup.context.corpus.epoch_tokens().values())
 
 
 def test_the_default_length_is_shortened_to_fit_and_a_resumed_study_keeps_it(study, monkeypatch, caplog):
     with caplog.at_level("INFO", "tunestream"):
-        setup = settled(study, monkeypatch, Throughput(3.0, 0.01))
-    assert 0.5 * 36000 < 5 * setup.length * 3.0 + setup.cost.verdict < 1.01 * 36000
+        setup = prepared(study, monkeypatch, Throughput(3.0, 0.01))
+    assert 0.5 * 36000 < 5 * setup.plan.length * 3.0 + setup.cost.verdict < 1.01 * 36000
     assert "shortened from one epoch" in caplog.text
 
 
 def test_a_given_length_is_never_shortened(study, monkeypatch):
     with pytest.raises(tunestream.InputError, match="too small for one full run"):
-        settled(study | {"train": {"length": "10 epochs"}}, monkeypatch, Throughput(3.0, 0.01))
+        prepared(study | {"train": {"length": "10 epochs"}}, monkeypatch, Throughput(3.0, 0.01))

@@ -85,7 +85,7 @@ def test_an_export_replaces_only_an_earlier_export(study, tmp_path, capsys):
 
 def test_what_cannot_be_exported_is_refused_with_the_fix(tmp_path, capsys):
     tuned(tmp_path / "own")
-    scripted([{10: 2.0}], out=tmp_path / "unfinished", task="sft")
+    scripted([{10: 2.0}], out=tmp_path / "unfinished", metric="loss")
     for arguments, words in [
         ([tmp_path / "own"], "--merge"),
         ([tmp_path / "own", "--merge"], "restore("),

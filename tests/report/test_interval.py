@@ -6,6 +6,7 @@ from report_studies import scores
 
 from tunestream.report import bootstrap
 from tunestream.report.bootstrap import paired_gain, with_seed_noise
+from tunestream.search.ranking import Ranking
 from tunestream.train.scores import Scores
 
 
@@ -39,7 +40,9 @@ def coverage(simulate, studies=400):
     rng, covered = np.random.default_rng(0), 0
     for seed in range(studies):
         best, default, truth = simulate(rng)
-        gain = paired_gain([(best, default)], maximize=best.metric == "accuracy", seed=seed)
+        gain = paired_gain(
+            [(best, default)], Ranking("maximize" if best.metric == "accuracy" else "minimize"), seed=seed
+        )
         covered += gain.low <= truth <= gain.high
     return covered / studies
 
@@ -70,7 +73,7 @@ def test_the_interval_over_seeds_covers_the_recipes_true_gain(monkeypatch):
         best, default, *_ = losses(rng, 60)
         first, *others = [(scores(best + rng.normal(0, 0.1)), scores(default)) for _ in range(4)]
         gains = [theirs.value - ours.value for ours, theirs in (first, *others)]
-        gain = with_seed_noise(paired_gain(others, maximize=False, seed=seed), gains, len(others))
+        gain = with_seed_noise(paired_gain(others, Ranking(), seed=seed), gains, len(others))
         covered += gain.low <= 0.05 <= gain.high
     assert 0.91 <= covered / 300 <= 0.99
 
@@ -79,7 +82,11 @@ def test_the_interval_over_seeds_covers_the_recipes_true_gain(monkeypatch):
 def test_a_positive_gain_is_better_in_either_direction(maximize):
     low = np.random.default_rng(0).random(50)
     higher, lower = scores(low + 0.1), scores(low)
-    gain = paired_gain([(higher, lower) if maximize else (lower, higher)], maximize=maximize, seed=0)
+    gain = paired_gain(
+        [(higher, lower) if maximize else (lower, higher)],
+        Ranking("maximize" if maximize else "minimize"),
+        seed=0,
+    )
     assert (gain.low, gain.value, gain.high) == pytest.approx((0.1, 0.1, 0.1))
 
 
@@ -87,18 +94,18 @@ def test_a_prompt_that_two_sources_share_counts_once():
     best, default, *_ = losses(np.random.default_rng(0), 100)
     groups = {"a": range(100), "b": range(100)}
     twice = [scores({"a": values, "b": values}, groups=groups) for values in (best, default)]
-    double = paired_gain([twice], maximize=False, seed=0)
-    single = paired_gain([(scores(best), scores(default))], maximize=False, seed=0)
+    double = paired_gain([twice], Ranking(), seed=0)
+    single = paired_gain([(scores(best), scores(default))], Ranking(), seed=0)
     assert double.high - double.low == pytest.approx(single.high - single.low, rel=0.02)
 
 
 def test_a_handful_of_wins_is_no_proof():
-    gain = paired_gain([(scores([1] * 5), scores([0] * 5))], maximize=True, seed=0)
+    gain = paired_gain([(scores([1] * 5), scores([0] * 5))], Ranking("maximize"), seed=0)
     assert gain.value == 1 and not gain.is_real
 
 
 def test_one_prompt_gives_no_interval():
-    gain = paired_gain([(scores([1.0]), scores([2.0]))], maximize=False, seed=0)
+    gain = paired_gain([(scores([1.0]), scores([2.0]))], Ranking(), seed=0)
     assert (gain.value, gain.low, gain.high) == (1, None, None)
 
 
@@ -114,7 +121,7 @@ def test_macro_f1_is_computed_anew_in_each_resample():
         counts = {"data": np.hstack([2 * ours * true, ours + true])}
         return Scores("macro_f1", counts, {"data": np.arange(150, dtype=np.uint64)}, {"data": 1})
 
-    gain = paired_gain([tuple(map(f1, said))], maximize=True, seed=0)
+    gain = paired_gain([tuple(map(f1, said))], Ranking("maximize"), seed=0)
     best, default = (f1_score(truth, labels, average="macro") for labels in said)
     assert gain.value == pytest.approx(best - default)
     assert 0.05 < gain.value - gain.low < 0.15 and 0.05 < gain.high - gain.value < 0.15

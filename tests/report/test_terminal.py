@@ -8,7 +8,7 @@ import pytest
 from report_studies import scripted, tuned
 from rich.console import Console
 
-from tunestream.report import wording
+from tunestream import wording
 from tunestream.report.lines import PlainLines
 from tunestream.report.live import LiveView
 from tunestream.report.observers import observers_for

@@ -6,8 +6,8 @@ from report_studies import scores, scripted, tuned
 
 from tunestream.report.sentence import verdict_of
 from tunestream.report.verdict import Confirmation, Evidence, draw_verdict
+from tunestream.store.records import Conclusion
 
-FINE_TUNING = {"metric": "loss", "task": "sft", "setup": {"length": 200_000}}
 HARDNESS = np.random.default_rng(0).gamma(4, 0.5, 100)
 
 
@@ -23,7 +23,8 @@ def verdict(best=-0.2, *, curves=({100: 2.0}, {100: 1.9}), test=None, validation
         for seed, offset in enumerate(others, 1)
     ]
     evidence = Evidence(validation or found, found if test is None else test, confirmations)
-    sections = draw_verdict(scripted(curves, **FINE_TUNING | study), evidence, seed=0)
+    draw_verdict(scripted(curves, **{"metric": "loss"} | study), evidence, drawn := Conclusion(), seed=0)
+    sections = drawn.as_json()
     json.dumps(sections, allow_nan=False)
     assert sections["verdict"].endswith(".") and ". " not in sections["verdict"]
     return sections

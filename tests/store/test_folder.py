@@ -1,5 +1,5 @@
 import json
-import pickle
+import os
 import sqlite3
 from contextlib import closing
 
@@ -11,6 +11,7 @@ import tunestream
 from tunestream import InputError
 from tunestream.store import checkpoint, randomness
 from tunestream.store.folder import StudyFolder
+from tunestream.store.records import Conclusion, Gain, ModelScores
 
 
 def contents(folder):
@@ -97,21 +98,13 @@ def test_a_newer_format_is_refused(upgrade, tmp_path):
             opening(tmp_path)
 
 
-def test_a_choice_is_made_once_and_a_conclusion_lasts_until_the_study_goes_on(tmp_path):
+def test_a_conclusion_lasts_until_the_study_goes_on(tmp_path):
     tune(out=tmp_path)
     with StudyFolder(tmp_path) as folder:
-        assert folder.remember("batch", lambda: (1, 2)) == [1, 2]
-        folder.publish(base={"validation": 3.0})
-        folder.conclude(gain={"value": 1.0}, best={"test": 2.0})
-    with StudyFolder(tmp_path) as folder:
-        assert folder.remember("batch", lambda: 3) == [1, 2]
+        folder.facts.conclusion = Conclusion(gain=Gain(1.0, None, None), best=ModelScores(test=2.0))
     same, extended = tune(out=tmp_path), tune(out=tmp_path, budget="12x")
     assert (same.gain.value, same.best.test, same.best.validation) == (1.0, 2.0, same.best.value)
-    assert (extended.gain, extended.best.test, extended.base) == (
-        None,
-        None,
-        {"validation": 3.0, "test": None},
-    )
+    assert (extended.gain, extended.best.test) == (None, None)
 
 
 def test_stray_checkpoints_are_swept_and_other_files_are_not(tmp_path):
@@ -129,7 +122,7 @@ def test_a_study_of_pickles_is_not_opened_as_a_plain_one(tmp_path):
         StudyFolder(tmp_path, plain=True)
 
 
-def test_a_plain_checkpoint_is_safetensors_and_keeps_every_type(tmp_path, monkeypatch):
+def test_a_plain_checkpoint_is_safetensors_and_keeps_every_type(tmp_path):
     import torch
     from safetensors import safe_open
 
@@ -140,7 +133,6 @@ def test_a_plain_checkpoint_is_safetensors_and_keeps_every_type(tmp_path, monkey
     saved = checkpoint.save({"state": state}, randomness.capture(), 1, plain=True, folder=tmp_path)
     with safe_open(saved.content, "pt") as file:
         assert "structure" in set(file.keys())
-    monkeypatch.setattr(pickle, "Unpickler", None)
     restored = {}
     randomness.restore(checkpoint.load(saved, {"state": restored}, plain=True))
     torch.testing.assert_close(restored["tensors"], tensors)
@@ -148,3 +140,24 @@ def test_a_plain_checkpoint_is_safetensors_and_keeps_every_type(tmp_path, monkey
     with pytest.raises(TypeError, match="no object"):
         checkpoint.save({"state": [object()]}, None, 1, plain=True, folder=tmp_path)
     assert list(tmp_path.iterdir()) == [saved.content]
+
+
+class Planted:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_pickle_in_place_of_a_plain_checkpoint_is_never_run(tmp_path):
+    from safetensors import SafetensorError
+
+    planted = checkpoint.save({"state": [Planted(tmp_path / "ran")]}, None, 1, plain=False, folder=tmp_path)
+    with pytest.raises(SafetensorError):
+        checkpoint.load(planted, {"state": []}, plain=True)
+    assert not (tmp_path / "ran").exists()
+    checkpoint.load(planted, {"state": []}, plain=False)
+    assert (tmp_path / "ran").exists()

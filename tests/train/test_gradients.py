@@ -17,7 +17,7 @@ from training import (
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tunestream.tasks.classify import Classification
-from tunestream.tasks.dpo import Preference
+from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
 from tunestream.train.base_model import four_bit
 from tunestream.train.loop import accumulate_gradient
@@ -39,7 +39,7 @@ def tiny(tmp_path, architecture):
 
 
 def as_peft(weights, tokenizer, base, **loading):
-    save_model(weights, tokenizer, base.parent / "saved", base=str(base), revision=None)
+    save_model(weights, tokenizer, base.parent / "saved", model=str(base), revision=None)
     model = AutoModelForCausalLM.from_pretrained(base, **loading)
     return PeftModel.from_pretrained(model, base.parent / "saved", is_trainable=True)
 
@@ -119,7 +119,7 @@ def test_dpo_equals_trl(tmp_path, tokenizer, device):
     base, pairs = tiny(tmp_path, "llama"), random_examples(4, pairs=True)
     network = network_for(base, task="dpo", device=device)
     with shaken(network, beta=0.3) as weights:
-        loss = accumulate_gradient(Preference(network), weights, pairs, MicroBatching(300))
+        loss = accumulate_gradient(DirectPreference(network), weights, pairs, MicroBatching(300))
         ours, model = gradients(weights), as_peft(weights, tokenizer, base)
     settings = DPOConfig(tmp_path / "trl", beta=0.3, use_cpu=True, bf16=False, gradient_checkpointing=False)
     trainer = DPOTrainer(
@@ -153,7 +153,9 @@ def test_classification_equals_transformers(tmp_path, tokenizer, architecture, d
     with shaken(network) as weights:
         loss = accumulate_gradient(Classification(network), weights, examples, MicroBatching(200))
         ours = gradients(weights)
-        save_model(weights, type(tokenizer).from_pretrained(base), tmp_path / "saved", base="", revision=None)
+        save_model(
+            weights, type(tokenizer).from_pretrained(base), tmp_path / "saved", model="", revision=None
+        )
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
     assert model.config.id2label == dict(enumerate(labels))
     batch = padded([example.tokens for example in examples])

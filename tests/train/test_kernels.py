@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tiny import save_tiny_model
 from training import assert_same_gradients, gradients, network_for, random_examples, shaken
 
-from tunestream.tasks.dpo import Preference
+from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
 from tunestream.train.attention import Packing
 from tunestream.train.fused import find_fused
@@ -164,9 +164,9 @@ def test_a_kernel_that_lacks_memory_raises_and_leaves_the_process_alive():
         kernels.vocabulary_sums(vast, torch.zeros(1), vast, weighted=False)
 
 
-@pytest.mark.parametrize("kind", [Supervised, Preference])
+@pytest.mark.parametrize("kind", [Supervised, DirectPreference])
 def test_training_has_the_same_gradient_without_the_kernels(model_folder, kind, monkeypatch):
-    network, batch = network_for(model_folder), random_examples(5, pairs=kind is Preference)
+    network, batch = network_for(model_folder), random_examples(5, pairs=kind is DirectPreference)
     assert library.load()
     with shaken(network) as weights:
         loss = accumulate_gradient(kind(network), weights, batch, MicroBatching(300))

@@ -5,21 +5,21 @@ import torch
 from tiny import save_tiny_model
 from training import Cycle, assert_same_gradients, gradients, network_for, random_examples
 
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.tasks.classify import Classification
-from tunestream.tasks.dpo import Preference
+from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
-from tunestream.train.loop import Run
+from tunestream.train.loop import Run, learning_rate_at
 from tunestream.train.memory import Footprint
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.recipe import Recipe
 from tunestream.train.weights import Weights
 
-RECIPE = Recipe(learning_rate=1e-2, batch_size=3, lora_rank=4, lora_dropout=0.1, weight_decay=0.1)
+RECIPE = Hyperparameters(learning_rate=1e-2, batch_size=3, lora_rank=4, lora_dropout=0.1, weight_decay=0.1)
 LABELS = ["yes", "no"]
 
 
 def train(task, examples, marks, state=None, recipe=RECIPE, micro=None):
-    with Weights(task.network, recipe, seed=0) as weights:
+    with Weights(task.base, recipe, seed=0) as weights:
         run = Run(task, weights, Cycle(examples), micro or MicroBatching(150), length=2000, seed=0)
         if state:
             run.load_state_dict(state)
@@ -36,12 +36,12 @@ def gpt2(tmp_path_factory):
 
 def task_and_examples(folder, kind, method):
     labels = LABELS if kind is Classification else ()
-    examples = random_examples(11, pairs=kind is Preference, labels=labels)
+    examples = random_examples(11, pairs=kind is DirectPreference, labels=labels)
     return kind(network_for(folder, labels, method=method)), examples
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("kind", [Supervised, Preference, Classification])
+@pytest.mark.parametrize("kind", [Supervised, DirectPreference, Classification])
 def test_a_paused_trial_ends_with_the_same_weights_as_an_unbroken_one(gpt2, kind, method):
     unbroken, state = train(*task_and_examples(gpt2, kind, method), [2000]), None
     for mark in (10, 700, 1250, 2000):
@@ -53,24 +53,34 @@ def test_a_paused_trial_ends_with_the_same_weights_as_an_unbroken_one(gpt2, kind
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("kind", [Supervised, Preference, Classification])
+@pytest.mark.parametrize("kind", [Supervised, DirectPreference, Classification])
 def test_no_trial_leaves_anything_behind_in_the_base_model(gpt2, kind, method):
     task, examples = task_and_examples(gpt2, kind, method)
-    model = task.network.model
+    model = task.base.model
     before = copy.deepcopy(model.state_dict())
     first = train(task, examples, [600])
-    assert train(task, examples, [2000], recipe=Recipe(1e30, 1, lora_rank=9, max_grad_norm=0))["diverged"]
+    assert train(
+        task,
+        examples,
+        [2000],
+        recipe=Hyperparameters(learning_rate=1e30, batch_size=1, lora_rank=9, max_grad_norm=0),
+    )["diverged"]
     with pytest.raises(TypeError):
         train(task, examples, [600, None])
     assert all(values.equal(before[name]) for name, values in model.state_dict().items())
     assert not any(weight.requires_grad or weight.grad is not None for weight in model.parameters())
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
-    assert train(task, examples, [600])["weights"]["matrices"].equal(first["weights"]["matrices"])
+    torch.testing.assert_close(train(task, examples, [600])["weights"], first["weights"], rtol=0, atol=0)
 
 
 def test_the_last_batch_is_cut_to_fit_the_run(model_folder):
     examples = random_examples(50)
-    state = train(Supervised(network_for(model_folder)), examples, [2000], recipe=Recipe(1e-3, batch_size=20))
+    state = train(
+        Supervised(network_for(model_folder)),
+        examples,
+        [2000],
+        recipe=Hyperparameters(learning_rate=1e-3, batch_size=20),
+    )
     used = state["position"]["position"]
     assert used % 20 and state["tokens"] == sum(map(len, examples[:used]))
     assert state["tokens"] <= 2000 < state["tokens"] + len(examples[used])
@@ -81,8 +91,8 @@ def test_the_last_batch_is_cut_to_fit_the_run(model_folder):
     [("linear", [0.5, 1, 0.75, 0]), ("cosine", [0.5, 1, 0.853553, 0]), ("constant", [0.5, 1, 1, 1])],
 )
 def test_the_schedule_spans_the_full_run(schedule, rates):
-    recipe = Recipe(1.0, warmup=0.2, schedule=schedule)
-    assert [recipe.learning_rate_at(p) for p in (0.1, 0.2, 0.4, 1)] == pytest.approx(rates, abs=1e-6)
+    recipe = Hyperparameters(learning_rate=1.0, warmup=0.2, schedule=schedule)
+    assert [learning_rate_at(recipe, p) for p in (0.1, 0.2, 0.4, 1)] == pytest.approx(rates, abs=1e-6)
 
 
 class Cramped(Supervised):
@@ -100,7 +110,11 @@ class Cramped(Supervised):
 
 
 def test_out_of_memory_means_smaller_micro_batches_and_the_same_gradient(model_folder):
-    network, examples, recipe = network_for(model_folder), random_examples(12), Recipe(1e-3, batch_size=12)
+    network, examples, recipe = (
+        network_for(model_folder),
+        random_examples(12),
+        Hyperparameters(learning_rate=1e-3, batch_size=12),
+    )
     mark, micro = sum(map(len, examples)), MicroBatching(400)
     cramped = train(Cramped(network, 120), examples, [mark], recipe=recipe, micro=micro)
     assert micro.tokens <= 120 and cramped["updates"] == 1
@@ -130,9 +144,9 @@ def test_reference_log_probabilities_are_computed_once_a_study(model_folder, tmp
         lambda *_: untrained_passes.append(1) if not torch.is_grad_enabled() else None
     )
     for _process in range(2):
-        task = Preference(network, tmp_path / "reference.db")
+        task = DirectPreference(network, tmp_path)
         for rate in (1e-3, 1e-2):
-            train(task, pairs, [2000], recipe=Recipe(rate))
+            train(task, pairs, [2000], recipe=Hyperparameters(learning_rate=rate))
     assert len(untrained_passes) == len(pairs)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny import save_tiny_model
 from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, shaken
 
-from tunestream.tasks.dpo import Preference
+from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
 from tunestream.train.device import tuned_cpu
 from tunestream.train.lm_head import LMHead
@@ -67,12 +67,12 @@ def test_examples_in_a_pack_do_not_see_each_other(tmp_path, architecture, device
     torch.testing.assert_close(together, alone, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [Supervised, Preference])
+@pytest.mark.parametrize("kind", [Supervised, DirectPreference])
 @pytest.mark.parametrize(
     "micro", [MicroBatching(1), MicroBatching(250), MicroBatching(250, checkpointing=True)]
 )
 def test_the_gradient_does_not_depend_on_the_micro_batches(model_folder, kind, micro):
-    network, batch = network_for(model_folder), random_examples(7, pairs=kind is Preference)
+    network, batch = network_for(model_folder), random_examples(7, pairs=kind is DirectPreference)
     with shaken(network) as weights:
         whole_loss = accumulate_gradient(kind(network), weights, batch, MicroBatching(10_000))
         whole = gradients(weights)

@@ -13,8 +13,9 @@ from objectives import SPACE, STEPS, history, interrupt_at, tune, unbroken_value
 import tunestream
 from tunestream import InputError
 from tunestream.config.units import Budget
+from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
-from tunestream.store import checkpoints
+from tunestream.store import checkpoint_store
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
@@ -88,11 +89,11 @@ assert result.trials[0].value == result.trials[1].value
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("memory", [checkpoints.MEMORY_LIMIT, 0])
+@pytest.mark.parametrize("memory", [checkpoint_store.MEMORY_LIMIT, 0])
 def test_without_a_folder_nothing_is_left_on_disk(tmp_path, monkeypatch, memory):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(checkpoints, "MEMORY_LIMIT", memory)
+    monkeypatch.setattr(checkpoint_store, "MEMORY_LIMIT", memory)
     result, state = tune(), {}
     assert not list(tmp_path.iterdir())
     result.restore(state=state)
@@ -233,7 +234,7 @@ def test_an_earlier_study_is_rescaled_and_copied(tmp_path):
     settings = {"space": space, "steps": 2 * STEPS, "start_from": tmp_path / "a", "out": tmp_path / "b"}
     first = tune(**settings)
     with StudyFolder(tmp_path / "b") as folder:
-        assert folder.get("earlier") == [
+        assert folder.facts.earlier == [
             [t.params | {"z": 2}, t.state, [[2 * step, -value] for step, value in t.curve]]
             for t in earlier.trials
             if t.params["x"] <= 0.5
@@ -252,12 +253,30 @@ def drive_walk(objective=walk, observers=(), **settings):
 
 def test_the_best_is_the_best_trial_that_the_guard_admits():
     def objective(trial):
-        trial.record(x=trial.params["x"])
+        trial.record(minus_x=-trial.params["x"])
         return walk(trial)
 
     assert drive_walk(objective).best.params["x"] < 0.6
-    assert drive_walk(objective, admits=lambda records: records["x"] >= 0.6).best.params["x"] >= 0.6
-    assert drive_walk(objective, admits=lambda records: False).best is None
+    assert drive_walk(objective, ranking=Ranking(limits={"minus_x": -0.6})).best.params["x"] >= 0.6
+    assert drive_walk(objective, ranking=Ranking(limits={"never_recorded": 0})).best is None
+
+
+def test_an_optuna_sampler_is_told_true_values_with_the_guard_as_a_constraint():
+    import optuna
+
+    told = {}
+
+    class Watching(optuna.samplers.RandomSampler):
+        def after_trial(self, study, trial, state, values):
+            told[trial.params["x"]] = values[0], trial.constraints["x"]
+
+    def objective(trial):
+        trial.record(x=trial.params["x"])
+        return walk(trial)
+
+    result = drive_walk(objective, policy=Watching(seed=0), ranking=Ranking(limits={"x": 0.7}))
+    expected = {t.params["x"]: (t.value, t.params["x"] - 0.7) for t in result.trials[:-1]}
+    assert told == expected and {excess > 0 for _, excess in told.values()} == {True, False}
 
 
 def test_observers_hear_of_each_segment_once_and_cannot_fail_the_study(caplog):

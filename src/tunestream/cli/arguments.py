@@ -24,7 +24,7 @@ Validation = Annotated[
     list[str] | None, Option("--validation", metavar="PATH", help="Default: held out of the data.")
 ]
 Test = Annotated[list[str] | None, Option("--test", metavar="PATH", help="Default: held out of the data.")]
-Task = Annotated[str | None, Option("--task", metavar="sft|dpo|classify", help="Default: sft.")]
+Task = Annotated[str | None, Option("--task", help="sft (the default), dpo or classify.")]
 Prompt = Annotated[str | None, Option("--prompt", help='Such as "{question}".', rich_help_panel=_TEMPLATES)]
 Completion = Annotated[
     str | None, Option("--completion", help='Such as "{answer}".', rich_help_panel=_TEMPLATES)
@@ -43,6 +43,7 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
     from tunestream.config.load import study_values
     from tunestream.config.overrides import is_override, parse_override
     from tunestream.config.study import Study
+    from tunestream.tasks import task_of
 
     files = [argument for argument in settings or [] if not is_override(argument)]
     if len(files) > 1:
@@ -65,4 +66,6 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
     for key, example in (("model", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("data", "train.jsonl")):
         if not values.get(key):
             raise InputError(f"No {key} was given. Add it to the study file, or pass --{key} {example}")
-    return Study.parse(values)
+    study = Study.parse(values)
+    task_of(study)
+    return study

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from tunestream.errors import TunestreamError
 
@@ -20,9 +21,8 @@ def cache(action: Annotated[Action, typer.Argument(help="What to do with it.")] 
 
     root = cache_root()
     entries = list_entries(root)
-    total = (
-        f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {_size(sum(e.size for e in entries))}"
-    )
+    size = sum(entry.size for entry in entries)
+    total = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {decimal(size)}"
     if action is Action.CLEAR:
         for entry in entries:
             entry.remove()
@@ -32,18 +32,13 @@ def cache(action: Annotated[Action, typer.Argument(help="What to do with it.")] 
             )
         print(f"Cleared {root}: {total}.")
         return
-    print(f"{root}: {total} of at most {_size(size_limit())}.")
+    print(f"{root}: {total} of at most {decimal(size_limit())}.")
     if entries:
         print(f"\n{'size':>9}  {'last used':<16}  source (tokenizer, max_length)")
     for entry in entries:
         about = entry.about()
         tokens = f"{about.get('tokenizer') or 'unnamed'}, {about.get('max_length', '?')}"
         print(
-            f"{_size(entry.size):>9}  {datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}  "
+            f"{decimal(entry.size):>9}  {datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}  "
             f"{about.get('source', '?')} ({tokens})"
         )
-
-
-def _size(size: int) -> str:
-    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if size >= pair[1]), ("kB", 1e3))
-    return f"{size / scale:.1f} {unit}"

@@ -15,7 +15,7 @@ def init(
     validation: arguments.Validation = None,
     test: arguments.Test = None,
     task: Annotated[
-        str | None, Option("--task", metavar="sft|dpo|classify", help="Default: what the data suggests.")
+        str | None, Option("--task", help="As for `run`. Default: what the data suggests.")
     ] = None,
     prompt: arguments.Prompt = None,
     completion: arguments.Completion = None,
@@ -28,11 +28,11 @@ def init(
     # An empty file holds nothing to lose, and is what `tunestream init > study.yaml` starts with.
     if not force and os.path.isfile(to) and os.path.getsize(to):
         raise InputError(f"{to} exists already. Name another file with --to, or replace it with --force.")
-    from tunestream.report.findings import SUGGESTED_MODELS, Findings
+    from tunestream.report.findings import Findings
     from tunestream.report.first_study import EXAMPLE_PATH, first_study
 
     study = arguments.study_from(
-        None, model=model or SUGGESTED_MODELS["sft"], data=data or [EXAMPLE_PATH], validation=validation,
+        None, model=model or "none", data=data or [EXAMPLE_PATH], validation=validation,
         test=test, task=task, prompt=prompt, completion=completion, text=text, label=label,
     )  # fmt: skip
     findings = Findings(study, has_model=bool(model), has_data=bool(data), has_task=bool(task))

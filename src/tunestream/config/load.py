@@ -128,11 +128,14 @@ def plain_values(study: Study) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if hasattr(type(value), "model_fields"):
-        fields = type(value).model_fields.items()
+        fields, fixed = type(value).model_fields.items(), getattr(value, "fixed", {})
         return {
             field.alias or name: _plain(getattr(value, name))
             for name, field in fields
-            if field.is_required() or getattr(value, name) != field.get_default(call_default_factory=True)
+            if field.is_required()
+            or name in fixed
+            or getattr(getattr(value, name), "fixed", None)
+            or getattr(value, name) != field.get_default(call_default_factory=True)
         } | (_public_origin(value) if isinstance(value, Source) else {})
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}

@@ -1,12 +1,12 @@
 """The study file's JSON Schema: the typed study, with the short forms that it also accepts."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from tunestream.config.scoring import METRICS
+from tunestream.config.hyperparameters import TUNABLES
 from tunestream.config.study import Study
-from tunestream.config.training import TUNABLES
 
 
 class _ForFiles(GenerateJsonSchema):
@@ -22,12 +22,13 @@ class _ForFiles(GenerateJsonSchema):
         return described
 
 
-def study_schema() -> dict[str, Any]:
+def study_schema(metrics: Mapping[str, Iterable[str]]) -> dict[str, Any]:
+    """`metrics` has those of each task."""
     schema = Study.model_json_schema(schema_generator=_ForFiles)
     keys, sections = schema["properties"], schema["$defs"]
     source = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
     sources = {"anyOf": [source, {"type": "array", "items": source}]}
-    names = sorted({name for names in METRICS.values() for name in names})
+    names = sorted({name for names in metrics.values() for name in names})
     by_tunable = {"type": "object", "propertyNames": {"enum": list(TUNABLES)}}
 
     def accept(properties: dict[str, Any], key: str, *forms: dict[str, Any]) -> None:
@@ -42,5 +43,10 @@ def study_schema() -> dict[str, Any]:
     accept(keys, "try", by_tunable, {"type": "array", "items": by_tunable})
     accept(keys, "trackers", keys["trackers"]["items"], {"type": "array", "items": keys["trackers"]["items"]})
     accept(sections["Training"]["properties"], "lora_targets", {"type": ["string", "array"]})
+    keys["task"]["enum"] = list(metrics)
+    tunables = sections["Training"]["properties"]
+    for key in TUNABLES:  # One that is not given has no fixed value.
+        kind = {name: rule for name, rule in tunables[key].items() if name not in ("default", "description")}
+        accept(tunables, key, kind, {"type": "null"})
     sections["Source"]["properties"].pop("dataset", None)
     return {"$schema": _ForFiles.schema_dialect, **schema, "title": "tunestream study"}

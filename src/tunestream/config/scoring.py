@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from tunestream.config.functions import Function
-from tunestream.config.model import Section
+from tunestream.config.section import Section
 from tunestream.config.source import Source, name_sources
 
 Sources = Annotated[
@@ -16,12 +16,8 @@ Sources = Annotated[
     AfterValidator(name_sources),
 ]
 
-# The first of each task's metrics is its default.
-METRICS = {
-    "sft": ("loss", "perplexity", "token_accuracy", "exact_match"),
-    "dpo": ("preference_accuracy", "loss", "perplexity", "token_accuracy", "exact_match"),
-    "classify": ("loss", "accuracy", "macro_f1"),
-}
+
+Direction = Literal["minimize", "maximize"]
 
 
 class Metric(Section):
@@ -31,7 +27,7 @@ class Metric(Section):
     """A regular expression that extracts the part of an answer to compare: its last match, or group."""
     max_new_tokens: int | None = Field(default=None, ge=1)
     """The longest generated answer. Default: a quarter more than the longest reference."""
-    direction: Literal["minimize", "maximize"] | None = None
+    direction: Direction | None = None
     """For your own function. Default: maximize."""
 
     @model_validator(mode="before")
@@ -52,8 +48,6 @@ class Metric(Section):
     def _options_apply(self) -> Self:
         if not self.generates and (self.pattern or self.max_new_tokens):
             raise ValueError(f"{self.name} generates no answers. Drop pattern and max_new_tokens.")
-        if not self.is_custom and self.direction not in (None, self.goal):
-            raise ValueError(f"{self.name} has its own direction, {self.goal}. Drop direction.")
         return self
 
     @property
@@ -68,12 +62,6 @@ class Metric(Section):
     def label(self) -> str:
         name = self.name if isinstance(self.name, str) else getattr(self.name, "__name__", "metric")
         return name.rpartition(":")[2]
-
-    @property
-    def goal(self) -> Literal["minimize", "maximize"]:
-        if self.is_custom:
-            return self.direction or "maximize"
-        return "minimize" if self.name in ("loss", "perplexity") else "maximize"
 
 
 class Guard(Section):

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from tunestream.config.functions import Function
-from tunestream.config.model import Section
+from tunestream.config.section import Section
 from tunestream.errors import InputError
 
 

@@ -14,9 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from tunestream.config.model import Section
-from tunestream.config.scoring import METRICS, Guard, Metric, Sources
-from tunestream.config.training import TUNABLES, Training, Whole, WrittenLength
+from tunestream.config.hyperparameters import TUNABLES
+from tunestream.config.scoring import Guard, Metric, Sources
+from tunestream.config.section import Section, Whole
+from tunestream.config.training import Training, WrittenLength
 from tunestream.config.units import Budget, parse_bytes
 from tunestream.errors import suggest
 
@@ -43,8 +44,8 @@ class Study(Section):
     """A Jinja template, or a file that holds one, in place of the model's."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. Default: the first of CUDA, MPS and the CPU."""
-    task: Literal["sft", "dpo", "classify"] = "sft"
-    """Supervised fine-tuning, preference tuning or text classification."""
+    task: str = "sft"
+    """What the model is trained to do."""
     data: Sources = Field(min_length=1)
     """The training sources."""
     validation: Sources = Field(default_factory=list)
@@ -54,9 +55,9 @@ class Study(Section):
     train: Training = Training()
     """A value given here is fixed, not searched."""
     search: dict[str, Any] = Field(default_factory=dict)
-    """Laid over the default space, key by key."""
+    """Overrides the default space, key by key."""
     metric: Metric | None = None
-    """Default: loss; for dpo, preference_accuracy."""
+    """Default: the task's own."""
     guard: Guard | None = None
     """A set that must not get worse."""
     budget: WrittenBudget = Budget(10, "runs")
@@ -113,16 +114,6 @@ class Study(Section):
             for key in keys:
                 if key not in TUNABLES:
                     raise ValueError(f'{section}: unknown key "{key}". {suggest(key, TUNABLES)}')
-        metric = self.chosen_metric
-        if not metric.is_custom and metric.name not in METRICS[self.task]:
-            advice = suggest(metric.label, METRICS[self.task])
-            raise ValueError(f'metric: {self.task} has no metric "{metric.name}". {advice}')
         if ":" in self.device and (self.workers > 1 or self.ray):
             raise ValueError("device: each worker gets a GPU of its own. Use cuda, and CUDA_VISIBLE_DEVICES.")
-        if self.guard and self.task == "classify":
-            raise ValueError("guard: the base model has no classifier to compare with. Drop guard.")
         return self
-
-    @property
-    def chosen_metric(self) -> Metric:
-        return self.metric or Metric(name=METRICS[self.task][0])

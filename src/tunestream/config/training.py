@@ -1,21 +1,21 @@
 """The `train` section: how one run goes, and the values that are fixed."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema, field_validator
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
-from tunestream.config.model import Section
+from tunestream.config.hyperparameters import TUNABLES, Hyperparameters
+from tunestream.config.section import Whole
 from tunestream.config.units import Length
 
-
-def _refuse_booleans(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"got {str(value).lower()}, but it should be a number.")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_refuse_booleans)]
-Real = Annotated[float, BeforeValidator(_refuse_booleans)]
 WrittenLength = Annotated[
     Length,
     PlainValidator(Length.parse),
@@ -24,37 +24,7 @@ WrittenLength = Annotated[
 ]
 
 
-class Tunables(Section):
-    """What a study can search. None means that the value is not fixed."""
-
-    learning_rate: Real | None = Field(default=None, gt=0)
-    """AdamW's peak learning rate."""
-    batch_size: Whole | None = Field(default=None, ge=1)
-    """Examples per optimiser step."""
-    weight_decay: Real | None = Field(default=None, ge=0)
-    """AdamW's decay, on weight matrices only."""
-    warmup: Real | None = Field(default=None, ge=0, le=1)
-    """The share of the run over which the learning rate rises."""
-    schedule: Literal["linear", "cosine", "constant"] | None = None
-    """How the learning rate falls after the warm-up."""
-    max_grad_norm: Real | None = Field(default=None, ge=0)
-    """Gradients are clipped to this norm; 0 turns clipping off."""
-    lora_rank: Whole | None = Field(default=None, ge=1)
-    """The rank of each adapter."""
-    lora_alpha: Real | None = Field(default=None, gt=0)
-    """Adapters are scaled by lora_alpha / lora_rank."""
-    lora_dropout: Real | None = Field(default=None, ge=0, lt=1)
-    """Dropout on each adapter's input."""
-    beta: Real | None = Field(default=None, gt=0)
-    """For dpo, how firmly the model is held to the base model."""
-    mixture: dict[str, Annotated[Real, Field(ge=0)]] | None = None
-    """Each source's share of tokens, by name."""
-
-
-TUNABLES = tuple(Tunables.model_fields)
-
-
-class Training(Tunables):
+class Training(Hyperparameters):
     method: Literal["lora", "qlora", "full"] = "lora"
     """Adapters, adapters on a 4-bit model, or every weight."""
     length: WrittenLength | None = None
@@ -72,3 +42,15 @@ class Training(Tunables):
         if value == "all-linear":
             return None
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_not_given(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in TUNABLES}
+
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """The tunables that the user gave. The others are the study's to choose."""
+        return {name: getattr(self, name) for name in TUNABLES if name in self.model_fields_set}

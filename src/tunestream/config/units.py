@@ -3,7 +3,9 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from tunestream.errors import InputError
 
@@ -99,8 +101,8 @@ def parse_bytes(text: object) -> int:
     if isinstance(text, int) and not isinstance(text, bool) and text > 0:
         return text
     amount, unit = _split(text)
-    match = re.fullmatch(r"(?:([kmgt])(i?))?b?", unit.lower())
-    if not amount or not match:
-        raise InputError(f'{text!r} is no size. Write it like "500MB" or "20GB".')
-    power = "kmgt".index(match[1]) + 1 if match[1] else 0
-    return round(amount * int((1024 if match[2] else 1000) ** power))
+    sizes: TypeAdapter[int] = TypeAdapter(Annotated[ByteSize, Field(gt=0)])
+    try:
+        return int(sizes.validate_python(f"{amount:f}{unit.lower().removesuffix('b')}b"))
+    except ValidationError:
+        raise InputError(f'{text!r} is no size. Write it like "500MB" or "20GB".') from None

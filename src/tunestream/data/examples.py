@@ -1,11 +1,23 @@
 """Examples as training gets them."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
 IGNORE = -100
+
+
+class ExampleKind(StrEnum):
+    """What rows are read as. Token caches and saved stream states hold the values."""
+
+    COMPLETION = "sft"
+    """Tokens with a mask of the trained ones: a chat, a prompt with its answer, or plain text."""
+    PREFERENCE = "dpo"
+    """A prompt with a chosen and a rejected answer."""
+    LABELLED = "classify"
+    """A text with its class."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +38,7 @@ class Tokens:
 class Example:
     source: str
     tokens: Tokens
-    """For dpo, the prompt with the chosen answer."""
+    """Of a preference pair, the prompt with the chosen answer."""
     group: int
     """A 64-bit hash of the prompt, or of the source's `group`. It decides the split."""
     rejected: Tokens | None = None

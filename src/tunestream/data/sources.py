@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tunestream.config.source import Source
+from tunestream.data.examples import ExampleKind
 from tunestream.data.survey import Survey, survey
 from tunestream.data.tokenised import SAMPLE_BLOCKS, TokenisedSource, side_by_side
 from tunestream.data.tokenising import Encoder
@@ -67,4 +68,4 @@ class Sources:
     def _survey_limits(self, role: str) -> tuple[int, int]:
         if role != "data":
             return _GIVEN_SURVEY
-        return _LABEL_SURVEY if self._encoder.task == "classify" else _TRAINING_SURVEY
+        return _LABEL_SURVEY if self._encoder.kind == ExampleKind.LABELLED else _TRAINING_SURVEY

@@ -172,7 +172,7 @@ class Stream(IterableDataset[Item]):
                 f"{shard.index + 1} of {shard.count}.\nResume with the same ranks and workers. With "
                 "workers, use torchdata's StatefulDataLoader and save the loader's state."
             )
-        encoder = Encoder(self._tokenizer, task="sft", max_length=self._settings.max_length)
+        encoder = Encoder(self._tokenizer, max_length=self._settings.max_length)
         process = os.getpid()
 
         def open_one(source: Source) -> TokenisedSource:

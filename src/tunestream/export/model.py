@@ -10,7 +10,14 @@ from typing import Any
 from tunestream.errors import InputError
 from tunestream.report.card import model_card
 from tunestream.store.disk import naming_a_full_disk
-from tunestream.store.result import Result
+from tunestream.store.records import (
+    Setup,
+)
+from tunestream.store.result import (
+    Result,
+    conclusion_of,
+    description_of,
+)
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -38,14 +45,14 @@ def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_c
 
 def _best_folder(result: Result) -> Path:
     assert result.path
-    if result.metric and not result.get("task"):
+    if result.metric and not description_of(result):
         raise InputError(
             f"{result.path} was made by tune(), which keeps your own objects and no model folder.\n"
             "Load them with tunestream.load(DIR).restore(model=...), or export the trials with --optuna."
         )
-    if not result.get("verdict") or not (result.path / "best" / "study.yaml").is_file():
+    if not conclusion_of(result).verdict or not (result.path / "best" / "study.yaml").is_file():
         fix = "Wait until it ends" if result.status == "running" else "Run the same command to finish it"
-        raise InputError(f"The study in {result.path} has not handed over its model yet. {fix}.")
+        raise InputError(f"The study in {result.path} has not written its model yet. {fix}.")
     return result.path / "best"
 
 
@@ -74,7 +81,7 @@ def _staging(to: Path) -> "tempfile.TemporaryDirectory[str]":
 
 
 def _remove_weights(folder: Path) -> None:
-    """Of an earlier export: transformers would lay an adapter left here over the merged weights again."""
+    """Of an earlier export: transformers would apply an adapter left here to the merged weights again."""
     for pattern in (*_ADAPTER_FILES, "config.json", "model.safetensors*", "model-*-of-*.safetensors"):
         for file in folder.glob(pattern):
             file.unlink()
@@ -82,7 +89,9 @@ def _remove_weights(folder: Path) -> None:
 
 def _merge(result: Result, best: Path, folder: Path, trust_remote_code: bool) -> None:
     # Leave to run a model's code comes from the user, never from a folder that they may have been sent.
-    if result["study"].get("trust_remote_code") and not trust_remote_code:
+    described = description_of(result)
+    assert described
+    if described.study.get("trust_remote_code") and not trust_remote_code:
         raise InputError(
             "This study ran the code that comes with its base model, and merging would run it again.\n"
             "If you trust that code, add --trust-remote-code."
@@ -97,14 +106,14 @@ def _merge(result: Result, best: Path, folder: Path, trust_remote_code: bool) ->
 
     from tunestream.train.pretrained import quietly
 
-    base = _load_base(name, result["setup"], trust_remote_code)
+    base = _load_base(name, described.setup, trust_remote_code)
     adapted = PeftModel.from_pretrained(base, str(best), torch_device="cpu")
     with quietly():
         adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
     (folder / "README.md").write_text(model_card(result, merged=True), encoding="utf-8")
 
 
-def _load_base(name: str, setup: dict[str, Any], trust_remote_code: bool) -> Any:
+def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
     """As it was trained on: the same commit, the same number type, and for qlora the same rounding."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -112,12 +121,12 @@ def _load_base(name: str, setup: dict[str, Any], trust_remote_code: bool) -> Any
     from tunestream.train.base_model import four_bit
     from tunestream.train.pretrained import explained
 
-    dtype, is_quantised = getattr(torch, setup["dtype"]), setup["method"] == "qlora"
+    dtype, is_quantised = getattr(torch, setup.dtype), setup.method == "qlora"
     options = {"quantization_config": four_bit(dtype), "device_map": {"": "cpu"}} if is_quantised else {}
     with explained(name):
         model: Any = AutoModelForCausalLM.from_pretrained(
             name,
-            revision=setup["revision"],
+            revision=setup.revision,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             **options,

@@ -10,14 +10,14 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
+from tunestream import wording
 from tunestream.config.source import redact
 from tunestream.errors import InputError
-from tunestream.report import importance, wording
 from tunestream.report.sentence import verdict_of
 from tunestream.search.importance import to_optuna
 from tunestream.search.space import Space
-from tunestream.store.result import Result, TrialResult
-from tunestream.store.views import scalars
+from tunestream.store.database import scalars
+from tunestream.store.result import Result, TrialResult, ranking_of, stored_params
 
 _STATES = {
     "finished": TrialState.COMPLETE,
@@ -90,13 +90,13 @@ def _remove_earlier_export(storage: optuna.storages.RDBStorage, name: str, origi
 
 
 def _frozen(result: Result, space: Space, trial: TrialResult, now: datetime) -> FrozenTrial:
-    params, distributions = to_optuna(space, space.from_json(importance.stored_params(result)[trial.number]))
-    state, sign = _STATES[trial.state], -1 if result.direction == "maximize" else 1
+    params, distributions = to_optuna(space, space.from_json(stored_params(result)[trial.number]))
+    state, ranking = _STATES[trial.state], ranking_of(result)
     notes: dict[str, Any] = {"tunestream_state": trial.state} | (
         {"cause": trial.cause} if trial.cause else {}
     )
     # Optuna would take a trial that the guard refused for its best.
-    if state is TrialState.COMPLETE and result.best and sign * (trial.value or 0) < sign * result.best.value:
+    if state is TrialState.COMPLETE and result.best and ranking.gain(trial.value or 0, result.best.value) > 0:
         state, notes["cause"] = TrialState.PRUNED, "refused by the guard"
     frozen = optuna.create_trial(
         state=state,

@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 from tunestream.config.load import StudyLike, load_study
 from tunestream.config.study import Study
 from tunestream.finetune.checks import check
+from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.local_files import local_files
 from tunestream.report.html import write_report
 from tunestream.report.observers import log_result
 from tunestream.store.folder import StudyFolder
+from tunestream.store.records import Conclusion, ModelScores
 from tunestream.store.result import Result
 from tunestream.workers.interrupts import stopping_on_signals
 
 if TYPE_CHECKING:
     from tunestream.finetune.estimate import Estimate
-    from tunestream.finetune.setup import Setup
+    from tunestream.finetune.preparation import Prepared
 
 
 def run(study: StudyLike, *, progress: bool = True) -> Result:
@@ -37,18 +39,21 @@ def run_study(study: Study, *, started: float, progress: bool) -> Result:
     study = _with_out(study)
     check(study)
     with stopping_on_signals(), StudyFolder(study.out, plain=True, started=started) as folder:
-        with _prepared(study, folder, timed=study.budget.unit == "seconds") as setup:
+        with _prepared(study, folder, timed=study.budget.unit == "seconds") as prepared:
             from tunestream.finetune.conclusion import conclude
             from tunestream.finetune.search import search
 
-            untrained = folder.remember("untrained", lambda: setup.context.assess(None))
-            startup = folder.remember("startup_seconds", lambda: folder.seconds)
-            folder.publish(base={"validation": untrained["value"]}, startup_seconds=startup)
-            search(setup, folder, untrained, progress=progress)
-            setup.context.corpus.report()
+            facts, described = FineTuningFacts(folder.database), folder.facts.description
+            assert described
+            facts.untrained = untrained = facts.untrained or prepared.context.assess(None)
+            facts.startup_seconds = described.startup_seconds = facts.startup_seconds or folder.seconds
+            described.base = ModelScores(validation=untrained["value"])
+            folder.facts.description = described
+            search(prepared, folder, untrained, progress=progress)
+            prepared.context.corpus.report()
             if not _is_concluded(study, folder):
-                conclude(setup, folder, untrained, progress=progress)
-                folder.put("concluded_for", _afterwork(study))
+                conclude(prepared, folder, untrained, progress=progress)
+                facts.concluded_for = _conclusion_inputs(study)
         write_report(folder.write_result())
         result = folder.write_result()  # Again, for the seconds that the report took.
         log_result(study.trackers, result)
@@ -61,29 +66,28 @@ def dry_run(study: Study, *, started: float) -> "Estimate":
     check(study)
     with (
         StudyFolder(None, plain=True, started=started) as folder,
-        _prepared(study, folder, timed=True) as setup,
+        _prepared(study, folder, timed=True) as prepared,
     ):
         from tunestream.finetune.estimate import estimate
 
-        return estimate(setup, folder.seconds)
+        return estimate(prepared, folder.seconds)
 
 
 @contextmanager
-def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator["Setup"]:
+def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator["Prepared"]:
     # The imports come in stages: each takes seconds, which a refusal should not have to wait for.
     from tunestream.finetune import description
-    from tunestream.finetune.setup import open_context, read_data, settle
+    from tunestream.finetune.preparation import open_context, prepare, read_data
 
     with closing(open_context(study, folder)) as context:
         read_data(context, folder)
         from tunestream.train.device import tuned_cpu
 
         with tuned_cpu():
-            setup = settle(context, folder, timed=timed)
-            sections = description.sections(setup)
-            folder.publish(**sections)
-            description.announce(setup, sections)
-            yield setup
+            prepared = prepare(context, folder, timed=timed)
+            folder.facts.description = described = description.describe(prepared)
+            description.announce(prepared, described)
+            yield prepared
 
 
 def _with_out(study: Study) -> Study:
@@ -92,13 +96,13 @@ def _with_out(study: Study) -> Study:
     return study if study.out else study.model_copy(update={"out": default})
 
 
-def _afterwork(study: Study) -> list[object]:
+def _conclusion_inputs(study: Study) -> list[object]:
     """What a conclusion rests on besides the trials. best/ names paths, so it follows a moved project."""
     return [study.confirm, str(study.final_length), study.model, *map(str, local_files(study))]
 
 
 def _is_concluded(study: Study, folder: StudyFolder) -> bool:
     """A new segment empties the conclusion, and `verdict_seconds` is the last thing put into it."""
-    whole = "verdict_seconds" in folder.get("conclusion", {})
-    handed_over = bool(folder.path and (folder.path / "best" / "study.yaml").exists())
-    return whole and handed_over and folder.get("concluded_for") == _afterwork(study)
+    whole = (folder.facts.conclusion or Conclusion()).verdict_seconds is not None
+    exported = bool(folder.path and (folder.path / "best" / "study.yaml").exists())
+    return whole and exported and FineTuningFacts(folder.database).concluded_for == _conclusion_inputs(study)

@@ -29,7 +29,7 @@ def export_best(context: TrainingContext, winner: Finalist, length: int, folder:
             shutil.rmtree(leftover, ignore_errors=True)
         with winner.attached(context) as weights:
             revision = commit_of(study) if study.revision else None
-            save_model(weights, context.encoder.tokenizer, new, base=study.model, revision=revision)
+            save_model(weights, context.encoder.tokenizer, new, model=study.model, revision=revision)
         (new / "README.md").write_text(model_card(folder.result()), encoding="utf-8")
         replay = "# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER\n"
         if context.choices.held_out_share < 1:

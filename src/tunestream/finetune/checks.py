@@ -2,18 +2,18 @@
 
 import glob
 import os
-import re
 
 from tunestream.config.functions import load_function
+from tunestream.config.hyperparameters import Scale
 from tunestream.config.source import Source
 from tunestream.config.study import Study
-from tunestream.errors import InputError, suggest
-from tunestream.finetune.space import Scale, space_for
+from tunestream.errors import InputError, no_such_file
+from tunestream.finetune.space import space_for
 from tunestream.report.observers import check_trackers
 from tunestream.search.policies import make_policy
-from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.result import load
+from tunestream.tuning.settings import check_runs
+from tunestream.tuning.warm_start import load_earlier
 
 # Importing the libraries and loading the smallest model take about this long.
 _LEAST_SECONDS = 5
@@ -25,20 +25,16 @@ def check(study: Study) -> None:
     even = {source.name: 1 / len(study.data) for source in study.data}
     # An entry that leaves a bound to the default has to wait until the model's size is known.
     whole = {name: entry for name, entry in study.search.items() if not _leaves_a_bound(entry)}
-    space = Space.parse(space_for(study.model_copy(update={"search": whole}), Scale(), even, even))
+    space = space_for(study.model_copy(update={"search": whole}), Scale(study.train.method), even, even)
     make_policy(study.policy, space, steps=1, seed=0)
     StudyFolder.check(str(study.out))
     if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
-        try:
-            load(study.start_from)
-        except InputError as error:
-            raise InputError(f"start_from: {error}") from None
-    if study.chosen_metric.is_custom:
-        load_function(study.chosen_metric.name)
+        load_earlier(study.start_from)
+    if study.metric and study.metric.is_custom:
+        load_function(study.metric.name)
     check_trackers(study.trackers)
     budget, length = study.budget, study.train.length
-    if budget.unit == "runs" and budget.amount < 1:
-        raise InputError(f'budget: "{budget}" is too small for one full run. Give "1x" or more.')
+    check_runs(budget, str(budget))
     if budget.unit == "seconds" and budget.amount < _LEAST_SECONDS:
         raise InputError(
             f'budget: "{budget}" is too small even to load a model. Give more time, or runs: "1x".'
@@ -68,10 +64,4 @@ def _check_path(source: Source) -> None:
     path = source.path
     if not path or not os.path.isabs(path) or os.path.exists(path) or glob.has_magic(path) or "::" in path:
         return
-    folder, name = os.path.split(path)
-    neighbours = os.listdir(folder) if os.path.isdir(folder) else []
-    advice = suggest(name, neighbours) if neighbours else ""
-    shown = re.sub(f"^{re.escape(os.getcwd() + os.sep)}", "", path)
-    raise InputError(
-        f"{shown}: no such file or folder. {advice if advice.startswith('Did') else 'Check the path.'}"
-    )
+    raise no_such_file(path)

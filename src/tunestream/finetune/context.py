@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.data.corpus import Corpus
@@ -14,7 +15,11 @@ from tunestream.data.examples import Example
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
-from tunestream.train.recipe import Recipe
+from tunestream.finetune.facts import Assessment
+from tunestream.finetune.plan import Sizes
+from tunestream.tasks import metric_of, task_of
+from tunestream.tasks.sft import Supervised
+from tunestream.train.pretrained import load_config
 from tunestream.train.scores import HeldOut, Scores
 from tunestream.train.tokenizer import load_tokenizer
 
@@ -31,7 +36,7 @@ class Choices:
     """Made once from samples, free memory or timing. A resumed study and every worker get the same."""
 
     max_length: int
-    plan: dict[str, Any] | None = None
+    splits: dict[str, Any] | None = None
     micro_batch: dict[str, Any] = field(default_factory=dict)
     priors: dict[str, Any] = field(default_factory=dict)
     """They stand in for parameters that a trial lacks because of `when`."""
@@ -44,6 +49,7 @@ class TrainingContext:
 
     def __init__(self, study: Study, choices: Choices, folder: Path | None) -> None:
         self.study, self.choices, self.folder = study, choices, folder
+        self.task, self.metric = task_of(study), metric_of(study)
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
         self._held_out: dict[str, HeldOut] = {}
@@ -57,28 +63,34 @@ class TrainingContext:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(load_tokenizer(self.study), self.study.task, self.choices.max_length)
+        return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length)
 
     @property
     def corpus(self) -> Corpus:
         return self._corpus(self.study.seed)
 
     def _corpus(self, seed: int) -> Corpus:
-        """The plan fixes the splits, so another seed changes only the order."""
+        """The splits are fixed, so another seed changes only the order."""
         if seed not in self._corpora:
-            study, plan = self.study, self.choices.plan
+            study, plan = self.study, self.choices.splits
             corpus = Corpus(
                 study.data, study.validation, study.test, encoder=self.encoder, seed=seed, plan=plan
             )
             self._corpora[seed] = self._open.enter_context(corpus)
-            self.choices.plan = corpus.plan()
+            self.choices.splits = corpus.plan()
         return self._corpora[seed]
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        corpus, width = self.corpus, load_config(self.study).get_text_config().hidden_size
+        examples = sum(corpus.epoch_examples().values())
+        return Sizes(corpus.epoch_tokens(), examples, corpus.default_shares(), width)
 
     @cached_property
     def guard_corpus(self) -> Corpus | None:
         if not (guard := self.study.guard):
             return None
-        encoder = Encoder(self.encoder.tokenizer, "sft", self.choices.max_length)
+        encoder = Encoder(self.encoder.tokenizer, Supervised.reads, self.choices.max_length)
         corpus = Corpus(self.study.data, guard.data, encoder=encoder, seed=0, plan=self.corpus.plan())
         return self._open.enter_context(corpus)
 
@@ -105,11 +117,11 @@ class TrainingContext:
                 )
 
     @cached_property
-    def network(self) -> "BaseModel":
+    def base(self) -> "BaseModel":
         from tunestream.train.base_model import BaseModel
 
         labels = self.corpus.labels()
-        if self.study.task == "classify" and len(labels) < 2:
+        if self.task.classifies() and len(labels) < 2:
             raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
         return BaseModel(self.study, labels)
 
@@ -121,16 +133,15 @@ class TrainingContext:
 
     @cached_property
     def evaluator(self) -> "Evaluator":
-        from tunestream.tasks import make_task
         from tunestream.train.evaluation import Evaluator
 
-        task = make_task(self.study.task, self.network, self.folder)
+        task = self.task(self.base, self.folder)
         return Evaluator(task, self.encoder.tokenizer, self.micro)
 
     def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
         from tunestream.train.weights import Weights
 
-        return Weights(self.network, Recipe.of({**self.choices.priors, **params}), seed)
+        return Weights(self.base, Hyperparameters.of({**self.choices.priors, **params}), seed)
 
     @contextmanager
     def training(
@@ -143,17 +154,16 @@ class TrainingContext:
             yield Run(self.evaluator.task, weights, examples, self.micro, length=length, seed=seed), examples
 
     def score(self, split: str, weights: "Weights | None") -> Scores:
-        """With the weights that are laid over the base model just now."""
+        """With the weights that are attached to the base model just now."""
         if split != "guard":
-            return self.evaluator.score(self.held_out(split), self.study.chosen_metric, weights)
-        from tunestream.tasks.sft import Supervised
-
-        evaluator = replace(self.evaluator, task=Supervised(self.network))
+            return self.evaluator.score(self.held_out(split), self.metric, weights)
+        evaluator = replace(self.evaluator, task=Supervised(self.base))
         return evaluator.score(self.held_out(split), Metric(name="loss"), weights)
 
-    def assess(self, weights: "Weights | None") -> dict[str, Any]:
-        """What a trial is judged by, as JSON data."""
+    def assess(self, weights: "Weights | None") -> Assessment:
         scores = self.score("validation", weights)
-        guard = {"guard": self.score("guard", weights).value} if self.study.guard else {}
         counts = {name: counts.tolist() for name, counts in scores.counts.items()}
-        return {"value": scores.value, "by_source": scores.by_source(), "counts": counts, **guard}
+        found = Assessment(value=scores.value, by_source=scores.by_source(), counts=counts)
+        if self.study.guard:
+            found["guard"] = self.score("guard", weights).value
+        return found

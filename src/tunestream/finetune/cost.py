@@ -1,14 +1,13 @@
 """How fast this machine trains and scores, and what a time budget can pay for at that pace."""
 
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tunestream.config.study import Study
-from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.plan import final_length
+from tunestream.tuning.settings import check_seconds
 
 # With fewer full runs than this there is little to search, so a default length is shortened to allow them.
 _RUNS_WORTH_SEARCHING = 5
@@ -29,7 +28,7 @@ class Throughput:
     @classmethod
     def measure(cls, context: TrainingContext, params: Mapping[str, Any]) -> "Throughput":
         """On a throwaway run. The first pass of each kind warms up, and is not counted."""
-        validation, metric = context.held_out("validation"), context.study.chosen_metric
+        validation, metric = context.held_out("validation"), context.metric
         size = max(1, min(params["batch_size"], context.micro.tokens * len(validation) // validation.tokens))
         probe = {**params, "batch_size": size, "learning_rate": 1e-9}
         with context.training(probe, 2**62, context.study.seed) as (run, _):
@@ -46,9 +45,9 @@ class Throughput:
         return cls(training, (time.perf_counter() - began) / some.tokens)
 
 
-def scoring_work(study: Study) -> float:
+def scoring_work(context: TrainingContext) -> float:
     """Scoring a token against training on one. It is counted, not timed, so that decisions repeat."""
-    return 4.0 if study.chosen_metric.generates and study.task != "classify" else 0.45
+    return 4.0 if context.metric.generates and not context.task.classifies() else 0.45
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,10 @@ class CostModel:
     """The seconds of a study's parts."""
 
     context: TrainingContext
-    pace: Throughput
+    throughput: Throughput
 
     def scoring(self, *splits: str) -> float:
-        return self.pace.scoring * sum(self.context.held_out(split).tokens for split in splits)
+        return self.throughput.scoring * sum(self.context.held_out(split).tokens for split in splits)
 
     @property
     def pause(self) -> float:
@@ -68,14 +67,14 @@ class CostModel:
     def repeats(self, length: int) -> float:
         """The runs of `final_length` and `confirm`, for the winner and the default."""
         study = self.context.study
-        length = final_tokens(self.context) or length
+        length = final_length(study, self.context.sizes) or length
         runs = 2 * (study.confirm + bool(study.final_length))
-        return runs * (length * self.pace.training + self.pause + self.scoring("test"))
+        return runs * (length * self.throughput.training + self.pause + self.scoring("test"))
 
     @property
     def verdict(self) -> float:
-        samples = 0 if self.context.study.task == "classify" else 3 * SAMPLE_TOKENS * _WRITTEN_TOKEN
-        return 3 * self.scoring("test") + samples * self.pace.training + _HANDOVER_SECONDS
+        samples = 0 if self.context.task.classifies() else 3 * SAMPLE_TOKENS * _WRITTEN_TOKEN
+        return 3 * self.scoring("test") + samples * self.throughput.training + _HANDOVER_SECONDS
 
     def after_search(self, length: int) -> float:
         return self.verdict + self.repeats(length)
@@ -91,21 +90,11 @@ class CostModel:
             seconds - self.after_search(0) - (1 + 2 * _RUNS_WORTH_SEARCHING) * min(self.pause, seconds / 30)
         )
         runs = _RUNS_WORTH_SEARCHING + (0 if study.final_length else 2 * study.confirm)
-        fitting = max(1, int(room / runs / self.pace.training))
+        fitting = max(1, int(room / runs / self.throughput.training))
         return wanted if wanted <= fitting else int(float(f"{fitting:.2g}"))
 
     def refuse_if_short(self, seconds: float, length: int) -> None:
-        needed = 2 * self.pause + length * self.pace.training + self.after_search(length)
-        if needed > seconds:
-            budget = self.context.study.budget
-            enough = math.ceil(budget.amount - seconds + 1.3 * needed)
-            raise InputError(
-                f'budget: "{budget}" is too small for one full run of {length:,} tokens and its scores, at '
-                f"{1 / self.pace.training:,.0f} tokens a second.\n"
-                f'Give "{enough}s" or more, or a shorter train.length.'
-            )
-
-
-def final_tokens(context: TrainingContext) -> int | None:
-    final = context.study.final_length
-    return final.tokens(sum(context.corpus.epoch_tokens().values())) if final else None
+        needed = 2 * self.pause + length * self.throughput.training + self.after_search(length)
+        speed = f"{1 / self.throughput.training:,.0f} tokens a second"
+        run = f"one full run of {length:,} tokens and its scores, at {speed}"
+        check_seconds(self.context.study.budget, seconds, needed, run, "a shorter train.length")

@@ -8,78 +8,79 @@ from typing import Any
 
 from tunestream.config.load import plain_values
 from tunestream.config.units import Length
-from tunestream.finetune.setup import Setup
+from tunestream.finetune.preparation import Prepared
+from tunestream.store.records import Description, Setup, SourceUse
 from tunestream.train.pretrained import commit_of
 
 logger = logging.getLogger("tunestream")
 
 
-def sections(setup: Setup) -> dict[str, Any]:
-    context = setup.context
-    study, network = context.study, context.network
-    return {
-        "metric": study.chosen_metric.label,
-        "task": study.task,
-        "study": plain_values(study),
-        "setup": {
-            "model": study.model,
-            "revision": commit_of(study),
-            "method": study.train.method,
-            "device": str(network.device),
-            "dtype": str(network.dtype).removeprefix("torch."),
-            "packed": network.forward.is_packed,
-            "micro_batch_tokens": context.micro.tokens,
-            "checkpointing": context.micro.checkpointing,
-            "length": setup.length,
-            "epoch_tokens": sum(context.corpus.epoch_tokens().values()),
-            "max_length": context.choices.max_length,
-            "labels": network.labels,
-            "validation_examples": len(context.held_out("validation")),
-            "test_examples": len(context.held_out("test")),
-        },
-        "sources": sources(setup, setup.space.default() or {}, setup.length),
-        "versions": {
+def describe(prepared: Prepared) -> Description:
+    context, plan = prepared.context, prepared.plan
+    study, base = context.study, context.base
+    setup = Setup(
+        model=study.model,
+        revision=commit_of(study),
+        method=study.train.method,
+        device=str(base.device),
+        dtype=str(base.dtype).removeprefix("torch."),
+        packed=base.forward.is_packed,
+        micro_batch_tokens=context.micro.tokens,
+        checkpointing=context.micro.checkpointing,
+        length=plan.length,
+        epoch_tokens=context.sizes.epoch_tokens,
+        max_length=context.choices.max_length,
+        labels=base.labels,
+        validation_examples=len(context.held_out("validation")),
+        test_examples=len(context.held_out("test")),
+    )
+    return Description(
+        metric=context.metric.label,
+        task=study.task,
+        study=plain_values(study),
+        setup=setup,
+        sources=sources(prepared, plan.space.default() or {}, plan.length),
+        versions={
             name: version(name) for name in ("tunestream", "torch", "transformers", "peft", "datasets")
         },
-    }
+    )
 
 
-def sources(setup: Setup, params: Mapping[str, Any], length: int) -> list[dict[str, Any]]:
+def sources(prepared: Prepared, params: Mapping[str, Any], length: int) -> list[SourceUse]:
     """With each one's share of a run with these values, and how often that run passes over it."""
-    corpus = setup.context.corpus
+    corpus = prepared.context.corpus
     shares = params.get("mixture") or corpus.default_shares()
     passes = corpus.repeats(shares, length)
-    return [
-        asdict(summary)
-        | (
-            {"share": shares.get(summary.name, 0), "passes": passes[summary.name]}
-            if summary.role == "data"
-            else {}
-        )
-        for summary in corpus.summaries()
-    ]
+    uses = [SourceUse(**asdict(summary)) for summary in corpus.summaries()]
+    for use in uses:
+        if use.role == "data":
+            use.share, use.passes = shares.get(use.name, 0), passes[use.name]
+    return uses
 
 
-def announce(setup: Setup, described: Mapping[str, Any]) -> None:
-    study, facts = setup.context.study, described["setup"]
-    entries = setup.space.describe()
-    searched = [name for name, dimension in setup.space.dimensions.items() if dimension.width]
+def announce(prepared: Prepared, described: Description) -> None:
+    study, facts = prepared.context.study, described.setup
+    entries = prepared.plan.space.describe()
+    searched = [name for name, dimension in prepared.plan.space.dimensions.items() if dimension.width]
     fixed = [f"{name} {entries[name]['prior']}" for name in entries if name not in (*searched, "mixture")]
-    layout = "packed" if facts["packed"] else "padded"
-    epochs = Length(float(f"{setup.length / facts['epoch_tokens']:.2g}"), "epochs")
+    layout = "packed" if facts.packed else "padded"
+    epochs = Length(float(f"{prepared.plan.length / facts.epoch_tokens:.2g}"), "epochs")
     lines = [
-        ("Model", f"{study.model}: {study.task} with {facts['method']}"),
-        ("Device", f"{facts['device']}, {facts['dtype']}, {layout}, {setup.context.micro}"),
-        *(("Data", _source_line(source)) for source in described["sources"] if source["role"] == "data"),
+        ("Model", f"{study.model}: {study.task} with {facts.method}"),
+        ("Device", f"{facts.device}, {facts.dtype}, {layout}, {prepared.context.micro}"),
+        *(("Data", _source_line(source)) for source in described.sources if source.role == "data"),
         (
             "Held out",
-            f"{facts['validation_examples']:,} validation and {facts['test_examples']:,} test examples",
+            f"{facts.validation_examples:,} validation and {facts.test_examples:,} test examples",
         ),
         (
             "One run",
-            f"{setup.length:,} tokens ({epochs}), max_length {facts['max_length']:,}",
+            f"{prepared.plan.length:,} tokens ({epochs}), max_length {facts.max_length:,}",
         ),
-        ("Budget", f"{study.budget}, to {study.chosen_metric.goal} {described['metric']}, seed {study.seed}"),
+        (
+            "Budget",
+            f"{study.budget}, to {prepared.context.metric.direction} {described.metric}, seed {study.seed}",
+        ),
         *(("Search", f"{name} {_entry_line(entries[name])}") for name in searched),
         ("Fixed", ", ".join(fixed) or "nothing"),
         ("Out", str(study.out)),
@@ -88,12 +89,10 @@ def announce(setup: Setup, described: Mapping[str, Any]) -> None:
         logger.info("%-9s %s", "" if index and label == lines[index - 1][0] else label, text)
 
 
-def _source_line(source: Mapping[str, Any]) -> str:
-    size = (
-        f"{'' if source['exact'] else 'about '}{source['examples']:,} examples, {source['tokens']:,} tokens"
-    )
-    repeated = f", read {source['passes']:.1f} times a run" if source["passes"] > 1.05 else ""
-    return f"{source['name']}: {source['shape']}; {size}; share {source['share']:.0%}{repeated}"
+def _source_line(source: SourceUse) -> str:
+    size = f"{'' if source.exact else 'about '}{source.examples:,} examples, {source.tokens:,} tokens"
+    repeated = f", read {source.passes:.1f} times a run" if (source.passes or 0) > 1.05 else ""
+    return f"{source.name}: {source.shape}; {size}; share {source.share:.0%}{repeated}"
 
 
 def _entry_line(entry: Mapping[str, Any]) -> str:

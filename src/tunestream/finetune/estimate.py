@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 import psutil
+from rich.filesize import decimal
 
 from tunestream.finetune.objective import STEPS
+from tunestream.finetune.preparation import Prepared, longest_example
 from tunestream.finetune.search import pause_cost, runs_in_budget
-from tunestream.finetune.setup import Setup, highest_rank, longest_example
 from tunestream.search.history import StepBudget, TrialHistory
 from tunestream.search.policies import make_policy
 from tunestream.train.memory import Footprint
@@ -32,44 +33,40 @@ class Estimate:
             f"Time      about {amount:.{0 if amount >= 10 else 1}f} {unit}: "
             f"some {self.trials} trial{'s' * (self.trials > 1)}, "
             f"at {self.tokens_per_second:,.0f} tokens a second\n"
-            f"Memory    about {_size(self.memory)} for each worker\n"
-            f"Disk      up to {_size(self.disk)}"
+            f"Memory    about {decimal(self.memory)} for each worker\n"
+            f"Disk      up to {decimal(self.disk)}"
         )
 
 
 _UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
-
-
-def estimate(setup: Setup, started_seconds: float) -> Estimate:
-    context, cost = setup.context, setup.cost
+def estimate(prepared: Prepared, started_seconds: float) -> Estimate:
+    context, cost = prepared.context, prepared.cost
     assert cost
-    study, network, run_seconds = context.study, context.network, setup.length * cost.pace.training
-    fixed = started_seconds + cost.pause + cost.after_search(setup.length)
+    study, base, run_seconds = context.study, context.base, prepared.plan.length * cost.throughput.training
+    fixed = started_seconds + cost.pause + cost.after_search(prepared.plan.length)
     timed = study.budget.unit == "seconds"
-    runs = max(1.0, (study.budget.amount - fixed) / run_seconds) if timed else runs_in_budget(setup)
-    trials, pauses, spent = _rehearse(setup, runs, charged=timed)
+    runs = max(1.0, (study.budget.amount - fixed) / run_seconds) if timed else runs_in_budget(prepared)
+    trials, pauses, spent = _rehearse(prepared, runs, charged=timed)
     # On a CPU, local workers share the cores that were just measured.
-    parallel = study.workers if study.ray or network.device.type != "cpu" else 1
-    footprint = Footprint.of(network, highest_rank(setup.space))
-    process = psutil.Process().memory_info().rss if network.device.type == "cpu" else 0
+    parallel = study.workers if study.ray or base.device.type != "cpu" else 1
+    footprint = Footprint.of(base, prepared.plan.highest_rank)
+    process = psutil.Process().memory_info().rss if base.device.type == "cpu" else 0
     checkpoints = min(trials * footprint.checkpoint, study.checkpoint_limit or math.inf)
     return Estimate(
         seconds=fixed + (spent * run_seconds + pauses * cost.pause) / parallel,
-        tokens_per_second=1 / cost.pace.training,
+        tokens_per_second=1 / cost.throughput.training,
         trials=trials,
         memory=max(process, footprint.peak(context.micro, longest_example(context))),
-        disk=int(checkpoints) + (footprint.model if network.direct else footprint.trained),
+        disk=int(checkpoints) + (footprint.model if base.direct else footprint.trained),
     )
 
 
-def _rehearse(setup: Setup, runs: float, *, charged: bool) -> tuple[int, int, float]:
+def _rehearse(prepared: Prepared, runs: float, *, charged: bool) -> tuple[int, int, float]:
     """Trials, segments and runs spent, from the policy itself on made-up curves."""
-    study, cost, scale = setup.context.study, pause_cost(setup), max(1.0, runs / _MOST_RUNS_REHEARSED)
-    policy = make_policy(study.policy, setup.space, steps=STEPS, seed=study.seed)
+    study, cost, scale = prepared.context.study, pause_cost(prepared), max(1.0, runs / _MOST_RUNS_REHEARSED)
+    policy = make_policy(study.policy, prepared.plan.space, steps=STEPS, seed=study.seed)
     total, spent, pauses = runs / scale * STEPS + cost * charged, 0, 0
     trials: list[TrialHistory] = []
     while segment := policy.decide(
@@ -77,7 +74,7 @@ def _rehearse(setup: Setup, runs: float, *, charged: bool) -> tuple[int, int, fl
     ):
         if segment.trial == len(trials):
             trials.append(TrialHistory(segment.trial, segment.params))
-        distance = float(abs(setup.space.encode(segment.params) - 0.6).sum())
+        distance = float(abs(prepared.plan.space.encode(segment.params) - 0.6).sum())
         trials[segment.trial].curve.append((segment.stop, distance + 1 / segment.stop))
         trials[segment.trial].state = "finished" if segment.stop == STEPS else "paused"
         spent, pauses = spent + segment.stop - segment.start, pauses + 1

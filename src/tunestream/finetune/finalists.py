@@ -7,14 +7,17 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tunestream.config.units import Budget
 from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.facts import Assessment
 from tunestream.finetune.objective import STEPS, FineTuning
 from tunestream.report.observers import observers_for
+from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
+from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.weights import Weights
 from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
@@ -30,8 +33,8 @@ class Finalist:
     seed: int
 
     @property
-    def records(self) -> dict[str, Any]:
-        return self.folder.records(self.trial)
+    def assessment(self) -> Assessment:
+        return cast(Assessment, self.folder.records(self.trial))
 
     @contextmanager
     def attached(self, context: TrainingContext) -> Iterator[Weights]:
@@ -48,14 +51,14 @@ class _WeightsOfRun:
         return {"weights": self.weights.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.weights.load_state_dict(state["weights"])
+        self.weights.load_state_dict(with_names(state, self.weights)["weights"])
 
 
 class Repeats(ExitStack):
     """Each repeat is a study of one run under repeats/, so it survives a kill as the search does."""
 
     def __init__(
-        self, context: TrainingContext, folder: StudyFolder, untrained: dict[str, Any], progress: bool
+        self, context: TrainingContext, folder: StudyFolder, untrained: Assessment, progress: bool
     ) -> None:
         super().__init__()
         assert folder.path
@@ -68,7 +71,7 @@ class Repeats(ExitStack):
         """None if it diverged."""
         key = hashlib.sha256(json.dumps([params, length, seed], sort_keys=True).encode()).hexdigest()[:12]
         if key not in self._done:
-            study = self._context.study
+            study, metric = self._context.study, self._context.metric
             logger.info("Training the %s again: %s tokens, seed %d.", name, f"{length:,}", seed)
             folder = self.enter_context(StudyFolder(self._root / key, plain=True))
             drive(
@@ -76,9 +79,9 @@ class Repeats(ExitStack):
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),
                 folder,
                 Settings(
-                    STEPS, Budget(1, "runs"), seed=seed, direction=study.chosen_metric.goal, ray=study.ray
+                    STEPS, Budget(1, "runs"), seed=seed, ranking=Ranking(str(metric.direction)), ray=study.ray
                 ),
-                observers_for((), None, terminal=self._progress, metric=study.chosen_metric.label),
+                observers_for((), None, terminal=self._progress, metric=metric.label),
             )
             result = folder.write_result()
             self.tokens += result.tokens or 0

@@ -10,6 +10,7 @@ from tunestream.config.functions import load_function
 from tunestream.config.load import plain_values
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
+from tunestream.tasks import metric_of
 from tunestream.train.pretrained import commit_of
 
 _WEIGHT_FILES = (".safetensors", ".bin")
@@ -29,7 +30,7 @@ def settings_identity(study: Study) -> dict[str, Any]:
         },
         "search": values.get("search", {}),
         "seed": study.seed,
-        "metric": values.get("metric", {}) | _metric(study.chosen_metric),
+        "metric": values.get("metric", {}) | _metric(metric_of(study)),
         **{role: _sources(values.get(role, [])) for role in ("data", "validation", "test")},
         "guard": guard and guard | {"data": _sources(guard["data"])},
     }

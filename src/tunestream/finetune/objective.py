@@ -8,6 +8,7 @@ from typing import Any
 
 from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.facts import Assessment
 from tunestream.finetune.local_files import local_files, relocated
 from tunestream.train.device import tuned_cpu
 from tunestream.workers.trial import Trial
@@ -20,7 +21,7 @@ STEPS = 100
 class FineTuning:
     context: TrainingContext
     length: int
-    untrained: dict[str, Any]
+    untrained: Assessment
     """The base model's assessment, which holds for any trial that has yet to fill its first batch."""
 
     def __call__(self, trial: Trial) -> float:
@@ -46,7 +47,7 @@ class FineTuning:
                     f"No example fits into a run of {self.length:,} tokens. Give a longer train.length."
                 )
             began = time.perf_counter()
-            found = dict(self.context.assess(run.weights) if run.updates else self.untrained)
+            found: dict[str, Any] = dict(self.context.assess(run.weights) if run.updates else self.untrained)
         if trial.stop < trial.total_steps:
             del found["counts"]  # Only the verdict needs scores by example.
         value: float = found.pop("value")

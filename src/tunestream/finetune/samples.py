@@ -29,7 +29,7 @@ class Samples:
         """Of the model as it stands. They only illustrate, so a failure must not cost the study its model."""
         try:
             self._latest = generate(
-                self._context.network, self._context.encoder.tokenizer, self._examples, SAMPLE_TOKENS
+                self._context.base, self._context.encoder.tokenizer, self._examples, SAMPLE_TOKENS
             )
         except Exception as error:
             logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)

@@ -1,39 +1,19 @@
-"""A study's space: the defaults for its method and model, with `search` and `train` laid over them."""
+"""A study's space: the defaults for its method and model, overridden by `search` and `train`."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from typing import Any
 
+from tunestream.config.hyperparameters import Hyperparameters, Scale
 from tunestream.config.study import Study
-from tunestream.config.training import Tunables
 from tunestream.errors import InputError
 from tunestream.search.space import Space
-from tunestream.train.recipe import Recipe
-
-_WHOLE = ("batch_size", "lora_rank")
-# Adam needs some hundred steps to get anywhere, so a short run takes smaller batches.
-_ENOUGH_UPDATES = 100
+from tunestream.tasks import all_tasks, task_of
 
 
-@dataclass(frozen=True)
-class Scale:
-    """What the defaults follow. The stand-ins serve to check a study before its model and data are read."""
-
-    width: int = 2048
-    """The model's hidden size."""
-    examples: float = math.inf
-    """In one full run."""
-
-
-def space_for(
-    study: Study, scale: Scale, shares: Mapping[str, float], sizes: Mapping[str, float]
-) -> dict[str, Any]:
-    """Every tunable that applies, as `Space.parse` takes it. A fixed one has a single choice."""
-    entries = _defaults(study, scale)
-    fixed = {
-        name: value for name in Tunables.model_fields if (value := getattr(study.train, name)) is not None
-    }
+def space_for(study: Study, scale: Scale, shares: Mapping[str, float], sizes: Mapping[str, float]) -> Space:
+    """Every tunable that applies. A fixed one has a single choice."""
+    entries, fixed = task_of(study).default_space(scale), study.train.fixed
     for section, names in (("train", fixed), ("search", study.search)):
         for name in names:
             if name in fixed and section == "search":
@@ -41,57 +21,27 @@ def space_for(
                     f"{name} is fixed under train and searched under search. Keep one of the two."
                 )
             if name not in entries and name != "mixture":
-                applies = "task=dpo" if name == "beta" else "train.method=lora or qlora"
+                applies = _where_it_applies(name)
                 raise InputError(f"{section}.{name} has no effect here: it is for {applies}. Remove it.")
     entries |= {
-        name: _laid_over(name, entries[name], given)
+        name: _overridden(name, entries[name], given)
         for name, given in study.search.items()
         if name in entries
     }
     entries |= {name: value for name, value in fixed.items() if name in entries}
     entries |= _mixture(study, shares, sizes)
     try:
-        return Space.parse(entries).describe()
+        return Space.parse(entries)
     except InputError as error:
         raise InputError(f"search.{error}") from None
 
 
-def _defaults(study: Study, scale: Scale) -> dict[str, Any]:
-    """Published practice: small batches, and a fixed alpha so that one rate holds across ranks."""
-    lora = study.train.method != "full"
-    # Narrower models take higher rates, LoRA ten times full fine-tuning's, and dpo a tenth of sft's.
-    rate = 3e-4 * (2048 / scale.width) ** 0.25 * (1 if lora else 0.1) * (0.1 if study.task == "dpo" else 1)
-    rate = float(f"{rate:.1g}")
-    entries: dict[str, Any] = asdict(Recipe(rate)) | {
-        "learning_rate": {
-            "low": float(f"{rate / 10:g}"),
-            "high": float(f"{rate * 10:g}"),
-            "log": True,
-            "prior": rate,
-        },
-        "batch_size": _batch_sizes(16 if study.task == "classify" else 8, scale.examples),
-        "warmup": {"low": 0.0, "high": 0.2, "prior": 0.05},
-    }
-    if lora:
-        entries["lora_rank"] = {"choices": [4, 8, 16, 32, 64], "prior": 16}
-    else:
-        entries = {name: entry for name, entry in entries.items() if not name.startswith("lora_")}
-        entries["weight_decay"] = {"choices": [0.0, 0.01, 0.1], "prior": 0.01}
-    if study.task == "dpo":
-        entries["beta"] = {"low": 0.01, "high": 0.5, "log": True, "prior": 0.1}
-    else:
-        del entries["beta"]
-    return entries
+def _where_it_applies(name: str) -> str:
+    tasks = [task.name for task in all_tasks() if name in task.default_space(Scale())]
+    return "train.method=lora or qlora" if len(tasks) == len(all_tasks()) else f"task={' or '.join(tasks)}"
 
 
-def _batch_sizes(usual: int, examples: float) -> dict[str, Any]:
-    size = usual
-    while size > 2 and size * _ENOUGH_UPDATES > examples:
-        size //= 2
-    return {"choices": [size * 2**power // 4 for power in range(5) if size * 2**power >= 4], "prior": size}
-
-
-def _laid_over(name: str, default: Any, given: Any) -> dict[str, Any]:
+def _overridden(name: str, default: Any, given: Any) -> dict[str, Any]:
     """The user's entry in the tunable's own type, with the default as its prior unless it has one."""
     default = default if isinstance(default, dict) else {"choices": [default], "prior": default}
     if hasattr(given, "choices") or hasattr(given, "low"):  # One of Optuna's distributions.
@@ -106,9 +56,9 @@ def _laid_over(name: str, default: Any, given: Any) -> dict[str, Any]:
         entry[key] = _checked(name, entry[key])
     if isinstance(entry.get("choices"), list):
         entry["choices"] = [_checked(name, choice) for choice in entry["choices"]]
-    if name == "schedule" and "low" in entry:
-        raise InputError("search.schedule: give a list of choices, such as [linear, cosine].")
-    if name in _WHOLE and entry.get("step") is not None:
+    if isinstance(default["prior"], str) and "low" in entry:
+        raise InputError(f"search.{name}: give a list of choices, such as [{default['prior']}].")
+    if isinstance(default["prior"], int) and entry.get("step") is not None:
         entry["step"] = _checked(name, entry["step"])
     if "prior" not in entry:
         entry["prior"] = _nearest(name, entry, default["prior"])
@@ -116,13 +66,12 @@ def _laid_over(name: str, default: Any, given: Any) -> dict[str, Any]:
 
 
 def _checked(name: str, value: Any) -> Any:
+    if value is None:
+        raise InputError(f"search.{name}: null is no value. Give a number or a name.")
     try:
-        checked = getattr(Tunables.parse({name: value}), name)
+        return getattr(Hyperparameters.parse({name: value}), name)
     except InputError as error:
         raise InputError(f"search.{error}") from None
-    if checked is None:
-        raise InputError(f"search.{name}: null is no value. Give a number or a name.")
-    return checked
 
 
 def _nearest(name: str, entry: dict[str, Any], wanted: Any) -> Any:

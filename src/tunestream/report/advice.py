@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Any
 
+from tunestream import wording
 from tunestream.config.units import Length
-from tunestream.report import importance, wording
-from tunestream.report.bootstrap import Gain
-from tunestream.store.result import Result, TrialResult
+from tunestream.report import importance
+from tunestream.store.records import Conclusion, Gain
+from tunestream.store.result import Result, TrialResult, conclusion_of, description_of, ranking_of, scores_of
 
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
 _LEAST_IMPORTANCE = 0.02
@@ -20,20 +20,22 @@ _SHARES = ("accuracy", "macro_f1", "exact_match", "preference_accuracy")
 
 def advice_of(result: Result, importances: Mapping[str, float] | None = None) -> list[str]:
     """The stored advice, or what the curves alone give once a study has ended."""
-    if result.get("advice") is not None:
-        return list(result["advice"])
-    return advise(result, {"importances": importances or {}}) if result.status == "finished" else []
+    if (stored := conclusion_of(result).advice) is not None:
+        return stored
+    return (
+        advise(result, Conclusion(importances=dict(importances or {}))) if result.status == "finished" else []
+    )
 
 
 def advise(
-    result: Result, sections: Mapping[str, Any], prompts: int | None = None, in_validation: Gain | None = None
+    result: Result, conclusion: Conclusion, prompts: int | None = None, in_validation: Gain | None = None
 ) -> list[str]:
     """`prompts` counts the validation set's groups, and `in_validation` is best over default on it."""
     if not result.best or not _points(result, result.trials[result.best.trial]):
         return []
     return [
-        *_worse_than_base(sections),
-        *_edges(result, sections["importances"]),
+        *_worse_than_base(conclusion),
+        *_edges(result, conclusion.importances or {}),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
         *_small_validation(result, prompts, in_validation),
         *_failures(result),
@@ -41,8 +43,8 @@ def advise(
     ]
 
 
-def _worse_than_base(sections: Mapping[str, Any]) -> Iterator[str]:
-    if (gain := sections.get("gain_over_base")) and Gain(**gain).is_harm:
+def _worse_than_base(conclusion: Conclusion) -> Iterator[str]:
+    if conclusion.gain_over_base and conclusion.gain_over_base.is_harm:
         yield (
             "The trained model is worse than the base model on the test set. Check with `tunestream inspect` "
             "that the right tokens or labels are trained, that the run is long enough to learn them, and "
@@ -71,8 +73,7 @@ def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
 
 def _points(result: Result, trial: TrialResult) -> list[tuple[int, float]]:
     """Lower is better."""
-    sign = -1 if result.direction == "maximize" else 1
-    return [(step, sign * value) for step, value in trial.curve if step and value is not None]
+    return [point for point in ranking_of(result).losses(trial.curve) if point[0]]
 
 
 def _noise(result: Result, value: float, prompts: int | None) -> float:
@@ -104,18 +105,18 @@ def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
 def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
     trial = result.trials[result.best.trial]
     points = _points(result, trial)
-    if len(points) < 2 or result.get("final"):
+    if len(points) < 2 or conclusion_of(result).final:
         return
     (step, _), (_, end) = points[-2:]
     # A curve falls about evenly in the logarithm of its steps until it levels off.
     slopes = [(v0 - v1) / max(1, math.log2(s1 / s0)) for (s0, v0), (s1, v1) in pairwise(points)]
-    base = result.base and result.base.get("validation")
+    base = scores_of(result, "base").validation
     travelled = 0 if base is None else abs(base - result.best.value)
     least = max(_noise(result, end, prompts), 0.02 * travelled, 0.15 * max(slopes))
     if slopes[-1] > least and end <= min(value for _, value in points):
         yield (
             f"The winner's {wording.metric_name(result.metric)} was still "
-            f"{'rising' if result.direction == 'maximize' else 'falling'} in its last segment, from "
+            f"{'rising' if ranking_of(result).maximizes else 'falling'} in its last segment, from "
             f"{wording.score(dict(trial.curve)[step])} at {_place(result, step)} to "
             f"{wording.score(trial.value)} at the end. A longer run may do better: try "
             f"{_length(result, 2 * result.steps)}."
@@ -123,13 +124,13 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
 
 
 def _place(result: Result, step: int) -> str:
-    return f"{step / result.steps:.0%} of the run" if result.get("setup") else f"step {step}"
+    return f"{step / result.steps:.0%} of the run" if description_of(result) else f"step {step}"
 
 
 def _length(result: Result, steps: int) -> str:
-    if not (setup := result.get("setup")):
+    if not (described := description_of(result)):
         return f"steps={steps}"
-    tokens = float(f"{setup['length'] * steps / result.steps:.3g}")
+    tokens = float(f"{described.setup.length * steps / result.steps:.3g}")
     return f'train.length="{Length(max(1, round(tokens)), "tokens")}"'
 
 
@@ -161,6 +162,6 @@ def gist(cause: str | None) -> str:
 
 
 def _slow_data(result: Result) -> Iterator[str]:
-    waited = result.get("data_wait_share") or 0
+    waited = conclusion_of(result).data_wait_share
     if waited > 0.2 and waited * (result.train_seconds or 0) > 10:
         yield f"Training waited for data {waited:.0%} of the time. Copy the slow source to a local disk."

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tunestream.search.ranking import Ranking
+from tunestream.store.records import Gain
 from tunestream.train.scores import Scores
 
 Array = NDArray[np.float64]
@@ -17,42 +18,25 @@ FEWEST_DIFFERING = 6
 _NORMAL = 1.959964
 
 
-@dataclass(frozen=True)
-class Gain:
-    """Positive is better. The bounds are None where there is too little to resample."""
-
-    value: float
-    low: float | None
-    high: float | None
-
-    @property
-    def is_real(self) -> bool:
-        return self.low is not None and self.low > 0
-
-    @property
-    def is_harm(self) -> bool:
-        return self.high is not None and self.high < 0
-
-
 def count_groups(scores: Scores) -> int:
     return len(np.unique(np.concatenate(list(scores.groups.values()))))
 
 
-def paired_gain(pairs: Sequence[tuple[Scores, Scores]], *, maximize: bool, seed: int) -> Gain:
+def paired_gain(pairs: Sequence[tuple[Scores, Scores]], ranking: Ranking, seed: int) -> Gain:
     """The mean gain of each pair's first model over its second. All were scored on the same examples.
 
     Whole groups are drawn, within each source, and every model is scored on the same draw.
     """
-    sign, layout = 1 if maximize else -1, _Layout(pairs[0][0])
-    value = sign * float(np.mean([ours.value - theirs.value for ours, theirs in pairs]))
-    totals = [(layout.totals(ours), layout.totals(theirs)) for ours, theirs in pairs]
-    differing = layout.count_differing(totals)
-    if max(layout.sizes) < 2:
+    groups = _Groups(pairs[0][0])
+    value = float(np.mean([ranking.gain(ours.value, theirs.value) for ours, theirs in pairs]))
+    totals = [(groups.totals(ours), groups.totals(theirs)) for ours, theirs in pairs]
+    differing = groups.count_differing(totals)
+    if max(groups.sizes) < 2:
         return Gain(value + 0.0, None, None)
-    drawn, by_source = _resample(pairs[0][0], layout, totals, np.random.default_rng(seed))
-    low, high = np.nanquantile(sign * drawn, [0.025, 0.975])
+    drawn, by_source = _resample(pairs[0][0], groups, totals, np.random.default_rng(seed))
+    low, high = np.nanquantile(ranking.gain(1, 0) * drawn, [0.025, 0.975])
     # Percentiles alone are too narrow on small sets, for the reason that Student's t is wider than z.
-    widen = student(_degrees_of_freedom(pairs[0][0], layout, by_source)) / _NORMAL
+    widen = student(_degrees_of_freedom(pairs[0][0], groups, by_source)) / _NORMAL
     low, high = value - widen * max(value - low, 0), value + widen * max(high - value, 0)
     if differing < FEWEST_DIFFERING:
         low, high = min(low, 0), max(high, 0)
@@ -74,16 +58,16 @@ def student(degrees_of_freedom: float) -> float:
     return float(stdtrit(degrees_of_freedom, 0.975))
 
 
-class _Layout:
+class _Groups:
     """Numbers the groups. One that occurs in several sources is drawn once, with the first of them."""
 
     def __init__(self, scores: Scores) -> None:
         numbers: dict[int, int] = {}
         self.sizes: list[int] = []
         self.group_of: dict[str, NDArray[np.intp]] = {}
-        for name, groups in scores.groups.items():
+        for name, hashes in scores.groups.items():
             before = len(numbers)
-            self.group_of[name] = np.array([numbers.setdefault(g, len(numbers)) for g in groups.tolist()])
+            self.group_of[name] = np.array([numbers.setdefault(g, len(numbers)) for g in hashes.tolist()])
             self.sizes.append(len(numbers) - before)
         self.count = len(numbers)
 
@@ -111,17 +95,17 @@ class _Layout:
 
 def _resample(
     scores: Scores,
-    layout: _Layout,
+    groups: _Groups,
     totals: Sequence[tuple[dict[str, Array], dict[str, Array]]],
     rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """The difference in each resample: over all sources, and as a row for each source."""
     names = list(scores.counts)
     subsets = [names, *([name] for name in names)] if len(names) > 1 else [names]
-    at_once = max(1, min(RESAMPLES, 2_000_000 // layout.count))
+    at_once = max(1, min(RESAMPLES, 2_000_000 // groups.count))
     parts = []
     for _ in range(math.ceil(RESAMPLES / at_once)):
-        times = layout.draw(at_once, rng)
+        times = groups.draw(at_once, rng)
         difference = np.zeros((len(subsets), at_once))
         for pair in totals:
             for sign, model in zip((1, -1), pair, strict=True):
@@ -132,12 +116,12 @@ def _resample(
     return drawn[0], drawn[-len(names) :]
 
 
-def _degrees_of_freedom(scores: Scores, layout: _Layout, by_source: Array) -> float:
+def _degrees_of_freedom(scores: Scores, groups: _Groups, by_source: Array) -> float:
     """Welch and Satterthwaite's: a small source that brings most of the noise leaves few."""
-    weights = np.array([scores.weights.get(name, 1.0) for name in layout.group_of])
-    sizes = np.array([len(set(groups.tolist())) for groups in layout.group_of.values()])
+    weights = np.array([scores.weights.get(name, 1.0) for name in groups.group_of])
+    sizes = np.array([len(set(numbers.tolist())) for numbers in groups.group_of.values()])
     variances = weights**2 * np.nan_to_num(np.nanvar(by_source, axis=1))
     if not variances.sum() > 0:
-        return max(1, layout.count - 1)
+        return max(1, groups.count - 1)
     shares = variances / variances.sum()
     return float(1 / (shares**2 / np.maximum(sizes - 1, 1)).sum())

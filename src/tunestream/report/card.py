@@ -6,40 +6,46 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
+from tunestream import wording
 from tunestream.config.source import redact
-from tunestream.report import tables, wording
+from tunestream.report import tables
 from tunestream.report.loading import is_adapter, loading_code
 from tunestream.report.sentence import verdict_of
-from tunestream.store.result import Result
+from tunestream.store.records import (
+    Description,
+)
+from tunestream.store.result import (
+    Result,
+    conclusion_of,
+    description_of,
+    ranking_of,
+)
+from tunestream.tasks import task_named
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_TASKS = {
-    "sft": "supervised fine-tuning",
-    "dpo": "preference tuning (DPO)",
-    "classify": "text classification",
-}
 _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all weights trained"}
 
 
 def model_card(result: Result, *, merged: bool = False) -> str:
-    setup = result.get("setup") or {}
-    adapter = is_adapter(result) and not merged
-    model = str(setup.get("model", "a base model"))
-    revision = f" at revision {_text(setup['revision'])}" if setup.get("revision") else ""
+    described = description_of(result)
+    assert described
+    setup, adapter = described.setup, is_adapter(described) and not merged
+    model = setup.model
+    revision = f" at revision {_text(setup.revision)}" if setup.revision else ""
     blocks = [
-        _front_matter(result, model, adapter),
+        _front_matter(described, adapter),
         f"# {_text(public_name(model))}, tuned",
         f"{'An adapter for' if adapter else 'A whole model made from'} {_text(public_name(model))}"
-        f"{revision}, by {_TASKS[result['task']]} with {_METHODS[setup['method']]}. "
+        f"{revision}, by {task_named(described.task).title} with {_METHODS[setup.method]}. "
         f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a "
         f"budget of {result.budget}. The licences of the base model and of the data apply to it.",
         "## Use",
-        f"In this folder:\n\n```python\n{loading_code(result, '.', merged=merged)}\n```",
-        *_scores(result),
-        *_data(result),
-        *_recipe(result, setup),
+        f"In this folder:\n\n```python\n{loading_code(described, '.', merged=merged)}\n```",
+        *_scores(result, described),
+        *_data(result, described),
+        *_recipe(result, described),
         "## Versions",
-        _table([["library", "version"], *([k, str(v)] for k, v in (result.get("versions") or {}).items())]),
+        _table([["library", "version"], *([k, str(v)] for k, v in described.versions.items())]),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -51,22 +57,20 @@ def public_name(path: str) -> str:
     return (PureWindowsPath if "\\" in path else PurePosixPath)(path).name
 
 
-def _front_matter(result: Result, model: str, adapter: bool) -> str:
+def _front_matter(described: Description, adapter: bool) -> str:
+    setup, classifies = described.setup, task_named(described.task).classifies()
     facts: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if result.get("task") == "classify" else "text-generation",
-        "tags": [
-            "tunestream",
-            *filter(None, [result.get("task"), (result.get("setup") or {}).get("method")]),
-        ],
+        "pipeline_tag": "text-classification" if classifies else "text-generation",
+        "tags": ["tunestream", described.task, setup.method],
     }
     # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
-    if _HUB_ID.fullmatch(model) and (result.get("setup") or {}).get("revision"):
-        facts["base_model"] = model
+    if _HUB_ID.fullmatch(setup.model) and setup.revision:
+        facts["base_model"] = setup.model
     return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "---"])
 
 
-def _scores(result: Result) -> Iterator[str]:
+def _scores(result: Result, described: Description) -> Iterator[str]:
     yield "## Scores"
     yield _text(verdict_of(result)[1])
     yield _table(tables.scores(result))
@@ -75,44 +79,40 @@ def _scores(result: Result) -> Iterator[str]:
         rows = [[name, *(wording.score(model.get(name)) for model in sources.values())] for name in names]
         yield _table([[f"{split} source", *sources], *rows])
     yield _table(tables.confirmations(result))
-    setup = result.get("setup") or {}
+    setup = described.setup
     yield (
-        f"{'Higher' if result.direction == 'maximize' else 'Lower'} is better. "
+        f"{ranking_of(result).better.capitalize()} is better. "
         "The base model is untrained, the default was trained without tuning, and the best is this model. "
-        f"{wording.counted(setup.get('validation_examples') or 0, 'validation example')} chose it"
-        + (
-            f", and {wording.counted(n, 'test example')} judged it."
-            if (n := setup.get("test_examples"))
-            else "."
-        )
+        f"{wording.counted(setup.validation_examples, 'validation example')} chose it"
+        + (f", and {wording.counted(n, 'test example')} judged it." if (n := setup.test_examples) else ".")
     )
 
 
-def _data(result: Result) -> Iterator[str]:
+def _data(result: Result, described: Description) -> Iterator[str]:
     if table := tables.sources(result):
         places = {
             source.get("name"): public_name(path)
             for role in ("data", "validation", "test")
-            for source in (result.get("study") or {}).get(role) or []
+            for source in described.study.get(role) or []
             if isinstance(source, dict) and isinstance(path := source.get("path"), str)
         }
         yield "## Data"
-        column = ["from", *(places.get(source["name"], "") for source in result["sources"])]
+        column = ["from", *(places.get(source.name, "") for source in tables.source_uses(result))]
         yield _table([[*row, place] for row, place in zip(table, column, strict=True)] if places else table)
 
 
-def _recipe(result: Result, setup: dict[str, Any]) -> Iterator[str]:
+def _recipe(result: Result, described: Description) -> Iterator[str]:
     yield "## Recipe"
     yield _table(tables.recipe(result, fixed=True))
-    length = (result.get("final") or setup).get("length")
+    setup = described.setup
     facts = {
-        "length": f"{length:,} tokens" if isinstance(length, int) else length,
-        "max_length": setup.get("max_length"),
-        "seed": (result.get("study") or {}).get("seed", 0),
-        "device": setup.get("device"),
-        "number type": setup.get("dtype"),
+        "length": f"{(conclusion_of(result).final or setup).length:,} tokens",
+        "max_length": setup.max_length,
+        "seed": described.study.get("seed", 0),
+        "device": setup.device,
+        "number type": setup.dtype,
     }
-    yield _table([["setting", "value"], *([k, str(v)] for k, v in facts.items() if v is not None)])
+    yield _table([["setting", "value"], *([k, str(v)] for k, v in facts.items())])
     yield "To train it again: `tunestream run study.yaml`."
 
 

@@ -10,18 +10,14 @@ from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.blocks import Row
 from tunestream.data.reading import open_reader
-from tunestream.data.shapes import Shape, UnknownShape, likely_task
+from tunestream.data.shapes import Shape, UnknownShape, likely_kind
 from tunestream.errors import InputError
 from tunestream.report.inspection import Inspection
 from tunestream.report.inspection_view import lengths_in_words, size_in_words
+from tunestream.tasks import all_tasks, task_of
 
 logger = logging.getLogger("tunestream")
 
-SUGGESTED_MODELS = {
-    "sft": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "dpo": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "classify": "distilbert/distilbert-base-uncased",
-}
 ROLES = ("data", "validation", "test")
 _ENOUGH_ROWS = 32
 _MOST_BLOCKS = 32
@@ -44,18 +40,19 @@ class Findings:
         self.sources = {role: [Found(source) for source in getattr(study, role)] for role in ROLES}
         everything = [found for role in ROLES for found in self.sources[role]] if has_data else []
         samples = [_sample(found) for found in everything]
-        tasks = {likely_task(found.source, rows) for found, rows in zip(everything, samples, strict=True)}
-        # Every shape can be read as sft.
-        self.task = tasks.pop() if len(tasks) == 1 and not has_task else study.task
-        self.model = study.model if has_model else SUGGESTED_MODELS[self.task]
+        kinds = {likely_kind(found.source, rows) for found, rows in zip(everything, samples, strict=True)}
+        # The default task can read every shape, so it serves where the sources disagree.
+        suggested = (task for task in all_tasks() if {task.reads} == kinds and not has_task)
+        self.task = next(suggested, task_of(study))
+        self.model = study.model if has_model else self.task.suggested_model
         for found, rows in zip(everything, samples, strict=True):
             self._note_shape(found, rows)
         if has_model and has_data and not any(found.guesses for found in everything):
-            self._count_tokens(study.model_copy(update={"task": self.task}))
+            self._count_tokens(study.model_copy(update={"task": self.task.name}))
 
     def _note_shape(self, found: Found, rows: list[Row]) -> None:
         try:
-            found.notes.append(f"Read as: {Shape(found.source, self.task, rows).description}")
+            found.notes.append(f"Read as: {Shape(found.source, self.task.reads, rows).description}")
         except UnknownShape as unknown:
             found.notes.append(
                 "These columns fit no known shape. Check the guesses below and uncomment them."

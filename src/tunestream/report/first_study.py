@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunestream.config.scoring import METRICS
 from tunestream.config.source import redact
 from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.report.findings import ROLES, Findings, Found
+from tunestream.tasks import TASKS
 
 EXAMPLE_PATH = "train.jsonl"
 _COMMENT_COLUMN = 34
@@ -25,7 +25,7 @@ def first_study(findings: Findings, file: Path) -> str:
         "# Paths are relative to this file. Lines that start with # are optional.",
         "",
         _line(f"model: {_quoted(_relative(findings.model, folder))}", model),
-        _line(f"task: {findings.task}", "sft, dpo or classify."),
+        _line(f"task: {findings.task.name}", f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."),
     ]
     for role in ROLES:
         lines += ["", *_sources(findings, role, folder)]
@@ -72,9 +72,9 @@ def _training(findings: Findings) -> list[str]:
 
 
 def _search(findings: Findings) -> list[str]:
-    metrics = METRICS[findings.task]
+    metrics = list(findings.task.metrics)
     return [
-        _line("# search:", "Laid over the default space, key by key."),
+        _line("# search:", "Overrides the default space, key by key."),
         "#   learning_rate: {low: 1e-5, high: 3e-3, log: true}",
         "#   lora_rank: [8, 16, 64]",
         "",

@@ -3,16 +3,11 @@
 import json
 from typing import Any
 
-from tunestream.report import wording
+from tunestream import wording
 from tunestream.search import importance
 from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
-from tunestream.store.result import Result
-
-
-def stored_params(result: Result) -> list[dict[str, Any]]:
-    """By trial, as JSON data, also where tune() put the user's own objects back."""
-    return result._params
+from tunestream.store.result import Result, conclusion_of, ranking_of, stored_params
 
 
 def searched(result: Result) -> list[str]:
@@ -27,13 +22,13 @@ def key(value: Any) -> str:
 
 
 def _history(result: Result) -> tuple[Space, list[TrialHistory]]:
-    space, sign = Space.parse(result.space), -1 if result.direction == "maximize" else 1
+    space, ranking = Space.parse(result.space), ranking_of(result)
     return space, [
         TrialHistory(
             trial.number,
             space.from_json(params),
             trial.state,
-            [(step, sign * value) for step, value in trial.curve if value is not None],
+            ranking.losses(trial.curve),
         )
         for trial, params in zip(result.trials, stored_params(result), strict=True)
         if trial.segments
@@ -42,13 +37,13 @@ def _history(result: Result) -> tuple[Space, list[TrialHistory]]:
 
 def importances(result: Result) -> dict[str, float]:
     """Those of the verdict, if it was drawn. Empty where there are too few trials to tell."""
-    if (stored := result.get("importances")) is not None:
+    if (stored := conclusion_of(result).importances) is not None:
         return dict(stored)
     return importance.importances(*_history(result)) if searched(result) else {}
 
 
 def mixture_effects(result: Result) -> dict[str, Any]:
-    if (stored := result.get("mixture")) is not None:
+    if (stored := conclusion_of(result).mixture) is not None:
         return dict(stored)
     has_mixture = any("mixture" in entry for entry in (result.space or {}).values())
     return importance.mixture_effects(*_history(result)) if has_mixture else {}

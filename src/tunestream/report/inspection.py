@@ -12,6 +12,7 @@ from tunestream.config.study import Study
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, Tokens
 from tunestream.data.tokenising import Encoder
+from tunestream.tasks import task_of
 from tunestream.train.tokenizer import load_tokenizer, max_length_for
 
 _MEASURED = 1000
@@ -20,7 +21,7 @@ _MEASURED = 1000
 
 @dataclass
 class Lengths:
-    """Of a source's examples; for dpo, of each side."""
+    """Of a source's examples; for preference pairs, of each side."""
 
     each: list[int] = field(default_factory=list)
     trained: int = 0
@@ -35,7 +36,7 @@ class Inspection:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.encoder = Encoder(load_tokenizer(study), study.task, max_length_for(study))
+        self.encoder = Encoder(load_tokenizer(study), task_of(study).reads, max_length_for(study))
         self.corpus = Corpus(study.data, study.validation, study.test, encoder=self.encoder, seed=study.seed)
 
     def __enter__(self) -> Self:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream.data.corpus import SourceSummary
-from tunestream.data.examples import Example, Tokens
+from tunestream.data.examples import Example, ExampleKind, Tokens
 from tunestream.data.tokenising.remarks import count_remark
 from tunestream.report.inspection import Inspection, Lengths
 
@@ -48,7 +48,7 @@ class _View:
         inspection, encoder = self._inspection, self._inspection.encoder
         lengths = inspection.lengths()
         self._print(self._text(inspection.study.model, "bold"))
-        self._fact("task", f"{encoder.task}, max_length {encoder.max_length:,}")
+        self._fact("task", f"{inspection.study.task}, max_length {encoder.max_length:,}")
         if encoder.has_plain_template:
             self._fact("template", "the model has none, so a plain one is used and saved with the result")
         if labels := inspection.corpus.labels():
@@ -63,7 +63,7 @@ class _View:
             self._fact("share", "0%, so it is not read")
 
     def show_examples(self, limit: int | None) -> None:
-        if limit != 0 and self._inspection.study.task != "classify":
+        if limit != 0 and self._inspection.encoder.kind != ExampleKind.LABELLED:
             self._print(self._text("\nTrained tokens are marked ") + self._marked("like this") + ".")
         for _, row, split, example in self._inspection.examples(limit):
             heading = f"\n{example.source}, row {row:,}: {split}, {len(example):,} tokens"

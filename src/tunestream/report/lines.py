@@ -3,7 +3,7 @@
 import math
 import sys
 
-from tunestream.report import wording
+from tunestream import wording
 from tunestream.report.progress import Progress
 from tunestream.store.database import SegmentResult
 

@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tunestream.report import wording
+from tunestream import wording
 from tunestream.report.lines import closing_line, pace
 from tunestream.report.progress import Progress, Standing
 

@@ -2,22 +2,24 @@
 
 import json
 
-from tunestream.store.result import Result
+from tunestream.store.records import (
+    Description,
+)
+from tunestream.tasks import task_named
 
 
-def is_adapter(result: Result) -> bool:
-    return result.get("task") != "classify" and (result.get("setup") or {}).get("method") != "full"
+def is_adapter(described: Description) -> bool:
+    return not task_named(described.task).classifies() and described.setup.method != "full"
 
 
-def loading_code(result: Result, folder: str, *, merged: bool = False) -> str:
+def loading_code(described: Description, folder: str, *, merged: bool = False) -> str:
     """The number type is named, since a base model's own may be too coarse to give the study's scores."""
-    setup, place = result.get("setup") or {}, json.dumps(folder, ensure_ascii=False)
-    dtype = json.dumps(str(setup.get("dtype", "float32")).removeprefix("torch."))
-    trust = ", trust_remote_code=True" if (result.get("study") or {}).get("trust_remote_code") else ""
+    place, dtype = json.dumps(folder, ensure_ascii=False), json.dumps(described.setup.dtype)
+    trust = ", trust_remote_code=True" if described.study.get("trust_remote_code") else ""
     options, before = f"dtype={dtype}{trust}", []
-    if is_adapter(result) and not merged:
+    if is_adapter(described) and not merged:
         kind, names = "AutoPeftModelForCausalLM", "AutoTokenizer"
-        if setup.get("method") == "qlora":
+        if described.setup.method == "qlora":
             names, options = f"{names}, BitsAndBytesConfig", f"{options}, quantization_config=four_bit"
             four_bit = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype={dtype}'
             before = [f"four_bit = BitsAndBytesConfig({four_bit})"]
@@ -25,7 +27,7 @@ def loading_code(result: Result, folder: str, *, merged: bool = False) -> str:
     else:
         kind = (
             "AutoModelForSequenceClassification"
-            if result.get("task") == "classify"
+            if task_named(described.task).classifies()
             else "AutoModelForCausalLM"
         )
         imports = [f"from transformers import {kind}, AutoTokenizer"]

@@ -1,20 +1,16 @@
 """The verdict in one plain sentence, and in one word for programs."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from tunestream import wording
+from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
+from tunestream.store.result import Result, conclusion_of
 
-from tunestream.report import wording
-from tunestream.report.bootstrap import Gain
-from tunestream.store.result import Result
-
-Outcome = Literal["real", "noise", "worse", "unconfirmed", "default", "untested", "none"]
-Verdict = tuple[Outcome, str]
+Verdict = tuple[VerdictOutcome, str]
 
 
 def verdict_of(result: Result) -> Verdict:
     """The stored verdict, or what can be said without one: of a running study, or one made by tune()."""
-    if result.get("verdict"):
-        return result.get("outcome", "untested"), result["verdict"]
+    if (conclusion := conclusion_of(result)).verdict:
+        return conclusion.outcome, conclusion.verdict
     lead = {"running": "The study is still running", "interrupted": "The study was interrupted"}
     best, default, metric = result.best, result.default, wording.metric_name(result.metric)
     if not best:
@@ -31,44 +27,44 @@ def verdict_of(result: Result) -> Verdict:
     return "untested" if best else "none", f"{text}."
 
 
-def verdict(result: Result, sections: Mapping[str, Any]) -> Verdict:
-    outcome, text = _on_the_metric(result, sections)
-    guard = result.get("guard") or {}
-    if guard.get("default") is None or result.default.trial == result.best.trial:
+def verdict(result: Result, conclusion: Conclusion) -> Verdict:
+    outcome, text = _on_the_metric(result, conclusion)
+    guard = conclusion.guard
+    if not guard or guard.default is None or result.default.trial == result.best.trial:
         return outcome, text
-    if (rise := guard["default"] - guard["base"]) <= guard["tolerance"]:
+    if (rise := guard.default - guard.base) <= guard.tolerance:
         return outcome, text
-    broke = f"its loss there rose by {wording.score(rise, 2)}, past {guard['tolerance']:g}"
+    broke = f"its loss there rose by {wording.score(rise, 2)}, past {guard.tolerance:g}"
     return outcome, f"{text.removesuffix('.')}; but the default broke the guard ({broke})."
 
 
-def _on_the_metric(result: Result, sections: Mapping[str, Any]) -> Verdict:
-    best, default = sections.get("best") or {}, sections.get("default") or {}
+def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
+    best, default = conclusion.best or ModelScores(), conclusion.default or ModelScores()
     metric = wording.metric_name(result.metric)
     if not result.best:
         return "none", "No trial finished within the study's limits, so there is no winner."
-    if best.get("validation") is None:
+    if best.validation is None:
         return "none", "The winner diverged when it was trained again, so its recipe can't be trusted."
     if result.default and result.default.trial == result.best.trial:
         opening = (
             "Nothing was tuned, since only the default configuration was trained"
             if len(result.trials) == 1
             else f"Tuning did not help: the default was the best of {len(result.trials):,} trials"
-            + (" among those that kept to the guard" if result.get("guard") else "")
+            + (" among those that kept to the guard" if conclusion.guard else "")
         )
-        return "default", f"{opening}{_over_base(sections, metric, 'it')}."
-    if default.get("validation") is None:
-        return _without_default(result, sections, metric)
-    if sections["gain"] is None:
-        scores = f"{wording.score(best['validation'])} against {wording.score(default['validation'])}"
+        return "default", f"{opening}{_over_base(conclusion, metric, 'it')}."
+    if default.validation is None:
+        return _without_default(result, conclusion, metric)
+    if conclusion.gain is None:
+        scores = f"{wording.score(best.validation)} against {wording.score(default.validation)}"
         return "untested", (
             f"With no test scores, the gain can't be told from noise: the winner's {metric} is {scores} "
             "for the default, but on the validation set, which chose it."
         )
-    gain = Gain(**sections["gain"])
+    gain = conclusion.gain
     outcome, text = _over_default(gain, metric)
-    if sections["confirm"] and outcome != "worse":
-        return _with_other_seeds(gain, outcome, text, metric, sections["confirm"])
+    if conclusion.confirm and outcome != "worse":
+        return _with_other_seeds(gain, outcome, text, metric, conclusion.confirm)
     return outcome, f"{text}."
 
 
@@ -97,32 +93,32 @@ def _over_default(gain: Gain, metric: str) -> Verdict:
     return "noise", f"The {'gain' if gain.value > 0 else 'difference'} is within noise: {comparison}"
 
 
-def _over_base(sections: Mapping[str, Any], metric: str, subject: str) -> str:
-    if sections["gain_over_base"] is None:
+def _over_base(conclusion: Conclusion, metric: str, subject: str) -> str:
+    if conclusion.gain_over_base is None:
         return ""
-    gain = Gain(**sections["gain_over_base"])
+    gain = conclusion.gain_over_base
     doubt = "" if gain.is_real or gain.is_harm else ", which is within noise"
     return f"; {_comparison(gain, metric, subject, 'the base model')}{doubt}"
 
 
-def _without_default(result: Result, sections: Mapping[str, Any], metric: str) -> Verdict:
+def _without_default(result: Result, conclusion: Conclusion, metric: str) -> Verdict:
     opening = "There is no default to compare with"
     if result.default:
         fate = "failed" if result.trials[result.default.trial].state == "failed" else "diverged"
         opening = f"The default configuration {fate}, so there is no gain over it to measure"
-    return "untested", f"{opening}{_over_base(sections, metric, 'the winner')}."
+    return "untested", f"{opening}{_over_base(conclusion, metric, 'the winner')}."
 
 
 def _with_other_seeds(
-    gain: Gain, outcome: Outcome, text: str, metric: str, confirm: Mapping[str, Any]
+    gain: Gain, outcome: VerdictOutcome, text: str, metric: str, confirm: OtherSeeds
 ) -> Verdict:
-    runs, first = confirm["runs"], _comparison(gain, metric, "the winner", "the default")
+    runs, first = confirm.runs, _comparison(gain, metric, "the winner", "the default")
     seeds = wording.counted(len(runs), "other seed")
-    if lost := sum(run["best"] is None for run in runs):
+    if lost := sum(run.best is None for run in runs):
         return "unconfirmed", f"The recipe is not reliable: {first}, but it diverged with {lost} of {seeds}."
-    if confirm["gain"] is None:
+    if confirm.gain is None:
         return outcome, f"{text}, and with {seeds} only the default diverged."
-    again = Gain(**confirm["gain"])
+    again = confirm.gain
     repeat = f"{wording.score(again.value, 2)} ({interval(again)})"
     if again.is_real and gain.is_real:
         return "real", f"{text}, and with {seeds} by {repeat}."

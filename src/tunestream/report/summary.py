@@ -6,11 +6,12 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from tunestream.report import importance, tables, wording
+from tunestream import wording
+from tunestream.report import importance, tables
 from tunestream.report.advice import advice_of
 from tunestream.report.loading import is_adapter, loading_code
 from tunestream.report.sentence import verdict_of
-from tunestream.store.result import Result
+from tunestream.store.result import Result, conclusion_of, description_of
 
 _STYLES = {"real": "bold green", "worse": "bold red", "none": "bold red", "unconfirmed": "bold yellow"}
 
@@ -23,8 +24,8 @@ def print_summary(result: Result) -> None:
         if block:
             console.print(Text("\n").join([Text(), *block]))
     console.print()
-    if final := result.get("final"):
-        _say(console, Text(f"The default and the best were trained again for {final['length']:,} tokens."))
+    if final := conclusion_of(result).final:
+        _say(console, Text(f"The default and the best were trained again for {final.length:,} tokens."))
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
     for line in filter(None, [importance.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)
@@ -81,10 +82,10 @@ def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
 
 def _next_steps(result: Result, folder: str) -> list[Text]:
     lines = []
-    if result.path and (result.path / "best").is_dir():
-        code = loading_code(result, f"{folder}/best")
+    if result.path and (result.path / "best").is_dir() and (described := description_of(result)):
+        code = loading_code(described, f"{folder}/best")
         lines += ["", "Load the model:", *(f"    {line}" for line in code.splitlines())]
-        if is_adapter(result):
+        if is_adapter(described):
             lines += ["Or make a stand-alone model:", f"    tunestream export {shlex.quote(folder)} --merge"]
     if result.path and (result.path / "report.html").is_file():
         lines += ["", f"Report: {folder}/report.html ({tables.effort(result)})"]

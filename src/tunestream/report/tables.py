@@ -2,43 +2,45 @@
 
 from typing import Any
 
-from tunestream.report import importance, wording
-from tunestream.store.result import Result
+from tunestream import wording
+from tunestream.report import importance
+from tunestream.store.records import MODELS, ModelName, SourceUse
+from tunestream.store.result import Result, conclusion_of, description_of, scores_of, stored_params
 
 Table = list[list[str]]
-MODELS = ("base", "default", "best")
 
 
 def scores(result: Result) -> Table:
     """Base, default and best side by side."""
-    models = {name: result[name] for name in MODELS if result[name]}
-    if "base" in models and models["base"].get("validation") is None:
+    models = {name: scores_of(result, name) for name in MODELS if result[name]}
+    if "base" in models and models["base"].validation is None:
         del models["base"]
     table, metric = [["", *models]], wording.metric_name(result.metric)
     for split in ("validation", "test"):
-        if any(entry.get(split) is not None for entry in models.values()):
-            label = f"{split} {metric}" if result.get("task") else metric
-            table.append([label, *(_score(result, entry, split) for entry in models.values())])
-    if guard := result.get("guard"):
-        table.append(["guard loss", *(wording.score(guard.get(name)) for name in models)])
+        values = {name: getattr(model, split) for name, model in models.items()}
+        if any(value is not None for value in values.values()):
+            label = f"{split} {metric}" if description_of(result) else metric
+            table.append([label, *(_score(result, name, value) for name, value in values.items())])
+    if guard := conclusion_of(result).guard:
+        table.append(["guard loss", *(wording.score(getattr(guard, name)) for name in models)])
     return table if len(table) > 1 else []
 
 
-def _score(result: Result, entry: dict[str, Any], split: str) -> str:
-    if entry.get(split) is None and "trial" in entry:
-        state = result.trials[entry["trial"]].state
+def _score(result: Result, model: ModelName, value: float | None) -> str:
+    if value is None and "trial" in result[model]:
+        state = result.trials[result[model].trial].state
         return state if state in ("diverged", "failed") else "-"
-    return wording.score(entry.get(split))
+    return wording.score(value)
 
 
 def by_source(result: Result) -> tuple[str, dict[str, dict[str, float]]]:
     """The split, which is the test set where there is one, and each model's scores on its sources."""
-    split = "test" if (result.best or {}).get("test_by_source") else "validation"
-    found = {name: (result[name] or {}).get(f"{split}_by_source") for name in MODELS}
+    split = "test" if scores_of(result, "best").test_by_source else "validation"
+    found: dict[str, Any] = {name: getattr(scores_of(result, name), f"{split}_by_source") for name in MODELS}
     if not found["best"]:  # Before the verdict, the trials' own records have them.
         for name in ("default", "best"):
             trial = result[name] and result.trials[result[name].trial]
-            if trial and trial.state == "finished" and result.get("task"):
+            if trial and trial.state == "finished" and description_of(result):
                 found[name] = trial.records.get("by_source")
     return split, {name: values for name, values in found.items() if values}
 
@@ -47,7 +49,7 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
     """The winning values beside the default's. A mixture has a row for each source."""
     if not result.best:
         return []
-    params = importance.stored_params(result)
+    params = stored_params(result)
     numbers = {name: result[name].trial for name in ("default", "best") if result[name]}
     if numbers.get("default") == numbers["best"]:
         del numbers["default"]
@@ -65,14 +67,14 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
 
 
 def confirmations(result: Result) -> Table:
-    runs = (result.get("confirm") or {}).get("runs", [])
+    confirm = conclusion_of(result).confirm
     rows = [
         [
-            str(run["seed"]),
-            *("diverged" if run[name] is None else wording.score(run[name]) for name in ("default", "best")),
-            wording.score(run["gain"], 2),
+            str(run.seed),
+            *("diverged" if value is None else wording.score(value) for value in (run.default, run.best)),
+            wording.score(run.gain, 2),
         ]
-        for run in runs
+        for run in (confirm.runs if confirm else [])
     ]
     return [["seed", "default", "best", "gain"], *rows] if rows else []
 
@@ -86,21 +88,26 @@ def effort(result: Result) -> str:
     return ", ".join(parts)
 
 
+def source_uses(result: Result) -> list[SourceUse]:
+    described = description_of(result)
+    return conclusion_of(result).sources or (described.sources if described else [])
+
+
 def sources(result: Result) -> Table:
     """The share and the passes are those of the winner's run."""
     rows = []
-    for source in result.get("sources") or []:
-        about = "" if source.get("exact", True) else "about " if source.get("sized", True) else "over "
+    for source in source_uses(result):
+        about = "" if source.exact else "about " if source.sized else "over "
         sizes = (
-            about + (wording.amount(source[key]) if about else f"{source[key]:,}")
-            for key in ("examples", "tokens")
+            about + (wording.amount(size) if about else f"{size:,}")
+            for size in (source.examples, source.tokens)
         )
-        share, passes = source.get("share"), source.get("passes")
+        share, passes = source.share, source.passes
         rows.append(
             [
-                wording.printable(source["name"]),
-                {"data": "training"}.get(source["role"], source["role"]),
-                wording.printable(source["shape"]),
+                wording.printable(source.name),
+                {"data": "training"}.get(source.role, source.role),
+                wording.printable(source.shape),
                 *sizes,
                 "" if share is None else wording.share(share),
                 "" if passes is None else f"{passes:.2g}" if passes < 10 else f"{passes:,.0f}",

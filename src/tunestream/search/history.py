@@ -1,10 +1,16 @@
 """What a policy sees, and what it answers."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 Params = dict[str, Any]
 State = Literal["paused", "finished", "diverged", "failed"]
+Value = TypeVar("Value")
+
+
+def with_point(curve: list[tuple[int, Value]], step: int, value: Value) -> list[tuple[int, Value]]:
+    """A trial that was trained again from step 0 replaces the points that it had from `step` on."""
+    return [*(point for point in curve if point[0] < step), (step, value)]
 
 
 @dataclass
@@ -13,11 +19,13 @@ class TrialHistory:
     params: Params
     state: State = "paused"
     curve: list[tuple[int, float]] = field(default_factory=list)
-    """(steps done, value) after each segment. Lower is better here, whatever the study's direction."""
+    """(steps done, value) after each segment. A value is the `Ranking`'s sort key: lower is better."""
     running_to: int | None = None
     """Where its running segment stops, if it has one."""
     resumable: bool = True
     """False once its checkpoint is gone: to go on, it must first be trained again from step 0."""
+    constrained: tuple[float, dict[str, float]] | None = None
+    """In a study with limits, its latest loss and constraints, which the sort key folds into one number."""
 
     @property
     def step(self) -> int:

@@ -1,5 +1,6 @@
 """Any Optuna sampler as a policy. Optuna knows no pauses, so every trial is one segment."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -120,7 +121,10 @@ class OptunaSampler(WholeRuns):
             if trial is None or trial.state == "paused":
                 self._study.tell(asked, state=TrialState.FAIL)
             elif trial.state == "finished":
-                self._study.tell(asked, trial.curve[-1][1])
+                loss, constraints = trial.constrained or (trial.curve[-1][1], {})
+                for name, excess in constraints.items():
+                    asked.set_constraint(name, min(excess, sys.float_info.max))
+                self._study.tell(asked, loss)
             else:  # Samplers ignore a failed trial, but learn from a pruned one.
                 self._study.tell(asked, state=TrialState.PRUNED)
 

@@ -60,6 +60,10 @@ def counters_in(records: dict[str, Any]) -> dict[str, float]:
     return {name: records[name] for name in COUNTERS if isinstance(records.get(name), int | float)}
 
 
+def scalars(records: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in records.items() if not isinstance(value, list | dict)}
+
+
 def refuse_newer(version: object, place: Path) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(
@@ -147,9 +151,9 @@ class Database:
     def put(self, key: str, value: Any) -> None:
         self.execute("REPLACE INTO facts VALUES (?, ?)", key, json.dumps(value))
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str) -> Any:
         rows = self.execute("SELECT value FROM facts WHERE key = ?", key)
-        return json.loads(rows[0][0]) if rows else default
+        return json.loads(rows[0][0]) if rows else None
 
     def trials(self) -> list[dict[str, Any]]:
         """The parameters of each trial, as JSON data, by number."""

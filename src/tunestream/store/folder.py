@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
@@ -15,10 +15,9 @@ from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
 from tunestream.store.differences import differences
 from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
+from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import FolderLock, check_contents, this_process
 from tunestream.store.result import Result
-
-_NOTHING = object()
 
 
 class StudyFolder:
@@ -42,6 +41,7 @@ class StudyFolder:
                 undo.callback(self._lock.release)
             self.database = Database(self.path and self.path / "study.db", create=True)
             undo.callback(self.database.close)
+            self.facts = StudyFacts(self.database)
             self._take_over()
             undo.pop_all()
 
@@ -49,14 +49,14 @@ class StudyFolder:
         with self.database.transaction():
             if self.database.is_empty():  # No trial rests on what an earlier start chose.
                 self.database.clear("facts")
-            self._earlier_seconds: float = self.get("seconds", 0.0)
-            if self.remember("plain", lambda: self.plain) != self.plain:
+            self._earlier_seconds = self.facts.seconds or 0.0
+            if self.facts.plain not in (None, self.plain):
                 makers = ("tunestream run", "tune()")
                 raise InputError(
                     f"{self.path} holds a study made by {makers[self.plain]}, "
                     f"which {makers[not self.plain]} cannot continue. Choose another folder for out."
                 )
-            self.put("owner", this_process())
+            self.facts.plain, self.facts.owner = self.plain, this_process()
         self.checkpoints = CheckpointStore(
             self.database, self.path and self.path / "checkpoints", plain=self.plain
         )
@@ -75,22 +75,9 @@ class StudyFolder:
         """The time of this command so far, and of the earlier ones on this study."""
         return self._earlier_seconds + time.monotonic() - self._started
 
-    def put(self, key: str, value: Any) -> None:
-        self.database.put(key, value)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.database.get(key, default)
-
-    def remember(self, key: str, compute: Callable[[], Any]) -> Any:
-        """A choice made once, as JSON data. A resumed study gets the stored one."""
-        if (value := self.get(key, _NOTHING)) is _NOTHING:
-            self.put(key, compute())
-            value = self.get(key)
-        return value
-
     def agree(self, identity: Mapping[str, Any]) -> None:
         """Store what must not change, or name what has. Each call speaks for its own top-level keys."""
-        stored, given = self.get("identity", {}), json.loads(json.dumps(identity))
+        stored, given = self.facts.identity, json.loads(json.dumps(identity))
         known = [key for key in given if key in stored]
         if lines := [line for key in known for line in differences(stored[key], given[key], key)]:
             raise InputError(
@@ -99,15 +86,7 @@ class StudyFolder:
                 + "\nUndo the change to go on with it, or choose another folder for out."
             )
         if len(known) < len(given):
-            self.put("identity", stored | given)
-
-    def publish(self, **sections: Any) -> None:
-        """Add keys to result.json that stay true, such as `metric` and `base`."""
-        self.put("published", self.get("published", {}) | sections)
-
-    def conclude(self, **sections: Any) -> None:
-        """Add keys that hold until another segment starts, such as `gain` or `best={"test": ...}`."""
-        self.put("conclusion", self.get("conclusion", {}) | sections)
+            self.facts.identity = stored | given
 
     def restore(self, trial: int, /, **objects: Any) -> None:
         """Load some or all of the objects in a trial's checkpoint."""
@@ -128,7 +107,7 @@ class StudyFolder:
 
     def write_result(self) -> Result:
         result = self.result()
-        self.put("seconds", result.seconds)
+        self.facts.seconds = result.seconds
         if self.path:
             write_whole(self.path / "result.json", f"{result.to_json()}\n".encode())
         return result
@@ -152,7 +131,7 @@ class StudyFolder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             refused = isinstance(error, InputError)
-            if error and self.path and not (refused and self.get("seconds", 0.0) == self._earlier_seconds):
+            if error and self.path and not (refused and (self.facts.seconds or 0.0) == self._earlier_seconds):
                 with suppress(TunestreamError, OSError):  # The first error is the one to show.
                     self.write_result()
         finally:

@@ -10,6 +10,7 @@ from typing import Any
 from tunestream.errors import InputError
 from tunestream.store.database import Database, refuse_newer
 from tunestream.store.disk import naming_a_full_disk
+from tunestream.store.facts import StudyFacts
 
 _LOCK = ".lock"
 _HARMLESS = {_LOCK, "study.db-journal", ".DS_Store", ".gitkeep", ".ipynb_checkpoints", "lost+found"}
@@ -97,5 +98,5 @@ def is_in_use(path: Path) -> bool:
 
 def _owner(path: Path) -> str:
     with suppress(Exception), closing(Database(path / "study.db")) as database:
-        return "process {pid} on {host}".format(**database.get("owner"))
+        return "process {pid} on {host}".format(**StudyFacts(database).owner)
     return "another process"

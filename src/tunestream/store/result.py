@@ -5,16 +5,18 @@ import math
 import os
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunestream.errors import InputError
-from tunestream.search.history import Params, State
-from tunestream.store import checkpoint, views
+from tunestream.search.ranking import Ranking
+from tunestream.store import checkpoint, display
 from tunestream.store.checkpoint_store import CheckpointStore
-from tunestream.store.database import COUNTERS, FORMAT, Database, SegmentResult, counters_in
+from tunestream.store.database import COUNTERS, FORMAT, Database, counters_in, scalars
+from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import check_format, is_in_use
+from tunestream.store.records import Conclusion, Description, ModelName, ModelScores
+from tunestream.store.trial_result import TrialResult as TrialResult
 
 if TYPE_CHECKING:
     import pandas
@@ -30,38 +32,6 @@ class JsonObject(dict[str, Any]):
             raise AttributeError(f'There is no "{name}" among {", ".join(self)}.') from None
 
 
-@dataclass
-class TrialResult:
-    number: int
-    params: Params
-    state: State = "paused"
-    curve: list[tuple[int, float | None]] = field(default_factory=list)
-    """(steps done, value) after each segment. The value is None where it diverged."""
-    cause: str | None = None
-    records: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The latest value of each name given to `trial.record()`."""
-    segments: list[SegmentResult] = field(default_factory=list, repr=False)
-
-    @property
-    def step(self) -> int:
-        return self.curve[-1][0] if self.curve else 0
-
-    @property
-    def value(self) -> float | None:
-        return self.curve[-1][1] if self.curve else None
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
-    def _add(self, segment: SegmentResult) -> None:
-        self.state, self.cause = segment.state, segment.cause
-        self.segments.append(segment)
-        self.records |= segment.records
-        if segment.state != "failed":
-            self.curve = [point for point in self.curve if point[0] < segment.stop]
-            self.curve.append((segment.stop, segment.value))
-
-
 class Result:
     """Each key of result.json is an attribute: `result.best.params`, `result.gain.low`, `result.trials`."""
 
@@ -69,53 +39,51 @@ class Result:
         self, database: Database, path: Path | None, *, seconds: float | None = None, running: bool = False
     ) -> None:
         self.path = path
+        facts = StudyFacts(database)
         with database.transaction():
-            facts = {key: json.loads(value) for key, value in database.execute("SELECT * FROM facts")}
             self._params = database.trials()
             self.segments = database.segments()
             """All of them, in the order that they ended."""
-            unended = database.running()
-            self._plain = facts.get("plain", True)
-            self._checkpoints = (
-                CheckpointStore(database, path and path / "checkpoints", plain=self._plain) if path else None
-            )
-        self.trials = [TrialResult(number, dict(params)) for number, params in enumerate(self._params)]
-        for segment in self.segments:
-            self.trials[segment.trial]._add(segment)
-        self._values = self._summarise(facts, [counters for *_, counters in unended])
-        self._values["seconds"] = facts.get("seconds") if seconds is None else seconds
-        # After its search, a fine-tuning study with a winner still owes a verdict and best/.
-        owing = self.get("task") and self.best and self.get("verdict_seconds") is None
-        ended = facts.get("ended") and not owing
+            self.trials = [TrialResult(number, dict(params)) for number, params in enumerate(self._params)]
+            for segment in self.segments:
+                self.trials[segment.trial]._add(segment)
+            self._plain = facts.plain is not False
+            self._description, self._conclusion = facts.description, facts.conclusion or Conclusion()
+            self._values = self._summarise(facts, [counters for *_, counters in database.running()])
+            self._values["seconds"] = facts.seconds if seconds is None else seconds
+            # After its search, a fine-tuning study with a winner still owes a verdict and best/.
+            owing = self._description and self.best and self._conclusion.verdict_seconds is None
+            ended = facts.ended and not owing
+            self._best_checkpoint = None
+            if path and self.best:
+                checkpoints = CheckpointStore(database, path / "checkpoints", plain=self._plain)
+                self._best_checkpoint = checkpoints.get(self.best.trial)
         self._values["status"] = "running" if running else "finished" if ended else "interrupted"
-        self._best_checkpoint = (
-            self._checkpoints.get(self.best.trial) if self._checkpoints and self.best else None
-        )
-        self._checkpoints = None
 
-    def _summarise(self, facts: dict[str, Any], unended: list[dict[str, float]]) -> dict[str, Any]:
-        search = facts.get("identity", {})
+    def _summarise(self, facts: StudyFacts, unended: list[dict[str, float]]) -> dict[str, Any]:
+        search = facts.identity
         totals: Counter[str] = Counter()
         for counters in [counters_in(segment.records) for segment in self.segments] + unended:
             totals.update(counters)
-        values = {
+        values: dict[str, Any] = {
             "format": FORMAT,
             "status": None,
             "metric": None if self._plain else "value",
             "direction": search.get("direction"),
             "base": JsonObject(validation=None, test=None),
-            "default": self._entry(facts.get("default")),
-            "best": self._entry(facts.get("best")),
+            "default": self._entry(facts.default),
+            "best": self._entry(facts.best),
             "gain": None,
             **{name: totals.get(name) for name in COUNTERS},
             "train_seconds": totals.get("train_seconds", sum(done.loop_seconds for done in self.segments)),
             "seconds": None,
-            "budget": facts.get("budget"),
+            "budget": facts.budget,
             "steps": search.get("steps"),
             "steps_spent": sum(segment.cost for segment in self.segments),
             "space": search.get("space"),
         }
-        for key, section in (facts.get("published", {}) | facts.get("conclusion", {})).items():
+        described = self._description.as_json() if self._description else {}
+        for key, section in (described | self._conclusion.as_json()).items():
             if isinstance(section, dict):
                 section = JsonObject((values.get(key) or {}) | section)
             values[key] = section
@@ -157,7 +125,7 @@ class Result:
                 "params": params,
                 "curve": trial.curve,
                 "cause": trial.cause,
-                "records": views.scalars(trial.records),
+                "records": scalars(trial.records),
             }
             for trial, params in zip(self.trials, self._params, strict=True)
         ]
@@ -174,8 +142,8 @@ class Result:
         """A row for each trial, with a column for each parameter, mixture share and single-valued record."""
         import pandas
 
-        rows = views.rows(self)
-        return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=views.FIXED_COLUMNS)
+        rows = display.rows(self.trials)
+        return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=display.FIXED_COLUMNS)
 
     def restore(self, **objects: Any) -> None:
         """Load the best trial's state into objects built as the objective built them. It unpickles."""
@@ -192,10 +160,54 @@ class Result:
         checkpoint.load(self._best_checkpoint, objects, plain=False, partly=True)
 
     def __repr__(self) -> str:
-        return views.as_text(self)
+        return display.as_text(self._summary(), self._leaders(5))
 
     def _repr_html_(self) -> str:
-        return views.as_html(self)
+        return display.as_html(self._summary(), self._leaders(10))
+
+    def _summary(self) -> list[str]:
+        return display.summary(self._values, self.trials, self._conclusion)
+
+    def _leaders(self, count: int) -> list[list[str]]:
+        scored = [t for t in ranked_trials(self) if t.state in ("finished", "paused") and t.curve]
+        return display.table(scored[:count], self.metric or "value")
+
+
+def description_of(result: Result) -> Description | None:
+    """None for a study of `tune()`."""
+    return result._description
+
+
+def conclusion_of(result: Result) -> Conclusion:
+    """Empty until the verdict is drawn."""
+    return result._conclusion
+
+
+def ranking_of(result: Result) -> Ranking:
+    return Ranking(result.direction or "minimize")
+
+
+def scores_of(result: Result, model: ModelName) -> ModelScores:
+    return ModelScores.model_validate(result[model] or {})
+
+
+def stored_params(result: Result) -> list[dict[str, Any]]:
+    """By trial, as JSON data, also where tune() put the user's own objects back."""
+    return result._params
+
+
+def ranked_trials(result: Result) -> list[TrialResult]:
+    """The winner, then those that got furthest, the better first. Those that diverged or failed come last."""
+    ranking, best = ranking_of(result), result.best and result.best.trial
+    return sorted(
+        result.trials,
+        key=lambda t: (
+            t.number != best,
+            t.state in ("diverged", "failed"),
+            -t.step,
+            ranking.loss(t.value or 0),
+        ),
+    )
 
 
 def _strict(value: Any) -> Any:

@@ -1,40 +1,63 @@
 """Text classification, with an encoder or a decoder."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
-from tunestream.data.examples import Example
+from tunestream.config.hyperparameters import Hyperparameters, Scale, batch_sizes
+from tunestream.config.scoring import Direction
+from tunestream.data.examples import Example, ExampleKind
 from tunestream.errors import InputError, suggest
-from tunestream.tasks.task import Task
-from tunestream.train.base_model import BaseModel
-from tunestream.train.device import to_device
-from tunestream.train.recipe import Recipe
+from tunestream.train.task import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunestream.train.base_model import BaseModel
 
 
 class Classification(Task):
-    def __init__(self, network: BaseModel) -> None:
-        super().__init__(network)
-        self._numbers: dict[str | None, int] = {label: i for i, label in enumerate(network.labels)}
+    name, title = "classify", "text classification"
+    reads = ExampleKind.LABELLED
+    metrics: ClassVar[Mapping[str, Direction]] = {
+        "loss": "minimize",
+        "accuracy": "maximize",
+        "macro_f1": "maximize",
+    }
+    suggested_model = "distilbert/distilbert-base-uncased"
+
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        return super().default_space(scale) | {"batch_size": batch_sizes(scale, usual=16)}
+
+    def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
+        super().__init__(base)
+        self._numbers: dict[str | None, int] = {label: i for i, label in enumerate(base.labels)}
 
     def _predict(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         for example in examples:
             if example.label not in self._numbers:
-                advice = suggest(str(example.label), self.network.labels)
+                advice = suggest(str(example.label), self.base.labels)
                 raise InputError(
                     f'{example.source}: the label "{example.label}" is new to this study. {advice}'
                 )
         classes = np.array([self._numbers[example.label] for example in examples], np.int64)
-        logits_BC = self.network.class_logits([example.tokens.ids for example in examples])
-        return logits_BC, to_device(classes, self.network.device)
+        logits_BC = self.base.class_logits([example.tokens.ids for example in examples])
+        return logits_BC, self.base.tensor(classes)
 
-    def summed_loss(self, examples: Sequence[Example], recipe: Recipe) -> Tensor:
+    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
+        import torch.nn.functional as F
+
         return F.cross_entropy(*self._predict(examples), reduction="sum")
 
     def counts(self, examples: Sequence[Example], metric: str) -> NDArray[np.float64]:
+        import torch.nn.functional as F
+
         logits_BC, classes_B = (tensor.cpu() for tensor in self._predict(examples))
         if metric == "macro_f1":
             said, true = (F.one_hot(c, logits_BC.shape[1]).numpy() for c in (logits_BC.argmax(1), classes_B))
@@ -44,3 +67,6 @@ class Classification(Task):
         else:
             values_B = F.cross_entropy(logits_BC, classes_B, reduction="none")
         return np.column_stack([values_B.double().numpy(), np.ones(len(examples))])
+
+
+TASK = Classification

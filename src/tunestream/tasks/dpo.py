@@ -1,57 +1,84 @@
 """Direct preference optimisation: favour the chosen answer more than the base model does."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
-from tunestream.data.examples import Example
+from tunestream.config.hyperparameters import Hyperparameters, Scale, learning_rates
+from tunestream.config.scoring import Direction
+from tunestream.data.examples import Example, ExampleKind
 from tunestream.tasks.sft import Supervised, trained_counts
-from tunestream.tasks.task import Task
-from tunestream.train.base_model import BaseModel
-from tunestream.train.device import to_device
-from tunestream.train.recipe import Recipe
 from tunestream.train.reference import ReferenceTable
-from tunestream.train.weights import Weights
+from tunestream.train.task import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunestream.train.base_model import BaseModel
+    from tunestream.train.weights import Weights
 
 
 class DirectPreference(Task):
+    name, title = "dpo", "preference tuning (DPO)"
+    reads = ExampleKind.PREFERENCE
+    metrics: ClassVar[Mapping[str, Direction]] = {"preference_accuracy": "maximize", **Supervised.metrics}
     uses_dropout = False  # The reference is computed without it, and noise would pass for a preference.
 
-    def __init__(self, network: BaseModel, reference_file: Path | None = None) -> None:
-        super().__init__(network)
-        self.reference = ReferenceTable(reference_file)
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        return super().default_space(scale) | {
+            "learning_rate": learning_rates(scale, factor=0.1),
+            "beta": {"low": 0.01, "high": 0.5, "log": True, "prior": 0.1},
+        }
+
+    def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
+        super().__init__(base)
+        self.reference = ReferenceTable(folder and folder / "reference.db")
 
     def prepare(self, examples: Sequence[Example], weights: Weights | None) -> None:
+        import torch
+
         if missing := self.reference.missing(examples):
-            with torch.no_grad(), weights.detached() if weights else nullcontext(), self.network.running():
+            with torch.no_grad(), weights.detached() if weights else nullcontext(), self.base.running():
                 # One pair a pass: rounding must not depend on which trial met the pair first.
                 log_odds = torch.cat([self._log_odds([example]) for example in missing])
             self.reference.add(missing, log_odds.tolist())
 
+    def prepare_scoring(self, examples: Sequence[Example], metric: str, weights: Weights | None) -> None:
+        if metric == "preference_accuracy":
+            self.prepare(examples, weights)
+
     def _log_odds(self, examples: Sequence[Example]) -> Tensor:
-        """log p(chosen) - log p(rejected). Both answers follow one copy of the prompt: see `Layout`."""
+        """log p(chosen) - log p(rejected). Both answers follow one copy of the prompt: see `PrefixTree`."""
+        import torch
+
         sides = [side for example in examples for side in (example.tokens, example.rejected) if side]
-        parts = self.network.log_probabilities(sides).split(trained_counts(sides))
+        parts = self.base.log_probabilities(sides).split(trained_counts(sides))
         sums = torch.stack([part.sum() for part in parts])
         return sums[0::2] - sums[1::2]
 
     def _margins(self, examples: Sequence[Example]) -> Tensor:
         reference = np.array([self.reference[example] for example in examples], np.float32)
-        return self._log_odds(examples) - to_device(reference, self.network.device)
+        return self._log_odds(examples) - self.base.tensor(reference)
 
-    def summed_loss(self, examples: Sequence[Example], recipe: Recipe) -> Tensor:
-        return -F.logsigmoid(recipe.beta * self._margins(examples)).sum()
+    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
+        from torch.nn.functional import logsigmoid
+
+        return -logsigmoid(hparams.beta * self._margins(examples)).sum()
 
     def counts(self, examples: Sequence[Example], metric: str) -> NDArray[np.float64]:
         if metric != "preference_accuracy":
-            return Supervised(self.network).counts(examples, metric)
+            return Supervised(self.base).counts(examples, metric)
         # The margin's sign doesn't depend on beta. Within rounding of 0 it is a tie, and counts half.
         margins = self._margins(examples).cpu().double().numpy()
         wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)
         return np.column_stack([wins, np.ones(len(examples))])
+
+
+TASK = DirectPreference

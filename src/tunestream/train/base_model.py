@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
@@ -16,9 +17,9 @@ from tunestream.errors import InputError, import_extra
 from tunestream.train.device import choose_device, choose_dtype, to_device
 from tunestream.train.forward import Padded, agree, choose_forward, probe_sequences
 from tunestream.train.lm_head import LMHead
-from tunestream.train.lora import find_targets
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import explained, hub_options, is_decoder, load_config
+from tunestream.train.targets import find_targets
 from tunestream.train.tokenizer import max_length_for
 
 
@@ -56,6 +57,10 @@ class BaseModel:
         with self.forward.running(checkpointing):
             yield
 
+    def tensor(self, array: NDArray[np.generic]) -> Tensor:
+        """On the model's device."""
+        return to_device(array, self.device)
+
     def _check_known(self, sequences: Sequence[Ids]) -> None:
         """On a GPU an unknown token would end the process."""
         known = self.model.config.get_text_config().vocab_size
@@ -91,7 +96,7 @@ class BaseModel:
         inputs = [t.ids[: places[-1] + 1] for t, places in zip(sequences, wanted, strict=True)]
         with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
             states = self.forward.hidden(inputs, wanted) if self.head else self.forward.logits(inputs, wanted)
-        return states.to(self.dtype), to_device(targets.astype(np.int64), self.device)
+        return states.to(self.dtype), self.tensor(targets.astype(np.int64))
 
 
 def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
@@ -131,6 +136,10 @@ def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dt
         )
     if study.train.method != "qlora":
         model.to(device)
+    for layer in model.modules():
+        # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that can't train.
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
     return model.requires_grad_(False).eval(), missing
 
 

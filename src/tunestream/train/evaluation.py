@@ -17,10 +17,10 @@ from tunestream.config.functions import load_function
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
 from tunestream.errors import InputError
-from tunestream.tasks.task import Task
 from tunestream.train.generation import Answer, generate, split_at_answer
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.scores import HeldOut, Scores
+from tunestream.train.task import Task
 from tunestream.train.weights import Weights
 
 Counts = NDArray[np.float64]
@@ -34,7 +34,7 @@ class Evaluator:
 
     @torch.no_grad()
     def score(self, held_out: HeldOut, metric: Metric, weights: Weights | None) -> Scores:
-        """`weights` are those laid over the base model just now."""
+        """`weights` are those attached to the base model just now."""
         sources = held_out.examples
         if metric.generates:
             longest = max(
@@ -50,11 +50,10 @@ class Evaluator:
         return held_out.scores(metric, counts)
 
     def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
-        network = self.task.network
-        if metric.label == "preference_accuracy":
-            self.task.prepare(examples, weights)
-        parts = self.micro.cut(examples, packed=network.forward.is_packed)
-        with network.running():
+        base = self.task.base
+        self.task.prepare_scoring(examples, metric.label, weights)
+        parts = self.micro.cut(examples, packed=base.forward.is_packed)
+        with base.running():
             return _in_order(
                 parts, [self.task.counts([examples[i] for i in part], metric.label) for part in parts]
             )
@@ -64,7 +63,7 @@ class Evaluator:
         # A cached token takes far less memory than one that waits for a backward pass.
         parts = MicroBatching(8 * self.micro.tokens).cut(examples, packed=False)
         answers = (
-            generate(self.task.network, self.tokenizer, [examples[i] for i in p], most_tokens) for p in parts
+            generate(self.task.base, self.tokenizer, [examples[i] for i in p], most_tokens) for p in parts
         )
         return _in_order(parts, [np.array([[judge(answer), 1.0] for answer in part]) for part in answers])
 

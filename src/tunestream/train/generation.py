@@ -31,25 +31,23 @@ def split_at_answer(tokens: Tokens) -> tuple[Ids, Ids]:
 
 
 @torch.no_grad()
-def generate(
-    network: BaseModel, tokenizer: Any, examples: Sequence[Example], most_tokens: int
-) -> list[Answer]:
+def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    if network.labels:
-        with network.running():
-            classes = network.class_logits([example.tokens.ids for example in examples]).argmax(1).tolist()
+    if base.labels:
+        with base.running():
+            classes = base.class_logits([example.tokens.ids for example in examples]).argmax(1).tolist()
         return [
             Answer(
-                decode(example.tokens.ids, skip_special_tokens=True), str(example.label), network.labels[said]
+                decode(example.tokens.ids, skip_special_tokens=True), str(example.label), base.labels[said]
             )
             for example, said in zip(examples, classes, strict=True)
         ]
     prompts, references = zip(*(split_at_answer(example.tokens) for example in examples), strict=True)
     width = max(map(len, prompts))
-    positions = getattr(network.model.config.get_text_config(), "max_position_embeddings", None)
+    positions = getattr(base.model.config.get_text_config(), "max_position_embeddings", None)
     if positions and width + most_tokens > positions and len({len(prompt) for prompt in prompts}) > 1:
         # A long prompt must not use up the room of its neighbours' answers.
-        return [answer for one in examples for answer in generate(network, tokenizer, [one], most_tokens)]
+        return [answer for one in examples for answer in generate(base, tokenizer, [one], most_tokens)]
     ends = {tokenizer.eos_token_id, *(int(ids[-1]) for ids in references)}
     stops = sorted(ends & {tokenizer.eos_token_id, *tokenizer.added_tokens_decoder} - {None})
     real_BL = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])
@@ -64,9 +62,9 @@ def generate(
         eos_token_id=stops or None,
         pad_token_id=stops[0] if stops else 0,
     )
-    written_BL = network.model.eval().generate(
-        to_device(ids_BL, network.device),
-        attention_mask=to_device(real_BL.astype(np.int64), network.device),
+    written_BL = base.model.eval().generate(
+        to_device(ids_BL, base.device),
+        attention_mask=to_device(real_BL.astype(np.int64), base.device),
         generation_config=settings,
     )
 

@@ -1,13 +1,17 @@
-"""One run of fine-tuning, which can stop after any optimiser step and go on from there."""
+"""One run of fine-tuning, which can stop after any update and go on from there."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.data.examples import Example
-from tunestream.tasks.task import Task
+from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.microbatch import MicroBatching
+from tunestream.train.optimizers import load_named_state, make_optimizer, named_state
+from tunestream.train.task import Task
 from tunestream.train.weights import Weights
 
 _MOST_PASSED_OVER = 32
@@ -22,19 +26,27 @@ class Examples(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+def learning_rate_at(hparams: Hyperparameters, progress: float) -> float:
+    """`progress` is the share of the run behind the middle of a batch, so the rate is never 0."""
+    if progress < hparams.warmup:
+        return hparams.learning_rate * progress / hparams.warmup
+    fallen = (progress - hparams.warmup) / (1 - hparams.warmup)
+    factors = {"constant": 1, "linear": 1 - fallen, "cosine": (1 + math.cos(math.pi * fallen)) / 2}
+    return hparams.learning_rate * factors[hparams.schedule]
+
+
 def accumulate_gradient(
     task: Task, weights: Weights, batch: Sequence[Example], micro: MicroBatching
 ) -> torch.Tensor:
     """Leave the gradient of the batch's mean loss in `weights`, and return that loss."""
-    network, terms = task.network, task.terms(batch)
-    for flat in weights.flat.values():
-        assert flat.grad is not None
-        flat.grad.zero_()
+    base, terms = task.base, task.terms(batch)
+    for weight in weights.parameters.values():
+        weight.grad = None
     task.prepare(batch, weights)
-    total = torch.zeros((), device=network.device)
-    with torch.enable_grad(), network.running(dropout=task.uses_dropout, checkpointing=micro.checkpointing):
-        for part in micro.cut(batch, packed=network.forward.is_packed):
-            loss = task.summed_loss([batch[index] for index in part], weights.recipe) / terms
+    total = torch.zeros((), device=base.device)
+    with torch.enable_grad(), base.running(dropout=task.uses_dropout, checkpointing=micro.checkpointing):
+        for part in micro.cut(batch, packed=base.forward.is_packed):
+            loss = task.summed_loss([batch[index] for index in part], weights.hparams) / terms
             loss.backward()
             total += loss.detach()
     return total
@@ -55,16 +67,12 @@ class Run:
         self.length, self.seed = length, seed
         self.tokens = self.updates = 0
         self.diverged = False
-        groups = [
-            {"params": [flat], "weight_decay": weights.recipe.weight_decay if kind == "matrices" else 0.0}
-            for kind, flat in weights.flat.items()
-        ]
-        self._optimizer = torch.optim.AdamW(groups, fused=True)
+        self._optimizer = make_optimizer(weights.groups(), weights.hparams)
         self._drawn: list[Example] = []
         self._position_before_drawn: dict[str, Any] = {}
 
     def updates_until(self, mark: int) -> Iterator[None]:
-        """Take each optimiser step that ends at or before `mark` tokens, so that no budget is overrun."""
+        """Take each update that ends at or before `mark` tokens, so that no budget is overrun."""
         while not self.diverged and (batch := self._next_batch()):
             tokens = sum(map(len, batch))
             if self.tokens + tokens > mark:
@@ -78,7 +86,7 @@ class Run:
         if not self._drawn:
             self._position_before_drawn = self.examples.state_dict()
             room, passed_over = self.length - self.tokens, 0
-            while len(self._drawn) < self.weights.recipe.batch_size:
+            while len(self._drawn) < self.weights.hparams.batch_size:
                 if len(self.examples.peek()) <= room:
                     self._drawn.append(next(self.examples))
                     room -= len(self._drawn[-1])
@@ -90,16 +98,16 @@ class Run:
         return self._drawn
 
     def _update(self, batch: list[Example], progress: float) -> None:
-        recipe, flats = self.weights.recipe, list(self.weights.flat.values())
+        hparams, parameters = self.weights.hparams, self.weights.parameters.values()
 
         def attempt() -> torch.Tensor:
             self._seed_dropout()
             return accumulate_gradient(self.task, self.weights, batch, self.micro)
 
         loss = self.micro.fitting(batch, attempt)
-        norm = torch.nn.utils.clip_grad_norm_(flats, recipe.max_grad_norm or torch.inf)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, hparams.max_grad_norm or torch.inf)
         for group in self._optimizer.param_groups:
-            group["lr"] = recipe.learning_rate_at(progress)
+            group["lr"] = learning_rate_at(hparams, progress)
         self._optimizer.step()
         # Reading the loss waits for a GPU, so first draw on the data while it works.
         self.examples.peek()
@@ -108,25 +116,23 @@ class Run:
     def _seed_dropout(self) -> None:
         """From the step's number, so that pauses and evaluations can't shift it."""
         seed = self.seed * 1_000_003 + self.updates
-        if self.task.network.device.type == "cpu":
+        if self.task.base.device.type == "cpu":
             torch.default_generator.manual_seed(seed)
         else:
             torch.manual_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
-        moments = self._optimizer.state_dict()["state"]
         return {
             "weights": self.weights.state_dict(),
-            "moments": [moments[index] for index in sorted(moments)],
+            "optimizer": named_state(self._optimizer),
             "position": self._position_before_drawn if self._drawn else self.examples.state_dict(),
             "tokens": self.tokens,
             "updates": self.updates,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = with_names(state, self.weights)
         self.weights.load_state_dict(state["weights"])
-        self._optimizer.load_state_dict(
-            self._optimizer.state_dict() | {"state": dict(enumerate(state["moments"]))}
-        )
+        load_named_state(self._optimizer, state["optimizer"])
         self.examples.load_state_dict(state["position"])
         self.tokens, self.updates, self._drawn = state["tokens"], state["updates"], []

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tunestream.train.base_model import BaseModel
 from tunestream.train.forward import layers_of
-from tunestream.train.lora import features, find_targets
 from tunestream.train.microbatch import MicroBatching
+from tunestream.train.targets import features, find_targets
 
 # Matrix multiplication on a CPU is at full speed from about a thousand rows; more only takes memory.
 _CPU_ACTIVATIONS = 1_600_000_000
@@ -26,15 +26,15 @@ class Footprint:
     rest_per_token: int
 
     @classmethod
-    def of(cls, network: BaseModel, rank: int) -> "Footprint":
-        model, size = network.model, network.dtype.itemsize
+    def of(cls, base: BaseModel, rank: int) -> "Footprint":
+        model, size = base.model, base.dtype.itemsize
         config, layers = model.config.get_text_config(), len(layers_of(model))
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
-        adapted = rank * sum(sum(features(layer)) for layer in network.targets.values())
-        whole_logits = 0 if network.head or network.labels else 12 * config.vocab_size
+        adapted = rank * sum(sum(features(layer)) for layer in base.targets.values())
+        whole_logits = 0 if base.head or base.labels else 12 * config.vocab_size
         return cls(
             model=sum(weight.nbytes for weight in model.parameters()),
-            trained=4 * (adapted + sum(weight.numel() for weight in network.direct.values())),
+            trained=4 * (adapted + sum(weight.numel() for weight in base.direct.values())),
             layers=layers,
             # A layer keeps about as much as goes into and comes out of its linear maps.
             layer_per_token=size * max(widths // layers, 16 * config.hidden_size) * 5 // 4,

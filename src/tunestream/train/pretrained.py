@@ -39,7 +39,7 @@ def _load_config(model: str, revision: str | None, trust_remote_code: bool, _sta
 
 
 def is_decoder(study: Study) -> bool:
-    """Whether tokens see only those before them. A model that can't do the study's task is refused."""
+    """Whether tokens see only those before them. An encoder-decoder is refused."""
     from transformers.models.auto import modeling_auto as kinds
 
     config = load_config(study)
@@ -48,10 +48,6 @@ def is_decoder(study: Study) -> bool:
     if config.is_encoder_decoder:
         raise InputError(
             f'model: "{study.model}" is an encoder-decoder. Give a decoder, or an encoder to classify.'
-        )
-    if not decoder and study.task != "classify":
-        raise InputError(
-            f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
         )
     return decoder
 

@@ -8,55 +8,52 @@ import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from tunestream.train.lora import matches, plain_weight
 from tunestream.train.pretrained import quietly
+from tunestream.train.targets import matches, plain_weight
 from tunestream.train.weights import Weights
 
 
-def save_model(weights: Weights, tokenizer: Any, folder: Path, *, base: str, revision: str | None) -> None:
+def save_model(weights: Weights, tokenizer: Any, folder: Path, *, model: str, revision: str | None) -> None:
     """An adapter where there is one. A classifier is saved whole, since its labels live in its config."""
     folder.mkdir(parents=True, exist_ok=True)
-    network = weights.network
+    base = weights.base
     with quietly():
-        if network.labels:
+        if base.labels:
             _save_classifier(weights, tokenizer, folder)
         elif weights.adapters:
-            _save_adapter(weights, folder, base, revision)
+            _save_adapter(weights, folder, model, revision)
         else:
-            network.model.save_pretrained(folder)
+            base.model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
 
-def _save_adapter(weights: Weights, folder: Path, base: str, revision: str | None) -> None:
+def _save_adapter(weights: Weights, folder: Path, model: str, revision: str | None) -> None:
     from peft import LoraConfig
 
-    adapters, recipe = weights.adapters, weights.recipe
+    adapters = weights.adapters
     short_names = sorted({name.rpartition(".")[2] for name in adapters})
-    matched = {name for name, _ in weights.network.model.named_modules() if matches(name, short_names)}
+    matched = {name for name, _ in weights.base.model.named_modules() if matches(name, short_names)}
     LoraConfig(
         task_type="CAUSAL_LM",
-        base_model_name_or_path=base,
+        base_model_name_or_path=model,
         revision=revision,
-        r=recipe.lora_rank,
-        lora_alpha=int(recipe.lora_alpha) if recipe.lora_alpha % 1 == 0 else recipe.lora_alpha,  # type: ignore[arg-type]
-        lora_dropout=recipe.lora_dropout,
         target_modules=short_names if matched == set(adapters) else list(adapters),
         fan_in_fan_out=any(isinstance(adapter.layer, Conv1D) for adapter in adapters.values()),
         inference_mode=True,
+        **next(iter(adapters.values())).peft_options(),
     ).save_pretrained(str(folder))
     tensors = {
-        f"base_model.model.{name}.lora_{letter}.weight": weight.detach().to("cpu", copy=True)
-        for name, adapter in adapters.items()
-        for letter, weight in (("A", adapter.down), ("B", adapter.up))
+        f"base_model.model.{name}": weight.detach().to("cpu", copy=True)
+        for name, weight in weights.parameters.items()
     }
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 def _save_classifier(weights: Weights, tokenizer: Any, folder: Path) -> None:
-    model = weights.network.model
+    model = weights.base.model
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
-    if weights.network.forward.causal:
+    if weights.base.forward.causal:
         _give_a_padding_token(tokenizer, config)
     with torch.device("meta"):
         whole = type(model)(config)

@@ -9,6 +9,7 @@ from typing import Any
 from tunestream.config.units import Budget, parse_bytes
 from tunestream.errors import InputError
 from tunestream.report.observers import check_trackers, log_result, observers_for
+from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
@@ -70,7 +71,7 @@ def tune(
         steps=steps,
         budget=limit,
         seed=seed,
-        direction=direction,
+        ranking=Ranking(direction),
         workers=workers,
         ray=ray,
         files=_relative_paths(files),

@@ -5,12 +5,11 @@ from collections import deque
 from dataclasses import replace
 from statistics import median_low
 
-from tunestream.errors import InputError
 from tunestream.search.history import Segment, StepBudget
 from tunestream.search.policies import least_promising
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
-from tunestream.tuning.settings import Settings
+from tunestream.tuning.settings import Settings, check_seconds
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
 
@@ -64,12 +63,9 @@ class TimeBudget:
         return self._settings.budget.amount - self._settings.reserve_seconds - self._folder.seconds
 
     def _refuse_if_short(self, needed: float) -> None:
-        if needed >= self._seconds_left:
-            enough = math.ceil(self._settings.budget.amount - self._seconds_left + 1.5 * needed)
-            raise InputError(
-                f'budget: "{self._settings.label}" is too small for one full run. '
-                f'Give "{enough}s" or more, or make the run shorter.'
-            )
+        check_seconds(
+            self._settings.budget, self._seconds_left, needed, "one full run", "make the run shorter"
+        )
 
     def observe(self, segment: SegmentResult, outcome: Outcome, driver_seconds: float) -> None:
         self._driver_seconds += (driver_seconds - self._driver_seconds) / 4

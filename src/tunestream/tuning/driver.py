@@ -18,7 +18,7 @@ from tunestream.store.folder import StudyFolder
 from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.failures import Failures
-from tunestream.tuning.settings import Settings
+from tunestream.tuning.settings import Settings, check_first
 from tunestream.tuning.state import StudyState
 from tunestream.tuning.warm_start import earlier_trials
 from tunestream.workers import start_workers
@@ -58,12 +58,9 @@ class _Driver:
         self.folder, self.settings = folder, settings
         steps, seed = settings.steps, settings.seed
         folder.agree(
-            {"space": space.describe(), "steps": steps, "seed": seed, "direction": settings.direction}
+            {"space": space.describe(), "steps": steps, "seed": seed, "direction": settings.ranking.direction}
         )
-        try:
-            first = [space.check(params) for params in settings.first]
-        except InputError as error:
-            raise InputError(f"try: {error}") from None
+        first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
         self.policy = make_policy(
             settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier
@@ -95,16 +92,14 @@ class _Driver:
             logger.warning(
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
             )
-        self.folder.put("ended", True)
+        self.folder.facts.ended = True
 
     def _prepare(self) -> None:
-        folder, state = self.folder, self.state
+        facts, state = self.folder.facts, self.state
         if state.checkpoints.folder:
             state.checkpoints.folder.mkdir(exist_ok=True)
         with state.checkpoints.transaction():
-            folder.put("budget", self.settings.label)
-            folder.put("default", state.default)
-            folder.put("best", state.best)
+            facts.budget, facts.default, facts.best = self.settings.label, state.default, state.best
             if not state.running:
                 state.keep_to_the_limit()
         # The verdict needs these two, and no segment will come by to notice their damage.

@@ -1,14 +1,18 @@
 """Everything that the driver needs to know besides the objective and the space."""
 
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from tunestream.config.units import Budget
-from tunestream.errors import InputError, suggest
+from tunestream.errors import InputError
+from tunestream.search.history import Params
+from tunestream.search.ranking import Ranking
+from tunestream.search.space import Space
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Settings:
     reserve_seconds: float = 0.0
     """Of a time budget, what the caller needs after the search."""
     seed: int = 0
-    direction: str = "minimize"
+    ranking: Ranking = field(default_factory=Ranking)
     workers: int = 1
     ray: str | None = None
     files: Sequence[Path] = ()
@@ -35,8 +39,6 @@ class Settings:
     """Under a time budget, a guess that serves until a segment has been timed."""
     checkpoint_limit: int | None = None
     """In bytes. Default: half of the disk's free space when the study began."""
-    admits: Callable[[dict[str, Any]], bool] | None = None
-    """Judges a segment's records. Only a trial that it admits at its end can be the best."""
 
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("workers", 1), ("seed", 0)):
@@ -44,15 +46,12 @@ class Settings:
             if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
                 raise InputError(f"{name}: got {value!r}. Give a whole number, {least} or more.")
             object.__setattr__(self, name, int(value))
-        if self.direction not in (directions := ("minimize", "maximize")):
-            raise InputError(f"direction: got {self.direction!r}. {suggest(str(self.direction), directions)}")
         if self.budget.unit == "tokens":
             raise InputError(
                 f'budget: got "{self.budget}", but tune() cannot know the tokens of a step.\n'
                 'Give full runs ("10x") or a time ("30m").'
             )
-        if self.budget.unit == "runs" and self.budget.amount < 1:
-            raise InputError(f'budget: "{self.label}" is too small for one full run. Give "1x" or more.')
+        check_runs(self.budget, self.label)
         if self.ray is not None and not (isinstance(self.ray, str) and self.ray):
             raise InputError(f'ray: got {self.ray!r}. Give the address of a cluster, or "local".')
 
@@ -60,7 +59,23 @@ class Settings:
     def label(self) -> str:
         return self.budget_label or str(self.budget)
 
-    @property
-    def sign(self) -> int:
-        """Policies minimise `sign * value`."""
-        return -1 if self.direction == "maximize" else 1
+
+def check_runs(budget: Budget, label: str) -> None:
+    if budget.unit == "runs" and budget.amount < 1:
+        raise InputError(f'budget: "{label}" is too small for one full run. Give "1x" or more.')
+
+
+def check_seconds(budget: Budget, left: float, needed: float, run: str, shorter: str) -> None:
+    """Refuse a time budget whose `left` seconds can't pay for the `needed` ones of one `run`."""
+    if needed >= left:
+        enough = math.ceil(budget.amount - left + 1.5 * needed)
+        raise InputError(
+            f'budget: "{budget}" is too small for {run}. Give "{enough}s" or more, or {shorter}.'
+        )
+
+
+def check_first(space: Space, first: Sequence[Mapping[str, Any]]) -> list[Params]:
+    try:
+        return [space.check(params) for params in first]
+    except InputError as error:
+        raise InputError(f"try: {error}") from None

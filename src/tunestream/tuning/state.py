@@ -4,16 +4,14 @@ import shutil
 import tempfile
 from collections import Counter
 
-from tunestream.search.history import Segment, TrialHistory
+from tunestream.search.history import Segment, TrialHistory, with_point
 from tunestream.search.policies import least_promising
 from tunestream.search.space import Space
 from tunestream.store.checkpoint import Checkpoint
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
+from tunestream.store.records import Conclusion
 from tunestream.tuning.settings import Settings
-
-_REFUSED = 1e9
-"""Added to a value that `admits` refuses: it ranks behind all others, and in order among its like."""
 
 
 class StudyState:
@@ -41,8 +39,10 @@ class StudyState:
             trial.resumable = (
                 trial.state != "paused" or not trial.curve or bool(self.checkpoints.get(trial.number))
             )
-        self._limit = settings.checkpoint_limit or folder.remember("checkpoint_limit", self._half_the_disk)
-        self._largest: int = folder.get("largest_checkpoint", 0)
+        self._limit = settings.checkpoint_limit or folder.facts.checkpoint_limit or self._half_the_disk()
+        if not settings.checkpoint_limit:
+            folder.facts.checkpoint_limit = self._limit
+        self._largest = folder.facts.largest_checkpoint
         self._concluded = True
 
     def _half_the_disk(self) -> int:
@@ -50,15 +50,13 @@ class StudyState:
 
     @property
     def best(self) -> int | None:
-        return self.leader if self.leader is not None and self._admits(self.latest[self.leader]) else None
+        admitted = self.leader is not None and self._settings.ranking.admits(self.latest[self.leader].records)
+        return self.leader if admitted else None
 
     @property
     def promised(self) -> int:
         """The steps of the running segments."""
         return sum(segment.stop - segment.start for segment in self.running.values())
-
-    def _admits(self, segment: SegmentResult) -> bool:
-        return self._settings.admits is None or self._settings.admits(segment.records)
 
     def _mark_running(self, segment: Segment) -> None:
         self.running[segment.trial] = segment
@@ -70,11 +68,11 @@ class StudyState:
         self.latest[segment.trial] = segment
         self.spent += segment.cost
         if segment.value is not None:
-            value = self._settings.sign * segment.value + (0 if self._admits(segment) else _REFUSED)
-            trial.curve = [
-                *(point for point in trial.curve if point[0] < segment.stop),
-                (segment.stop, value),
-            ]
+            ranking = self._settings.ranking
+            value = ranking.sort_key(segment.value, segment.records)
+            trial.curve = with_point(trial.curve, segment.stop, value)
+            if ranking.limits:
+                trial.constrained = ranking.loss(segment.value), ranking.constraints(segment.records)
             if segment.state == "finished" and (
                 self.leader is None or value < self.trials[self.leader].curve[-1][1]
             ):
@@ -90,8 +88,7 @@ class StudyState:
             )
             if self._concluded:
                 self._concluded = False
-                self._folder.put("conclusion", {})
-                self._folder.put("ended", False)
+                self._folder.facts.conclusion, self._folder.facts.ended = Conclusion(), False
 
     def save(self, number: int, checkpoint: Checkpoint, counters: dict[str, float]) -> None:
         """A checkpoint from inside a segment, or one made anew for a finished trial."""
@@ -99,7 +96,7 @@ class StudyState:
         with self.checkpoints.transaction():
             self.checkpoints.put(number, checkpoint)
             self._database.count(number, counters)
-            self._folder.put("seconds", self._folder.seconds)
+            self._folder.facts.seconds = self._folder.seconds
 
     def end(self, segment: SegmentResult, checkpoint: Checkpoint | None) -> None:
         """The segment counts from the moment that this commits."""
@@ -109,16 +106,16 @@ class StudyState:
         self._apply(segment)
         with self.checkpoints.transaction():
             self._database.end(segment)
-            self._folder.put("seconds", segment.ended)
+            self._folder.facts.seconds = segment.ended
             if former != self.leader:
-                self._folder.put("best", self.best)
+                self._folder.facts.best = self.best
                 if former is not None and former != self.default:
                     self.checkpoints.drop(former)
             if checkpoint and (segment.state == "paused" or segment.trial in (self.leader, self.default)):
                 self.checkpoints.put(segment.trial, checkpoint)
                 if checkpoint.size > self._largest:
                     self._largest = checkpoint.size
-                    self._folder.put("largest_checkpoint", checkpoint.size)
+                    self._folder.facts.largest_checkpoint = checkpoint.size
             else:
                 self.checkpoints.drop(segment.trial)
                 if checkpoint:

@@ -1,13 +1,14 @@
 """`start_from`: the trials of an earlier study, fitted to this one."""
 
 import logging
+import os
 from typing import Any
 
 from tunestream.errors import InputError
 from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.result import load
+from tunestream.store.result import Result, load, ranking_of
 from tunestream.tuning.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -17,29 +18,31 @@ def earlier_trials(folder: StudyFolder, space: Space, settings: Settings) -> lis
     """They are copied into this study, which then resumes alike whatever becomes of the earlier one."""
     if settings.start_from is None:
         return []
-    stored = folder.remember("earlier", lambda: _read(space, settings))
+    if (stored := folder.facts.earlier) is None:
+        stored = folder.facts.earlier = _read(space, settings)
     return [
         TrialHistory(number, space.from_json(params), state, [(step, value) for step, value in curve])
         for number, (params, state, curve) in enumerate(stored)
     ]
 
 
-def _read(space: Space, settings: Settings) -> list[Any]:
+def load_earlier(folder: str | os.PathLike[str]) -> Result:
     try:
-        result = load(settings.start_from or "")
+        return load(folder)
     except InputError as error:
         raise InputError(f"start_from: {error}") from None
+
+
+def _read(space: Space, settings: Settings) -> list[Any]:
+    result = load_earlier(settings.start_from or "")
     if not set(result.space or ()) & set(space.names):
         raise InputError(
             f"start_from: {settings.start_from} shares no parameter with this study. Name another."
         )
-    sign, trials = -1 if result.direction == "maximize" else 1, []
+    ranking, trials = ranking_of(result), []
     for trial in result.trials:
-        curve = {
-            max(1, step * settings.steps // result.steps): sign * value
-            for step, value in trial.curve
-            if value is not None
-        }
+        losses = ranking.losses(trial.curve)
+        curve = {max(1, step * settings.steps // result.steps): loss for step, loss in losses}
         if (curve or trial.state != "paused") and (params := _fit(trial.params, space)) is not None:
             trials.append([params, trial.state, list(curve.items())])
     if not trials:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from tunestream.data.reading.fingerprints import Opened, of_files
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
 from tunestream.data.reading.shards import join_files
 from tunestream.data.reading.splits import choose_split, files_of_split
-from tunestream.errors import InputError
+from tunestream.errors import InputError, no_such_file
 
 _HUB_ID = re.compile(r"(hf://datasets/)?[\w][\w.-]*(/[\w.-]+)?")
 
@@ -81,7 +80,7 @@ def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
         copy = spool(_piped(path), path)
         return {path: (copy.path, copy)}, False
     if not re.search(r"[*?\[]", path):
-        raise InputError(f"{path}: no such file or folder. {_nearest(path)}")
+        raise no_such_file(path)
     # The folders that exist are names too, whatever brackets they hold.
     base = next(parent for parent in Path(path).parents if parent.is_dir())
     inner = _outside_studies(str(Path(path).relative_to(base)), str(base))
@@ -105,13 +104,6 @@ def _piped(path: str) -> Chunks:
                 yield chunk
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a file or a folder.") from None
-
-
-def _nearest(path: str) -> str:
-    folder, name = os.path.split(path)
-    names = glob.glob("*", root_dir=folder or None)
-    close = get_close_matches(name, names, n=1)
-    return f'Did you mean "{os.path.join(folder, close[0])}"?' if close else "Check the path."
 
 
 def _is_hidden(inner: str) -> bool:

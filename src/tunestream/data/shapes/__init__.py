@@ -3,7 +3,7 @@
 from tunestream.data.shapes.advice import UnknownShape
 from tunestream.data.shapes.columns import conversation_column, is_known_column, turn_column
 from tunestream.data.shapes.items import Passage
-from tunestream.data.shapes.shape import Shape, likely_task
+from tunestream.data.shapes.shape import Shape, likely_kind
 
 __all__ = [
     "Passage",
@@ -11,6 +11,6 @@ __all__ = [
     "UnknownShape",
     "conversation_column",
     "is_known_column",
-    "likely_task",
+    "likely_kind",
     "turn_column",
 ]

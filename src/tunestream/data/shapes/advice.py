@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tunestream.config.source import Source, redact
+from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.columns import Columns
 from tunestream.data.shapes.detection import TEMPLATE_KEYS
@@ -16,9 +17,9 @@ from tunestream.errors import InputError, suggest
 
 _MOST_LISTED = 40
 _PARTS = {
-    "sft": {"prompt": usual.PROMPT, "completion": usual.COMPLETION},
-    "dpo": {"prompt": usual.PROMPT, "chosen": usual.CHOSEN, "rejected": usual.REJECTED},
-    "classify": {"text": usual.LABELLED_TEXT, "label": usual.ANY_LABEL},
+    ExampleKind.COMPLETION: {"prompt": usual.PROMPT, "completion": usual.COMPLETION},
+    ExampleKind.PREFERENCE: {"prompt": usual.PROMPT, "chosen": usual.CHOSEN, "rejected": usual.REJECTED},
+    ExampleKind.LABELLED: {"text": usual.LABELLED_TEXT, "label": usual.ANY_LABEL},
 }
 
 
@@ -29,7 +30,7 @@ class UnknownShape(InputError):
         """The source's keys that would name its columns, as far as they can be guessed."""
 
 
-def for_source(source: Source, task: str, records: list[Record], columns: Columns) -> UnknownShape:
+def for_source(source: Source, kind: ExampleKind, records: list[Record], columns: Columns) -> UnknownShape:
     listed = _listed(columns.names)
     if columns.hold_one_message():
         joining = columns.find([*usual.CONVERSATION, "id"]) or "COLUMN"
@@ -38,17 +39,19 @@ def for_source(source: Source, task: str, records: list[Record], columns: Column
             f"Name the column that joins them, under the source in a study file: conversation: {joining}",
             {"conversation": joining},
         )
-    found = {key: getattr(source, key) or _braced(columns.find(names)) for key, names in _PARTS[task].items()}
+    found = {key: getattr(source, key) or _braced(columns.find(names)) for key, names in _PARTS[kind].items()}
     spare = (f"{{{path}}}" for path in _text_paths(records[0]) if _braced(path) not in found.values())
     guesses = {key: template or next(spare, "{COLUMN}") for key, template in found.items()}
     missing = [key for key, template in found.items() if template is None]
     fault = f"{_place(source)}: no {' or '.join(missing or found)} column among {listed}."
-    if task == "dpo":
+    if kind == ExampleKind.PREFERENCE:
         keys = ", ".join(f'{key}: "{template}"' for key, template in guesses.items())
         return UnknownShape(f"{fault}\nName them under the source in a study file: {keys}", guesses)
     flags = " ".join(f'--{key} "{template}"' for key, template in guesses.items())
-    plain = f'\nOr train on plain text: --text "{guesses["prompt"]}"' if task == "sft" else ""
-    if task == "sft" and len(columns.names) == 2 and "column2" not in columns.names:
+    plain = (
+        f'\nOr train on plain text: --text "{guesses["prompt"]}"' if kind == ExampleKind.COMPLETION else ""
+    )
+    if kind == ExampleKind.COMPLETION and len(columns.names) == 2 and "column2" not in columns.names:
         plain += _if_headless(source)
     return UnknownShape(f"{fault}\nName them: {flags}{plain}", guesses)
 

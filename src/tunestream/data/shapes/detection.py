@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tunestream.config.source import Source
+from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.columns import Columns
 from tunestream.data.shapes.fields import Column, Field, Template, column_of
@@ -36,10 +37,10 @@ class Detector:
         self._pairs = (*usual.PAIRS, usual.NAMELESS) if self._is_nameless else usual.PAIRS
         self._system = Template(source.system, everything, lenient=True) if source.system else None
 
-    def layout(self, task: str) -> Layout | None:
-        if task == "classify":
+    def layout(self, kind: ExampleKind) -> Layout | None:
+        if kind == ExampleKind.LABELLED:
             return self._labelled()
-        return self._preference() if task == "dpo" else self._supervised()
+        return self._preference() if kind == ExampleKind.PREFERENCE else self._supervised()
 
     def _supervised(self) -> Layout | None:
         given = self._given

@@ -8,6 +8,7 @@ from typing import Any
 
 from tunestream.config.source import Source
 from tunestream.data.blocks import Row
+from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import advice
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.cells import as_text, is_blank, opens_objects
@@ -25,13 +26,13 @@ _SAMPLE_ROWS = 200
 class Shape:
     """Each row is read by its own columns, so a key that appears late, or a file unlike the first, works."""
 
-    def __init__(self, source: Source, task: str, sample: Sequence[Row]) -> None:
+    def __init__(self, source: Source, kind: ExampleKind, sample: Sequence[Row]) -> None:
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
         columns = Columns(dict.fromkeys(name for row in records for name in row))
-        self._source, self._task = source, task
+        self._source, self._kind = source, kind
         self._layout_for = lru_cache(maxsize=256)(self._detect)
         self._chat_columns = lru_cache(maxsize=256)(_chat_columns)
-        self._guess = _guess(source, task, records, columns)
+        self._guess = _guess(source, kind, records, columns)
         self._group = _group_template(source, columns)
         self._by_answer = source.prompt is not None and not Template(source.prompt, columns).paths
         self._usual_names: frozenset[str] = frozenset()
@@ -94,8 +95,8 @@ class Shape:
             names = tuple(name for name in names if name not in not_chats or _is_summarised(name, names))
             if dialogue := next((name for name in not_chats if name in names), None):
                 source = self._source.model_copy(update={"prompt": dialogue})
-                return Detector(source, names).layout(self._task)
-        layout = Detector(self._source, names).layout(self._task)
+                return Detector(source, names).layout(self._kind)
+        layout = Detector(self._source, names).layout(self._kind)
         # A labelled row that lost its label is a bad row, not plain text.
         is_remnant = isinstance(layout, TextLayout) and not self._usual_names.isdisjoint(names)
         return None if is_remnant else layout
@@ -103,7 +104,7 @@ class Shape:
     def _commonest_layout(self, records: list[Record], columns: Columns) -> Layout:
         layouts = [layout for row in records if (layout := self._layout_of(row)) is not None]
         if not layouts or advice.names_no_chat(layouts[0], self._source, records):
-            raise advice.for_source(self._source, self._task, records, columns)
+            raise advice.for_source(self._source, self._kind, records, columns)
         return Counter(layouts).most_common(1)[0][0]
 
     def _given_group(self, template: Template, row: Record) -> int:
@@ -136,22 +137,22 @@ def _group_template(source: Source, columns: Columns) -> Template | None:
     return Template(source.group if is_template else f"{{{source.group}}}", columns)
 
 
-def _guess(source: Source, task: str, records: list[Record], columns: Columns) -> Layout | None:
+def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: Columns) -> Layout | None:
     """Where names say nothing, the values may."""
     if any(getattr(source, key) is not None for key in TEMPLATE_KEYS):
         return None
     pair = _nameless_pair(records, columns)
-    if task == "classify" and pair:
+    if kind == ExampleKind.LABELLED and pair:
         text, label = sorted(pair, key=lambda name: -len({str(row.get(name)) for row in records}))
         return LabelLayout(Column(text), Column(label))
-    if task == "sft" and "column3" in pair:
+    if kind == ExampleKind.COMPLETION and "column3" in pair:
         named = source.model_copy(update={"prompt": pair[0], "completion": pair[1]})
-        return Detector(named, columns.names).layout(task)
-    if task != "sft" or Detector(source, columns.names).layout(task) is not None:
+        return Detector(named, columns.names).layout(kind)
+    if kind != ExampleKind.COMPLETION or Detector(source, columns.names).layout(kind) is not None:
         return None
     chats = [name for name in columns.names if any(messages_in(row.get(name)) for row in records[:10])]
     if len(chats) == 1:
-        layout = Detector(source.model_copy(update={"prompt": chats[0]}), columns.names).layout(task)
+        layout = Detector(source.model_copy(update={"prompt": chats[0]}), columns.names).layout(kind)
         return layout if isinstance(layout, ChatLayout) else None
     # A lone "prompt" column has lost its answers; a lone column of any other name is text.
     if len(columns.names) == 1 and not columns.find([*usual.PROMPT, *usual.MESSAGES]):
@@ -172,10 +173,14 @@ def _nameless_pair(records: list[Record], columns: Columns) -> list[str]:
     return columns.names if tuple(columns.names) == usual.NAMELESS else []
 
 
-def likely_task(source: Source, sample: Sequence[Row]) -> str:
-    """The task that the rows were most likely collected for."""
+def likely_kind(source: Source, sample: Sequence[Row]) -> ExampleKind:
+    """What the rows were most likely collected as."""
     columns = Columns(dict.fromkeys(name for row in sample if isinstance(row, Mapping) for name in row))
-    if Detector(source, columns.names).layout("dpo") is not None:
-        return "dpo"
+    if Detector(source, columns.names).layout(ExampleKind.PREFERENCE) is not None:
+        return ExampleKind.PREFERENCE
     labelled = source.label is not None or (columns.find(usual.LABEL) and columns.find(usual.LABELLED_TEXT))
-    return "classify" if labelled and not columns.find([*usual.COMPLETION, *usual.MESSAGES]) else "sft"
+    return (
+        ExampleKind.LABELLED
+        if labelled and not columns.find([*usual.COMPLETION, *usual.MESSAGES])
+        else ExampleKind.COMPLETION
+    )

@@ -1,4 +1,4 @@
-"""Blocks of rows to examples, for one tokenizer, task and `max_length`."""
+"""Blocks of rows to examples, for one tokenizer, kind of example and `max_length`."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -9,6 +9,7 @@ from xxhash import xxh3_128_hexdigest
 from tunestream.config.source import Source
 from tunestream.data.blocks import BadRow, Row
 from tunestream.data.encoded import Encoded
+from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import Shape
 from tunestream.data.shapes.items import Chat, Item, Preference, Text, Turn, Unusable
 from tunestream.data.tokenising import remarks
@@ -19,22 +20,20 @@ from tunestream.data.tokenising.rendering import Renderer
 from tunestream.data.tokenising.template import ChatTemplate
 from tunestream.data.tokenising.texts import TextEncoder
 from tunestream.data.tokenising.vocabulary import vocabulary_of
-from tunestream.errors import InputError, suggest
 
 # Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
 _VERSION = 2
-_TASKS = ("sft", "dpo", "classify")
 _FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, task: str = "sft", max_length: int = 1024) -> None:
-        if task not in _TASKS:
-            raise InputError(f'There is no task "{task}". {suggest(task, _TASKS)}')
-        self.task, self.max_length = task, max_length
+    def __init__(
+        self, tokenizer: Any, kind: ExampleKind = ExampleKind.COMPLETION, max_length: int = 1024
+    ) -> None:
+        self.kind, self.max_length = ExampleKind(kind), max_length
         self.vocabulary = vocabulary_of(tokenizer)
         self.has_plain_template = bool(
-            task != "classify" and not tokenizer.chat_template and tokenizer.eos_token
+            kind != ExampleKind.LABELLED and not tokenizer.chat_template and tokenizer.eos_token
         )
         if self.has_plain_template:
             tokenizer = with_plain_template(tokenizer, self.vocabulary.before == [tokenizer.bos_token_id])
@@ -42,7 +41,7 @@ class Encoder:
         """The one to save with the model: it has the chat template that is trained on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.tokenizer, self.task, self.max_length)
+        return Encoder, (self.tokenizer, self.kind, self.max_length)
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> "SourceEncoder":
         """Finds the source's shape from its first rows, or raises InputError."""
@@ -54,7 +53,7 @@ class Encoder:
         template = self.tokenizer.chat_template
         # Some templates write today's date.
         today = Renderer(self.tokenizer).attempt([Turn("user", "?")]) if "strftime" in str(template) else ""
-        parts = [_VERSION, self.vocabulary.identity, template, today, self.task, self.max_length]
+        parts = [_VERSION, self.vocabulary.identity, template, today, self.kind.value, self.max_length]
         return xxh3_128_hexdigest(ascii(parts).encode())
 
     def draft(self, item: Item, noted: list[str]) -> Draft:
@@ -80,13 +79,13 @@ class SourceEncoder:
 
     def __init__(self, encoder: Encoder, source: Source, sample: Sequence[Row]) -> None:
         self._encoder = encoder
-        self._shape = Shape(source, encoder.task, sample)
+        self._shape = Shape(source, encoder.kind, sample)
         self.shape = self._shape.description
         self.identity = xxh3_128_hexdigest(ascii([encoder.identity, self._shape.identity]).encode())
         """A hash of all that decides which tokens a row gives."""
 
     def encode(self, blocks: Sequence[list[Row]]) -> list[Encoded]:
-        builders = [BlockBuilder(self._encoder.task, len(rows)) for rows in blocks]
+        builders = [BlockBuilder(self._encoder.kind, len(rows)) for rows in blocks]
         texts: list[str] = []
         waiting = []
         for builder, rows in zip(builders, blocks, strict=True):
@@ -111,7 +110,7 @@ class SourceEncoder:
             for piece in pieces:
                 builder.add(index, group, piece)
             if noted:
-                builder.remarks += [(index, kind) for kind in _once_each(noted)]
+                builder.remarks += [(index, remark) for remark in _once_each(noted)]
         return [builder.build() for builder in builders]
 
     def _draft(self, row: Mapping[str, Any] | BadRow, noted: list[str]) -> tuple[int | None, Draft]:

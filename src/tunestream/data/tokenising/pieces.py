@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tunestream.data.encoded import Encoded
+from tunestream.data.examples import ExampleKind
 from tunestream.data.tokenising.vocabulary import Tokenised
 
 
@@ -28,8 +29,8 @@ Draft = tuple[list[str], Callable[[Sequence[Tokenised]], list[DraftExample]]]
 
 
 class BlockBuilder:
-    def __init__(self, task: str, row_count: int) -> None:
-        self._task, self._row_count = task, row_count
+    def __init__(self, kind: ExampleKind, row_count: int) -> None:
+        self._kind, self._row_count = kind, row_count
         self._ids = array("i")
         self._offsets = [0]
         self._switches = [0]
@@ -62,8 +63,10 @@ class BlockBuilder:
             rows=np.array(self._rows, np.int32),
             groups=np.array(self._groups, np.uint64),
             row_count=self._row_count,
-            chosen_lengths=np.array(self._chosen_lengths, np.int32) if self._task == "dpo" else None,
-            labels=self._labels if self._task == "classify" else None,
+            chosen_lengths=np.array(self._chosen_lengths, np.int32)
+            if self._kind == ExampleKind.PREFERENCE
+            else None,
+            labels=self._labels if self._kind == ExampleKind.LABELLED else None,
             skipped=sorted(self.skipped),
             remarks=self.remarks,
         )

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunestream.report import importance, tables, wording
+from tunestream import wording
+from tunestream.report import tables
 from tunestream.report.html.figure import Figure, axis, figure, literal, tick_label
-from tunestream.store.result import Result
+from tunestream.store.result import Result, conclusion_of, description_of, stored_params
 
 
 def _bars(series: Mapping[str, Mapping[str, tuple[float, str]]], colour: str | None = None) -> Figure:
@@ -55,7 +56,7 @@ def importances(shares: Mapping[str, float]) -> Figure | None:
 
 
 def mixture(result: Result) -> Figure | None:
-    params, series = importance.stored_params(result), {}
+    params, series = stored_params(result), {}
     names = [name for name, entry in (result.space or {}).items() if "mixture" in entry]
     for model in ("default", "best"):
         values = params[result[model].trial] if result[model] else {}
@@ -65,7 +66,7 @@ def mixture(result: Result) -> Figure | None:
             for source, part in values.get(name, {}).items()
         }
         if not names and model == "best" and result.best:  # The shares were fixed.
-            shares = {s["name"]: s["share"] for s in result.get("sources") or [] if "share" in s}
+            shares = {use.name: use.share for use in tables.source_uses(result) if use.share is not None}
         if len(shares) > 1:
             series[model] = {source: (part, wording.share(part)) for source, part in shares.items()}
     return _bars(series) if series else None
@@ -96,15 +97,15 @@ def time_spent(result: Result) -> Figure | None:
 def seconds_by_activity(result: Result) -> dict[str, float]:
     """With several workers, their seconds add up to more than the study took."""
     in_segments = sum(segment.seconds for segment in result.segments)
-    if result.get("task"):
+    if described := description_of(result):
         waiting, evaluating = result.wait_seconds or 0, result.eval_seconds or 0
         parts = {
-            "starting": result.get("startup_seconds") or 0,
+            "starting": described.startup_seconds,
             "training": max(0, result.train_seconds - waiting),
             "waiting for data": waiting,
             "evaluating": evaluating,
             "pausing and resuming": max(0, in_segments - result.train_seconds - evaluating),
-            "the verdict": result.get("verdict_seconds") or 0,
+            "the verdict": conclusion_of(result).verdict_seconds or 0,
         }
     else:
         in_steps = sum(segment.loop_seconds for segment in result.segments)

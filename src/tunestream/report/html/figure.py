@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from tunestream.report import wording
+from tunestream import wording
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]

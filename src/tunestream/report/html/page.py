@@ -3,16 +3,23 @@
 from collections import Counter
 from typing import Any
 
-from tunestream.report import importance, tables, wording
+from tunestream import wording
+from tunestream.report import importance, tables
 from tunestream.report.advice import advice_of, gist
-from tunestream.report.bootstrap import Gain
 from tunestream.report.card import public_name
 from tunestream.report.html import bar_plots
 from tunestream.report.html.figure import Figure
 from tunestream.report.html.trial_plots import TrialPlots, kind_of
 from tunestream.report.loading import loading_code
 from tunestream.report.sentence import interval, verdict_of
-from tunestream.store.result import Result, TrialResult
+from tunestream.store.result import (
+    Result,
+    conclusion_of,
+    description_of,
+    ranked_trials,
+    ranking_of,
+    stored_params,
+)
 
 Cell = tuple[str, float | None]
 """Its text, and the number to sort it by, if it has one."""
@@ -22,13 +29,15 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     importances = importance.importances(result)
     figures, parameters = _figures(result, importances)
     outcome, verdict = verdict_of(result)
-    has_model = result.path and result.get("verdict") and (result.path / "best").is_dir()
+    described, conclusion, code = description_of(result), conclusion_of(result), ""
+    if described and conclusion.verdict and result.path and (result.path / "best").is_dir():
+        code = loading_code(described, wording.short_path(result.path / "best"))
     page = {
         "name": result.path.name if result.path else "study",
         "status": result.status,
         "facts": _facts(result),
         "metric": wording.metric_name(result.metric),
-        "better": "higher" if result.direction == "maximize" else "lower",
+        "better": ranking_of(result).better,
         "outcome": outcome,
         "verdict": verdict,
         "cards": _cards(result),
@@ -41,14 +50,12 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "confirmations": tables.confirmations(result),
         "sources": tables.sources(result),
         "source_split": tables.by_source(result)[0],
-        "samples": result.get("samples") or [],
+        "samples": conclusion.samples,
         "parameters": parameters,
         "time": _time_note(result),
         "trials": _trial_table(result),
-        "code": loading_code(result, wording.short_path(result.path / "best"))
-        if has_model and result.path
-        else "",
-        "versions": result.get("versions") or {},
+        "code": code,
+        "versions": described.versions if described else {},
     }
     return page, figures
 
@@ -78,9 +85,10 @@ def _figures(
 
 def _facts(result: Result) -> list[str]:
     facts = []
-    if setup := result.get("setup"):
-        facts += [public_name(setup["model"]), f"{result.get('task')} with {setup['method']}"]
-        facts.append(f"{wording.amount(setup['length'])} tokens a run")
+    if described := description_of(result):
+        setup = described.setup
+        facts += [public_name(setup.model), f"{described.task} with {setup.method}"]
+        facts.append(f"{wording.amount(setup.length)} tokens a run")
     elif result.steps:
         facts.append(f"{wording.counted(result.steps, 'step')} a run")
     states = Counter(trial.state for trial in result.trials if trial.segments)
@@ -108,9 +116,9 @@ def _cards(result: Result) -> list[dict[str, Any]]:
 
 def _gain(result: Result) -> dict[str, Any] | None:
     """With the places of zero, the bounds and the value on a ruler from 0 to 100."""
-    if not result.gain or result.gain.get("value") is None or result.get("outcome") == "default":
+    conclusion = conclusion_of(result)
+    if not (gain := conclusion.gain) or conclusion.outcome == "default":
         return None
-    gain = Gain(result.gain.value, result.gain.get("low"), result.gain.get("high"))
     marks = {"zero": 0.0, "value": gain.value, "low": gain.low, "high": gain.high}
     known = {name: mark for name, mark in marks.items() if mark is not None}
     low, high = min(known.values()), max(known.values())
@@ -120,18 +128,19 @@ def _gain(result: Result) -> dict[str, Any] | None:
 
 
 def _notes(result: Result) -> list[str]:
-    notes, setup = [], result.get("setup")
-    if setup and result.get("verdict"):
+    notes, described, conclusion = [], description_of(result), conclusion_of(result)
+    if described and conclusion.verdict:
+        setup = described.setup
         chosen = (
-            f"Trials were compared on {wording.counted(setup['validation_examples'], 'validation example')}."
+            f"Trials were compared on {wording.counted(setup.validation_examples, 'validation example')}."
         )
-        tested = f" The {wording.counted(setup['test_examples'], 'test example')} had no part in the choice."
-        notes.append(chosen + (tested if setup["test_examples"] else ""))
-    if final := result.get("final"):
+        tested = f" The {wording.counted(setup.test_examples, 'test example')} had no part in the choice."
+        notes.append(chosen + (tested if setup.test_examples else ""))
+    if final := conclusion.final:
         notes.append(
-            f"The default and the best were then trained again for {wording.amount(final['length'])} tokens."
+            f"The default and the best were then trained again for {wording.amount(final.length)} tokens."
         )
-    if not result.get("task") and result.best:
+    if not described and result.best:
         notes.append(
             "These are the values that the objective returned. They chose the winner, so they flatter it."
         )
@@ -151,14 +160,9 @@ def _time_note(result: Result) -> str:
 def _trial_table(result: Result) -> dict[str, Any]:
     names = importance.searched(result)
     columns = [(name, source) for name in names for source in result.space[name].get("mixture", [None])]
-    stored, sign = importance.stored_params(result), -1 if result.direction == "maximize" else 1
-
-    def rank(trial: TrialResult) -> tuple[bool, bool, int, float]:
-        is_out = trial.state in ("diverged", "failed")
-        return kind_of(result, trial) != "best", is_out, -trial.step, sign * (trial.value or 0)
-
+    stored = stored_params(result)
     rows = []
-    for trial in sorted(result.trials, key=rank):
+    for trial in ranked_trials(result):
         seconds = sum(segment.seconds for segment in trial.segments)
         cells: list[Cell] = [
             (str(trial.step), trial.step),

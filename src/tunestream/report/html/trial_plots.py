@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from tunestream.report import importance, wording
+from tunestream import wording
+from tunestream.report import importance
 from tunestream.report.html.figure import (
     Figure,
     ScoreScale,
@@ -14,7 +15,7 @@ from tunestream.report.html.figure import (
     log_axis,
     tick_label,
 )
-from tunestream.store.result import Result, TrialResult
+from tunestream.store.result import Result, TrialResult, description_of, ranking_of, scores_of, stored_params
 
 _KINDS = ("paused", "finished", "default", "best")
 """In the order of drawing. Each is also the name of a colour."""
@@ -34,16 +35,16 @@ class TrialPlots:
     """Each point carries its trial's number, from which the page makes the text to show on hover."""
 
     def __init__(self, result: Result) -> None:
-        self._result, self._params = result, importance.stored_params(result)
-        self._metric, self._maximize = wording.metric_name(result.metric), result.direction == "maximize"
+        self._result, self._params = result, stored_params(result)
+        self._metric, self._ranking = wording.metric_name(result.metric), ranking_of(result)
         self._kinds = [kind_of(result, trial) for trial in result.trials]
         self._shrink = 1.0 if len(result.trials) < 300 else 0.6
         self._default = result.default and result.default.value
-        self._base = result.base and result.base.get("validation")
+        self._base = scores_of(result, "base").validation
 
     def _scale(self, values: Sequence[float | None], *keep: float | None) -> ScoreScale:
         scores, kept = [v for v in values if v is not None], [v for v in keep if v is not None]
-        return ScoreScale.around(scores, maximize=self._maximize, keep=kept)
+        return ScoreScale.around(scores, maximize=self._ranking.maximizes, keep=kept)
 
     def _points(self, kind: str, points: Sequence[tuple[Any, Any, Any]], **more: Any) -> Trace:
         """Each of `points` is x, y and (trial, step, score)."""
@@ -65,7 +66,7 @@ class TrialPlots:
                 by_kind[kind if shown or value is None else "off"].append(
                     (x, value if shown else scale.off_scale, [trial, step, wording.score(value)])
                 )
-        arrow = {"symbol": "triangle-down" if self._maximize else "triangle-up", "color": "--paused"}
+        arrow = {"symbol": "triangle-down" if self._ranking.maximizes else "triangle-up", "color": "--paused"}
         looks: dict[str, dict[str, Any]] = {
             "off": {"name": "off the scale", "marker": arrow},
             "diverged": {"marker": {"symbol": "x"}},
@@ -74,7 +75,7 @@ class TrialPlots:
         return [self._points(kind, found, **looks.get(kind, {})) for kind, found in by_kind.items()]
 
     def against_budget(self) -> Figure:
-        result, sign = self._result, -1 if self._maximize else 1
+        result, loss = self._result, self._ranking.loss
         spent = [cost / result.steps for cost in accumulate(segment.cost for segment in result.segments)]
         points = []
         leaders: list[tuple[float, float]] = []
@@ -84,13 +85,13 @@ class TrialPlots:
             points.append((kind, round(x, 4), segment.trial, segment.stop, segment.value))
             # One that scored better than the winner was refused by the guard, and never led.
             value = segment.value or 0.0
-            counts = finished and result.best and sign * value >= sign * result.best.value
-            if counts and (not leaders or sign * value < sign * leaders[-1][1]):
+            counts = finished and result.best and loss(value) >= loss(result.best.value)
+            if counts and (not leaders or loss(value) < loss(leaders[-1][1])):
                 leaders.append((round(x, 4), value))
         # Scores from early pauses are far worse, and would flatten the line that this plot is for.
         ends = [trial.value for trial in result.trials if trial.state == "finished"]
         values = ends if len(set(ends)) > 1 else [point[-1] for point in points]
-        best_seen = min((p[-1] for p in points if p[-1] is not None), key=lambda v: sign * v, default=None)
+        best_seen = min((p[-1] for p in points if p[-1] is not None), key=loss, default=None)
         scale = self._scale(values, self._default, best_seen)
         leaders += [(spent[-1], value) for _, value in leaders[-1:]]
         line = {
@@ -128,7 +129,7 @@ class TrialPlots:
             by_kind[kind] += [*origin, *points, (None, None, None)] if points else []
         traces = [self._curve(kind, points) for kind, points in by_kind.items()]
         first = min((step for trial in trials for step, _ in trial.curve if step > 0), default=steps)
-        title = "share of a full run, in %" if self._result.get("task") and steps == 100 else "step"
+        title = "share of a full run, in %" if description_of(self._result) and steps == 100 else "step"
         is_log = steps >= 10 * first and not origin
         x_axis = axis(title, **(log_axis(first, steps) if is_log else {}))
         traces.append(self._points("base", origin, marker={"size": 13}))

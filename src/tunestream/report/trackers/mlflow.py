@@ -8,7 +8,7 @@ from typing import Any
 from tunestream.report.progress import Progress
 from tunestream.report.trackers.tracker import Tracker, final_scores, winning_params
 from tunestream.store.database import SegmentResult
-from tunestream.store.result import Result
+from tunestream.store.result import Result, conclusion_of
 
 _PARENT = "mlflow.parentRunId"
 
@@ -62,7 +62,8 @@ class MLflow(Tracker):
         self.start()
         # Tags, because an extended study may have another winner and MLflow's parameters can't change.
         tags = {f"best.{name}": value for name, value in winning_params(result).items()}
-        tags |= {"mlflow.note.content": result["verdict"]} if result.get("verdict") else {}
+        if verdict := conclusion_of(result).verdict:
+            tags["mlflow.note.content"] = verdict
         self._log(self._study, result.steps_spent, final_scores(result), params={}, tags=tags)
 
     def _log(

@@ -12,6 +12,7 @@ from tunestream.report.progress import Progress
 from tunestream.store.database import SegmentResult
 from tunestream.store.disk import write_whole
 from tunestream.store.result import Result
+from tunestream.wording import flat
 
 
 class Tracker(ABC):
@@ -53,16 +54,6 @@ class Tracker(ABC):
 
     def close(self) -> None:  # noqa: B027 (most hold nothing open)
         pass
-
-
-def flat(values: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, dict):
-            found |= {f"{name}{separator}{key}": part for key, part in flat(value, separator).items()}
-        else:
-            found[name] = value
-    return found
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:

@@ -7,9 +7,10 @@ import os
 from typing import Any
 
 from tunestream.report.progress import Progress
-from tunestream.report.trackers.tracker import Tracker, final_scores, flat, winning_params
+from tunestream.report.trackers.tracker import Tracker, final_scores, winning_params
 from tunestream.store.database import SegmentResult
-from tunestream.store.result import Result
+from tunestream.store.result import Result, conclusion_of
+from tunestream.wording import flat
 
 
 class WeightsAndBiases(Tracker):
@@ -43,7 +44,7 @@ class WeightsAndBiases(Tracker):
 
         self.start("verdict")
         self._run.config.update(winning_params(result))
-        self._run.notes = result.get("verdict")
+        self._run.notes = conclusion_of(result).verdict
         trials = result.to_dict()["trials"]
         params = [flat(trial["params"]) for trial in trials]
         names = list(dict.fromkeys(name for found in params for name in found))

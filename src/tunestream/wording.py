@@ -91,3 +91,14 @@ def short_path(path: Path) -> str:
     """Relative to the working folder, if it lies inside."""
     here = Path(os.getcwd())
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
+def flat(values: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    """Nested values by their joined names, as in "mixture.books"."""
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            found |= {f"{name}{separator}{key}": part for key, part in flat(value, separator).items()}
+        else:
+            found[name] = value
+    return found

@@ -1,12 +1,22 @@
 """The base of every typed section, and pydantic's errors put into plain words."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from tunestream.errors import InputError, suggest
+
+
+def _refuse_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"got {str(value).lower()}, but it should be a number.")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_booleans)]
+Real = Annotated[float, BeforeValidator(_refuse_booleans)]
 
 
 class Section(BaseModel):

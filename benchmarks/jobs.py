@@ -1,0 +1,96 @@
+"""Small fine-tuning jobs cut from public data: the same rows for every benchmark that uses them.
+
+DATA is a folder that holds gsm8k/, e2e/, mbpp/, banking77/ and rasbt-preference/.
+"""
+
+import csv
+import json
+import random
+from pathlib import Path
+
+from commands import read_rows, write_rows
+
+MODELS = {
+    "pythia-14m": "EleutherAI/pythia-14m",
+    "pythia-70m": "EleutherAI/pythia-70m",
+    "distilgpt2": "distilbert/distilgpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "opt-125m": "facebook/opt-125m",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert": "distilbert/distilbert-base-uncased",
+}
+VALIDATION_ROWS = 64
+TEST_ROWS = 64
+
+
+def _table(file):
+    with open(file, newline="", encoding="utf-8") as lines:
+        return list(csv.DictReader(lines))
+
+
+def _split(pairs):
+    """Held-out rows come first, so they are the same at every size of training set."""
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
+    held = VALIDATION_ROWS + TEST_ROWS
+    return rows[held:], rows[:VALIDATION_ROWS], rows[VALIDATION_ROWS:held]
+
+
+def gsm8k(data):
+    train, test = (read_rows(data / "gsm8k" / f"{name}.jsonl") for name in ("train", "test"))
+    return _split((row["question"], row["answer"]) for row in test[: VALIDATION_ROWS + TEST_ROWS] + train)
+
+
+def e2e(data):
+    """One reference for each input, so that no input is in two splits."""
+    rows = _table(data / "e2e" / "devset.csv")
+    random.Random(0).shuffle(rows)
+    return _split({row["mr"]: row["ref"] for row in rows}.items())
+
+
+def instructions(data):
+    [file] = (data / "rasbt-preference").glob("*.json")
+    rows = json.loads(file.read_text(encoding="utf-8"))
+    random.Random(0).shuffle(rows)
+    return _split({f"{row['instruction']}\n{row['input']}".strip(): row["output"] for row in rows}.items())
+
+
+def mbpp(data):
+    rows = read_rows(data / "mbpp" / "mbpp_test.jsonl")
+    random.Random(0).shuffle(rows)
+    return _split((row["prompt"], row["code"].replace("\r\n", "\n")) for row in rows)
+
+
+def banking77(data, classes=12, skip=0):
+    """Rows in turn from each class, so that any whole number of turns is balanced."""
+    train, test = (_table(data / "banking77" / f"{name}.csv") for name in ("train", "test"))
+    names = sorted({row["category"] for row in train})
+    random.Random(0).shuffle(names)
+
+    def in_turn(rows):
+        random.Random(0).shuffle(rows)
+        by_class = [[row for row in rows if row["category"] == name] for name in names[skip:][:classes]]
+        turns = zip(*by_class, strict=False)
+        return [{"text": row["text"], "label": row["category"]} for turn in turns for row in turn]
+
+    held = in_turn(test)
+    return in_turn(train), held[: 10 * classes], held[10 * classes :]
+
+
+SETS = {
+    "gsm8k": gsm8k,
+    "e2e": e2e,
+    "instructions": instructions,
+    "mbpp": mbpp,
+    "banking77": banking77,
+    "banking77b": lambda data: banking77(data, classes=20, skip=12),
+}
+
+
+def study_of(job, data, scratch):
+    """The study's keys for a job such as "pythia-14m/e2e/160": a model, a data set and its training rows."""
+    model, name, count = job.split("/")
+    train, validation, test = SETS[name](Path(data))
+    study = {"model": MODELS[model], "task": "classify" if "label" in train[0] else "sft"}
+    for role, rows in (("data", train[: int(count)]), ("validation", validation), ("test", test)):
+        study[role] = str(write_rows(Path(scratch) / f"{name}-{count}-{role}.jsonl", rows))
+    return study

@@ -1,0 +1,71 @@
+"""A result as table rows, as text for a terminal, and as HTML for a notebook."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+from tunestream.store.database import scalars
+from tunestream.store.records import MODELS, Conclusion
+from tunestream.store.trial_result import TrialResult
+from tunestream.wording import counted, flat, score, setting
+
+FIXED_COLUMNS = ["number", "state", "step", "value", "seconds", "cause"]
+
+
+def rows(trials: Sequence[TrialResult]) -> list[dict[str, Any]]:
+    found = []
+    for trial in trials:
+        seconds = sum(segment.seconds for segment in trial.segments)
+        fixed = (trial.number, trial.state, trial.step, trial.value, seconds, trial.cause)
+        row = dict(zip(FIXED_COLUMNS, fixed, strict=True))
+        for prefix, values in (("params", flat(trial.params)), ("records", scalars(trial.records))):
+            row |= {f"{prefix}.{name}" if name in row else name: value for name, value in values.items()}
+        found.append(row)
+    return found
+
+
+def summary(values: Mapping[str, Any], trials: Sequence[TrialResult], conclusion: Conclusion) -> list[str]:
+    states = Counter(trial.state if trial.segments else "started" for trial in trials)
+    counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+    lines = [f"Study {values['status']}: {counted(len(trials), 'trial')}{f' ({counts})' if counts else ''}"]
+    if values["budget"]:
+        runs = values["steps_spent"] / values["steps"]
+        lines.append(f"Spent {runs:.3g}x in {values['seconds'] or 0:.0f}s, of a budget of {values['budget']}")
+    if conclusion.final:
+        lines.append(f"The default and the best were trained again for {conclusion.final.length:,} tokens")
+    for name in MODELS:
+        if (entry := values[name]) and entry.validation is not None:
+            trial = f" (trial {entry.trial})" if "trial" in entry else ""
+            test = "" if entry.test is None else f", on the test set {score(entry.test)}"
+            lines.append(f"{name.capitalize()}{trial}: {values['metric']} {score(entry.validation)}{test}")
+    if gain := conclusion.gain:
+        interval = f"95% interval {score(gain.low)} to {score(gain.high)}"
+        lines.append(f"Gain over the default: {score(gain.value)} ({interval})")
+    return lines
+
+
+def table(trials: Sequence[TrialResult], metric: str) -> list[list[str]]:
+    params = [flat(trial.params) for trial in trials]
+    names = list(dict.fromkeys(name for own in params for name in own))
+    body = [
+        [str(t.number), t.state, str(t.step), score(t.value), *(setting(own.get(n, "-")) for n in names)]
+        for t, own in zip(trials, params, strict=True)
+    ]
+    return [["trial", "state", "step", metric, *names], *body] if body else []
+
+
+def as_text(lines: list[str], cells: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join(lines + ([""] if aligned else []) + aligned)
+
+
+def as_html(lines: list[str], cells: list[list[str]]) -> str:
+    body = "".join(
+        "<tr>"
+        + "".join(f"<t{'d' if i else 'h'}>{escape(cell)}</t{'d' if i else 'h'}>" for cell in row)
+        + "</tr>"
+        for i, row in enumerate(cells)
+    )
+    return f"<div><p>{'<br>'.join(map(escape, lines))}</p><table>{body}</table></div>"

@@ -1,0 +1,143 @@
+"""What a study of `run` adds to result.json. The field names are its keys, so they last."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+ModelName = Literal["base", "default", "best"]
+MODELS: tuple[ModelName, ...] = ("base", "default", "best")
+VerdictOutcome = Literal["real", "noise", "worse", "unconfirmed", "default", "untested", "none"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    def as_json(self) -> dict[str, Any]:
+        """Only the fields that were given."""
+        return self.model_dump(exclude_unset=True)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Positive is better. The bounds are None where there is too little to resample."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+    @property
+    def is_real(self) -> bool:
+        return self.low is not None and self.low > 0
+
+    @property
+    def is_harm(self) -> bool:
+        return self.high is not None and self.high < 0
+
+
+class ModelScores(Record):
+    validation: float | None = None
+    test: float | None = None
+    validation_by_source: dict[str, float] | None = None
+    test_by_source: dict[str, float] | None = None
+
+
+class Setup(Record):
+    model: str
+    revision: str | None
+    method: str
+    device: str
+    dtype: str
+    packed: bool
+    micro_batch_tokens: int
+    checkpointing: bool
+    length: int
+    """The tokens of one full run."""
+    epoch_tokens: int
+    max_length: int
+    labels: list[str]
+    validation_examples: int
+    test_examples: int
+
+
+class SourceUse(Record):
+    name: str
+    role: str
+    format: str
+    shape: str
+    rows: int
+    examples: int
+    tokens: int
+    exact: bool
+    sized: bool
+    splits: dict[str, int]
+    skipped: int
+    remarks: dict[str, int]
+    share: float | None = None
+    passes: float | None = None
+    """For a training source, its share of a run and how often that run reads it."""
+
+
+class Description(Record):
+    """What is known before the first trial."""
+
+    metric: str
+    task: str
+    study: dict[str, Any]
+    """The study file's keys, as given."""
+    setup: Setup
+    sources: list[SourceUse]
+    versions: dict[str, str]
+    base: ModelScores = ModelScores()
+    startup_seconds: float = 0.0
+
+
+class GuardLosses(Record):
+    tolerance: float
+    base: float
+    default: float | None = None
+    best: float
+
+
+class FinalRuns(Record):
+    length: int
+    default: float | None = None
+    best: float | None = None
+    """The values that they had in the search."""
+
+
+class SeedRun(Record):
+    seed: int
+    best: float | None
+    default: float | None
+    gain: float | None
+
+
+class OtherSeeds(Record):
+    split: str
+    runs: list[SeedRun]
+    gain: Gain | None
+
+
+class Conclusion(Record):
+    """What holds from the end of the search until another segment starts."""
+
+    samples: list[dict[str, str | None]] = []
+    sources: list[SourceUse] = []
+    data_wait_share: float = 0.0
+    repeat_tokens: int = 0
+    guard: GuardLosses | None = None
+    final: FinalRuns | None = None
+    base: ModelScores | None = None
+    default: ModelScores | None = None
+    best: ModelScores | None = None
+    gain: Gain | None = None
+    gain_over_base: Gain | None = None
+    confirm: OtherSeeds | None = None
+    importances: dict[str, float] | None = None
+    mixture: dict[str, dict[str, Any]] | None = None
+    outcome: VerdictOutcome = "untested"
+    verdict: str | None = None
+    advice: list[str] | None = None
+    verdict_seconds: float | None = None
+    """Set last, once best/ is written."""

@@ -1,0 +1,54 @@
+"""LoRA (Hu et al., 2021)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tunestream.config.hyperparameters import Hyperparameters
+from tunestream.train.adapters import Adapter
+from tunestream.train.adapters.linear import AdaptedLinear
+from tunestream.train.targets import features, plain_weight
+
+
+class Lora(Adapter):
+    """layer(x) + alpha / rank * up(down(dropout(x)))"""
+
+    def __init__(self, layer: Any, hparams: Hyperparameters, generator: torch.Generator) -> None:
+        super().__init__(layer, hparams, generator)
+        (inputs, outputs), rank = features(layer), hparams.lora_rank
+        # peft's initial values. A higher rank adds rows to those of a lower one, so trials start alike.
+        down_RI = (torch.rand(rank, inputs, generator=generator) * 2 - 1) * inputs**-0.5
+        self.down = nn.Parameter(down_RI.to(layer.weight.device))
+        self.up = nn.Parameter(torch.zeros(outputs, rank, device=layer.weight.device))
+        self.alpha, self.dropout = hparams.lora_alpha, hparams.lora_dropout
+        self.scale = self.alpha / rank
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {"lora_A.weight": self.down, "lora_B.weight": self.up}
+
+    def peft_options(self) -> dict[str, Any]:
+        alpha = int(self.alpha) if self.alpha % 1 == 0 else self.alpha
+        return {"r": len(self.down), "lora_alpha": alpha, "lora_dropout": self.dropout}
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer, dropout = self.layer, self.dropout if torch.is_grad_enabled() else 0.0
+        fused = not dropout and type(layer) in (nn.Linear, Conv1D)
+        if fused:  # Under CUDA's autocast a norm hands on float32, and `out=` products are not cast.
+            x = x.to(layer.weight.dtype)
+        down_RI, up_OR = self.down.to(x.dtype), self.up.to(x.dtype)
+        output: Tensor
+        if not fused:
+            update = F.linear(F.linear(F.dropout(x, dropout), down_RI) * self.scale, up_OR)
+            output = type(layer).forward(layer, x) + update
+        else:
+            weight_OI = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            output = AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)  # type: ignore[no-untyped-call]
+        return output
+
+    def merged_weight(self) -> Tensor:
+        weight = plain_weight(self.layer)
+        update_OI = (self.up @ self.down * self.scale).detach()
+        return (weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI)).to(weight.dtype)

@@ -1,0 +1,52 @@
+"""The linear layers that adapters are attached to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tunestream.errors import InputError, suggest
+
+
+def find_targets(model: Any, names: Sequence[str] | None) -> dict[str, Any]:
+    """The linear layers to adapt, by full name. As in peft, a name matches the end of a layer's."""
+    inside = set(model.base_model.modules())
+    linear = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer in inside and _is_adaptable(model, name)
+    }
+    for name in names or []:
+        if not any(matches(full, [name]) for full in linear):
+            known = dict.fromkeys(full.rpartition(".")[2] for full in linear)
+            raise InputError(
+                f'train.lora_targets: no linear layer is called "{name}". {suggest(name, known)}'
+            )
+    return {full: layer for full, layer in linear.items() if not names or matches(full, names)}
+
+
+def _is_adaptable(model: Any, name: str) -> bool:
+    """Not a pooler or a router of experts, nor the output of a Mamba block, which peft refuses."""
+    parent, _, last = name.rpartition(".")
+    in_mamba = last == "out_proj" and hasattr(model.get_submodule(parent), "conv1d")
+    return not in_mamba and not {"pooler", "router"} & set(name.split("."))
+
+
+def matches(full_name: str, names: Sequence[str]) -> bool:
+    return any(full_name == name or full_name.endswith(f".{name}") for name in names)
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """(inputs, outputs)"""
+    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+
+
+def plain_weight(layer: Any) -> Tensor:
+    """The layer's weight, unpacked if it is quantised."""
+    weight: Tensor = layer.weight
+    if hasattr(weight, "quant_state"):
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(weight.data, weight.quant_state)
+    return weight
