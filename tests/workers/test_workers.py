@@ -7,6 +7,7 @@ import threading
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from zlib import crc32
 
 import psutil
 import pytest
@@ -14,11 +15,10 @@ from objectives import STEPS, is_alive, tune, unbroken_value, wait_until, walk
 
 import tunestream
 from tunestream import InputError
-from tunestream.workers import shares, start_workers
+from tunestream.workers import resources, start_workers
 from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved
-from tunestream.workers.ray.bundle import FileBundle
-from tunestream.workers.ray.cluster import LoopbackNode, own_token
-from tunestream.workers.ray.pool import RayWorkers, places
+from tunestream.workers.ray.cluster import LoopbackNode, connected, temporary_token
+from tunestream.workers.ray.pool import worker_slots
 
 PARAMS = {"x": 0.5, "y": 0.5}
 
@@ -39,7 +39,7 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster():
     with ExitStack() as stack:
-        stack.enter_context(own_token())
+        stack.enter_context(temporary_token())
         yield Cluster(stack)
 
 
@@ -182,13 +182,13 @@ def test_an_objective_that_cannot_travel_is_refused():
 def test_each_local_worker_gets_a_gpu_or_a_share_of_the_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    found = shares.environments(3, 16, shares.visible_gpus())
+    found = resources.environments(3, 16, resources.visible_gpus())
     assert [(e["CUDA_VISIBLE_DEVICES"], e["OMP_NUM_THREADS"]) for e in found] == [
         ("2", "5"),
         ("5", "5"),
         ("2", "5"),
     ]
-    assert shares.environments(32, 2, [])[0] == shares.thread_limits(1)
+    assert resources.environments(32, 2, [])[0] == resources.thread_limits(1)
 
 
 def test_ray_has_a_worker_for_each_gpu_or_else_each_node():
@@ -196,7 +196,7 @@ def test_ray_has_a_worker_for_each_gpu_or_else_each_node():
         return {"NodeID": name, "Alive": alive, "Resources": resources}
 
     def found(nodes, count):
-        return [(place.node, place.cpus, place.gpus) for place in places(nodes, count)]
+        return [(slot.node, slot.cpus, slot.gpus) for slot in worker_slots(nodes, count)]
 
     cpus = [node("head"), node("a", CPU=8), node("b", CPU=1), node("dead", alive=False, CPU=8)]
     assert found(cpus, 1) == [("a", 8, 0), ("b", 1, 0)]
@@ -207,9 +207,9 @@ def test_ray_has_a_worker_for_each_gpu_or_else_each_node():
 def test_data_and_modules_reach_a_node_that_does_not_have_them(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("tunestream.workers.ray.bundle.CHUNK", 8)
+    rows = "0123456789" * 2_000_000  # Too large to be sent in one piece.
     Path("data").mkdir()
-    for name, text in {"data/rows": "0123456789", "data/empty": "", "notes": "7", "mine.py": "N = 5"}.items():
+    for name, text in {"data/rows": rows, "data/empty": "", "notes": "7", "mine.py": "N = 5"}.items():
         Path(name).write_text(text)
 
     class Objective:
@@ -225,35 +225,56 @@ def test_data_and_modules_reach_a_node_that_does_not_have_them(cluster, tmp_path
             import mine
 
             texts = [path.read_text() for path in (self.data / "rows", self.data / "empty", Path("notes"))]
-            trial.record(texts=texts, places=[str(self.data), mine.__file__, os.getcwd()])
+            trial.record(checksums=[crc32(text.encode()) for text in texts])
+            trial.record(paths=[str(self.data), mine.__file__, os.getcwd()])
             return len(list(trial.steps())) + mine.N
 
-    with closing(RayWorkers(Objective(), cluster.address, 1, [Path("notes")])) as workers:
+    with closing(start_workers(Objective(), 1, cluster.address, [Path("notes")])) as workers:
         os.utime("notes", (0, 0))  # Now the nodes don't find the driver's files at the driver's paths.
         outcome = finish(workers, job())[-1]
-    assert (outcome.value, outcome.records["texts"]) == (STEPS + 5, ["0123456789", "", "7"])
-    assert not any(place.startswith(str(tmp_path)) for place in outcome.records["places"])
+    assert outcome.value == STEPS + 5
+    assert outcome.records["checksums"] == [crc32(text.encode()) for text in (rows, "", "7")]
+    assert not any(path.startswith(str(tmp_path)) for path in outcome.records["paths"])
+
+
+def test_an_open_connection_is_kept_and_shared_files_are_not_copied(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("notes").write_text("7")
+
+    def objective(trial):
+        trial.record(path=str(Path("notes").resolve(strict=True)))
+        return len(list(trial.steps()))
+
+    with connected(cluster.address) as ray:
+        with closing(start_workers(objective, 1, cluster.address, [Path("notes")])) as workers:
+            outcome = finish(workers, job())[-1]
+        assert ray.is_initialized()
+    assert outcome.records["path"] == str(tmp_path / "notes")
 
 
 @pytest.mark.parametrize("kind", ["processes", "ray"])
 def test_fine_tuning_gives_the_same_losses_elsewhere(kind, request, model_folder, tmp_path, monkeypatch):
+    import ray
     from studies import small_study
 
-    collect = FileBundle.for_objective
+    monkeypatch.chdir(tmp_path)
+    Path("edited.py").touch()
+    connect, node_folders = ray.init, set()
 
-    def collect_what_no_node_has(objective, _):
-        (marker := tmp_path / "marker").touch()
-        bundle = collect(objective, [marker])
-        os.utime(marker, (0, 0))
-        return bundle
+    def edit_and_connect(*args, **options):
+        os.utime("edited.py")  # Now the nodes don't find the driver's files at the driver's paths.
+        connect(*args, **options)
+        node_folders.update(Path(node["RayletSocketName"]).parents[1] for node in ray.nodes())
 
-    monkeypatch.setattr(FileBundle, "for_objective", collect_what_no_node_has)
+    monkeypatch.setattr(ray, "init", edit_and_connect)
     where = {"ray": request.getfixturevalue("cluster").address} if kind == "ray" else {"workers": 2}
     alone = tunestream.run(small_study(model_folder, tmp_path / "alone", budget="1x"))
     result = tunestream.run(small_study(model_folder, tmp_path / "spread", **where))
     assert result.default.validation == pytest.approx(alone.default.validation, rel=1e-5)
     assert result.best.validation <= result.default.validation and result.tokens <= 3 * 2000
     assert len(result.trials) > 1 and "failed" not in {trial.state for trial in result.trials}
+    if kind == "ray":
+        assert any(copy for folder in node_folders for copy in folder.rglob("model.safetensors"))
 
 
 def test_a_node_is_killed_another_joins_and_nothing_is_lost(cluster, tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""The program of a local worker process: `python -m tunestream.workers.child SOCKET PARENT`."""
+"""The entry point of a local worker process: `python -m tunestream.workers.child SOCKET PARENT`."""
 
 import os
 import signal
@@ -9,11 +9,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tunestream.workers import relay, transfer
+from tunestream.workers import logs, serialisation
 
 
-def _end_with(parent: int) -> None:
-    """A driver that was killed outright can't stop its workers, so they watch for that."""
+def _exit_with_parent(parent: int) -> None:
+    """A driver that gets SIGKILL cannot stop its workers, so each worker polls for its parent's death."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os.killpg(0, signal.SIGKILL)
@@ -21,28 +21,28 @@ def _end_with(parent: int) -> None:
 
 def serve(connection: Connection) -> None:
     sys.path[:], sys.argv[:], level = connection.recv()
-    packed = connection.recv_bytes()
+    pickled = connection.recv_bytes()
     lock = threading.Lock()
 
     def send(message: Any) -> None:
         with lock:
             connection.send(message)
 
-    relay.send_logs(send, level)
+    logs.forward_to_driver(send, level)
     try:
-        objective = transfer.unpack_objective(packed)
+        objective = serialisation.load_objective(pickled)
     except Exception as error:
-        send(transfer.portable(error))
+        send(serialisation.picklable_error(error))
         return
-    del packed
+    del pickled
     while True:
-        ending = transfer.answer(objective, connection.recv_bytes(), send)
+        result = serialisation.run_job(objective, connection.recv_bytes(), send)
         sys.stdout.flush()  # The driver kills its workers when the study ends.
-        send(ending)
+        send(result)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
     os.set_inheritable(int(sys.argv[1]), False)
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""Run one job: call the objective, judge what it did, save its objects. The same on every kind of worker."""
+"""Run one job: call the objective, check its result and save a checkpoint. Used by every kind of worker."""
 
 import gc
 import math
@@ -19,7 +19,7 @@ Objective = Callable[[Trial], Any]
 
 
 def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Damaged:
-    """Raises only what must stop the study: the user's input at fault, a full disk, an interruption."""
+    """Raises only errors that must stop the study: invalid input, a full disk or an interrupt."""
     if job.checkpoint and not job.checkpoint.is_sound():
         return Damaged(job.trial)
     outcome = _call(objective, Trial(job, listener))
@@ -36,7 +36,7 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
         finally:
             trial._end_loop()
             raise_if_interrupted()
-        return _judge(trial, _as_number(returned))
+        return _finish_segment(trial, _as_number(returned))
     except (InputError, DiskFullError):
         raise
     except MisuseError as error:
@@ -45,11 +45,11 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
         if is_disk_full(error):
             raise disk_full_error(error, None) from error
         # Only text is kept: the traceback's frames hold the model, and the next trial needs its memory.
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        kind = f"{type(error).__name__} {place.filename}:{place.lineno}"
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} {origin.filename}:{origin.lineno}"
         frames = error.__traceback__ and error.__traceback__.tb_next
         cause = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        # Half a surrogate pair, as from an undecodable file name, can be neither stored nor logged.
+        # A lone surrogate, as from an undecodable file name, cannot be written to a UTF-8 log.
         return _outcome(trial, "failed", cause=cause.encode(errors="backslashreplace").decode(), kind=kind)
 
 
@@ -70,7 +70,7 @@ def _as_number(returned: Any) -> float:
     )
 
 
-def _judge(trial: Trial, value: float) -> Outcome:
+def _finish_segment(trial: Trial, value: float) -> Outcome:
     if trial._objects is None and trial.total_steps == 1:
         trial._step = 1
     if not math.isfinite(value):

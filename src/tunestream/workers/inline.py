@@ -16,12 +16,12 @@ class InlineWorker:
         self._jobs.append(job)
 
     def wait(self, listener: Listener, seconds: float) -> None:
-        def listen_inside_the_loop(event: Event) -> None:
-            with randomness.preserved():  # A tracker that draws a random number must not shift the training.
+        def listen_preserving_rng(event: Event) -> None:
+            with randomness.preserved():  # A tracker that draws a random number must not affect training.
                 listener(event)
 
         if self._jobs:
-            listener(execute(self._objective, self._jobs.pop(0), listen_inside_the_loop))
+            listener(execute(self._objective, self._jobs.pop(0), listen_preserving_rng))
 
     def close(self) -> None:
         self._jobs.clear()

@@ -1,6 +1,6 @@
 """Ctrl-C and SIGTERM, which must stop a study even where a library catches KeyboardInterrupt.
 
-scikit-learn's networks do: the step would count as trained although it was cut short.
+scikit-learn's MLPs catch it, so an interrupted step would otherwise count as complete.
 """
 
 import signal
@@ -25,15 +25,15 @@ def raise_if_interrupted() -> None:
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
     """Inside, both signals raise KeyboardInterrupt. A handler that the program set itself is left alone."""
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
     on_main = threading.current_thread() is threading.main_thread()
-    taken = [number for number in usual if on_main and signal.getsignal(number) == usual[number]]
-    for number in taken:
+    replaced = [number for number in defaults if on_main and signal.getsignal(number) == defaults[number]]
+    for number in replaced:
         signal.signal(number, _interrupt)
     try:
         yield
     finally:
-        for number in taken:
-            signal.signal(number, usual[number])  # type: ignore[arg-type]
-        if taken:
+        for number in replaced:
+            signal.signal(number, defaults[number])  # type: ignore[arg-type]
+        if replaced:
             _interrupted.clear()

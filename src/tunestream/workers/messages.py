@@ -1,4 +1,4 @@
-"""What passes between the driver and its workers, and the one interface of all kinds of worker."""
+"""Messages between the driver and its workers, and the interface that every kind of worker implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -84,12 +84,12 @@ class Workers(Protocol):
 
     @property
     def capacity(self) -> int:
-        """How many jobs can run at once, just now. At least 1."""
+        """How many jobs can currently run at once. At least 1."""
 
     def submit(self, job: Job) -> None: ...
 
     def wait(self, listener: Listener, seconds: float) -> None:
-        """Hand over the events so far, waiting up to `seconds` for one. Raises what stops the study."""
+        """Pass events to `listener`, waiting up to `seconds` for one. Raises errors that stop the study."""
 
     def close(self) -> None:
-        """Stop at once, and leave no process."""
+        """Stop immediately, leaving no process running."""

@@ -9,7 +9,7 @@ from multiprocessing import connection
 from typing import Any
 
 from tunestream.errors import InputError, TunestreamError
-from tunestream.workers import relay, shares, transfer
+from tunestream.workers import logs, resources, serialisation
 from tunestream.workers.execution import Objective
 from tunestream.workers.messages import Damaged, Job, Listener, Lost, Outcome
 
@@ -18,10 +18,10 @@ class _Process:
     """A fresh interpreter: a fork breaks CUDA and OpenMP, and multiprocessing reruns the user's script."""
 
     def __init__(self, environment: dict[str, str]) -> None:
-        self.connection, theirs = connection.Pipe()
+        self.connection, child_end = connection.Pipe()
         self.trial: int | None = None
-        self.unsent: list[bytes] = []
-        with theirs:
+        self.outbox: list[bytes] = []
+        with child_end:
             # In a group of its own: Ctrl-C reaches the driver alone, which then ends the whole group.
             self.popen = subprocess.Popen(
                 [
@@ -29,12 +29,12 @@ class _Process:
                     "-P",
                     "-m",
                     "tunestream.workers.child",
-                    str(theirs.fileno()),
+                    str(child_end.fileno()),
                     str(os.getpid()),
                 ],
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 process_group=0,
             )
 
@@ -42,8 +42,8 @@ class _Process:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.popen.pid, signal.SIGKILL)
 
-    def end(self) -> str:
-        """How it ended, in words."""
+    def reap(self) -> str:
+        """Kill the process, wait for it and describe its exit status."""
         self.kill()
         status = self.popen.wait()
         self.connection.close()
@@ -58,23 +58,23 @@ class ProcessWorkers:
         if os.name != "posix":
             raise InputError("Several local workers need Linux or macOS. Use one worker, WSL or Ray.")
         self.capacity = count
-        self._objective = transfer.pack(objective)
+        self._objective = serialisation.dumps(objective)
         # The folder that holds this package, for a driver that found it through a changed sys.path.
-        home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))}
-        found = shares.environments(count, shares.usable_cores(), shares.visible_gpus())
+        package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))}
+        environments = resources.environments(count, resources.usable_cores(), resources.visible_gpus())
         self._environments = [
-            environment | (path if "-packages" not in home else {}) for environment in found
+            environment | (path if "-packages" not in package_root else {}) for environment in environments
         ]
         self._processes: dict[int, _Process] = {}
-        self._shown: set[relay.LogLine] = set()
+        self._shown: set[logs.LogLine] = set()
 
     def submit(self, job: Job) -> None:
-        packed = transfer.pack(job)
+        pickled = serialisation.dumps(job)
         idle = [process for process in self._processes.values() if process.trial is None]
         process = idle[0] if idle else self._start()
         process.trial = job.trial
-        process.unsent.append(packed)
+        process.outbox.append(pickled)
         if idle:
             self._send(process)
 
@@ -82,13 +82,13 @@ class ProcessWorkers:
         slot = min(set(range(self.capacity)) - self._processes.keys())
         process = self._processes[slot] = _Process(self._environments[slot])
         # Sent in `wait`: a large message blocks until it is read, and the others should start meanwhile.
-        process.unsent = [transfer.pack((sys.path, sys.argv, relay.driver_level())), self._objective]
+        process.outbox = [serialisation.dumps((sys.path, sys.argv, logs.driver_level())), self._objective]
         return process
 
     def _send(self, process: _Process) -> None:
         with suppress(ConnectionError):  # `wait` will find it dead.
-            while process.unsent:
-                process.connection.send_bytes(process.unsent.pop(0))
+            while process.outbox:
+                process.connection.send_bytes(process.outbox.pop(0))
 
     def wait(self, listener: Listener, seconds: float) -> None:
         for process in self._processes.values():
@@ -99,33 +99,33 @@ class ProcessWorkers:
                 try:
                     message = process.connection.recv()
                 except (EOFError, OSError):
-                    self._bury(slot, listener)
+                    self._handle_death(slot, listener)
                 else:
                     self._deliver(process, message, listener)
             # Its own children may hold the connection open after it died.
             elif not ready and process.popen.poll() is not None:
-                self._bury(slot, listener)
+                self._handle_death(slot, listener)
 
     def _deliver(self, process: _Process, message: Any, listener: Listener) -> None:
         if isinstance(message, TunestreamError):
             raise message
-        if isinstance(message, relay.LogLine):
-            relay.show_once(message, self._shown)
+        if isinstance(message, logs.LogLine):
+            logs.show_once(message, self._shown)
             return
         if isinstance(message, Outcome | Damaged):
             process.trial = None
         listener(message)
 
-    def _bury(self, slot: int, listener: Listener) -> None:
+    def _handle_death(self, slot: int, listener: Listener) -> None:
         process = self._processes.pop(slot)
         with suppress(subprocess.TimeoutExpired):
             process.popen.wait(5)  # It closes the connection a moment before it has an exit status.
-        ending = process.end()
+        status = process.reap()
         if process.trial is not None:
-            listener(Lost(process.trial, f"Its worker process died with {ending}."))
+            listener(Lost(process.trial, f"Its worker process died with {status}."))
 
     def close(self) -> None:
         for process in self._processes.values():
             process.kill()
         while self._processes:
-            self._processes.popitem()[1].end()
+            self._processes.popitem()[1].reap()

@@ -1,4 +1,4 @@
-"""What an objective gets: one segment of one trial."""
+"""The `Trial` passed to an objective, which covers one segment."""
 
 import json
 import math
@@ -14,12 +14,12 @@ from tunestream.workers.messages import Job, Listener, Saved, Stepped
 
 
 class MisuseError(TunestreamError):
-    """It stops a study in which no trial has finished yet. After that it fails its own trial alone."""
+    """The objective misused `Trial`. Stops the study if no trial has finished, else fails that trial."""
 
 
 class Trial:
     def __init__(self, job: Job, listener: Listener) -> None:
-        self.params: dict[str, Any] = _own_copy(job.params)
+        self.params: dict[str, Any] = _copy_containers(job.params)
         self.number = job.trial
         self.seed = job.seed
         """The same for every trial of a study."""
@@ -34,7 +34,7 @@ class Trial:
         self._records: dict[str, Any] = {}
         self._random_state: Any = None
         self._step = self.start
-        self._began = self._saved_at = self._asked_at = self._told_at = time.monotonic()
+        self._began = self._saved_at = self._save_checked_at = self._reported_at = time.monotonic()
         self._loop_began = self._loop_ended = 0.0
         self._fastest_step = math.inf
         self._save_every = math.inf
@@ -73,21 +73,21 @@ class Trial:
         self._save_every = seconds
 
     def save_if_due(self) -> None:
-        """With `autosave`, a place inside a long step from which the objects can take up that step again."""
+        """With `autosave`, allow a save inside a long step. On resume, that step is yielded again."""
         self._save_if_due(self._step - 1)
 
     def _save_if_due(self, step: int) -> None:
         now = time.monotonic()
-        interval, self._asked_at = now - self._asked_at, now
+        interval, self._save_checked_at = now - self._save_checked_at, now
         if now + interval - self._saved_at >= self._save_every and self._objects is not None:
             saved = self._save(randomness.capture(), step)
             self._listener(Saved(self.number, saved, counters_in(self._records)))
-            self._saved_at = self._asked_at = time.monotonic()
+            self._saved_at = self._save_checked_at = time.monotonic()
 
     def _loop(self, random_state: Any) -> Iterator[int]:
         if random_state is not None:
             randomness.restore(random_state)
-        self._loop_began = self._asked_at = time.monotonic()
+        self._loop_began = self._save_checked_at = time.monotonic()
         try:
             while self._step < self.stop:
                 began = time.monotonic()
@@ -102,13 +102,13 @@ class Trial:
         now = time.monotonic()
         self._fastest_step = min(self._fastest_step, now - began)
         if self._job.seconds is not None:
-            usual = (now - self._loop_began) / (self._step - self.start)
-            if now + usual > self._began + self._job.seconds:
+            mean_step = (now - self._loop_began) / (self._step - self.start)
+            if now + mean_step > self._began + self._job.seconds:
                 self.stop = self._step
         if self._step < self.stop:
             self._save_if_due(self._step)
-            if now - self._told_at >= 1:
-                self._told_at = now
+            if now - self._reported_at >= 1:
+                self._reported_at = now
                 self._listener(Stepped(self.number, self._step, counters_in(self._records)))
 
     def _end_loop(self) -> None:
@@ -121,11 +121,11 @@ class Trial:
         return checkpoint.save(self._objects or {}, random_state, step, plain=job.plain, folder=job.folder)
 
 
-def _own_copy(value: Any) -> Any:
+def _copy_containers(value: Any) -> Any:
     """The objective may change its parameters, as `params.pop("lr")` does, without changing the study's."""
     if type(value) is dict:
-        return {key: _own_copy(item) for key, item in value.items()}
-    return [_own_copy(item) for item in value] if type(value) is list else value
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if type(value) is list else value
 
 
 def _as_list(value: Any) -> Any:

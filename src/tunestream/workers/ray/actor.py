@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.errors import TunestreamError
-from tunestream.workers import relay, shares, transfer
+from tunestream.workers import logs, resources, serialisation
 from tunestream.workers.ray.bundle import BundledFile, FileBundle
 
 
@@ -17,25 +17,27 @@ class Actor:
         import ray
         from threadpoolctl import threadpool_limits
 
-        os.environ.update(shares.thread_limits(threads))
+        os.environ.update(resources.thread_limits(threads))
         threadpool_limits(int(os.environ["OMP_NUM_THREADS"]))  # NumPy has read the variables already.
         context = ray.get_runtime_context()
         session = Path(context.get_temp_dir(), context.get_session_name())
         self._bundle = bundle
         self._mirror = (
-            None if bundle.is_here() else session / "tunestream" / context.get_node_id()[:8] / bundle.key
+            None if bundle.is_available() else session / "tunestream" / context.get_node_id()[:8] / bundle.key
         )
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # One thread for all jobs: torch keeps some settings, such as flushing denormals, by thread.
-        self._runner = ThreadPoolExecutor(1)
+        self._executor = ThreadPoolExecutor(1)
 
-    def missing(self) -> list[BundledFile]:
+    def missing_files(self) -> list[BundledFile]:
         return [
-            file for file in self._bundle.files if not file.is_at(self._bundle.place(file.path, self._mirror))
+            file
+            for file in self._bundle.files
+            if not file.matches(self._bundle.local_path(file.path, self._mirror))
         ]
 
-    def receive(self, file: BundledFile, offset: int, chunk: bytes) -> None:
-        path = self._bundle.place(file.path, self._mirror)
+    def write_chunk(self, file: BundledFile, offset: int, chunk: bytes) -> None:
+        path = self._bundle.local_path(file.path, self._mirror)
         part = path.with_name(f".{path.name}.part")
         path.parent.mkdir(parents=True, exist_ok=True)
         with part.open("ab" if offset else "wb") as copy:
@@ -44,32 +46,32 @@ class Actor:
             os.utime(part, ns=(file.modified, file.modified))
             part.replace(path)
 
-    def load(self, packed: bytes, log_level: int) -> TunestreamError | None:
+    def load(self, pickled: bytes, log_level: int) -> TunestreamError | None:
         bundle, mirror = self._bundle, self._mirror
-        folder = bundle.place(bundle.working_folder, mirror)
+        folder = bundle.local_path(bundle.working_folder, mirror)
         if mirror:
             folder.mkdir(parents=True, exist_ok=True)
         if folder.is_dir():
             os.chdir(folder)
-        sys.path[:0] = [str(bundle.place(path, mirror)) for path in bundle.import_paths]
-        relay.send_logs(self._events.put, log_level)
+        sys.path[:0] = [str(bundle.local_path(path, mirror)) for path in bundle.import_paths]
+        logs.forward_to_driver(self._events.put, log_level)
         try:
-            self._objective = transfer.unpack_objective(packed)
+            self._objective = serialisation.load_objective(pickled)
             if mirror and hasattr(self._objective, "relocate"):
-                self._objective.relocate({root: bundle.place(root, mirror) for root in bundle.roots})
+                self._objective.relocate({root: bundle.local_path(root, mirror) for root in bundle.roots})
         except Exception as error:
-            return transfer.portable(error)
+            return serialisation.picklable_error(error)
         return None
 
     def ping(self) -> None:
         pass
 
-    def start(self, packed_job: bytes) -> None:
-        self._runner.submit(self._run, packed_job)
+    def start(self, pickled_job: bytes) -> None:
+        self._executor.submit(self._run, pickled_job)
 
-    def _run(self, packed_job: bytes) -> None:
+    def _run(self, pickled_job: bytes) -> None:
         try:
-            self._events.put(transfer.answer(self._objective, packed_job, self._events.put))
+            self._events.put(serialisation.run_job(self._objective, pickled_job, self._events.put))
         except BaseException:  # sys.exit() ends a worker here as it does a local one.
             os._exit(1)
 

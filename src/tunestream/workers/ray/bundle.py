@@ -1,4 +1,8 @@
-"""The files that a node needs: the objective's data, and the user's own modules."""
+"""The files that a node needs: the objective's data, and the user's own modules.
+
+Ray's `runtime_env` cannot replace this. It refuses uploads of 512 MiB or more, and takes local files only in
+`ray.init()`, so it cannot send even modules over a connection that the user's program has opened.
+"""
 
 import hashlib
 import os
@@ -10,7 +14,7 @@ from pathlib import Path
 
 from tunestream.errors import InputError
 
-CHUNK = 16 * 2**20
+CHUNK_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -20,21 +24,21 @@ class BundledFile:
     modified: int
 
     @classmethod
-    def at(cls, path: Path) -> "BundledFile":
+    def from_path(cls, path: Path) -> "BundledFile":
         status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns)
 
-    def is_at(self, path: Path) -> bool:
+    def matches(self, path: Path) -> bool:
         try:
-            found = BundledFile.at(path)
+            found = BundledFile.from_path(path)
         except OSError:
             return False
         return (found.size, found.modified) == (self.size, self.modified)
 
     def chunks(self) -> Iterator[tuple[int, bytes]]:
         with self.path.open("rb") as file:
-            for offset in range(0, max(1, self.size), CHUNK):
-                yield offset, file.read(CHUNK)
+            for offset in range(0, max(1, self.size), CHUNK_BYTES):
+                yield offset, file.read(CHUNK_BYTES)
 
 
 @dataclass(frozen=True)
@@ -51,19 +55,19 @@ class FileBundle:
         if missing := [root for root in roots if not root.exists()]:
             raise InputError(f"{missing[0]} should go to the Ray nodes, but does not exist. Check the path.")
         import_paths = _import_paths(objective)
-        paths = {path for root in roots for path in _walk(_absolute(root))} | set(_own_modules(import_paths))
-        return cls(roots, [BundledFile.at(path) for path in sorted(paths)], import_paths, Path.cwd())
+        paths = {path for root in roots for path in _walk(_absolute(root))} | set(_user_modules(import_paths))
+        return cls(roots, [BundledFile.from_path(path) for path in sorted(paths)], import_paths, Path.cwd())
 
     @property
     def key(self) -> str:
         return hashlib.sha256(repr(self.files).encode()).hexdigest()[:16]
 
-    def is_here(self) -> bool:
-        """True on the driver's machine, and on a file system that it does share."""
-        return all(file.is_at(file.path) for file in self.files)
+    def is_available(self) -> bool:
+        """Whether this node already has every file, as on the driver's machine or a shared file system."""
+        return all(file.matches(file.path) for file in self.files)
 
-    def place(self, path: Path, mirror: Path | None) -> Path:
-        """A node keeps its copies in a mirror of the driver's folders, so relative paths hold."""
+    def local_path(self, path: Path, mirror: Path | None) -> Path:
+        """Where this node has `path`. Copies mirror the driver's folder tree, so relative paths work."""
         path = Path(os.path.normpath(self.working_folder / path))
         return mirror / path.relative_to(path.anchor) if mirror else path
 
@@ -96,7 +100,7 @@ def _import_paths(objective: object) -> list[Path]:
     return [folder for folder in dict.fromkeys([*folders, Path.cwd()]) if not installed & set(folder.parts)]
 
 
-def _own_modules(import_paths: list[Path]) -> Iterator[Path]:
+def _user_modules(import_paths: list[Path]) -> Iterator[Path]:
     """Every module beside the script, imported yet or not, and the packages there that are in use."""
     for folder in import_paths:
         yield from (path for path in folder.glob("*.py") if path.is_file())

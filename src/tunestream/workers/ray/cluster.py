@@ -1,4 +1,4 @@
-"""Reach a Ray cluster, or start one on this machine."""
+"""Connect to a Ray cluster, or start one on this machine."""
 
 import json
 import logging
@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 
 from tunestream.config.source import redact
 from tunestream.errors import InputError, TunestreamError, import_extra
-from tunestream.workers import shares
+from tunestream.workers import resources
 
-_ON_LOOPBACK = {
+_LOOPBACK_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this is what stops Ray finding its own address by aiming a socket at a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -44,7 +44,7 @@ class LoopbackNode:
                 "tunestream.workers.ray.node",
                 json.dumps([self._folder, head, options]),
             ],
-            env=os.environ | _ON_LOOPBACK,
+            env=os.environ | _LOOPBACK_ENV,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -63,7 +63,7 @@ class LoopbackNode:
         return self._address
 
     def close(self) -> None:
-        """Kills the node and all of its processes outright."""
+        """Kill the node and all of its processes."""
         if self._log.closed:
             return
         with suppress(subprocess.TimeoutExpired):
@@ -76,8 +76,8 @@ class LoopbackNode:
 
 
 @contextmanager
-def own_token() -> Iterator[None]:
-    """A fresh secret for this process and the nodes started inside. It keeps other users out."""
+def temporary_token() -> Iterator[None]:
+    """A new auth token for this process and the nodes started in the block, to keep other users out."""
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def set_variables(values: dict[str, str | None]) -> None:
@@ -86,7 +86,7 @@ def own_token() -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        # Ray keeps what it read before.
+        # Ray caches both variables.
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
 
@@ -105,17 +105,17 @@ def connected(address: str) -> Iterator[Any]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             if address == "local":
-                stack.enter_context(own_token())
-                node = LoopbackNode(num_cpus=shares.usable_cores(), num_gpus=len(shares.visible_gpus()))
+                stack.enter_context(temporary_token())
+                node = LoopbackNode(num_cpus=resources.usable_cores(), num_gpus=len(resources.visible_gpus()))
                 address = stack.enter_context(closing(node)).address()
-            stack.enter_context(_keeping_to_loopback(ray, _check_reachable(address)))
+            stack.enter_context(_preserve_loopback_address(ray, _check_reachable(address)))
             stack.callback(ray.shutdown)
             _connect(ray, address)
         yield ray
 
 
 def _check_reachable(address: str) -> str | None:
-    """The host in `address`. Ray itself would keep trying a wrong one for minutes."""
+    """Return the host in `address`, or fail fast: Ray would retry a wrong address for minutes."""
     if address == "auto":
         return None
     advice = 'Give the head node\'s HOST:PORT, ray://HOST:PORT, "auto" or "local".'
@@ -134,8 +134,8 @@ def _check_reachable(address: str) -> str | None:
 
 
 @contextmanager
-def _keeping_to_loopback(ray: Any, host: str | None) -> Iterator[None]:
-    # Ray read the variable in _ON_LOOPBACK on import, and would swap the host for a public address.
+def _preserve_loopback_address(ray: Any, host: str | None) -> Iterator[None]:
+    # Ray read the variable in _LOOPBACK_ENV on import, and would swap the host for a public address.
     constants = ray._private.ray_constants
     before = constants.ENABLE_RAY_CLUSTER
     constants.ENABLE_RAY_CLUSTER = before and host not in ("127.0.0.1", "localhost", "::1")

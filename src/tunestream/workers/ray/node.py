@@ -1,7 +1,7 @@
-"""The program of one Ray node that never leaves loopback. `cluster.LoopbackNode` starts it.
+"""The entry point of a Ray node that uses loopback only. `cluster.LoopbackNode` starts it.
 
-`ray start` and `ray.init()` won't do: even with the dashboard and usage reports off, they start a dashboard
-process that queries the metadata addresses of three clouds.
+`ray start` and `ray.init()` are avoided: even with the dashboard and usage reports off, they start a
+dashboard process that queries the metadata addresses of three clouds.
 """
 
 import json
@@ -17,13 +17,13 @@ from typing import Any
 import psutil
 
 
-def _end_with_parent(folder: str) -> None:
-    """The parent holds the other end of stdin, so this also works after it was killed outright."""
+def _exit_with_parent(folder: str) -> None:
+    """The parent holds the other end of stdin, so this also works if the parent gets SIGKILL."""
     sys.stdin.buffer.read()
-    _end(folder)
+    _shut_down(folder)
 
 
-def _end(folder: str) -> None:
+def _shut_down(folder: str) -> None:
     children = psutil.Process().children(recursive=True)
     for child in children:
         try:
@@ -65,17 +65,17 @@ def _start(folder: str, head: str | None, options: dict[str, Any]) -> Any:
 
 if __name__ == "__main__":
     folder, head, options = json.loads(sys.argv[1])
-    answer = os.fdopen(os.dup(1), "w")
+    address_pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    watcher = threading.Thread(target=_end_with_parent, args=(folder,), daemon=True)
+    watcher = threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True)
     watcher.start()
     try:
         node = _start(folder, head, options)
-        print(node.gcs_address, file=answer, flush=True)
+        print(node.gcs_address, file=address_pipe, flush=True)
         watcher.join()
     except Exception:
         traceback.print_exc()
         for log in sorted(Path(folder).glob("session_latest/logs/*.err")):
             print(log.read_text(errors="replace")[-1000:], file=sys.stderr, flush=True)
     finally:
-        _end(folder)
+        _shut_down(folder)

@@ -1,4 +1,4 @@
-"""An objective's way into another process, and the way back for an error that stops the study."""
+"""Pickle objectives and jobs for other processes, and make their errors safe to send back."""
 
 import pickle
 import traceback
@@ -10,7 +10,7 @@ from tunestream.workers.execution import Objective, execute
 from tunestream.workers.messages import Event, Job, Listener
 
 
-def pack(value: object) -> bytes:
+def dumps(value: object) -> bytes:
     try:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
     except Exception as error:
@@ -21,9 +21,9 @@ def pack(value: object) -> bytes:
         ) from error
 
 
-def unpack_objective(packed: bytes) -> Objective:
+def load_objective(pickled: bytes) -> Objective:
     try:
-        return pickle.loads(packed)  # type: ignore[no-any-return]
+        return pickle.loads(pickled)  # type: ignore[no-any-return]
     except Exception as error:
         raise InputError(
             f"A worker could not load the objective: {type(error).__name__}: {error}.\n"
@@ -31,15 +31,15 @@ def unpack_objective(packed: bytes) -> Objective:
         ) from error
 
 
-def portable(error: BaseException) -> TunestreamError:
+def picklable_error(error: BaseException) -> TunestreamError:
     if isinstance(error, TunestreamError):
         return (InputError if isinstance(error, InputError) else TunestreamError)(str(error))
     return TunestreamError(f"A worker stopped:\n{''.join(traceback.format_exception(error))}")
 
 
-def answer(objective: Objective, packed_job: bytes, listener: Listener) -> Event | TunestreamError:
+def run_job(objective: Objective, pickled_job: bytes, listener: Listener) -> Event | TunestreamError:
     try:
-        job: Job = pickle.loads(packed_job)
+        job: Job = pickle.loads(pickled_job)
         return execute(objective, job, listener)
     except Exception as error:
-        return portable(error)
+        return picklable_error(error)

@@ -8,9 +8,9 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 
 def thread_limits(threads: int) -> dict[str, str]:
-    """A lower OMP_NUM_THREADS of the user's stands."""
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        threads = min(threads, int(asked))
+    """The user's OMP_NUM_THREADS is kept if it is lower."""
+    if (requested := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        threads = min(threads, int(requested))
     return dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads)))
 
 

@@ -12,13 +12,13 @@ class LogLine(NamedTuple):
     text: str
 
 
-class _Sender(logging.Handler):
+class _ForwardingHandler(logging.Handler):
     def __init__(self, send: Callable[[LogLine], None]) -> None:
         super().__init__()
         self._send, self._pid = send, os.getpid()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if os.getpid() == self._pid:  # A DataLoader's forked processes inherit this, and must not cut in.
+        if os.getpid() == self._pid:  # A DataLoader's forked processes inherit this, and must not send.
             self._send(LogLine(record.name, record.levelno, record.getMessage()))
 
 
@@ -26,15 +26,15 @@ def driver_level() -> int:
     return logging.getLogger("tunestream").getEffectiveLevel()
 
 
-def send_logs(send: Callable[[LogLine], None], level: int) -> None:
+def forward_to_driver(send: Callable[[LogLine], None], level: int) -> None:
     logger = logging.getLogger("tunestream")
-    logger.addHandler(_Sender(send))
+    logger.addHandler(_ForwardingHandler(send))
     logger.setLevel(level)
     logger.propagate = False
 
 
 def show_once(line: LogLine, shown: set[LogLine]) -> None:
-    """Every worker finds the same faults in the data."""
+    """Drop duplicates, since every worker logs the same warnings about the data."""
     if line not in shown:
         shown.add(line)
         logging.getLogger(line.logger).log(line.level, "%s", line.text)
