@@ -43,8 +43,8 @@ class Simulation:
         total, policy, running, now, worked = runs * self.steps, self.new_policy(), [], 0.0, 0.0
         while True:
             while len(running) < self.workers:
-                allowance = StepBudget(total, total - self.spent, self.pause_cost, self.charged, self.workers)
-                segment = (self.new_policy() if forgetful else policy).decide(self.trials, allowance)
+                budget = StepBudget(total, total - self.spent, self.pause_cost, self.charged, self.workers)
+                segment = (self.new_policy() if forgetful else policy).decide(self.trials, budget)
                 if segment is None:
                     break
                 self._start(segment)

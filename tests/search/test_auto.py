@@ -142,24 +142,24 @@ def test_a_small_budget_skips_the_late_rung_to_look_at_more_trials(runs, stops, 
 def test_a_budget_that_shrinks_keeps_a_rung_that_trials_have_reached():
     curves = [[(15, 1.0), (40, 0.9)], [(15, 1.1), (40, 0.5)]]
     trials = [TrialHistory(n, dict.fromkeys("abcd", n / 2), curve=curve) for n, curve in enumerate(curves)]
-    allowance = StepBudget(400, 75, pause_cost=12, pauses_are_charged=True)
-    assert Simulation(BOWL, bowl, 100).new_policy().ladder(allowance, trials).marks == (15, 40, 100)
+    budget = StepBudget(400, 75, pause_cost=12, pauses_are_charged=True)
+    assert Simulation(BOWL, bowl, 100).new_policy().rungs(budget, trials).milestones == (15, 40, 100)
 
 
-def test_a_wavering_pause_cost_does_not_change_the_rungs():
-    def waver(study):
+def test_a_fluctuating_pause_cost_does_not_change_the_rungs():
+    def fluctuate(study):
         study.pause_cost = 2.0 + 0.4 * (len(study.segments) % 2)
 
     study = Simulation(FINE_TUNING, fine_tuning, 100, pause_cost=2.4, charged=True)
-    study.run(10, after_segment=lambda study: len(study.trials) > 1 and waver(study))
+    study.run(10, after_segment=lambda study: len(study.trials) > 1 and fluctuate(study))
     assert {segment.stop for segment in study.segments} == {15, 40, 100}
 
 
 def test_a_trial_that_diverges_at_once_does_not_change_the_rungs():
     first = TrialHistory(0, dict.fromkeys("abcd", 0.1), curve=[(15, 1.0)])
     second = TrialHistory(1, dict.fromkeys("abcd", 0.2), state="diverged")
-    allowance = StepBudget(1000, 960, pause_cost=2.0, pauses_are_charged=True)
-    assert Simulation(BOWL, bowl, 100).new_policy().decide([first, second], allowance).stop == 15
+    budget = StepBudget(1000, 960, pause_cost=2.0, pauses_are_charged=True)
+    assert Simulation(BOWL, bowl, 100).new_policy().decide([first, second], budget).stop == 15
 
 
 def test_many_workers_are_kept_busy_with_different_configurations():

@@ -1,12 +1,12 @@
 import numpy as np
 
-from tunestream.search.ranks import scores, twins
+from tunestream.search.ranks import duplicates, scores
 
 NAN = np.nan
 
 
-def order(values, dead=()):
-    return list(np.argsort(scores(np.array(values), np.isin(range(len(values)), dead)), kind="stable"))
+def order(values, failed=()):
+    return list(np.argsort(scores(np.array(values), np.isin(range(len(values)), failed)), kind="stable"))
 
 
 def test_a_later_rung_reorders_the_trials_that_reached_it_and_no_others():
@@ -14,7 +14,7 @@ def test_a_later_rung_reorders_the_trials_that_reached_it_and_no_others():
 
 
 def test_a_trial_that_diverged_late_is_the_worst_however_well_it_began():
-    assert order([[1, NAN], [2, 1], [3, 2], [4, NAN]], dead=[0]) == [1, 2, 3, 0]
+    assert order([[1, NAN], [2, 1], [3, 2], [4, NAN]], failed=[0]) == [1, 2, 3, 0]
 
 
 def test_a_trial_that_never_paused_is_placed_by_its_final_value():
@@ -22,6 +22,6 @@ def test_a_trial_that_never_paused_is_placed_by_its_final_value():
 
 
 def test_ties_mean_the_same_behaviour_until_tied_trials_part():
-    went_on = np.array([True, True, False, False])
-    assert list(twins(np.array([[1, 5], [1, 5], [1, NAN], [2, NAN]]), 0, went_on)) == [0, 0, 1, 0]
-    assert not twins(np.array([[1, 5], [1, 6], [1, NAN], [2, NAN]]), 0, went_on).any()
+    promoted = np.array([True, True, False, False])
+    assert list(duplicates(np.array([[1, 5], [1, 5], [1, NAN], [2, NAN]]), 0, promoted)) == [0, 0, 1, 0]
+    assert not duplicates(np.array([[1, 5], [1, 6], [1, NAN], [2, NAN]]), 0, promoted).any()

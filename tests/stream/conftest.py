@@ -1,6 +1,6 @@
 import pytest
 
-from tunestream.data import order, roster, shuffle
+from tunestream.data import order, shuffle, sources
 from tunestream.data.tokenising import SourceEncoder
 
 
@@ -18,15 +18,15 @@ def tokenised_rows(monkeypatch):
 
 
 @pytest.fixture
-def small_decks(monkeypatch):
+def small_buffer(monkeypatch):
     """A few hundred rows then pass through every phase of the shuffle."""
-    monkeypatch.setattr(order, "DECK_BLOCKS", 1)
-    monkeypatch.setattr(shuffle, "SPREAD", 2)
-    monkeypatch.setattr(shuffle, "OPENING", 5)
+    monkeypatch.setattr(order, "CHUNK_BLOCKS", 1)
+    monkeypatch.setattr(shuffle, "BUFFERED_CHUNKS", 2)
+    monkeypatch.setattr(shuffle, "WARMUP_EXAMPLES", 5)
 
 
 @pytest.fixture
 def small_surveys(monkeypatch):
     """A few thousand rows then count as too many to read whole."""
     for limits in ("_TRAINING_SURVEY", "_GIVEN_SURVEY", "_LABEL_SURVEY"):
-        monkeypatch.setattr(roster, limits, (24, 24))
+        monkeypatch.setattr(sources, limits, (24, 24))

@@ -128,7 +128,7 @@ def test_whatever_decides_the_tokens_is_noticed(change, tmp_path, tokenizer, rea
 
 
 def test_a_generator_is_cached_for_its_own_stream_alone(tokenizer, tokenised_rows, cache_folder, monkeypatch):
-    monkeypatch.setattr(tokenised, "_BLOCKS_IN_MEMORY", 0)
+    monkeypatch.setattr(tokenised, "BLOCKS_IN_MEMORY", 0)
     letters = iter("ab")
 
     def rows():

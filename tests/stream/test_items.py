@@ -27,7 +27,7 @@ def test_an_item_holds_ids_unshifted_labels_positions_and_its_source(tmp_path, t
     assert torch.equal(labels[trained], ids[trained])
 
 
-def test_each_epoch_gives_every_example_once_in_a_new_order(tmp_path, tokenizer, small_decks):
+def test_each_epoch_gives_every_example_once_in_a_new_order(tmp_path, tokenizer, small_buffer):
     sources = [numbered_file(tmp_path, 900), numbered_file(tmp_path, 100, "b", padding=30)]
     seen = tags(stream(sources, tokenizer=tokenizer, epochs=3), tokenizer)
     epochs = [seen[start : start + 1000] for start in (0, 1000, 2000)]
@@ -68,7 +68,7 @@ def test_python_objects_are_sources_for_any_number_of_passes(kind, tokenizer):
     assert sorted(first) == sorted(2 * all_tags(300)) and tags(data, tokenizer) == first
 
 
-def test_a_generator_may_use_what_works_in_one_thread_only(tokenizer, small_decks):
+def test_a_generator_may_use_what_works_in_one_thread_only(tokenizer, small_buffer):
     def rows():
         connection = sqlite3.connect(":memory:")
         query = (

@@ -31,7 +31,7 @@ def rows_of(count, tag):
     stops=st.lists(st.floats(0, 1), min_size=1, max_size=3),
 )
 def test_a_resumed_stream_gives_exactly_what_the_unbroken_one_would(
-    sizes, mode, generator, pack, warm, ranks, seed, stops, tmp_path, tokenizer, cache_folder, small_decks
+    sizes, mode, generator, pack, warm, ranks, seed, stops, tmp_path, tokenizer, cache_folder, small_buffer
 ):
     sources = [
         {"path": write_jsonl(tmp_path / f"{tag}.jsonl", rows_of(n, tag))}
@@ -60,7 +60,7 @@ def test_a_resumed_stream_gives_exactly_what_the_unbroken_one_would(
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_a_stream_resumes_at_every_position(pack, tmp_path, tokenizer, small_decks):
+def test_a_stream_resumes_at_every_position(pack, tmp_path, tokenizer, small_buffer):
     sources = [numbered_file(tmp_path, 36, padding=700), numbered_file(tmp_path, 5, "b")]
     data = stream(sources, tokenizer=tokenizer, epochs=2, pack=pack, max_length=1500)
     states, unbroken = [data.state_dict()], []

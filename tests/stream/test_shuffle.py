@@ -11,25 +11,25 @@ from streams import all_tags, numbered_file, numbered_rows, tags, take
 from tiny import write_jsonl
 
 from tunestream import InputError, stream
-from tunestream.data import tape
-from tunestream.data.order import Shard, deck_blocks, spread
+from tunestream.data import shard_reader
+from tunestream.data.order import Shard, chunk_blocks, stratified_sample
 from tunestream.data.reading import shards
 
 
 class Blocks:
-    """A tape with nothing on it."""
+    """A shard reader whose blocks are never read."""
 
     def __init__(self, count, span=None):
         self.count, self.span = count, span or count
 
-    def reach(self, wanted):
+    def available(self, wanted):
         return min(wanted, self.count)
 
 
 def epoch_of(blocks, seed, epoch, shard):
-    order, deck = [], 0
-    while numbers := deck_blocks(blocks, seed, epoch, deck, shard):
-        order, deck = order + numbers, deck + 1
+    order, chunk = [], 0
+    while numbers := chunk_blocks(blocks, seed, epoch, chunk, shard):
+        order, chunk = order + numbers, chunk + 1
     return order
 
 
@@ -47,8 +47,8 @@ def sorted_rows(repeats):
 def unseekable(monkeypatch, tmp_path):
     """Writes rows as a gzip file that counts as too large to hold, with spans of 8 blocks."""
     monkeypatch.setattr(shards, "HELD_BYTES", 0)
-    monkeypatch.setattr(tape, "_FILE_SPAN", 8)
-    monkeypatch.setattr(tape, "_GENERATOR_BLOCKS_KEPT", 16)
+    monkeypatch.setattr(shard_reader, "FILE_SPAN", 8)
+    monkeypatch.setattr(shard_reader, "MIN_BLOCKS_KEPT", 16)
 
     def write(rows):
         path = tmp_path / "a.jsonl.gz"
@@ -66,14 +66,14 @@ def test_the_shards_of_an_epoch_read_every_block_once(count, span, shard_count, 
 
 @given(st.integers(500, 5000) | st.integers(5000, 10**9), st.integers(0, 1000))
 def test_the_first_blocks_of_a_huge_source_leave_no_wide_gap(count, seed):
-    first = sorted(n for deck in range(20) for n in deck_blocks(Blocks(count), seed, 0, deck, Shard()))
+    first = sorted(n for chunk in range(20) for n in chunk_blocks(Blocks(count), seed, 0, chunk, Shard()))
     gaps = [after - before for before, after in zip(first, [*first[1:], first[0] + count], strict=True)]
     assert max(gaps) < 2 * count / len(first)  # For random blocks it is about 5.6 times.
 
 
 def test_a_sample_has_a_block_from_each_stretch():
-    assert [block // 100 for block in spread(12_800, 128)] == list(range(128))
-    assert spread(5, 128) == [0, 1, 2, 3, 4]
+    assert [block // 100 for block in stratified_sample(12_800, 128)] == list(range(128))
+    assert stratified_sample(5, 128) == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(("suffix", "repeats"), [("jsonl", 1), ("jsonl", 12), ("parquet", 12)])
@@ -110,7 +110,7 @@ def test_a_source_that_cannot_seek_gives_every_example_each_epoch(cache, unseeka
     path = unseekable(numbered_rows(2000, padding=60))
     if cache == "unwritable":
         monkeypatch.setenv("TUNESTREAM_CACHE", str(path / "cache"))
-        monkeypatch.setattr("tunestream.data.tokenised._BLOCKS_IN_MEMORY", 0)
+        monkeypatch.setattr("tunestream.data.tokenised.BLOCKS_IN_MEMORY", 0)
     seen = tags(stream(path, tokenizer=tokenizer, epochs=2), tokenizer)
     assert sorted(seen[:2000]) == sorted(seen[2000:]) == all_tags(2000) and seen[:2000] != seen[2000:]
 
@@ -118,7 +118,7 @@ def test_a_source_that_cannot_seek_gives_every_example_each_epoch(cache, unseeka
 def test_a_source_that_cannot_seek_and_changes_between_epochs_is_an_error(unseekable, tokenizer, monkeypatch):
     path = unseekable(numbered_rows(4000, padding=60))
     monkeypatch.setenv("TUNESTREAM_CACHE", str(path / "cache"))
-    monkeypatch.setattr("tunestream.data.tokenised._BLOCKS_IN_MEMORY", 0)
+    monkeypatch.setattr("tunestream.data.tokenised.BLOCKS_IN_MEMORY", 0)
     items = iter(stream(path, tokenizer=tokenizer, epochs=3))
     take(items, 3000)
     unseekable(numbered_rows(4000, "b", padding=60))

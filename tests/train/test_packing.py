@@ -33,7 +33,7 @@ def test_each_token_sees_exactly_its_own_sequence(sequences, span_tokens, causal
     starts = np.cumsum([0, *(span.size for span in layout.spans)])
     sees = np.zeros((len(layout.ids),) * 2, bool)
     for index, span in enumerate(layout.spans):
-        keys = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in (*span.above, index)])
+        keys = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in (*span.ancestors, index)])
         sees[starts[index] : starts[index + 1], keys] = layout.visible(span, None)
     every = layout.places([np.arange(len(ids)) for ids in sequences])
     for ids, places in zip(
@@ -144,4 +144,4 @@ def test_an_adapter_takes_float32_input_on_a_bfloat16_layer_as_cudas_autocast_ha
 
 def test_a_shared_opening_has_a_span_of_its_own_so_that_no_span_looks_through_other_examples():
     layout = PrefixTree([example.tokens.ids for example in random_examples(40)], causal=True, span_tokens=256)
-    assert layout.spans[0].size == 10 and all(span.above == (0,) for span in layout.spans[1:])
+    assert layout.spans[0].size == 10 and all(span.ancestors == (0,) for span in layout.spans[1:])

@@ -12,12 +12,12 @@ class BadRow:
     reason: str
 
 
-# None is a record that the source's `filter` dropped. It keeps its place, so that numbers stay true.
+# None is a record that the source's `filter` dropped. It keeps its place, so that row numbers stay right.
 Row = Mapping[str, Any] | BadRow | None
 
 
 class Block(Protocol):
-    """A stretch of whole records. Its bytes are at hand; parsing waits until `rows` is called."""
+    """A run of whole records. Its bytes are loaded, but not parsed until `rows` is called."""
 
     @property
     def digest(self) -> str | None:
@@ -55,6 +55,6 @@ class Reader(Protocol):
         """In order, from block `start`. Close the iterator when done with it."""
 
     def fingerprint(self) -> str | None:
-        """Cheap evidence of which data this is, equal for a moved or copied file; None if unknowable."""
+        """A cheap identifier of the data, equal for a moved or copied file; None if unknowable."""
 
     def close(self) -> None: ...

@@ -13,14 +13,14 @@ import numpy as np
 from tunestream.config.source import Source
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
-from tunestream.data.holdout import MOST, quota, thin_out
+from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
 from tunestream.data.order import Shard
 from tunestream.data.overlap import Overlap
-from tunestream.data.shuffle import THOROUGH_OPENING, Draw, Shuffle
+from tunestream.data.shuffle import TRIAL_WARMUP_EXAMPLES, Draw, ShuffleBuffer
 from tunestream.data.sources import ROLES, Sources
 from tunestream.data.splits import SplitPlan, make_plan
 from tunestream.data.survey import shares_of
-from tunestream.data.tokenised import side_by_side
+from tunestream.data.tokenised import map_in_threads
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
@@ -41,7 +41,7 @@ class SourceSummary:
     exact: bool
     """Whether the source was read whole. If not, the three counts are estimates."""
     sized: bool
-    """If not, the counts are those of its start, and it goes on."""
+    """If not, its size is unknown, and the counts cover only the part that was read."""
     splits: dict[str, int]
     """Examples in each split."""
     skipped: int
@@ -67,7 +67,7 @@ class Corpus:
         self._overlaps: dict[str, Overlap] = {}
         self._streams: WeakSet[ExampleStream] = WeakSet()
         self._unknown_labels: set[str] = set()
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
         try:
             self._plan = cast(SplitPlan, plan) if plan else self._make_plan()
         except BaseException:
@@ -84,7 +84,7 @@ class Corpus:
         """Studies store these, and later releases must accept them: so they may depend on the data and
         the user's functions, but on no path and on no version of Python, a library or this package."""
         keys = self._sources.in_use(*ROLES)
-        found = side_by_side(lambda key: self._sources.open(key).reader.fingerprint(), keys)
+        found = map_in_threads(lambda key: self._sources.open(key).reader.fingerprint(), keys)
         return {f"{role}/{name}": value for (role, name), value in zip(keys, found, strict=True)}
 
     def epoch_tokens(self) -> dict[str, int]:
@@ -115,8 +115,10 @@ class Corpus:
         if given := self._sources.surveyed(split):
             return {sample.name: sample.sampled() for sample in given}
         samples, groups = self._sources.surveyed("data"), set(self._plan["held_out"][split])
-        most = quota(split, len(samples))
-        held = {sample.name: thin_out(found, most) for sample in samples if (found := sample.sampled(groups))}
+        limit = quota(split, len(samples))
+        held = {
+            sample.name: subsample(found, limit) for sample in samples if (found := sample.sampled(groups))
+        }
         if not held and split == "validation":
             raise InputError(
                 f"Nothing can be held out of {', '.join(self.names)} for validation: that takes at least two "
@@ -138,12 +140,12 @@ class Corpus:
             raise InputError(
                 f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
             )
-        sources = side_by_side(self._sources.open, [("data", name) for name in names])
-        shuffles = [
-            Shuffle(source, self._trainable, self._seed, Shard(), None, THOROUGH_OPENING)
+        sources = map_in_threads(self._sources.open, [("data", name) for name in names])
+        buffers = [
+            ShuffleBuffer(source, self._trainable, self._seed, Shard(), None, TRIAL_WARMUP_EXAMPLES)
             for source in sources
         ]
-        stream = ExampleStream(shuffles, [shares[name] for name in names])
+        stream = ExampleStream(buffers, [shares[name] for name in names])
         self._streams.add(stream)
         return stream
 
@@ -156,15 +158,15 @@ class Corpus:
         return [self._summary(role, name) for role, name in self._sources.in_use(*ROLES)]
 
     def report(self) -> None:
-        """Warn of all that the user has not heard yet."""
+        """Log every warning that has not been logged yet."""
         self._compare_given()
         for source in self._sources.opened():
             source.bad_rows.report()
         for overlap in self._overlaps.values():
             overlap.report(seen_all=all(sample.whole for sample in self._sources.surveyed("data")))
         for caveat in self._caveats():
-            if caveat not in self._told:
-                self._told.add(caveat)
+            if caveat not in self._reported:
+                self._reported.add(caveat)
                 logger.warning(caveat)
 
     def close(self) -> None:
@@ -185,21 +187,21 @@ class Corpus:
         given = {group for overlap in self._overlaps.values() for group in overlap.groups}
         return make_plan(
             self._sources.surveyed("data"),
-            [split for split in MOST if not self._sources.in_use(split)],
+            [split for split in MAX_EXAMPLES if not self._sources.in_use(split)],
             given,
         )
 
     def _compare_given(self) -> None:
-        for split in MOST:
+        for split in MAX_EXAMPLES:
             if self._sources.in_use(split) and split not in self._overlaps:
                 groups = sum((sample.groups() for sample in self._sources.surveyed(split)), Counter[int]())
                 self._overlaps[split] = overlap = Overlap(split, groups)
                 for sample in self._sources.surveyed("data"):
-                    overlap.look_at(sample.name, sample.groups())
+                    overlap.add(sample.name, sample.groups())
 
     def _look_for_overlap(self, name: str, groups: list[int]) -> None:
         for overlap in list(self._overlaps.values()):
-            overlap.look_at(name, groups)
+            overlap.add(name, groups)
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
         first_row = 1

@@ -26,7 +26,7 @@ class Encoded:
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """Bad rows, as (index in the block, reason)."""
     remarks: list[tuple[int, str]] = field(default_factory=list)
-    """Rows that are not bad, but that the user should hear of, as (index in the block, kind of remark)."""
+    """Rows that are not bad, but that need a warning, as (index in the block, kind of remark)."""
 
     def __len__(self) -> int:
         return len(self.rows)

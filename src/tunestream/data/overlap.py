@@ -13,17 +13,17 @@ class Overlap:
         """How many of the split's examples have each prompt."""
         self._split = split
         self._shared: dict[str, set[int]] = {}
-        self._told = 0
+        self._reported = 0
 
-    def look_at(self, source: str, groups: Iterable[int]) -> None:
+    def add(self, source: str, groups: Iterable[int]) -> None:
         if shared := self.groups.keys() & groups:
             self._shared.setdefault(source, set()).update(shared)
 
     def report(self, seen_all: bool) -> None:
         shared = dict(self._shared)  # Loading threads may be adding to it.
         examples = sum(self.groups[group] for group in set().union(*shared.values()))
-        if examples > self._told:
-            self._told = examples
+        if examples > self._reported:
+            self._reported = examples
             logger.warning(
                 f"The {self._split} data overlaps the training data: {'' if seen_all else 'at least '}"
                 f"{examples:,} of its {self.groups.total():,} examples have a prompt that is also in "

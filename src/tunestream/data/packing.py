@@ -1,4 +1,4 @@
-"""Whole examples, side by side in packs of at most `max_length` tokens."""
+"""Whole examples, concatenated into packs of at most `max_length` tokens."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from tunestream.data.shuffle import Draw
 
 _LOOK_AHEAD = 64
 """Examples to choose from, beyond those that would fill the pack."""
-_DRAWS_BETWEEN_MARKS = 32
+_DRAWS_BETWEEN_SNAPSHOTS = 32
 
 
 class PackState(TypedDict):
-    """Examples that wait for a pack are not stored but drawn again, from a mark before the oldest."""
+    """Examples that wait for a pack are drawn again on resuming, from `mark`: an earlier state of the mix."""
 
     mark: MixState
     drawn: int
@@ -26,14 +26,14 @@ class Packer:
         self._mix, self._draws, self._max_length = mix, iter(mix), max_length
         self._drawn = 0
         self._waiting: list[tuple[int, Draw]] = []
-        self._marks = deque([(0, mix.state())])
+        self._snapshots = deque([(0, mix.state())])
         if state:
             for _ in range(state["drawn"]):
                 self._draw()
             self._waiting = [self._waiting[serial] for serial in state["waiting"]]
 
     def state(self) -> PackState:
-        start, mark = self._marks[0]
+        start, mark = self._snapshots[0]
         return {"mark": mark, "drawn": self._drawn - start, "waiting": [s - start for s, _ in self._waiting]}
 
     def __iter__(self) -> Iterator[list[Draw]]:
@@ -41,8 +41,8 @@ class Packer:
         while waiting or self._draw():
             pack = [waiting.pop(place)[1] for place in self._choose()]
             oldest = waiting[0][0] if waiting else self._drawn
-            while len(self._marks) > 1 and self._marks[1][0] <= oldest:
-                self._marks.popleft()
+            while len(self._snapshots) > 1 and self._snapshots[1][0] <= oldest:
+                self._snapshots.popleft()
             yield pack[::-1]
 
     def _choose(self) -> list[int]:
@@ -74,6 +74,6 @@ class Packer:
             return False
         self._waiting.append((self._drawn, draw))
         self._drawn += 1
-        if self._drawn % _DRAWS_BETWEEN_MARKS == 0:
-            self._marks.append((self._drawn, self._mix.state()))
+        if self._drawn % _DRAWS_BETWEEN_SNAPSHOTS == 0:
+            self._snapshots.append((self._drawn, self._mix.state()))
         return True

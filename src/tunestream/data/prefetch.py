@@ -1,4 +1,4 @@
-"""Loading ahead of need, in threads. It changes when work is done, never what comes out."""
+"""Prefetching in threads. It affects timing only, never the output."""
 
 import os
 import time
@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from tunestream.data.collector import may_block
+from tunestream.data.garbage_collection import may_block
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 _THREADS = 2
-"""One parses while the other is in the tokenizer, which lets go of the GIL."""
+"""One parses while the other is in the tokenizer, which releases the GIL."""
 
 
 class Prefetcher(Generic[K, V]):

@@ -1,4 +1,4 @@
-"""Numbers that compute as numbers, and print as the user knows them."""
+"""Subclasses of float and int that print as they were written in the data."""
 
 from typing import Any, Self
 

@@ -11,12 +11,13 @@ from typing import Protocol
 import xxhash
 
 from tunestream.data.blocks import Block, Reader, Row
-from tunestream.data.collector import may_block
+from tunestream.data.garbage_collection import may_block
 from tunestream.errors import InputError
 
-_FILE_SPAN = 1024
+FILE_SPAN = 1024
 """Unparsed blocks of a compressed file that are held to be shuffled: 16 MB at most."""
-_GENERATOR_BLOCKS_KEPT = 512
+MIN_BLOCKS_KEPT = 512
+"""The fewest recent blocks that are kept, so that going back a little needs no second pass."""
 _DIGEST_BYTES = 16
 _NO_DIGEST = bytes(_DIGEST_BYTES)
 
@@ -29,7 +30,7 @@ class ShardReader(Protocol):
     def count(self) -> int | None:
         """The number of blocks, once that is known."""
 
-    def reach(self, wanted: int) -> int:
+    def available(self, wanted: int) -> int:
         """`wanted`, or the number of blocks if there are fewer."""
 
     def block(self, index: int) -> Block: ...
@@ -37,7 +38,7 @@ class ShardReader(Protocol):
     def close(self) -> None: ...
 
 
-def open_tape(reader: Reader, name: str) -> ShardReader:
+def open_shard_reader(reader: Reader, name: str) -> ShardReader:
     return _Sequential(reader, name) if reader.block_count is None else _Seekable(reader, reader.block_count)
 
 
@@ -45,7 +46,7 @@ class _Seekable:
     def __init__(self, reader: Reader, count: int) -> None:
         self._reader, self.count, self.span = reader, count, max(1, count)
 
-    def reach(self, wanted: int) -> int:
+    def available(self, wanted: int) -> int:
         return min(wanted, self.count)
 
     def block(self, index: int) -> Block:
@@ -60,13 +61,13 @@ class _Sequential:
 
     def __init__(self, reader: Reader, name: str) -> None:
         # Without a size it is a generator or the like, where reading is itself the costly step.
-        self.span = 1 if reader.size is None else _FILE_SPAN
+        self.span = 1 if reader.size is None else FILE_SPAN
         self.count: int | None = None
         self._reader, self._name = reader, name
         self._identified = reader.fingerprint() is not None
         self._digests, self._sizes = bytearray(), array("q")
         self._kept: OrderedDict[int, Block] = OrderedDict()
-        self._most_kept = max(_GENERATOR_BLOCKS_KEPT, 2 * self.span)
+        self._max_kept = max(MIN_BLOCKS_KEPT, 2 * self.span)
         self._blocks: Iterator[Block] | None = None
         self._next = 0
         self._closed = threading.Event()
@@ -74,16 +75,16 @@ class _Sequential:
         # connection, that works only in the thread that made it.
         self._thread = ThreadPoolExecutor(1, "tunestream-read")
 
-    def reach(self, wanted: int) -> int:
+    def available(self, wanted: int) -> int:
         if self.count is None and len(self._sizes) < wanted:
-            self._thread.submit(self._explore, wanted).result()
+            self._thread.submit(self._read_up_to, wanted).result()
         return min(wanted, len(self._sizes))
 
     def block(self, index: int) -> Block:
-        self.reach(index + 1)
+        self.available(index + 1)
         digest = self._digest_at(index)
         known = digest.hex() if digest != _NO_DIGEST else None
-        return _Remembered(known, self._sizes[index], self, index, self._kept.get(index))
+        return _LazyBlock(known, self._sizes[index], self, index, self._kept.get(index))
 
     def read_again(self, index: int) -> Block:
         return self._thread.submit(self._find, index).result()
@@ -99,7 +100,7 @@ class _Sequential:
         self._thread.shutdown()
         self._reader.close()
 
-    def _explore(self, wanted: int) -> None:
+    def _read_up_to(self, wanted: int) -> None:
         while self.count is None and len(self._sizes) < wanted:
             self._read_one()
 
@@ -131,7 +132,7 @@ class _Sequential:
         self._next += 1
         self._kept[index] = block
         self._kept.move_to_end(index)
-        if len(self._kept) > self._most_kept:
+        if len(self._kept) > self._max_kept:
             self._kept.popitem(last=False)
         if index == seen:
             self._digests += digest
@@ -151,15 +152,15 @@ class _Sequential:
 
 
 @dataclass(frozen=True, slots=True)
-class _Remembered:
+class _LazyBlock:
     digest: str | None
     size: int
-    tape: _Sequential
+    shard_reader: _Sequential
     index: int
-    at_hand: Block | None
+    loaded: Block | None
 
     def rows(self) -> list[Row]:
-        return (self.at_hand or self.tape.read_again(self.index)).rows()
+        return (self.loaded or self.shard_reader.read_again(self.index)).rows()
 
     def locate(self, index: int) -> str:
-        return (self.at_hand or self.tape.read_again(self.index)).locate(index)
+        return (self.loaded or self.shard_reader.read_again(self.index)).locate(index)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tunestream.config.source import Source
 from tunestream.data.examples import ExampleKind
 from tunestream.data.survey import Survey, survey
-from tunestream.data.tokenised import SAMPLE_BLOCKS, TokenisedSource, side_by_side
+from tunestream.data.tokenised import SAMPLE_BLOCKS, TokenisedSource, map_in_threads
 from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
@@ -43,7 +43,7 @@ class Sources:
     def surveyed(self, *roles: str) -> list[Survey]:
         keys = self.in_use(*roles)
         new = [key for key in keys if key not in self._surveys]
-        found = side_by_side(lambda key: survey(self.open(key), *self._survey_limits(key[0])), new)
+        found = map_in_threads(lambda key: survey(self.open(key), *self._survey_limits(key[0])), new)
         self._surveys.update(zip(new, found, strict=True))
         return [self._surveys[key] for key in keys]
 

@@ -13,7 +13,7 @@ class Size(TypedDict):
     examples: int
     tokens: int
     known: bool
-    """If not, it is the size of the stretch that was read."""
+    """If not, it is the size of the part that was read."""
 
 
 class SplitPlan(TypedDict):
@@ -22,8 +22,8 @@ class SplitPlan(TypedDict):
     labels: list[str]
 
 
-def make_plan(surveys: Sequence[Survey], splits: Sequence[str], barred: Collection[int]) -> SplitPlan:
-    held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, barred)
+def make_plan(surveys: Sequence[Survey], splits: Sequence[str], excluded: Collection[int]) -> SplitPlan:
+    held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, excluded)
     held = {group for groups in held_out.values() for group in groups}
     labels = {label for survey in surveys for block in survey.blocks for label in block.encoded.labels or ()}
     return {

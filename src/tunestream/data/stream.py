@@ -15,27 +15,27 @@ import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tunestream.config.source import Source, parse_sources
-from tunestream.data.collector import may_block
+from tunestream.data.garbage_collection import may_block
 from tunestream.data.mix import Mix
 from tunestream.data.order import Shard
 from tunestream.data.packing import Packer
-from tunestream.data.shuffle import Shuffle
+from tunestream.data.shuffle import ShuffleBuffer
 from tunestream.data.survey import shares_of, survey
-from tunestream.data.tensors import Item, examples_as_items, lay_out, packs_as_items
-from tunestream.data.tokenised import TokenisedSource, side_by_side
+from tunestream.data.tensors import Item, examples_as_items, packs_as_items, unpack_blocks
+from tunestream.data.tokenised import TokenisedSource, map_in_threads
 from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
 logger = logging.getLogger("tunestream")
 
 _STATE_FORMAT = 1
-_BLOCKS_TO_WEIGH = 32
+_SIZE_SAMPLE_BLOCKS = 32
 
 _Items = Generator[Item, None, None]
 _open_iterators: WeakSet[_Items] = WeakSet()
 
 Progress = dict[str, Any]
-"""Where an iterator stands, with all that it must find unchanged to go on from there."""
+"""An iterator's position, and all that must be unchanged to resume from it."""
 
 
 def stream(
@@ -101,13 +101,13 @@ class Stream(IterableDataset[Item]):
     ) -> None:
         self._sources, self._tokenizer, self._settings, self._ranks = sources, tokenizer, settings, ranks
         self._resume_from: Progress | None = None
-        self._latest = _Bookmark(None)
+        self._latest = _ProgressTracker(None)
         # Sources of unknown identity have no entry in the cache, so they stay open from pass to pass.
         self._kept: dict[tuple[int, str], TokenisedSource] = {}
 
     def __iter__(self) -> Iterator[Item]:
         start, self._resume_from = self._resume_from, None
-        self._latest = _Bookmark(start)
+        self._latest = _ProgressTracker(start)
         items = self._items(start, self._latest, self._shard())
         _open_iterators.add(items)
         return items
@@ -130,37 +130,40 @@ class Stream(IterableDataset[Item]):
             for source, (identity, _) in zip(sources, progress["sources"], strict=True):
                 if source.identity != identity:
                     logger.warning(f"{source.name} or its functions changed since the state was saved.")
-        self._resume_from, self._latest = progress, _Bookmark(progress)
+        self._resume_from, self._latest = progress, _ProgressTracker(progress)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask for its rank.
         ranks = self._ranks or _process_group()
-        return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _Bookmark(self._latest.read())}
+        return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _ProgressTracker(self._latest.read())}
 
-    def _items(self, start: Progress | None, bookmark: "_Bookmark", shard: Shard) -> _Items:
+    def _items(self, start: Progress | None, tracker: "_ProgressTracker", shard: Shard) -> _Items:
         settings, sources = self._settings, self._open(start, shard)
         mix = None
         try:
-            fixed = start or self._weigh(sources) | {
-                "sources": [[source.identity, source.outline] for source in sources],
+            fixed = start or self._shares(sources) | {
+                "sources": [[source.identity, source.data_identity] for source in sources],
                 "shard": [shard.index, shard.count],
             }
             position = start and start["position"]
             mix = Mix(
-                [Shuffle(source, lay_out, settings.seed, shard, settings.epochs) for source in sources],
+                [
+                    ShuffleBuffer(source, unpack_blocks, settings.seed, shard, settings.epochs)
+                    for source in sources
+                ],
                 fixed["shares"],
                 in_step=fixed["in_step"],
                 epochs=settings.epochs,
                 state=position["mark"] if position and settings.pack else position or None,
             )
             last = Packer(mix, settings.max_length, position or None) if settings.pack else mix
-            bookmark.follow(lambda: fixed | {"position": last.state()})
+            tracker.follow(lambda: fixed | {"position": last.state()})
             yield from packs_as_items(last) if isinstance(last, Packer) else examples_as_items(last)
         except GeneratorExit:
             for source in sources if may_block() else ():
                 source.bad_rows.report()
         finally:
-            bookmark.settle()
+            tracker.freeze()
             if mix:
                 mix.close()
             _release(sources)
@@ -183,9 +186,9 @@ class Stream(IterableDataset[Item]):
                 self._kept[process, source.name] = opened
             return opened
 
-        sources = side_by_side(open_one, self._sources)
-        for source, (_, outline) in zip(sources, start["sources"] if start else (), strict=False):
-            if source.outline != outline:
+        sources = map_in_threads(open_one, self._sources)
+        for source, (_, data_identity) in zip(sources, start["sources"] if start else (), strict=False):
+            if source.data_identity != data_identity:
                 _release(sources)
                 raise InputError(
                     f"The state is of other data than {source.name}: its rows, templates or tokenizer "
@@ -193,12 +196,12 @@ class Stream(IterableDataset[Item]):
                 )
         return sources
 
-    def _weigh(self, sources: list[TokenisedSource]) -> Progress:
+    def _shares(self, sources: list[TokenisedSource]) -> Progress:
         weights = self._settings.weights
         if len(sources) == 1 or any(weights):
             return {"shares": shares_of(weights, [None] * len(sources)), "in_step": len(sources) == 1}
-        sizes = side_by_side(_estimate_tokens, sources)
-        # In step, each example comes once an epoch, and the shares are exact even where the sizes aren't.
+        sizes = map_in_threads(_estimate_tokens, sources)
+        # With `in_step`, each example comes once an epoch, so shares are exact even if sizes aren't.
         return {
             "shares": shares_of(weights, sizes),
             "in_step": self._settings.epochs is not None or all(sizes),
@@ -213,7 +216,7 @@ class Stream(IterableDataset[Item]):
         )
 
 
-class _Bookmark:
+class _ProgressTracker:
     """The stream holds this and not the iterator, so an iterator that is dropped stops loading."""
 
     def __init__(self, progress: Progress | None) -> None:
@@ -226,7 +229,7 @@ class _Bookmark:
     def follow(self, live: Callable[[], Progress]) -> None:
         self._live = live
 
-    def settle(self) -> None:
+    def freeze(self) -> None:
         self._progress, self._live = self.read(), None
 
 
@@ -239,7 +242,11 @@ def _close_iterators() -> None:
 
 
 def _estimate_tokens(source: TokenisedSource) -> int | None:
-    return None if source.reader.size is None else survey(source, _BLOCKS_TO_WEIGH, _BLOCKS_TO_WEIGH).tokens
+    return (
+        None
+        if source.reader.size is None
+        else survey(source, _SIZE_SAMPLE_BLOCKS, _SIZE_SAMPLE_BLOCKS).tokens
+    )
 
 
 def _release(sources: list[TokenisedSource]) -> None:

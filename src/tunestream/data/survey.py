@@ -1,11 +1,11 @@
-"""What a sample of a source's blocks says of the whole: its size in rows, examples and tokens."""
+"""A source's size in rows, examples and tokens, estimated from a sample of its blocks."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from tunestream.data.examples import Example
-from tunestream.data.order import spread
+from tunestream.data.order import stratified_sample
 from tunestream.data.tokenised import Loaded, TokenisedSource
 
 
@@ -16,7 +16,7 @@ class Survey:
     whole: bool
     """Whether they are all its blocks, and so its counts are exact."""
     sized: bool
-    """If not, the counts are those of the stretch that was read, and the source goes on."""
+    """If not, the source's size is unknown, and the counts cover only the part that was read."""
     everywhere: bool
     """If not, the sample is of its start alone, since it can't seek."""
     scale: float
@@ -48,18 +48,20 @@ class Survey:
 
 def survey(source: TokenisedSource, whole_up_to: int, sample: int) -> Survey:
     """Read a source of up to `whole_up_to` blocks whole, and of any other about `sample` blocks."""
-    reach = source.tape.reach(max(whole_up_to, source.tape.span) + 1)
-    blocks = source.load_many(spread(reach, sample if reach > whole_up_to else reach))
-    source.account(blocks)
+    available = source.shard_reader.available(max(whole_up_to, source.shard_reader.span) + 1)
+    blocks = source.load_many(stratified_sample(available, sample if available > whole_up_to else available))
+    source.count_bad_rows(blocks)
     if not any(len(block.encoded) for block in blocks):
-        # A narrow filter may keep nothing of a sample, so look twice as hard until something turns up.
-        if reach <= whole_up_to:
+        # A narrow filter may keep nothing of a sample, so double the sample until it has an example.
+        if available <= whole_up_to:
             raise source.bad_rows.empty()
         return survey(source, 2 * max(whole_up_to, sample), 2 * sample)
-    # Not `tape.count`: whether that is known yet depends on what else has been read.
-    everywhere = source.reader.block_count is not None or reach <= max(whole_up_to, source.tape.span)
+    # Not `shard_reader.count`: whether that is known yet depends on what else has been read.
+    everywhere = source.reader.block_count is not None or available <= max(
+        whole_up_to, source.shard_reader.span
+    )
     size, sampled = source.reader.size, sum(block.size for block in blocks)
-    if reach <= whole_up_to:
+    if available <= whole_up_to:
         return Survey(source.name, blocks, whole=True, sized=True, everywhere=True, scale=1.0)
     if size and sampled:
         return Survey(
@@ -71,7 +73,12 @@ def survey(source: TokenisedSource, whole_up_to: int, sample: int) -> Survey:
             scale=max(1.0, size / sampled),
         )
     return Survey(
-        source.name, blocks, whole=False, sized=everywhere, everywhere=everywhere, scale=reach / len(blocks)
+        source.name,
+        blocks,
+        whole=False,
+        sized=everywhere,
+        everywhere=everywhere,
+        scale=available / len(blocks),
     )
 
 

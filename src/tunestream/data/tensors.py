@@ -14,8 +14,8 @@ from tunestream.data.shuffle import Draw
 Item = dict[str, Any]
 
 
-def lay_out(source: str, blocks: list[Encoded]) -> list[Draw]:
-    """Ids, labels and positions for a whole deck at once, so that an example costs three slices."""
+def unpack_blocks(source: str, blocks: list[Encoded]) -> list[Draw]:
+    """Ids, labels and positions for a whole chunk at once, so that an example costs three slices."""
     lengths = np.concatenate([block.offsets[1:] - block.offsets[:-1] for block in blocks])
     starts = np.cumsum(lengths) - lengths
     table_3T = np.empty((3, lengths.sum()), np.int64)

@@ -11,24 +11,25 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from tunestream.config.source import Source, redact
-from tunestream.data.bad_rows import Account, BadRowLog
+from tunestream.data.bad_rows import BadRowLog, BlockIssues
 from tunestream.data.blocks import Block
-from tunestream.data.cache.entry import Entry, key_of
-from tunestream.data.cache.scratch import Scratch
-from tunestream.data.collector import collections_paused
+from tunestream.data.cache.entry import CacheEntry, key_of
+from tunestream.data.cache.temporary import TemporaryCache
 from tunestream.data.encoded import Encoded
-from tunestream.data.order import DECK_BLOCKS, spread
+from tunestream.data.garbage_collection import collections_paused
+from tunestream.data.order import CHUNK_BLOCKS, stratified_sample
 from tunestream.data.reading import open_reader
 from tunestream.data.sample import SourceSample
-from tunestream.data.shard_reader import ShardReader, open_tape
+from tunestream.data.shard_reader import ShardReader, open_shard_reader
 from tunestream.data.tokenising import Encoder
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 SAMPLE_BLOCKS = 128
-_BLOCKS_IN_MEMORY = 512
-_LEAVES_TOKENS_ALONE = {
+BLOCKS_IN_MEMORY = 512
+"""Tokenised blocks of each source that are kept in memory, in front of the cache on disk."""
+_NOT_IN_CACHE_KEY = {
     "path",
     "generator",
     "dataset",
@@ -50,8 +51,8 @@ class Loaded(NamedTuple):
     """Kept only where a message may have to name one of its rows."""
 
 
-def side_by_side(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """For work that waits on disks and networks."""
+def map_in_threads(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """For I/O-bound work."""
     if len(items) <= 1:
         return [function(item) for item in items]
     with ThreadPoolExecutor(min(len(items), 16), "tunestream") as pool:
@@ -60,27 +61,27 @@ def side_by_side(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
 
 @cache
 def _tokenising_slots(process: int) -> threading.Semaphore:
-    """The tokenizer spreads one deck over all cores, and a second keeps it fed. More only contend."""
+    """The tokenizer spreads one chunk over all cores, and a second keeps it busy. More only contend."""
     return threading.Semaphore(2)
 
 
-def _close(tape: ShardReader, store: Entry | Scratch, owner: int) -> None:
+def _close(shard_reader: ShardReader, store: CacheEntry | TemporaryCache, owner: int) -> None:
     if os.getpid() == owner:  # A forked child shares the files and sockets, but has none of the threads.
-        tape.close()
+        shard_reader.close()
         store.close()
 
 
 class TokenisedSource:
-    """`load` is safe from any thread. The rest belongs to the consumer's."""
+    """`load` is safe from any thread. Call the other methods from the consumer's thread only."""
 
     def __init__(self, source: Source, encoder: Encoder, *, warns_at_once: bool = False) -> None:
         self.source, self.name = source, source.name
         self.bad_rows = BadRowLog(source)
         self.reader = open_reader(source, passage_bytes=max(16384, 16 * encoder.max_length))
-        self.tape = open_tape(self.reader, source.name)
+        self.shard_reader = open_shard_reader(self.reader, source.name)
         self._encoder, self._warns_at_once = encoder, warns_at_once
         self.blocks_tokenised = 0
-        self._head = SourceSample(source, self.tape, encoder)
+        self._sample = SourceSample(source, self.shard_reader, encoder)
         self._memory: OrderedDict[int, Loaded | Future[dict[int, Loaded]]] = OrderedDict()
         self._memory_lock = threading.Lock()
         # Users' functions need not be thread-safe, and parsing holds the GIL anyway.
@@ -88,15 +89,15 @@ class TokenisedSource:
         try:
             self._open_cache()
         except BaseException:
-            self.tape.close()
+            self.shard_reader.close()
             raise
         # Also at exit, where a Parquet iterator that is still open would hang the process.
-        self.close = weakref.finalize(self, _close, self.tape, self._store, os.getpid())
+        self.close = weakref.finalize(self, _close, self.shard_reader, self._store, os.getpid())
 
     @property
     def is_identified(self) -> bool:
         """If not, its tokens last only as long as this object."""
-        return isinstance(self._store, Entry)
+        return isinstance(self._store, CacheEntry)
 
     @property
     def is_remote(self) -> bool:
@@ -117,7 +118,7 @@ class TokenisedSource:
 
     def load_many(self, numbers: Sequence[int]) -> list[Loaded]:
         """With two threads, one parses while the other is in the tokenizer."""
-        batches = [numbers[start : start + DECK_BLOCKS] for start in range(0, len(numbers), DECK_BLOCKS)]
+        batches = [numbers[start : start + CHUNK_BLOCKS] for start in range(0, len(numbers), CHUNK_BLOCKS)]
         pool = ThreadPoolExecutor(2, "tunestream")
         try:
             return [block for batch in pool.map(self.load, batches) for block in batch]
@@ -125,40 +126,48 @@ class TokenisedSource:
             pool.shutdown(cancel_futures=True)
 
     def in_order(self) -> Iterator[Loaded]:
-        for start in count(0, DECK_BLOCKS):
-            blocks = self.load(range(start, self.tape.reach(start + DECK_BLOCKS)))
+        for start in count(0, CHUNK_BLOCKS):
+            blocks = self.load(range(start, self.shard_reader.available(start + CHUNK_BLOCKS)))
             if not blocks:
                 return
-            self.account(blocks)
+            self.count_bad_rows(blocks)
             yield from blocks
 
-    def account(self, blocks: Iterable[Loaded]) -> None:
+    def count_bad_rows(self, blocks: Iterable[Loaded]) -> None:
         """Count blocks as they come into use, and not as they load: timing must not decide on an error."""
         self._record(blocks)
         if self.bad_rows.looks_broken():
             # Bad rows come in runs, so first make sure that the rest of the source is no better.
-            self._record(self.load_many(spread(self.tape.reach(max(self.tape.span, 32)), SAMPLE_BLOCKS)))
+            self._record(
+                self.load_many(
+                    stratified_sample(
+                        self.shard_reader.available(max(self.shard_reader.span, 32)), SAMPLE_BLOCKS
+                    )
+                )
+            )
             if self.bad_rows.looks_broken():
                 raise self.bad_rows.broken()
         if self._warns_at_once:
-            self.bad_rows.name_bad_rows(near_only=True)
+            self.bad_rows.log_bad_rows(near_only=True)
 
     def _record(self, blocks: Iterable[Loaded]) -> None:
         for number, _, encoded, block in blocks:
-            self.bad_rows.record(number, Account(encoded.row_count, encoded.skipped, encoded.remarks), block)
+            self.bad_rows.record(
+                number, BlockIssues(encoded.row_count, encoded.skipped, encoded.remarks), block
+            )
 
-    def _fill(self, numbers: list[int], promise: Future[dict[int, Loaded]]) -> None:
+    def _fill(self, numbers: list[int], future: Future[dict[int, Loaded]]) -> None:
         loaded: dict[int, Loaded] = {}
         try:
             loaded = self._fetch(numbers)
-            promise.set_result(loaded)
+            future.set_result(loaded)
         except BaseException as error:
-            promise.set_exception(error)
+            future.set_exception(error)
         with self._memory_lock:
             for number in numbers:
                 self._memory.pop(number, None)
             self._memory.update(loaded)
-            while len(self._memory) > _BLOCKS_IN_MEMORY:
+            while len(self._memory) > BLOCKS_IN_MEMORY:
                 self._memory.popitem(last=False)
 
     def _fetch(self, numbers: list[int]) -> dict[int, Loaded]:
@@ -168,8 +177,8 @@ class TokenisedSource:
         if missing := [number for number in numbers if number not in tokens]:
             with self._rows_lock:
                 self.blocks_tokenised += len(missing)
-                encoder = self._head.encoder
-                rows = [self._head.rows_of(number, blocks[number]) for number in missing]
+                encoder = self._sample.encoder
+                rows = [self._sample.rows_of(number, blocks[number]) for number in missing]
             with _tokenising_slots(os.getpid()), collections_paused():
                 tokens.update(zip(missing, encoder.encode(rows), strict=True))
             self._store.put({key: tokens[number] for number in missing if (key := keys[number])})
@@ -182,44 +191,46 @@ class TokenisedSource:
 
     def _read(self, numbers: list[int]) -> list[Block]:
         if self.reader.block_count is not None and self.is_remote:
-            return side_by_side(self.tape.block, numbers)  # Each is a round trip.
-        return [self.tape.block(number) for number in numbers]
+            return map_in_threads(self.shard_reader.block, numbers)  # Each is a round trip.
+        return [self.shard_reader.block(number) for number in numbers]
 
     def _key(self, number: int, block: Block) -> str | None:
         """A cached block is found by the hash of the bytes just read, so it can't be stale."""
-        if isinstance(self._store, Scratch):
+        if isinstance(self._store, TemporaryCache):
             return str(number)
         return block.digest and key_of(self._tokens_identity, block.digest)
 
     def _open_cache(self) -> None:
-        if not self.tape.reach(1):
+        if not self.shard_reader.available(1):
             raise self.bad_rows.empty()
         fingerprint = self.reader.fingerprint()
-        first = fingerprint and self.tape.block(0).digest
-        settings = self.source.model_dump(exclude=_LEAVES_TOKENS_ALONE, exclude_none=True)
+        first = fingerprint and self.shard_reader.block(0).digest
+        settings = self.source.model_dump(exclude=_NOT_IN_CACHE_KEY, exclude_none=True)
         self.identity = key_of(self._encoder.identity, settings, first and fingerprint, first)
-        self.outline = self.identity
-        """As `identity`, but blind to the source's functions: a mere counter in one changes its hash."""
+        self.data_identity = self.identity
+        """As `identity`, but without the source's functions, whose hash even a counter in one changes."""
         if self.source.filter or self.source.transform:
-            self.outline = key_of(self._encoder.identity, settings, self.reader.size, self.reader.block_count)
-        self._store: Entry | Scratch = Entry(self.identity) if first else Scratch()
+            self.data_identity = key_of(
+                self._encoder.identity, settings, self.reader.size, self.reader.block_count
+            )
+        self._store: CacheEntry | TemporaryCache = CacheEntry(self.identity) if first else TemporaryCache()
         # The shape is remembered with the blocks that showed it, so a warm cache parses no row at all.
-        about = self._store.recall() if isinstance(self._store, Entry) else {}
-        if not about or about["head"] != self._head.digest(about["head_blocks"]):
-            about = self._describe()
-        self.shape: str = about["shape"]
-        self._tokens_identity: str = about["tokens"]
+        metadata = self._store.read_metadata() if isinstance(self._store, CacheEntry) else {}
+        if not metadata or metadata["head"] != self._sample.digest(metadata["head_blocks"]):
+            metadata = self._detect_shape()
+        self.shape: str = metadata["shape"]
+        self._tokens_identity: str = metadata["tokens"]
 
-    def _describe(self) -> dict[str, Any]:
-        encoder = self._head.encoder
-        about: dict[str, Any] = {"shape": encoder.shape, "tokens": encoder.identity}
-        if isinstance(self._store, Entry):
-            about |= {
+    def _detect_shape(self) -> dict[str, Any]:
+        encoder = self._sample.encoder
+        metadata: dict[str, Any] = {"shape": encoder.shape, "tokens": encoder.identity}
+        if isinstance(self._store, CacheEntry):
+            metadata |= {
                 "source": redact(self.source.path or self.name),
                 "tokenizer": self._encoder.tokenizer.name_or_path,
                 "max_length": self._encoder.max_length,
-                "head_blocks": self._head.blocks,
-                "head": self._head.digest(self._head.blocks),
+                "head_blocks": self._sample.blocks,
+                "head": self._sample.digest(self._sample.blocks),
             }
-            self._store.describe(about)
-        return about
+            self._store.write_metadata(metadata)
+        return metadata

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from tunestream.data.examples import Example
 from tunestream.data.mix import Mix, MixState
-from tunestream.data.shuffle import Draw, Shuffle
+from tunestream.data.shuffle import Draw, ShuffleBuffer
 
 
 class ExampleStream:
     """Loading starts with `load_state_dict` or the first example."""
 
-    def __init__(self, shuffles: list[Shuffle], shares: list[float]) -> None:
-        self._shuffles, self._shares = shuffles, shares
+    def __init__(self, buffers: list[ShuffleBuffer], shares: list[float]) -> None:
+        self._buffers, self._shares = buffers, shares
         self._mix: Mix | None = None
         self._draws: Iterator[Draw] = iter(())
         self._peeked: tuple[Example, MixState] | None = None
@@ -60,6 +60,6 @@ class ExampleStream:
         self.close()
 
     def _start(self, state: MixState | None) -> Mix:
-        self._mix = Mix(self._shuffles, self._shares, state=state)
+        self._mix = Mix(self._buffers, self._shares, state=state)
         self._draws, self._peeked = iter(self._mix), None
         return self._mix

@@ -1,1 +1,1 @@
-"""Spaces and policies: history in, next segment out."""
+"""Search spaces, and the policies that choose the next segment from a study's history."""

@@ -11,39 +11,39 @@ import numpy as np
 
 from tunestream.search.dimensions import Dimension, Range
 from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
+from tunestream.search.history_table import point_key
 from tunestream.search.mixture import Mixture
 from tunestream.search.policy import Policy, SearchState
 from tunestream.search.proposals import random_untried
 from tunestream.search.rungs import Rungs
-from tunestream.search.table import point_key
 
 
 class WholeRuns(Policy):
     """Every trial is one segment."""
 
     @abstractmethod
-    def propose(self, turn: SearchState) -> Params | None: ...
+    def propose(self, state: SearchState) -> Params | None: ...
 
-    def ladder(self, allowance: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
+    def rungs(self, budget: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
         return Rungs((self.steps,))
 
-    def choose(self, turn: SearchState, given: Params | None) -> Segment | None:
-        if turn.left + 1e-6 < self.steps + turn.pause:
+    def choose(self, state: SearchState, given: Params | None) -> Segment | None:
+        if state.left + 1e-6 < self.steps + state.pause:
             return None
-        params = self.propose(turn) if given is None else given
-        return None if params is None else turn.start(params, self.steps)
+        params = self.propose(state) if given is None else given
+        return None if params is None else state.start(params, self.steps)
 
 
 class Random(WholeRuns):
-    def propose(self, turn: SearchState) -> Params | None:
-        return random_untried(self.space, turn.table, self.seed)
+    def propose(self, state: SearchState) -> Params | None:
+        return random_untried(self.space, state.table, self.seed)
 
 
 class Grid(WholeRuns):
     """Every choice, and 3 values of each range; then 5, 9 and so on, so a larger budget refines the grid."""
 
     @cached_property
-    def _walk(self) -> tuple[dict[bytes, Params], Iterator[Params]]:
+    def _enumeration(self) -> tuple[dict[bytes, Params], Iterator[Params]]:
         return {}, self._configurations()
 
     def _configurations(self) -> Iterator[Params]:
@@ -54,44 +54,44 @@ class Grid(WholeRuns):
             if all(values[name] is dimension.values for name, dimension in dimensions.items()):
                 return
 
-    def propose(self, turn: SearchState) -> Params | None:
-        walked, rest = self._walk
-        for key, params in walked.items():
-            if key not in turn.table.tried:
+    def propose(self, state: SearchState) -> Params | None:
+        listed, rest = self._enumeration
+        for key, params in listed.items():
+            if key not in state.table.tried:
                 return params
         for params in rest:
             key = point_key(self.space.encode(params))
-            if walked.setdefault(key, params) is params and key not in turn.table.tried:
+            if listed.setdefault(key, params) is params and key not in state.table.tried:
                 return params
         return None
 
 
 def _grid_values(dimension: Dimension, parts: int) -> Sequence[Any]:
     if isinstance(dimension, Mixture):
-        tallies = map(Counter, combinations_with_replacement(dimension.sources, parts))
-        return [dimension.check(tally) for tally in tallies]
+        counts = map(Counter, combinations_with_replacement(dimension.sources, parts))
+        return [dimension.check(count) for count in counts]
     if isinstance(dimension, Range) and (dimension.values is None or len(dimension.values) > parts + 1):
         return list(dict.fromkeys(map(dimension.decode, np.linspace(0, 1, parts + 1)[:, None])))
     return dimension.values or ()
 
 
 class Asha(Policy):
-    """A trial goes on once it is among the best of its rung, which keep each rung's cost about equal."""
+    """Promotes the best trials of each rung, as many as keep the rungs' total costs about equal."""
 
-    def ladder(self, allowance: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
-        ladder = super().ladder(allowance, trials)
-        return Rungs(ladder.marks[ladder.screen :])
+    def rungs(self, budget: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
+        rungs = super().rungs(budget, trials)
+        return Rungs(rungs.milestones[rungs.first :])
 
-    def choose(self, turn: SearchState, given: Params | None) -> Segment | None:
-        table, marks = turn.table, turn.ladder.marks
+    def choose(self, state: SearchState, given: Params | None) -> Segment | None:
+        table, milestones = state.table, state.rungs.milestones
         if given is not None:
-            return turn.start(given, marks[0])
-        for rung in reversed(range(len(marks) - 1)):
+            return state.start(given, milestones[0])
+        for rung in reversed(range(len(milestones) - 1)):
             column = table.values[:, rung]
             best = np.argsort(column, kind="stable")[
-                : (~np.isnan(column)).sum() * marks[rung] // marks[rung + 1]
+                : (~np.isnan(column)).sum() * milestones[rung] // milestones[rung + 1]
             ]
-            if len(due := best[turn.can_reach(marks[rung + 1], turn.left)[best]]):
-                return turn.resume(due[0])
+            if len(due := best[state.can_reach(milestones[rung + 1], state.left)[best]]):
+                return state.resume(due[0])
         params = random_untried(self.space, table, self.seed)
-        return None if params is None else turn.start(params, marks[0])
+        return None if params is None else state.start(params, milestones[0])

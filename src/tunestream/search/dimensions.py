@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tunestream.errors import InputError
 
 Array = NDArray[np.float64]
-NO_PRIOR: Final[Any] = ...  # None is a fair choice, so it can't stand for "not given".
+NO_PRIOR: Final[Any] = ...  # None is a valid choice, so it can't stand for "not given".
 
 
 def is_number(value: object) -> bool:
@@ -76,7 +76,7 @@ class Dimension(ABC):
     def describe(self) -> dict[str, Any]: ...
 
     def spread(self, uniform: Array) -> Array:
-        """SearchState uniform random numbers into evenly spread values."""
+        """Turn uniform random numbers into evenly spread values."""
         return self.snap(uniform)
 
     def move(self, columns: Array, scale: Array, rng: np.random.Generator) -> Array:

@@ -1,4 +1,4 @@
-"""What a policy sees, and what it answers."""
+"""A policy's inputs and its output."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -38,9 +38,9 @@ class StepBudget:
 
     total: float
     left: float
-    """What remains once the running segments are paid for."""
+    """What remains after the running segments."""
     pause_cost: float = 0.0
-    """The work of one evaluation and checkpoint."""
+    """The cost of one evaluation and checkpoint."""
     pauses_are_charged: bool = False
     """Whether `pause_cost` comes out of `left`, as it does under a time budget."""
     workers: int = 1

@@ -1,4 +1,4 @@
-"""What a study's history says about its parameters and sources, by the model that the search uses."""
+"""Parameter importances and the effects of sources, estimated with the search's Gaussian process."""
 
 from collections.abc import Sequence
 from typing import Literal, TypedDict
@@ -7,33 +7,33 @@ import numpy as np
 
 from tunestream.search.dimensions import Array, Choice, Range, is_number
 from tunestream.search.distributions import to_optuna
+from tunestream.search.gaussian_process import GaussianProcess, rows_to_fit
 from tunestream.search.history import Params, TrialHistory
 from tunestream.search.mixture import Mixture
-from tunestream.search.model import Model, most_telling
 from tunestream.search.proposals import generator, score_trials
 from tunestream.search.space import Space
 
 __all__ = ["SourceEffect", "at_edges", "fit_model", "importances", "mixture_effects", "to_optuna"]
 
-_FEWEST_TRIALS = 5
+_MIN_TRIALS = 5
 
 
 class SourceEffect(TypedDict):
     effect: float
-    """What an equal share of it gains over none, in standard deviations of the trials' scores."""
+    """The gain from an equal share of the source over none, in standard deviations of the trials' scores."""
     low: float
     high: float
     """The ends of the effect's 80% interval."""
     verdict: Literal["helped", "hurt", "unclear"]
 
 
-def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[Model, Array] | None:
-    """The model and the points it was fitted to, best first. None where the trials can tell nothing."""
+def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianProcess, Array] | None:
+    """The model and the points it was fitted to, best first. None if trials are too few or all tie."""
     points, scored = score_trials(space, trials)
-    rows = most_telling(scored, generator(0), most=200)
-    if len(rows) < _FEWEST_TRIALS or not space.width or np.ptp(scored[rows]) == 0:
+    rows = rows_to_fit(scored, generator(0), limit=200)
+    if len(rows) < _MIN_TRIALS or not space.width or np.ptp(scored[rows]) == 0:
         return None
-    return Model(space, points[rows], scored[rows]), points[rows]
+    return GaussianProcess(space, points[rows], scored[rows]), points[rows]
 
 
 def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
@@ -69,16 +69,16 @@ def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, S
     }
 
 
-def _effect(model: Model, points: Array, columns: slice, source: int) -> SourceEffect:
+def _effect(model: GaussianProcess, points: Array, columns: slice, source: int) -> SourceEffect:
     """Compare equal shares with and without the source, under the other parameters of the best trials."""
     count = columns.stop - columns.start
     pair = np.stack([points, points])
     pair[0, :, columns] = (np.arange(count) != source) / (count - 1)
     pair[1, :, columns] = 1 / count
-    forecast = model.forecast(np.concatenate(pair))
+    posterior = model.posterior(np.concatenate(pair))
     contrast = np.repeat([1, -1], len(points)) / len(points)
-    effect = float(contrast @ forecast.mean)
-    margin = 1.282 * float(np.sqrt(max(contrast @ model.covariance(forecast, forecast) @ contrast, 0)))
+    effect = float(contrast @ posterior.mean)
+    margin = 1.282 * float(np.sqrt(max(contrast @ model.covariance(posterior, posterior) @ contrast, 0)))
     return SourceEffect(
         effect=effect,
         low=effect - margin,
@@ -88,7 +88,7 @@ def _effect(model: Model, points: Array, columns: slice, source: int) -> SourceE
 
 
 def at_edges(space: Space, params: Params) -> dict[str, Literal["low", "high"]]:
-    """The numbers at an end of their range, which a wider range might better. Nothing lies below zero."""
+    """The numeric parameters at an end of their range, other than a lower bound of 0."""
     edges: dict[str, Literal["low", "high"]] = {}
     for name, value in params.items():
         dimension = space.dimensions[name]
@@ -100,9 +100,9 @@ def at_edges(space: Space, params: Params) -> dict[str, Literal["low", "high"]]:
             continue
         if dimension.values is not None and len(dimension.values) < 3:
             continue
-        place, first, last = (dimension.encode(number)[0] for number in (value, low, high))
-        if place <= first + 0.03 and low != 0:
+        position, first, last = (dimension.encode(number)[0] for number in (value, low, high))
+        if position <= first + 0.03 and low != 0:
             edges[name] = "low"
-        elif place >= last - 0.03:
+        elif position >= last - 0.03:
             edges[name] = "high"
     return edges

@@ -58,7 +58,7 @@ class Mixture(Dimension):
         return self.snap(-np.log1p(-uniform) - 0.1 * (uniform < uniform.max(1, keepdims=True)))
 
     def move(self, columns: Array, scale: Array, rng: np.random.Generator) -> Array:
-        # Steps in the root of a share are finer near zero, yet can reach zero and leave it.
+        # Steps in the square root of a share are finer near zero, yet can reach zero and leave it.
         roots = np.sqrt(columns) + scale * 2 / np.sqrt(self.width) * rng.standard_normal(columns.shape)
         return self.snap(np.maximum(roots, 0) ** 2)
 
@@ -67,9 +67,9 @@ class Mixture(Dimension):
         return self.snap((shares + 1e-6) * (1 - np.eye(self.width)))
 
     def features(self, columns: Array) -> Array:
-        # A useful source pays by the logarithm of its share, and a harmful one costs by the share itself.
-        trace = 0.02 / self.width
-        return np.concatenate([np.log1p(columns / trace) / np.log1p(1 / trace), columns], axis=1)
+        # A useful source's gain is about logarithmic in its share, and a harmful one's cost about linear.
+        floor = 0.02 / self.width
+        return np.concatenate([np.log1p(columns / floor) / np.log1p(1 / floor), columns], axis=1)
 
     def describe(self) -> dict[str, Any]:
         return {"mixture": self.sources, "also": self.also}

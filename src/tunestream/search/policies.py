@@ -6,7 +6,7 @@ from typing import Any
 from tunestream.search.auto import Auto
 from tunestream.search.baselines import Asha, Grid, Random
 from tunestream.search.history import Params, TrialHistory
-from tunestream.search.policy import Policy, standing
+from tunestream.search.policy import Policy, progress_key
 from tunestream.search.space import Space
 
 POLICIES: dict[str, type[Policy]] = {"auto": Auto, "random": Random, "grid": Grid, "asha": Asha}
@@ -38,4 +38,4 @@ def least_promising(trials: Sequence[TrialHistory]) -> list[int]:
     paused = [
         trial for trial in trials if trial.state == "paused" and trial.curve and trial.running_to is None
     ]
-    return [trial.number for trial in sorted(paused, key=standing, reverse=True)]
+    return [trial.number for trial in sorted(paused, key=progress_key, reverse=True)]

@@ -1,4 +1,4 @@
-"""New configurations: an even spread at first, then those that the model expects most of."""
+"""New configurations: a space-filling initial design, then Bayesian optimisation."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,25 +8,25 @@ from itertools import chain
 import numpy as np
 
 from tunestream.search.dimensions import NO_PRIOR, Array
+from tunestream.search.gaussian_process import GaussianProcess, Posterior, PriorMean, rows_to_fit
 from tunestream.search.history import Params, TrialHistory
+from tunestream.search.history_table import HistoryTable, point_key
 from tunestream.search.mixture import Mixture
-from tunestream.search.model import Model, Posterior, PriorMean, most_telling
+from tunestream.search.rank_reliability import DESIGN_SIZE, lowest_reliable_rung
 from tunestream.search.ranks import scores
 from tunestream.search.space import Space
-from tunestream.search.table import Table, point_key
-from tunestream.search.trust import DESIGN_SIZE, lowest_sound_rung
 
-_POOL = 16
-"""Exploring, a configuration is the best of so many random ones: steered, but not drawn to one spot."""
-_STRETCH = 1.6
-"""Half of those come from ranges so much wider, cut back to the bounds, where the best value often lies."""
+_POOL_SIZE = 16
+"""While exploring, each proposal is the best of this many random candidates, which keeps them diverse."""
+_WIDENING = 1.6
+"""Half are drawn from ranges this much wider and then clipped, since the optimum is often on a bound."""
 
 
 def generator(seed: int, *purpose: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, len(purpose), *purpose])
 
 
-def first_untried(space: Space, table: Table, points: Iterable[Array]) -> Params | None:
+def first_untried(space: Space, table: HistoryTable, points: Iterable[Array]) -> Params | None:
     for point in points:
         if point_key(point) not in table.tried:
             params = space.decode(point)
@@ -35,8 +35,8 @@ def first_untried(space: Space, table: Table, points: Iterable[Array]) -> Params
     return None
 
 
-def random_untried(space: Space, table: Table, seed: int) -> Params | None:
-    """None once the space is used up."""
+def random_untried(space: Space, table: HistoryTable, seed: int) -> Params | None:
+    """None once the space is exhausted."""
     rng = generator(seed, 0, len(table))
     for count in (4, 256):
         if (
@@ -47,26 +47,26 @@ def random_untried(space: Space, table: Table, seed: int) -> Params | None:
 
 
 def score_trials(space: Space, trials: Sequence[TrialHistory]) -> tuple[Array, Array]:
-    """The points and scores of a history of unknown ladder: its rungs are where trials paused most."""
+    """The points and scores of any history. The steps where most trials paused serve as its rungs."""
     stops, counts = np.unique([step for trial in trials for step, _ in trial.curve], return_counts=True)
-    marks = {*stops[np.argsort(-counts, kind="stable")[:8]], stops.max(initial=1)}
-    table = Table(space, sorted(int(mark) for mark in marks)).update(trials)
+    milestones = {*stops[np.argsort(-counts, kind="stable")[:8]], stops.max(initial=1)}
+    table = HistoryTable(space, sorted(int(milestone) for milestone in milestones)).update(trials)
     filled = (~np.isnan(table.values)).sum(0)
-    base = lowest_sound_rung(table.values, int((filled >= 0.8 * filled.max()).argmax()))
-    return table.points, scores(table.values[:, base:], table.dead)
+    base = lowest_reliable_rung(table.values, int((filled >= 0.8 * filled.max()).argmax()))
+    return table.points, scores(table.values[:, base:], table.failed)
 
 
 @dataclass(frozen=True)
-class _Wave:
-    """One fit serves several proposals."""
+class _Fit:
+    """A fitted model and its candidates, which several proposals in a row reuse."""
 
     key: tuple[object, ...]
-    """All that it was made from."""
+    """The inputs of the fit, as a cache key."""
     known: int
-    """The trials before it."""
-    model: Model
+    """How many trials it was fitted on."""
+    model: GaussianProcess
     candidates: Array
-    forecast: Posterior
+    posterior: Posterior
     pending: Array
     leader: Array
 
@@ -74,29 +74,29 @@ class _Wave:
 class Proposer:
     def __init__(self, space: Space, seed: int, earlier: Sequence[TrialHistory]) -> None:
         self._space, self._seed = space, seed
-        self._wave: _Wave | None = None
+        self._last_fit: _Fit | None = None
         self._has_prior = np.zeros(space.width, bool)
         for name, dimension in space.dimensions.items():
             self._has_prior[space.columns[name]] = dimension.prior is not NO_PRIOR
-        self._earlier: Model | None = None
+        self._earlier: GaussianProcess | None = None
         self._earlier_best = np.empty((0, space.width))
         points, scored = score_trials(space, earlier)
-        rows = most_telling(scored, generator(seed, 1))
+        rows = rows_to_fit(scored, generator(seed, 1))
         if len(rows) and space.width:
-            self._earlier = Model(space, points[rows], scored[rows])
+            self._earlier = GaussianProcess(space, points[rows], scored[rows])
             self._earlier_best = points[
                 [row for row in rows[:3] if earlier[row].state in ("paused", "finished")]
             ]
 
-    def propose(self, table: Table, base: int, design_size: int, exploring: bool) -> Params | None:
-        """`base` is the lowest rung to believe. None once the space is used up."""
+    def propose(self, table: HistoryTable, base: int, design_size: int, exploring: bool) -> Params | None:
+        """`base` is the lowest rung to score. None once the space is exhausted."""
         ranked: Iterable[Array] = self._design
         if (params := first_untried(self._space, table, self._earlier_best)) is not None:
             return params
-        if len(table) >= design_size and self._space.width and (wave := self._fit(table, base, exploring)):
-            ranked = wave.candidates[self._order(wave, table, exploring)]
+        if len(table) >= design_size and self._space.width and (fit := self._fit(table, base, exploring)):
+            ranked = fit.candidates[self._order(fit, table, exploring)]
             if not exploring:
-                ranked = chain(self._ablations(table, wave.leader), ranked)
+                ranked = chain(self._ablations(table, fit.leader), ranked)
         params = first_untried(self._space, table, ranked)
         return random_untried(self._space, table, self._seed) if params is None else params
 
@@ -105,10 +105,10 @@ class Proposer:
         """A Latin hypercube: each parameter's range is covered evenly."""
         rng = generator(self._seed, 2)
         if self._earlier:
-            pools = self._draw(rng.random((DESIGN_SIZE * _POOL, self._space.width)), rng)
-            best = self._earlier.mean(pools).reshape(DESIGN_SIZE, _POOL).argmin(1)
+            pools = self._draw(rng.random((DESIGN_SIZE * _POOL_SIZE, self._space.width)), rng)
+            best = self._earlier.mean(pools).reshape(DESIGN_SIZE, _POOL_SIZE).argmin(1)
             best[2::3] = 0  # The earlier study may have had another task.
-            return np.asarray(pools[np.arange(DESIGN_SIZE) * _POOL + best])
+            return np.asarray(pools[np.arange(DESIGN_SIZE) * _POOL_SIZE + best])
         shape = (DESIGN_SIZE, self._space.width)
         return self._draw((rng.random(shape).argsort(0) + rng.random(shape)) / DESIGN_SIZE, rng)
 
@@ -122,15 +122,15 @@ class Proposer:
         pull[4::5] = 0
         return self._space.snap(points + pull * (centre - points))
 
-    def _reaching_bounds(self, count: int, rng: np.random.Generator) -> Array:
-        """Random numbers for `_draw`. In several dimensions, even ones would never come near a corner."""
+    def _widened_uniform(self, count: int, rng: np.random.Generator) -> Array:
+        """Random numbers for `_draw`. In several dimensions, uniform ones would rarely be near a corner."""
         uniform = rng.random((count, self._space.width))
         widths = np.array([dimension.width for dimension in self._space.dimensions.values()])
-        stretched = (rng.random((count, 1)) < 0.5) & (widths == 1).repeat(widths)
-        return np.where(stretched, np.clip(0.5 + _STRETCH * (uniform - 0.5), 0, 1), uniform)
+        widened = (rng.random((count, 1)) < 0.5) & (widths == 1).repeat(widths)
+        return np.where(widened, np.clip(0.5 + _WIDENING * (uniform - 0.5), 0, 1), uniform)
 
     @cached_property
-    def _hunch(self) -> PriorMean | None:
+    def _prior_mean(self) -> PriorMean | None:
         if self._earlier:
             return self._earlier.mean
         if not self._has_prior.any():
@@ -144,32 +144,34 @@ class Proposer:
         ).mean()
         return lambda points: distance(points) / (typical or 1)
 
-    def _fit(self, table: Table, base: int, exploring: bool) -> _Wave | None:
-        # The fit reads only the trials before its wave, so a resumed study makes the same one again.
+    def _fit(self, table: HistoryTable, base: int, exploring: bool) -> _Fit | None:
+        # Refit only every `size` trials, counted from the start, so that a resumed study gets the same fit.
         size = min(max(len(table) // 10, 1), 8 if exploring else 4)
         size = max(size, (len(table) - 1000) // 40)  # In a huge study a few more trials change little.
         known = len(table) - len(table) % size
         key = (table, known, size, base, exploring, table.version[:known].max())
-        if self._wave and self._wave.key == key:
-            return self._wave
+        if self._last_fit and self._last_fit.key == key:
+            return self._last_fit
         rng, values = generator(self._seed, 4, known), table.values[:known, base:]
-        scored = scores(values, table.dead[:known])
-        rows = most_telling(scored, rng)
+        scored = scores(values, table.failed[:known])
+        rows = rows_to_fit(scored, rng)
         if len(rows) < 3:
             return None
-        # How bad a bad trial is matters little, and the cliffs among them would blur the rest.
+        # Shrink the worse-than-median scores: their large differences would dominate the fit.
         targets = np.where(scored[rows] > 0, 0.3 * scored[rows], scored[rows])
-        rungs = ((~np.isnan(values[rows])) * np.arange(values.shape[1])).max(1)
-        model = Model(self._space, table.points[rows], targets, 0.6**rungs, self._hunch)
-        candidates = self._draw(self._reaching_bounds(size * _POOL if exploring else 40, rng), rng)
+        highest_rungs = ((~np.isnan(values[rows])) * np.arange(values.shape[1])).max(1)
+        model = GaussianProcess(
+            self._space, table.points[rows], targets, 0.6**highest_rungs, self._prior_mean
+        )
+        candidates = self._draw(self._widened_uniform(size * _POOL_SIZE if exploring else 40, rng), rng)
         if not exploring:
             candidates = np.concatenate([candidates, self._neighbours(table.points[rows[:5]], rng)])
         pending = table.points[:known][np.isnan(scored) & table.running[:known]]
-        forecast, leader = model.forecast(candidates), table.points[rows[0]].copy()
-        self._wave = _Wave(key, known, model, candidates, forecast, pending, leader)
-        return self._wave
+        posterior, leader = model.posterior(candidates), table.points[rows[0]].copy()
+        self._last_fit = _Fit(key, known, model, candidates, posterior, pending, leader)
+        return self._last_fit
 
-    def _ablations(self, table: Table, leader: Array) -> Iterator[Array]:
+    def _ablations(self, table: HistoryTable, leader: Array) -> Iterator[Array]:
         """The leader without each source in turn. With all else equal, even a small effect shows."""
         for name, dimension in self._space.dimensions.items():
             if isinstance(dimension, Mixture) and dimension.width <= max(4, len(table) // 4):
@@ -185,16 +187,16 @@ class Proposer:
         scale = rng.choice([0.02, 0.08, 0.2, 0.35], (count, 1), p=[0.1, 0.3, 0.3, 0.3]) * moves
         return self._space.move(leaders[rng.integers(len(leaders), size=count)], scale, rng)
 
-    def _order(self, wave: _Wave, table: Table, exploring: bool) -> np.ndarray:
-        """The candidates by their optimistic score."""
-        known, forecast = wave.known, wave.forecast
+    def _order(self, fit: _Fit, table: HistoryTable, exploring: bool) -> np.ndarray:
+        """The candidates, sorted by their lower confidence bound."""
+        known, posterior = fit.known, fit.posterior
         if exploring:
-            first = (len(table) - known) * _POOL
-            pool = slice(first, first + _POOL)
+            first = (len(table) - known) * _POOL_SIZE
+            pool = slice(first, first + _POOL_SIZE)
             return first + np.argsort(
-                forecast.mean[pool] - 0.3 * np.sqrt(forecast.variance[pool]), kind="stable"
+                posterior.mean[pool] - 0.3 * np.sqrt(posterior.variance[pool]), kind="stable"
             )
-        pending = np.concatenate([wave.pending[-32:], table.points[known:]])
+        pending = np.concatenate([fit.pending[-32:], table.points[known:]])
         return np.argsort(
-            forecast.mean - 2 * np.sqrt(wave.model.variance_given(forecast, pending)), kind="stable"
+            posterior.mean - 2 * np.sqrt(fit.model.variance_given(posterior, pending)), kind="stable"
         )

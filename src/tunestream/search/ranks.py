@@ -1,4 +1,4 @@
-"""What partial curves say, as one score for each trial."""
+"""One rank-based score for each trial, from learning curves of unequal lengths."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +27,11 @@ def rank_correlation(first: Array, second: Array) -> float:
     return float(a @ b) / max(float(np.sqrt((a @ a) * (b @ b))), 1e-12)
 
 
-def scores(values: Array, dead: Mask) -> Array:
+def scores(values: Array, failed: Mask) -> Array:
     """How good each trial looks, whatever rung it has reached. Lower is better, and NaN is unknown.
 
     Values on different rungs can't be compared, and those on a high rung come from good trials alone.
-    So the lowest rung hands out scores, and the trials on each higher rung swap theirs into their new order.
+    So ranks on the lowest rung give the scores, and each higher rung reassigns them among its own trials.
     """
     scored = np.full(len(values), np.nan)
     for column in values.T:
@@ -40,34 +40,34 @@ def scores(values: Array, dead: Mask) -> Array:
             continue
         both = here & ~np.isnan(scored)
         if both.sum() < min(2, here.sum()):
-            here |= dead
+            here |= failed
             scored[here] = normal_scores(np.where(np.isnan(column), np.inf, column)[here])
             continue
-        # Trials that tied lower down hold equal scores, which must be able to part here.
+        # Trials that tied on a lower rung hold equal scores. The nudge lets this rung break the tie.
         order = ranks(column[both])
         nudge = 1e-9 * (order - (len(order) - 1) / 2)
         scored[both] = np.interp(order, np.arange(len(order)), np.sort(scored[both])) + nudge
         if (skipped := here & ~both).any():
             scored[skipped] = np.interp(column[skipped], np.sort(column[both]), np.sort(scored[both]))
-    scored[dead] = np.fmax.reduce(scored, initial=1.5)
+    scored[failed] = np.fmax.reduce(scored, initial=1.5)
     return scored
 
 
-def twins(values: Array, rung: int, went_on: Mask) -> Mask:
-    """The trials that repeat, to the last digit, the value of one that went on from this rung.
+def duplicates(values: Array, rung: int, promoted: Mask) -> Mask:
+    """The trials whose value exactly equals that of a trial already promoted from this rung.
 
     They differ only in what has no effect, so training them teaches nothing new.
-    That is not so for a coarse metric such as accuracy, whose ties give themselves away by parting later.
+    None counts as one if tied trials mostly differ later, as with a coarse metric such as accuracy.
     """
-    ahead = np.sort(values[went_on, rung])
+    ahead = np.sort(values[promoted, rung])
     if not len(ahead):
         return np.zeros(len(values), bool)
     column = values[:, rung]
-    tied: Mask = (ahead.take(ahead.searchsorted(column), mode="clip") == column) & ~went_on
-    return tied if tied.any() and _ties_hold(values) else np.zeros(len(values), bool)
+    tied: Mask = (ahead.take(ahead.searchsorted(column), mode="clip") == column) & ~promoted
+    return tied if tied.any() and _ties_persist(values) else np.zeros(len(values), bool)
 
 
-def _ties_hold(values: Array) -> bool:
+def _ties_persist(values: Array) -> bool:
     held = parted = 0
     for rung in range(values.shape[1] - 1):
         pairs = values[~np.isnan(values[:, rung + 1]), rung : rung + 2]

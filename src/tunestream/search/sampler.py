@@ -13,12 +13,12 @@ from tunestream.errors import InputError, suggest
 from tunestream.search.baselines import WholeRuns
 from tunestream.search.distributions import suggest_params, to_optuna
 from tunestream.search.history import Params, TrialHistory
+from tunestream.search.history_table import point_key
 from tunestream.search.policy import SearchState
 from tunestream.search.proposals import random_untried
 from tunestream.search.space import Space
-from tunestream.search.table import point_key
 
-_ASKS = 20
+_MAX_ASKS = 20
 """How often a sampler may repeat itself before a random configuration is taken in its place."""
 
 
@@ -50,7 +50,7 @@ def find_sampler(policy: Any, own_names: Sequence[str]) -> optuna.samplers.BaseS
 
 
 class OptunaSampler(WholeRuns):
-    """Optuna stores no sampler's state, so a resumed study asks a fresh copy all the same questions again."""
+    """Optuna stores no sampler's state, so a resumed study replays its history to a fresh copy."""
 
     def __init__(self, sampler: optuna.samplers.BaseSampler, space: Space, **settings: Any) -> None:
         super().__init__(space, **settings)
@@ -71,9 +71,9 @@ class OptunaSampler(WholeRuns):
                     optuna.create_trial(params=params, distributions=distributions, value=value)
                 )
 
-    def propose(self, turn: SearchState) -> Params | None:
-        trials = turn.trials
-        if (spare := random_untried(self.space, turn.table, self.seed)) is None:
+    def propose(self, state: SearchState) -> Params | None:
+        trials = state.trials
+        if (fallback := random_untried(self.space, state.table, self.seed)) is None:
             return None
         if len(self._asked) > len(trials) + 1 or any(
             params != trial.params for (_, params), trial in zip(self._asked, trials, strict=False)
@@ -83,14 +83,14 @@ class OptunaSampler(WholeRuns):
             with _quiet():
                 for number in range(len(self._asked), len(trials) + 1):
                     self._tell_outcomes(trials)
-                    self._catch_up(trials, number, spare)
+                    self._replay(trials, number, fallback)
         except ImportError as error:
             raise InputError(f"policy: {type(self._sampler).__name__} needs a package: {error}") from None
         return self._asked[len(trials)][1]
 
-    def _catch_up(self, trials: Sequence[TrialHistory], number: int, spare: Params) -> None:
+    def _replay(self, trials: Sequence[TrialHistory], number: int, fallback: Params) -> None:
         asked, params = (None, None) if number < len(self._given) else self._ask_for_a_new_one(trials)
-        real = trials[number].params if number < len(trials) else spare if params is None else params
+        real = trials[number].params if number < len(trials) else fallback if params is None else params
         if asked is None or params != real:
             if asked is not None:
                 self._tell(asked, None)
@@ -102,7 +102,7 @@ class OptunaSampler(WholeRuns):
         self._open.append(number)
 
     def _ask_for_a_new_one(self, trials: Sequence[TrialHistory]) -> tuple[optuna.Trial | None, Params | None]:
-        for _ in range(_ASKS):
+        for _ in range(_MAX_ASKS):
             asked = self._study.ask()
             params = suggest_params(self.space, asked)
             if (same := self._numbers.get(point_key(self.space.encode(params)))) is None:

@@ -34,7 +34,7 @@ class Space:
                 f"{entries!r} is no search space. Map each parameter's name to its range or choices: "
                 '{"lr": {"low": 1e-5, "high": 1e-2, "log": True}, "width": [128, 256]}'
             )
-        return cls({name: _naming(name, parse_entry, entry) for name, entry in entries.items()})
+        return cls({name: _with_name_in_errors(name, parse_entry, entry) for name, entry in entries.items()})
 
     def _check_conditions(self, name: str) -> None:
         when = self.dimensions[name].when
@@ -47,7 +47,9 @@ class Space:
                 raise InputError(
                     f'{name}: "when" must list values of {other}, which needs choices or a step.'
                 )
-            when[other] = [_naming(f"{name}: when {other}", self.dimensions[other].check, v) for v in values]
+            when[other] = [
+                _with_name_in_errors(f"{name}: when {other}", self.dimensions[other].check, v) for v in values
+            ]
 
     def describe(self) -> dict[str, Any]:
         """JSON data that `parse` accepts again. Choices that JSON can't hold appear as their names."""
@@ -76,7 +78,10 @@ class Space:
         for name in params:
             if name not in self.dimensions:
                 raise InputError(f'There is no parameter "{name}". {suggest(str(name), self.names)}')
-        return {name: _naming(name, self.dimensions[name].check, value) for name, value in params.items()}
+        return {
+            name: _with_name_in_errors(name, self.dimensions[name].check, value)
+            for name, value in params.items()
+        }
 
     def to_json(self, params: Params) -> dict[str, Any]:
         return {name: self.dimensions[name].to_json(value) for name, value in params.items()}
@@ -161,7 +166,9 @@ class Space:
         return self.build(lambda name, dimension: dimension.decode(point[self.columns[name]]))
 
     def snap(self, points: Array) -> Array:
-        return self._settle(self._by_dimension(points, lambda dimension, columns: dimension.snap(columns)))
+        return self._centre_inactive(
+            self._by_dimension(points, lambda dimension, columns: dimension.snap(columns))
+        )
 
     def features(self, points: Array) -> Array:
         """What a model sees of the points."""
@@ -172,7 +179,9 @@ class Space:
 
     def spread(self, uniform: Array) -> Array:
         """Evenly spread points, from uniform random numbers of the same shape."""
-        return self._settle(self._by_dimension(uniform, lambda dimension, columns: dimension.spread(columns)))
+        return self._centre_inactive(
+            self._by_dimension(uniform, lambda dimension, columns: dimension.spread(columns))
+        )
 
     def move(self, points: Array, scale: Array, rng: np.random.Generator) -> Array:
         """A random neighbour of each point. `scale` has a row for each, and a column for each parameter."""
@@ -180,7 +189,7 @@ class Space:
         for index, (name, dimension) in enumerate(self.dimensions.items()):
             columns = self.columns[name]
             moved[:, columns] = dimension.move(points[:, columns], scale[:, index, None], rng)
-        return self._settle(moved)
+        return self._centre_inactive(moved)
 
     def _by_dimension(self, points: Array, change: Callable[[Dimension, Array], Array]) -> Array:
         changed = np.empty_like(points)
@@ -188,7 +197,7 @@ class Space:
             changed[:, self.columns[name]] = change(dimension, points[:, self.columns[name]])
         return changed
 
-    def _settle(self, points: Array) -> Array:
+    def _centre_inactive(self, points: Array) -> Array:
         """Put the parameters that don't apply at the centre, as `encode` does."""
         absent: dict[str, Any] = {}
         for name in self._parents_first:
@@ -205,11 +214,11 @@ def _parents_first(dimensions: Mapping[str, Dimension]) -> list[str]:
     try:
         return list(TopologicalSorter({name: d.when for name, d in dimensions.items()}).static_order())
     except CycleError as error:
-        circle = " > ".join(error.args[1])
-        raise InputError(f'These parameters depend on each other: {circle}. Remove one "when".') from None
+        cycle = " > ".join(error.args[1])
+        raise InputError(f'These parameters depend on each other: {cycle}. Remove one "when".') from None
 
 
-def _naming(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
+def _with_name_in_errors(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
     try:
         return function(argument)
     except InputError as error:

@@ -15,24 +15,24 @@ NAME = "tunestream_packed"
 
 
 class Packing:
-    """A layout with its masks, which are made once for all layers."""
+    """A prefix tree with its attention masks, which are made once for all layers."""
 
-    def __init__(self, layout: PrefixTree) -> None:
-        self.layout = layout
+    def __init__(self, tree: PrefixTree) -> None:
+        self.tree = tree
         self.windows: set[int | None] = set()
         self._masks: dict[tuple[Span, int | None, torch.dtype], Tensor] = {}
 
     @cached_property
     def pieces(self) -> kernels.Pieces:
-        table_P4, places_K = map(torch.from_numpy, self.layout.keys_by_piece())
-        return kernels.Pieces(table_P4, places_K, self.layout.causal)
+        table_P4, places_K = map(torch.from_numpy, self.tree.keys_by_piece())
+        return kernels.Pieces(table_P4, places_K, self.tree.causal)
 
     def is_narrowed_by(self, window: int | None) -> bool:
-        return bool(window and self.layout.positions.max() >= window)
+        return bool(window and self.tree.positions.max() >= window)
 
     def mask(self, span: Span, window: int | None, like: Tensor) -> Tensor:
         if (key := (span, window, like.dtype)) not in self._masks:
-            visible = to_device(self.layout.visible(span, window), like.device)
+            visible = to_device(self.tree.visible(span, window), like.device)
             self._masks[key] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
         return self._masks[key]
 
@@ -56,7 +56,7 @@ def packed_attention(
         raise NotImplementedError("this attention has terms of its own")
     packing.windows.add(sliding_window)
     scaling = scaling or query_BHTD.shape[-1] ** -0.5
-    if not (dropout or softcap or packing.is_narrowed_by(sliding_window)) and _suit_the_kernel(
+    if not (dropout or softcap or packing.is_narrowed_by(sliding_window)) and _fits_native_kernel(
         packing, query_BHTD, key_BHTD, value_BHTD
     ):
         query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query_BHTD, key_BHTD, value_BHTD))
@@ -65,16 +65,17 @@ def packed_attention(
     if groups > 1 and (softcap or query_BHTD.device.type != "cpu"):
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         key_BHTD, value_BHTD = (x.repeat_interleave(groups, dim=1) for x in (key_BHTD, value_BHTD))
-    spans = packing.layout.spans
+    spans = packing.tree.spans
     sizes = [span.size for span in spans]
     # Split as [B, T, H, D], so that gradients are joined in the order that the projections want.
     queries, keys, values = (x.transpose(1, 2).split(sizes, 1) for x in (query_BHTD, key_BHTD, value_BHTD))
     outputs = []
     for index, span in enumerate(spans):
-        seen = (*span.above, index)
+        seen = (*span.ancestors, index)
         key, value = (_join([parts[i] for i in seen]).transpose(1, 2) for parts in (keys, values))
         length = key.shape[2]
-        # A mask keeps the kernels from skipping the future. Asking again for a short opening costs less.
+        # An explicit mask stops the kernel from skipping future tokens. Where the shared prefix is short,
+        # it is cheaper to repeat its queries and use plain causal attention.
         plain = (
             len(span.pieces) == 1 and length <= min(2 * span.size, sliding_window or length) and not softcap
         )
@@ -85,7 +86,7 @@ def packed_attention(
             weights = (scores.tanh() * softcap + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
             output = F.dropout(weights, dropout) @ value
         else:
-            causal, grouped = plain and packing.layout.causal, key.shape[1] != query.shape[1]
+            causal, grouped = plain and packing.tree.causal, key.shape[1] != query.shape[1]
             output = F.scaled_dot_product_attention(
                 query, key, value, mask, dropout, causal, scale=scaling, enable_gqa=grouped
             )
@@ -93,9 +94,9 @@ def packed_attention(
     return _join(outputs), None
 
 
-def _suit_the_kernel(packing: Packing, query_BHTD: Tensor, key_BHTD: Tensor, value_BHTD: Tensor) -> bool:
-    """It trusts the shapes that it is given, and these come from a model's own code."""
-    tokens, heads, width = len(packing.layout.ids), key_BHTD.shape[1], query_BHTD.shape[3]
+def _fits_native_kernel(packing: Packing, query_BHTD: Tensor, key_BHTD: Tensor, value_BHTD: Tensor) -> bool:
+    """The native kernel doesn't check shapes, and these come from a model's own code."""
+    tokens, heads, width = len(packing.tree.ids), key_BHTD.shape[1], query_BHTD.shape[3]
     return (
         all(map(library.serves, (query_BHTD, key_BHTD, value_BHTD)))
         and key_BHTD.shape == value_BHTD.shape == (1, heads, tokens, width)

@@ -28,21 +28,21 @@ class LMHead:
 
     def log_probabilities(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
         weight_VD, bias_V = self.linear.weight, self.linear.bias
-        if torch.is_grad_enabled() and not weight_VD.requires_grad and self._is_bare(hidden_TD):
-            return _AsAttention.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return, no-untyped-call]
-        return _InChunks.apply(hidden_TD, weight_VD, bias_V, self, targets_T)  # type: ignore[no-any-return, no-untyped-call]
+        if torch.is_grad_enabled() and not weight_VD.requires_grad and self._has_fast_path(hidden_TD):
+            return _FusedLogProbabilities.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return, no-untyped-call]
+        return _ChunkedLogProbabilities.apply(hidden_TD, weight_VD, bias_V, self, targets_T)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _is_bare(self, hidden_TD: Tensor) -> bool:
-        """One float32 product on a CPU, which has shortcuts."""
+    def _has_fast_path(self, hidden_TD: Tensor) -> bool:
+        """Whether the head is a plain float32 matrix product on a CPU, which has fast paths."""
         plain = self.linear.bias is None and not self.softcap
         return plain and hidden_TD.device.type == "cpu" and hidden_TD.dtype == torch.float32
 
-    def _finish(self, raw: Tensor) -> Tensor:
+    def _scale_and_cap(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
 
-    def _stretches(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """One stretch of the vocabulary after another: its weights, and a reused buffer for its logits."""
+    def _weight_chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk of the vocabulary: its slice, its weights, and a reused buffer for its logits."""
         weight_VD = self.linear.weight
         # On a CPU the buffer should stay in the cache; a GPU wants few large calls.
         cells = 2**19 if hidden_TD.device.type == "cpu" else 2**26
@@ -54,27 +54,27 @@ class LMHead:
             yield slice(start, start + width), weight_CD, buffer_TC
 
     def chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The logits of each stretch."""
+        """The logits of each chunk of the vocabulary."""
         bias_V = self.linear.bias
-        for part, weight_CD, buffer_TC in self._stretches(hidden_TD):
+        for part, weight_CD, buffer_TC in self._weight_chunks(hidden_TD):
             raw_TC = torch.mm(hidden_TD, weight_CD.T, out=buffer_TC)
-            yield part, self._finish(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
+            yield part, self._scale_and_cap(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
 
     def targets_and_normalisers(self, hidden_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's logit at its target, and the logsumexp of its logits."""
-        if self._is_bare(hidden_TD):
-            # Measuring from the target's logit spares a search for the largest. It overflows at a loss of 88.
-            picked_T = (hidden_TD * self.linear.weight.index_select(0, targets_T)).sum(-1) * self.scale
-            sums_T = self._sums_of_exponentials(hidden_TD, picked_T)
+        if self._has_fast_path(hidden_TD):
+            # Shifting by the target's logit saves a pass to find the maximum. It overflows at a loss of 88.
+            target_logits_T = (hidden_TD * self.linear.weight.index_select(0, targets_T)).sum(-1) * self.scale
+            sums_T = self._sums_of_exponentials(hidden_TD, target_logits_T)
             if sums_T.isfinite().all():
-                return picked_T, picked_T + sums_T.log()
+                return target_logits_T, target_logits_T + sums_T.log()
         # Both come from the same rounded logits, or in bfloat16 a probability could pass 1.
-        picked, normalisers = [], []
+        target_logits, normalisers = [], []
         for part, logits_TC in self.chunks(hidden_TD):
             columns_T1, inside_T1 = _within(targets_T, part, logits_TC)
-            picked.append(logits_TC.gather(1, columns_T1).where(inside_T1, 0))
+            target_logits.append(logits_TC.gather(1, columns_T1).where(inside_T1, 0))
             normalisers.append(logits_TC.logsumexp(1))
-        return torch.cat(picked, dim=1).sum(1), torch.stack(normalisers).logsumexp(0)
+        return torch.cat(target_logits, dim=1).sum(1), torch.stack(normalisers).logsumexp(0)
 
     def _sums_of_exponentials(self, hidden_TD: Tensor, shift_T: Tensor) -> Tensor:
         if library.serves(hidden_TD):
@@ -82,7 +82,7 @@ class LMHead:
             return kernels.vocabulary_sums(scaled_TD, shift_T, self.linear.weight, weighted=False)[0]
         # The product itself can scale and subtract, and exp2 takes half the time of exp.
         sums_T, shift_T1 = torch.zeros_like(shift_T), shift_T[:, None] * -_LOG2_E
-        for _, weight_CD, buffer_TC in self._stretches(hidden_TD):
+        for _, weight_CD, buffer_TC in self._weight_chunks(hidden_TD):
             torch.addmm(shift_T1, hidden_TD, weight_CD.T, alpha=self.scale * _LOG2_E, out=buffer_TC)
             sums_T += buffer_TC.exp2_().sum(1)
         return sums_T
@@ -94,23 +94,23 @@ class LMHead:
 
 
 def _within(targets_T: Tensor, part: slice, logits_TC: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's column in a stretch, and whether it lies in that stretch at all."""
+    """Each target's column in a chunk, and whether it lies in that chunk at all."""
     columns_T1 = targets_T[:, None] - part.start
     clamped_T1 = columns_T1.clamp(0, logits_TC.shape[1] - 1)
     return clamped_T1, clamped_T1 == columns_T1
 
 
-class _InChunks(torch.autograd.Function):
-    """The backward pass computes the logits again."""
+class _ChunkedLogProbabilities(torch.autograd.Function):
+    """Log-probabilities by chunks of the vocabulary. The backward pass recomputes the logits."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: LMHead, targets_T: Tensor
     ) -> Tensor:
-        picked_T, normalisers_T = head.targets_and_normalisers(hidden_TD, targets_T)
+        target_logits_T, normalisers_T = head.targets_and_normalisers(hidden_TD, targets_T)
         ctx.save_for_backward(hidden_TD, targets_T, normalisers_T)
         ctx.head = head
-        return picked_T - normalisers_T
+        return target_logits_T - normalisers_T
 
     @staticmethod
     def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, ...]:
@@ -124,9 +124,11 @@ class _InChunks(torch.autograd.Function):
             if head.softcap:
                 slope = slope * (1 - (logits_TC / head.softcap).square())
             columns_T1, inside_T1 = _within(targets_T, part, logits_TC)
-            chances_TC = logits_TC.sub_(normalisers_T[:, None]).exp_()
+            probabilities_TC = logits_TC.sub_(normalisers_T[:, None]).exp_()
             grad_TC = (
-                chances_TC.scatter_add_(1, columns_T1, -inside_T1.float()).mul_(slope).to(hidden_TD.dtype)
+                probabilities_TC.scatter_add_(1, columns_T1, -inside_T1.float())
+                .mul_(slope)
+                .to(hidden_TD.dtype)
             )
             grad_hidden_TD += grad_TC @ weight_VD[part].to(hidden_TD.dtype)
             if grad_weight_VD is not None:
@@ -136,9 +138,10 @@ class _InChunks(torch.autograd.Function):
         return grad_hidden_TD.to(hidden_TD.dtype), grad_weight_VD, grad_bias_V, None, None
 
 
-class _AsAttention(torch.autograd.Function):
-    """The gradient of log p is weight[target] - softmax(hidden @ weight.T) @ weight.
+class _FusedLogProbabilities(torch.autograd.Function):
+    """With a frozen output layer, one fused pass gives log-probabilities and their gradient.
 
+    The gradient of log p is weight[target] - softmax(hidden @ weight.T) @ weight.
     The second term is attention with the frozen weight as keys and as values. A fused kernel gives it,
     and the normaliser too, in one pass over chunks that stay in the cache.
     """
@@ -146,13 +149,15 @@ class _AsAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor) -> Tensor:
         rows_TD = weight_VD.index_select(0, targets_T)
-        picked_T = (hidden_TD * rows_TD).sum(-1)
+        target_logits_T = (hidden_TD * rows_TD).sum(-1)
         if library.serves(hidden_TD):
-            sums_T, weighted_TD = kernels.vocabulary_sums(hidden_TD, picked_T, weight_VD, weighted=True)
+            sums_T, weighted_TD = kernels.vocabulary_sums(
+                hidden_TD, target_logits_T, weight_VD, weighted=True
+            )
             if (sums_T + weighted_TD.sum(1)).isfinite().all():
                 ctx.save_for_backward(rows_TD - weighted_TD / sums_T[:, None])
                 return -sums_T.log()
-        # PyTorch's kernel shares heads out among its threads, so make heads of stretches of the vocabulary.
+        # PyTorch's kernel is parallel over heads, so make each chunk of the vocabulary a head.
         heads = min(len(weight_VD), torch.get_num_threads())
         even = len(weight_VD) // heads * heads
         parts = [weight_VD[:even].view(1, heads, even // heads, -1), weight_VD[None, None, even:]]
@@ -168,7 +173,7 @@ class _AsAttention(torch.autograd.Function):
         )
         means_HTD, normalisers_HT = torch.cat(means, dim=1)[0], torch.cat(normalisers, dim=1)[0]
         ctx.save_for_backward(rows_TD - (normalisers_HT.softmax(0)[..., None] * means_HTD).sum(0))
-        return picked_T - normalisers_HT.logsumexp(0)
+        return target_logits_T - normalisers_HT.logsumexp(0)
 
     @staticmethod
     def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor, None, None]:

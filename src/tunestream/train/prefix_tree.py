@@ -1,7 +1,8 @@
-"""Sequences laid end to end with no padding, and with the tokens that they open with stored once.
+"""Sequences concatenated without padding, with each shared prefix stored once.
 
-The sequences form a tree of pieces: a system prompt that they share, below it the prompt of a
-preference pair, below that its two answers. A token attends to its own piece and to those above it.
+The sequences form a radix tree, whose nodes are runs of tokens called pieces: a shared system prompt,
+below it the prompt of a preference pair, below that its two answers. A token attends to its own piece
+and to that piece's ancestors.
 """
 
 from collections import defaultdict
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 Places = NDArray[np.int64]
+"""Indices of tokens."""
 
 # Sharing fewer tokens than this saves less than the extra attention call costs.
-_LEAST_SHARED = 8
+_MIN_SHARED_PREFIX = 8
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,8 @@ class Span:
 
     pieces: range
     size: int
-    above: tuple[int, ...]
-    """The earlier spans that lie above it. Each is a single piece."""
+    ancestors: tuple[int, ...]
+    """The earlier spans that hold its shared prefix. Each is a single piece."""
 
 
 class PrefixTree:
@@ -35,11 +37,11 @@ class PrefixTree:
         self._sequences = sequences
         self._ids: list[Ids] = []
         self._starts: list[int] = []
-        self._lineages: list[tuple[int, ...]] = []
+        self._piece_paths: list[tuple[int, ...]] = []
         self._paths: dict[int, tuple[int, ...]] = {}
         members = list(range(len(sequences)))
         for group in [members] if causal else [[member] for member in members]:
-            self._grow(group, 0, ())
+            self._insert(group, 0, ())
         sizes = [len(ids) for ids in self._ids]
         self._offsets = np.cumsum([0, *sizes])
         self.ids = np.concatenate(self._ids).astype(np.int64)
@@ -47,43 +49,43 @@ class PrefixTree:
         self._piece_of_token = np.repeat(np.arange(len(sizes)), sizes)
         self.spans = self._join(sizes, span_tokens)
 
-    def _grow(self, members: list[int], start: int, above: tuple[int, ...]) -> None:
+    def _insert(self, members: list[int], start: int, ancestors: tuple[int, ...]) -> None:
         sequences = [self._sequences[member] for member in members]
         shortest = min(map(len, sequences))
         stacked = np.stack([ids[:shortest] for ids in sequences])
         differs = (stacked != stacked[0]).any(axis=0)
-        agreed = int(differs.argmax()) if differs.any() else shortest
+        prefix_end = int(differs.argmax()) if differs.any() else shortest
         branches = defaultdict(list)
         for member, ids in zip(members, sequences, strict=True):
-            branches[int(ids[agreed]) if agreed < len(ids) else None].append(member)
+            branches[int(ids[prefix_end]) if prefix_end < len(ids) else None].append(member)
         all_end_here = list(branches) == [None]
-        if agreed - start >= (1 if all_end_here else _LEAST_SHARED):
-            above = (*above, len(self._ids))
-            self._ids.append(sequences[0][start:agreed])
+        if prefix_end - start >= (1 if all_end_here else _MIN_SHARED_PREFIX):
+            ancestors = (*ancestors, len(self._ids))
+            self._ids.append(sequences[0][start:prefix_end])
             self._starts.append(start)
-            self._lineages.append(above)
-            start = agreed
+            self._piece_paths.append(ancestors)
+            start = prefix_end
         if all_end_here:
-            self._paths.update(dict.fromkeys(members, above))
+            self._paths.update(dict.fromkeys(members, ancestors))
         else:
             for branch in branches.values():
-                self._grow(branch, start, above)
+                self._insert(branch, start, ancestors)
 
     def _join(self, sizes: list[int], span_tokens: int) -> list[Span]:
         spans: list[Span] = []
         span_of_piece: list[int] = []
-        # Where the pieces below each piece end. They follow it directly.
-        ends = {piece: index + 1 for index, lineage in enumerate(self._lineages) for piece in lineage}
+        # Where each piece's subtree ends. Pieces are stored in depth-first order.
+        ends = {piece: index + 1 for index, path in enumerate(self._piece_paths) for piece in path}
         while (first := len(span_of_piece)) < len(sizes):
             # Whole branches only, so that no later span has to look through unrelated tokens.
             stop = first
             while stop < len(sizes) and self._offsets[ends[stop]] - self._offsets[first] <= span_tokens:
                 stop = ends[stop]
             stop = max(stop, first + 1)
-            earlier = {piece for lineage in self._lineages[first:stop] for piece in lineage if piece < first}
-            above = tuple(sorted({span_of_piece[piece] for piece in earlier}))
+            earlier = {piece for path in self._piece_paths[first:stop] for piece in path if piece < first}
+            ancestors = tuple(sorted({span_of_piece[piece] for piece in earlier}))
             span_of_piece += [len(spans)] * (stop - first)
-            spans.append(Span(range(first, stop), sum(sizes[first:stop]), above))
+            spans.append(Span(range(first, stop), sum(sizes[first:stop]), ancestors))
         return spans
 
     def _places_of(self, pieces: Sequence[int]) -> Places:
@@ -94,27 +96,31 @@ class PrefixTree:
         return np.concatenate([self._places_of(self._paths[i])[chosen] for i, chosen in enumerate(wanted)])
 
     def keys_by_piece(self) -> tuple[Places, Places]:
-        """The places that each piece attends to, end to end, after a table with a row for each piece.
+        """A table with a row for each piece, and the concatenated indices of the tokens that each attends to.
 
-        A row holds the piece's first place and size, and where its keys start and how many they are.
+        A row holds the piece's first index and size, and where its keys start and how many they are.
         """
-        keys = [self._places_of(lineage) for lineage in self._lineages]
+        keys = [self._places_of(path) for path in self._piece_paths]
         counts = np.array([len(places) for places in keys])
         columns = (self._offsets[:-1], np.diff(self._offsets), counts.cumsum() - counts, counts)
         return np.column_stack(columns), np.concatenate(keys)
 
     @cached_property
-    def _sees(self) -> NDArray[np.bool_]:
-        sees = np.zeros((len(self._lineages),) * 2, dtype=bool)
-        for piece, lineage in enumerate(self._lineages):
-            sees[piece, lineage] = True
-        return sees
+    def _attends_to(self) -> NDArray[np.bool_]:
+        attends_to = np.zeros((len(self._piece_paths),) * 2, dtype=bool)
+        for piece, path in enumerate(self._piece_paths):
+            attends_to[piece, path] = True
+        return attends_to
 
     def visible(self, span: Span, window: int | None) -> NDArray[np.bool_]:
-        """For each token of `span`, which tokens of the spans above it and of itself it attends to."""
+        """For each token of `span`, which tokens of its ancestors and of the span itself it attends to."""
         queries = self._places_of(span.pieces)
-        keys = self._places_of([*(p for above in span.above for p in self.spans[above].pieces), *span.pieces])
-        visible: NDArray[np.bool_] = self._sees[self._piece_of_token[queries]][:, self._piece_of_token[keys]]
+        keys = self._places_of(
+            [*(p for ancestors in span.ancestors for p in self.spans[ancestors].pieces), *span.pieces]
+        )
+        visible: NDArray[np.bool_] = self._attends_to[self._piece_of_token[queries]][
+            :, self._piece_of_token[keys]
+        ]
         distance = self.positions[queries, None] - self.positions[keys]
         if self.causal:
             visible &= distance >= 0

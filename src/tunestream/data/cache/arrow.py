@@ -34,7 +34,7 @@ def to_arrow(encoded: Encoded, key: str) -> bytes:
 
 def from_arrow(stored: memoryview, key: str) -> Encoded | None:
     """None where `stored` is damaged, cut short or another block's."""
-    # A copy, so that no example points into a file that someone may yet cut short.
+    # A copy, so that no example points into a file that may later be truncated.
     body = bytes(stored[:-_CHECKSUM_BYTES])
     if _checksum(body, key) != stored[-_CHECKSUM_BYTES:]:
         return None

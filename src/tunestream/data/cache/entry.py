@@ -43,7 +43,7 @@ def warn_once(root: Path, cause: str) -> None:
         )
 
 
-class Entry:
+class CacheEntry:
     def __init__(self, key: str) -> None:
         self._root, self._limit = cache_root(), size_limit()
         self._folder = self._root / f"tokens-{key}"
@@ -53,18 +53,18 @@ class Entry:
         self._touched = -float("inf")
         self._lock = threading.Lock()
 
-    def recall(self) -> dict[str, Any]:
-        """What `describe` stored; empty if nothing, or if it is damaged."""
+    def read_metadata(self) -> dict[str, Any]:
+        """What `write_metadata` stored; empty if nothing, or if it is damaged."""
         about = read_about(self._folder)
         self._about = about if about.pop("checksum", None) == key_of(about) else {}
         return self._about
 
-    def describe(self, about: dict[str, Any]) -> None:
+    def write_metadata(self, about: dict[str, Any]) -> None:
         self._about = about
         try:
             self._create()
         except OSError as error:
-            self._give_up(error.strerror or str(error))
+            self._stop_writing(error.strerror or str(error))
 
     def get(self, key: str) -> Encoded | None:
         self._touch()
@@ -84,17 +84,17 @@ class Entry:
         files = {self._folder / f"{key}.arrow": to_arrow(encoded, key) for key, encoded in blocks.items()}
         units = sum(-(-len(content) // TALLY_UNIT) for path, content in files.items() if not path.exists())
         if not self._reserve(units * TALLY_UNIT):
-            return self._give_up("this source alone fills its size limit")
+            return self._stop_writing("this source alone fills its size limit")
         try:
             if not self._folder.is_dir():  # Cleared or dropped while in use.
                 self._create()
             with open(self._folder / TALLY, "ab") as tally:
                 tally.write(bytes(units))
             for path, content in files.items():
-                _write_whole(path, content)
+                _write_atomically(path, content)
         except OSError as error:
             if not isinstance(error, FileNotFoundError):  # Cleared just now: the next blocks start it anew.
-                self._give_up(error.strerror or str(error))
+                self._stop_writing(error.strerror or str(error))
 
     def close(self) -> None:
         """Nothing is held open."""
@@ -102,7 +102,7 @@ class Entry:
     def _create(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         about = self._about | {"checksum": key_of(self._about)}
-        _write_whole(self._folder / ABOUT, json.dumps(about).encode())
+        _write_atomically(self._folder / ABOUT, json.dumps(about).encode())
 
     def _reserve(self, size: int) -> bool:
         with self._lock:
@@ -119,18 +119,18 @@ class Entry:
             with suppress(OSError):
                 os.utime(self._folder / ABOUT)
 
-    def _give_up(self, cause: str) -> None:
+    def _stop_writing(self, cause: str) -> None:
         self._writable = False
         warn_once(self._root, cause)
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    draft = f"{path}.{os.getpid()}-{threading.get_ident()}.part"
+def _write_atomically(path: Path, content: bytes) -> None:
+    temporary = f"{path}.{os.getpid()}-{threading.get_ident()}.part"
     try:
-        with open(draft, "wb") as file:
+        with open(temporary, "wb") as file:
             file.write(content)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except OSError:
         with suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
         raise

@@ -23,7 +23,7 @@ def read_tools(cell: Any) -> Tools:
     """In the form that chat templates expect."""
     functions = [_function(tool, "a tool") for tool in _objects(cell, "tools")]
     renamed = ({_TOOL_KEYS.get(key, key): value for key, value in each.items()} for each in functions)
-    return [{"type": "function", "function": _without_gaps(function)} for function in renamed]
+    return [{"type": "function", "function": _without_nulls(function)} for function in renamed]
 
 
 def _objects(cell: Any, what: str) -> list[Mapping[str, Any]]:
@@ -44,8 +44,8 @@ def _function(entry: Mapping[str, Any], what: str) -> Mapping[str, Any]:
     return function
 
 
-def _without_gaps(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Parquet and Arrow give every tool the keys of all the others, filled with nulls."""
     if isinstance(value, Mapping):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
-    return [_without_gaps(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

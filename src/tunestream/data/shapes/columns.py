@@ -16,7 +16,7 @@ COMPLETION = (
     *("target_text", "canonical_solution", "completions", "responses", "answers", "code"),
 )
 SPEAKER = ("user",)
-"""In a log it tells who asked, and one of `SAID` what."""
+"""In a log this column names the speaker, and one of `SAID` holds the message."""
 SAID = ("message", "text", "content", "utterance", "comment")
 CONTEXT = ("input", "context", "passage")
 QUESTION = ("question", "query")
@@ -29,7 +29,7 @@ PAIRS = (
     *(("text", answer) for answer in ("completion", "response", "output", "answer", "target", "code")),
 )
 NAMELESS = ("column1", "column2")
-"""Of a table with no header. Among more columns than these, their places say nothing."""
+"""The columns of a table with no header. With more than two, position doesn't tell their roles."""
 CHOSEN = (
     *("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_answer"),
     *("preferred", "accepted", "response_j"),
@@ -72,7 +72,7 @@ def is_known_column(name: str) -> bool:
     return len(name) < 64 and plain_name(name) in _KNOWN_PLAIN
 
 
-class Columns:
+class ColumnNames:
     """A row's column names, to be looked up by their usual names."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -89,12 +89,15 @@ class Columns:
         return bool(role and self.find(CONTENT))
 
 
+Columns = ColumnNames
+
+
 def turn_column(names: Iterable[str]) -> str | None:
     """The column that numbers a conversation's messages."""
-    return Columns(names).find(TURN)
+    return ColumnNames(names).find(TURN)
 
 
 def conversation_column(names: Iterable[str]) -> str | None:
     """The column that joins rows, where each row is one message."""
-    columns = Columns(names)
+    columns = ColumnNames(names)
     return columns.find(CONVERSATION) if columns.hold_one_message() else None

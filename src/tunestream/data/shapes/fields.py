@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from tunestream.data.shapes.cells import as_text, is_blank, structure
-from tunestream.data.shapes.columns import Columns
+from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.items import Unusable
 
 # Braces around quotes are left alone, so a template can hold JSON.
@@ -31,7 +31,7 @@ class Column:
 
 
 class Template:
-    def __init__(self, text: str, columns: Columns, *, lenient: bool = False) -> None:
+    def __init__(self, text: str, columns: ColumnNames, *, lenient: bool = False) -> None:
         """With `lenient`, it is plain text but for the names of columns in braces."""
         self._text = text
         self._literals = [""]
@@ -64,7 +64,7 @@ class Template:
         return '"' + self._text.replace("\n", "\\n") + '"'
 
 
-def column_of(path: str, columns: Columns) -> str | None:
+def column_of(path: str, columns: ColumnNames) -> str | None:
     """The column that a path starts in."""
     return columns.find([path, *_steps(path)[:1]])
 
@@ -73,12 +73,12 @@ def reach(row: Mapping[str, Any], path: str) -> Any:
     """The value at "name", "extra.answer" or "turns[0]"."""
     if path in row:
         return row[path]
-    if (name := Columns(row).find([path])) is not None:
+    if (name := ColumnNames(row).find([path])) is not None:
         return row[name]
     value: Any = row
     for step in _steps(path) or [path]:
         value = structure(value)
-        if isinstance(value, Mapping) and (key := step if step in value else Columns(value).find([step])):
+        if isinstance(value, Mapping) and (key := step if step in value else ColumnNames(value).find([step])):
             value = value[key]
         elif isinstance(value, list | tuple) and _is_index(step, len(value)):
             value = value[int(step)]

@@ -13,7 +13,7 @@ _GREETING = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_GREETING = 32
-_FEWEST_CHATS, _STOCK_SHARE = 8, 0.8
+_MIN_CHATS, _STOCK_SHARE = 8, 0.8
 
 
 def group_of(text: str) -> int:
@@ -29,8 +29,10 @@ def prompt_of(turns: Sequence[Turn], stock: Container[str] = ()) -> str:
     greetings and `stock` turns where the user goes on to say more, or all such chats would be one group.
     """
     if len(turns) > 2:
-        telling = (i for i, turn in enumerate(turns) if turn.role == "user" and _tells(turn.content, stock))
-        turns = turns[next(telling, 0) :]
+        informative = (
+            i for i, turn in enumerate(turns) if turn.role == "user" and _is_informative(turn.content, stock)
+        )
+        turns = turns[next(informative, 0) :]
     asked: list[str] = []
     for turn in turns:
         if turn.role == "user":
@@ -41,13 +43,13 @@ def prompt_of(turns: Sequence[Turn], stock: Container[str] = ()) -> str:
 
 
 def stock_turns(chats: Sequence[Sequence[Turn]]) -> frozenset[str]:
-    """What the user says in nearly all of these chats, such as a scripted opening or worked examples."""
+    """What the user says in nearly all of these chats, such as a scripted first turn or worked examples."""
     counts = Counter(
         text for turns in chats for text in {turn.content for turn in turns if turn.role == "user"}
     )
-    least = max(_FEWEST_CHATS, _STOCK_SHARE * len(chats))
+    least = max(_MIN_CHATS, _STOCK_SHARE * len(chats))
     return frozenset(text for text, count in counts.items() if count >= least)
 
 
-def _tells(text: str, stock: Container[str]) -> bool:
+def _is_informative(text: str, stock: Container[str]) -> bool:
     return text not in stock and not (len(text) <= _LONGEST_GREETING and _GREETING.fullmatch(text))

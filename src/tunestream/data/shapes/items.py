@@ -9,7 +9,7 @@ class Unusable(Exception):
 
 
 class Passage(str):
-    """A stretch of running text that goes on in the next row, so no end-of-text token follows it."""
+    """Running text that continues in the next row, so no end-of-text token follows it."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""Which part each column plays, and the reading of a row by that."""
+"""A layout assigns each column a role, and reads a row accordingly."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ Record = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Opening:
-    """All that comes before the answer."""
+    """The fields that come before the answer: prompt, context, history, system prompt and tools."""
 
     prompt: Field | None = None
     contexts: tuple[Field, ...] = ()
@@ -62,7 +62,7 @@ class Opening:
 
     def tools_of(self, row: Record) -> Tools:
         if self.tools is not None:
-            # Outside a chat, "tools" may as well list hammers and saws.
+            # Outside a chat, a "tools" column may be ordinary data, so read it only if it holds objects.
             cell = self.tools(row)
             return read_tools(cell) if self.messages or opens_objects(as_text(cell)) else ()
         holder = self.messages or self.prompt
@@ -120,7 +120,7 @@ class PreferenceLayout:
         return pair._replace(rejected=up_to_last_answer(pair.rejected))
 
     def read_either_way(self, row: Record) -> Preference:
-        """With no demands on the rejected answer."""
+        """As `read`, but without checking the rejected answer."""
         turns = self.opening.turns(row)
         if len(turns) == 1 and (transcript := read_transcript(turns[0].content)):
             turns = transcript[:-1] if is_blank(transcript[-1].content) else transcript

@@ -7,9 +7,9 @@ from typing import Any
 from tunestream.data.shapes import columns
 from tunestream.data.shapes.calls import read_calls
 from tunestream.data.shapes.cells import as_text, is_blank, opens_objects, structure
-from tunestream.data.shapes.columns import Columns, plain_name
+from tunestream.data.shapes.columns import ColumnNames, plain_name
 from tunestream.data.shapes.items import Turn, Unusable
-from tunestream.data.shapes.parts import unfolded
+from tunestream.data.shapes.parts import as_openai_messages
 
 _ROLES = {
     plain_name(name): role
@@ -49,7 +49,7 @@ _DETAILS = ("name", "tool_call_id", "reasoning_content")
 
 @lru_cache(maxsize=256)
 def _keys_of(names: tuple[str, ...]) -> dict[str, str]:
-    found = Columns(names)
+    found = ColumnNames(names)
     return {meaning: name for meaning, usual in _KEYS.items() if (name := found.find(usual)) is not None}
 
 
@@ -82,7 +82,7 @@ def read_system(cell: Any) -> str:
 def _as_list(cell: Any) -> list[Any] | None:
     value = structure(cell)
     if isinstance(value, Mapping):
-        name = Columns(value).find(columns.MESSAGES)
+        name = ColumnNames(value).find(columns.MESSAGES)
         value = [value] if name is None else structure(value[name])
     return list(value) if isinstance(value, list | tuple) else None
 
@@ -91,7 +91,9 @@ def _read_message(message: Any) -> Iterator[Turn]:
     keys = _keys_of(tuple(message)) if isinstance(message, Mapping) else {}
     if "role" in keys:
         meant = {meaning: message[name] for meaning, name in keys.items()}
-        yield from map(_read_turn, unfolded(meant) if isinstance(meant.get("content"), list) else [meant])
+        yield from map(
+            _read_turn, as_openai_messages(meant) if isinstance(meant.get("content"), list) else [meant]
+        )
         return
     if "asked" in keys and "answered" in keys:
         message = [message[keys["asked"]], message[keys["answered"]]]

@@ -6,8 +6,8 @@ from typing import Any
 from tunestream.data.shapes.cells import as_text
 
 
-def unfolded(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The same as OpenAI's messages: each result is one, and calls and reasoning are keys."""
+def as_openai_messages(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The message in OpenAI's format: each tool result is a message, and calls and reasoning are keys."""
     rest, said, calls, has_results = dict(message), [], [], False
     for part in message["content"]:
         kind = part.get("type") if isinstance(part, Mapping) else None

@@ -25,7 +25,7 @@ def read_pair(prompt: list[Turn], chosen: Any, rejected: Any) -> tuple[list[Turn
     """The prompt, and the turns that follow it on either side."""
     better, worse = _read_side(chosen), _read_side(rejected)
     if not prompt and len(better) == len(worse) == 1 and better != worse:
-        return _part_texts(better[0].content, worse[0].content)
+        return _split_at_common_prefix(better[0].content, worse[0].content)
     shared = 0
     while shared < min(len(better), len(worse)) - 1 and better[shared] == worse[shared]:
         shared += 1
@@ -57,7 +57,7 @@ def read_transcript(text: str) -> list[Turn]:
     return turns
 
 
-def _part_texts(chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
+def _split_at_common_prefix(chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
     """Two whole texts: the words that both start with are the prompt."""
     shared = chosen[: common_length(chosen, rejected)]
     cut = max(shared.rfind(" "), shared.rfind("\n"))

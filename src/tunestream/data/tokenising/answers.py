@@ -36,22 +36,22 @@ class AnswerFinder:
         asked = [Turn("user", "Question")]
         self._has_generation_prompt = render(asked, prompting=True) != render.attempt(asked)
         called = Turn("assistant", "", calls=(Call("Lookup", "{}", "call00001"),))
-        self._usual_bridges = {
-            "user": self._learn_bridge(asked),
-            "tool": self._learn_bridge([*asked, called, Turn("tool", "Result")]),
+        self._usual_headers = {
+            "user": self._learn_header(asked),
+            "tool": self._learn_header([*asked, called, Turn("tool", "Result")]),
         }
 
-    def _learn_bridge(self, turns: list[Turn]) -> tuple[str, str]:
-        """The text from the last turn's content to the answer, and the part of it that history keeps."""
+    def _learn_header(self, turns: list[Turn]) -> tuple[str, str]:
+        """The text from the last turn's content to the answer, and the part kept once more turns follow."""
         later = [Turn("assistant", "Answer"), Turn("user", "Further"), Turn("assistant", "Reply")]
         prompt, history = self._render.attempt(turns, prompting=True), self._render.attempt(turns + later)
-        bridge = prompt.partition(turns[-1].content)[2]
-        return bridge, self._endings.shared_start(bridge, history.partition(turns[-1].content)[2])
+        header = prompt.partition(turns[-1].content)[2]
+        return header, self._endings.shared_start(header, history.partition(turns[-1].content)[2])
 
     def find(self, turns: Sequence[Turn], tools: Tools = ()) -> Rendered:
         text = self._render(turns, tools)
         anchored = [_anchor(turn, index) for index, turn in enumerate(turns)]
-        bare, places = _lift_anchors(self._render([each.turn for each in anchored], tools))
+        bare, places = _remove_anchors(self._render([each.turn for each in anchored], tools))
         if bare != text:
             raise Unusable("the chat template rewrites it so that its answers can't be found")
         for index, turn in enumerate(turns):
@@ -65,8 +65,8 @@ class AnswerFinder:
                 stop = self._stop(text, anchored, places, index)
                 spans.append((max(start, spans[-1][1]) if spans else start, stop))
         user = next((i for i, turn in enumerate(turns) if turn.role == "user" and i in places), None)
-        opening = 0 if user is None else max(0, places[user][0] - len(anchored[user].before))
-        return Rendered(text, spans, min(opening, spans[0][0]))
+        prefix_end = 0 if user is None else max(0, places[user][0] - len(anchored[user].before))
+        return Rendered(text, spans, min(prefix_end, spans[0][0]))
 
     def _start(
         self, text: str, anchored: list[_Anchored], places: dict[int, list[int]], index: int, tools: Tools
@@ -80,20 +80,20 @@ class AnswerFinder:
             if content is None:
                 raise Unusable("no prompt comes before its first answer")
             return content
-        bridge = self._bridge(anchored, index, tools, text, previous)
-        shared = self._endings.shared_start(bridge, text[previous : previous + len(bridge)])
+        header = self._header(anchored, index, tools, text, previous)
+        shared = self._endings.shared_start(header, text[previous : previous + len(header)])
         start = min(previous + len(shared), own)
         if content is None:
             return start
         # What lies between the generation prompt and the content, the model must write itself.
-        is_prompted = bool(bridge) and shared == bridge and self._has_generation_prompt
+        is_prompted = bool(header) and shared == header and self._has_generation_prompt
         reasons = "reasoning_content" in (turn.details or {})
         return min(start, content) if is_prompted or reasons or text[start:content].isspace() else content
 
-    def _bridge(self, anchored: list[_Anchored], index: int, tools: Tools, text: str, start: int) -> str:
+    def _header(self, anchored: list[_Anchored], index: int, tools: Tools, text: str, start: int) -> str:
         """What a prompt for turn `index` has after the anchor at `start`."""
         previous = anchored[index - 1]
-        usual, kept = self._usual_bridges.get(previous.turn.role, ("", ""))
+        usual, kept = self._usual_headers.get(previous.turn.role, ("", ""))
         if kept and text.startswith(previous.after + kept, start):
             return previous.after + usual
         prompt = self._render.attempt([each.turn for each in anchored[:index]], tools, prompting=True)
@@ -127,7 +127,7 @@ def _anchor(turn: Turn, index: int) -> _Anchored:
     return _Anchored(turn._replace(content=content, calls=calls), before, after)
 
 
-def _lift_anchors(marked: str) -> tuple[str, dict[int, list[int]]]:
+def _remove_anchors(marked: str) -> tuple[str, dict[int, list[int]]]:
     """The text without anchors, and for each turn where its anchors first stood, in order."""
     parts = _ANCHOR.split(marked)
     firsts: dict[int, int] = {}

@@ -8,36 +8,36 @@ from tunestream.data.tokenising import remarks
 from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.template import ChatTemplate
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
-from tunestream.data.tokenising.windows import Strides, shortenings
+from tunestream.data.tokenising.windows import Exchanges, shortenings
 
 
 class _PendingChat(NamedTuple):
-    """A rendered chat whose head, which many chats share, is tokens already."""
+    """A rendered chat whose prefix, which many chats share, is already tokenised."""
 
-    head: list[int]
+    prefix: list[int]
     text: str
     spans: list[tuple[int, int]]
-    head_length: int
+    prefix_length: int
 
-    def piece(self, tokenised: Tokenised) -> DraftExample:
+    def example(self, tokenised: Tokenised) -> DraftExample:
         """A token is trained if any of its characters is."""
-        head, text, spans, head_length = self
+        prefix, text, spans, prefix_length = self
         runs, stop = [], 1
         for first, last in spans:
-            first, last = first - head_length, last - head_length
-            start = max(stop, len(head) + _first_token(tokenised, text, first))
+            first, last = first - prefix_length, last - prefix_length
+            start = max(stop, len(prefix) + _first_token(tokenised, text, first))
             closing = tokenised.char_to_token(last - 1)
             after = token_at(tokenised, last, len(text))
-            stop = max(start, len(head) + (after + 1 if closing == after else after))
+            stop = max(start, len(prefix) + (after + 1 if closing == after else after))
             if start < stop:
                 runs.append((start, stop))
-        return DraftExample(head + tokenised.ids, runs)
+        return DraftExample(prefix + tokenised.ids, runs)
 
 
 def _first_token(tokenised: Tokenised, text: str, position: int) -> int:
     index = token_at(tokenised, position, len(text))
     if text[position].isspace() and index < len(tokenised):
-        # A header's last token may swallow the spaces after it, and is no more the answer's for that.
+        # A header's last token may include the spaces after it. That doesn't make it part of the answer.
         start, stop = tokenised.token_to_chars(index)
         if text[start:position].strip() and not text[position:stop].strip():
             return index + 1
@@ -55,9 +55,9 @@ class ChatEncoder:
         sample = pending.text[: self._most_characters]
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
-            if len(sample) == len(pending.text) and self._fits(piece := pending.piece(tokenised[0])):
-                return [piece if len(piece.ids) <= self._max_length else self._cut(piece)]
-            tokens = len(pending.head) + len(tokenised[0]) * len(pending.text) // len(sample)
+            if len(sample) == len(pending.text) and self._fits(example := pending.example(tokenised[0])):
+                return [example if len(example.ids) <= self._max_length else self._cut(example)]
+            tokens = len(pending.prefix) + len(tokenised[0]) * len(pending.text) // len(sample)
             return self._split(Chat(self._clipped(chat.turns), chat.tools), max(1, tokens), noted)
 
         return [sample], finish
@@ -69,28 +69,28 @@ class ChatEncoder:
         sides = [self._render(pair.prompt + side, pair.tools, noted) for side in (pair.chosen, pair.rejected)]
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
-            pieces = [side.piece(tokens) for side, tokens in zip(sides, tokenised, strict=True)]
-            return self._fit_pair(pair, pieces, noted)
+            examples = [side.example(tokens) for side, tokens in zip(sides, tokenised, strict=True)]
+            return self._fit_pair(pair, examples, noted)
 
         return [side.text for side in sides], finish
 
     def _render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> _PendingChat:
-        text, spans, opening = self._template.render(turns, tools, noted)
-        head_length, head = self._vocabulary.head(text[:opening])
-        return _PendingChat(head, text[head_length:], spans, head_length)
+        text, spans, prefix_end = self._template.render(turns, tools, noted)
+        prefix_length, prefix = self._vocabulary.encode_prefix(text[:prefix_end])
+        return _PendingChat(prefix, text[prefix_length:], spans, prefix_length)
 
     def _encode(self, turns: list[Turn], tools: Tools) -> DraftExample:
         pending = self._render(turns, tools, [])
-        return pending.piece(self._vocabulary.encode([pending.text])[0])
+        return pending.example(self._vocabulary.encode([pending.text])[0])
 
-    def _fits(self, piece: DraftExample) -> bool:
-        """What follows the last end-of-turn token may go."""
-        return bool(piece.runs) and piece.runs[-1][1] <= self._max_length
+    def _fits(self, example: DraftExample) -> bool:
+        """Whether all trained tokens fit. What follows the last end-of-turn token may be cut."""
+        return bool(example.runs) and example.runs[-1][1] <= self._max_length
 
-    def _cut(self, piece: DraftExample) -> DraftExample:
+    def _cut(self, example: DraftExample) -> DraftExample:
         limit = self._max_length
         return DraftExample(
-            piece.ids[:limit], [(start, min(stop, limit)) for start, stop in piece.runs if start < limit]
+            example.ids[:limit], [(start, min(stop, limit)) for start, stop in example.runs if start < limit]
         )
 
     def _clipped(self, turns: list[Turn]) -> list[Turn]:
@@ -99,47 +99,47 @@ class ChatEncoder:
 
     def _split(self, chat: Chat, tokens: int, noted: list[str]) -> list[DraftExample]:
         """Each answer is trained once, with the system prompt and as many turns before it as fit."""
-        steps = Strides(chat.turns)
-        if len(steps) > 1:
+        exchanges = Exchanges(chat.turns)
+        if len(exchanges) > 1:
             noted.append(remarks.SPLIT)
-        pieces, start = [], 0
-        while start < len(steps):
-            stop, piece = self._longest_window(steps, start, chat.tools, tokens)
-            fitted = [self._cut(piece)] if self._fits(piece) else None
-            pieces += fitted or self._squeeze(steps.window(start, stop), chat.tools, piece, noted)
+        examples, start = [], 0
+        while start < len(exchanges):
+            stop, example = self._longest_window(exchanges, start, chat.tools, tokens)
+            fitted = [self._cut(example)] if self._fits(example) else None
+            examples += fitted or self._shorten(exchanges.window(start, stop), chat.tools, example, noted)
             start = stop
-        return pieces
+        return examples
 
     def _longest_window(
-        self, steps: Strides, start: int, tools: Tools, total_tokens: int
+        self, exchanges: Exchanges, start: int, tools: Tools, total_tokens: int
     ) -> tuple[int, DraftExample]:
-        stop = steps.reach(start, self._max_length / total_tokens)
-        piece = self._encode(steps.window(start, stop), tools)
-        if self._fits(piece):
-            while stop < len(steps) and self._fits(
-                more := self._encode(steps.window(start, stop + 1), tools)
+        stop = exchanges.window_end(start, self._max_length / total_tokens)
+        example = self._encode(exchanges.window(start, stop), tools)
+        if self._fits(example):
+            while stop < len(exchanges) and self._fits(
+                more := self._encode(exchanges.window(start, stop + 1), tools)
             ):
-                stop, piece = stop + 1, more
-        while stop > start + 1 and not self._fits(piece):
+                stop, example = stop + 1, more
+        while stop > start + 1 and not self._fits(example):
             stop -= 1
-            piece = self._encode(steps.window(start, stop), tools)
-        return stop, piece
+            example = self._encode(exchanges.window(start, stop), tools)
+        return stop, example
 
-    def _squeeze(
-        self, turns: list[Turn], tools: Tools, piece: DraftExample, noted: list[str]
+    def _shorten(
+        self, turns: list[Turn], tools: Tools, example: DraftExample, noted: list[str]
     ) -> list[DraftExample]:
-        """One answer that doesn't fit with what comes before it."""
+        """Shorten the context of one answer that doesn't fit with it, and then cut the answer."""
         changes = []
         for shorter, listed, change in shortenings(turns, tools):
-            if self._fits(piece):
+            if self._fits(example):
                 break
-            piece = self._encode(shorter, listed)
+            example = self._encode(shorter, listed)
             changes.append(change)
-        if not self._cut(piece).runs:
+        if not self._cut(example).runs:
             noted.append(remarks.DROPPED)
             return []
-        noted += dict.fromkeys(changes if self._fits(piece) else [*changes, remarks.CUT])
-        return [self._cut(piece)]
+        noted += dict.fromkeys(changes if self._fits(example) else [*changes, remarks.CUT])
+        return [self._cut(example)]
 
     def _fit_pair(self, pair: Preference, sides: list[DraftExample], noted: list[str]) -> list[DraftExample]:
         """Both sides keep the same prompt, or their likelihoods wouldn't compare."""

@@ -18,7 +18,7 @@ from tunestream.data.tokenising.rendering import Rendered
 from tunestream.data.tokenising.vocabulary import any_of
 
 _SLOT = re.compile("\ufdd2([0-9]+)\ufdd3")
-_AWKWARD = "Aa \"b\" 'c' \\ & <i> {d} {{e}} %s é 語\n\nf\r\ng\th  1.10 " * 400 + "z"
+_TEST_CONTENT = "Aa \"b\" 'c' \\ & <i> {d} {{e}} %s é 語\n\nf\r\ng\th  1.10 " * 400 + "z"
 _PROBED_ROLES = (("user", "assistant"), ("system", "user", "assistant", "user", "assistant"))
 _NO_SEARCH = {"raise_exception", "get", "strftime_now", "join", "default", "map", "selectattr", "rejectattr"}
 
@@ -33,7 +33,7 @@ class _Slot(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    head: str
+    prefix: str
     slots: list[_Slot]
 
 
@@ -44,7 +44,7 @@ class Frames:
         sought, self._compared = _strings_looked_for(template)
         self._sought = any_of(sought | special_tokens)
         self._strips = False
-        self._usable = self._agrees(_AWKWARD)
+        self._usable = self._agrees(_TEST_CONTENT)
         self._takes_padding = self._agrees_on_padding()
         if not self._takes_padding:
             self._strips = True
@@ -67,17 +67,17 @@ class Frames:
         frame = self._frame(*[turn[0] for turn in turns])
         if frame is None:
             return None
-        text, spans, opening = frame.head, [], 0
+        text, spans, prefix_end = frame.prefix, [], 0
         for index, lead, trail, literal in frame.slots:
             role, content, trained, _, _ = turns[index]
             start = len(text)
             text += content.strip() if self._strips else content
             if trained:
                 spans.append((start - lead, len(text) + trail))
-            elif not opening and not spans and role == "user":
-                opening = start
+            elif not prefix_end and not spans and role == "user":
+                prefix_end = start
             text += literal
-        return Rendered(text, spans, opening)
+        return Rendered(text, spans, prefix_end)
 
     def _learn(self, *roles: str) -> _Frame | None:
         turns = [Turn(role, f"\ufdd2{index}\ufdd3", role == "assistant") for index, role in enumerate(roles)]
@@ -89,12 +89,12 @@ class Frames:
         if sorted(int(match[1]) for match in matches) != list(range(len(turns))):
             return None
         span_of = dict(zip((i for i, turn in enumerate(turns) if turn.trained), spans, strict=True))
-        head, *literals = _SLOT.split(text)[::2]
+        prefix, *literals = _SLOT.split(text)[::2]
         slots = []
         for match, literal in zip(matches, literals, strict=True):
             start, stop = span_of.get(int(match[1]), match.span())
             slots.append(_Slot(int(match[1]), match.start() - start, stop - match.end(), literal))
-        return _Frame(head, slots)
+        return _Frame(prefix, slots)
 
     def _agrees_on_padding(self) -> bool:
         return all(map(self._agrees, ("\n\n a \n", " \ta\n\n ")))
@@ -116,7 +116,7 @@ def _strings_looked_for(template: str) -> tuple[set[str], set[str]]:
     try:
         tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
     except TemplateSyntaxError:
-        return set(_AWKWARD), set()
+        return set(_TEST_CONTENT), set()
     sought = {text for node in _searches(tree) for text in _strings(node)}
     compared = {text for node in tree.find_all(nodes.Compare) for text in _strings(node)}
     # A string may reach a search by way of a variable.

@@ -14,7 +14,7 @@ _PLAIN = (
 
 def with_plain_template(tokenizer: Any, starts_with_bos: bool) -> Any:
     """A copy that shares the vocabulary, which takes seconds to copy where it is large."""
-    twin = copy.copy(tokenizer)
-    vars(twin).update({name: dict(value) for name, value in vars(twin).items() if type(value) is dict})
-    twin.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN
-    return twin
+    clone = copy.copy(tokenizer)
+    vars(clone).update({name: dict(value) for name, value in vars(clone).items() if type(value) is dict})
+    clone.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN
+    return clone

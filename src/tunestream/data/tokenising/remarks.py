@@ -1,4 +1,4 @@
-"""What a user should hear about rows that are not bad. The token cache stores these kinds by name."""
+"""Warnings about rows that are not bad. The token cache stores these kinds by name."""
 
 CUT = "cut"
 DROPPED = "dropped"

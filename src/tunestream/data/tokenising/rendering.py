@@ -12,7 +12,7 @@ class Rendered(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     """The characters of each trained turn, its end-of-turn token included."""
-    opening: int
+    prefix_end: int
     """How many characters come before the user's words. Many chats share them."""
 
 

@@ -1,4 +1,4 @@
-"""Ways to say a chat in simpler terms, for a template that would drop or refuse a part of it."""
+"""Rewrites of a chat into simpler forms, for a template that would drop or refuse a part of it."""
 
 from collections.abc import Sequence
 

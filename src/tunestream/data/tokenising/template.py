@@ -1,4 +1,4 @@
-"""A model's chat template: what it can say, and a chat said in its terms."""
+"""A model's chat template: which features it supports, and how to render any chat with it."""
 
 import json
 from collections.abc import Iterator
@@ -61,9 +61,9 @@ class ChatTemplate:
         if any(map(self._special.search, _texts(turns, tools))):
             noted.append(remarks.SPECIAL_TOKENS)
         refusals = []
-        for wording, listed, changes in self._wordings(turns, tools):
+        for variant, listed, changes in self._variants(turns, tools):
             try:
-                rendered = (not listed and self._frames.render(wording)) or self._finder.find(wording, listed)
+                rendered = (not listed and self._frames.render(variant)) or self._finder.find(variant, listed)
             except Unusable as refusal:
                 refusals.append(refusal)
                 continue
@@ -73,8 +73,8 @@ class ChatTemplate:
             return rendered
         raise refusals[0]
 
-    def _wordings(self, turns: list[Turn], tools: Tools) -> Iterator[tuple[list[Turn], Tools, list[str]]]:
-        """The chat as it is, so far as the template can say it, and then in ever simpler terms."""
+    def _variants(self, turns: list[Turn], tools: Tools) -> Iterator[tuple[list[Turn], Tools, list[str]]]:
+        """The chat as it is, as far as the template supports it, and then in ever simpler forms."""
         has_calls = any(turn.calls for turn in turns)
         has_results = any(turn.role == "tool" for turn in turns)
         if self._takes_calls or not (has_calls or has_results):

@@ -23,7 +23,7 @@ class TextEncoder:
         self._before = vocabulary.before
         self._end = vocabulary.after or ([] if vocabulary.eos_id is None else [vocabulary.eos_id])
         self._room = max_length - len(self._before)
-        self._stretch = most_characters(max_length)
+        self._part_size = most_characters(max_length)
         if self._room < len(self._end) + 1:
             raise InputError(f"A max_length of {max_length} leaves no room for text. Raise it.")
 
@@ -40,29 +40,29 @@ class TextEncoder:
                 noted.append(remarks.CUT)
             return [DraftExample(self._before + ids[:room] + after, [], label=item.label)]
 
-        return [item.text[: self._stretch]], finish
+        return [item.text[: self._part_size]], finish
 
     def draft_text(self, item: Text, noted: list[str]) -> Draft:
         self._note_special_tokens(item.text, noted)
-        stretches = list(self._stretches(item.text))
+        parts = list(self._parts(item.text))
         end = [] if isinstance(item.text, Passage) else self._end
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
-            pieces: list[DraftExample] = []
-            for number, (text, tokens) in enumerate(zip(stretches, tokenised, strict=True), 1):
-                pieces += self._passages(text, tokens, end if number == len(stretches) else [])
-            if not pieces and not isinstance(item.text, Passage):
+            examples: list[DraftExample] = []
+            for number, (text, tokens) in enumerate(zip(parts, tokenised, strict=True), 1):
+                examples += self._passages(text, tokens, end if number == len(parts) else [])
+            if not examples and not isinstance(item.text, Passage):
                 raise Unusable("its text is too short to train on")
-            return pieces
+            return examples
 
-        return stretches, finish
+        return parts, finish
 
     def _note_special_tokens(self, text: str, noted: list[str]) -> None:
         if self._vocabulary.special_pattern.search(text):
             noted.append(remarks.SPECIAL_TOKENS)
 
-    def _stretches(self, text: str) -> Iterator[str]:
-        start, size = 0, self._stretch
+    def _parts(self, text: str) -> Iterator[str]:
+        start, size = 0, self._part_size
         while len(text) - start > 2 * size:
             stop = next(_breaks(text, start + size // 2, start + size), start + size)
             yield text[start:stop]

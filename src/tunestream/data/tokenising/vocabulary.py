@@ -45,7 +45,7 @@ class Vocabulary:
             for index, token in added.items()
             if token.special and not token.normalized and not token.single_word and self._serialised
         }
-        self.head = lru_cache(maxsize=64)(self._head)
+        self.encode_prefix = lru_cache(maxsize=64)(self._encode_prefix)
 
     @cached_property
     def _backend(self) -> Any:
@@ -66,10 +66,10 @@ class Vocabulary:
         encodings: list[Tokenised] = self._backend.encode_batch(texts, add_special_tokens=False)
         return encodings
 
-    def _head(self, opening: str) -> tuple[int, list[int]]:
-        """How many characters of a chat's opening can be tokenised once for all chats, and their tokens."""
-        opening.encode()  # Half a surrogate pair is then a fault of its row, not a TypeError.
-        tokenised = self.encode([opening])[0]
+    def _encode_prefix(self, prefix: str) -> tuple[int, list[int]]:
+        """How many characters of a chat's prefix can be tokenised once for all chats, and their tokens."""
+        prefix.encode()  # Half a surrogate pair is then a fault of its row, not a TypeError.
+        tokenised = self.encode([prefix])[0]
         ids = tokenised.ids
         # The divider itself stays with the rest, or SentencePiece would put a space in front of that.
         last = next((i for i in reversed(range(len(ids))) if ids[i] in self._dividers), 0)

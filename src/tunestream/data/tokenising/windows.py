@@ -11,8 +11,8 @@ from tunestream.data.tokenising import remarks
 _TURN_OVERHEAD = 20
 
 
-class Strides:
-    """A chat as its system turns, and then steps that each end with a trained answer."""
+class Exchanges:
+    """A chat as its system turns, and then exchanges that each end with a trained answer."""
 
     def __init__(self, turns: list[Turn]) -> None:
         self._turns = turns
@@ -24,8 +24,8 @@ class Strides:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def reach(self, start: int, share: float) -> int:
-        """Where a window from step `start` stops if it holds about that share of the chat."""
+    def window_end(self, start: int, share: float) -> int:
+        """Where a window from exchange `start` stops if it holds about that share of the chat."""
         room = share * self._sizes[-1] - self._sizes[0]
         return max(start + 1, bisect_right(self._sizes, self._sizes[start] + room) - 1)
 

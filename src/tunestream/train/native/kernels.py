@@ -11,7 +11,7 @@ from torch import Tensor
 from tunestream.train.native import library
 
 ROW_MULTIPLE = 16
-"""`rms_norm` and `gated` take only rows of whole vectors."""
+"""`rms_norm` and `gated` need a row length that is a multiple of the SIMD width."""
 _ABSENT = (0, 0, 0, 0, 0)
 
 
@@ -55,7 +55,7 @@ def vocabulary_sums(
 ) -> tuple[Tensor, Tensor]:
     """Of exp(hidden @ weight.T - shift): each row's sum, and if asked its product with `weight`."""
     tokens, width = hidden_TD.shape
-    # Few tokens don't make enough shares for the threads, so the vocabulary is cut as well.
+    # Few tokens give the threads too little parallel work, so the vocabulary is split as well.
     slices = max(1, min(4 * torch.get_num_threads(), 2**22 // hidden_TD.numel()))
     total_ST = hidden_TD.new_empty(slices, tokens)
     weighted_STD = hidden_TD.new_empty(slices, tokens, width * weighted)

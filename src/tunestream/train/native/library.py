@@ -1,4 +1,4 @@
-"""Compile the kernels once a machine, and load them."""
+"""Compile the kernels once for each machine, and load them."""
 
 import ctypes
 import hashlib
@@ -69,4 +69,4 @@ def build(target: tuple[str, ...]) -> ctypes.CDLL:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         return compile_in(kept.parent)
-    return compile_in(None)  # The cache can't be written, or allows no programs.
+    return compile_in(None)  # The cache is read-only, or mounted noexec.

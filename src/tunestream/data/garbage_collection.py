@@ -1,4 +1,4 @@
-"""Living with Python's garbage collector, which runs in any thread and at any line."""
+"""Guards against Python's garbage collector, which may run in any thread and at any line."""
 
 import gc
 import os
@@ -19,7 +19,7 @@ def may_block() -> bool:
 
 @contextmanager
 def collections_paused() -> Iterator[None]:
-    """For tokenising one deck. Its many small objects form no cycles, but they live long enough to set
+    """For tokenising one chunk. Its many small objects form no cycles, but they live long enough to set
     off full collections, and with torch loaded each of those stops every thread for 0.3 s."""
     global _paused
     if not gc.isenabled():

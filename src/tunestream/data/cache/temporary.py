@@ -11,7 +11,7 @@ from tunestream.data.cache.folder import cache_root, size_limit
 from tunestream.data.encoded import Encoded
 
 
-class Scratch:
+class TemporaryCache:
     """One file with no name, so that it is gone however the process ends."""
 
     def __init__(self) -> None:
