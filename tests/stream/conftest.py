@@ -1,6 +1,6 @@
 import pytest
 
-from tunestream.data import order, shuffle, sources
+from tunestream.data import order, shuffle
 from tunestream.data.tokenising import SourceEncoder
 
 
@@ -23,10 +23,3 @@ def small_buffer(monkeypatch):
     monkeypatch.setattr(order, "CHUNK_BLOCKS", 1)
     monkeypatch.setattr(shuffle, "BUFFERED_CHUNKS", 2)
     monkeypatch.setattr(shuffle, "WARMUP_EXAMPLES", 5)
-
-
-@pytest.fixture
-def small_surveys(monkeypatch):
-    """A few thousand rows then count as too many to read whole."""
-    for limits in ("_TRAINING_SURVEY", "_GIVEN_SURVEY", "_LABEL_SURVEY"):
-        monkeypatch.setattr(sources, limits, (24, 24))

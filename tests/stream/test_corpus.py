@@ -5,7 +5,14 @@ import sys
 from itertools import count
 
 import pytest
-from streams import corpus_of, numbered_file, numbered_rows, take
+from streams import (
+    SAMPLED_GIVEN_OR_LABELLED_ROWS,
+    SAMPLED_TRAINING_ROWS,
+    corpus_of,
+    numbered_file,
+    numbered_rows,
+    take,
+)
 from tiny import write_jsonl
 
 from tunestream import InputError
@@ -56,13 +63,13 @@ def test_a_stream_restores_at_any_position_with_or_without_a_peek(tmp_path, toke
 
 
 def test_a_stored_plan_gives_the_same_splits_and_stream_whatever_the_cache_holds(
-    tmp_path, tokenizer, cache_folder, tokenised_rows, small_surveys
+    tmp_path, tokenizer, cache_folder, tokenised_rows
 ):
     def seen(corpus):
         scored = [ids(corpus.held_out(split)["a"]) for split in ("validation", "test")]
         return ids(take(corpus.training({"a": 1}), 300)), scored, corpus.epoch_tokens(), corpus.fingerprints()
 
-    path = numbered_file(tmp_path, 9000)
+    path = numbered_file(tmp_path, SAMPLED_TRAINING_ROWS)
     with corpus_of(path, tokenizer) as corpus:
         plan, expected = json.loads(json.dumps(corpus.plan())), seen(corpus)
     with corpus_of(path, tokenizer) as corpus:
@@ -97,9 +104,7 @@ def test_shares_follow_weights_or_else_sizes_and_repeats_follow_from_them(tmp_pa
         corpus_of({"path": a, "weight": 0}, tokenizer)
 
 
-def test_an_endless_generator_makes_a_corpus_and_the_user_hears_what_an_epoch_is(
-    tokenizer, caplog, small_surveys
-):
+def test_an_endless_generator_makes_a_corpus_and_the_user_hears_what_an_epoch_is(tokenizer, caplog):
     def endless():
         return ({"prompt": f"[a{number}]", "completion": "Yes."} for number in count())
 
@@ -144,12 +149,10 @@ def test_labels_and_rejected_sides_survive_the_cache(task, tmp_path, tokenizer):
     assert seen[0] == seen[1] and all(label or rejected for label, rejected in seen[0])
 
 
-def test_a_label_that_the_sample_missed_is_left_out_with_a_warning(
-    tmp_path, tokenizer, caplog, small_surveys
-):
+def test_a_label_that_the_sample_missed_is_left_out_with_a_warning(tmp_path, tokenizer, caplog):
     rows = [
-        {"text": f"row {i}" + " sky" * 50, "label": f"rare{i}" if i % 100 == 0 else "common"}
-        for i in range(4000)
+        {"text": str(i), "label": f"rare{i}" if i % 100 == 0 else "common"}
+        for i in range(SAMPLED_GIVEN_OR_LABELLED_ROWS)
     ]
     with corpus_of(write_jsonl(tmp_path / "a.jsonl", rows), tokenizer, task="classify") as corpus:
         assert {one.label for one in take(corpus.training({"a": 1}), 4000)} <= set(corpus.labels())

@@ -4,7 +4,14 @@ from collections import Counter, defaultdict
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from streams import corpus_of, numbered_file, numbered_rows, take
+from streams import (
+    SAMPLED_GIVEN_OR_LABELLED_ROWS,
+    SAMPLED_TRAINING_ROWS,
+    corpus_of,
+    numbered_file,
+    numbered_rows,
+    take,
+)
 from tiny import write_jsonl
 
 from tunestream import InputError
@@ -32,17 +39,14 @@ def answers_to_few_prompts(folder, name, prompts, count):
     return str(write_jsonl(folder / f"{name}.jsonl", rows))
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_equal_prompts_never_land_in_two_splits_within_or_across_sources(
-    sampled, tmp_path, tokenizer, request
-):
-    if sampled:
-        request.getfixturevalue("small_surveys")
+@pytest.mark.parametrize("rows", [4000, SAMPLED_TRAINING_ROWS], ids=["read whole", "sampled"])
+def test_equal_prompts_never_land_in_two_splits_within_or_across_sources(rows, tmp_path, tokenizer):
     data = [
-        answers_to_few_prompts(tmp_path, "x", range(500), 4000),
+        answers_to_few_prompts(tmp_path, "x", range(500), rows),
         answers_to_few_prompts(tmp_path, "y", range(300, 700), 900),
     ]
     with corpus_of(data, tokenizer) as corpus:
+        assert corpus.summaries()[0].exact == (rows < SAMPLED_TRAINING_ROWS)
         splits = splits_by_prompt(corpus, tokenizer)
         assert all(len(found) == 1 for found in splits.values())
         scored = {split: held(corpus, split) for split in ("validation", "test")}
@@ -134,19 +138,19 @@ def test_a_given_set_is_used_whole_and_its_overlap_with_training_reported(
     assert f"{given} data overlaps" in message and ": 300 of its 900" in message
 
 
-def test_overlap_beyond_the_sample_is_reported_once_training_meets_it(
-    tmp_path, tokenizer, caplog, small_surveys
-):
-    mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(8000)[::200])
-    with corpus_of(numbered_file(tmp_path, 8000), tokenizer, validation=mine) as corpus:
-        take(corpus.training({"a": 1}), 8000)
+def test_overlap_beyond_the_sample_is_reported_once_training_meets_it(tmp_path, tokenizer, caplog):
+    mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(SAMPLED_TRAINING_ROWS)[::625])
+    with corpus_of(numbered_file(tmp_path, SAMPLED_TRAINING_ROWS), tokenizer, validation=mine) as corpus:
+        take(corpus.training({"a": 1}), SAMPLED_TRAINING_ROWS)
         corpus.report()
     assert "at least 40 of its 40" in caplog.text
 
 
-def test_a_huge_given_set_is_sampled_and_the_user_told(tmp_path, tokenizer, caplog, small_surveys):
+def test_a_huge_given_set_is_sampled_and_the_user_told(tmp_path, tokenizer, caplog):
     with corpus_of(
-        numbered_file(tmp_path, 50), tokenizer, test=numbered_file(tmp_path, 20_000, "b")
+        numbered_file(tmp_path, 50),
+        tokenizer,
+        test=numbered_file(tmp_path, SAMPLED_GIVEN_OR_LABELLED_ROWS, "b"),
     ) as corpus:
         corpus.report()
         assert 0 < len(held(corpus, "test")) < 10_000
