@@ -1,6 +1,6 @@
 import numpy as np
 
-from tunestream.search.ranks import duplicates, scores
+from tunestream.search.ranks import duplicates, rank_correlation, scores
 
 NAN = np.nan
 
@@ -19,6 +19,11 @@ def test_a_trial_that_diverged_late_is_the_worst_however_well_it_began():
 
 def test_a_trial_that_never_paused_is_placed_by_its_final_value():
     assert order([[NAN, 2], [5, 1], [6, 3], [7, NAN]]) == [1, 0, 2, 3]
+
+
+def test_rank_correlation_is_exact_and_zero_for_equal_values():
+    assert rank_correlation(np.arange(5.0), np.array([4.0, 1, 2, np.inf, 0])) == -0.3
+    assert rank_correlation(np.arange(5.0), np.full(5, np.inf)) == 0
 
 
 def test_ties_mean_the_same_behaviour_until_tied_trials_part():

@@ -10,21 +10,28 @@ Mask = NDArray[np.bool_]
 
 def ranks(values: Array) -> Array:
     """From 0. Equal values share the mean of their ranks."""
-    order = values.argsort()
-    ordered, ranked = values[order], np.empty(len(values))
-    ranked[order] = (ordered.searchsorted(ordered) + ordered.searchsorted(ordered, "right") - 1) / 2
-    return ranked
+    from scipy.stats import rankdata  # Slow to import, so not until a study ranks trials.
+
+    return np.asarray(rankdata(values) - 1, float)
 
 
 def normal_scores(values: Array) -> Array:
-    """Ranks spread like a standard normal, by Tukey's approximation of its quantiles."""
+    """Ranks spread like a standard normal, by Tukey's approximation of its quantiles.
+
+    The exact quantiles (`scipy.stats.norm.ppf`) would change which trials a seeded study picks.
+    """
     share = (ranks(values) + 0.5) / len(values)
     return np.asarray(4.91 * (share**0.14 - (1 - share) ** 0.14))
 
 
 def rank_correlation(first: Array, second: Array) -> float:
-    a, b = (ranks(values) - (len(values) - 1) / 2 for values in (first, second))
-    return float(a @ b) / max(float(np.sqrt((a @ a) * (b @ b))), 1e-12)
+    """Spearman's, or 0 where either side is constant."""
+    from scipy.stats import spearmanr
+
+    if (first == first[0]).all() or (second == second[0]).all():
+        return 0.0
+    # With few trials it can equal a threshold exactly, and rounding error must not decide the comparison.
+    return round(float(spearmanr(first, second).statistic), 12)
 
 
 def scores(values: Array, failed: Mask) -> Array:
