@@ -17,6 +17,22 @@ def test_importance_follows_the_size_of_each_parameters_effect():
     assert sum(found.values()) == pytest.approx(1)
 
 
+def test_a_mixture_has_one_importance_and_a_conditional_parameter_has_its_own(recwarn, capfd):
+    entries = {
+        "data": {"mixture": ["good", "bad"]},
+        "optimizer": ["sgd", "adam"],
+        "momentum": {"low": 0.0, "high": 1.0, "when": {"optimizer": "sgd"}},
+        "idle": {"low": 1, "high": 9},
+    }
+    study = Simulation(entries, lambda p, step: 1 / step + 2 * p["data"]["bad"] + p.get("momentum", 0.5)).run(
+        5
+    )
+    found = importances(study.space, study.trials)
+    assert found.keys() == entries.keys() and sum(found.values()) == pytest.approx(1)
+    assert found["data"] > found["momentum"] > found["idle"]
+    assert not recwarn and not capfd.readouterr().err
+
+
 def test_sources_are_said_to_have_helped_or_hurt():
     def value(params, step):
         shares = params["data"]

@@ -15,7 +15,7 @@ def to_optuna(space: Space, params: Params) -> tuple[dict[str, Any], dict[str, A
     distributions: dict[str, Any] = {}
     for name, value in space.check(params).items():
         dimension = space.dimensions[name]
-        distributions |= _distributions(name, dimension)
+        distributions |= distributions_of(name, dimension)
         if isinstance(dimension, Mixture):
             values |= {f"{name}.{source}": share for source, share in value.items()}
         else:
@@ -35,7 +35,7 @@ def suggest_params(space: Space, trial: Any) -> Params:
     def pick(name: str, dimension: Dimension) -> Any:
         if not dimension.width:
             return dimension.prior
-        drawn = [suggest(*item) for item in _distributions(name, dimension).items()]
+        drawn = [suggest(*item) for item in distributions_of(name, dimension).items()]
         if isinstance(dimension, Mixture):
             return dimension.check(
                 dict(zip(dimension.sources, drawn if any(drawn) else [1] * len(drawn), strict=True))
@@ -48,7 +48,7 @@ def suggest_params(space: Space, trial: Any) -> Params:
     return space.build(pick)
 
 
-def _distributions(name: str, dimension: Dimension) -> dict[str, Any]:
+def distributions_of(name: str, dimension: Dimension) -> dict[str, Any]:
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
     if isinstance(dimension, Mixture):

@@ -1,12 +1,13 @@
 """Parameter importances and the effects of sources, estimated with the search's Gaussian process."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 import numpy as np
 
 from tunestream.search.dimensions import Array, Choice, Range, is_number
-from tunestream.search.distributions import to_optuna
+from tunestream.search.distributions import distributions_of, to_optuna
 from tunestream.search.gaussian_process import GaussianProcess, rows_to_fit
 from tunestream.search.history import Params, TrialHistory
 from tunestream.search.mixture import Mixture
@@ -16,6 +17,7 @@ from tunestream.search.space import Space
 __all__ = ["SourceEffect", "at_edges", "fit_model", "importances", "mixture_effects", "to_optuna"]
 
 _MIN_TRIALS = 5
+_IMPORTANCE_POINTS = 512
 
 
 class SourceEffect(TypedDict):
@@ -37,21 +39,36 @@ def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianPro
 
 
 def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
-    """Each searched parameter's share in the differences between trials, largest first. Empty if unknown."""
+    """Each searched parameter's share in the differences between trials, largest first. Empty if unknown.
+
+    Optuna's PED-ANOVA, on the model's predictions at random points. The trials themselves would mislead
+    it: they cluster around the leaders in every parameter, whether that parameter matters or not.
+    """
     if not (fitted := fit_model(space, trials)):
         return {}
-    model, points = fitted
-    ours, theirs = points[generator(0).integers(len(points), size=(2, 512))]
-    before, changes = model.mean(ours), {}
-    for name, dimension in space.dimensions.items():
-        if dimension.width:
-            swapped = ours.copy()
-            swapped[:, space.columns[name]] = theirs[:, space.columns[name]]
-            changes[name] = float(np.mean((model.mean(swapped) - before) ** 2))
-    total = sum(changes.values())
-    return (
-        {name: changes[name] / total for name in sorted(changes, key=lambda n: -changes[n])} if total else {}
-    )
+    points = space.spread(generator(0).random((_IMPORTANCE_POINTS, space.width)))
+    found = _ped_anova(space, points, fitted[0].mean(points))
+    totals = {
+        name: sum(found.get(key, 0.0) for key in distributions_of(name, dimension))
+        for name, dimension in space.dimensions.items()
+        if dimension.width
+    }
+    total = sum(totals.values())
+    return {name: totals[name] / total for name in sorted(totals, key=lambda n: -totals[n])} if total else {}
+
+
+def _ped_anova(space: Space, points: Array, values: Array) -> dict[str, float]:
+    import optuna  # Slow to import.
+
+    from tunestream.search.sampler import quiet_optuna
+
+    with quiet_optuna(), warnings.catch_warnings(action="ignore"):  # It warns of rarely met conditions.
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
+        for point, value in zip(points, values.tolist(), strict=True):
+            params, distributions = to_optuna(space, space.decode(point))
+            study.add_trial(optuna.create_trial(params=params, distributions=distributions, value=value))
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+        return optuna.importance.get_param_importances(study, evaluator=evaluator, normalize=False)
 
 
 def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:

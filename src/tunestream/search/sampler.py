@@ -58,7 +58,7 @@ class OptunaSampler(WholeRuns):
         self._restart()
 
     def _restart(self) -> None:
-        with _quiet():
+        with quiet_optuna():
             self._study = optuna.create_study(sampler=_fresh_copy(self._sampler, self.seed))
         self._asked: list[tuple[optuna.Trial, Params]] = []
         self._numbers: dict[bytes, int] = {}
@@ -80,7 +80,7 @@ class OptunaSampler(WholeRuns):
         ):
             self._restart()
         try:
-            with _quiet():
+            with quiet_optuna():
                 for number in range(len(self._asked), len(trials) + 1):
                     self._tell_outcomes(trials)
                     self._replay(trials, number, fallback)
@@ -146,7 +146,7 @@ def _parts(owner: object, depth: int = 4) -> Iterator[Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(level, optuna.logging.WARNING))
     try:
