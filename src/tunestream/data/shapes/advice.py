@@ -7,7 +7,7 @@ from typing import Any
 from tunestream.config.source import Source, redact
 from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import columns as usual
-from tunestream.data.shapes.columns import Columns
+from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.data.shapes.fields import Template, column_of, reach
 from tunestream.data.shapes.items import Unusable
@@ -30,7 +30,9 @@ class UnknownShape(InputError):
         """The source's keys that would name its columns, as far as they can be guessed."""
 
 
-def for_source(source: Source, kind: ExampleKind, records: list[Record], columns: Columns) -> UnknownShape:
+def for_source(
+    source: Source, kind: ExampleKind, records: list[Record], columns: ColumnNames
+) -> UnknownShape:
     listed = _listed(columns.names)
     if columns.hold_one_message():
         joining = columns.find([*usual.CONVERSATION, "id"]) or "COLUMN"
@@ -76,11 +78,11 @@ def names_no_chat(layout: Layout, source: Source, records: list[Record]) -> bool
     return not any(messages_in(field(row)) for row in records if _has(row, field.paths[0]))
 
 
-def check_templates(source: Source, records: list[Record], columns: Columns) -> None:
+def check_templates(source: Source, records: list[Record], columns: ColumnNames) -> None:
     """A path that no row has is a slip in the template, not a run of bad rows."""
     if source.conversation:
         records = [{**row["messages"][0], **row} if row.get("messages") else row for row in records]
-        columns = Columns(dict.fromkeys(name for row in records for name in row))
+        columns = ColumnNames(dict.fromkeys(name for row in records for name in row))
     for key in (*TEMPLATE_KEYS, "group"):
         if (text := getattr(source, key)) is None:
             continue

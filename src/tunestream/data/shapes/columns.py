@@ -89,9 +89,6 @@ class ColumnNames:
         return bool(role and self.find(CONTENT))
 
 
-Columns = ColumnNames
-
-
 def turn_column(names: Iterable[str]) -> str | None:
     """The column that numbers a conversation's messages."""
     return ColumnNames(names).find(TURN)

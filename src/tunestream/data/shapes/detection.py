@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tunestream.config.source import Source
 from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import columns as usual
-from tunestream.data.shapes.columns import Columns
+from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.fields import Column, Field, Template, column_of
 from tunestream.data.shapes.layout import (
     ChatLayout,
@@ -25,14 +25,14 @@ class Detector:
 
     def __init__(self, source: Source, names: Iterable[str]) -> None:
         self._source = source
-        everything = Columns(names)
+        everything = ColumnNames(names)
         self._given = {
             key: Template(text, everything)
             for key in TEMPLATE_KEYS
             if (text := getattr(source, key)) is not None
         }
         used = {column_of(path, everything) for template in self._given.values() for path in template.paths}
-        self._columns = Columns(name for name in everything.names if name not in used)
+        self._columns = ColumnNames(name for name in everything.names if name not in used)
         self._is_nameless = set(everything.names) <= set(usual.NAMELESS)
         self._pairs = (*usual.PAIRS, usual.NAMELESS) if self._is_nameless else usual.PAIRS
         self._system = Template(source.system, everything, lenient=True) if source.system else None
@@ -61,7 +61,7 @@ class Detector:
         if self._columns.hold_one_message():
             return None
         if pair := self._pair(answer):
-            is_label = isinstance(pair[1], Column) and Columns([pair[1].name]).find(usual.LABEL)
+            is_label = isinstance(pair[1], Column) and ColumnNames([pair[1].name]).find(usual.LABEL)
             aside = " (task classify would train a classifier)" if is_label else ""
             return ChatLayout(self._opening(pair[0]), pair[1], aside)
         text = None if given else self._column(usual.TEXT)
@@ -107,7 +107,7 @@ class Detector:
 
     def _prompt(self) -> Column | None:
         prompt = self._column(usual.PROMPT)
-        names_asker = prompt and Columns([prompt.name]).find(usual.SPEAKER)
+        names_asker = prompt and ColumnNames([prompt.name]).find(usual.SPEAKER)
         if names_asker and not self._column(("assistant", "gpt", "bot")):
             return self._column(usual.SAID) or prompt
         return prompt

@@ -12,7 +12,7 @@ from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import advice
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.cells import as_text, is_blank, opens_objects
-from tunestream.data.shapes.columns import Columns
+from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.detection import TEMPLATE_KEYS, Detector
 from tunestream.data.shapes.fields import Column, Template, column_of
 from tunestream.data.shapes.groups import group_of, prompt_of, stock_turns
@@ -28,7 +28,7 @@ class Shape:
 
     def __init__(self, source: Source, kind: ExampleKind, sample: Sequence[Row]) -> None:
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
-        columns = Columns(dict.fromkeys(name for row in records for name in row))
+        columns = ColumnNames(dict.fromkeys(name for row in records for name in row))
         self._source, self._kind = source, kind
         self._layout_for = lru_cache(maxsize=256)(self._detect)
         self._chat_columns = lru_cache(maxsize=256)(_chat_columns)
@@ -101,7 +101,7 @@ class Shape:
         is_remnant = isinstance(layout, TextLayout) and not self._usual_names.isdisjoint(names)
         return None if is_remnant else layout
 
-    def _commonest_layout(self, records: list[Record], columns: Columns) -> Layout:
+    def _commonest_layout(self, records: list[Record], columns: ColumnNames) -> Layout:
         layouts = [layout for row in records if (layout := self._layout_of(row)) is not None]
         if not layouts or advice.names_no_chat(layouts[0], self._source, records):
             raise advice.for_source(self._source, self._kind, records, columns)
@@ -116,7 +116,7 @@ class Shape:
 
 
 def _chat_columns(names: tuple[str, ...]) -> list[str]:
-    columns = Columns(names)
+    columns = ColumnNames(names)
     return [name for chat in usual.MESSAGES if (name := columns.find([chat]))]
 
 
@@ -127,17 +127,17 @@ def _holds_chat(cell: Any) -> bool:
 
 
 def _is_summarised(name: str, names: tuple[str, ...]) -> bool:
-    return usual.plain_name(name) == "dialogue" and Columns(names).find(["summary"]) is not None
+    return usual.plain_name(name) == "dialogue" and ColumnNames(names).find(["summary"]) is not None
 
 
-def _group_template(source: Source, columns: Columns) -> Template | None:
+def _group_template(source: Source, columns: ColumnNames) -> Template | None:
     if source.group is None:
         return None
     is_template = "{" in source.group and column_of(source.group, columns) is None
     return Template(source.group if is_template else f"{{{source.group}}}", columns)
 
 
-def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: Columns) -> Layout | None:
+def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: ColumnNames) -> Layout | None:
     """Where names say nothing, the values may."""
     if any(getattr(source, key) is not None for key in TEMPLATE_KEYS):
         return None
@@ -163,7 +163,7 @@ def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: Co
     return None
 
 
-def _nameless_pair(records: list[Record], columns: Columns) -> list[str]:
+def _nameless_pair(records: list[Record], columns: ColumnNames) -> list[str]:
     """The two columns of a table with no header, after its row numbers if it has them."""
     if columns.names == ["column1", "column2", "column3"]:
         numbers = [str(row.get("column1")) for row in records]
@@ -175,7 +175,7 @@ def _nameless_pair(records: list[Record], columns: Columns) -> list[str]:
 
 def likely_kind(source: Source, sample: Sequence[Row]) -> ExampleKind:
     """What the rows were most likely collected as."""
-    columns = Columns(dict.fromkeys(name for row in sample if isinstance(row, Mapping) for name in row))
+    columns = ColumnNames(dict.fromkeys(name for row in sample if isinstance(row, Mapping) for name in row))
     if Detector(source, columns.names).layout(ExampleKind.PREFERENCE) is not None:
         return ExampleKind.PREFERENCE
     labelled = source.label is not None or (columns.find(usual.LABEL) and columns.find(usual.LABELLED_TEXT))
