@@ -15,7 +15,7 @@ MODELS = {
     "pythia-70m": "EleutherAI/pythia-70m",
     "distilgpt2": "distilbert/distilgpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "opt-125m": "facebook/opt-125m",
+    "gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "distilbert": "distilbert/distilbert-base-uncased",
 }

@@ -3,7 +3,5 @@ model: EleutherAI/pythia-14m
 data:
   - generator: sources:docstrings
   - generator: sources:reference
-train:
-  length: 40k tokens
-budget: 10x
+budget: 5x
 out: ../runs/demo

@@ -1,11 +1,16 @@
 """The manual's examples run, with a tiny model standing in for the Hub's."""
 
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
+from studies import small_study, write_study
 from tiny import colour_rows, write_jsonl
 
 import tunestream
@@ -66,13 +71,40 @@ def test_every_key_is_in_the_manual():
 
 def test_the_contributors_policy_runs():
     try:
-        exec(blocks("CONTRIBUTING.md", "python")[0][1], {})
+        exec(next(text for _, text in blocks("CONTRIBUTING.md", "python") if "POLICIES" in text), {})
         result = tunestream.tune(
             lambda _: 1.0, {"x": {"low": 0.0, "high": 1.0}}, steps=1, budget="50x", policy="patient"
         )
     finally:
         POLICIES.pop("patient", None)
     assert len(result.trials) == 6
+
+
+def test_the_contributors_task_and_optimiser_each_take_one_new_file_and_one_line(model_folder, tmp_path):
+    shutil.copytree(Path(tunestream.__file__).parent, tmp_path / "src" / "tunestream")
+    steps = [
+        (language, text) for language, text in blocks("CONTRIBUTING.md", "python", "diff") if text[0] == "#"
+    ]
+    assert [language for language, _ in steps] == ["python", "diff"] * 2
+    for language, text in steps:
+        name, *lines = text.splitlines()
+        file = tmp_path / name.removeprefix("# ")
+        if language == "diff":
+            old, new = (line[1:] for line in lines)
+            assert file.read_text().count(old) == 1
+        file.write_text(file.read_text().replace(old, new) if language == "diff" else text)
+    study = small_study(
+        model_folder, tmp_path, task="by_example", budget="2x", train={"optimizer": "rmsprop"}
+    )
+    command = [sys.executable, "-m", "tunestream", "run", write_study(study, tmp_path / "study.yaml")]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(tmp_path / "src")}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    result = tunestream.load(study["out"])
+    assert result.metric == "example_loss" and result.best.test < result.base.test
+    assert (result.best.params["optimizer"], result.best.params["batch_size"]) == ("rmsprop", 4)
+    assert "equal weight on each example" in (result.path / "best" / "README.md").read_text()
 
 
 def test_the_demo_reads_both_of_its_sources(model_folder, capsys):

@@ -64,6 +64,8 @@ def gradients(weights):
     for name, adapter in weights.adapters.items():
         found[f"base_model.model.{name}.lora_A.default.weight"] = adapter.down.grad
         found[f"base_model.model.{name}.lora_B.default.weight"] = adapter.up.grad
+        if hasattr(adapter, "magnitude"):
+            found[f"base_model.model.{name}.lora_magnitude_vector.default.weight"] = adapter.magnitude.grad
     return {name: grad.detach().cpu().clone() for name, grad in found.items() if grad is not None}
 
 

@@ -66,6 +66,16 @@ def amount(number: float) -> str:
     return f"{number:.3g}"
 
 
+def epochs(count: float) -> str:
+    text = f"{float(f'{count:.3g}'):g}"
+    return f"{text} epoch{'s' * (text != '1')}"
+
+
+def length(tokens: float, epoch_tokens: int | None) -> str:
+    """In epochs, where their size is known. `train.length` takes either form."""
+    return epochs(tokens / epoch_tokens) if epoch_tokens else f"{amount(tokens)} tokens"
+
+
 def duration(seconds: float) -> str:
     if 0 < seconds < 9.95:
         return f"{seconds:.1f}s" if seconds >= 0.1 else f"{max(1, round(seconds * 1000))}ms"

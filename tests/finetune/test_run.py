@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunestream
 from tunestream.cli import main
+from tunestream.config.load import load_study
 from tunestream.tasks.sft import Supervised
 
 
@@ -167,7 +168,8 @@ def test_final_length_and_confirm_train_the_winner_and_the_default_again(finishe
     assert plain_loss(model, inspected(study, tmp_path, capsys, "test")) == pytest.approx(
         long.best.test, rel=1e-5
     )
-    assert "length: 4k tokens" in (long.path / "best" / "study.yaml").read_text()
+    replay = load_study(long.path / "best" / "study.yaml").train
+    assert (replay.schedule_length or replay.length).tokens(long.setup.epoch_tokens) == 4000
 
 
 def test_a_dry_run_prints_time_memory_and_disk_and_writes_nothing(model_folder, tmp_path, capsys):
@@ -200,15 +202,15 @@ def test_a_failed_default_is_not_trained_again_and_costs_no_verdict(model_folder
     loss = Supervised.summed_loss
 
     def fail_at_the_default_rank(task, examples, hparams):
-        if hparams.lora_rank == 16:
+        if hparams.lora_rank == 64:
             raise MemoryError
         return loss(task, examples, hparams)
 
     monkeypatch.setattr(Supervised, "summed_loss", fail_at_the_default_rank)
     study = small_study(
-        model_folder, tmp_path, confirm=1, final_length="1k tokens", search={"lora_rank": [4, 16]}
+        model_folder, tmp_path, confirm=1, final_length="1k tokens", search={"lora_rank": [4, 64]}
     )
-    result = tunestream.run(study, progress=False)
+    result = tunestream.run(study | {"try": {"lora_rank": 4}}, progress=False)
     assert result.trials[0].state == "failed" and result.gain is None and adapter(result.path)
 
 

@@ -24,9 +24,35 @@ def test_each_method_and_task_has_its_own_default_rate_which_follows_the_models_
     assert rate(Scale(width=128)) > rate() > rate(Scale(width=8192))
 
 
-def test_a_short_run_takes_smaller_batches():
-    assert space(Scale(examples=40))["batch_size"] == {"choices": [1, 2, 4, 8], "ordered": True, "prior": 2}
-    assert [space(Scale(examples=count))["batch_size"]["prior"] for count in (500, 10**6)] == [4, 8]
+def test_a_model_with_larger_weights_gets_a_higher_rate():
+    usual, large = (space(Scale(weight_rms=rms))["learning_rate"]["prior"] for rms in (0.02, 0.15))
+    assert large > 2 * usual
+
+
+def test_a_short_run_takes_smaller_batches_and_less_momentum():
+    entries = [space(Scale(examples=count)) for count in (40, 500, 10**6)]
+    assert [entry["batch_size"]["prior"] for entry in entries] == [2, 4, 8]
+    assert [entry["adam_beta1"]["prior"] for entry in entries] == [0.5, 0.6, 0.9]
+
+
+def test_the_default_rank_falls_where_memory_is_short():
+    assert [space(Scale(affordable_rank=rank))["lora_rank"]["prior"] for rank in (3, 40, 500)] == [16, 32, 64]
+
+
+def test_only_the_rate_and_the_mixture_are_searched_unasked():
+    def searched(**keys):
+        return [name for name, dimension in Space.parse(space(**keys)).dimensions.items() if dimension.width]
+
+    assert searched() == ["learning_rate", "mixture"]
+    assert searched(search={"warmup": {"high": 0.1}}) == ["learning_rate", "warmup", "mixture"]
+
+
+def test_a_default_entry_gives_way_to_the_users_values():
+    entries = space(**{"try": [{"learning_rate": 0.5, "lora_rank": 8, "optimizer": "muon"}]})
+    assert entries["learning_rate"]["high"] == 0.5 and entries["lora_rank"]["choices"] == [8, 64]
+    assert entries["optimizer"]["choices"] == ["adamw", "muon"]
+    rate = space(search={"learning_rate": {"low": 0.01}})["learning_rate"]
+    assert (rate["low"], rate["high"], rate["log"]) == (0.01, 0.1, True)
 
 
 def test_search_overrides_the_default_space_and_the_default_stays_inside_it():
@@ -35,7 +61,7 @@ def test_search_overrides_the_default_space_and_the_default_stays_inside_it():
     )
     assert entries["learning_rate"] == {"low": 3e-5, "high": 1e-4, "log": True, "prior": 1e-4}
     default = Space.parse(entries).default()
-    assert (default["lora_rank"], default["schedule"], default["batch_size"]) == (8, "cosine", 8)
+    assert (default["lora_rank"], default["schedule"], default["batch_size"]) == (8, "constant", 8)
 
 
 def test_tunables_keep_their_own_types():

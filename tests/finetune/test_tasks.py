@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import f1_score
+from sklearn.metrics import confusion_matrix, f1_score
 from studies import inspected, plain_loss, small_study
 from tiny import COLOURS, colour_rows, save_tiny_model, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
@@ -108,6 +108,14 @@ def test_a_classifier_loads_with_its_label_names_and_scores_as_the_result_says(
     }
     assert result.best.test == pytest.approx(expected[metric], rel=1e-3)
     assert (result.best.test < result.base.test) == (metric == "loss")
+    assert result.best.metrics == pytest.approx(expected, rel=1e-3)
+    assert (
+        result.classes["confusion"] == confusion_matrix(true, first, labels=result.classes["labels"]).tolist()
+    )
+    assert result.base.metrics["accuracy"] == pytest.approx(1 / 6)
+    assert result.base.metrics["loss"] == pytest.approx(math.log(6), rel=1e-2)
+    card = (result.path / "best" / "README.md").read_text()
+    assert all(words in card for words in ("majority class", "test accuracy", "test macro F1"))
 
 
 def test_perplexity_and_token_accuracy_agree_with_plain_transformers(model_folder, tmp_path, capsys):
@@ -163,7 +171,7 @@ def test_the_winner_is_the_best_trial_that_keeps_to_the_guard(model_folder, tmp_
     other = write_jsonl(
         tmp_path / "other.jsonl", [{"text": f"{i}% ZQX; {{{i * 7}}} ~JKV" * 3} for i in range(10)]
     )
-    train = {"method": "full", "batch_size": 2, "warmup": 0.0, "weight_decay": 0.0}
+    train = {"method": "full", "batch_size": 2, "warmup": 0.0, "weight_decay": 0.0, "keep": "last"}
     study = small_study(
         model_folder,
         tmp_path,

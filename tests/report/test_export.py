@@ -49,6 +49,8 @@ def test_a_merged_model_stands_alone_and_scores_as_the_study_says(
     result = fine_tuned(tmp_path, base, test=test, train={"method": method, "learning_rate": 5e-3})
     assert result.base.test - result.best.test > 0.01
     expected = pytest.approx(result.best.test, abs=1e-4)
+    # On some CPUs bitsandbytes would score in bfloat16, and can't do so with layers this narrow.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     assert loss_on_the_test_rows(*loaded_by_its_card(result.path / "best", monkeypatch)) == expected
     assert export(result.path, "--merge") == 0
     shutil.rmtree(base)
@@ -110,7 +112,7 @@ def test_the_card_gives_data_recipe_scores_and_versions_and_no_folder(study, mod
         "colours.jsonl",
         "\\<i\\>sums\\</i\\>",
         "| lora_alpha |",
-        "1,500 tokens",
+        f"{study.best.epochs:.3g} epochs",
         f"| torch | {study.versions.torch} |",
     ):
         assert words in card.text

@@ -7,7 +7,9 @@ import shutil
 import pytest
 from browser import Browser
 from report_studies import MARKUP, learning_curve, scripted, tuned
+from tiny import write_jsonl
 
+import tunestream
 from tunestream.cli import main
 from tunestream.report.html import write_report
 
@@ -34,7 +36,13 @@ def drawn(browser, file):
 
 def test_a_studys_report_shows_all_of_it(browser, study):
     marks = drawn(browser, study.path / "report.html")
-    assert marks["budget"] == len(study.segments)
+    assert marks["budget"] == sum(segment.state != "paused" for segment in study.segments)
+    assert "off the scale" not in browser.texts("#budget .legendtext")
+    assert (
+        browser.texts("#curves .shape-label-text")
+        == browser.texts("#training-loss .shape-label-text")
+        == ["kept"]
+    )
     assert marks["curves"] == 1 + sum(
         1 + len(trial.curve) for trial in study.trials
     )  # All start at the base.
@@ -100,7 +108,7 @@ def test_a_running_study_has_a_report_from_its_first_step(browser, tmp_path):
     tuned(tmp_path / "study", objective)
     assert drawn(browser, tmp_path / "0.html") == {}
     assert browser.texts(".sentence") == ["The study is still running: no trial has finished."]
-    assert drawn(browser, tmp_path / "3.html")["budget"] >= 3 and browser.texts(".status") == ["running"]
+    assert drawn(browser, tmp_path / "3.html")["curves"] >= 3 and browser.texts(".status") == ["running"]
 
 
 @pytest.mark.parametrize(
@@ -124,15 +132,15 @@ def figures(path):
 @pytest.mark.parametrize("direction", ["minimize", "maximize"])
 def test_the_best_so_far_follows_finished_trials_and_an_outlier_flattens_nothing(tmp_path, direction):
     sign = 1 if direction == "minimize" else -1
-    curves = [{100: 2.0}, {50: 1.0}, {100: 2.5}, {100: 1.5}, {50: 900.0}, {50: 2.2}]
+    curves = [{100: 2.0}, {50: 1.0}, {100: 2.5}, {100: 1.5}, {100: 900.0}, {50: 2.2}, {100: 2.1}]
     curves = [{step: sign * value for step, value in curve.items()} for curve in curves]
     plot = figures(write_report(scripted(curves, out=tmp_path, direction=direction)))["budget"]
     traces = {trace["name"]: trace for trace in plot["data"]}
-    assert traces["best so far"]["x"] == [1, 3.5, 4.5]
+    assert traces["best so far"]["x"] == [1, 3.5, 6]
     assert traces["best so far"]["y"] == [sign * 2.0, sign * 1.5, sign * 1.5]
     assert max(map(abs, plot["layout"]["yaxis"]["range"])) < 3
     assert [trial for trial, *_ in traces["off the scale"]["customdata"]] == [4]
-    assert [trial for trial, *_ in traces["paused"]["customdata"]] == [1, 5]
+    assert "paused" not in traces
 
 
 def test_choices_that_are_objects_and_parameters_that_may_not_apply_are_plotted(tmp_path):
@@ -155,3 +163,29 @@ def test_the_command_writes_the_report_again_and_refuses_what_it_cannot(tmp_path
     assert main(["report", str(tmp_path / "study"), "--to", str(tmp_path / "no" / "report.html")]) == 2
     assert main(["report", str(tmp_path / "study"), "--to", str(tmp_path / "study" / "study.db")]) == 2
     assert main(["status", str(tmp_path / "study")]) == 0
+
+
+def test_a_parameters_plot_holds_scores_from_one_point_of_the_runs(browser, tmp_path):
+    curves = [{10: 3.0, 100: 2.0}, {10: 2.9, 100: 1.9}, {10: 3.1}]
+    result = scripted(curves, params=[{"lr": lr} for lr in (1e-3, 1e-2, 1e-4)], out=tmp_path / "study")
+    drawn(browser, write_report(result))
+    shown = browser.evaluate("document.getElementById('parameter-0').data.flatMap(trace => trace.y)")
+    assert sorted(shown) == [2.9, 3.0, 3.1]
+
+
+def test_a_classifiers_report_has_its_confusion_its_classes_and_its_worst_errors(
+    browser, model_folder, tmp_path
+):
+    rows = [
+        {"text": f"{MARKUP} {i}", "label": ["<b>odd</b>", "even", "rare"][i * i % 7 % 3]} for i in range(90)
+    ]
+    study = {"model": str(model_folder), "data": str(write_jsonl(tmp_path / "rows.jsonl", rows))}
+    result = tunestream.run(
+        study | {"task": "classify", "budget": "1x", "out": tmp_path / "out"}, progress=False
+    )
+    drawn(browser, result.path / "report.html")
+    assert "<b>odd</b>" in browser.texts("#confusion .ytick text") and "<b>odd</b>" in browser.texts(
+        "#classes td"
+    )
+    assert len(browser.texts("#mistakes tbody tr")) == len(result.classes["mistakes"]) > 0
+    assert "the majority class" in browser.texts(".card small") and browser.texts("main img, td b") == []

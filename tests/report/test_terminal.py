@@ -101,13 +101,29 @@ def test_plain_lines_tell_of_segments_but_flood_no_log(capsys):
     ]
 
 
+def test_lines_of_fine_tuning_count_in_epochs_and_name_only_what_varies(capsys):
+    running = replace(PROGRESS.running[0], step=250, training={"train_loss": 1.5, "grad_norm": 0.25})
+    lines, progress = PlainLines("loss"), replace(PROGRESS, epochs=1.0, fixed=["warmup"], running=[running])
+    paused = SegmentResult(6, 0, 15, "paused", 2.5, 15, 1, 1, 60)
+    lines.update(replace(progress, last=paused, last_params={"lr": 3e-4, "warmup": 0.05}))
+    lines.update(replace(progress, seconds=100))
+    assert [line.partition("] ")[2] for line in capsys.readouterr().err.splitlines()] == [
+        "trial 6 paused at 0.15 epochs, loss 2.500: lr=3e-4",
+        "trial 6 at 2.5 epochs, train loss 1.5, grad norm 0.25",
+    ]
+
+
 def test_the_summary_sets_the_models_side_by_side(study, capsys):
     print_summary(study)
     printed = capsys.readouterr()
     rows = [line.split() for line in printed.out.splitlines()]
     assert ["base", "default", "best"] in rows
     assert ["test", "loss", *(f"{study[name].test:.3f}" for name in ("base", "default", "best"))] in rows
-    assert any(row[:1] == ["batch_size"] and row[-1] == str(study.best.params["batch_size"]) for row in rows)
+    assert any(
+        row[:1] == ["learning_rate"] and row[-1] == wording.setting(study.best.params["learning_rate"])
+        for row in rows
+    )
+    assert any(row[:1] == ["length"] and row[-1] == "epochs" for row in rows)
     assert study.verdict in printed.out.splitlines() and f"{study.path}/report.html" in printed.out
     assert printed.err == "" and "\x1b" not in printed.out
 

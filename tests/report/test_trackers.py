@@ -5,7 +5,7 @@ import logging
 import sys
 
 import pytest
-from report_studies import learning_curve, tuned
+from report_studies import fine_tuned, learning_curve, tuned
 
 from tunestream import InputError
 
@@ -110,6 +110,29 @@ def test_wandb_logs_each_segment_and_the_verdict_offline(tmp_path, caplog):
     assert verdict["best/validation"] == result.best.value
     [table] = result.path.glob("wandb/offline-run-*/files/media/table/*.json")
     assert len(json.loads(table.read_text())["data"]) == len(result.trials)
+
+
+def test_all_three_get_each_trials_training_history_once(tmp_path, model_folder):
+    import mlflow
+    import wandb
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    try:
+        result = fine_tuned(tmp_path, model_folder, budget="3x", trackers=["tensorboard", "mlflow", "wandb"])
+    finally:
+        wandb.teardown()
+    board = EventMultiplexer().AddRunsFromDirectory(str(result.path / "tensorboard")).Reload()
+    client = mlflow.MlflowClient(f"sqlite:///{result.path}/mlflow.db")
+    found = client.search_runs([client.get_experiment_by_name("tunestream").experiment_id])
+    [run] = [run.info.run_id for run in found if run.info.run_name == "trial-0"]
+    rows = [row for file in result.path.glob("wandb/offline-run-*/*.wandb") for row in wandb_history(file)]
+    assert len(result.trials[0].segments) > 1
+    for name in ("loss", "grad_norm", "learning_rate"):
+        expected = [(point["tokens"], pytest.approx(point[name])) for point in result.trials[0].history]
+        key = f"trial-0/train/{name}"
+        assert [(event.step, event.value) for event in board.Scalars("trial-0", f"train/{name}")] == expected
+        assert sorted((m.step, m.value) for m in client.get_metric_history(run, f"train/{name}")) == expected
+        assert [(row["trial-0/tokens"], row[key]) for row in rows if key in row] == expected != []
 
 
 def test_a_tracker_that_fails_does_not_fail_the_study(tmp_path, caplog, monkeypatch):

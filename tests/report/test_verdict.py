@@ -114,8 +114,12 @@ def test_a_best_value_at_an_edge_is_named_unless_nothing_lies_beyond():
 
 
 def test_a_loss_that_was_still_falling_asks_for_a_longer_run():
-    said = advice(curves=[{100: 2.0}, {10: 2.5, 30: 2.2, 100: 1.9}])
-    assert "still falling" in said and 'train.length="400k tokens"' in said
+    said = advice(curves=[{100: 2.0}, {10: 2.5, 50: 2.2, 100: 1.9}])
+    assert "still falling" in said and 'train.length="2 epochs"' in said
+
+
+def test_a_fall_from_early_in_the_run_says_nothing_of_its_end():
+    assert advice(curves=[{100: 2.0}, {8: 3.5, 100: 1.9}]) == ""
 
 
 def test_a_curve_that_has_levelled_off_does_not():
@@ -128,7 +132,7 @@ def test_overfitting_is_told_with_the_length_that_was_best(sign, winner):
     curves = [{100: 2.0}, winner, {10: 2.1, 30: 1.71, 100: 2.4}]
     curves = [{step: sign * value for step, value in curve.items()} for curve in curves]
     said = advice(curves=curves, direction="minimize" if sign > 0 else "maximize")
-    assert "overfits" in said and 'train.length="60k tokens"' in said and "still" not in said
+    assert "overfits" in said and 'train.length="0.3 epochs"' in said and "still" not in said
 
 
 def test_a_wobble_of_an_accuracy_is_not_overfitting():

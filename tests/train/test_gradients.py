@@ -68,6 +68,23 @@ def test_sft_equals_transformers(tmp_path, tokenizer, architecture, method, devi
     assert_same_gradients(ours, gradients_of(model))
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("variant", ["rslora", "dora"])
+def test_each_lora_variant_equals_pefts_and_merges_alike(tmp_path, tokenizer, variant, architecture):
+    base, examples = tiny(tmp_path, architecture), random_examples(4)
+    network = network_for(base)
+    with shaken(network, lora_variant=variant) as weights:
+        loss = accumulate_gradient(Supervised(network), weights, examples, MicroBatching(200))
+        ours, model = gradients(weights), as_peft(weights, tokenizer, base)
+        merged = {name: adapter.merged_weight() for name, adapter in weights.adapters.items()}
+    expected = model(**padded([example.tokens for example in examples])).loss
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_gradients(ours, gradients_of(model))
+    whole = model.merge_and_unload()
+    torch.testing.assert_close(merged, {name: whole.get_submodule(name).weight.data for name in merged})
+
+
 def test_a_head_of_an_unknown_kind_falls_back_to_the_models_own_logits(tmp_path, tokenizer, monkeypatch):
     from tunestream.train.lm_head import LMHead
 

@@ -9,6 +9,7 @@ from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.tasks.classify import Classification
 from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
+from tunestream.train.history import MOST_POINTS, History
 from tunestream.train.loop import Run, learning_rate_at
 from tunestream.train.memory import Footprint
 from tunestream.train.microbatch import MicroBatching
@@ -71,6 +72,44 @@ def test_no_trial_leaves_anything_behind_in_the_base_model(gpt2, kind, method):
     assert not any(weight.requires_grad or weight.grad is not None for weight in model.parameters())
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
     torch.testing.assert_close(train(task, examples, [600])["weights"], first["weights"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
+def test_each_optimiser_learns_and_resumes_exactly_also_past_the_schedules_end(gpt2, optimizer, method):
+    changes = {"optimizer": optimizer, "weight_averaging": 0.25, "schedule": "constant", "lora_dropout": 0}
+    recipe, state = (
+        RECIPE.model_copy(update=changes | {"learning_rate": 0.1 if optimizer == "sgd" else 3e-3}),
+        None,
+    )
+    task, examples = task_and_examples(gpt2, Supervised, method)
+    unbroken = train(task, examples[:3], [4500], recipe=recipe)
+    for mark in (700, 2000, 4500):
+        state = train(task, examples[:3], [mark], state, recipe=recipe)
+    for part in ("weights", "average"):
+        torch.testing.assert_close(state[part], unbroken[part], rtol=0, atol=0)
+    losses = [point[2] for point in state["history"]["sums"]]
+    assert state["history"] == unbroken["history"] and losses[-1] < losses[0]
+
+
+def test_the_average_is_over_the_latest_share_of_the_updates(model_folder):
+    task, seen = Supervised(network_for(model_folder)), []
+    with Weights(task.base, RECIPE.model_copy(update={"weight_averaging": 0.5}), seed=0) as weights:
+        run = Run(task, weights, Cycle(random_examples(9)), MicroBatching(150), length=2000, seed=0)
+        name = next(iter(weights.parameters))
+        seen = [weights.parameters[name].detach().clone() for _ in run.updates_until(2000)]
+    # At a half, each update counts in proportion to its number.
+    expected = sum(number * values for number, values in enumerate(seen, 1)) / sum(range(len(seen) + 1))
+    torch.testing.assert_close(run.average[name], expected)
+
+
+def test_a_long_history_stays_small_and_keeps_its_means():
+    history = History()
+    for update in range(1, 10_001):
+        history.add(10 * update, float(update), 1.0, 0.5)
+    points = history.points()
+    assert MOST_POINTS / 2 <= len(points) <= MOST_POINTS and points[-1][0] == 100_000
+    assert points[0] == (1280, {"loss": 64.5, "grad_norm": 1.0, "learning_rate": 0.5})
 
 
 def test_the_last_batch_is_cut_to_fit_the_run(model_folder):

@@ -33,7 +33,9 @@ Text = Annotated[
     str | None, Option("--text", help="Plain text, or the text to classify.", rich_help_panel=_TEMPLATES)
 ]
 Label = Annotated[str | None, Option("--label", help="The class of a text.", rich_help_panel=_TEMPLATES)]
-Budget = Annotated[str | None, Option("--budget", help='"10x" full runs (the default), "30m", "50M tokens".')]
+Budget = Annotated[
+    str | None, Option("--budget", help='"10x" epochs or given runs (the default), "30m", "50M tokens".')
+]
 Out = Annotated[str | None, Option("--out", metavar="DIR", help="The study's folder.")]
 Workers = Annotated[int | None, Option("--workers", help="Segments that run at the same time.")]
 

@@ -38,7 +38,7 @@ def study_schema(metrics: Mapping[str, Iterable[str]]) -> dict[str, Any]:
         accept(keys, key, sources)
     accept(sections["Guard"]["properties"], "data", sources)
     accept(keys, "metric", {"enum": names}, {"type": "string", "pattern": ":"}, {"$ref": "#/$defs/Metric"})
-    accept(keys, "search", by_tunable, {"type": "null"})
+    accept(keys, "search", by_tunable | {"propertyNames": {"enum": [*TUNABLES, "length"]}}, {"type": "null"})
     accept(keys, "train", {"$ref": "#/$defs/Training"}, {"type": "null"})
     accept(keys, "try", by_tunable, {"type": "array", "items": by_tunable})
     accept(keys, "trackers", keys["trackers"]["items"], {"type": "array", "items": keys["trackers"]["items"]})

@@ -17,9 +17,9 @@ from pydantic import (
 from tunestream.config.hyperparameters import TUNABLES
 from tunestream.config.scoring import Guard, Metric, Sources
 from tunestream.config.section import Section, Whole
-from tunestream.config.training import Training, WrittenLength
+from tunestream.config.training import LengthRange, Training, WrittenLength
 from tunestream.config.units import Budget, parse_bytes
-from tunestream.errors import suggest
+from tunestream.errors import InputError, suggest
 
 Text = Annotated[
     str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v), Field(min_length=1)
@@ -112,8 +112,18 @@ class Study(Section):
     def _keys_agree(self) -> Self:
         for section, keys in [("search", self.search), *(("try", first) for first in self.try_first)]:
             for key in keys:
-                if key not in TUNABLES:
-                    raise ValueError(f'{section}: unknown key "{key}". {suggest(key, TUNABLES)}')
+                known = (*TUNABLES, "length") if section == "search" else TUNABLES
+                if key not in known:
+                    raise ValueError(f'{section}: unknown key "{key}". {suggest(key, known)}')
+        if self.length_range and self.train.length:
+            raise ValueError("length is fixed under train and searched under search. Keep one of the two.")
         if ":" in self.device and (self.workers > 1 or self.ray):
             raise ValueError("device: each worker gets a GPU of its own. Use cuda, and CUDA_VISIBLE_DEVICES.")
         return self
+
+    @property
+    def length_range(self) -> LengthRange | None:
+        try:
+            return None if self.search.get("length") is None else LengthRange.parse(self.search["length"])
+        except InputError as error:
+            raise InputError(f"search.length: {error}") from None

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from tunestream.config.hyperparameters import TUNABLES, Hyperparameters
-from tunestream.config.section import Whole
+from tunestream.config.section import Section, Whole
 from tunestream.config.units import Length
 
 WrittenLength = Annotated[
@@ -28,7 +28,11 @@ class Training(Hyperparameters):
     method: Literal["lora", "qlora", "full"] = "lora"
     """Adapters, adapters on a 4-bit model, or every weight."""
     length: WrittenLength | None = None
-    """One full run. Default: one epoch, shortened to fit a time budget."""
+    """One full run. Default: the study chooses it, within `search.length`."""
+    schedule_length: WrittenLength | None = None
+    """What the warm-up and the schedule span, where that is not the whole of `length`."""
+    keep: Literal["best", "last"] | None = None
+    """Which of a trial's scored checkpoints counts, and is saved. Default: best."""
     max_length: Whole | None = Field(default=None, ge=2)
     """Tokens in the longest example. Default: 1024, or the model's limit if that is lower."""
     lora_targets: list[str] | None = Field(default=None, min_length=1)
@@ -54,3 +58,24 @@ class Training(Hyperparameters):
     def fixed(self) -> dict[str, Any]:
         """The tunables that the user gave. The others are the study's to choose."""
         return {name: getattr(self, name) for name in TUNABLES if name in self.model_fields_set}
+
+
+class LengthRange(Section):
+    """`search.length`. Written as a list or as one length, it runs from the least to the most."""
+
+    low: WrittenLength | None = None
+    """Default: 1 epoch."""
+    high: WrittenLength | None = None
+    """Default: 8 epochs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_choices(cls, value: Any) -> Any:
+        if isinstance(value, Mapping) and "choices" not in value:
+            return {key: item for key, item in value.items() if key != "log"}
+        given = value["choices"] if isinstance(value, Mapping) else value
+        lengths = [Length.parse(item) for item in (given if isinstance(given, list | tuple) else [given])]
+        if len({length.unit for length in lengths}) != 1:
+            raise ValueError("give a range, such as {low: 1 epoch, high: 8 epochs}, or lengths in one unit.")
+        lengths.sort(key=lambda length: length.amount)
+        return {"low": lengths[0], "high": lengths[-1]}

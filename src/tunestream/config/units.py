@@ -87,6 +87,15 @@ class Length:
             return cls(tokens, "tokens")
         raise InputError(f'{text!r} is no length. Give epochs ("2 epochs") or tokens ("500k tokens").')
 
+    @classmethod
+    def of(cls, tokens: int, epoch_tokens: int | None, least: int | None = None) -> "Length":
+        """In epochs where their size is known, with the fewest digits that give `least` to `tokens`."""
+        for digits in range(1, 13) if epoch_tokens else ():
+            length = cls(float(f"{tokens / (epoch_tokens or 1):.{digits}g}"), "epochs")
+            if (least or tokens) <= length.tokens(epoch_tokens or 1) <= tokens:
+                return length
+        return cls(tokens, "tokens")
+
     def tokens(self, epoch_tokens: int) -> int:
         return max(1, round(self.amount * (epoch_tokens if self.unit == "epochs" else 1)))
 

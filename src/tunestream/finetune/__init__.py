@@ -45,7 +45,8 @@ def run_study(study: Study, *, started: float, progress: bool) -> Result:
 
             facts, described = FineTuningFacts(folder.database), folder.facts.description
             assert described
-            facts.untrained = untrained = facts.untrained or prepared.context.assess(None)
+            with prepared.context.untrained():
+                facts.untrained = untrained = facts.untrained or prepared.context.assess(None)
             facts.startup_seconds = described.startup_seconds = facts.startup_seconds or folder.seconds
             described.base = ModelScores(validation=untrained["value"])
             folder.facts.description = described

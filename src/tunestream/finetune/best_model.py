@@ -3,10 +3,12 @@
 import shutil
 from typing import Any
 
+from tunestream.config.defaults import Scale
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import plain_values, to_yaml
-from tunestream.config.units import Length
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.finalists import Finalist
+from tunestream.finetune.kept import Kept
 from tunestream.report.card import model_card
 from tunestream.store.disk import naming_a_full_disk
 from tunestream.store.folder import StudyFolder
@@ -19,7 +21,7 @@ _REPLAYED = (
 )
 
 
-def export_best(context: TrainingContext, winner: Finalist, length: int, folder: StudyFolder) -> None:
+def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder) -> None:
     """Written beside best/ and then renamed, so that a kill never leaves half a model there."""
     assert folder.path
     study = context.study
@@ -27,7 +29,7 @@ def export_best(context: TrainingContext, winner: Finalist, length: int, folder:
     with naming_a_full_disk(folder.path):
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
-        with winner.attached(context) as weights:
+        with winner.attached(context) as (weights, kept):
             revision = commit_of(study) if study.revision else None
             save_model(weights, context.encoder.tokenizer, new, model=study.model, revision=revision)
         (new / "README.md").write_text(model_card(folder.result()), encoding="utf-8")
@@ -36,20 +38,28 @@ def export_best(context: TrainingContext, winner: Finalist, length: int, folder:
             replay += (
                 "# The weights will be the same. The scores won't: the study scored a part of the holdout.\n"
             )
-        (new / "study.yaml").write_text(replay + to_yaml(_replay(context, winner, length)), encoding="utf-8")
+        (new / "study.yaml").write_text(replay + to_yaml(_replay(context, winner, kept)), encoding="utf-8")
         if best.exists():
             best.rename(old)
         new.rename(best)
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _replay(context: TrainingContext, winner: Finalist, length: int) -> dict[str, Any]:
-    values = plain_values(context.study)
-    fixed = {
-        "length": str(Length(length, "tokens")),
-        "max_length": context.choices.max_length,
-        **context.choices.priors,
-        **winner.params,
-    }
+def _replay(context: TrainingContext, winner: Finalist, kept: Kept) -> dict[str, Any]:
+    """It ends at the kept checkpoint, and names every value, so that no default has a say."""
+    values, sizes, schedule = plain_values(context.study), context.sizes, winner.length.schedule
+    chosen = {**context.choices.priors, **winner.params}
+    hparams, applying = (
+        Hyperparameters.of(chosen),
+        context.task.default_space(Scale(context.study.train.method)),
+    )
+    fixed: dict[str, Any] = {"length": str(sizes.length(kept.mark))}
+    if kept.mark != schedule:
+        fixed = {
+            "length": str(sizes.length(kept.mark, kept.tokens)),
+            "schedule_length": str(sizes.length(schedule)),
+        }
+    fixed |= {"keep": "last", "max_length": context.choices.max_length}
+    fixed |= {name: getattr(hparams, name) for name in applying} | chosen
     values |= {"revision": commit_of(context.study), "train": values.get("train", {}) | fixed}
     return {key: values[key] for key in _REPLAYED if values.get(key) is not None} | {"budget": "1x"}

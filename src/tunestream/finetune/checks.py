@@ -12,7 +12,7 @@ from tunestream.finetune.space import space_for
 from tunestream.report.observers import check_trackers
 from tunestream.search.policies import make_policy
 from tunestream.store.folder import StudyFolder
-from tunestream.tuning.settings import check_runs
+from tunestream.tuning.settings import check_first, check_runs
 from tunestream.tuning.warm_start import load_earlier
 
 # Importing the libraries and loading the smallest model take about this long.
@@ -23,9 +23,10 @@ def check(study: Study) -> None:
     for source in all_sources(study):
         _check_path(source)
     even = {source.name: 1 / len(study.data) for source in study.data}
-    # An entry that leaves a bound to the default has to wait until the model's size is known.
-    whole = {name: entry for name, entry in study.search.items() if not _leaves_a_bound(entry)}
-    space = space_for(study.model_copy(update={"search": whole}), Scale(study.train.method), even, even)
+    space = space_for(study, Scale(study.train.method), even, even)
+    # A bound that is left to the default isn't known until the model is loaded.
+    if not any(map(_leaves_a_bound, study.search.values())):
+        check_first(space, study.try_first)
     make_policy(study.policy, space, steps=1, seed=0)
     StudyFolder.check(str(study.out))
     if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):

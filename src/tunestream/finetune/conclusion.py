@@ -2,24 +2,25 @@
 
 import logging
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunestream.errors import TunestreamError
 from tunestream.finetune import description
 from tunestream.finetune.best_model import export_best
+from tunestream.finetune.classes import Predictions
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.finalists import Finalist, Repeats
-from tunestream.finetune.plan import final_length
+from tunestream.finetune.plan import RunLength, final_length
 from tunestream.finetune.preparation import Prepared
 from tunestream.finetune.samples import Samples
 from tunestream.report.verdict import Confirmation, Evidence, draw_verdict
 from tunestream.store.folder import StudyFolder
-from tunestream.store.records import Conclusion, FinalRuns, GuardLosses
+from tunestream.store.records import ClassReport, Conclusion, FinalRuns, GuardLosses
 from tunestream.store.result import Result
 from tunestream.train.scores import Scores
+from tunestream.train.weights import Weights
 
 logger = logging.getLogger("tunestream")
 
@@ -30,53 +31,67 @@ class _Evaluation:
     test: Scores | None
     answers: list[str | None]
     guard: float | None
+    metrics: dict[str, float]
+    classes: ClassReport | None
+    length: RunLength | None = None
+    """Of a run that ends at this very checkpoint."""
 
 
 def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, progress: bool) -> None:
     context, result, began = prepared.context, folder.result(), time.monotonic()
-    study, length = context.study, final_length(context.study, context.sizes) or prepared.plan.length
+    study, length, final = context.study, prepared.plan.length, final_length(context.study, context.sizes)
     if result.best is None:
         raise TunestreamError(_why_no_winner(context, result, untrained))
     entries = {name: result[name] for name in ("default", "best") if result[name].value is not None}
-    finalists = {name: Finalist(folder, e.trial, e.params, study.seed) for name, e in entries.items()}
+    finalists = {name: Finalist(folder, e.trial, e.params, study.seed, length) for name, e in entries.items()}
+    final = None if final == length.full and not length.is_searched else final
     with Repeats(context, folder, untrained, progress) as repeats:
-        if length != prepared.plan.length:
+        if final:
+            length = RunLength(final, final, final, length.keeps_best)
             finalists = _at_length(
                 repeats, {name: result[name] for name in _trainable(result)}, length, study.seed
             )
         logger.info("Scoring the base model, the default and the best for the verdict.")
         samples = Samples(context)
-        evaluated = {"base": _evaluate(context, None, untrained, samples)}
+        with context.untrained():
+            evaluated = {"base": _evaluate(context, None, untrained, samples)}
         for name, finalist in finalists.items():
             same = name == "best" and finalist == finalists.get("default")
-            evaluated[name] = (
-                evaluated["default"] if same else _evaluate(context, finalist, finalist.assessment, samples)
-            )
+            evaluated[name] = evaluated["default"] if same else _evaluate_kept(context, finalist, samples)
+        lengths = dict.fromkeys(_trainable(result), length)
+        lengths |= {name: found.length for name, found in evaluated.items() if found.length}
         evidence = Evidence(
             validation={name: evaluation.validation for name, evaluation in evaluated.items()},
             test={name: evaluation.test for name, evaluation in evaluated.items() if evaluation.test},
             confirmations=[
-                _confirm(context, repeats, result, length, (study.seed + offset) % 2**32)
+                _confirm(context, repeats, result, lengths, (study.seed + offset) % 2**32)
                 for offset in range(1, study.confirm + 1)
             ],
         )
         conclusion = Conclusion(
             samples=samples.side_by_side({name: found.answers for name, found in evaluated.items()}),
-            sources=description.sources(prepared, result.best.params, length),
+            sources=description.sources(prepared, result.best.params, lengths["best"].full),
             data_wait_share=(result.wait_seconds or 0) / (result.train_seconds or 1),
             repeat_tokens=repeats.tokens,
         )
+        if classes := evaluated["best"].classes:
+            conclusion.classes = classes
         if study.guard:
             losses: dict[str, Any] = {name: found.guard for name, found in evaluated.items()}
             conclusion.guard = GuardLosses(tolerance=study.guard.tolerance, **losses)
             _warn_if_guard_broke(conclusion.guard)
-        if length != prepared.plan.length:
-            conclusion.final = FinalRuns(length=length, **{name: e.value for name, e in entries.items()})
+        if final:
+            conclusion.final = FinalRuns(length=final, **{name: e.value for name, e in entries.items()})
         with folder.database.transaction():
             folder.facts.conclusion = conclusion
             draw_verdict(folder.result(), evidence, conclusion, study.seed)
+            for name, found in evaluated.items():
+                scores = getattr(conclusion, name)
+                scores.metrics = found.metrics
+                if found.length:
+                    scores.epochs = round(found.length.full / context.sizes.epoch_tokens, 3)
             folder.facts.conclusion = conclusion
-        export_best(context, finalists["best"], length, folder)
+        export_best(context, finalists["best"], folder)
         repeats.drop_unused()
     conclusion.verdict_seconds = time.monotonic() - began
     folder.facts.conclusion = conclusion
@@ -87,34 +102,53 @@ def _trainable(result: Result) -> list[str]:
     return [name for name in ("default", "best") if result.trials[result[name].trial].state != "failed"]
 
 
-def _at_length(repeats: Repeats, entries: dict[str, Any], length: int, seed: int) -> dict[str, Finalist]:
+def _at_length(
+    repeats: Repeats, entries: dict[str, Any], length: RunLength, seed: int
+) -> dict[str, Finalist]:
     trained = {name: repeats.train(name, entry.params, length, seed) for name, entry in entries.items()}
     if trained["best"] is None:
         raise TunestreamError(
-            f"The winner diverged when trained for {length:,} tokens.\n"
+            f"The winner diverged when trained for {length.full:,} tokens.\n"
             "Run the same command with a shorter final_length, or without it."
         )
     return {name: finalist for name, finalist in trained.items() if finalist}
 
 
+def _evaluate_kept(context: TrainingContext, finalist: Finalist, samples: Samples | None) -> _Evaluation:
+    with finalist.attached(context) as (weights, kept):
+        found = _evaluate(context, weights, kept.assessment, samples)
+    return replace(found, length=RunLength.exactly(kept.mark, finalist.length.schedule))
+
+
 def _evaluate(
-    context: TrainingContext, finalist: Finalist | None, assessed: Assessment, samples: Samples | None
+    context: TrainingContext, weights: Weights | None, assessed: Assessment, samples: Samples | None
 ) -> _Evaluation:
-    validation = context.held_out("validation").scores(context.metric, assessed["counts"])
-    with finalist.attached(context) if finalist else nullcontext() as weights:
-        test = context.score("test", weights) if context.held_out("test") else None
-        return _Evaluation(validation, test, samples.answers() if samples else [], assessed.get("guard"))
+    validation, metric = (
+        context.held_out("validation").scores(context.metric, assessed["counts"]),
+        context.metric,
+    )
+    split = "test" if context.held_out("test") else "validation"
+    predictions = Predictions.of(context, split) if context.task.classifies() else None
+    metrics, test = predictions.metrics() if predictions else {}, None
+    if split == "test":
+        is_known = metric.label in metrics and not metric.is_custom
+        test = (
+            predictions.scores(metric.label) if predictions and is_known else context.score("test", weights)
+        )
+    metrics[metric.label] = (test or validation).value
+    answers, classes = samples.answers() if samples else [], predictions.report() if predictions else None
+    return _Evaluation(validation, test, answers, assessed.get("guard"), metrics, classes)
 
 
 def _confirm(
-    context: TrainingContext, repeats: Repeats, result: Result, length: int, seed: int
+    context: TrainingContext, repeats: Repeats, result: Result, lengths: dict[str, RunLength], seed: int
 ) -> Confirmation:
     def scores(name: str) -> Scores | None:
-        if name not in _trainable(result):
+        if name not in lengths:
             return None
-        if (finalist := repeats.train(name, result[name].params, length, seed)) is None:
+        if (finalist := repeats.train(name, result[name].params, lengths[name], seed)) is None:
             return None
-        evaluation = _evaluate(context, finalist, finalist.assessment, None)
+        evaluation = _evaluate_kept(context, finalist, None)
         return evaluation.test or evaluation.validation
 
     best = scores("best")

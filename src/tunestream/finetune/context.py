@@ -1,5 +1,6 @@
 """The model and the data of a study, as one process holds them for all of its trials."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,6 @@ from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import Sizes
 from tunestream.tasks import metric_of, task_of
 from tunestream.tasks.sft import Supervised
-from tunestream.train.pretrained import load_config
 from tunestream.train.scores import HeldOut, Scores
 from tunestream.train.tokenizer import load_tokenizer
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from tunestream.train.loop import Run
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.weights import Weights
+
+_MOST_SAMPLED = 4096
 
 
 @dataclass
@@ -52,6 +54,7 @@ class TrainingContext:
         self.task, self.metric = task_of(study), metric_of(study)
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
+        self._heads: dict[str, Any] = {}
         self._held_out: dict[str, HeldOut] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,9 +85,11 @@ class TrainingContext:
 
     @cached_property
     def sizes(self) -> Sizes:
-        corpus, width = self.corpus, load_config(self.study).get_text_config().hidden_size
-        examples = sum(corpus.epoch_examples().values())
-        return Sizes(corpus.epoch_tokens(), examples, corpus.default_shares(), width)
+        corpus = self.corpus
+        known = all(size["known"] for size in corpus.plan()["sizes"].values())
+        return Sizes(
+            corpus.epoch_tokens(), sum(corpus.epoch_examples().values()), corpus.default_shares(), known
+        )
 
     @cached_property
     def guard_corpus(self) -> Corpus | None:
@@ -145,13 +150,56 @@ class TrainingContext:
 
     @contextmanager
     def training(
-        self, params: Mapping[str, Any], length: int, seed: int
+        self, params: Mapping[str, Any], length: int, seed: int, *, fresh: bool = True
     ) -> Iterator[tuple["Run", ExampleStream]]:
+        """`length` is the schedule's. A run that is not `fresh` is about to load a checkpoint."""
         from tunestream.train.loop import Run
 
         shares = params.get("mixture") or self.corpus.default_shares()
         with closing(self._corpus(seed).training(shares)) as examples, self.weights(params, seed) as weights:
+            if weights.hparams.head_init == "probe" and self.base.new_head and fresh:
+                self._start_head(shares, min(length, self.sizes.epoch_tokens), seed)
             yield Run(self.evaluator.task, weights, examples, self.micro, length=length, seed=seed), examples
+
+    def first_examples(self, shares: Mapping[str, float], tokens: int, seed: int) -> list[Example]:
+        """Those that a run trains on first, up to about so many tokens, and a bounded number."""
+        found: list[Example] = []
+        with closing(self._corpus(seed).training(shares)) as examples:
+            while tokens > 0 and len(found) < _MOST_SAMPLED:
+                found.append(next(examples))
+                tokens -= len(found[-1])
+        return found
+
+    def _start_head(self, shares: Mapping[str, float], tokens: int, seed: int) -> None:
+        from tunestream.train.linear_probe import fit_head
+
+        if (key := repr((shares, tokens, seed))) not in self._heads:
+            self._heads[key] = fit_head(self.base, self.first_examples(shares, tokens, seed), self.micro)
+        assert self.base.new_head
+        for weight, values in zip(self.base.new_head.parameters(), self._heads[key], strict=False):
+            weight.data.copy_(values)
+
+    @property
+    def has_majority_baseline(self) -> bool:
+        """A study of release 0.1.0, which had no `head_init`, began by comparing with the random head."""
+        return self.base.new_head is not None and "head_init" in self.choices.priors
+
+    @contextmanager
+    def untrained(self) -> Iterator[None]:
+        """What stands for the base model. A new head is random, so the classes' shares stand for it."""
+        if self.has_majority_baseline:
+            import torch
+
+            examples = self.first_examples(self.sizes.shares, self.sizes.epoch_tokens, self.study.seed)
+            counts = Counter(example.label for example in examples)
+            shares = torch.tensor(
+                [counts[label] + 0.5 for label in self.base.labels], device=self.base.device
+            )
+            self.base.label_log_shares = (shares / shares.sum()).log()
+        try:
+            yield
+        finally:
+            self.base.label_log_shares = None
 
     def score(self, split: str, weights: "Weights | None") -> Scores:
         """With the weights that are attached to the base model just now."""

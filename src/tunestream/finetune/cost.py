@@ -31,7 +31,7 @@ class Throughput:
         validation, metric = context.held_out("validation"), context.metric
         size = max(1, min(params["batch_size"], context.micro.tokens * len(validation) // validation.tokens))
         probe = {**params, "batch_size": size, "learning_rate": 1e-9}
-        with context.training(probe, 2**62, context.study.seed) as (run, _):
+        with context.training(probe, 2**62, context.study.seed, fresh=False) as (run, _):
             updates = run.updates_until(2**62)
             next(updates)
             began, before = time.perf_counter(), run.tokens
@@ -84,12 +84,11 @@ class CostModel:
         needed = 4 * self.pause + 3 * self.scoring("test")
         return 1.0 if needed <= seconds / 2 else max(0.0, seconds / 3 / needed)
 
-    def length_within(self, seconds: float, wanted: int) -> int:
-        study = self.context.study
-        room = (
-            seconds - self.after_search(0) - (1 + 2 * _RUNS_WORTH_SEARCHING) * min(self.pause, seconds / 30)
-        )
-        runs = _RUNS_WORTH_SEARCHING + (0 if study.final_length else 2 * study.confirm)
+    def length_within(self, seconds: float, wanted: int, *, extends: bool) -> int:
+        """Where only the rate is searched and the best trial `extends`, few runs are needed."""
+        study, worth = self.context.study, 1.5 if extends else _RUNS_WORTH_SEARCHING
+        room = seconds - self.after_search(0) - (1 + 2 * worth) * min(self.pause, seconds / 30)
+        runs = worth + (0 if study.final_length else 2 * study.confirm)
         fitting = max(1, int(room / runs / self.throughput.training))
         return wanted if wanted <= fitting else int(float(f"{fitting:.2g}"))
 

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from typing import Any
 
 from tunestream.config.load import plain_values
-from tunestream.config.units import Length
 from tunestream.finetune.preparation import Prepared
 from tunestream.store.records import Description, Setup, SourceUse
 from tunestream.train.pretrained import commit_of
@@ -27,10 +26,13 @@ def describe(prepared: Prepared) -> Description:
         packed=base.forward.is_packed,
         micro_batch_tokens=context.micro.tokens,
         checkpointing=context.micro.checkpointing,
-        length=plan.length,
+        length=plan.length.full,
+        longest=plan.length.longest if plan.length.is_searched else None,
+        keep="best" if plan.length.keeps_best else "last",
         epoch_tokens=context.sizes.epoch_tokens,
         max_length=context.choices.max_length,
         labels=base.labels,
+        majority_baseline=context.has_majority_baseline,
         validation_examples=len(context.held_out("validation")),
         test_examples=len(context.held_out("test")),
     )
@@ -39,7 +41,7 @@ def describe(prepared: Prepared) -> Description:
         task=study.task,
         study=plain_values(study),
         setup=setup,
-        sources=sources(prepared, plan.space.default() or {}, plan.length),
+        sources=sources(prepared, plan.space.default() or {}, plan.length.full),
         versions={
             name: version(name) for name in ("tunestream", "torch", "transformers", "peft", "datasets")
         },
@@ -64,7 +66,9 @@ def announce(prepared: Prepared, described: Description) -> None:
     searched = [name for name, dimension in prepared.plan.space.dimensions.items() if dimension.width]
     fixed = [f"{name} {entries[name]['prior']}" for name in entries if name not in (*searched, "mixture")]
     layout = "packed" if facts.packed else "padded"
-    epochs = Length(float(f"{prepared.plan.length / facts.epoch_tokens:.2g}"), "epochs")
+    length, sizes = prepared.plan.length, prepared.context.sizes
+    run, longest = (sizes.spelled(tokens) for tokens in (length.full, length.longest))
+    tokens = f" ({length.full:,} tokens)" if sizes.known else ""
     lines = [
         ("Model", f"{study.model}: {study.task} with {facts.method}"),
         ("Device", f"{facts.device}, {facts.dtype}, {layout}, {prepared.context.micro}"),
@@ -75,12 +79,13 @@ def announce(prepared: Prepared, described: Description) -> None:
         ),
         (
             "One run",
-            f"{prepared.plan.length:,} tokens ({epochs}), max_length {facts.max_length:,}",
+            f"{run}{tokens}, max_length {facts.max_length:,}, keeping the {facts.keep} checkpoint",
         ),
         (
             "Budget",
             f"{study.budget}, to {prepared.context.metric.direction} {described.metric}, seed {study.seed}",
         ),
+        *([("Search", f"length {run} to {longest}")] if length.is_searched else []),
         *(("Search", f"{name} {_entry_line(entries[name])}") for name in searched),
         ("Fixed", ", ".join(fixed) or "nothing"),
         ("Out", str(study.out)),

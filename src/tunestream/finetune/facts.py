@@ -1,7 +1,10 @@
 """What a fine-tuning study decides once and stores, so that it resumes alike on another day or machine."""
 
+from dataclasses import asdict
 from typing import Any, NotRequired, TypedDict
 
+from tunestream.finetune.plan import Plan, RunLength
+from tunestream.search.space import Space
 from tunestream.store.database import Database
 from tunestream.store.facts import Fact, Facts
 
@@ -22,6 +25,8 @@ class FineTuningFacts(Facts):
     micro_batch = Fact[dict[str, Any] | None](None, key="micro_batch/{device}")
     held_out_share = Fact(1.0)
     length = Fact[int | None](None)
+    length_details = Fact[dict[str, Any] | None](None)
+    """The other fields of `RunLength`. Release 0.1.0 stored none: it had one length, and kept the last."""
     space = Fact[dict[str, Any] | None](None)
     untrained = Fact[Assessment | None](None)
     startup_seconds = Fact[float | None](None)
@@ -30,3 +35,17 @@ class FineTuningFacts(Facts):
     def __init__(self, database: Database, device: str = "") -> None:
         super().__init__(database)
         self.device = device
+
+    @property
+    def plan(self) -> Plan | None:
+        if not (self.length and self.space):
+            return None
+        details = self.length_details
+        length = RunLength(self.length, **details) if details else RunLength.exactly(self.length)
+        return Plan(length, Space.parse(self.space))
+
+    @plan.setter
+    def plan(self, plan: Plan) -> None:
+        details = asdict(plan.length)
+        with self.database.transaction():
+            self.length, self.length_details, self.space = details.pop("full"), details, plan.space.describe()

@@ -12,12 +12,14 @@ from typing import Any, cast
 from tunestream.config.units import Budget
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
-from tunestream.finetune.objective import STEPS, FineTuning
+from tunestream.finetune.kept import Kept, KeptWeights
+from tunestream.finetune.objective import FineTuning
+from tunestream.finetune.plan import STEPS, RunLength
+from tunestream.finetune.search import ranking_for
 from tunestream.report.observers import observers_for
 from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.weights import Weights
 from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
@@ -31,27 +33,15 @@ class Finalist:
     trial: int
     params: dict[str, Any]
     seed: int
-
-    @property
-    def assessment(self) -> Assessment:
-        return cast(Assessment, self.folder.records(self.trial))
+    length: RunLength
 
     @contextmanager
-    def attached(self, context: TrainingContext) -> Iterator[Weights]:
+    def attached(self, context: TrainingContext) -> Iterator[tuple[Weights, Kept]]:
+        """Its kept checkpoint."""
         with context.weights(self.params, self.seed) as weights:
-            self.folder.restore(self.trial, run=_WeightsOfRun(weights))
-            yield weights
-
-
-@dataclass(frozen=True)
-class _WeightsOfRun:
-    weights: Weights
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.weights.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.weights.load_state_dict(with_names(state, self.weights)["weights"])
+            self.folder.restore(self.trial, run=(loaded := KeptWeights(weights)))
+            records, full = cast(Assessment, self.folder.records(self.trial)), self.length.full
+            yield weights, loaded.kept or Kept(full, full, records)
 
 
 class Repeats(ExitStack):
@@ -67,25 +57,29 @@ class Repeats(ExitStack):
         self._done: dict[str, Finalist | None] = {}
         self.tokens = 0
 
-    def train(self, name: str, params: dict[str, Any], length: int, seed: int) -> Finalist | None:
+    def train(self, name: str, params: dict[str, Any], length: RunLength, seed: int) -> Finalist | None:
         """None if it diverged."""
-        key = hashlib.sha256(json.dumps([params, length, seed], sort_keys=True).encode()).hexdigest()[:12]
+        shape = length.full if length == RunLength.exactly(length.full) else vars(length)
+        key = hashlib.sha256(json.dumps([params, shape, seed], sort_keys=True).encode()).hexdigest()[:12]
         if key not in self._done:
             study, metric = self._context.study, self._context.metric
-            logger.info("Training the %s again: %s tokens, seed %d.", name, f"{length:,}", seed)
+            logger.info(
+                "Training the %s again: %s, seed %d.", name, self._context.sizes.spelled(length.full), seed
+            )
+            ranking = ranking_for(self._context, self._untrained)
             folder = self.enter_context(StudyFolder(self._root / key, plain=True))
             drive(
-                FineTuning(self._context, length, self._untrained),
+                FineTuning(self._context, length, ranking, self._untrained),
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),
                 folder,
                 Settings(
-                    STEPS, Budget(1, "runs"), seed=seed, ranking=Ranking(str(metric.direction)), ray=study.ray
+                    STEPS, Budget(1, "runs"), seed=seed, ranking=Ranking(ranking.direction), ray=study.ray
                 ),
                 observers_for((), None, terminal=self._progress, metric=metric.label),
             )
             result = folder.write_result()
             self.tokens += result.tokens or 0
-            self._done[key] = Finalist(folder, 0, params, seed) if result.best else None
+            self._done[key] = Finalist(folder, 0, params, seed, length) if result.best else None
         return self._done[key]
 
     def drop_unused(self) -> None:

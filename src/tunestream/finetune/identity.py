@@ -27,6 +27,7 @@ def settings_identity(study: Study) -> dict[str, Any]:
             key: value
             for key, value in values.get("train", {}).items()
             if (key, value) != ("length", "1 epoch")
+            and key != "keep"  # Both are checked against the stored plan.
         },
         "search": values.get("search", {}),
         "seed": study.seed,

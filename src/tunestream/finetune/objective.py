@@ -6,53 +6,98 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
+from tunestream.finetune.kept import ScoredRun
 from tunestream.finetune.local_files import local_files, relocated
+from tunestream.finetune.plan import STEPS, RunLength
+from tunestream.search.ranking import Ranking
+from tunestream.store.trial_result import CURVE, HISTORY, KEPT_STEP, TRAINING
 from tunestream.train.device import tuned_cpu
 from tunestream.workers.trial import Trial
-
-STEPS = 100
-"""A step is a hundredth of a run's tokens, so trials with different batch sizes compare at equal cost."""
 
 
 @dataclass
 class FineTuning:
     context: TrainingContext
-    length: int
+    length: RunLength
+    ranking: Ranking
     untrained: Assessment
     """The base model's assessment, which holds for any trial that has yet to fill its first batch."""
 
     def __call__(self, trial: Trial) -> float:
-        with tuned_cpu(), self.context.training(trial.params, self.length, trial.seed) as (run, examples):
+        """The kept checkpoint's score: what the trial would give if it ended here."""
+        training = self.context.training(
+            trial.params, self.length.schedule, trial.seed, fresh=not trial.start
+        )
+        with tuned_cpu(), training as (run, examples):
             trial.autosave(600)
-            steps = trial.steps(run=run)
-            tokens_before, seconds = run.tokens, 0.0
-            trial.record(tokens=0, train_seconds=0.0)
+            scored = ScoredRun(self.context, run, self.length, self.ranking)
+            steps = trial.steps(run=scored)
+            segment = _Segment(trial, scored, examples)
             for step in steps:
-                began = time.perf_counter()
-                for _ in run.updates_until(self.length * (step + 1) // trial.total_steps):
-                    seconds += time.perf_counter() - began
-                    trial.record(
-                        tokens=run.tokens - tokens_before, train_seconds=seconds, wait_seconds=examples.waited
-                    )
-                    if run.diverged:
-                        return math.nan
-                    trial.save_if_due()
-                    began = time.perf_counter()
-                seconds += time.perf_counter() - began
-            if not run.updates and trial.stop == trial.total_steps:
-                raise InputError(
-                    f"No example fits into a run of {self.length:,} tokens. Give a longer train.length."
-                )
-            began = time.perf_counter()
-            found: dict[str, Any] = dict(self.context.assess(run.weights) if run.updates else self.untrained)
+                start, stop = self.length.tokens_at(step), self.length.tokens_at(step + 1)
+                for mark in self._scored_marks(start, stop):
+                    if segment.train_until(mark):
+                        segment.score(mark, self.untrained)
+                if not segment.train_until(stop):
+                    break
+            else:
+                segment.score(self.length.tokens_at(trial.stop), self.untrained)
+        self._record_curves(trial, scored)
+        if run.diverged and not self._survives_divergence(scored):
+            return math.nan
+        if not run.updates and trial.stop >= trial.total_steps:
+            raise InputError(
+                f"No example fits into a run of {self.length.full:,} tokens. Give a longer train.length."
+            )
+        if cause := "Diverged after its kept checkpoint." if run.diverged else scored.stop_cause:
+            trial._finish_early(cause)
+        assert scored.kept
+        found: dict[str, Any] = dict(scored.kept.assessment)
         if trial.stop < trial.total_steps:
-            del found["counts"]  # Only the verdict needs scores by example.
+            del found["counts"]  # They are large, and the verdict reads them from the checkpoint.
         value: float = found.pop("value")
-        trial.record(**found, eval_seconds=time.perf_counter() - began)
+        trial.record(**found, **{KEPT_STEP: self._step_at(scored.kept.mark)})
         return value
+
+    def _scored_marks(self, start: int, stop: int) -> list[int]:
+        """Besides a segment's end: each epoch's end within the full run, and each multiple of that run."""
+        full, epoch = self.length.full, self.context.sizes.epoch_tokens
+        every = epoch if self.length.keeps_best and stop <= full else full
+        # An epoch that ends just before the run does is not worth a score of its own.
+        marks = range((start // every + 1) * every, stop + 1, every)
+        return [mark for mark in marks if not 0 < full - mark < epoch / 10]
+
+    def _survives_divergence(self, scored: ScoredRun) -> bool:
+        kept = scored.kept
+        if kept is None or not scored.has_candidate:
+            return False
+        return (
+            kept.mark >= self.length.full
+            or self.ranking.gain(kept.assessment["value"], self.untrained["value"]) > 0
+        )
+
+    def _step_at(self, tokens: int) -> int:
+        return -(-tokens * STEPS // self.length.full)
+
+    def _record_curves(self, trial: Trial, scored: ScoredRun) -> None:
+        epoch = self.context.sizes.epoch_tokens
+        history = [
+            {
+                "step": round(tokens * STEPS / self.length.full, 2),
+                "epochs": round(tokens / epoch, 4),
+                "tokens": tokens,
+            }
+            | means
+            for tokens, means in scored.run.history.points()
+        ]
+        curve = [
+            (self._step_at(mark), value if math.isfinite(value) else None) for mark, value in scored.curve
+        ]
+        trial.record(**{HISTORY: history, CURVE: curve})
 
     def files(self) -> list[Path]:
         """What a machine that doesn't share our disk needs a copy of."""
@@ -61,3 +106,46 @@ class FineTuning:
     def relocate(self, mapping: dict[Path, Path]) -> None:
         old = self.context
         self.context = TrainingContext(relocated(old.study, mapping), old.choices, None)
+
+
+class _Segment:
+    """Trains and scores, and keeps the trial's records current for those who watch."""
+
+    def __init__(self, trial: Trial, scored: ScoredRun, examples: ExampleStream) -> None:
+        self._trial, self._scored, self._examples = trial, scored, examples
+        self._tokens_before, self._training, self._scoring = scored.run.tokens, 0.0, 0.0
+        trial.record(tokens=0, train_seconds=0.0)
+
+    def train_until(self, mark: int) -> bool:
+        """Whether the run can go on."""
+        scored, run = self._scored, self._scored.run
+        if scored.stop_cause:
+            return False
+        began = time.perf_counter()
+        for _ in run.updates_until(mark, scored.before_training):
+            self._training += time.perf_counter() - began
+            latest = {
+                TRAINING[name]: mean for _, means in run.history.points(1) for name, mean in means.items()
+            }
+            self._trial.record(
+                tokens=run.tokens - self._tokens_before,
+                train_seconds=self._training,
+                wait_seconds=self._examples.waited,
+                **latest,
+            )
+            if not run.diverged:
+                self._trial.save_if_due()
+            began = time.perf_counter()
+        self._training += time.perf_counter() - began
+        return not run.diverged
+
+    def score(self, mark: int, untrained: Assessment) -> None:
+        scored, began = self._scored, time.perf_counter()
+        if scored.curve and scored.curve[-1][0] >= mark:
+            return
+        if scored.run.updates:
+            scored.score(mark)
+        else:
+            scored.add(mark, untrained)
+        self._scoring += time.perf_counter() - began
+        self._trial.record(eval_seconds=self._scoring)

@@ -5,8 +5,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tunestream.config.defaults import Scale
 from tunestream.config.study import Study
-from tunestream.config.units import Length
 from tunestream.data.examples import ExampleKind
 from tunestream.errors import InputError
 from tunestream.finetune.checks import check_token_budget
@@ -14,8 +14,7 @@ from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.identity import model_identity, settings_identity
-from tunestream.finetune.plan import Plan, final_length, plan, wanted_length
-from tunestream.search.space import Space
+from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
 from tunestream.train.pretrained import is_decoder
@@ -61,37 +60,52 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> None:
         context.held_out(split)
     for corpus in filter(None, (context.corpus, guard)):
         corpus.report()
-    for length in (wanted_length(study, sizes), final_length(study, sizes)):
-        if length and length < 2 * sizes.example_tokens and length < sizes.epoch_tokens:
+    length = stored.length if (stored := facts.plan) else run_length(study, sizes)
+    for tokens in (length.schedule, final_length(study, sizes)):
+        if tokens and tokens < 2 * sizes.example_tokens and tokens < sizes.epoch_tokens:
             raise InputError(
-                f"A run of {length:,} tokens is too short for examples of about "
+                f"A run of {tokens:,} tokens is too short for examples of about "
                 f"{sizes.example_tokens:,.0f} tokens. Give a longer train.length or final_length."
             )
-    check_token_budget(study, facts.length or wanted_length(study, sizes))
+    check_token_budget(study, length.full)
+    if study.budget.unit == "runs" and (runs := budget_in_runs(study, sizes, length)) < 1:
+        raise InputError(
+            f'budget: "{study.budget}" is too small for one run of {sizes.spelled(length.full)}, since 1x is '
+            f'one epoch.\nGive "{math.ceil(study.budget.amount / runs)}x" or more, or lower search.length.'
+        )
+    _check_unchanged(study, length, folder)
+
+
+def _check_unchanged(study: Study, stored: RunLength, folder: StudyFolder) -> None:
+    """A study keeps the length and the checkpoints that it began with, also where those were defaults."""
+    kept = "best" if stored.keeps_best else "last"
+    if study.train.keep not in (None, kept):
+        raise folder.changed([f"train.keep: was {kept}, now {study.train.keep}"])
+    if study.train.length and stored.is_searched:
+        raise folder.changed([f"train.length: was searched, now {study.train.length}"])
 
 
 def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Prepared:
     """Loads the model. With `timed`, its throughput is measured."""
-    study, choices, facts = context.study, context.choices, FineTuningFacts(folder.database)
-    stored = Plan(facts.length, Space.parse(facts.space)) if facts.length and facts.space else None
-    chosen = stored or plan(study, context.sizes)
+    study, choices, base = context.study, context.choices, context.base
+    facts = FineTuningFacts(folder.database, base.device.type)
+    chosen = (stored := facts.plan) or plan(study, context.sizes, _model_scale(context))
     check_first(chosen.space, study.try_first)
-    facts.device = context.base.device.type
     facts.micro_batch = choices.micro_batch = facts.micro_batch or _micro_batch(context, chosen)
     choices.priors, choices.held_out_share = chosen.priors, facts.held_out_share
     cost = CostModel(context, Throughput.measure(context, chosen.space.default() or {})) if timed else None
     if cost and study.budget.unit == "seconds" and not stored:
-        length = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen.length)
-        if length != chosen.length:
-            chosen = plan(study, context.sizes, length)
+        tokens = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
+        if tokens != chosen.length.full:
+            chosen = plan(study, context.sizes, _model_scale(context), tokens)
             choices.priors = chosen.priors
-    facts.length, facts.space = chosen.length, chosen.space.describe()
-    facts.held_out_share = choices.held_out_share
+    facts.plan, facts.held_out_share = chosen, choices.held_out_share
     return Prepared(context, chosen, cost)
 
 
-def _fit_to_time(cost: CostModel, seconds: float, wanted: int) -> int:
-    context, budget, length = cost.context, cost.context.study.budget, wanted
+def _fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
+    context, budget = cost.context, cost.context.study.budget
+    length = wanted = chosen.length.full
     before = len(context.held_out("validation")), len(context.held_out("test"))
     context.choices.held_out_share = cost.share_to_hold_out(seconds)
     if (after := (len(context.held_out("validation")), len(context.held_out("test")))) != before:
@@ -99,12 +113,18 @@ def _fit_to_time(cost: CostModel, seconds: float, wanted: int) -> int:
             "Scoring the whole holdout would use up %s, so only %d validation and %d test examples count.",
             budget, *after,
         )  # fmt: skip
-    if context.study.train.length is None:
+    given = context.study.length_range
+    if context.study.train.length is None and not (given and given.low):
         least = min(wanted, round(_LEAST_EXAMPLES * context.sizes.example_tokens))
-        length = max(least, cost.length_within(seconds, wanted))
+        length = max(
+            least,
+            cost.length_within(
+                seconds, wanted, extends=chosen.length.is_searched and chosen.space.width <= 1
+            ),
+        )
     cost.refuse_if_short(seconds, length)
     if length < wanted:
-        logger.info("A run is shortened from one epoch to %s, to fit %s.", Length(length, "tokens"), budget)
+        logger.info("A full run is shortened to %s, to fit %s.", context.sizes.spelled(length), budget)
     return length
 
 
@@ -118,14 +138,29 @@ def longest_example(context: TrainingContext) -> int:
     )
 
 
-def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:
-    from tunestream.train.device import device_count, free_memory
+def _model_scale(context: TrainingContext) -> Scale:
     from tunestream.train.memory import Footprint
 
-    base, study = context.base, context.study
-    footprint, on_cpu = Footprint.of(base, chosen.highest_rank), base.device.type == "cpu"
-    free = free_memory(base.device)
-    if study.workers > 1 or study.ray:  # Each worker loads a model of its own.
-        sharing = 1 if study.ray else math.ceil(study.workers / (1 if on_cpu else device_count()))
-        free = free // sharing - footprint.model
+    base = context.base
+    footprint = Footprint.of(base, rank=1, copies=4)
+    affordable = _free_memory(context, footprint.model) / 4 / (footprint.checkpoint + footprint.trained)
+    return Scale(context.study.train.method, base.width, base.weight_rms, affordable_rank=affordable)
+
+
+def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:
+    from tunestream.train.memory import Footprint
+
+    footprint = Footprint.of(context.base, chosen.highest_rank, chosen.copies)
+    free, on_cpu = _free_memory(context, footprint.model), context.base.device.type == "cpu"
     return asdict(footprint.micro_batching(free, longest_example(context), on_cpu))
+
+
+def _free_memory(context: TrainingContext, model_bytes: int) -> int:
+    """For one worker, with its model loaded."""
+    from tunestream.train.device import device_count, free_memory
+
+    study, device = context.study, context.base.device
+    if study.workers == 1 and not study.ray:
+        return free_memory(device)
+    sharing = 1 if study.ray else math.ceil(study.workers / (1 if device.type == "cpu" else device_count()))
+    return free_memory(device) // sharing - model_bytes

@@ -4,31 +4,41 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tunestream.config.hyperparameters import Hyperparameters, Scale
+from tunestream.config.hyperparameters import Hyperparameters, Scale, is_searched_by_default
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.search.space import Space
 from tunestream.tasks import all_tasks, task_of
 
+_NUMBERS = {"low", "high", "prior"}
+
 
 def space_for(study: Study, scale: Scale, shares: Mapping[str, float], sizes: Mapping[str, float]) -> Space:
     """Every tunable that applies. A fixed one has a single choice."""
     entries, fixed = task_of(study).default_space(scale), study.train.fixed
-    for section, names in (("train", fixed), ("search", study.search)):
+    searched = {name: entry for name, entry in study.search.items() if name != "length"}
+    for section, names in (("train", fixed), ("search", searched)):
         for name in names:
             if name in fixed and section == "search":
                 raise InputError(
                     f"{name} is fixed under train and searched under search. Keep one of the two."
                 )
             if name not in entries and name != "mixture":
-                applies = _where_it_applies(name)
-                raise InputError(f"{section}.{name} has no effect here: it is for {applies}. Remove it.")
-    entries |= {
-        name: _overridden(name, entries[name], given)
-        for name, given in study.search.items()
-        if name in entries
-    }
-    entries |= {name: value for name, value in fixed.items() if name in entries}
+                raise InputError(
+                    f"{section}.{name} has no effect here: it is for {_where_it_applies(name)}. Remove it."
+                )
+    conditions = (entry.get("when") for entry in searched.values() if isinstance(entry, Mapping))
+    parents = {name for when in conditions if isinstance(when, Mapping) for name in when}
+    for name, entry in entries.items():
+        if name in fixed:
+            entries[name] = fixed[name]
+        elif name in searched:
+            entries[name] = _overridden(name, entry, searched[name])
+        elif name not in parents:
+            entry = entry["prior"] if isinstance(entry, dict) and not is_searched_by_default(name) else entry
+            entries[name] = _including(
+                name, entry, [first[name] for first in study.try_first if name in first]
+            )
     entries |= _mixture(study, shares, sizes)
     try:
         return Space.parse(entries)
@@ -41,6 +51,26 @@ def _where_it_applies(name: str) -> str:
     return "train.method=lora or qlora" if len(tasks) == len(all_tasks()) else f"task={' or '.join(tasks)}"
 
 
+def _including(name: str, entry: Any, values: list[Any]) -> Any:
+    """A default entry, widened to hold the values under `try`."""
+    if not (values := [_checked(name, value, "try") for value in values]):
+        return entry
+    if isinstance(entry, dict) and "low" in entry:
+        return entry | {"low": min(entry["low"], *values), "high": max(entry["high"], *values)}
+    return {"choices": sorted({entry, *values}), "prior": entry}
+
+
+def _with_default_bounds(name: str, entry: dict[str, Any], default: dict[str, Any]) -> dict[str, Any]:
+    """A default bound moves with the model, so it gives way to the values that the user gave."""
+    merged = {key: value for key, value in default.items() if key != "prior"} | entry
+    if default.get("log") and (given := [_checked(name, entry[k]) for k in entry.keys() & _NUMBERS]):
+        if "low" not in entry and min(given) <= default["low"]:
+            merged["low"] = float(f"{min(given) / 10:g}")
+        if "high" not in entry and max(given) >= default["high"]:
+            merged["high"] = float(f"{max(given) * 10:g}")
+    return merged
+
+
 def _overridden(name: str, default: Any, given: Any) -> dict[str, Any]:
     """The user's entry in the tunable's own type, with the default as its prior unless it has one."""
     default = default if isinstance(default, dict) else {"choices": [default], "prior": default}
@@ -51,8 +81,8 @@ def _overridden(name: str, default: Any, given: Any) -> dict[str, Any]:
     entry = {key: value for key, value in given.items() if value is not None}
     if "choices" not in entry and not {"low", "high"} <= entry.keys():
         same_kind = "low" in default or not entry.keys() & {"low", "high"}
-        entry = {key: value for key, value in default.items() if key != "prior" and same_kind} | entry
-    for key in entry.keys() & {"low", "high", "prior"}:
+        entry = _with_default_bounds(name, entry, default) if same_kind else entry
+    for key in entry.keys() & _NUMBERS:
         entry[key] = _checked(name, entry[key])
     if isinstance(entry.get("choices"), list):
         entry["choices"] = [_checked(name, choice) for choice in entry["choices"]]
@@ -65,13 +95,13 @@ def _overridden(name: str, default: Any, given: Any) -> dict[str, Any]:
     return entry
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, value: Any, section: str = "search") -> Any:
     if value is None:
-        raise InputError(f"search.{name}: null is no value. Give a number or a name.")
+        raise InputError(f"{section}.{name}: null is no value. Give a number or a name.")
     try:
         return getattr(Hyperparameters.parse({name: value}), name)
     except InputError as error:
-        raise InputError(f"search.{error}") from None
+        raise InputError(f"{section}.{error}") from None
 
 
 def _nearest(name: str, entry: dict[str, Any], wanted: Any) -> Any:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from tunestream import wording
-from tunestream.config.units import Length
-from tunestream.report import importance
+from tunestream.report import importance, tables
 from tunestream.store.records import Conclusion, Gain
 from tunestream.store.result import Result, TrialResult, conclusion_of, description_of, ranking_of, scores_of
 
@@ -14,6 +13,8 @@ _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
 _LEAST_IMPORTANCE = 0.02
 _LEAST_CHANGE = 0.01
 """Of a score: along one curve, anything smaller is taken for noise."""
+_NEAR_THE_END = 0.45
+"""A fall from earlier in the run than this says nothing of how the curve ends."""
 _NATURAL_ENDS = {("batch_size", 1), ("lora_rank", 1), ("warmup", 1)}
 _SHARES = ("accuracy", "macro_f1", "exact_match", "preference_accuracy")
 
@@ -34,7 +35,7 @@ def advise(
     if not result.best or not _points(result, result.trials[result.best.trial]):
         return []
     return [
-        *_worse_than_base(conclusion),
+        *_worse_than_base(result, conclusion),
         *_edges(result, conclusion.importances or {}),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
         *_small_validation(result, prompts, in_validation),
@@ -43,10 +44,11 @@ def advise(
     ]
 
 
-def _worse_than_base(conclusion: Conclusion) -> Iterator[str]:
+def _worse_than_base(result: Result, conclusion: Conclusion) -> Iterator[str]:
     if conclusion.gain_over_base and conclusion.gain_over_base.is_harm:
+        rival = "the majority class" if tables.has_majority_baseline(result) else "the base model"
         yield (
-            "The trained model is worse than the base model on the test set. Check with `tunestream inspect` "
+            f"The trained model is worse than {rival} on the test set. Check with `tunestream inspect` "
             "that the right tokens or labels are trained, that the run is long enough to learn them, and "
             "that the test set is like the training data."
         )
@@ -86,6 +88,8 @@ def _noise(result: Result, value: float, prompts: int | None) -> float:
 
 def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
     """Any trial counts: the search picks the best ending, so it may pass over the one that peaked highest."""
+    if (described := description_of(result)) and described.setup.keep == "best":
+        return
     end = _points(result, result.trials[result.best.trial])[-1][1]
     noise, peaks = _noise(result, end, prompts), []
     for trial in result.trials:
@@ -98,7 +102,7 @@ def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
         yield (
             f"The run overfits: trial {trial.number}'s {wording.metric_name(result.metric)} was best at "
             f"{_place(result, step)} ({wording.score(dict(trial.curve)[step])}) and then worsened to "
-            f"{wording.score(trial.value)}. Try {_length(result, step)}."
+            f"{wording.score(trial.curve[-1][1])}. Try {_length(result, step)}."
         )
 
 
@@ -107,7 +111,9 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
     points = _points(result, trial)
     if len(points) < 2 or conclusion_of(result).final:
         return
-    (step, _), (_, end) = points[-2:]
+    (step, _), (last, end) = points[-2:]
+    if step < _NEAR_THE_END * last:
+        return
     # A curve falls about evenly in the logarithm of its steps until it levels off.
     slopes = [(v0 - v1) / max(1, math.log2(s1 / s0)) for (s0, v0), (s1, v1) in pairwise(points)]
     base = scores_of(result, "base").validation
@@ -116,22 +122,30 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
     if slopes[-1] > least and end <= min(value for _, value in points):
         yield (
             f"The winner's {wording.metric_name(result.metric)} was still "
-            f"{'rising' if ranking_of(result).maximizes else 'falling'} in its last segment, from "
+            f"{'rising' if ranking_of(result).maximizes else 'falling'} at the end, from "
             f"{wording.score(dict(trial.curve)[step])} at {_place(result, step)} to "
-            f"{wording.score(trial.value)} at the end. A longer run may do better: try "
-            f"{_length(result, 2 * result.steps)}."
+            f"{wording.score(trial.value)} at {_place(result, last)}. A longer run may do better: "
+            f"{_longer(result, last)}."
         )
 
 
+def _longer(result: Result, step: int) -> str:
+    described = description_of(result)
+    if not described or not (longest := described.setup.longest):
+        return f"try {_length(result, 2 * step)}"
+    if step < result.steps * longest // described.setup.length:
+        return "run the same command with a larger budget"
+    return f"try 'search.length.high={wording.length(2 * longest, described.known_epoch)}' in a new study"
+
+
 def _place(result: Result, step: int) -> str:
-    return f"{step / result.steps:.0%} of the run" if description_of(result) else f"step {step}"
+    if not (described := description_of(result)):
+        return f"step {step}"
+    return wording.length(described.setup.length * step / result.steps, described.known_epoch)
 
 
 def _length(result: Result, steps: int) -> str:
-    if not (described := description_of(result)):
-        return f"steps={steps}"
-    tokens = float(f"{described.setup.length * steps / result.steps:.3g}")
-    return f'train.length="{Length(max(1, round(tokens)), "tokens")}"'
+    return f'train.length="{_place(result, steps)}"' if description_of(result) else f"steps={steps}"
 
 
 def _small_validation(result: Result, prompts: int | None, gain: Gain | None) -> Iterator[str]:

@@ -16,7 +16,6 @@ from tunestream.store.records import (
 )
 from tunestream.store.result import (
     Result,
-    conclusion_of,
     description_of,
     ranking_of,
 )
@@ -73,16 +72,19 @@ def _front_matter(described: Description, adapter: bool) -> str:
 def _scores(result: Result, described: Description) -> Iterator[str]:
     yield "## Scores"
     yield _text(verdict_of(result)[1])
-    yield _table(tables.scores(result))
+    yield _table(tables.titled(result, tables.scores(result)))
     split, sources = tables.by_source(result)
     if len(names := sources.get("best", {})) > 1:
         rows = [[name, *(wording.score(model.get(name)) for model in sources.values())] for name in names]
-        yield _table([[f"{split} source", *sources], *rows])
+        yield _table(tables.titled(result, [[f"{split} source", *sources], *rows]))
     yield _table(tables.confirmations(result))
     setup = described.setup
+    base = (
+        "The majority class is a constant guess" if setup.majority_baseline else "The base model is untrained"
+    )
     yield (
         f"{ranking_of(result).better.capitalize()} is better. "
-        "The base model is untrained, the default was trained without tuning, and the best is this model. "
+        f"{base}, the default was trained without tuning, and the best is this model. "
         f"{wording.counted(setup.validation_examples, 'validation example')} chose it"
         + (f", and {wording.counted(n, 'test example')} judged it." if (n := setup.test_examples) else ".")
     )
@@ -106,7 +108,6 @@ def _recipe(result: Result, described: Description) -> Iterator[str]:
     yield _table(tables.recipe(result, fixed=True))
     setup = described.setup
     facts = {
-        "length": f"{(conclusion_of(result).final or setup).length:,} tokens",
         "max_length": setup.max_length,
         "seed": described.study.get("seed", 0),
         "device": setup.device,

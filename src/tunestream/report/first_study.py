@@ -66,7 +66,7 @@ def _training(findings: Findings) -> list[str]:
     return [
         _line("train:", "A value given here is fixed, not searched."),
         _line("  method: lora", "lora, qlora or full."),
-        _line("  # length: 1 epoch", 'One full run; or "500k tokens".'),
+        _line("  # length: 3 epochs", 'Or "500k tokens". Default: the study chooses.'),
         _line(f"  # max_length: {findings.max_length or 512}", "Tokens in the longest example."),
     ]
 
@@ -76,10 +76,11 @@ def _search(findings: Findings) -> list[str]:
     return [
         _line("# search:", "Overrides the default space, key by key."),
         "#   learning_rate: {low: 1e-5, high: 3e-3, log: true}",
+        "#   length: {low: 1 epoch, high: 8 epochs}",
         "#   lora_rank: [8, 16, 64]",
         "",
         _line(f"metric: {metrics[0]}", f"Or {', '.join(metrics[1:])}."),
-        _line("budget: 10x", 'Ten full runs; or "30m", "2h", "50M tokens".'),
+        _line("budget: 10x", 'Ten epochs; or "30m", "2h", "50M tokens".'),
         "seed: 0",
         _line("# out: runs/first", "The study's folder. Default: named after the model and the data."),
     ]

@@ -8,6 +8,7 @@ from tunestream.search import importance
 from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
 from tunestream.store.result import Result, conclusion_of, ranking_of, stored_params
+from tunestream.store.trial_result import search_curve
 
 
 def searched(result: Result) -> list[str]:
@@ -28,7 +29,7 @@ def _history(result: Result) -> tuple[Space, list[TrialHistory]]:
             trial.number,
             space.from_json(params),
             trial.state,
-            ranking.losses(trial.curve),
+            [point for point in ranking.losses(search_curve(trial)) if point[0] <= result.steps],
         )
         for trial, params in zip(result.trials, stored_params(result), strict=True)
         if trial.segments

@@ -4,8 +4,9 @@ import math
 import sys
 
 from tunestream import wording
-from tunestream.report.progress import Progress
+from tunestream.report.progress import Progress, Standing
 from tunestream.store.database import SegmentResult
+from tunestream.store.trial_result import CURVE, KEPT_STEP
 
 SHORTEST_GAP = 1.0
 """Seconds between the lines of segments that changed nothing, so that a quick objective floods no log."""
@@ -27,6 +28,16 @@ def closing_line(progress: Progress) -> str:
     return f"{trials} in {time}, with {progress.used:.0%} of a budget of {progress.budget}."
 
 
+def _at(progress: Progress, step: int) -> str:
+    return f"at {'' if progress.epochs else 'step '}{progress.position(step)}"
+
+
+def _training(trial: Standing) -> str:
+    return "".join(
+        f", {wording.metric_name(name)} {wording.setting(value)}" for name, value in trial.training.items()
+    )
+
+
 class PlainLines:
     def __init__(self, metric: str = "value") -> None:
         self._metric = wording.printable(metric)
@@ -43,18 +54,21 @@ class PlainLines:
             if is_best or gap >= SHORTEST_GAP * 0.999:
                 self._print(progress, self._outcome(last, progress, is_best))
         elif gap >= LONGEST_GAP and progress.running:
-            where = (f"trial {t.number} at step {t.step}/{progress.steps}" for t in progress.running)
-            self._print(progress, ", ".join(where))
+            where = (f"trial {t.number} {_at(progress, t.step)}{_training(t)}" for t in progress.running)
+            self._print(progress, "; ".join(where))
 
     def _outcome(self, last: SegmentResult, progress: Progress, is_best: bool) -> str:
         text = f"trial {last.trial} {last.state}"
-        if last.state != "finished":
-            text += f" at step {last.stop}/{progress.steps}"
+        if last.state != "finished" or last.stop != progress.steps or progress.epochs:
+            text += f" {_at(progress, last.stop)}"
         if last.value is not None:
             text += f", {self._metric} {wording.score(last.value)}"
+        if last.value is not None and CURVE in last.records and (kept := last.records[KEPT_STEP]) < last.stop:
+            text += f" {_at(progress, kept)}"
         if is_best:
             text += ", the best so far"
-        return f"{text}: {wording.settings(progress.last_params)}" if progress.last_params else text
+        varying = {k: v for k, v in (progress.last_params or {}).items() if k not in progress.fixed}
+        return f"{text}: {wording.settings(varying)}" if varying else text
 
     def _print(self, progress: Progress, text: str) -> None:
         self._printed_at = progress.seconds

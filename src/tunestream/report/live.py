@@ -1,7 +1,7 @@
 """Progress as a view that is redrawn in place."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -75,11 +75,14 @@ class LiveView:
         columns = [
             ["trial", *(str(trial.number) for trial in trials)],
             ["state", *states],
-            ["step", *(f"{trial.step}/{progress.steps}" for trial in trials)],
+            ["trained" if progress.epochs else "step", *(progress.position(trial.step) for trial in trials)],
             [self._metric, *(wording.score(trial.value) for trial in trials)],
         ]
         room = self._console.width - sum(_width(column) for column in columns) + _GAP
-        columns += self._parameter_columns(trials, room)
+        for column in [*self._parameter_columns(trials, progress.fixed), *_training_columns(trials)]:
+            if _width(column) <= room:
+                columns.append(column)
+                room -= _width(column)
         table = Table(box=None, padding=(0, _GAP // 2), pad_edge=False, header_style="dim")
         for index, column in enumerate(columns):
             table.add_column(Text(column[0]), justify="left" if index == 1 else "right", no_wrap=True)
@@ -88,19 +91,22 @@ class LiveView:
             table.add_row(*(Text(column[row]) for column in columns), style=style)
         return table
 
-    def _parameter_columns(self, trials: Sequence[Standing], room: int) -> list[list[str]]:
-        """As many as fit. Once any has been seen to vary, the others are taken for fixed and left out."""
+    def _parameter_columns(self, trials: Sequence[Standing], fixed: Collection[str]) -> list[list[str]]:
+        """Once any has been seen to vary, the others are taken for fixed and left out."""
         for trial in trials:
             for name, value in trial.params.items():
                 if self._first_values.setdefault(name, value) != value:
                     self._varied.add(name)
-        columns = []
-        for name in self._first_values:
-            column = [wording.printable(name), *(_cell(trial, name) for trial in trials)]
-            if (name in self._varied or not self._varied) and _width(column) <= room:
-                columns.append(column)
-                room -= _width(column)
-        return columns
+        names = [n for n in self._first_values if n not in fixed and (n in self._varied or not self._varied)]
+        return [[wording.printable(name), *(_cell(trial, name) for trial in trials)] for name in names]
+
+
+def _training_columns(trials: Sequence[Standing]) -> list[list[str]]:
+    names = dict.fromkeys(name for trial in trials for name in trial.training)
+    return [
+        [wording.metric_name(name), *(wording.setting(trial.training.get(name, "-")) for trial in trials)]
+        for name in names
+    ]
 
 
 def _cell(trial: Standing, name: str) -> str:

@@ -1,8 +1,10 @@
 """What the driver tells those who watch a study."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from tunestream import wording
 from tunestream.search.history import State
 from tunestream.store.database import SegmentResult
 
@@ -18,6 +20,8 @@ class Standing:
     step: int
     value: float | None
     """As the objective returned it, at the trial's last pause."""
+    training: dict[str, float] = field(default_factory=dict)
+    """In fine-tuning, its latest training loss, gradient norm and learning rate."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,13 @@ class Progress:
     last: SegmentResult | None = None
     """Set once for each segment, in the update that follows its end."""
     last_params: dict[str, Any] | None = None
+    fixed: Collection[str] = ()
+    """The parameters that have one value in all trials."""
+    epochs: float | None = None
+    """Of one full run, where known."""
+
+    def position(self, step: int) -> str:
+        return wording.epochs(self.epochs * step / self.steps) if self.epochs else f"{step}/{self.steps}"
 
 
 class Observer(Protocol):

@@ -1,6 +1,7 @@
 """The verdict in one plain sentence, and in one word for programs."""
 
 from tunestream import wording
+from tunestream.report import tables
 from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
 from tunestream.store.result import Result, conclusion_of
 
@@ -52,7 +53,7 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             else f"Tuning did not help: the default was the best of {len(result.trials):,} trials"
             + (" among those that kept to the guard" if conclusion.guard else "")
         )
-        return "default", f"{opening}{_over_base(conclusion, metric, 'it')}."
+        return "default", f"{opening}{_over_base(result, conclusion, metric, 'it')}."
     if default.validation is None:
         return _without_default(result, conclusion, metric)
     if conclusion.gain is None:
@@ -93,12 +94,13 @@ def _over_default(gain: Gain, metric: str) -> Verdict:
     return "noise", f"The {'gain' if gain.value > 0 else 'difference'} is within noise: {comparison}"
 
 
-def _over_base(conclusion: Conclusion, metric: str, subject: str) -> str:
+def _over_base(result: Result, conclusion: Conclusion, metric: str, subject: str) -> str:
     if conclusion.gain_over_base is None:
         return ""
     gain = conclusion.gain_over_base
     doubt = "" if gain.is_real or gain.is_harm else ", which is within noise"
-    return f"; {_comparison(gain, metric, subject, 'the base model')}{doubt}"
+    rival = "the majority class" if tables.has_majority_baseline(result) else "the base model"
+    return f"; {_comparison(gain, metric, subject, rival)}{doubt}"
 
 
 def _without_default(result: Result, conclusion: Conclusion, metric: str) -> Verdict:
@@ -106,7 +108,7 @@ def _without_default(result: Result, conclusion: Conclusion, metric: str) -> Ver
     if result.default:
         fate = "failed" if result.trials[result.default.trial].state == "failed" else "diverged"
         opening = f"The default configuration {fate}, so there is no gain over it to measure"
-    return "untested", f"{opening}{_over_base(conclusion, metric, 'the winner')}."
+    return "untested", f"{opening}{_over_base(result, conclusion, metric, 'the winner')}."
 
 
 def _with_other_seeds(

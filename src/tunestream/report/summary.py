@@ -25,7 +25,9 @@ def print_summary(result: Result) -> None:
             console.print(Text("\n").join([Text(), *block]))
     console.print()
     if final := conclusion_of(result).final:
-        _say(console, Text(f"The default and the best were trained again for {final.length:,} tokens."))
+        described = description_of(result)
+        length = wording.length(final.length, described.known_epoch if described else None)
+        _say(console, Text(f"The default and the best were trained again for {length}."))
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
     for line in filter(None, [importance.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)
@@ -64,7 +66,7 @@ def _side_by_side(result: Result) -> list[Text]:
         for row in recipe[1:]:
             cells = dict(zip(recipe[0], row, strict=True))
             table.append([cells.get(name, "") for name in head])
-    return _aligned(table, bold=head.index("best") if "best" in head else None)
+    return _aligned(tables.titled(result, table), bold=head.index("best") if "best" in head else None)
 
 
 def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from tunestream import wording
 from tunestream.report import importance
-from tunestream.store.records import MODELS, ModelName, SourceUse
+from tunestream.store.records import MODELS, ClassReport, ModelName, SourceUse
 from tunestream.store.result import Result, conclusion_of, description_of, scores_of, stored_params
 
 Table = list[list[str]]
@@ -21,9 +23,32 @@ def scores(result: Result) -> Table:
         if any(value is not None for value in values.values()):
             label = f"{split} {metric}" if description_of(result) else metric
             table.append([label, *(_score(result, name, value) for name, value in values.items())])
+    split = "validation" if scores_of(result, "best").test is None else "test"
+    for other in (name for name in scores_of(result, "best").metrics if name != result.metric):
+        values = {name: model.metrics.get(other) for name, model in models.items()}
+        table.append([f"{split} {wording.metric_name(other)}", *map(wording.score, values.values())])
     if guard := conclusion_of(result).guard:
         table.append(["guard loss", *(wording.score(getattr(guard, name)) for name in models)])
     return table if len(table) > 1 else []
+
+
+def has_majority_baseline(result: Result) -> bool:
+    described = description_of(result)
+    return bool(described and described.setup.majority_baseline)
+
+
+def titled(result: Result, table: Table) -> Table:
+    """With a head that says what the base scores are of."""
+    titles = {"base": "majority class"} if has_majority_baseline(result) else {}
+    return [[titles.get(cell, cell) for cell in table[0]], *table[1:]] if table else []
+
+
+def trained_length(result: Result, model: ModelName) -> str:
+    """Of its kept checkpoint."""
+    described, epochs = description_of(result), scores_of(result, model).epochs
+    if not described or not epochs:
+        return "-"
+    return wording.length(epochs * described.setup.epoch_tokens, described.known_epoch)
 
 
 def _score(result: Result, model: ModelName, value: float | None) -> str:
@@ -50,11 +75,13 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
     if not result.best:
         return []
     params = stored_params(result)
-    numbers = {name: result[name].trial for name in ("default", "best") if result[name]}
+    numbers = {name: result[name].trial for name in MODELS[1:] if result[name]}
     if numbers.get("default") == numbers["best"]:
         del numbers["default"]
     columns = [params[number] for number in numbers.values()]
     table = [["", *numbers]]
+    if description_of(result):
+        table.append(["length", *(trained_length(result, name) for name in numbers)])
     for name in list(result.space) if fixed else importance.searched(result) or list(result.space):
         if sources := result.space[name].get("mixture"):
             for source in sources:
@@ -77,6 +104,27 @@ def confirmations(result: Result) -> Table:
         for run in (confirm.runs if confirm else [])
     ]
     return [["seed", "default", "best", "gain"], *rows] if rows else []
+
+
+def classes(report: ClassReport) -> Table:
+    """The weakest first."""
+    confusion, rows = np.array(report.confusion), []
+    for label, right, true, said in zip(
+        report.labels, confusion.diagonal(), confusion.sum(1), confusion.sum(0), strict=True
+    ):
+        if true or said:
+            shares = (wording.share(right / count) if count else "-" for count in (said, true))
+            f1 = 2 * right / (true + said)
+            rows.append((f1, [wording.printable(label), f"{true:,}", *shares, f"{f1:.2f}"]))
+    return [["class", "examples", "precision", "recall", "F1"], *(row for _, row in sorted(rows))]
+
+
+def mistakes(report: ClassReport) -> Table:
+    rows = [
+        [*map(wording.printable, (m.text, m.label, m.predicted)), wording.share(m.confidence)]
+        for m in report.mistakes
+    ]
+    return [["text", "label", "predicted", "confidence"], *rows] if rows else []
 
 
 def effort(result: Result) -> str:

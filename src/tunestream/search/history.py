@@ -24,6 +24,8 @@ class TrialHistory:
     """Where its running segment stops, if it has one."""
     resumable: bool = True
     """False once its checkpoint is gone: to go on, it must first be trained again from step 0."""
+    stopped: bool = False
+    """It finished early, or is not worth training further."""
     constrained: tuple[float, dict[str, float]] | None = None
     """In a study with limits, its latest loss and constraints, which the sort key folds into one number."""
 
@@ -45,10 +47,17 @@ class StepBudget:
     """Whether `pause_cost` comes out of `left`, as it does under a time budget."""
     workers: int = 1
 
+    @property
+    def charged_pause(self) -> float:
+        return self.pause_cost if self.pauses_are_charged else 0.0
+
 
 @dataclass(frozen=True)
 class Segment:
-    """Train a trial from step `start` up to, and not including, `stop`."""
+    """Train a trial from step `start` up to, and not including, `stop`.
+
+    A new trial that starts past step 0 goes on from a copy of the default's checkpoint.
+    """
 
     trial: int
     params: Params

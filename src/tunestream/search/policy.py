@@ -103,7 +103,7 @@ class Policy(ABC):
         if rungs.milestones != self._table.milestones:
             self._table = HistoryTable(self.space, rungs.milestones)
         table = self._table.update(trials)
-        pause = budget.pause_cost if budget.pauses_are_charged else 0.0
+        pause = budget.charged_pause
         total, left = budget.total, budget.left
         if self.has_default:
             total -= self.steps + pause

@@ -52,7 +52,7 @@ class SegmentResult:
     ended: float
     """The study's `seconds` when it ended."""
     cause: str | None = None
-    """Why it failed or diverged; for an exception, the traceback."""
+    """Why it failed, diverged or finished early; for an exception, the traceback."""
     records: dict[str, Any] = field(default_factory=dict)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tunestream.store.database import scalars
 from tunestream.store.records import MODELS, Conclusion
 from tunestream.store.trial_result import TrialResult
-from tunestream.wording import counted, flat, score, setting
+from tunestream.wording import counted, flat, length, score, setting
 
 FIXED_COLUMNS = ["number", "state", "step", "value", "seconds", "cause"]
 
@@ -25,7 +25,9 @@ def rows(trials: Sequence[TrialResult]) -> list[dict[str, Any]]:
     return found
 
 
-def summary(values: Mapping[str, Any], trials: Sequence[TrialResult], conclusion: Conclusion) -> list[str]:
+def summary(
+    values: Mapping[str, Any], trials: Sequence[TrialResult], conclusion: Conclusion, epoch: int | None
+) -> list[str]:
     states = Counter(trial.state if trial.segments else "started" for trial in trials)
     counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
     lines = [f"Study {values['status']}: {counted(len(trials), 'trial')}{f' ({counts})' if counts else ''}"]
@@ -33,12 +35,19 @@ def summary(values: Mapping[str, Any], trials: Sequence[TrialResult], conclusion
         runs = values["steps_spent"] / values["steps"]
         lines.append(f"Spent {runs:.3g}x in {values['seconds'] or 0:.0f}s, of a budget of {values['budget']}")
     if conclusion.final:
-        lines.append(f"The default and the best were trained again for {conclusion.final.length:,} tokens")
+        lines.append(
+            f"The default and the best were trained again for {length(conclusion.final.length, epoch)}"
+        )
     for name in MODELS:
         if (entry := values[name]) and entry.validation is not None:
             trial = f" (trial {entry.trial})" if "trial" in entry else ""
+            trained = (
+                f", after {length(entry.epochs * epoch, epoch)}" if epoch and entry.get("epochs") else ""
+            )
             test = "" if entry.test is None else f", on the test set {score(entry.test)}"
-            lines.append(f"{name.capitalize()}{trial}: {values['metric']} {score(entry.validation)}{test}")
+            lines.append(
+                f"{name.capitalize()}{trial}: {values['metric']} {score(entry.validation)}{test}{trained}"
+            )
     if gain := conclusion.gain:
         interval = f"95% interval {score(gain.low)} to {score(gain.high)}"
         lines.append(f"Gain over the default: {score(gain.value)} ({interval})")

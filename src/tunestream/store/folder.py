@@ -80,13 +80,16 @@ class StudyFolder:
         stored, given = self.facts.identity, json.loads(json.dumps(identity))
         known = [key for key in given if key in stored]
         if lines := [line for key in known for line in differences(stored[key], given[key], key)]:
-            raise InputError(
-                f"{self.path} holds a study that differs from this one:\n  "
-                + "\n  ".join(lines)
-                + "\nUndo the change to go on with it, or choose another folder for out."
-            )
+            raise self.changed(lines)
         if len(known) < len(given):
             self.facts.identity = stored | given
+
+    def changed(self, differences: list[str]) -> InputError:
+        return InputError(
+            f"{self.path} holds a study that differs from this one:\n  "
+            + "\n  ".join(differences)
+            + "\nUndo the change to go on with it, or choose another folder for out."
+        )
 
     def restore(self, trial: int, /, **objects: Any) -> None:
         """Load some or all of the objects in a trial's checkpoint."""

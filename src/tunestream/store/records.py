@@ -40,6 +40,10 @@ class ModelScores(Record):
     test: float | None = None
     validation_by_source: dict[str, float] | None = None
     test_by_source: dict[str, float] | None = None
+    epochs: float | None = None
+    """How long the kept checkpoint was trained."""
+    metrics: dict[str, float] = {}
+    """On the test set, or without one on the validation set."""
 
 
 class Setup(Record):
@@ -53,9 +57,14 @@ class Setup(Record):
     checkpointing: bool
     length: int
     """The tokens of one full run."""
+    longest: int | None = None
+    """The most that a trial may train, where the length is searched."""
+    keep: Literal["best", "last"] = "last"
     epoch_tokens: int
     max_length: int
     labels: list[str]
+    majority_baseline: bool = False
+    """Whether the base scores are the majority class's, since the model brought no head."""
     validation_examples: int
     test_examples: int
 
@@ -91,6 +100,13 @@ class Description(Record):
     base: ModelScores = ModelScores()
     startup_seconds: float = 0.0
 
+    @property
+    def known_epoch(self) -> int | None:
+        """Its tokens, unless the size of a source is unknown."""
+        return (
+            self.setup.epoch_tokens if all(use.sized for use in self.sources if use.role == "data") else None
+        )
+
 
 class GuardLosses(Record):
     tolerance: float
@@ -119,6 +135,24 @@ class OtherSeeds(Record):
     gain: Gain | None
 
 
+class Mistake(Record):
+    text: str
+    label: str
+    predicted: str
+    confidence: float
+
+
+class ClassReport(Record):
+    """The best model's predictions, by class."""
+
+    split: str
+    labels: list[str]
+    confusion: list[list[int]]
+    """A row for each true class, and a column for each predicted one."""
+    mistakes: list[Mistake]
+    """The most confident ones."""
+
+
 class Conclusion(Record):
     """What holds from the end of the search until another segment starts."""
 
@@ -126,6 +160,7 @@ class Conclusion(Record):
     sources: list[SourceUse] = []
     data_wait_share: float = 0.0
     repeat_tokens: int = 0
+    classes: ClassReport | None = None
     guard: GuardLosses | None = None
     final: FinalRuns | None = None
     base: ModelScores | None = None

@@ -17,6 +17,7 @@ from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import check_format, is_in_use
 from tunestream.store.records import Conclusion, Description, ModelName, ModelScores
 from tunestream.store.trial_result import TrialResult as TrialResult
+from tunestream.store.trial_result import kept_step
 
 if TYPE_CHECKING:
     import pandas
@@ -87,6 +88,12 @@ class Result:
             if isinstance(section, dict):
                 section = JsonObject((values.get(key) or {}) | section)
             values[key] = section
+        for entry in filter(None, (values["default"], values["best"]) if self._description else ()):
+            score = entry.validation if entry.test is None else entry.test
+            entry.setdefault("metrics", {} if score is None else {values["metric"]: score})
+            tokens = values["setup"].length * kept_step(self.trials[entry.trial]) / values["steps"]
+            tokens = self._conclusion.final.length if self._conclusion.final else tokens
+            entry.setdefault("epochs", round(tokens / values["setup"].epoch_tokens, 3))
         return values
 
     def _entry(self, number: int | None) -> JsonObject | None:
@@ -124,6 +131,7 @@ class Result:
                 "state": trial.state,
                 "params": params,
                 "curve": trial.curve,
+                "history": trial.history,
                 "cause": trial.cause,
                 "records": scalars(trial.records),
             }
@@ -166,7 +174,12 @@ class Result:
         return display.as_html(self._summary(), self._leaders(10))
 
     def _summary(self) -> list[str]:
-        return display.summary(self._values, self.trials, self._conclusion)
+        return display.summary(
+            self._values,
+            self.trials,
+            self._conclusion,
+            self._description.known_epoch if self._description else None,
+        )
 
     def _leaders(self, count: int) -> list[list[str]]:
         scored = [t for t in ranked_trials(self) if t.state in ("finished", "paused") and t.curve]
@@ -204,7 +217,7 @@ def ranked_trials(result: Result) -> list[TrialResult]:
         key=lambda t: (
             t.number != best,
             t.state in ("diverged", "failed"),
-            -t.step,
+            -min(t.step, result.steps),
             ranking.loss(t.value or 0),
         ),
     )

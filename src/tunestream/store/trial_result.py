@@ -6,6 +6,11 @@ from typing import Any
 from tunestream.search.history import Params, State, with_point
 from tunestream.store.database import SegmentResult
 
+# The records of built-in fine-tuning, which scores inside segments too and may keep an earlier checkpoint.
+CURVE, HISTORY, KEPT_STEP = "tunestream.curve", "tunestream.history", "kept_step"
+TRAINING = {"loss": "train_loss", "grad_norm": "grad_norm", "learning_rate": "lr"}
+"""The series of a history, and the names of the records that hold their latest values."""
+
 
 @dataclass
 class TrialResult:
@@ -13,7 +18,7 @@ class TrialResult:
     params: Params
     state: State = "paused"
     curve: list[tuple[int, float | None]] = field(default_factory=list)
-    """(steps done, value) after each segment. The value is None where it diverged."""
+    """(steps done, value) at each evaluation. The value is None where it diverged."""
     cause: str | None = None
     records: dict[str, Any] = field(default_factory=dict, repr=False)
     """The latest value of each name given to `trial.record()`."""
@@ -25,7 +30,13 @@ class TrialResult:
 
     @property
     def value(self) -> float | None:
-        return self.curve[-1][1] if self.curve else None
+        """What it counts with: its last value, or in fine-tuning that of its kept checkpoint."""
+        return next((segment.value for segment in reversed(self.segments) if segment.state != "failed"), None)
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """In fine-tuning: the training loss, gradient norm and learning rate along the run."""
+        return list(self.records.get(HISTORY, ()))
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
@@ -34,5 +45,19 @@ class TrialResult:
         self.state, self.cause = segment.state, segment.cause
         self.segments.append(segment)
         self.records |= segment.records
-        if segment.state != "failed":
+        for step, value in segment.records.get(CURVE, ()):
+            self.curve = with_point(self.curve, step, value)
+        if segment.state == "diverged" or (segment.state != "failed" and CURVE not in segment.records):
             self.curve = with_point(self.curve, segment.stop, segment.value)
+
+
+def kept_step(trial: TrialResult) -> int:
+    return int(trial.records.get(KEPT_STEP, trial.step) if CURVE in trial.records else trial.step)
+
+
+def search_curve(trial: TrialResult) -> list[tuple[int, float | None]]:
+    """As the policy saw it: the value that each segment ended with."""
+    curve: list[tuple[int, float | None]] = []
+    for segment in trial.segments:
+        curve = curve if segment.state == "failed" else with_point(curve, segment.stop, segment.value)
+    return curve

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tunestream.config.hyperparameters import Hyperparameters, Scale, batch_sizes
+from tunestream.config.defaults import Scale, batch_sizes, learning_rates
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Direction
 from tunestream.data.examples import Example, ExampleKind
 from tunestream.errors import InputError, suggest
@@ -33,11 +34,21 @@ class Classification(Task):
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
-        return super().default_space(scale) | {"batch_size": batch_sizes(scale, usual=16)}
+        # A fitted head leaves the adapters little to learn, and a high rate soon undoes it.
+        rates = learning_rates(scale, factor=1 if scale.method == "full" else 1 / 3)
+        return super().default_space(scale) | {
+            "learning_rate": rates,
+            "batch_size": batch_sizes(scale, usual=16),
+            "head_init": "probe",
+        }
 
     def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
         super().__init__(base)
         self._numbers: dict[str | None, int] = {label: i for i, label in enumerate(base.labels)}
+
+    def uses_dropout(self, hparams: Hyperparameters) -> bool:
+        """A fitted head magnifies small differences between features, and so dropout's noise too."""
+        return hparams.head_init != "probe" or self.base.new_head is None
 
     def _predict(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         for example in examples:
@@ -56,17 +67,21 @@ class Classification(Task):
         return F.cross_entropy(*self._predict(examples), reduction="sum")
 
     def counts(self, examples: Sequence[Example], metric: str) -> NDArray[np.float64]:
-        import torch.nn.functional as F
+        logits_BC, classes_B = self._predict(examples)
+        return counts_of(logits_BC.cpu(), classes_B.cpu(), metric)
 
-        logits_BC, classes_B = (tensor.cpu() for tensor in self._predict(examples))
-        if metric == "macro_f1":
-            said, true = (F.one_hot(c, logits_BC.shape[1]).numpy() for c in (logits_BC.argmax(1), classes_B))
-            return np.hstack([2 * said * true, said + true]).astype(np.float64)
-        if metric == "accuracy":
-            values_B = logits_BC.argmax(1) == classes_B
-        else:
-            values_B = F.cross_entropy(logits_BC, classes_B, reduction="none")
-        return np.column_stack([values_B.double().numpy(), np.ones(len(examples))])
+
+def counts_of(logits_BC: Tensor, classes_B: Tensor, metric: str) -> NDArray[np.float64]:
+    import torch.nn.functional as F
+
+    if metric == "macro_f1":
+        said, true = (F.one_hot(c, logits_BC.shape[1]).numpy() for c in (logits_BC.argmax(1), classes_B))
+        return np.hstack([2 * said * true, said + true]).astype(np.float64)
+    if metric == "accuracy":
+        values_B = logits_BC.argmax(1) == classes_B
+    else:
+        values_B = F.cross_entropy(logits_BC, classes_B, reduction="none")
+    return np.column_stack([values_B.double().numpy(), np.ones(len(classes_B))])
 
 
 TASK = Classification

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tunestream.config.hyperparameters import Hyperparameters, Scale, learning_rates
+from tunestream.config.defaults import Scale, learning_rates
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Direction
 from tunestream.data.examples import Example, ExampleKind
 from tunestream.tasks.sft import Supervised, trained_counts
@@ -28,7 +29,6 @@ class DirectPreference(Task):
     name, title = "dpo", "preference tuning (DPO)"
     reads = ExampleKind.PREFERENCE
     metrics: ClassVar[Mapping[str, Direction]] = {"preference_accuracy": "maximize", **Supervised.metrics}
-    uses_dropout = False  # The reference is computed without it, and noise would pass for a preference.
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
@@ -40,6 +40,10 @@ class DirectPreference(Task):
     def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
         super().__init__(base)
         self.reference = ReferenceTable(folder and folder / "reference.db")
+
+    def uses_dropout(self, hparams: Hyperparameters) -> bool:
+        """The reference is computed without it, and noise would pass for a preference."""
+        return False
 
     def prepare(self, examples: Sequence[Example], weights: Weights | None) -> None:
         import torch

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from tunestream.train.forward import Padded, agree, choose_forward, probe_sequen
 from tunestream.train.lm_head import LMHead
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import explained, hub_options, is_decoder, load_config
-from tunestream.train.targets import find_targets
+from tunestream.train.targets import find_targets, typical_weight
 from tunestream.train.tokenizer import max_length_for
 
 
@@ -37,6 +38,10 @@ class BaseModel:
             if self.method == "full" or (self.labels and (name in missing or weight not in inside))
         }
         """The model's own weights that a trial trains."""
+        self.new_head = _new_head(self.model, missing, len(self.labels)) if self.labels else None
+        """A classifier's last layer, if the model's files did not hold it."""
+        self.label_log_shares: Tensor | None = None
+        """While it is set, `class_logits` gives it for every text: the majority class, as a baseline."""
         for weight in self.direct.values():
             weight.data = weight.data.float()
         self.pristine = {name: weight.detach().cpu() for name, weight in self.direct.items()}
@@ -57,6 +62,14 @@ class BaseModel:
         with self.forward.running(checkpointing):
             yield
 
+    @property
+    def width(self) -> int:
+        return int(self.model.config.get_text_config().hidden_size)
+
+    @cached_property
+    def weight_rms(self) -> float:
+        return typical_weight(self.targets) if self.targets else 0.0
+
     def tensor(self, array: NDArray[np.generic]) -> Tensor:
         """On the model's device."""
         return to_device(array, self.device)
@@ -71,6 +84,8 @@ class BaseModel:
             )
 
     def class_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        if self.label_log_shares is not None:
+            return self.label_log_shares.expand(len(sequences), -1)
         self._check_known(sequences)
         with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
             return self.forward.class_logits(sequences).float()
@@ -141,6 +156,17 @@ def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dt
         if getattr(layer, "support_avx512bf16_for_cpu", False):
             layer.support_avx512bf16_for_cpu = False
     return model.requires_grad_(False).eval(), missing
+
+
+def _new_head(model: Any, missing: set[str], classes: int) -> torch.nn.Linear | None:
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and layer.out_features == classes
+        and f"{name}.weight" in missing
+    ]
+    return layers[-1] if layers else None
 
 
 def _classifier_parts(config: Any) -> list[str]:

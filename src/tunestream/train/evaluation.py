@@ -49,6 +49,19 @@ class Evaluator:
         counts = {name: self.micro.fitting(found, partial(measure, found)) for name, found in sources.items()}
         return held_out.scores(metric, counts)
 
+    @torch.no_grad()
+    def class_logits(self, examples: Sequence[Example]) -> torch.Tensor:
+        def attempt() -> torch.Tensor:
+            base = self.task.base
+            parts = self.micro.cut(examples, packed=base.forward.is_packed)
+            with base.running():
+                found = [
+                    base.class_logits([examples[i].tokens.ids for i in part]).cpu().numpy() for part in parts
+                ]
+            return torch.from_numpy(_in_order(parts, found))
+
+        return self.micro.fitting(examples, attempt)
+
     def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
         base = self.task.base
         self.task.prepare_scoring(examples, metric.label, weights)

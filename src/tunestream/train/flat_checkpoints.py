@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tunestream.train.history import History
 from tunestream.train.weights import Weights
 
 
@@ -24,4 +25,5 @@ def with_names(state: dict[str, Any], weights: Weights) -> dict[str, Any]:
                 for key, moment in moments.items()
             }
     rest = {key: state[key] for key in ("position", "tokens", "updates")}
+    rest |= {"average": None, "history": History().state_dict()}
     return {"weights": values, "optimizer": {name: own for name, own in optimizer.items() if own}, **rest}

@@ -1,7 +1,7 @@
 """One run of fine-tuning, which can stop after any update and go on from there."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,8 +9,9 @@ import torch
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.data.examples import Example
 from tunestream.train.flat_checkpoints import with_names
+from tunestream.train.history import History
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.optimizers import load_named_state, make_optimizer, named_state
+from tunestream.train.optimizers import Optimizer
 from tunestream.train.task import Task
 from tunestream.train.weights import Weights
 
@@ -27,12 +28,19 @@ class Examples(Protocol):
 
 
 def learning_rate_at(hparams: Hyperparameters, progress: float) -> float:
-    """`progress` is the share of the run behind the middle of a batch, so the rate is never 0."""
-    if progress < hparams.warmup:
-        return hparams.learning_rate * progress / hparams.warmup
-    fallen = (progress - hparams.warmup) / (1 - hparams.warmup)
-    factors = {"constant": 1, "linear": 1 - fallen, "cosine": (1 + math.cos(math.pi * fallen)) / 2}
-    return hparams.learning_rate * factors[hparams.schedule]
+    """`progress` is the share of the schedule behind the middle of a batch, so the rate is never 0.
+
+    Past 1, a schedule that has fallen to 0 starts again.
+    """
+    rate, warmup, schedule = hparams.learning_rate, hparams.warmup, hparams.schedule
+    if schedule != "constant" and progress > 1:
+        progress -= math.ceil(progress) - 1
+    if progress < warmup:
+        return rate * progress / warmup
+    if schedule == "constant":
+        return rate
+    fallen = (progress - warmup) / ((1 - warmup) or 1)
+    return rate * (1 - fallen if schedule == "linear" else (1 + math.cos(math.pi * fallen)) / 2)
 
 
 def accumulate_gradient(
@@ -44,7 +52,10 @@ def accumulate_gradient(
         weight.grad = None
     task.prepare(batch, weights)
     total = torch.zeros((), device=base.device)
-    with torch.enable_grad(), base.running(dropout=task.uses_dropout, checkpointing=micro.checkpointing):
+    with (
+        torch.enable_grad(),
+        base.running(dropout=task.uses_dropout(weights.hparams), checkpointing=micro.checkpointing),
+    ):
         for part in micro.cut(batch, packed=base.forward.is_packed):
             loss = task.summed_loss([batch[index] for index in part], weights.hparams) / terms
             loss.backward()
@@ -53,6 +64,8 @@ def accumulate_gradient(
 
 
 class Run:
+    """`length` is the schedule's, in tokens. The run may end before that, or go on past it."""
+
     def __init__(
         self,
         task: Task,
@@ -67,37 +80,50 @@ class Run:
         self.length, self.seed = length, seed
         self.tokens = self.updates = 0
         self.diverged = False
-        self._optimizer = make_optimizer(weights.groups(), weights.hparams)
+        self._optimizer = Optimizer(weights.groups(), weights.hparams)
+        self.history = History()
+        self.average = weights.state_dict()
+        """The weights to score and to save. Without averaging they are the trained ones themselves."""
+        if weights.hparams.weight_averaging:
+            self.average = {name: values.clone() for name, values in self.average.items()}
         self._drawn: list[Example] = []
         self._position_before_drawn: dict[str, Any] = {}
 
-    def updates_until(self, mark: int) -> Iterator[None]:
+    def updates_until(self, mark: int, before_each: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Take each update that ends at or before `mark` tokens, so that no budget is overrun."""
         while not self.diverged and (batch := self._next_batch()):
             tokens = sum(map(len, batch))
             if self.tokens + tokens > mark:
                 return
-            self._update(batch, progress=(self.tokens + tokens / 2) / self.length)
+            before_each()
+            self._update(batch, tokens)
             self.tokens, self.updates, self._drawn = self.tokens + tokens, self.updates + 1, []
             yield
 
     def _next_batch(self) -> list[Example]:
-        """The last batch is cut to fit the run. An example that would end it well short is passed over."""
+        """Batches end where the schedule does, and at each multiple of its length."""
         if not self._drawn:
             self._position_before_drawn = self.examples.state_dict()
-            room, passed_over = self.length - self.tokens, 0
-            while len(self._drawn) < self.weights.hparams.batch_size:
-                if len(self.examples.peek()) <= room:
-                    self._drawn.append(next(self.examples))
-                    room -= len(self._drawn[-1])
-                elif room > self.length / 10 and passed_over < _MOST_PASSED_OVER:
-                    next(self.examples)
-                    passed_over += 1
-                else:
-                    break
+            room = self.length - self.tokens % self.length
+            self._drawn = self._draw(room) or self._draw(room + self.length)
         return self._drawn
 
-    def _update(self, batch: list[Example], progress: float) -> None:
+    def _draw(self, room: int) -> list[Example]:
+        """A batch cut to `room` tokens. An example that would leave much of that unused is passed over."""
+        batch: list[Example] = []
+        passed_over = 0
+        while len(batch) < self.weights.hparams.batch_size:
+            if len(self.examples.peek()) <= room:
+                batch.append(next(self.examples))
+                room -= len(batch[-1])
+            elif room > self.length / 10 and passed_over < _MOST_PASSED_OVER:
+                next(self.examples)
+                passed_over += 1
+            else:
+                break
+        return batch
+
+    def _update(self, batch: list[Example], tokens: int) -> None:
         hparams, parameters = self.weights.hparams, self.weights.parameters.values()
 
         def attempt() -> torch.Tensor:
@@ -106,15 +132,22 @@ class Run:
 
         loss = self.micro.fitting(batch, attempt)
         norm = torch.nn.utils.clip_grad_norm_(parameters, hparams.max_grad_norm or torch.inf)
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate_at(hparams, progress)
-        self._optimizer.step()
+        rate = learning_rate_at(hparams, (self.tokens + tokens / 2) / self.length)
+        self._optimizer.step(rate)
+        if hparams.weight_averaging:
+            # The window grows with the run, so the average needs no knowledge of where the run will end.
+            trained = list(self.weights.state_dict().values())
+            torch._foreach_lerp_(
+                list(self.average.values()), trained, 1 / (1 + hparams.weight_averaging * self.updates)
+            )
         # Reading the loss waits for a GPU, so first draw on the data while it works.
         self.examples.peek()
         self.diverged = not (loss + norm).isfinite().item()
+        if not self.diverged:
+            self.history.add(self.tokens + tokens, loss.item(), norm.item(), rate)
 
     def _seed_dropout(self) -> None:
-        """From the step's number, so that pauses and evaluations can't shift it."""
+        """From the update's number, so that pauses and evaluations can't shift it."""
         seed = self.seed * 1_000_003 + self.updates
         if self.task.base.device.type == "cpu":
             torch.default_generator.manual_seed(seed)
@@ -124,7 +157,9 @@ class Run:
     def state_dict(self) -> dict[str, Any]:
         return {
             "weights": self.weights.state_dict(),
-            "optimizer": named_state(self._optimizer),
+            "optimizer": self._optimizer.state_dict(),
+            "average": self.average if self.weights.hparams.weight_averaging else None,
+            "history": self.history.state_dict(),
             "position": self._position_before_drawn if self._drawn else self.examples.state_dict(),
             "tokens": self.tokens,
             "updates": self.updates,
@@ -133,6 +168,9 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = with_names(state, self.weights)
         self.weights.load_state_dict(state["weights"])
-        load_named_state(self._optimizer, state["optimizer"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        for name, values in (state["average"] or {}).items():
+            self.average[name].copy_(values)
+        self.history.load_state_dict(state["history"])
         self.examples.load_state_dict(state["position"])
         self.tokens, self.updates, self._drawn = state["tokens"], state["updates"], []

@@ -19,14 +19,16 @@ class Footprint:
 
     model: int
     trained: int
-    """The trained weights. Their gradient and Adam's two moments are each as large again."""
+    """The trained weights. Their gradient is as large again."""
     layers: int
     layer_per_token: int
     """What one layer keeps of each token for the backward pass."""
     rest_per_token: int
+    copies: int = 3
+    """Of the trained weights in a checkpoint: themselves, the optimiser's state and any average."""
 
     @classmethod
-    def of(cls, base: BaseModel, rank: int) -> "Footprint":
+    def of(cls, base: BaseModel, rank: int, copies: int) -> "Footprint":
         model, size = base.model, base.dtype.itemsize
         config, layers = model.config.get_text_config(), len(layers_of(model))
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
@@ -39,11 +41,12 @@ class Footprint:
             # A layer keeps about as much as goes into and comes out of its linear maps.
             layer_per_token=size * max(widths // layers, 16 * config.hidden_size) * 5 // 4,
             rest_per_token=16 * config.hidden_size + whole_logits,
+            copies=copies,
         )
 
     @property
     def checkpoint(self) -> int:
-        return 3 * self.trained
+        return self.copies * self.trained
 
     def per_token(self, checkpointing: bool) -> int:
         # With checkpointing: one whole layer at a time, and every layer's input.
@@ -52,12 +55,14 @@ class Footprint:
 
     def peak(self, micro: MicroBatching, longest: int) -> int:
         return (
-            self.model + 4 * self.trained + max(micro.tokens, longest) * self.per_token(micro.checkpointing)
+            self.model
+            + (self.copies + 1) * self.trained
+            + max(micro.tokens, longest) * self.per_token(micro.checkpointing)
         )
 
     def micro_batching(self, free: int, longest: int, on_cpu: bool) -> MicroBatching:
         """`free` is measured with the model loaded. Checkpointing repeats work, so it comes last."""
-        room = int(0.7 * (free - 4 * self.trained))
+        room = int(0.7 * (free - (self.copies + 1) * self.trained))
         checkpointing = longest * self.per_token(False) > room
         per_token = self.per_token(checkpointing)
         least, most = _CPU_TOKENS

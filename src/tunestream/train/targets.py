@@ -1,8 +1,10 @@
 """The linear layers that adapters are attached to."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -50,3 +52,9 @@ def plain_weight(layer: Any) -> Tensor:
 
         weight = dequantize_4bit(weight.data, weight.quant_state)
     return weight
+
+
+def typical_weight(layers: Mapping[str, Any]) -> float:
+    """The median, over the layers, of the root mean square of their weights."""
+    weights = (plain_weight(layer) for layer in layers.values())
+    return statistics.median(float(w.norm(dtype=torch.float32) / w.numel() ** 0.5) for w in weights)

@@ -33,8 +33,6 @@ class Task(ABC):
     metrics: ClassVar[Mapping[str, Direction]]
     """Those that `counts` gives. The first is the default."""
     suggested_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    uses_dropout: ClassVar[bool] = True
-    """Whether the base model's own dropout is on in training."""
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
@@ -54,6 +52,10 @@ class Task(ABC):
 
     def prepare_scoring(self, examples: Sequence[Example], metric: str, weights: Weights | None) -> None:  # noqa: B027
         """The same before they are scored."""
+
+    def uses_dropout(self, hparams: Hyperparameters) -> bool:
+        """Whether the base model's own dropout is on in training."""
+        return True
 
     def terms(self, examples: Sequence[Example]) -> int:
         """How many terms a batch's loss is the mean of."""

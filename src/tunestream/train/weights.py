@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.train.adapters import Adapter
-from tunestream.train.adapters.plain import Lora
+from tunestream.train.adapters import Adapter, adapter_class
 from tunestream.train.base_model import BaseModel
 
 
@@ -19,7 +18,9 @@ class Weights:
     def __init__(self, base: BaseModel, hparams: Hyperparameters, seed: int) -> None:
         self.base, self.hparams = base, hparams
         self.adapters: dict[str, Adapter] = {
-            name: Lora(layer, hparams, torch.Generator().manual_seed(seed + 7919 * index))
+            name: adapter_class(hparams.lora_variant)(
+                layer, hparams, torch.Generator().manual_seed(seed + 7919 * index)
+            )
             for index, (name, layer) in enumerate(base.targets.items())
         }
         self.parameters: dict[str, nn.Parameter] = {
@@ -72,6 +73,17 @@ class Weights:
         try:
             yield
         finally:
+            self._attach()
+
+    @contextmanager
+    def replaced_by(self, values: dict[str, Tensor]) -> Iterator[None]:
+        """Other values, for a while."""
+        own, self._values = self._values, values
+        self._attach()
+        try:
+            yield
+        finally:
+            self._values = own
             self._attach()
 
     def state_dict(self) -> dict[str, Tensor]:

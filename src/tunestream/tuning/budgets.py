@@ -21,7 +21,7 @@ class RunBudget:
         self._state, self._settings = state, settings
         self._total = math.floor(settings.budget.amount * settings.steps + 1e-6)
 
-    def allowance(self, workers: int) -> StepBudget:
+    def in_steps(self, workers: int) -> StepBudget:
         left = self._total - self._state.spent - self._state.promised
         return StepBudget(self._total, max(0, left), self._settings.pause_cost, False, workers)
 
@@ -50,7 +50,9 @@ class TimeBudget:
 
     def __init__(self, state: StudyState, settings: Settings, folder: StudyFolder) -> None:
         self._state, self._settings, self._folder = state, settings, folder
-        self._recent = deque((s for s in folder.database.segments() if s.value is not None), maxlen=64)
+        self._recent = deque(
+            (s for s in folder.database.segments() if s.value is not None and s.stop > s.start), maxlen=64
+        )
         self._driver_seconds, self._grace = 0.0, self.GRACE * settings.budget.amount
         self._step = settings.step_seconds
         self._pause = settings.pause_cost * (settings.step_seconds or 0)
@@ -69,7 +71,7 @@ class TimeBudget:
 
     def observe(self, segment: SegmentResult, outcome: Outcome, driver_seconds: float) -> None:
         self._driver_seconds += (driver_seconds - self._driver_seconds) / 4
-        if segment.value is not None:
+        if segment.value is not None and segment.stop > segment.start:
             self._recent.append(segment)
             self._measure()
             if (
@@ -95,7 +97,7 @@ class TimeBudget:
         own = latest.loop_seconds / max(1, latest.stop - latest.start) if latest else 0.0
         return max(own, self._step or 0.0)
 
-    def allowance(self, workers: int) -> StepBudget:
+    def in_steps(self, workers: int) -> StepBudget:
         steps, state = self._settings.steps, self._state
         if self._step is None:
             total: float = 10 * steps * workers
@@ -112,8 +114,10 @@ class TimeBudget:
         steps, state = self._settings.steps, self._state
         if segment and self._step is None:  # A few steps to learn the pace, and to refuse a hopeless budget.
             return replace(segment, stop=min(segment.stop, segment.start + max(2, steps // 50)))
-        finishing = any(running.stop == steps for running in state.running.values())
+        finishing = any(running.stop >= steps for running in state.running.values())
         if finishing or not (paused := least_promising(state.trials)):
+            return segment if self._seconds_left > 0 else None
+        if state.leader is not None and self._settings.anytime:  # A trial that is cut short still counts.
             return segment if self._seconds_left > 0 else None
         if state.leader is not None:
             return self._leaving_a_challenger(segment, paused) if segment and self._seconds_left > 0 else None

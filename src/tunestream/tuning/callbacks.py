@@ -11,6 +11,7 @@ from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
 from tunestream.store.database import SegmentResult, counters_in
 from tunestream.store.folder import StudyFolder
+from tunestream.store.trial_result import TRAINING
 from tunestream.tuning.settings import Settings
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Stepped
@@ -65,9 +66,11 @@ class Callbacks:
             done = state.spent + sum(max(0, event.step - state.running[event.trial].start) for event in live)
             fresh = done - self._spent_before
             used, left = done / total, max(0.0, total - done) * elapsed / fresh if fresh else None
-        tokens = self._tokens + sum(event.counters.get("tokens", 0) for event in live)
+        tokens = self._tokens + sum(counters_in(event.records).get("tokens", 0) for event in live)
         scored = (trial for trial in state.trials if trial.curve and trial.state in ("paused", "finished"))
-        leaders = heapq.nsmallest(5, scored, key=lambda trial: (-trial.step, trial.curve[-1][1]))
+        leaders = heapq.nsmallest(
+            5, scored, key=lambda trial: (-min(trial.step, self._settings.steps), trial.curve[-1][1])
+        )
         return Progress(
             budget=self._settings.label,
             used=min(1.0, used),
@@ -81,6 +84,8 @@ class Callbacks:
             running=[self._running(state.trials[number]) for number in state.running],
             last=last,
             last_params=self._space.to_json(state.trials[last.trial].params) if last else None,
+            fixed=[name for name, dimension in self._space.dimensions.items() if not dimension.width],
+            epochs=self._settings.epochs,
         )
 
     def _running(self, trial: TrialHistory) -> Standing:
@@ -90,7 +95,10 @@ class Callbacks:
     def _standing(self, trial: TrialHistory, step: int) -> Standing:
         latest = self._state.latest.get(trial.number)
         value = latest.value if latest else None
-        return Standing(trial.number, self._space.to_json(trial.params), trial.state, step, value)
+        live = self._live.get(trial.number)
+        records = (live.records if live else latest.records if latest else {}) if self._folder.plain else {}
+        training = {name: records[name] for name in TRAINING.values() if name in records}
+        return Standing(trial.number, self._space.to_json(trial.params), trial.state, step, value, training)
 
 
 def survives(observer: Observer, call: Callable[[], None]) -> bool:

@@ -5,14 +5,16 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from tunestream.errors import InputError
 from tunestream.report.progress import Observer
+from tunestream.search.anytime import AnytimeScheduler
 from tunestream.search.history import Segment
 from tunestream.search.policies import make_policy
 from tunestream.search.space import Space
 from tunestream.store import randomness
-from tunestream.store.database import SegmentResult, counters_in
+from tunestream.store.database import COUNTERS, SegmentResult, counters_in
 from tunestream.store.disk import naming_a_full_disk
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.budgets import RunBudget, TimeBudget
@@ -62,9 +64,8 @@ class _Driver:
         )
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
-        self.policy = make_policy(
-            settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier
-        )
+        policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
+        self.policy = AnytimeScheduler(policy, settings.anytime) if settings.anytime else policy
         self.state = state = StudyState(folder, space, settings)
         timed = settings.budget.unit == "seconds"
         self.budget = TimeBudget(state, settings, folder) if timed else RunBudget(state, settings)
@@ -86,6 +87,8 @@ class _Driver:
             if not self.state.latest and not self.state.checkpoints.size:
                 self.state.forget_everything()
             raise
+        if self.settings.anytime and self.settings.anytime.paused_may_win:
+            self._finish_a_paused_winner()
         if self.state.leader is None:
             self.failures.explain_no_winner()
         if self.state.is_over_the_limit():
@@ -93,6 +96,18 @@ class _Driver:
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
             )
         self.folder.facts.ended = True
+
+    def _finish_a_paused_winner(self) -> None:
+        """It ends where it stands, at no cost."""
+        if (latest := self.state.paused_winner()) is not None:
+            number, step = latest.trial, latest.stop
+            records = {name: value for name, value in latest.records.items() if name not in COUNTERS}
+            ending = SegmentResult(
+                number, step, step, "finished", latest.value, 0, 0, 0, self.folder.seconds, None, records
+            )
+            self.state.start(Segment(number, self.state.trials[number].params, step, step))
+            self.state.end(ending, self.state.checkpoints.get(number))
+            self.callbacks.update(ending)
 
     def _prepare(self) -> None:
         facts, state = self.folder.facts, self.state
@@ -103,11 +118,11 @@ class _Driver:
             if not state.running:
                 state.keep_to_the_limit()
         # The verdict needs these two, and no segment will come by to notice their damage.
-        for number in {state.default, state.leader} - {None}:
-            saved = state.checkpoints.get(number)  # type: ignore[arg-type]
-            if saved and saved.step == self.settings.steps and not saved.is_sound():
+        for number in {n for n in (state.default, state.leader) if n is not None} - state.running.keys():
+            saved = state.checkpoints.get(number)
+            if saved and state.trials[number].state == "finished" and not saved.is_sound():
                 logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
-                self.repeats.append(number)  # type: ignore[arg-type]
+                self.repeats.append(number)
         self.callbacks.update()
 
     def _search(self, workers: Workers) -> None:
@@ -129,7 +144,7 @@ class _Driver:
         if self.repeats:
             return self.repeats.popleft()
         began = time.monotonic()
-        segment = self.budget.adjust(self.policy.decide(self.state.trials, self.budget.allowance(capacity)))
+        segment = self.budget.adjust(self.policy.decide(self.state.trials, self.budget.in_steps(capacity)))
         if segment is None:
             return None
         self.state.start(segment)
@@ -144,7 +159,7 @@ class _Driver:
             trial=number,
             params=state.trials[number].params,
             seed=settings.seed % 2**32,
-            stop=segment.stop if segment else settings.steps,
+            stop=segment.stop if segment else state.trials[number].step,
             total_steps=settings.steps,
             checkpoint=state.checkpoints.get(number) if segment else None,
             plain=self.folder.plain,
@@ -202,7 +217,18 @@ class _Driver:
             cause=outcome.cause,
             records=outcome.records | _add(before, counters_in(outcome.records)),
         )
-        self.state.end(result, outcome.checkpoint)
+        checkpoint = outcome.checkpoint
+        if finished := self.state.finished_before(segment):
+            # Whatever happens while it trains on, a finished trial keeps what it had.
+            result = replace(result, state="finished")
+            if result.value is None:
+                logger.warning(
+                    "Trial %d could not be trained further, and keeps its checkpoint.", segment.trial
+                )
+                records = finished.records | dict.fromkeys(COUNTERS, 0) | counters_in(result.records)
+                result = replace(result, value=finished.value, stop=segment.start, records=records)
+                checkpoint = self.state.checkpoints.get(segment.trial)
+        self.state.end(result, checkpoint)
         self.deaths.pop(segment.trial, None)
         self.callbacks.update(result)
         self.budget.observe(result, outcome, self.own_seconds + time.monotonic() - began)

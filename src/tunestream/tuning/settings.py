@@ -10,6 +10,7 @@ from typing import Any
 
 from tunestream.config.units import Budget
 from tunestream.errors import InputError
+from tunestream.search.anytime import Anytime
 from tunestream.search.history import Params
 from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
@@ -37,6 +38,9 @@ class Settings:
     """One evaluation and checkpoint, in steps. Under a time budget it serves until they have been timed."""
     step_seconds: float | None = None
     """Under a time budget, a guess that serves until a segment has been timed."""
+    anytime: Anytime | None = None
+    epochs: float | None = None
+    """Of one full run, for showing progress."""
     checkpoint_limit: int | None = None
     """In bytes. Default: half of the disk's free space when the study began."""
 

@@ -36,9 +36,7 @@ class StudyState:
             self._mark_running(Segment(number, self.trials[number].params, start, stop))
             self.saved_counters[number] = counters
         for trial in self.trials:
-            trial.resumable = (
-                trial.state != "paused" or not trial.curve or bool(self.checkpoints.get(trial.number))
-            )
+            trial.resumable = not trial.curve or bool(self.checkpoints.get(trial.number))
         self._limit = settings.checkpoint_limit or folder.facts.checkpoint_limit or self._half_the_disk()
         if not settings.checkpoint_limit:
             folder.facts.checkpoint_limit = self._limit
@@ -65,6 +63,7 @@ class StudyState:
     def _apply(self, segment: SegmentResult) -> None:
         trial = self.trials[segment.trial]
         trial.state, trial.running_to, trial.resumable = segment.state, None, True
+        trial.stopped = segment.state == "finished" and segment.cause is not None
         self.latest[segment.trial] = segment
         self.spent += segment.cost
         if segment.value is not None:
@@ -79,10 +78,13 @@ class StudyState:
                 self.leader = segment.trial
 
     def start(self, segment: Segment) -> None:
-        if segment.trial == len(self.trials):
+        is_new = segment.trial == len(self.trials)
+        if is_new:
             self.trials.append(TrialHistory(segment.trial, segment.params))
         self._mark_running(segment)
-        with self._database.transaction():
+        with self.checkpoints.transaction():
+            if is_new and segment.start and (original := self.checkpoints.get(0)):
+                self.checkpoints.put(segment.trial, original.in_memory())
             self._database.start(
                 segment.trial, self._space.to_json(segment.params), segment.start, segment.stop
             )
@@ -109,9 +111,9 @@ class StudyState:
             self._folder.facts.seconds = segment.ended
             if former != self.leader:
                 self._folder.facts.best = self.best
-                if former is not None and former != self.default:
+                if former is not None and not self._needs_checkpoint(former):
                     self.checkpoints.drop(former)
-            if checkpoint and (segment.state == "paused" or segment.trial in (self.leader, self.default)):
+            if checkpoint and self._needs_checkpoint(segment.trial):
                 self.checkpoints.put(segment.trial, checkpoint)
                 if checkpoint.size > self._largest:
                     self._largest = checkpoint.size
@@ -122,16 +124,37 @@ class StudyState:
                     self.checkpoints.discard(checkpoint)
             self.keep_to_the_limit()
 
+    def _needs_checkpoint(self, number: int) -> bool:
+        trial, anytime = self.trials[number], self._settings.anytime
+        may_go_on = (
+            trial.state == "finished" and not trial.stopped and anytime and trial.step < anytime.longest
+        )
+        return bool(may_go_on) or trial.state == "paused" or number in (self.leader, self.default)
+
+    def finished_before(self, segment: Segment) -> SegmentResult | None:
+        """The last outcome of the finished trial that a segment goes on from, if it does."""
+        earlier = self.latest.get(segment.trial if segment.trial in self.latest or not segment.start else 0)
+        return earlier if earlier and earlier.state == "finished" else None
+
+    def paused_winner(self) -> SegmentResult | None:
+        """The last outcome of a paused trial that has trained, and scored better than every finished one."""
+        numbers = [n for n in least_promising(self.trials) if self.checkpoints.get(n) and n != self.default]
+        trained = [n for n in numbers if self.latest[n].records.get("tokens")]
+        rivals = trained if self.leader is None else [self.leader, *trained]
+        best = min(rivals, key=lambda n: self.trials[n].curve[-1][1], default=self.leader)
+        return None if best is None or best == self.leader else self.latest[best]
+
     def keep_to_the_limit(self) -> None:
         """Only between segments: saves inside one follow the clock, and must not change the study."""
         # A running trial may hold a save from inside its segment while it writes the next.
         room = self._limit - 2 * self._largest * max(self._settings.workers, len(self.running) + 1)
         if self.checkpoints.size <= room:
             return
-        candidates = [
-            n for n in least_promising(self.trials) if self.checkpoints.get(n) and n != self.default
-        ]
-        for number in candidates[:-1]:  # The last is the likely winner.
+        spared = {self.default, self.leader, *self.running}
+        finished = [t.number for t in self.trials if t.state == "finished" and t.number not in spared]
+        finished.sort(key=lambda number: -self.trials[number].curve[-1][1])
+        paused = [n for n in least_promising(self.trials) if self.checkpoints.get(n) and n != self.default]
+        for number in [*finished, *paused[:-1]]:  # The last is the likely winner.
             if self.checkpoints.size <= room:
                 break
             self.checkpoints.drop(number)

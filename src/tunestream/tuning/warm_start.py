@@ -9,6 +9,7 @@ from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result, load, ranking_of
+from tunestream.store.trial_result import search_curve
 from tunestream.tuning.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def _read(space: Space, settings: Settings) -> list[Any]:
         )
     ranking, trials = ranking_of(result), []
     for trial in result.trials:
-        losses = ranking.losses(trial.curve)
+        losses = [point for point in ranking.losses(search_curve(trial)) if point[0] <= result.steps]
         curve = {max(1, step * settings.steps // result.steps): loss for step, loss in losses}
         if (curve or trial.state != "paused") and (params := _fit(trial.params, space)) is not None:
             trials.append([params, trial.state, list(curve.items())])

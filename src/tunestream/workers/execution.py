@@ -77,9 +77,11 @@ def _finish_segment(trial: Trial, value: float) -> Outcome:
         return _outcome(trial, "diverged", cause=f"The objective returned {value}.")
     if trial._step < trial.stop:
         raise MisuseError(_describe_short_loop(trial))
-    finished = trial._step == trial.total_steps
+    finished = trial._step >= trial.total_steps or trial._early_cause is not None
     saved = None if finished and not trial._objects else trial._save(trial._random_state, trial._step)
-    return _outcome(trial, "finished" if finished else "paused", value=value, checkpoint=saved)
+    return _outcome(
+        trial, "finished" if finished else "paused", value=value, checkpoint=saved, cause=trial._early_cause
+    )
 
 
 def _describe_short_loop(trial: Trial) -> str:

@@ -30,7 +30,8 @@ class Job:
 class Stepped:
     trial: int
     step: int
-    counters: dict[str, float]
+    records: dict[str, Any]
+    """The single values that it has recorded so far."""
 
 
 @dataclass(frozen=True)

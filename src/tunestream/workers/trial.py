@@ -8,7 +8,7 @@ from typing import Any
 
 from tunestream.errors import InputError, TunestreamError
 from tunestream.store import checkpoint, objects, randomness
-from tunestream.store.database import counters_in
+from tunestream.store.database import counters_in, scalars
 from tunestream.workers.interrupts import raise_if_interrupted
 from tunestream.workers.messages import Job, Listener, Saved, Stepped
 
@@ -38,6 +38,7 @@ class Trial:
         self._loop_began = self._loop_ended = 0.0
         self._fastest_step = math.inf
         self._save_every = math.inf
+        self._early_cause: str | None = None
 
     def __repr__(self) -> str:
         return f"Trial(number={self.number}, params={self.params}, start={self.start}, stop={self.stop})"
@@ -76,6 +77,10 @@ class Trial:
         """With `autosave`, allow a save inside a long step. On resume, that step is yielded again."""
         self._save_if_due(self._step - 1)
 
+    def _finish_early(self, cause: str) -> None:
+        """For built-in fine-tuning: the trial is finished with the steps done, and never goes on."""
+        self.stop, self._early_cause = self._step, cause
+
     def _save_if_due(self, step: int) -> None:
         now = time.monotonic()
         interval, self._save_checked_at = now - self._save_checked_at, now
@@ -109,7 +114,7 @@ class Trial:
             self._save_if_due(self._step)
             if now - self._reported_at >= 1:
                 self._reported_at = now
-                self._listener(Stepped(self.number, self._step, counters_in(self._records)))
+                self._listener(Stepped(self.number, self._step, scalars(self._records)))
 
     def _end_loop(self) -> None:
         if self._loop_began and not self._loop_ended:

@@ -8,7 +8,10 @@ from tunestream.report import importance, tables
 from tunestream.report.advice import advice_of, gist
 from tunestream.report.card import public_name
 from tunestream.report.html import bar_plots
+from tunestream.report.html.confusion import confusion_plot
 from tunestream.report.html.figure import Figure
+from tunestream.report.html.run_axis import RunAxis
+from tunestream.report.html.training_plots import training_plots
 from tunestream.report.html.trial_plots import TrialPlots, kind_of
 from tunestream.report.loading import loading_code
 from tunestream.report.sentence import interval, verdict_of
@@ -52,6 +55,10 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "source_split": tables.by_source(result)[0],
         "samples": conclusion.samples,
         "parameters": parameters,
+        "compared_at": TrialPlots(result).comparison_note() if parameters else "",
+        "classes": tables.classes(report) if (report := conclusion.classes) else [],
+        "mistakes": tables.mistakes(report) if report else [],
+        "class_split": report.split if report else "",
         "time": _time_note(result),
         "trials": _trial_table(result),
         "code": code,
@@ -74,6 +81,8 @@ def _figures(
     figures = {
         "budget": plots.against_budget(),
         "curves": plots.curves() if result.steps > 1 else None,
+        **training_plots(result),
+        "confusion": confusion_plot(report) if (report := conclusion_of(result).classes) else None,
         "importance": bar_plots.importances(importances),
         "mixture": bar_plots.mixture(result),
         "sources": bar_plots.by_source(result),
@@ -88,7 +97,7 @@ def _facts(result: Result) -> list[str]:
     if described := description_of(result):
         setup = described.setup
         facts += [public_name(setup.model), f"{described.task} with {setup.method}"]
-        facts.append(f"{wording.amount(setup.length)} tokens a run")
+        facts.append(f"{wording.length(setup.length, described.known_epoch)} a full run")
     elif result.steps:
         facts.append(f"{wording.counted(result.steps, 'step')} a run")
     states = Counter(trial.state for trial in result.trials if trial.segments)
@@ -107,11 +116,18 @@ def _cards(result: Result) -> list[dict[str, Any]]:
     return [
         {
             "name": name,
-            "about": "untrained" if name == "base" else f"trial {result[name].trial}",
+            "about": _about(result, name),
             "scores": [(row[0], row[column]) for row in rows],
         }
         for column, name in enumerate(head[1:], 1)
     ]
+
+
+def _about(result: Result, name: str) -> str:
+    if name == "base":
+        return "the majority class" if tables.has_majority_baseline(result) else "untrained"
+    length = tables.trained_length(result, "best" if name == "best" else "default")
+    return f"trial {result[name].trial}" + ("" if length == "-" else f", {length}")
 
 
 def _gain(result: Result) -> dict[str, Any] | None:
@@ -136,10 +152,9 @@ def _notes(result: Result) -> list[str]:
         )
         tested = f" The {wording.counted(setup.test_examples, 'test example')} had no part in the choice."
         notes.append(chosen + (tested if setup.test_examples else ""))
-    if final := conclusion.final:
-        notes.append(
-            f"The default and the best were then trained again for {wording.amount(final.length)} tokens."
-        )
+    if described and (final := conclusion.final):
+        length = wording.length(final.length, described.known_epoch)
+        notes.append(f"The default and the best were then trained again for {length}.")
     if not described and result.best:
         notes.append(
             "These are the values that the objective returned. They chose the winner, so they flatter it."
@@ -160,12 +175,12 @@ def _time_note(result: Result) -> str:
 def _trial_table(result: Result) -> dict[str, Any]:
     names = importance.searched(result)
     columns = [(name, source) for name in names for source in result.space[name].get("mixture", [None])]
-    stored = stored_params(result)
+    stored, x = stored_params(result), RunAxis.of(result)
     rows = []
     for trial in ranked_trials(result):
         seconds = sum(segment.seconds for segment in trial.segments)
         cells: list[Cell] = [
-            (str(trial.step), trial.step),
+            (str(trial.step) if x.title == "step" else f"{x.at(trial.step):.3g}", trial.step),
             (wording.score(trial.value), trial.value),
             *(_parameter_cell(stored[trial.number], *column) for column in columns),
             (wording.duration(seconds), round(seconds, 4)),
@@ -174,7 +189,7 @@ def _trial_table(result: Result) -> dict[str, Any]:
         rows.append({"number": trial.number, "kind": kind, "cause": gist(trial.cause), "cells": cells})
     titles = [name if source is None else f"{name}: {source}" for name, source in columns]
     return {
-        "head": ["trial", "state", "step", wording.metric_name(result.metric), *titles, "time"],
+        "head": ["trial", "state", x.title, wording.metric_name(result.metric), *titles, "time"],
         "rows": rows,
     }
 

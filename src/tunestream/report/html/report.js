@@ -35,7 +35,7 @@ function showTip({ points: [point], event }) {
   const [trial, step, score] = point.customdata;
   const titles = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
   const values = [...row.cells].map((cell, column) => `${titles[column]}: ${cell.textContent}`).slice(4, -1);
-  const outcome = score === "-" ? `step ${step}` : `${titles[3]} ${score} at step ${step}`;
+  const outcome = score === "-" ? `${titles[2]} ${step}` : `${titles[3]} ${score} at ${titles[2]} ${step}`;
   tip.textContent = [`trial ${trial}, ${row.cells[1].textContent}`, outcome, ...values].join("\n");
   tip.hidden = false;
   const { clientX = 0, clientY = 0 } = event ?? {};

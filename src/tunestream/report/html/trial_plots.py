@@ -1,6 +1,8 @@
 """The plots in which a point is a trial. A few traces hold all of them, so thousands draw quickly."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +17,7 @@ from tunestream.report.html.figure import (
     log_axis,
     tick_label,
 )
+from tunestream.report.html.run_axis import RunAxis
 from tunestream.store.result import Result, TrialResult, description_of, ranking_of, scores_of, stored_params
 
 _KINDS = ("paused", "finished", "default", "best")
@@ -38,6 +41,7 @@ class TrialPlots:
         self._result, self._params = result, stored_params(result)
         self._metric, self._ranking = wording.metric_name(result.metric), ranking_of(result)
         self._kinds = [kind_of(result, trial) for trial in result.trials]
+        self._x = RunAxis.of(result)
         self._shrink = 1.0 if len(result.trials) < 300 else 0.6
         self._default = result.default and result.default.value
         self._base = scores_of(result, "base").validation
@@ -55,6 +59,9 @@ class TrialPlots:
         trace = {"type": "scatter", "mode": "markers", "name": kind, "marker": marker, "hoverinfo": "none"}
         return trace | {"x": x, "y": y, "customdata": custom} | more
 
+    def _tip(self, trial: int, step: int, value: float | None) -> list[Any]:
+        return [trial, self._x.at(step), wording.score(value)]
+
     def _scatter(
         self, points: Sequence[tuple[str, Any, int, int, float | None]], scale: ScoreScale
     ) -> list[Trace]:
@@ -64,7 +71,7 @@ class TrialPlots:
             shown = scale.holds(value)
             if shown or value is not None or kind in ("diverged", "failed"):
                 by_kind[kind if shown or value is None else "off"].append(
-                    (x, value if shown else scale.off_scale, [trial, step, wording.score(value)])
+                    (x, value if shown else scale.off_scale, self._tip(trial, step, value))
                 )
         arrow = {"symbol": "triangle-down" if self._ranking.maximizes else "triangle-up", "color": "--paused"}
         looks: dict[str, dict[str, Any]] = {
@@ -82,17 +89,15 @@ class TrialPlots:
         for x, segment in zip(spent, result.segments, strict=True):
             finished = segment.state == "finished"
             kind = self._kinds[segment.trial] if finished else segment.state
-            points.append((kind, round(x, 4), segment.trial, segment.stop, segment.value))
+            # Scores from early pauses are far worse, and would flatten the line that this plot is for.
+            if segment.state != "paused" or not result.best:
+                points.append((kind, round(x, 4), segment.trial, segment.stop, segment.value))
             # One that scored better than the winner was refused by the guard, and never led.
             value = segment.value or 0.0
             counts = finished and result.best and loss(value) >= loss(result.best.value)
             if counts and (not leaders or loss(value) < loss(leaders[-1][1])):
                 leaders.append((round(x, 4), value))
-        # Scores from early pauses are far worse, and would flatten the line that this plot is for.
-        ends = [trial.value for trial in result.trials if trial.state == "finished"]
-        values = ends if len(set(ends)) > 1 else [point[-1] for point in points]
-        best_seen = min((p[-1] for p in points if p[-1] is not None), key=loss, default=None)
-        scale = self._scale(values, self._default, best_seen)
+        scale = self._scale([point[-1] for point in points], self._default, *(value for _, value in leaders))
         leaders += [(spent[-1], value) for _, value in leaders[-1:]]
         line = {
             "type": "scatter",
@@ -119,9 +124,9 @@ class TrialPlots:
         for trial, kind in zip(trials, self._kinds, strict=True):
             points = [
                 (
-                    step,
+                    self._x.at(step),
                     scale.off_scale if value is None else value,
-                    [trial.number, step, wording.score(value)],
+                    self._tip(trial.number, step, value),
                 )
                 for step, value in trial.curve
                 if step > 0
@@ -129,11 +134,10 @@ class TrialPlots:
             by_kind[kind] += [*origin, *points, (None, None, None)] if points else []
         traces = [self._curve(kind, points) for kind, points in by_kind.items()]
         first = min((step for trial in trials for step, _ in trial.curve if step > 0), default=steps)
-        title = "share of a full run, in %" if description_of(self._result) and steps == 100 else "step"
         is_log = steps >= 10 * first and not origin
-        x_axis = axis(title, **(log_axis(first, steps) if is_log else {}))
+        x_axis = axis(self._x.title, **(log_axis(first, steps) if is_log else {}))
         traces.append(self._points("base", origin, marker={"size": 13}))
-        return figure(traces, x_axis, scale.axis(self._metric))
+        return self._x.marking_the_kept(self._result, figure(traces, x_axis, scale.axis(self._metric)))
 
     def _curve(self, kind: str, points: list[Any]) -> Trace:
         width = {"best": 3, "default": 2, "finished": 1.6}.get(kind, 1)
@@ -145,10 +149,23 @@ class TrialPlots:
         line = {"color": f"--{kind}", "width": width, "dash": "dot" if is_unseen else "solid"}
         return self._points(kind, points, mode="lines+markers", line=line, marker=marker, **faint)
 
+    @cached_property
+    def _common_step(self) -> int:
+        """The latest of the steps at which the most trials were scored. Other steps' scores don't compare."""
+        counts = Counter(step for t in self._result.trials for step, value in t.curve if value is not None)
+        return max(counts, key=lambda step: (counts[step], step), default=0)
+
+    def comparison_note(self) -> str:
+        step, described = self._common_step, description_of(self._result)
+        if not described:
+            return f"at step {step}"
+        tokens = described.setup.length * step / self._result.steps
+        return f"after {wording.length(tokens, described.known_epoch)}"
+
     def parameters(self) -> dict[str, Figure]:
         """By title. A mixture has a plot for each source's share."""
         result, plots = self._result, {}
-        scale = self._scale([trial.value for trial in result.trials], self._default)
+        scale = self._scale([dict(trial.curve).get(self._common_step) for trial in result.trials])
         for name in importance.searched(result):
             entry = result.space[name]
             for source in entry.get("mixture", ()):
@@ -181,7 +198,13 @@ class TrialPlots:
         jitter: float = 0,
     ) -> Figure:
         points = [
-            (kind, place(params[name]), trial.number, trial.step, trial.value)
+            (
+                kind,
+                place(params[name]),
+                trial.number,
+                self._common_step,
+                dict(trial.curve).get(self._common_step),
+            )
             for trial, params, kind in zip(self._result.trials, self._params, self._kinds, strict=True)
             if name in params
         ]

@@ -58,6 +58,15 @@ class MLflow(Tracker):
         # MLflow has no paused state, and a paused trial may never go on.
         self._client.set_terminated(run, "FAILED" if segment.state in ("diverged", "failed") else "FINISHED")
 
+    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(name, value, now, tokens) for tokens, at in points.items() for name, value in at.items()
+        ]
+        self._client.log_batch(self._run_of(trial), metrics=metrics)
+
     def log_result(self, result: Result) -> None:
         self.start()
         # Tags, because an extended study may have another winner and MLflow's parameters can't change.

@@ -31,11 +31,17 @@ class TensorBoard(Tracker):
         if not run.exists():
             plain = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in params.items()}
             summaries.insert(0, hparams_pb(plain, trial_id=run.name))
-        _append(run, segment.stop, summaries)
+        _append(run, [(segment.stop, summary) for summary in summaries])
+
+    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
+        run = self.folder / f"{self._prefix}trial-{trial}"
+        _append(run, [(tokens, _scalars(values)) for tokens, values in points.items()])
 
     def log_result(self, result: Result) -> None:
         self.start()
-        _append(self.folder / f"{self._prefix}verdict", result.steps_spent, [_scalars(final_scores(result))])
+        _append(
+            self.folder / f"{self._prefix}verdict", [(result.steps_spent, _scalars(final_scores(result)))]
+        )
 
 
 def _scalars(values: dict[str, float]) -> Any:
@@ -44,7 +50,7 @@ def _scalars(values: dict[str, float]) -> Any:
     return Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
 
 
-def _append(run: Path, step: int, summaries: Iterable[Any]) -> None:
+def _append(run: Path, summaries: Iterable[tuple[int, Any]]) -> None:
     """TensorBoard's own writer keeps a file and a thread for each run, and there may be thousands."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -52,6 +58,6 @@ def _append(run: Path, step: int, summaries: Iterable[Any]) -> None:
     run.mkdir(parents=True, exist_ok=True)
     with (run / "events.out.tfevents.0.tunestream").open("ab") as file:
         events = [] if file.tell() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
-        events += [Event(wall_time=time.time(), step=step, summary=summary) for summary in summaries]
+        events += [Event(wall_time=time.time(), step=step, summary=summary) for step, summary in summaries]
         for event in events:
             RecordWriter(file).write(event.SerializeToString())

@@ -12,6 +12,7 @@ from tunestream.report.progress import Progress
 from tunestream.store.database import SegmentResult
 from tunestream.store.disk import write_whole
 from tunestream.store.result import Result
+from tunestream.store.trial_result import HISTORY, TRAINING
 from tunestream.wording import flat
 
 
@@ -39,6 +40,8 @@ class Tracker(ABC):
         if segment := progress.last:
             values = numbers(segment.records | {self.metric: segment.value})
             self.log_segment(segment, flat(progress.last_params or {}), values, progress)
+            if points := _new_history(segment):
+                self.log_history(segment.trial, points)
 
     @abstractmethod
     def start(self) -> None:
@@ -50,10 +53,23 @@ class Tracker(ABC):
     ) -> None: ...
 
     @abstractmethod
+    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
+        """By the tokens trained: "train/loss", "train/grad_norm" and "train/learning_rate"."""
+
+    @abstractmethod
     def log_result(self, result: Result) -> None: ...
 
     def close(self) -> None:  # noqa: B027 (most hold nothing open)
         pass
+
+
+def _new_history(segment: SegmentResult) -> dict[int, dict[str, float]]:
+    """A segment records its trial's whole history."""
+    return {
+        point["tokens"]: {f"train/{name}": point[name] for name in TRAINING}
+        for point in segment.records.get(HISTORY, ())
+        if segment.start < point["step"] and segment.start < segment.stop
+    }
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:
@@ -66,11 +82,13 @@ def numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 def final_scores(result: Result) -> dict[str, float]:
     """Named like "best/test" and "gain/low"."""
-    models = {
+    models: dict[str, Any] = {
         name: {split: (result[name] or {}).get(split) for split in ("validation", "test")}
         for name in ("base", "default", "best")
     }
     totals = {"trials": len(result.trials), "tokens": result.tokens, "seconds": result.seconds}
+    if result.best:
+        models["best"] |= {"epochs": result.best.get("epochs"), "metrics": result.best.get("metrics")}
     return numbers(models | {"gain": result.gain} | totals)
 
 

@@ -39,6 +39,15 @@ class WeightsAndBiases(Tracker):
             row[f"best_{self.metric}"] = segment.value
         self._run.log(values | row)
 
+    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
+        """Each trial has a section of plots, against its own tokens."""
+        section = f"trial-{trial}"
+        self._run.define_metric(f"{section}/*", step_metric=f"{section}/tokens")
+        for tokens, values in points.items():
+            self._run.log(
+                {f"{section}/{name}": value for name, value in (values | {"tokens": tokens}).items()}
+            )
+
     def log_result(self, result: Result) -> None:
         import wandb
 

@@ -1,6 +1,7 @@
 """Adapters: one file a variant. They lie beside the model, not in it, so it stays as it was loaded."""
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -36,3 +37,9 @@ class Adapter(ABC):
 
     def detach(self) -> None:
         vars(self.layer).pop("forward", None)
+
+
+def adapter_class(variant: str) -> type[Adapter]:
+    """The `ADAPTER` of the variant's file."""
+    kind: type[Adapter] = import_module(f"{__name__}.{variant}").ADAPTER
+    return kind

@@ -52,3 +52,6 @@ class Lora(Adapter):
         weight = plain_weight(self.layer)
         update_OI = (self.up @ self.down * self.scale).detach()
         return (weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI)).to(weight.dtype)
+
+
+ADAPTER = Lora

@@ -1,29 +1,38 @@
-"""Optimisers: one file each, with a function `build(groups, hparams)` that gives a PyTorch optimiser."""
+"""One file an optimiser, with a function `build(groups, hparams)` that gives a list of PyTorch optimisers."""
 
 from importlib import import_module
 from typing import Any
 
-from torch.optim import Optimizer
+import torch
 
 from tunestream.config.hyperparameters import Hyperparameters
 
 
-def make_optimizer(groups: list[dict[str, Any]], hparams: Hyperparameters) -> Optimizer:
-    """The loop sets each group's "lr" before every update."""
-    optimizer: Optimizer = import_module(f"{__name__}.adamw").build(groups, hparams)
-    return optimizer
+class Optimizer:
+    """The one that `hparams.optimizer` names. Its state is stored by parameter name."""
+
+    def __init__(self, groups: list[dict[str, Any]], hparams: Hyperparameters) -> None:
+        build = import_module(f"{__name__}.{hparams.optimizer}").build
+        self._parts: list[torch.optim.Optimizer] = build(groups, hparams)
+
+    def step(self, learning_rate: float) -> None:
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = learning_rate
+            part.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for part in self._parts:
+            names = _names(part)
+            named |= {names[index]: state for index, state in part.state_dict()["state"].items()}
+        return named
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for part in self._parts:
+            by_index = {index: state[name] for index, name in enumerate(_names(part)) if name in state}
+            part.load_state_dict(part.state_dict() | {"state": by_index})
 
 
-def named_state(optimizer: Optimizer) -> dict[str, Any]:
-    """Its state, by the name of each parameter that has one."""
-    names = _names(optimizer)
-    return {names[index]: state for index, state in optimizer.state_dict()["state"].items()}
-
-
-def load_named_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    by_index = {index: state[name] for index, name in enumerate(_names(optimizer)) if name in state}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
-
-
-def _names(optimizer: Optimizer) -> list[str]:
+def _names(optimizer: torch.optim.Optimizer) -> list[str]:
     return [name for group in optimizer.param_groups for name in group["param_names"]]

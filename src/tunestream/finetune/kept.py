@@ -1,0 +1,104 @@
+"""The checkpoint of a trial that counts: its weights, its scores, and when the trial should stop."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.facts import Assessment
+from tunestream.finetune.plan import RunLength
+from tunestream.report.bootstrap import paired_gain
+from tunestream.search.ranking import Ranking
+from tunestream.train.flat_checkpoints import with_names
+from tunestream.train.loop import Run
+from tunestream.train.weights import Weights
+
+
+@dataclass(frozen=True)
+class Kept:
+    mark: int
+    """The place in the run where it was scored, in tokens."""
+    tokens: int
+    """Those trained by then: the whole batches that end at or before `mark`."""
+    assessment: Assessment
+
+
+class ScoredRun:
+    """A run with its validation curve. It is what a trial's checkpoint holds."""
+
+    def __init__(self, context: TrainingContext, run: Run, length: RunLength, ranking: Ranking) -> None:
+        self._context, self.run, self._length, self._ranking = context, run, length, ranking
+        self.kept: Kept | None = None
+        self.curve: list[tuple[int, float]] = []
+        self.stop_cause: str | None = None
+        self._weights: dict[str, Tensor] | None = None
+        """The kept weights, once the run has moved on from them."""
+
+    @property
+    def has_candidate(self) -> bool:
+        """Whether the kept checkpoint may be the trial's result, whatever follows it."""
+        kept, length = self.kept, self._length
+        return bool(kept and kept.tokens and (length.keeps_best or kept.mark >= length.full))
+
+    def before_training(self) -> None:
+        if self.has_candidate and self._weights is None:
+            self._weights = {name: values.to("cpu", copy=True) for name, values in self.run.average.items()}
+
+    def score(self, mark: int) -> None:
+        with self.run.weights.replaced_by(self.run.average):
+            found = self._context.assess(self.run.weights)
+        self.add(mark, found)
+
+    def add(self, mark: int, found: Assessment) -> None:
+        self.curve.append((mark, found["value"]))
+        kept = self.kept if self.has_candidate else None
+        if kept is None or self._sort_key(found) < self._sort_key(kept.assessment):
+            self.kept, self._weights = Kept(mark, self.run.tokens, found), None
+        elif self._has_turned(mark, found, kept):
+            self.stop_cause = "Stopped early: its score no longer improved."
+
+    def _sort_key(self, found: Assessment) -> float:
+        return self._ranking.sort_key(found["value"], found)
+
+    def _has_turned(self, mark: int, found: Assessment, kept: Kept) -> bool:
+        """Within its full run, a trial stops only once it is clearly worse, two epochs after its best.
+
+        Past that, it goes on only while it gains. A share of right answers often ties, so it gets two tries.
+        """
+        since, length, metric = 1.01 * (mark - kept.mark), self._length, self._context.metric
+        if mark > length.full:
+            return since >= length.full * (1 if metric.label in ("loss", "perplexity") else 2)
+        if mark == length.full or since < 2 * self._context.sizes.epoch_tokens:
+            return False
+        now, best = (
+            self._context.held_out("validation").scores(metric, a["counts"]) for a in (found, kept.assessment)
+        )
+        return math.isnan(now.value) or paired_gain([(now, best)], self._ranking, self.run.seed).is_harm
+
+    def state_dict(self) -> dict[str, Any]:
+        kept = self.kept and vars(self.kept)
+        return self.run.state_dict() | {"kept": kept, "kept_weights": self._weights, "curve": self.curve}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.run.load_state_dict(state)
+        self.kept = Kept(**state["kept"]) if state.get("kept") else None
+        self._weights, self.curve = state.get("kept_weights"), state.get("curve", [])
+
+
+@dataclass
+class KeptWeights:
+    """Loads only the kept checkpoint from a `ScoredRun`'s state."""
+
+    weights: Weights
+    kept: Kept | None = None
+    """None in a checkpoint of release 0.1.0."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.weights.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.kept = Kept(**state["kept"]) if state.get("kept") else None
+        state = with_names(state, self.weights)
+        self.weights.load_state_dict(state.get("kept_weights") or state["average"] or state["weights"])

@@ -1,0 +1,49 @@
+"""The training loss, gradient norm and learning rate of fine-tuning trials."""
+
+from tunestream.report.html.figure import Figure, ScoreScale, Trace, axis, figure
+from tunestream.report.html.run_axis import RunAxis
+from tunestream.report.html.trial_plots import kind_of
+from tunestream.store.result import Result, ranked_trials
+from tunestream.store.trial_result import TRAINING, TrialResult
+
+_MOST_TRIALS = 30
+
+
+def training_plots(result: Result) -> dict[str, Figure]:
+    """By id. The leading trials and the default are drawn."""
+    trials = [
+        t
+        for place, t in enumerate(ranked_trials(result))
+        if t.history and (place < _MOST_TRIALS or not t.number)
+    ]
+    x, plots = RunAxis.of(result), {}
+    for name in TRAINING if trials else ():
+        values = [point[name] for trial in trials for point in trial.history]
+        shown = [point[name] for point in trials[0].history]
+        y_axis = (
+            ScoreScale.around(values, maximize=False, keep=shown).axis()
+            if name != "learning_rate"
+            else axis(rangemode="tozero")
+        )
+        # The winner may be the default trained on, whose first stretch it shares: draw the default last.
+        ordered = sorted(trials, key=lambda trial: {"best": 1, "default": 2}.get(kind_of(result, trial), 0))
+        traces = [_line(result, trial, name, x) for trial in ordered]
+        plots[f"training-{name}"] = x.marking_the_kept(
+            result, figure(traces, axis(x.title), y_axis, showlegend=False)
+        )
+    return plots
+
+
+def _line(result: Result, trial: TrialResult, name: str, x: RunAxis) -> Trace:
+    kind = kind_of(result, trial)
+    leads = kind in ("best", "default")
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "name": f"trial {trial.number}",
+        "hoverinfo": "name+y",
+        "opacity": 1 if leads else 0.5,
+        "line": {"color": f"--{kind}", "width": 1.5 if leads else 1},
+        "x": [x.at(point["step"]) for point in trial.history],
+        "y": [point[name] for point in trial.history],
+    }

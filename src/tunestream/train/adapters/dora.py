@@ -1,0 +1,40 @@
+"""DoRA (Liu et al., 2024): LoRA gives each output's direction, and its magnitude is trained apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tunestream.config.hyperparameters import Hyperparameters
+from tunestream.train.adapters.plain import Lora
+
+
+class Dora(Lora):
+    def __init__(self, layer: Any, hparams: Hyperparameters, generator: torch.Generator) -> None:
+        super().__init__(layer, hparams, generator)
+        self._input_axis = 0 if isinstance(layer, Conv1D) else 1
+        self.magnitude = nn.Parameter(self._norms())
+
+    def _norms(self) -> Tensor:
+        """Constants to the gradient, as in the paper."""
+        norms_O: Tensor = super().merged_weight().float().norm(dim=self._input_axis)
+        return norms_O.clamp(min=torch.finfo().tiny)
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return super().parameters() | {"lora_magnitude_vector": self.magnitude}
+
+    def peft_options(self) -> dict[str, Any]:
+        return super().peft_options() | {"use_dora": True}
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = super().forward(x)
+        bias_O = 0 if self.layer.bias is None else self.layer.bias
+        return (output - bias_O) * (self.magnitude / self._norms()).to(output.dtype) + bias_O
+
+    def merged_weight(self) -> Tensor:
+        weight, gains_O = super().merged_weight(), self.magnitude.detach() / self._norms()
+        return (weight * gains_O.unsqueeze(self._input_axis)).to(weight.dtype)
+
+
+ADAPTER = Dora

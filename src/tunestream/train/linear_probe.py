@@ -1,0 +1,76 @@
+"""Start a classifier's new head from logistic regression on the frozen model's features.
+
+A random head sends noise into the model for much of a short run (Kumar et al., 2022).
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tunestream.data.examples import Example
+from tunestream.train.base_model import BaseModel
+from tunestream.train.microbatch import MicroBatching
+
+_PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
+"""Each is tried with a fifth of the examples held out."""
+
+
+def fit_head(base: BaseModel, examples: Sequence[Example], micro: MicroBatching) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of `base.new_head`. The bias is zero where the layer has none."""
+    assert base.new_head
+    features_ND = micro.fitting(examples, lambda: _features(base, examples, micro))
+    classes_N = torch.tensor([base.labels.index(str(example.label)) for example in examples])
+    has_bias = base.new_head.bias is not None
+    mean_D = features_ND.mean(0)
+    spread = (features_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)
+    scaled_ND = (features_ND - mean_D) / spread
+    held_N = torch.arange(len(examples)) % 5 == 4
+
+    def held_out_loss(penalty: float) -> float:
+        weight_CD, bias_C = _regress(scaled_ND[~held_N], classes_N[~held_N], len(base.labels), penalty)
+        return F.cross_entropy(scaled_ND[held_N] @ weight_CD.T + bias_C, classes_N[held_N]).item()
+
+    penalty = min(_PENALTIES, key=held_out_loss) if held_N.any() else _PENALTIES[0]
+    weight_CD, bias_C = _regress(scaled_ND, classes_N, len(base.labels), penalty)
+    weight_CD = weight_CD / spread
+    bias_C = bias_C - weight_CD @ mean_D
+    if has_bias:
+        return weight_CD, bias_C
+    # Features share a large common part, which can carry the bias: this direction reads about 1 from each.
+    ridge_DD = 1e-3 * len(examples) * spread**2 / len(mean_D) * torch.eye(len(mean_D))
+    gram_DD = (features_ND.double().T @ features_ND.double()) + ridge_DD
+    constant_D = torch.linalg.solve(gram_DD, features_ND.double().sum(0)).float()
+    return weight_CD + torch.outer(bias_C, constant_D), torch.zeros_like(bias_C)
+
+
+@torch.no_grad()
+def _features(base: BaseModel, examples: Sequence[Example], micro: MicroBatching) -> Tensor:
+    assert base.new_head
+    seen: list[Tensor] = []
+    parts = micro.cut(examples, packed=base.forward.is_packed)
+    with base.new_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].float().cpu())):
+        for part in parts:
+            with base.running():
+                base.class_logits([examples[index].tokens.ids for index in part])
+    return torch.cat(seen)[torch.tensor([index for part in parts for index in part]).argsort()]
+
+
+@torch.enable_grad()
+def _regress(features_ND: Tensor, classes_N: Tensor, classes: int, penalty: float) -> tuple[Tensor, Tensor]:
+    weight_CD = torch.zeros(classes, features_ND.shape[1], requires_grad=True)
+    bias_C = torch.zeros(classes, requires_grad=True)
+    solver = torch.optim.LBFGS(
+        [weight_CD, bias_C], max_iter=60, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        solver.zero_grad()
+        fit = F.cross_entropy(features_ND @ weight_CD.T + bias_C, classes_N)
+        total = fit + penalty / 20 * (weight_CD.square().sum() + bias_C.square().sum())
+        total.backward()
+        return total
+
+    solver.step(loss)
+    return weight_CD.detach(), bias_C.detach()
