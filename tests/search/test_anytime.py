@@ -29,7 +29,7 @@ def study(runs, loss, *, longest=800, entries=RATE, policy="auto", workers=1, pa
     probed = "lr" if entries is RATE and policy == "auto" else None
     while True:
         scheduler = AnytimeScheduler(
-            make_policy(policy, space, steps=100, seed=0), Anytime(longest, rate=probed)
+            make_policy(policy, space, steps=100, seed=0), Anytime(longest, rate=probed, untrained=4.0)
         )
         budget = StepBudget(100 * runs, 100 * runs - spent, pause or 10, charged, workers)
         if len(running) < workers and (segment := scheduler.decide(trials, budget)):
@@ -79,6 +79,16 @@ def test_two_runs_of_budget_bring_most_of_the_gain_from_a_better_rate(best_rate,
 def test_ten_runs_find_the_rate_and_the_length(best_rate, pause, workers):
     trials = study(10, curve(best_rate), pause=pause, workers=workers)
     assert winner(trials).curve[-1][1] < 2.02 and max(trial.step for trial in trials) <= 400
+
+
+@pytest.mark.parametrize(("runs", "floor"), [(2, 2.55), (10, 2.2)])
+def test_a_rate_that_leads_early_and_then_levels_off_gives_way_to_a_lower_one(runs, floor):
+    def loss(params, step):
+        progress = 3 - 0.3 * math.log(step / 10) - 0.2 * math.log(params["lr"] / 3e-4)
+        return max(progress, floor if params["lr"] > 6e-4 else 0, 2.0)
+
+    best = winner(study(runs, loss))
+    assert best.params["lr"] < 6e-4 and best.curve[-1][1] < floor - 0.15
 
 
 def test_no_two_trials_that_train_on_have_nearly_the_same_rate():

@@ -30,9 +30,14 @@ class Scale:
 
 
 def learning_rates(scale: Scale, factor: float = 1) -> dict[str, Any]:
-    """Narrower models take higher rates. An adapter must move further where the weights are larger."""
-    relative = 0.1 if scale.method == "full" else max(1, scale.weight_rms / 0.03) ** 0.75
-    rate = float(f"{3e-4 * (2048 / scale.width) ** 0.25 * relative * factor:.1g}")
+    """Higher for narrower models. An adapter's also grows with the batch and with the weights it adapts."""
+    rate = 3e-4 * (2048 / scale.width) ** 0.25 * factor
+    if scale.method == "full":
+        rate *= 0.1
+    else:
+        batch = min(scale.batch_size or batch_sizes(scale)["prior"], 8)
+        rate *= (batch / 8) ** 0.5 * max(1, scale.weight_rms / 0.02) ** 0.75
+    rate = float(f"{rate:.1g}")
     return {"low": float(f"{rate / 10:g}"), "high": float(f"{rate * 10:g}"), "log": True, "prior": rate}
 
 

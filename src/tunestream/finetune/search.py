@@ -34,7 +34,7 @@ def search(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, pr
         start_from=study.start_from,
         pause_cost=pause_cost(prepared),
         step_seconds=length.full / STEPS * cost.throughput.training if cost else None,
-        anytime=anytime(prepared),
+        anytime=anytime(prepared, None if context.base.new_head else ranking.loss(untrained["value"])),
         epochs=length.full / sizes.epoch_tokens if sizes.known else None,
         checkpoint_limit=study.checkpoint_limit,
     )
@@ -48,7 +48,7 @@ def ranking_for(context: TrainingContext, untrained: Assessment) -> Ranking:
     return Ranking(str(context.metric.direction), limits)
 
 
-def anytime(prepared: Prepared) -> Anytime | None:
+def anytime(prepared: Prepared, untrained: float | None = None) -> Anytime | None:
     study, length, space = prepared.context.study, prepared.plan.length, prepared.plan.space
     if not length.keeps_best and not length.is_searched:
         return None
@@ -59,6 +59,7 @@ def anytime(prepared: Prepared) -> Anytime | None:
         longest=STEPS * length.longest // length.full,
         paused_may_win=length.keeps_best,
         rate="learning_rate" if probes and not study.try_first and not study.start_from else None,
+        untrained=untrained,
     )
 
 

@@ -13,8 +13,8 @@ from tunestream.search.history import Segment, StepBudget, TrialHistory
 from tunestream.search.policy import Policy
 from tunestream.search.rate_probes import RateProbes
 
-_SLOWEST = 0.5
-"""A trial that needs more than twice the leader's steps for the same score is not trained on."""
+_SLOWEST = 0.25
+"""A trial that needs over four times the leader's steps for the same score is not trained on."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,16 @@ class Anytime:
     paused_may_win: bool = True
     rate: str | None = None
     """The learning rate's name, where it alone is searched: `RateProbes` then come first."""
+    untrained: float | None = None
+    """The value that every trial starts from."""
 
 
 class AnytimeScheduler:
     def __init__(self, policy: Policy, anytime: Anytime) -> None:
         self._policy, self._steps, self._longest = policy, policy.steps, anytime.longest
-        self._probes = RateProbes(policy.space, anytime.rate, policy.steps) if anytime.rate else None
+        self._probes = (
+            RateProbes(policy.space, anytime.rate, policy.steps, anytime.untrained) if anytime.rate else None
+        )
 
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
         """A pure function of the history and the budget, as a policy's is."""
@@ -90,6 +94,7 @@ class AnytimeScheduler:
             for trial in rivals
             if trial.curve and trial.resumable and not trial.stopped and trial.running_to is None
             if trial.step < self._longest and not (trial.number == 0 and is_forked)
+            if trial is leader or len(trial.curve) < 2 or trial.curve[-1][1] < trial.curve[-2][1]
             # A slower start is often a lower rate, which may end better.
             if max(1, speed(trial)) * reach(trial) >= to_beat and speed(trial) >= _SLOWEST
         ]

@@ -31,6 +31,8 @@ class SourceEffect(TypedDict):
 
 def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianProcess, Array] | None:
     """The model and the points it was fitted to, best first. None if trials are too few or all tie."""
+    if len(trials) < _MIN_TRIALS:  # Ranking them would only import SciPy's statistics, which is slow.
+        return None
     points, scored = score_trials(space, trials)
     rows = rows_to_fit(scored, generator(0), limit=200)
     if len(rows) < _MIN_TRIALS or not space.width or np.ptp(scored[rows]) == 0:
@@ -44,6 +46,13 @@ def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float
     Optuna's PED-ANOVA, on the model's predictions at random points. The trials themselves would mislead
     it: they cluster around the leaders in every parameter, whether that parameter matters or not.
     """
+    searched = [name for name, dimension in space.dimensions.items() if dimension.width]
+    if (
+        len(searched) == 1
+        and len(trials) >= _MIN_TRIALS
+        and len({t.curve[-1][1] for t in trials if t.curve}) > 1
+    ):
+        return {searched[0]: 1.0}
     if not (fitted := fit_model(space, trials)):
         return {}
     points = space.spread(generator(0).random((_IMPORTANCE_POINTS, space.width)))

@@ -1,7 +1,7 @@
 """Find the learning rate with a few short runs, where nothing else is searched."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tunestream.search.dimensions import Range
 from tunestream.search.history import Segment, StepBudget, TrialHistory
@@ -14,13 +14,19 @@ _LENGTH = 0.15
 """Of a full run."""
 _SHARE = 0.35
 """Of what the budget holds beyond the default's run. Probes that keep gaining may take half."""
+_LEVELLED = 0.15
+"""A run that makes less of its gain than this after the length of a probe has levelled off."""
 
 
 class RateProbes:
-    """The default runs first. Probes then step from its rate by a factor until the best is bracketed."""
+    """The default runs first. Probes then step from its rate by a factor until the best is bracketed.
 
-    def __init__(self, space: Space, name: str, steps: int) -> None:
-        self._space, self._name, self._steps = space, name, steps
+    A short run favours a rate that is too high. So a lower one also gets a full run: at once if the best
+    run has levelled off, and otherwise if the budget has room for it.
+    """
+
+    def __init__(self, space: Space, name: str, steps: int, untrained: float | None) -> None:
+        self._space, self._name, self._steps, self._untrained = space, name, steps, untrained
         self._probe = max(1, round(_LENGTH * steps))
 
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
@@ -29,44 +35,73 @@ class RateProbes:
         if not trials:
             stop = probe if probe + pause <= _SHARE * spare else steps
             return Segment(0, self._space.complete({}), 0, stop)
-        if (default := trials[0]).state == "paused" and default.running_to is None:
+        if any(trial.running_to for trial in trials):
+            return None
+        if (default := trials[0]).state == "paused":
             start = default.step if default.resumable else 0
             return Segment(0, default.params, start, steps) if steps - start <= budget.left or pause else None
-        probed = (t for t in trials if probe in dict(t.curve) or t.state in ("diverged", "failed"))
-        values = {trial.params[self._name]: dict(trial.curve).get(probe, math.inf) for trial in probed}
-        prior = default.params[self._name]
-        if probe not in dict(default.curve) or any(trial.running_to == probe for trial in trials):
+        if probe not in dict(default.curve):
             return None
-        best = min(values, key=lambda rate: (values[rate], abs(math.log(rate / prior))))
-        keeps_gaining = best != prior and best in (min(values), max(values))
-        cost = len(values) * (probe + pause)
-        if cost > (0.5 if keeps_gaining else _SHARE) * spare or probe + pause > budget.left:
-            return None
-        rate = self._next_rate(values, best, trials)
-        return (
-            None if rate is None else Segment(len(trials), self._space.complete({self._name: rate}), 0, probe)
+        best = min((t for t in trials if t.state == "finished"), key=lambda trial: trial.curve[-1][1])
+        lower = self._lower_run(best, trials)
+        if lower and self._has_levelled_off(best) and (room := int(budget.left - pause)) >= steps / 2:
+            return Segment(lower.trial, lower.params, lower.start, min(steps, lower.start + room))
+        spent = sum(
+            trial.step + pause * len(trial.curve) for trial in trials if trial.params != default.params
         )
+        if segment := self._next_probe(trials, spent + probe + pause, spare):
+            return segment if probe + pause <= budget.left else None
+        cost = steps - lower.start + pause if lower else math.inf
+        return lower if spent + cost <= _SHARE * spare and cost <= budget.left else None
 
     def unsettled(self, trials: Sequence[TrialHistory]) -> list[TrialHistory]:
         """The paused trials whose rate no finished one is near."""
-        finished = [
-            trial for trial in trials if trial.state == "finished" or (trial.running_to or 0) > self._probe
-        ]
-        return [t for t in trials if t.state == "paused" and self._is_apart(t.params[self._name], finished)]
+        finished = [trial for trial in trials if trial.state == "finished"]
+        return [t for t in trials if t.state == "paused" and self._is_apart(self._rate(t), finished)]
 
-    def _is_apart(self, rate: float, trials: Sequence[TrialHistory]) -> bool:
-        return all(abs(math.log(rate / trial.params[self._name])) > math.log(_NEAREST) for trial in trials)
+    def _rate(self, trial: TrialHistory) -> float:
+        return float(trial.params[self._name])
 
-    def _next_rate(
-        self, values: dict[float, float], best: float, trials: Sequence[TrialHistory]
-    ) -> float | None:
+    def _is_apart(self, rate: float, trials: Iterable[TrialHistory]) -> bool:
+        return all(abs(math.log(rate / self._rate(trial))) > math.log(_NEAREST) for trial in trials)
+
+    def _new(self, rates: Iterable[float], trials: Sequence[TrialHistory], stop: int) -> Segment | None:
+        """A trial at the first of these rates that lies apart from all others, within the range."""
         dimension = self._space.dimensions[self._name]
         assert isinstance(dimension, Range)
+        for rate in (dimension.nearest(float(f"{rate:.2g}")) for rate in rates):
+            if self._is_apart(rate, trials):
+                return Segment(len(trials), self._space.complete({self._name: rate}), 0, stop)
+        return None
+
+    def _next_probe(self, trials: Sequence[TrialHistory], cost: float, spare: float) -> Segment | None:
+        """`cost` is that of all the trials but the default, with this one."""
+        probed = (t for t in trials if self._probe in dict(t.curve) or t.state in ("diverged", "failed"))
+        values = {self._rate(trial): dict(trial.curve).get(self._probe, math.inf) for trial in probed}
+        prior = self._rate(trials[0])
+        best = min(values, key=lambda rate: (values[rate], abs(math.log(rate / prior))))
         above = min((rate for rate in values if rate > best), default=None)
         below = max((rate for rate in values if rate < best), default=None)
+        keeps_gaining = best != prior and None in (above, below)
+        if cost > (0.5 if keeps_gaining else _SHARE) * spare:
+            return None
         wanted = [best * _FACTOR] * (above is None) + [best / _FACTOR] * (below is None)
-        # Once bracketed, halve the gap on the better side.
-        if sides := [side for side in (above, below) if side]:
+        if sides := [side for side in (above, below) if side]:  # Once bracketed, halve the better gap.
             wanted.append(math.sqrt(best * min(sides, key=values.__getitem__)))
-        rates = (dimension.nearest(float(f"{rate:.2g}")) for rate in wanted)
-        return next((rate for rate in rates if self._is_apart(rate, trials)), None)
+        return self._new(wanted, trials, self._probe)
+
+    def _lower_run(self, best: TrialHistory, trials: Sequence[TrialHistory]) -> Segment | None:
+        """A full run at the next rate below the best one's, unless a lower rate has had one."""
+        below = [trial for trial in trials if self._rate(trial) * _NEAREST < self._rate(best)]
+        if any(trial.step > self._probe for trial in below):
+            return None
+        if paused := [trial for trial in below if trial.state == "paused" and trial.resumable]:
+            trial = max(paused, key=self._rate)
+            return Segment(trial.number, trial.params, trial.step, self._steps)
+        return self._new([self._rate(best) / _FACTOR], trials, self._steps)
+
+    def _has_levelled_off(self, trial: TrialHistory) -> bool:
+        early, end = dict(trial.curve).get(self._probe), trial.curve[-1][1]
+        if early is None or self._untrained is None:
+            return False
+        return end >= self._untrained or early - end < _LEVELLED * (self._untrained - end)

@@ -50,7 +50,7 @@ def _bars(series: Mapping[str, Mapping[str, tuple[float, str]]], colour: str | N
 
 def importances(shares: Mapping[str, float]) -> Figure | None:
     ranked = sorted(shares.items(), key=lambda item: -item[1])
-    if not ranked or not ranked[0][1] > 0:
+    if len(ranked) < 2 or not ranked[0][1] > 0:
         return None
     return _bars({"importance": {name: (part, f"{part:.0%}") for name, part in ranked}}, "--finished")
 
