@@ -36,6 +36,7 @@ CHANGES = [
     LINEAR | {"epochs": 3},
 ]
 MORE_CHANGES = [{"adam_beta1": 0.0}, {"warmup": 0.2}, {"lora_dropout": 0.1}, LINEAR | {"epochs": 1}]
+USUAL = LINEAR | {"lora_rank": 16, "adam_beta1": 0.9, "adam_beta2": 0.999}
 # A job: its epochs, its learning rates, of which the first is the centre's, and its changes.
 JOBS = {
     "pythia-14m/e2e/160": (4, [8e-4, 2e-4, 4e-4, 1.6e-3, 3.2e-3], CHANGES + MORE_CHANGES),
@@ -44,11 +45,21 @@ JOBS = {
     "pythia-70m/instructions/128": (3, [4e-4, 1e-4, 2e-4, 8e-4], CHANGES),
     "pythia-14m/gsm8k/256": (4, [8e-4, 2e-4, 4e-4, 1.6e-3], CHANGES),
 }
+# Left out of the fit: another model on other data, and a long run.
+CHECKS = {
+    "gpt2/mbpp/40": (2, [8e-4, 4e-4, 1.6e-3, 3.2e-3], [USUAL | {"epochs": 1, "learning_rate": 4e-4}]),
+    "pythia-14m/gsm8k/2048": (
+        1,
+        [6e-4, 1.5e-4, 3e-4, 1.2e-3],
+        [{"adam_beta1": 0.5}, {"adam_beta1": 0.9}, USUAL],
+    ),
+}
+CENTRES = {"pythia-14m/gsm8k/2048": {"batch_size": 8, "adam_beta1": 0.8}}
 
 
 def runs_of(job):
-    epochs, rates, changes = JOBS[job]
-    centre = CENTRE | {"learning_rate": rates[0], "epochs": epochs}
+    epochs, rates, changes = (JOBS | CHECKS)[job]
+    centre = CENTRE | CENTRES.get(job, {}) | {"learning_rate": rates[0], "epochs": epochs}
     return [centre | change for change in [*({"learning_rate": rate} for rate in rates), *changes]]
 
 
@@ -58,7 +69,7 @@ def record(context, run):
     epoch, epochs, curve = context.sizes.epoch_tokens, run["epochs"], []
     schedule = epoch * epochs if run["schedule"] == "linear" else epoch
     with tuned_cpu(), context.training(run, schedule, seed=0) as (training, _):
-        for mark in [*([0.25] if schedule == epoch else []), *range(1, epochs + 1)]:
+        for mark in [*([0.15, 0.4] if schedule == epoch else []), *range(1, epochs + 1)]:
             list(training.updates_until(int(mark * epoch)))
             with training.weights.replaced_by(training.average):
                 loss = math.inf if training.diverged else context.score("validation", training.weights).value
@@ -73,7 +84,7 @@ def main(data, *jobs):
     from tunestream.config.load import load_study
     from tunestream.finetune.context import Choices, TrainingContext
 
-    for job in jobs or JOBS:
+    for job in jobs or JOBS | CHECKS:
         done = [row["run"] for row in read_rows(TABLE) if row["job"] == job] if TABLE.exists() else []
         with tempfile.TemporaryDirectory() as scratch:
             study = load_study(study_of(job, data, scratch) | {"device": "cpu"})
