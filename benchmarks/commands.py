@@ -21,9 +21,10 @@ def write_rows(file, rows):
 
 
 def command(*arguments):
+    model = [] if "--model" in arguments else ["--model", MODEL]
     with tempfile.TemporaryDirectory() as cache:
         done = subprocess.run(
-            [sys.executable, "-m", "tunestream", *map(str, arguments), "--model", MODEL],
+            [sys.executable, "-m", "tunestream", *map(str, arguments), *model],
             env=os.environ | {"TUNESTREAM_CACHE": cache},
             capture_output=True,
             text=True,

@@ -1,27 +1,27 @@
 """Validation loss against wall time: ours, and 20 Optuna trials of `Trainer.hyperparameter_search`.
 
-usage: headline.py GSM8K_FOLDER RESULTS.jsonl [SEED ...]      measure, and append to RESULTS.jsonl
+usage: headline.py DATA RESULTS.jsonl JOB [SEED ...]      measure, and append to RESULTS.jsonl
        headline.py --plot RESULTS.jsonl PLOT.png
 
-pythia-14m, 256 rows, one epoch, 64 validation rows, the same token ids and the same loss on both sides.
-Ours gets a fifth, a tenth and a thirtieth of the time that the peer just took, from process start to exit.
+JOB is one of jobs.py, such as pythia-14m/gsm8k/256. Both sides have the same token ids and the same loss. The
+peer's trials last one epoch. Ours has no settings but its budget: a part of the time that the peer just took,
+from process start to exit.
 """
 
 import json
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-from commands import MODEL, command, read_rows, study, write_rows
+from commands import command, read_rows, study
+from jobs import VALIDATION_ROWS, study_of
 from training import in_fresh_process
 
-PARTS = {"fifth": 5, "tenth": 10, "thirtieth": 30}
-ROWS_HELD_OUT = 64
+PARTS = {"fifth": 5, "fifteenth": 15, "thirtieth": 30}
 MICRO_BATCH = 2  # The peer's fastest on a CPU: see training.py.
 
 
-def peer_search(examples, seed, began):
+def peer_search(base, examples, seed, began):
     """`finished` has the seconds and the loss of each trial that was not pruned."""
     import optuna
     import peers
@@ -57,7 +57,7 @@ def peer_search(examples, seed, began):
 
     def model(trial):
         rank = trial.suggest_categorical("lora_rank", [4, 8, 16, 32, 64]) if trial else 16
-        return peers.language_model(MODEL, rank)
+        return peers.language_model(base, rank)
 
     def space(trial):
         batch_size = trial.suggest_categorical("batch_size", [1, 2, 4, 8, 16])
@@ -75,7 +75,7 @@ def peer_search(examples, seed, began):
     trainer = Trainer(
         model_init=model,
         args=transformers.TrainingArguments(**settings, train_sampling_strategy="group_by_length"),
-        data_collator=transformers.DataCollatorForSeq2Seq(peers.tokenizer_of(MODEL)),
+        data_collator=transformers.DataCollatorForSeq2Seq(peers.tokenizer_of(base)),
         train_dataset=split("train"),
         eval_dataset=split("validation"),
     )
@@ -97,28 +97,14 @@ def peer_search(examples, seed, began):
     }
 
 
-def data_arguments(folder, scratch):
-    clean = read_rows(folder / "test.jsonl")
-    parts = {
-        "data": read_rows(folder / "train.jsonl")[:256],
-        "validation": clean[:ROWS_HELD_OUT],
-        "test": clean[ROWS_HELD_OUT : 2 * ROWS_HELD_OUT],
-    }
-    return [
-        word
-        for name, rows in parts.items()
-        for word in (f"--{name}", write_rows(scratch / f"{name}.jsonl", rows))
-    ]
-
-
 def ours(data, seed, budget):
     try:
-        result, seconds = study(*data, "train.length=1 epoch", f"seed={seed}", "--budget", budget)
+        result, seconds = study(*data, f"seed={seed}", "--budget", budget)
     except RuntimeError as error:
         if "too small" not in str(error):
             raise
         return {"budget": budget, "refused": "too small for one run"}
-    if result.setup.validation_examples < ROWS_HELD_OUT:  # Its loss can't be compared with the peer's.
+    if result.setup.validation_examples < VALIDATION_ROWS:  # Its loss can't be compared with the peer's.
         return {"budget": budget, "refused": "the holdout was thinned"}
     finished = [(segment.ended, segment.value) for segment in result.segments if segment.state == "finished"]
     return {
@@ -130,19 +116,20 @@ def ours(data, seed, budget):
     }
 
 
-def measure(folder, results, *seeds):
+def measure(folder, results, job, *seeds):
     with tempfile.TemporaryDirectory() as scratch:
-        data = data_arguments(Path(folder), Path(scratch))
+        keys = study_of(job, folder, scratch)
+        data = [word for key, value in keys.items() for word in (f"--{key}", value)]
         examples = [
             json.loads(line) for line in command("inspect", *data, "--rows", "all", "--json").splitlines()
         ]
         for seed in map(int, seeds or range(3)):
-            sides = {"peer": in_fresh_process(peer_search, examples, seed, time.time())}
+            sides = {"peer": in_fresh_process(peer_search, keys["model"], examples, seed, time.time())}
             seconds = sides["peer"]["seconds"]
-            budgets = {name: f"{seconds // part:.0f}s" for name, part in PARTS.items()} | {"1x": "1x"}
+            budgets = {name: f"{seconds // part:.0f}s" for name, part in PARTS.items()}
             sides |= {name: ours(data, seed, budget) for name, budget in budgets.items()}
             with open(results, "a") as file:
-                print(json.dumps({"seed": seed, **sides}), file=file)
+                print(json.dumps({"job": job, "seed": seed, **sides}), file=file)
             for name, side in sides.items():
                 found = side.get("refused") or f"loss {side['loss']:.4f} in {side['seconds']:.1f} s"
                 print(f"seed {seed}, {name} {side.get('budget', '')}: {found}", flush=True)
@@ -156,10 +143,10 @@ def plot(results, picture):
     labels = {
         "peer": "Trainer.hyperparameter_search, 20 trials",
         "fifth": "tunestream, a fifth of that time",
-        "tenth": "tunestream, a tenth",
+        "fifteenth": "tunestream, a fifteenth",
     }
     for row in read_rows(results):
-        for name, colour in (("peer", "tab:grey"), ("fifth", "tab:blue"), ("tenth", "tab:orange")):
+        for name, colour in (("peer", "tab:grey"), ("fifth", "tab:blue"), ("fifteenth", "tab:orange")):
             if row[name].get("refused"):
                 continue
             seconds, losses = zip(
@@ -180,7 +167,7 @@ def plot(results, picture):
         ylabel="validation loss of the best finished run",
         title="One line a seed",
     )
-    axes.set_xticks(ticks := [20, 50, 100, 200, 500], map(str, ticks))
+    axes.set_xticks(ticks := [10, 20, 50, 100, 200, 500], map(str, ticks))
     axes.minorticks_off()
     axes.legend(frameon=False, loc="center left", fontsize="small")
     plt.savefig(picture, dpi=110)

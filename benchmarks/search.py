@@ -1,9 +1,11 @@
 """Regret against budget on recorded learning curves, ours beside the peers, by the rules of regret.py.
 
-usage: search.py CURVES SEEDS [METHOD:BUDGET,BUDGET ...] [--suites NAME,NAME] [--keep FILE] [--plot FILE]
+usage: search.py CURVES STUDIES [METHOD:BUDGET,BUDGET ...] [--suites NAME,NAME] [--keep FILE] [--plot FILE]
 
-CURVES is the folder that holds regret.py and its data. The suites are lcbench, taskset, lcbench-unseen
-(tasks on which nothing was developed), lora-last and lora-best.
+CURVES is the folder that holds regret.py and its data. The suites are deberta, lcbench, taskset and recipes,
+and nmtlc's lora-last and lora-best. They leave out the tasks that the policy was developed on, which are
+deberta-dev, lcbench-dev and taskset-dev. The methods are regret.py's, and those of search_priced.py and
+search_ablations.py. Each suite gets about STUDIES studies for each method and budget.
 """
 
 import argparse
@@ -13,25 +15,33 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import search_ablations
+import search_priced
 from search_lora import lora_suites
+from search_recipes import recipe_tasks
 
 EVERYTHING = [
-    f"{method}:5,10,20,50"
-    for method in ("tunestream", "halving", "optuna", "optuna-hyperband", "optuna-asha")
+    f"{method}:3,5,10,20" for method in ("tunestream", "halving", "optuna", "optuna-hyperband", "optuna-asha")
 ]
 
 
 def load_suites(regret, curves: Path, names: list[str]) -> dict[str, list]:
-    suites = {}
-    if {"lcbench", "taskset"} & set(names):
-        suites |= regret.suites()
-    if "lcbench-unseen" in names:
-        suites["lcbench-unseen"] = regret.suites(first=1)["lcbench"]
-    suites |= lora_suites(regret, curves / "nmtlc/zh-en.parquet")
+    developed = regret.suites()
+    deberta = curves / "deberta/deberta-base_tuning.results.jsonl"
+    suites = {
+        "deberta": [regret.Deberta(deberta, epochs) for epochs in (2, 4)],
+        "deberta-dev": [regret.Deberta(deberta, epochs) for epochs in (1, 3)],
+        "lcbench": regret.suites(first=2)["lcbench"] if "lcbench" in names else [],
+        "lcbench-dev": developed["lcbench"],
+        "taskset": developed["taskset"][1::2],
+        "taskset-dev": developed["taskset"][::2],
+        "recipes": recipe_tasks(regret),
+        **lora_suites(regret, curves / "nmtlc/zh-en.parquet"),
+    }
     return {name: suites[name] for name in names}
 
 
-def measure(regret, suites: dict, methods: list[str], seeds: int, keep: Path | None) -> dict:
+def measure(regret, suites: dict, methods: list[str], studies: int, keep: Path | None) -> dict:
     """By suite, method and budget: for each seed, the regret on each task. The seeds are regret.py's own."""
     kept = [json.loads(line) for line in keep.read_text().splitlines()] if keep and keep.exists() else []
     results = defaultdict(list)
@@ -43,8 +53,9 @@ def measure(regret, suites: dict, methods: list[str], seeds: int, keep: Path | N
         for method, _, budgets in (entry.partition(":") for entry in methods)
         for budget in budgets.split(",")
     ]
-    for seed in range(seeds):
-        for suite, method, budget in (cell for cell in cells if len(results[cell]) == seed):
+    for seed in range(studies):
+        due = (cell for cell in cells if len(results[cell]) == seed and seed * len(suites[cell[0]]) < studies)
+        for suite, method, budget in due:
             tasks = enumerate(suites[suite], seed * len(suites[suite]))
             regrets = [task.regret(regret.METHODS[method](task, budget, own)) for own, task in tasks]
             results[suite, method, budget].append(regrets)
@@ -63,7 +74,7 @@ def plot(results: dict, path: Path) -> None:
 
     suites = list(dict.fromkeys(suite for suite, _, _ in results))
     figure, axes = plt.subplots(
-        1, len(suites), figsize=(4.5 * len(suites), 3.6), squeeze=False, layout="tight"
+        1, len(suites), figsize=(3.6 * len(suites), 3.6), squeeze=False, layout="tight"
     )
     for suite, panel in zip(suites, axes[0], strict=True):
         lines = defaultdict(list)
@@ -83,20 +94,21 @@ def plot(results: dict, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("curves", type=Path)
-    parser.add_argument("seeds", type=int)
+    parser.add_argument("studies", type=int)
     parser.add_argument("methods", nargs="*", default=EVERYTHING)
-    parser.add_argument("--suites", default="lcbench,taskset")
+    parser.add_argument("--suites", default="deberta,lcbench,taskset,recipes")
     parser.add_argument("--keep", type=Path, help="add results to this file, and go on from those it holds")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     sys.path.append(str(arguments.curves))
     import regret
 
+    regret.METHODS |= search_priced.methods(regret) | search_ablations.METHODS
     suites = load_suites(regret, arguments.curves, arguments.suites.split(","))
-    results = measure(regret, suites, arguments.methods, arguments.seeds, arguments.keep)
+    results = measure(regret, suites, arguments.methods, arguments.studies, arguments.keep)
     for (suite, method, budget), regrets in results.items():
         figure = f"{regrets.mean():.3f} ± {standard_error(regrets):.3f}"
-        print(f"{suite:15}{method:17}{budget:3}x  {figure}  {len(regrets)} seeds")
+        print(f"{suite:15}{method:21}{budget:3}x  {figure}  {regrets.size} studies")
     if arguments.plot:
         plot(results, arguments.plot)
 

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import spearmanr
 
 from tunestream.search.history import TrialHistory
 from tunestream.search.importance import fit_model
-from tunestream.search.ranks import rank_correlation
 from tunestream.search.space import Space
 
 RUNS, DRAWS = 64, 20
@@ -34,7 +34,7 @@ def main(folder: Path) -> None:
         mixtures = [{"mixture": dict(zip(sources, row, strict=True))} for row in shares[runs]]
         trials = [TrialHistory(n, mixtures[n], "finished", [(1, losses[run])]) for n, run in enumerate(runs)]
         model, _ = fit_model(space, trials)
-        correlations.append(rank_correlation(model.mean(unseen), unseen_losses))
+        correlations.append(spearmanr(model.posterior(unseen).mean, unseen_losses).statistic)
     print(f"Spearman over {DRAWS} draws: mean {np.mean(correlations):.3f}, least {min(correlations):.3f}")
 
 

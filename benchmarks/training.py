@@ -44,7 +44,8 @@ def ours(options):
     from tunestream.train.device import tuned_cpu
 
     study = load_study({"model": options.model, "data": options.data, "task": options.task, "device": "cpu"})
-    params = {"learning_rate": 2e-4, "batch_size": options.batch_size}
+    params = {"learning_rate": 2e-4, "batch_size": options.batch_size, "lora_rank": 16}
+    params |= {"weight_averaging": 0.0, "schedule": "linear"}
     with StudyFolder(None) as folder, tuned_cpu():
         context = prepare(open_context(study, folder), folder, timed=False).context
         examples = list(

@@ -63,3 +63,14 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def overfitting_loss(progress):
+    return 1 + abs(progress - 40) / 100
+
+
+def overfits(trial):
+    state = {"progress": 0.0}
+    for _ in trial.steps(state=state):
+        state["progress"] += trial.params["rate"]
+    return overfitting_loss(state["progress"])

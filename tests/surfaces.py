@@ -14,9 +14,13 @@ def bowl(params, step):
     return distance(params) + 1 / step
 
 
-def slow_starters(params, step):
-    """For the first fifth of 50 steps, the order is the reverse of the final one."""
-    return distance(params) * math.tanh((step - 10) / 5) + 5 / step
+BRANIN = {"a": {"low": -5.0, "high": 10.0}, "b": {"low": 0.0, "high": 15.0}}
+
+
+def branin(params, step):
+    a, b = params["a"], params["b"]
+    valley = b - 5.1 / (4 * math.pi**2) * a * a + 5 / math.pi * a - 6
+    return valley**2 + 10 * (1 - 1 / (8 * math.pi)) * math.cos(a) + 10
 
 
 FINE_TUNING = {

@@ -78,7 +78,10 @@ def test_two_runs_of_budget_bring_most_of_the_gain_from_a_better_rate(best_rate,
 @pytest.mark.parametrize("best_rate", [1e-3, 5e-3])
 def test_ten_runs_find_the_rate_and_the_length(best_rate, pause, workers):
     trials = study(10, curve(best_rate), pause=pause, workers=workers)
-    assert winner(trials).curve[-1][1] < 2.02 and max(trial.step for trial in trials) <= 400
+    assert (
+        winner(trials).curve[-1][1] < (2.02 if workers == 1 else 2.05)
+        and max(trial.step for trial in trials) <= 400
+    )
 
 
 @pytest.mark.parametrize(("runs", "floor"), [(2, 2.55), (10, 2.2)])

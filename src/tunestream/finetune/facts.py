@@ -19,6 +19,13 @@ class Assessment(TypedDict):
     guard: NotRequired[float]
 
 
+class Screening(TypedDict):
+    runs: float
+    """What it took from the budget."""
+    mixture: dict[str, float] | None
+    """The default's weights without the sources that are unlike the validation data, if any are."""
+
+
 class FineTuningFacts(Facts):
     max_length = Fact[int | None](None)
     splits = Fact[dict[str, Any] | None](None, key="plan")
@@ -29,6 +36,7 @@ class FineTuningFacts(Facts):
     """The other fields of `RunLength`. Release 0.1.0 stored none: it had one length, and kept the last."""
     space = Fact[dict[str, Any] | None](None)
     untrained = Fact[Assessment | None](None)
+    screening = Fact[Screening | None](None)
     startup_seconds = Fact[float | None](None)
     concluded_for = Fact[list[Any] | None](None)
 

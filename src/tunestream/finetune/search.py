@@ -7,6 +7,7 @@ from tunestream.finetune.facts import Assessment
 from tunestream.finetune.objective import FineTuning
 from tunestream.finetune.plan import STEPS, budget_in_runs
 from tunestream.finetune.preparation import Prepared
+from tunestream.finetune.source_screening import screening
 from tunestream.report.observers import observers_for
 from tunestream.search.anytime import Anytime
 from tunestream.search.dimensions import Range
@@ -20,9 +21,15 @@ def search(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, pr
     context, cost, length = prepared.context, prepared.cost, prepared.plan.length
     study, sizes, ranking = context.study, context.sizes, ranking_for(context, untrained)
     timed = study.budget.unit == "seconds"
+    if cost and timed:
+        seconds = study.budget.amount - folder.seconds - cost.after_search(length.full)
+        runs = seconds / (length.full * cost.throughput.training + cost.pause)
+    else:
+        runs = budget_in_runs(study, sizes, length)
+    screened = screening(prepared, folder, runs)
     settings = Settings(
         steps=STEPS,
-        budget=study.budget if timed else Budget(budget_in_runs(study, sizes, length), "runs"),
+        budget=study.budget if timed else Budget(max(1, runs - screened["runs"]), "runs"),
         budget_label=str(study.budget),
         reserve_seconds=cost.after_search(length.full) if cost else 0.0,
         seed=study.seed,
@@ -30,7 +37,7 @@ def search(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, pr
         workers=study.workers,
         ray=study.ray,
         policy=study.policy,
-        first=study.try_first,
+        first=[*study.try_first, *([{"mixture": screened["mixture"]}] if screened["mixture"] else [])],
         start_from=study.start_from,
         pause_cost=pause_cost(prepared),
         step_seconds=length.full / STEPS * cost.throughput.training if cost else None,

@@ -8,6 +8,7 @@ from tunestream import wording
 from tunestream.report import importance, tables
 from tunestream.store.records import Conclusion, Gain
 from tunestream.store.result import Result, TrialResult, conclusion_of, description_of, ranking_of, scores_of
+from tunestream.store.trial_result import CURVE
 
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
 _LEAST_IMPORTANCE = 0.02
@@ -34,10 +35,13 @@ def advise(
     """`prompts` counts the validation set's groups, and `in_validation` is best over default on it."""
     if not result.best or not _points(result, result.trials[result.best.trial]):
         return []
-    return [
-        *_worse_than_base(result, conclusion),
+    room_to_gain = [
         *_edges(result, conclusion.importances or {}),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
+    ]
+    return [
+        *_worse_than_base(result, conclusion),
+        *(room_to_gain or _levelled_off(result, prompts)),
         *_small_validation(result, prompts, in_validation),
         *_failures(result),
         *_slow_data(result),
@@ -88,7 +92,8 @@ def _noise(result: Result, value: float, prompts: int | None) -> float:
 
 def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
     """Any trial counts: the search picks the best ending, so it may pass over the one that peaked highest."""
-    if (described := description_of(result)) and described.setup.keep == "best":
+    described = description_of(result)
+    if described.setup.keep == "best" if described else CURVE in result.trials[0].records:
         return
     end = _points(result, result.trials[result.best.trial])[-1][1]
     noise, peaks = _noise(result, end, prompts), []
@@ -126,6 +131,22 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
             f"{wording.score(dict(trial.curve)[step])} at {_place(result, step)} to "
             f"{wording.score(trial.value)} at {_place(result, last)}. A longer run may do better: "
             f"{_longer(result, last)}."
+        )
+
+
+def _levelled_off(result: Result, prompts: int | None) -> Iterator[str]:
+    """Where the best was as good as reached long before the end, and further finalists didn't beat it."""
+    ranking, best = ranking_of(result), result.best.value
+    ended = [done for done in result.segments if done.state == "finished" and done.value is not None]
+    noise = _noise(result, best, prompts)
+    close = [done for done in ended if ranking.gain(best, done.value or 0) <= noise]
+    spent = sum(done.cost for done in result.segments[: result.segments.index(close[0]) + 1]) if close else 0
+    later = {done.trial for done in ended[ended.index(close[0]) :]} if close else set()
+    if len(later) >= 3 and spent <= 0.6 * result.steps_spent:
+        yield (
+            f"More budget is unlikely to gain anything beyond noise: after {spent / result.steps:.1f}x "
+            f"of the {result.steps_spent / result.steps:.1f}x spent, the "
+            f"{wording.metric_name(result.metric)} was already within {noise:.2g} of the best."
         )
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tunestream.search.dimensions import Dimension, Range
-from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
+from tunestream.search.history import Params, Segment, StepBudget
 from tunestream.search.history_table import point_key
 from tunestream.search.mixture import Mixture
 from tunestream.search.policy import Policy, SearchState
 from tunestream.search.proposals import random_untried
-from tunestream.search.rungs import Rungs
+from tunestream.search.rungs import milestones
 
 
 class WholeRuns(Policy):
@@ -24,8 +24,8 @@ class WholeRuns(Policy):
     @abstractmethod
     def propose(self, state: SearchState) -> Params | None: ...
 
-    def rungs(self, budget: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
-        return Rungs((self.steps,))
+    def lowest_rung(self, budget: StepBudget) -> int:
+        return len(milestones(self.steps)) - 1
 
     def choose(self, state: SearchState, given: Params | None) -> Segment | None:
         if state.left + 1e-6 < self.steps + state.pause:
@@ -78,15 +78,11 @@ def _grid_values(dimension: Dimension, parts: int) -> Sequence[Any]:
 class Asha(Policy):
     """Promotes the best trials of each rung, as many as keep the rungs' total costs about equal."""
 
-    def rungs(self, budget: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
-        rungs = super().rungs(budget, trials)
-        return Rungs(rungs.milestones[rungs.first :])
-
     def choose(self, state: SearchState, given: Params | None) -> Segment | None:
-        table, milestones = state.table, state.rungs.milestones
+        table, milestones = state.table, state.milestones
         if given is not None:
-            return state.start(given, milestones[0])
-        for rung in reversed(range(len(milestones) - 1)):
+            return state.start(given, milestones[state.first])
+        for rung in reversed(range(state.first, len(milestones) - 1)):
             column = table.values[:, rung]
             best = np.argsort(column, kind="stable")[
                 : (~np.isnan(column)).sum() * milestones[rung] // milestones[rung + 1]
@@ -94,4 +90,4 @@ class Asha(Policy):
             if len(due := best[state.can_reach(milestones[rung + 1], state.left)[best]]):
                 return state.resume(due[0])
         params = random_untried(self.space, table, self.seed)
-        return None if params is None else state.start(params, milestones[0])
+        return None if params is None else state.start(params, milestones[state.first])

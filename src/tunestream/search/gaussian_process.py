@@ -1,4 +1,4 @@
-"""A Gaussian process from configurations to scores, small enough to fit in a few milliseconds."""
+"""The model of the scores: one Gaussian process over configurations and rungs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,143 +11,138 @@ from tunestream.search.space import Space
 PriorMean = Callable[[Array], Array]
 """The expected scores of points, from priors or an earlier study. Its weight is learned from the data."""
 
-MAX_FIT_TRIALS = 70
-_FITTING_STEPS = 6
 # The prior mean's weight is itself Gaussian, with this mean and variance.
 _WEIGHT_MEAN, _WEIGHT_VARIANCE = 0.4, 0.15
+# How much the signal's variance and the noise's grow with each unit of a rung's age.
+_SHARED_DRIFT, _OWN_DRIFT = 0.2, 0.35
+_LASTING = 0.7
+"""The share of the noise that stays with a trial from rung to rung, as that of its seed does."""
 
 
 @dataclass(frozen=True)
-class _Inputs:
-    features: Array
-    prior_mean: Array
+class Kernel:
+    """A Matérn 5/2 kernel with a length scale for each feature, a linear trend, and noise."""
+
+    scales: Array
+    signal: float
+    noise: float
+    trend: float
+
+    @classmethod
+    def fit(cls, features: Array, scores: Array) -> "Kernel":
+        """A few Rprop steps on the log posterior."""
+        width = features.shape[1]
+        prior_logs = np.log([*[1 / (0.3 * max(width, 2) ** 0.5)] * width, 1, 0.3, 0.3])
+        prior_std = np.array([*[0.8] * width, 1, 3, 1])
+        logs, step_size, previous = prior_logs.copy(), np.full(width + 3, 0.4), np.zeros(width + 3)
+        trend = features @ features.T
+        for _ in range(14 if len(scores) >= 4 else 0):
+            scaled, variances = features * np.exp(logs[:width]), np.exp(logs[width:])
+            signal, noise, slope = variances
+            matern, decay = _matern(scaled, scaled)
+            root = _inverse_root(signal * matern + slope * trend + 1, noise)
+            alpha = root.T @ (root @ scores)
+            outer = np.outer(alpha, alpha) - root.T @ root
+            weighted = outer * decay
+            lengths = ((weighted @ scaled) * scaled).sum(0) - weighted.sum(1) @ scaled**2
+            sizes = variances / 2 * [np.vdot(outer, matern), outer.trace(), np.vdot(outer, trend)]
+            gradient = np.concatenate([5 / 3 * signal * lengths, sizes]) - (logs - prior_logs) / prior_std**2
+            gradient = np.sign(gradient.round(6))  # Rounding error must not decide a direction.
+            step_size *= np.where(gradient * previous < 0, 0.5, 1.2)
+            logs, previous = logs + step_size * gradient, gradient
+        return cls(np.exp(logs[:width]), *np.exp(logs[width:]))
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return np.asarray(self.signal * _matern(a * self.scales, b * self.scales)[0] + self.trend * a @ b.T)
 
 
 @dataclass(frozen=True)
 class Posterior:
+    """Of scores at the end of the run."""
+
     mean: Array
-    variance: Array
-    _inputs: _Inputs
-    _to_data: Array
-    _weights: Array
+    std: Array
 
 
 class GaussianProcess:
-    """A Matérn 3/2 kernel with a length scale for each feature, plus a linear trend and the prior mean."""
+    """From rung to rung, scores drift as a random walk: in part alike for similar configurations."""
 
     def __init__(
         self,
         space: Space,
+        kernel: Kernel,
         points: Array,
         scores: Array,
-        noise: Array | None = None,
+        ages: Array,
         prior_mean: PriorMean | None = None,
     ) -> None:
-        """`noise` is each score's variance relative to the others'."""
-        self._space, self._prior_mean = space, prior_mean
-        self._data = self._inputs(points)
-        offset = self._data.prior_mean.mean()
-        self._offset = -_WEIGHT_MEAN * offset
-        targets = (scores - scores.mean()) / (scores.std() or 1) - _WEIGHT_MEAN * (
-            self._data.prior_mean - offset
-        )
-        self._fit(targets, np.ones(len(points)) if noise is None else noise)
+        """`scores` has a row for each point and a column for each rung, with NaN where there is none.
 
-    def _inputs(self, points: Array) -> _Inputs:
-        return _Inputs(
-            self._space.features(points),
-            self._prior_mean(points) if self._prior_mean else np.zeros(len(points)),
-        )
+        A rung's age is the logarithm of its step over the first rung's.
+        """
+        self._space, self.kernel, self._prior_mean = space, kernel, prior_mean
+        self._features = space.features(points)
+        self._final_age: Array = ages[-1]
+        self._rows, rungs = np.nonzero(~np.isnan(scores))
+        self._ages, self._expected = ages[rungs], self._expect(points)[self._rows]
+        # With several rungs, each has a zero of its own, which doesn't matter to the order of the trials.
+        self._level, self._lasting = (1.0, 1.0) if len(ages) == 1 else (0.0, _LASTING)
+        age = np.minimum.outer(self._ages, self._ages)
+        covariance = kernel(self._features, self._features)[self._rows][:, self._rows]
+        covariance *= 1 + _SHARED_DRIFT * age
+        covariance += _WEIGHT_VARIANCE * np.outer(self._expected, self._expected)
+        covariance += np.equal.outer(self._rows, self._rows) * self._own(age) + np.equal.outer(rungs, rungs)
+        self._root = _inverse_root(covariance, kernel.noise * (1 - self._lasting))
+        self._whitened = self._root @ (scores[self._rows, rungs] - _WEIGHT_MEAN * self._expected)
 
-    def _fit(self, targets: Array, noise: Array) -> None:
-        """A few Rprop steps on the log posterior. Stopping early also prevents overfitting."""
-        features = self._data.features
-        width = features.shape[1]
-        # The logarithms of each inverse length scale, and of the variances of signal, noise and trend.
-        prior_logs = np.log([*[1 / (0.26 * np.sqrt(max(width, 2)))] * width, 1, 0.1, 0.3])
-        prior_std = np.array([*[0.8] * width, 1, 1.5, 1])
-        logs, step_size, previous = prior_logs.copy(), np.full(width + 3, 0.4), np.zeros(width + 3)
-        trend, diagonal = features @ features.T, np.diag_indices(len(targets))
-        fixed = 0.5 + _WEIGHT_VARIANCE * np.outer(self._data.prior_mean, self._data.prior_mean)
-        for step in range(_FITTING_STEPS + 1):
-            self._scales, (self._signal, self.noise, self._trend) = np.exp(logs[:width]), np.exp(logs[width:])
-            scaled = features * self._scales
-            matern, decay = _matern(scaled, scaled)
-            kernel = self._signal * matern + self._trend * trend + fixed
-            kernel[diagonal] += self.noise * noise + 1e-4
-            self._inverse = np.linalg.inv(kernel)
-            self._alpha = self._inverse @ targets
-            if step == _FITTING_STEPS:
-                return
-            kernel_gradient = np.outer(self._alpha, self._alpha) - self._inverse
-            weighted_decay = kernel_gradient * decay
-            lengths = (
-                3
-                * self._signal
-                * (((weighted_decay @ scaled) * scaled).sum(0) - weighted_decay.sum(1) @ scaled**2)
-            )
-            variances = np.exp(logs[width:]) * [
-                np.vdot(kernel_gradient, matern),
-                kernel_gradient[diagonal] @ noise,
-                np.vdot(kernel_gradient, trend),
-            ]
-            gradient = np.concatenate([lengths, variances / 2]) - (logs - prior_logs) / prior_std**2
-            gradient = np.sign(gradient.round(9))  # Rounding error must not decide a direction.
-            step_size *= np.where(gradient * previous < 0, 0.5, 1.1)
-            logs, previous = logs + step_size * gradient, gradient
-
-    def _kernel(self, a: _Inputs, b: _Inputs) -> Array:
-        matern, _ = _matern(a.features * self._scales, b.features * self._scales)
-        trend = self._trend * a.features @ b.features.T
-        return np.asarray(
-            self._signal * matern + trend + _WEIGHT_VARIANCE * np.outer(a.prior_mean, b.prior_mean) + 0.5
+    def posterior(self, points: Array, rows: np.ndarray | None = None) -> Posterior:
+        """Where the points are trials, `rows` says which of the model's own each one is, or -1 for none."""
+        features, expected, kernel = self._space.features(points), self._expect(points), self.kernel
+        to_data = self._to_data(features, expected)
+        variance = (kernel.signal + kernel.trend * (features**2).sum(1)) * self._grown
+        variance += _WEIGHT_VARIANCE * expected**2 + self._level
+        if rows is not None:
+            to_data += np.equal.outer(rows, self._rows) * self._own(self._ages)
+            variance += self._own(self._final_age)
+        whitened = to_data @ self._root.T
+        return Posterior(
+            whitened @ self._whitened + _WEIGHT_MEAN * expected,
+            np.sqrt(np.maximum(variance - (whitened**2).sum(1), 1e-12)),
         )
 
-    def mean(self, points: Array) -> Array:
-        """In standard deviations of the scores."""
-        inputs = self._inputs(points)
-        return np.asarray(
-            self._kernel(inputs, self._data) @ self._alpha + _WEIGHT_MEAN * inputs.prior_mean + self._offset
-        )
+    def contrast(self, points: Array, weights: Array) -> tuple[float, float]:
+        """The mean and standard deviation of a sum of scores whose weights add up to zero."""
+        features, expected = self._space.features(points), self._expect(points)
+        whitened = self._root @ (weights @ self._to_data(features, expected))
+        variance = self._grown * weights @ self.kernel(features, features) @ weights - whitened @ whitened
+        variance += _WEIGHT_VARIANCE * (weights @ expected) ** 2
+        return float(weights @ self.posterior(points).mean), float(max(float(variance), 0) ** 0.5)
 
-    def posterior(self, points: Array) -> Posterior:
-        inputs = self._inputs(points)
-        to_data = self._kernel(inputs, self._data)
-        weights = to_data @ self._inverse
-        prior = (
-            self._signal
-            + self._trend * (inputs.features**2).sum(1)
-            + _WEIGHT_VARIANCE * inputs.prior_mean**2
-            + 0.5
-        )
-        mean = to_data @ self._alpha + _WEIGHT_MEAN * inputs.prior_mean + self._offset
-        return Posterior(mean, np.maximum(prior - (weights * to_data).sum(1), 1e-9), inputs, to_data, weights)
+    @property
+    def _grown(self) -> float:
+        return float(1 + _SHARED_DRIFT * self._final_age)
 
-    def covariance(self, a: Posterior, b: Posterior) -> Array:
-        return np.asarray(self._kernel(a._inputs, b._inputs) - a._weights @ b._to_data.T)
+    def _expect(self, points: Array) -> Array:
+        return self._prior_mean(points) if self._prior_mean else np.zeros(len(points))
 
-    def variance_given(self, posterior: Posterior, pending: Array) -> Array:
-        """The variance that will remain once the pending points have their scores."""
-        if not len(pending):
-            return posterior.variance
-        others = self.posterior(pending)
-        among = self.covariance(others, others) + (0.3 * self.noise + 1e-4) * np.eye(len(pending))
-        between = self.covariance(posterior, others)
-        return np.asarray(
-            np.maximum(posterior.variance - (between @ np.linalg.inv(among) * between).sum(1), 1e-9)
-        )
+    def _own(self, age: Array) -> Array:
+        return self.kernel.noise * (self._lasting + _OWN_DRIFT * age)
+
+    def _to_data(self, features: Array, expected: Array) -> Array:
+        shared = self.kernel(features, self._features)[:, self._rows] * (1 + _SHARED_DRIFT * self._ages)
+        return shared + _WEIGHT_VARIANCE * np.outer(expected, self._expected) + self._level
 
 
 def _matern(a: Array, b: Array) -> tuple[Array, Array]:
     """The kernel, and the factor of it that its gradient needs."""
-    distance = np.sqrt(3 * np.maximum((a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0))
+    squared = np.maximum(5 * ((a * a).sum(1)[:, None] + (b * b).sum(1)) - 10 * a @ b.T, 0)
+    distance = np.sqrt(squared)
     decay = np.exp(-distance)
-    return (1 + distance) * decay, decay
+    first = (1 + distance) * decay
+    return first + squared / 3 * decay, first
 
 
-def rows_to_fit(scores: Array, rng: np.random.Generator, limit: int = MAX_FIT_TRIALS) -> np.ndarray:
-    """The rows to fit, best first: all that have a score, or else the best ones and a sample of the rest."""
-    rows = np.argsort(scores, kind="stable")[: (~np.isnan(scores)).sum()]
-    if len(rows) <= limit:
-        return rows
-    return np.concatenate([rows[: limit // 2], rng.choice(rows[limit // 2 :], limit // 2, replace=False)])
+def _inverse_root(covariance: Array, noise: float) -> Array:
+    """The inverse of the Cholesky factor."""
+    covariance.flat[:: len(covariance) + 1] += noise + 1e-7
+    return np.linalg.inv(np.linalg.cholesky(covariance))

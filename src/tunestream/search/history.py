@@ -1,5 +1,7 @@
 """A policy's inputs and its output."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -34,6 +36,11 @@ class TrialHistory:
         return self.curve[-1][0] if self.curve else 0
 
 
+def progress_key(trial: TrialHistory) -> tuple[int, float]:
+    """A sort key: lower for a trial that is further along, and then for one with a better value."""
+    return -trial.step, trial.curve[-1][1] if trial.curve else math.inf
+
+
 @dataclass(frozen=True)
 class StepBudget:
     """The budget, in steps."""
@@ -46,6 +53,8 @@ class StepBudget:
     pauses_are_charged: bool = False
     """Whether `pause_cost` comes out of `left`, as it does under a time budget."""
     workers: int = 1
+    paces: Mapping[int, float] = field(default_factory=dict)
+    """Under a time budget, what a step of each paused trial costs, in average steps."""
 
     @property
     def charged_pause(self) -> float:

@@ -1,7 +1,7 @@
 """The history as arrays, with a row for each trial and a column for each rung."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import compress, count
 from operator import attrgetter, ne
@@ -11,6 +11,7 @@ import numpy as np
 
 from tunestream.search.dimensions import Array
 from tunestream.search.history import TrialHistory
+from tunestream.search.ranking import BEHIND_ALL
 from tunestream.search.space import Space
 
 _FIELDS = attrgetter("state", "running_to", "resumable", "curve", "params")
@@ -26,11 +27,10 @@ class HistoryTable:
     def __init__(self, space: Space, milestones: Sequence[int]) -> None:
         self._space, self.milestones = space, tuple(milestones)
         self._snapshots: list[tuple[Any, ...]] = []
-        self._updates = 0
         self._columns: dict[str, Any] = {
             "points": np.empty((0, space.width)),
             "values": np.empty((0, len(milestones))),
-            **{name: np.empty(0, int) for name in ("step", "scheduled", "start", "version")},
+            **{name: np.empty(0, int) for name in ("step", "scheduled", "attempted", "start")},
             **{name: np.empty(0, bool) for name in ("paused", "running", "failed")},
         }
         self.tried: set[bytes] = set()
@@ -40,13 +40,14 @@ class HistoryTable:
         columns = self._columns
         self.points: Array = columns["points"][:size]
         self.values: Array = columns["values"][:size]
-        """NaN where the trial has no value on that rung."""
+        """NaN where the trial has no value on that rung, and infinite where it failed on the way there."""
         self.step = columns["step"][:size]
         self.scheduled = columns["scheduled"][:size]
         """Its step once its running segment, if any, has ended."""
         self.start = columns["start"][:size]
         """Where its next segment would start."""
-        self.version = columns["version"][:size]
+        self.attempted = columns["attempted"][:size]
+        """As `scheduled`, but for a failed trial the rung that it failed to reach."""
         self.paused = columns["paused"][:size]
         self.running = columns["running"][:size]
         self.failed = columns["failed"][:size]
@@ -56,7 +57,6 @@ class HistoryTable:
         return len(self._snapshots)
 
     def update(self, trials: Sequence[TrialHistory]) -> "HistoryTable":
-        self._updates += 1
         changed = list(compress(count(), map(ne, map(_FIELDS, trials), self._snapshots)))
         if len(trials) < len(self) or any(trials[row].params != self._snapshots[row][-1] for row in changed):
             self._snapshots, self.tried, changed = [], set(), []  # Another study's history.
@@ -84,13 +84,18 @@ class HistoryTable:
         )
         curve = [point for point in trial.curve if point[0] > 0 and math.isfinite(point[1])]
         self.values[row] = [_value_at(curve, milestone) for milestone in self.milestones]
+        if trial.constrained:  # To break a limit is as bad as to fail.
+            self.values[row, self.values[row] > BEHIND_ALL / 2] = math.inf
         self.step[row] = trial.step
         self.scheduled[row] = trial.running_to or trial.step
         self.start[row] = trial.step if trial.resumable else 0
-        self.version[row] = self._updates
         self.running[row] = trial.running_to is not None
         self.paused[row] = trial.state == "paused" and trial.running_to is None
         self.failed[row] = trial.state in ("diverged", "failed")
+        self.attempted[row] = self.scheduled[row]
+        if self.failed[row]:
+            rung = min(bisect_right(self.milestones, trial.step), len(self.milestones) - 1)
+            self.values[row, rung], self.attempted[row] = math.inf, self.milestones[rung]
 
 
 def _value_at(curve: list[tuple[int, float]], milestone: int) -> float:

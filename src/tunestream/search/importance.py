@@ -8,10 +8,11 @@ import numpy as np
 
 from tunestream.search.dimensions import Array, Choice, Range, is_number
 from tunestream.search.distributions import distributions_of, to_optuna
-from tunestream.search.gaussian_process import GaussianProcess, rows_to_fit
+from tunestream.search.forecast import Forecast
+from tunestream.search.gaussian_process import GaussianProcess
 from tunestream.search.history import Params, TrialHistory
 from tunestream.search.mixture import Mixture
-from tunestream.search.proposals import generator, score_trials
+from tunestream.search.proposals import generator
 from tunestream.search.space import Space
 
 __all__ = ["SourceEffect", "at_edges", "fit_model", "importances", "mixture_effects", "to_optuna"]
@@ -31,13 +32,12 @@ class SourceEffect(TypedDict):
 
 def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianProcess, Array] | None:
     """The model and the points it was fitted to, best first. None if trials are too few or all tie."""
-    if len(trials) < _MIN_TRIALS:  # Ranking them would only import SciPy's statistics, which is slow.
+    if len(trials) < _MIN_TRIALS or not space.width:
         return None
-    points, scored = score_trials(space, trials)
-    rows = rows_to_fit(scored, generator(0), limit=200)
-    if len(rows) < _MIN_TRIALS or not space.width or np.ptp(scored[rows]) == 0:
+    forecast = Forecast.of_history(space, trials)
+    if len(forecast.rows) < _MIN_TRIALS or np.nanmax(abs(forecast.scores)) < 1e-6:
         return None
-    return GaussianProcess(space, points[rows], scored[rows]), points[rows]
+    return forecast.model, forecast.points[forecast.best_first()]
 
 
 def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
@@ -56,7 +56,7 @@ def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float
     if not (fitted := fit_model(space, trials)):
         return {}
     points = space.spread(generator(0).random((_IMPORTANCE_POINTS, space.width)))
-    found = _ped_anova(space, points, fitted[0].mean(points))
+    found = _ped_anova(space, points, fitted[0].posterior(points).mean)
     totals = {
         name: sum(found.get(key, 0.0) for key in distributions_of(name, dimension))
         for name, dimension in space.dimensions.items()
@@ -101,10 +101,8 @@ def _effect(model: GaussianProcess, points: Array, columns: slice, source: int) 
     pair = np.stack([points, points])
     pair[0, :, columns] = (np.arange(count) != source) / (count - 1)
     pair[1, :, columns] = 1 / count
-    posterior = model.posterior(np.concatenate(pair))
-    contrast = np.repeat([1, -1], len(points)) / len(points)
-    effect = float(contrast @ posterior.mean)
-    margin = 1.282 * float(np.sqrt(max(contrast @ model.covariance(posterior, posterior) @ contrast, 0)))
+    effect, std = model.contrast(np.concatenate(pair), np.repeat([1, -1], len(points)) / len(points))
+    margin = 1.282 * std
     return SourceEffect(
         effect=effect,
         low=effect - margin,

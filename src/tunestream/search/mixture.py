@@ -62,10 +62,6 @@ class Mixture(Dimension):
         roots = np.sqrt(columns) + scale * 2 / np.sqrt(self.width) * rng.standard_normal(columns.shape)
         return self.snap(np.maximum(roots, 0) ** 2)
 
-    def without_each(self, shares: Array) -> Array:
-        """A row for each source: these shares with that source left out."""
-        return self.snap((shares + 1e-6) * (1 - np.eye(self.width)))
-
     def features(self, columns: Array) -> Array:
         # A useful source's gain is about logarithmic in its share, and a harmful one's cost about linear.
         floor = 0.02 / self.width

@@ -5,8 +5,8 @@ from typing import Any
 
 from tunestream.search.auto import Auto
 from tunestream.search.baselines import Asha, Grid, Random
-from tunestream.search.history import Params, TrialHistory
-from tunestream.search.policy import Policy, progress_key
+from tunestream.search.history import Params, TrialHistory, progress_key
+from tunestream.search.policy import Policy
 from tunestream.search.space import Space
 
 POLICIES: dict[str, type[Policy]] = {"auto": Auto, "random": Random, "grid": Grid, "asha": Asha}

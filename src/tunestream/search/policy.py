@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
+from tunestream.search.dimensions import Array
+from tunestream.search.history import Params, Segment, StepBudget, TrialHistory, progress_key
 from tunestream.search.history_table import HistoryTable, point_key
 from tunestream.search.mixture import Mixture
-from tunestream.search.ranks import Mask
-from tunestream.search.rungs import Rungs, rungs_for
+from tunestream.search.rungs import lowest_rung, milestones
 from tunestream.search.space import Space
 
 MAX_SEGMENTS = 8
@@ -23,38 +24,53 @@ class SearchState:
 
     trials: Sequence[TrialHistory]
     table: HistoryTable
-    rungs: Rungs
+    first: int
+    """The lowest rung that is worth its evaluation."""
     total: float
     left: float
     """In steps. Both exclude what is reserved for the default configuration's run."""
     pause: float
     """What a segment is charged besides its steps."""
-    workers: int
+    pace: Array
+    """What a step of each trial costs."""
+
+    @property
+    def milestones(self) -> tuple[int, ...]:
+        return self.table.milestones
 
     @property
     def steps(self) -> int:
-        return self.rungs.milestones[-1]
+        return self.milestones[-1]
 
     def start(self, params: Params, stop: int) -> Segment:
         return Segment(len(self.trials), params, 0, stop)
 
     def resume(self, number: int, stop: int | None = None) -> Segment:
         """A segment up to `stop`, or by default up to the next rung."""
-        trial, milestones = self.trials[number], self.rungs.milestones
+        trial = self.trials[number]
         if len(trial.curve) >= MAX_SEGMENTS - 1:
             stop = self.steps
-        stop = stop or milestones[bisect_right(milestones, trial.step)]
+        stop = stop or self.milestones[bisect_right(self.milestones, trial.step, self.first)]
         return Segment(trial.number, trial.params, trial.step if trial.resumable else 0, stop)
 
-    def cost(self, segment: Segment) -> float:
-        return segment.stop - segment.start + self.pause
+    def cost(self, segment: Segment, stop: int | None = None) -> float:
+        """With `stop`, that of going on from the segment's end up to there."""
+        steps = stop - segment.stop if stop else segment.stop - segment.start
+        return steps * float(self.pace[segment.trial] if segment.trial < len(self.pace) else 1) + self.pause
 
-    def can_reach(self, stop: int, room: float) -> Mask:
+    def can_reach(self, stop: int, room: float) -> NDArray[np.bool_]:
         """The paused trials that can reach `stop` within `room` steps."""
         table = self.table
-        return np.asarray(
-            table.paused & (table.step < stop) & (table.start >= stop + self.pause - room - 1e-6)
-        )
+        affordable = (stop - table.start) * self.pace + self.pause <= room + 1e-6
+        return np.asarray(table.paused & (table.step < stop) & affordable)
+
+    @property
+    def favourite_pace(self) -> float:
+        """That of the paused trial with the best latest value, on the highest rung where one leads."""
+        for column in self.table.values.T[::-1]:
+            if np.isfinite(column).any() and self.table.paused[row := np.nanargmin(column)]:
+                return float(self.pace[row])
+        return 1.0
 
 
 class Policy(ABC):
@@ -75,15 +91,15 @@ class Policy(ABC):
     ) -> None:
         self.space, self.steps, self.seed, self.earlier = space, steps, seed, earlier
         self.has_default = space.default() is not None
-        self._given = {point_key(space.encode(params)): params for params in _given(space, first)}
-        self._table = HistoryTable(space, (steps,))
+        self.given = {point_key(space.encode(params)): params for params in _given(space, first)}
+        self._table = HistoryTable(space, milestones(steps))
 
     @abstractmethod
     def choose(self, state: SearchState, given: Params | None) -> Segment | None:
         """The next segment, or None to wait or end. `given` must start before any other configuration."""
 
-    def rungs(self, budget: StepBudget, trials: Sequence[TrialHistory]) -> Rungs:
-        return rungs_for(self.steps, budget, trials)
+    def lowest_rung(self, budget: StepBudget) -> int:
+        return lowest_rung(self._table.milestones, budget)
 
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
         """A pure function of the seed, the history and the budget.
@@ -95,14 +111,11 @@ class Policy(ABC):
             segment = self._default(state, budget)
             if segment or not trials:
                 return segment
-        given = next((params for key, params in self._given.items() if key not in state.table.tried), None)
+        given = next((params for key, params in self.given.items() if key not in state.table.tried), None)
         return _ensure_a_finished_trial(state, self.choose(state, given))
 
     def _state(self, trials: Sequence[TrialHistory], budget: StepBudget) -> SearchState:
-        rungs = self.rungs(budget, trials)
-        if rungs.milestones != self._table.milestones:
-            self._table = HistoryTable(self.space, rungs.milestones)
-        table = self._table.update(trials)
+        table, first = self._table.update(trials), self.lowest_rung(budget)
         pause = budget.charged_pause
         total, left = budget.total, budget.left
         if self.has_default:
@@ -112,17 +125,19 @@ class Policy(ABC):
                 left -= (
                     self.steps
                     - scheduled
-                    + pause * sum(milestone > scheduled for milestone in rungs.milestones)
+                    + pause * sum(milestone > scheduled for milestone in table.milestones[first:])
                 )
-        return SearchState(trials, table, rungs, total, float(left), pause, budget.workers)
+        pace = np.ones(len(trials))
+        pace[list(budget.paces)] = list(budget.paces.values())
+        return SearchState(trials, table, first, total, float(left), pause, pace)
 
     def _default(self, state: SearchState, budget: StepBudget) -> Segment | None:
-        params = next(iter(self._given.values()))
+        params = next(iter(self.given.values()))
         whole = state.resume(0, self.steps) if state.trials else state.start(params, self.steps)
         # The default pauses only so that other trials can be compared with it on each rung.
-        with_pauses = state.cost(whole) + state.pause * len(state.rungs.milestones)
+        with_pauses = state.cost(whole) + state.pause * len(state.milestones[state.first :])
         if state.total >= self.steps + state.pause and state.left >= with_pauses:
-            return state.resume(0) if state.trials else state.start(params, state.rungs.milestones[0])
+            return state.resume(0) if state.trials else state.start(params, state.milestones[state.first])
         return whole if whole.stop - whole.start <= budget.left else None
 
 
@@ -147,7 +162,7 @@ def _ensure_a_finished_trial(state: SearchState, segment: Segment | None) -> Seg
         return state.start(segment.params, steps)  # No second trial fits, so there is no reason to pause.
     if segment:
         spare = state.left - state.cost(segment) + 1e-6
-        if spare >= (0 if segment.stop == steps else steps - segment.stop + state.pause):
+        if spare >= (0 if segment.stop == steps else state.cost(segment, steps)):
             return segment
         if state.can_reach(steps, spare).any():
             return segment
@@ -158,8 +173,3 @@ def _ensure_a_finished_trial(state: SearchState, segment: Segment | None) -> Seg
     if segment and segment.trial == len(table) and steps + state.pause <= state.left + 1e-6:
         return state.start(segment.params, steps)
     return None
-
-
-def progress_key(trial: TrialHistory) -> tuple[int, float]:
-    """A sort key: lower for a trial that is further along, and then for one with a better value."""
-    return -trial.step, trial.curve[-1][1] if trial.curve else np.inf

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunestream.errors import InputError, suggest
 
-_BEHIND_ALL = 1e9
+BEHIND_ALL = 1e9
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class Ranking:
 
     def sort_key(self, value: float, records: Mapping[str, Any]) -> float:
         """The loss. One that breaks a limit sorts behind all that keep to it, and in order among its like."""
-        return self.loss(value) + (0 if self.admits(records) else _BEHIND_ALL)
+        return self.loss(value) + (0 if self.admits(records) else BEHIND_ALL)

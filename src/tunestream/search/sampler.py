@@ -89,7 +89,7 @@ class OptunaSampler(WholeRuns):
         return self._asked[len(trials)][1]
 
     def _replay(self, trials: Sequence[TrialHistory], number: int, fallback: Params) -> None:
-        asked, params = (None, None) if number < len(self._given) else self._ask_for_a_new_one(trials)
+        asked, params = (None, None) if number < len(self.given) else self._ask_for_a_new_one(trials)
         real = trials[number].params if number < len(trials) else fallback if params is None else params
         if asked is None or params != real:
             if asked is not None:

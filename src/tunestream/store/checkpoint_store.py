@@ -1,4 +1,4 @@
-"""The checkpoints of a study, at most one for each trial."""
+"""The checkpoints of a study: for each trial its latest, and with `keep="best"` perhaps an earlier one."""
 
 import re
 import tempfile
@@ -14,7 +14,12 @@ from tunestream.store.disk import flush, naming_a_full_disk, write_whole
 MEMORY_LIMIT = 256 * 2**20
 """A study with no folder holds so many bytes of checkpoints in memory, and the rest in temporary files."""
 
-_OURS = re.compile(r"trial-\d+-\w+\.(pickle|safetensors)|.*\.part|\.tmp\w+")
+_OURS = re.compile(r"trial--?\d+-\w+\.(pickle|safetensors)|.*\.part|\.tmp\w+")
+
+
+def earlier_slot(trial: int) -> int:
+    """The number under which a trial's best checkpoint is stored, while that is not its latest."""
+    return -1 - trial
 
 
 class CheckpointStore:
@@ -35,6 +40,10 @@ class CheckpointStore:
     def get(self, trial: int) -> Checkpoint | None:
         return self._held.get(trial)
 
+    def kept(self, trial: int) -> Checkpoint | None:
+        """The one that its value belongs to."""
+        return self.get(earlier_slot(trial)) or self.get(trial)
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """A new file is in place before its row is committed, and an old one goes only afterwards."""
@@ -45,7 +54,7 @@ class CheckpointStore:
                 path.unlink(missing_ok=True)
 
     def put(self, trial: int, checkpoint: Checkpoint) -> None:
-        self.drop(trial)
+        self.drop_one(trial)
         checkpoint = self._held[trial] = self._place(trial, checkpoint)
         self._discarded = [old for old in self._discarded if old.content != checkpoint.content]
         self.size += checkpoint.size
@@ -53,6 +62,10 @@ class CheckpointStore:
         self._database.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?)", *row)
 
     def drop(self, trial: int) -> None:
+        self.drop_one(trial)
+        self.drop_one(earlier_slot(trial))
+
+    def drop_one(self, trial: int) -> None:
         if checkpoint := self._held.pop(trial, None):
             self._discarded.append(checkpoint)
             self.size -= checkpoint.size

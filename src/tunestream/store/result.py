@@ -58,7 +58,7 @@ class Result:
             self._best_checkpoint = None
             if path and self.best:
                 checkpoints = CheckpointStore(database, path / "checkpoints", plain=self._plain)
-                self._best_checkpoint = checkpoints.get(self.best.trial)
+                self._best_checkpoint = checkpoints.kept(self.best.trial)
         self._values["status"] = "running" if running else "finished" if ended else "interrupted"
 
     def _summarise(self, facts: StudyFacts, unended: list[dict[str, float]]) -> dict[str, Any]:

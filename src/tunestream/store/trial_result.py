@@ -6,7 +6,7 @@ from typing import Any
 from tunestream.search.history import Params, State, with_point
 from tunestream.store.database import SegmentResult
 
-# The records of built-in fine-tuning, which scores inside segments too and may keep an earlier checkpoint.
+# The records of a trial that may keep an earlier checkpoint. Built-in fine-tuning scores inside segments too.
 CURVE, HISTORY, KEPT_STEP = "tunestream.curve", "tunestream.history", "kept_step"
 TRAINING = {"loss": "train_loss", "grad_norm": "grad_norm", "learning_rate": "lr"}
 """The series of a history, and the names of the records that hold their latest values."""
@@ -30,7 +30,7 @@ class TrialResult:
 
     @property
     def value(self) -> float | None:
-        """What it counts with: its last value, or in fine-tuning that of its kept checkpoint."""
+        """What it counts with: its last value, or that of its kept checkpoint."""
         return next((segment.value for segment in reversed(self.segments) if segment.state != "failed"), None)
 
     @property

@@ -40,6 +40,7 @@ def tune(
     checkpoint_limit: str | int | None = None,
     trackers: Sequence[str] = (),
     progress: bool | None = None,
+    keep: str = "last",
 ) -> Result:
     """Search `space` for the parameters with which `objective` ends best.
 
@@ -61,6 +62,7 @@ def tune(
         checkpoint_limit: The space for checkpoints, such as "20GB".
         trackers: Any of "tensorboard", "mlflow" and "wandb".
         progress: Show the search on stderr. Default: where that is a terminal.
+        keep: "last", or "best" to let a trial win with its score and checkpoint at any pause.
     """
     if not callable(objective):
         raise InputError(
@@ -76,6 +78,7 @@ def tune(
         ray=ray,
         files=_relative_paths(files),
         policy=policy,
+        keep=keep,
         first=[try_first] if isinstance(try_first, Mapping) else try_first or (),
         start_from=start_from,
         reserve_seconds=0.0 if out is None else min(_REPORT_SECONDS, 0.1 * limit.amount),
@@ -106,7 +109,7 @@ def _conclude(folder: StudyFolder, space: Space) -> Result:
         from tunestream.report.html import write_report
 
         write_report(result)
-    elif result.best and (saved := folder.checkpoints.get(result.best.trial)):
+    elif result.best and (saved := folder.checkpoints.kept(result.best.trial)):
         result._best_checkpoint = saved.in_memory()  # The study's own copy ends with this call.
     for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
         trial.params.update(space.from_json(trial.params))

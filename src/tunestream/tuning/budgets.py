@@ -91,11 +91,14 @@ class TimeBudget:
             inside = sum(max(s.loop_seconds, s.seconds - self._pause) for s in segments)
             self._step = max(inside / sum(s.stop - s.start for s in segments), 1e-7)
 
-    def _step_seconds(self, number: int) -> float:
-        """A trial's own pace, which its parameters may set far from the average."""
-        latest = self._state.latest.get(number)
-        own = latest.loop_seconds / max(1, latest.stop - latest.start) if latest else 0.0
-        return max(own, self._step or 0.0)
+    def _paces(self, step: float) -> dict[int, float]:
+        """A trial's parameters may make it far slower than the average. The first result gets a margin."""
+        margin = self.MARGIN if self._state.leader is None else 1.0
+        return {
+            number: margin * max(1.0, latest.loop_seconds / max(1, latest.stop - latest.start) / step)
+            for number, latest in self._state.latest.items()
+            if latest.state == "paused"
+        }
 
     def in_steps(self, workers: int) -> StepBudget:
         steps, state = self._settings.steps, self._state
@@ -107,52 +110,23 @@ class TimeBudget:
         ahead = serial + (workers - 1) * max(0.0, serial - steps)
         pause = (self._pause + self._driver_seconds * workers) / self._step
         total = state.spent + pause * sum(len(trial.curve) for trial in state.trials) + ahead
-        return StepBudget(total, max(0.0, ahead - state.promised), pause, True, workers)
+        return StepBudget(
+            total, max(0.0, ahead - state.promised), pause, True, workers, self._paces(self._step)
+        )
 
     def adjust(self, segment: Segment | None) -> Segment | None:
-        """The policy's wish, unless the clock has to overrule it."""
+        """The policy's segment while there is time. A study with no result finishes a trial even without."""
         steps, state = self._settings.steps, self._state
         if segment and self._step is None:  # A few steps to learn the pace, and to refuse a hopeless budget.
             return replace(segment, stop=min(segment.stop, segment.start + max(2, steps // 50)))
-        finishing = any(running.stop >= steps for running in state.running.values())
-        if finishing or not (paused := least_promising(state.trials)):
-            return segment if self._seconds_left > 0 else None
-        if state.leader is not None and self._settings.anytime:  # A trial that is cut short still counts.
-            return segment if self._seconds_left > 0 else None
-        if state.leader is not None:
-            return self._leaving_a_challenger(segment, paused) if segment and self._seconds_left > 0 else None
+        paused = least_promising(state.trials) if state.leader is None else []
         default_waits = state.default is not None and state.default in paused
-        rest = self._rest(0 if default_waits else paused[-1])
-        if segment is None:
-            return None if state.running and self._seconds(rest) * self.MARGIN < self._seconds_left else rest
-        return segment if self._leaves_time_for(segment, rest) else rest
-
-    def _leaving_a_challenger(self, segment: Segment, paused: list[int]) -> Segment:
-        """The policy plans at the average pace. If the best trials are slower, one is finished sooner."""
-        hopes = filter(self._may_beat_the_leader, reversed(paused[-3:]))
-        rests = [rest for rest in map(self._rest, hopes) if self._fits(rest)]
-        slow = [rest for rest in rests if self._step_seconds(rest.trial) > 1.05 * (self._step or 0)]
-        return segment if all(self._leaves_time_for(segment, rest) for rest in slow) else rests[0]
-
-    def _may_beat_the_leader(self, number: int) -> bool:
-        trials, leader = self._state.trials, self._state.leader
-        step, value = trials[number].curve[-1]
-        return leader is None or value < dict(trials[leader].curve).get(step, math.inf)
-
-    def _rest(self, number: int) -> Segment:
-        trial = self._state.trials[number]
-        return Segment(number, trial.params, trial.step if trial.resumable else 0, self._settings.steps)
-
-    def _leaves_time_for(self, segment: Segment, rest: Segment) -> bool:
-        """Or else finishes a paused trial itself."""
-        both = self._seconds(segment) + self._seconds(rest) * self.MARGIN
-        return both < self._seconds_left or (segment.stop == rest.stop and self._fits(segment))
-
-    def _seconds(self, segment: Segment) -> float:
-        return (segment.stop - segment.start) * self._step_seconds(segment.trial) + self._pause
-
-    def _fits(self, segment: Segment) -> bool:
-        return segment.trial < len(self._state.trials) and self._seconds(segment) < self._seconds_left
+        if segment and self._seconds_left > 0 and (segment.trial == 0 or not default_waits):
+            return segment
+        if not paused or (state.running and not default_waits):
+            return None
+        trial = state.trials[0 if default_waits else paused[-1]]
+        return Segment(trial.number, trial.params, trial.step if trial.resumable else 0, steps)
 
     def may_repeat(self) -> bool:
         return self._seconds_left > 0 or self._state.leader is None

@@ -11,12 +11,14 @@ from tunestream.errors import InputError
 from tunestream.report.progress import Observer
 from tunestream.search.anytime import AnytimeScheduler
 from tunestream.search.history import Segment
+from tunestream.search.late_pauses import LatePauses
 from tunestream.search.policies import make_policy
 from tunestream.search.space import Space
 from tunestream.store import randomness
 from tunestream.store.database import COUNTERS, SegmentResult, counters_in
 from tunestream.store.disk import naming_a_full_disk
 from tunestream.store.folder import StudyFolder
+from tunestream.tuning.best_pause import set_aside, with_its_best
 from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.failures import Failures
@@ -62,10 +64,12 @@ class _Driver:
         folder.agree(
             {"space": space.describe(), "steps": steps, "seed": seed, "direction": settings.ranking.direction}
         )
+        folder.agree({"keep": settings.keep})
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
         policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
-        self.policy = AnytimeScheduler(policy, settings.anytime) if settings.anytime else policy
+        scheduler = LatePauses(policy) if settings.keep == "best" else policy
+        self.policy = AnytimeScheduler(policy, settings.anytime) if settings.anytime else scheduler
         self.state = state = StudyState(folder, space, settings)
         timed = settings.budget.unit == "seconds"
         self.budget = TimeBudget(state, settings, folder) if timed else RunBudget(state, settings)
@@ -87,7 +91,7 @@ class _Driver:
             if not self.state.latest and not self.state.checkpoints.size:
                 self.state.forget_everything()
             raise
-        if self.settings.anytime and self.settings.anytime.paused_may_win:
+        if self.settings.keep == "best" or (self.settings.anytime and self.settings.anytime.paused_may_win):
             self._finish_a_paused_winner()
         if self.state.leader is None:
             self.failures.explain_no_winner()
@@ -147,6 +151,8 @@ class _Driver:
         segment = self.budget.adjust(self.policy.decide(self.state.trials, self.budget.in_steps(capacity)))
         if segment is None:
             return None
+        if self.settings.keep == "best":
+            set_aside(self.state, segment)
         self.state.start(segment)
         self.own_seconds += time.monotonic() - began
         return segment.trial
@@ -218,6 +224,9 @@ class _Driver:
             records=outcome.records | _add(before, counters_in(outcome.records)),
         )
         checkpoint = outcome.checkpoint
+        if self.settings.keep == "best":
+            result = with_its_best(self.state, result, self.settings.ranking)
+            checkpoint = checkpoint or self.state.checkpoints.get(segment.trial)
         if finished := self.state.finished_before(segment):
             # Whatever happens while it trains on, a finished trial keeps what it had.
             result = replace(result, state="finished")

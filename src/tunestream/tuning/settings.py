@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.config.units import Budget
-from tunestream.errors import InputError
+from tunestream.errors import InputError, suggest
 from tunestream.search.anytime import Anytime
 from tunestream.search.history import Params
 from tunestream.search.ranking import Ranking
@@ -39,6 +39,8 @@ class Settings:
     step_seconds: float | None = None
     """Under a time budget, a guess that serves until a segment has been timed."""
     anytime: Anytime | None = None
+    keep: str = "last"
+    """With "best", the driver keeps each trial's best pause. An `anytime` objective keeps its own."""
     epochs: float | None = None
     """Of one full run, for showing progress."""
     checkpoint_limit: int | None = None
@@ -50,6 +52,8 @@ class Settings:
             if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
                 raise InputError(f"{name}: got {value!r}. Give a whole number, {least} or more.")
             object.__setattr__(self, name, int(value))
+        if self.keep not in (choices := ("last", "best")):
+            raise InputError(f"keep: got {self.keep!r}. {suggest(str(self.keep), choices)}")
         if self.budget.unit == "tokens":
             raise InputError(
                 f'budget: got "{self.budget}", but tune() cannot know the tokens of a step.\n'

@@ -8,9 +8,11 @@ from tunestream.search.history import Segment, TrialHistory, with_point
 from tunestream.search.policies import least_promising
 from tunestream.search.space import Space
 from tunestream.store.checkpoint import Checkpoint
+from tunestream.store.checkpoint_store import earlier_slot
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import Conclusion
+from tunestream.store.trial_result import KEPT_STEP
 from tunestream.tuning.settings import Settings
 
 
@@ -113,6 +115,8 @@ class StudyState:
                 self._folder.facts.best = self.best
                 if former is not None and not self._needs_checkpoint(former):
                     self.checkpoints.drop(former)
+            if segment.records.get(KEPT_STEP, segment.stop) == segment.stop:
+                self.checkpoints.drop_one(earlier_slot(segment.trial))
             if checkpoint and self._needs_checkpoint(segment.trial):
                 self.checkpoints.put(segment.trial, checkpoint)
                 if checkpoint.size > self._largest:
@@ -138,8 +142,10 @@ class StudyState:
 
     def paused_winner(self) -> SegmentResult | None:
         """The last outcome of a paused trial that has trained, and scored better than every finished one."""
-        numbers = [n for n in least_promising(self.trials) if self.checkpoints.get(n) and n != self.default]
-        trained = [n for n in numbers if self.latest[n].records.get("tokens")]
+        numbers = [n for n in least_promising(self.trials) if self.trials[n].resumable and n != self.default]
+        trained = [
+            n for n in numbers if self._settings.keep == "best" or self.latest[n].records.get("tokens")
+        ]
         rivals = trained if self.leader is None else [self.leader, *trained]
         best = min(rivals, key=lambda n: self.trials[n].curve[-1][1], default=self.leader)
         return None if best is None or best == self.leader else self.latest[best]

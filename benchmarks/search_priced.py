@@ -1,0 +1,67 @@
+"""Methods for regret.py that pay for each evaluation: 3% of a run, as with 50 rows held out of 550."""
+
+import numpy as np
+
+from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.policies import make_policy
+from tunestream.search.space import Space
+
+PRICE = 0.03
+
+
+def policy(task, budget, seed, price=PRICE):
+    """The policy alone, as a time budget drives it."""
+    auto, trials = make_policy("auto", Space.parse(task.space), steps=task.steps, seed=seed), []
+    left = total = budget * task.steps
+    while segment := auto.decide(trials, StepBudget(total, left, price * task.steps, True)):
+        if segment.trial == len(trials):
+            trials.append(TrialHistory(segment.trial, segment.params))
+        trial, value = trials[segment.trial], task.value(segment.params, segment.stop)
+        left -= segment.stop - segment.start + price * task.steps
+        trial.curve += [(segment.stop, value)] if np.isfinite(value) else []
+        trial.state = ("paused", "finished")[segment.stop == task.steps] if np.isfinite(value) else "diverged"
+    assert left > -1e-6
+    return min((trial.curve[-1][1] for trial in trials if trial.state == "finished"), default=np.inf)
+
+
+def methods(regret) -> dict:
+    def halving(task, budget, seed):
+        marks, left = np.geomspace(2, task.steps, 4).round().astype(int), budget * task.steps
+        costs = np.diff(marks, prepend=0) + PRICE * task.steps
+        units = np.random.default_rng(seed + 1).random((int(0.4 * left / costs[0]), len(task.space)))
+        alive = [regret.decode(task.space, unit) for unit in units]
+        for mark, cost, share in zip(marks, costs, (1, 0.3, 0.4, 1), strict=True):
+            alive = alive[: max(1, int(share * left / cost))]
+            left -= len(alive) * cost
+            values = np.nan_to_num([task.value(params, mark) for params in alive], nan=np.inf)
+            alive = [alive[index] for index in np.argsort(values)]
+        return values.min()
+
+    def asha(task, budget, seed):
+        """It evaluates only where its pruner looks."""
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler, pruner = optuna.samplers.TPESampler(seed=seed), optuna.pruners.SuccessiveHalvingPruner(2, 3)
+        study, left, best = optuna.create_study(sampler=sampler, pruner=pruner), budget * task.steps, np.inf
+        marks = [*(mark for mark in (2, 6, 18) if mark < task.steps), task.steps]
+        while True:
+            trial = study.ask()
+            params = {
+                name: (trial.suggest_int if isinstance(entry["low"], int) else trial.suggest_float)(
+                    name, **entry
+                )
+                for name, entry in task.space.items()
+            }
+            for mark, steps in zip(marks, np.diff(marks, prepend=0), strict=True):
+                if (left := left - steps - PRICE * task.steps) < 0:
+                    return best
+                trial.report(value := task.value(params, mark), mark)
+                if not np.isfinite(value) or (mark < task.steps and trial.should_prune()):
+                    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                    break
+            else:
+                study.tell(trial, value)
+                best = min(best, value)
+
+    return {"priced": policy, "priced-halving": halving, "priced-asha": asha}
