@@ -7,7 +7,7 @@ import pytest
 from simulation import Simulation
 
 SPACE = {name: {"low": 0.0, "high": 1.0} for name in "xyz"}
-SEEDS = range(12)
+SEEDS = range(16)
 
 
 def late_nan(x, t):

@@ -15,10 +15,8 @@ from tunestream.search.rungs import quotas
 _RUNS_FOR_A_SPARE = 3
 """From this budget on, there is enough left for a second full run until one has finished."""
 _RUNS_FOR_A_CONTROL = 4.5
-_FRONT_LOADING = 0.5
+_FRONT_LOADING = 0.7
 """The rounds up to the k-th of n finalists get (k / n) to this power of the lower rungs' quotas."""
-_FINALISTS_SHARE = 1.5
-"""Of the budget, against 1 for the middle rung and for the first, or there 1 for every four parameters."""
 
 
 class Auto(Policy):
@@ -121,7 +119,7 @@ class Decision:
         reached = [int((attempted >= step).sum()) for step in steps]
         reached[-1] -= bool((self.finalists & self.laggards).any())  # The control run is an extra.
         costs = np.diff(steps, prepend=0) * [1, *[state.favourite_pace] * (len(steps) - 1)] + state.pause
-        shares = [max(1, self.policy.space.width / 4), *[1.0] * (len(steps) - 2), _FINALISTS_SHARE]
+        shares = [max(1, self.policy.space.width / 4), *[1.0] * (len(steps) - 1)]
         left = state.left - self.owes_control * (state.steps - steps[0] + state.pause)
         is_safe = self.owes_control or self.policy.has_default or np.isfinite(self.final).any()
         least = max(reached[-1] + 1, 1 if is_safe or self.runs < _RUNS_FOR_A_SPARE else 2)

@@ -28,7 +28,7 @@ class Forecast:
         *,
         everywhere: bool = False,
     ) -> None:
-        """It reads the rungs from `first` up. It dwells on the good trials, unless it must hold `everywhere`."""
+        """It reads the rungs from `first` up. It dwells on good trials, unless it must hold `everywhere`."""
         steps = np.array(table.milestones[first:])
         self.points = table.points
         self.scores = scores_of(table.values[:, first:], everywhere=everywhere or len(steps) == 1)
