@@ -49,10 +49,20 @@ def regret(curve, values):
     return np.clip((np.array(values) - finals.min()) / (np.median(finals) - finals.min()), 0, 1).mean()
 
 
-@pytest.mark.parametrize("runs", [3, 5, 10])
-def test_there_is_a_model_though_the_leaders_turn_to_nan_late(runs):
+def with_priors(x, others=0.5):
+    return {name: entry | {"prior": x if name == "x" else others} for name, entry in SPACE.items()}
+
+
+@pytest.mark.parametrize(
+    "space", [SPACE, with_priors(0.85), {"x": SPACE["x"]}], ids=["plain", "bad prior", "x"]
+)
+@pytest.mark.parametrize("runs", [3, 4, 5, 10])
+def test_there_is_a_model_though_the_leaders_turn_to_nan_late(space, runs):
+    def value(params, step):
+        return value_of(late_nan)({"y": 0, "z": 0} | params, step)
+
     for seed in SEEDS:
-        assert Simulation(SPACE, value_of(late_nan), seed=seed).run(runs).best.params["x"] <= 0.7
+        assert Simulation(space, value, seed=seed).run(runs).best.params["x"] <= 0.7
 
 
 @pytest.mark.parametrize(("runs", "factor"), [(5, 2), (10, 1)])
@@ -64,9 +74,10 @@ def test_regret_keeps_up_with_random_search(curve, runs, factor):
     assert regret(curve, ours) <= factor * regret(curve, random_finals(curve).reshape(-1, runs).min(1))
 
 
-def test_a_study_extended_a_run_at_a_time_ends_nearly_as_well():
+@pytest.mark.parametrize("space", [SPACE, with_priors(0.9, 0.9)], ids=["plain", "priors"])
+def test_a_study_extended_a_run_at_a_time_ends_nearly_as_well(space):
     def study(seed, budgets):
-        simulation = Simulation(SPACE, value_of(well_behaved), seed=seed)
+        simulation = Simulation(space, value_of(well_behaved), seed=seed)
         return [simulation.run(runs).best_value for runs in budgets][-1]
 
     at_once, stepwise = ([study(seed, budgets) for seed in SEEDS] for budgets in ([10], range(2, 11)))

@@ -38,10 +38,11 @@ def test_a_higher_score_is_kept_where_that_is_better():
     assert overfitting_loss(restored(result)) == -result.best.value < 1.03
 
 
-def test_a_run_that_diverges_late_keeps_its_best_pause(tmp_path):
+@pytest.mark.parametrize("breakdown", [lambda: math.nan, lambda: 1 / 0], ids=["diverges", "raises"])
+def test_a_run_that_breaks_down_late_keeps_its_best_pause(tmp_path, breakdown):
     def objective(trial):
         value = overfits(trial)
-        return math.nan if trial.stop > 40 else value
+        return breakdown() if trial.stop > 40 else value
 
     result = tune(objective, "1x", out=tmp_path)
     assert restored(result) == 42 and result.best.value == overfitting_loss(42)

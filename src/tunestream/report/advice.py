@@ -135,14 +135,19 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
 
 
 def _levelled_off(result: Result, prompts: int | None) -> Iterator[str]:
-    """Where the best was as good as reached long before the end, and further finalists didn't beat it."""
+    """Where the best was as good as reached long before the end, and later finalists agree with it."""
     ranking, best = ranking_of(result), result.best.value
-    ended = [done for done in result.segments if done.state == "finished" and done.value is not None]
+    scored = [(done, ranking.gain(best, done.value)) for done in result.segments if done.value is not None]
     noise = _noise(result, best, prompts)
-    close = [done for done in ended if ranking.gain(best, done.value or 0) <= noise]
-    spent = sum(done.cost for done in result.segments[: result.segments.index(close[0]) + 1]) if close else 0
-    later = {done.trial for done in ended[ended.index(close[0]) :]} if close else set()
-    if len(later) >= 3 and spent <= 0.6 * result.steps_spent:
+    if result.metric not in _SHARES:  # The metric's zero may be arbitrary, so the trials' spread caps it.
+        noise = min(noise, max(0.0, sorted(gap for _, gap in scored)[3 * len(scored) // 4] / 20))
+    ended = [(done, gap) for done, gap in scored if done.state == "finished"]
+    first = next(index for index, (_, gap) in enumerate(ended) if gap <= noise)
+    spent = sum(done.cost for done in result.segments[: result.segments.index(ended[first][0]) + 1])
+    # Along the rate alone, finalists that do worse have bracketed the best.
+    brackets = description_of(result) and len(importance.searched(result)) == 1
+    agreeing = {done.trial for done, gap in ended[first:] if gap <= noise or brackets}
+    if len(agreeing) >= 3 and spent <= 0.6 * result.steps_spent:
         yield (
             f"More budget is unlikely to gain anything beyond noise: after {spent / result.steps:.1f}x "
             f"of the {result.steps_spent / result.steps:.1f}x spent, the "

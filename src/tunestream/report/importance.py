@@ -59,6 +59,11 @@ def mixture_findings(result: Result) -> str:
     }
     if found := [f"{wording.listed(sources)} {verdict}" for verdict, sources in names.items() if sources]:
         return f"Compared with leaving a source out, {'; '.join(found)}."
+    shares = result.best.params.get("mixture") if effects and result.best else None
+    if isinstance(shares, dict) and (
+        unused := [wording.printable(name) for name in shares if not shares[name]]
+    ):
+        return f"The winner leaves out {wording.listed(unused)}."
     return "No source clearly helped or hurt." if effects else ""
 
 

@@ -33,6 +33,7 @@ class Anytime:
 class AnytimeScheduler:
     def __init__(self, policy: Policy, anytime: Anytime) -> None:
         self._policy, self._steps, self._longest = policy, policy.steps, anytime.longest
+        self._rate = anytime.rate
         self._probes = (
             RateProbes(policy.space, anytime.rate, policy.steps, anytime.untrained) if anytime.rate else None
         )
@@ -98,7 +99,14 @@ class AnytimeScheduler:
             # A slower start is often a lower rate, which may end better.
             if max(1, speed(trial)) * reach(trial) >= to_beat and speed(trial) >= _SLOWEST
         ]
-        trial = max(able, key=lambda trial: (speed(trial) * reach(trial), trial is leader), default=None)
+
+        def distance(trial: TrialHistory) -> float:
+            """In the recorded runs, a higher rate's early lead shrinks to about its square root."""
+            rate = self._rate
+            fades = rate and trial.step < self._steps and trial.params[rate] > leader.params[rate]
+            return float(min(speed(trial), speed(trial) ** 0.5 if fades else math.inf) * reach(trial))
+
+        trial = max(able, key=lambda trial: (distance(trial), trial is leader), default=None)
         if trial is None or room <= 0:
             return None
         stop = min((trial.step // self._steps + 1) * self._steps, self._longest)

@@ -5,7 +5,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tunestream.search.dimensions import Array
 from tunestream.search.forecast import Forecast
 from tunestream.search.history import Params, Segment
 from tunestream.search.policy import Policy, SearchState
@@ -29,6 +28,11 @@ class Auto(Policy):
             return state.start(given, state.milestones[state.first])
         return Decision(self, state).make() if self.space.width else None
 
+    def owes_a_finalist(self, state: SearchState) -> bool:
+        """Not while full runs have taken most of the budget, as they would if it grew a run at a time."""
+        finished = np.isfinite(state.table.values[self.has_default :, -1]).sum()
+        return bool(finished < 2 or finished * state.steps < 0.6 * state.total)
+
 
 class Decision:
     def __init__(self, policy: Auto, state: SearchState) -> None:
@@ -50,7 +54,9 @@ class Decision:
             # The paused trials are cheap candidates, and an early leader among them may yet restore trust.
             from_paused = self.full_runs.sum() < 8 or self.full_runs.sum() % 2
             return (self.promotion(self.top) if from_paused else None) or self.full_run()
-        return self.control_run() or self.next_in_round()
+        if self.finalists.any() and (segment := self.safe_run() or self.control_run()):
+            return segment
+        return self.next_in_round()
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -59,21 +65,22 @@ class Decision:
         )
 
     @cached_property
-    def sample(self) -> Array:
-        """The early values of the initial design, which no model has chosen, best first."""
-        early = self.early[: self.design_size]
-        return np.sort(early[np.isfinite(early)])
+    def best_third(self) -> float:
+        """The early value that ends the best third of the initial design, which no model has chosen."""
+        early = np.sort(self.early[: self.design_size])
+        count = np.isfinite(early).sum()
+        return float(early[(count - 1) // 3]) if count else np.inf
 
     @cached_property
     def laggards(self) -> NDArray[np.bool_]:
-        """The trials that were not in the best third on the first rung."""
-        third = self.sample[(len(self.sample) - 1) // 3] if len(self.sample) else np.inf
-        return np.asarray(~(self.early <= third))
+        return self.early > self.best_third
 
     def early_scores_mislead(self) -> bool:
         """Whether a laggard has ended better than all the early leaders that have ended."""
         ended = ~np.isnan(self.final)
-        leaders, laggards = (self.final[ended & rows] for rows in (~self.laggards, self.laggards))
+        leaders, laggards = (
+            self.final[ended & rows] for rows in (self.early <= self.best_third, self.laggards)
+        )
         return bool(len(leaders) and laggards.min(initial=np.inf) < leaders.min())
 
     @cached_property
@@ -82,23 +89,29 @@ class Decision:
 
     def control_run(self) -> Segment | None:
         """After the first finalist, a laggard is finished too. It shows whether early scores mislead."""
+        state = self.state
+        rows = np.flatnonzero(state.can_reach(state.steps, state.left) & self.laggards)
+        if not (self.owes_control and len(rows)):
+            return None
+        return state.resume(int(rows[self.forecast.of_trials(rows).mean.argmin()]), state.steps)
+
+    def safe_run(self) -> Segment | None:
+        """Where every full run has failed: a laggard unlike those, and at the last chance the most unlike."""
         state, table = self.state, self.table
-        nothing_finished = table.failed[self.full_runs].all()
-        if not self.finalists.any() or not (self.owes_control or nothing_finished):
+        rows = np.flatnonzero(state.can_reach(state.steps, state.left) & self.laggards)
+        if not (len(rows) and self.full_runs.any() and table.failed[self.full_runs].all()):
             return None
-        able = state.can_reach(state.steps, state.left) & self.laggards & np.isfinite(self.early)
-        if not len(rows := np.flatnonzero(able)) or not len(self.sample):
-            return None
-        if nothing_finished:  # The leaders fail late, so keep well away from them.
-            order = abs(self.early[rows] - self.sample[len(self.sample) // 2])
-        else:
-            order = self.forecast.of_trials(rows).mean
-        return state.resume(int(rows[order.argmin()]), state.steps)
+        scaled = self.policy.space.features(table.points) * self.forecast.model.kernel.scales
+        distances = np.linalg.norm(scaled[rows, None] - scaled[self.full_runs], axis=2).min(1)
+        is_last_chance = state.left < 2 * (state.steps + state.pause)
+        return state.resume(
+            int(rows[distances.argsort()[-1 if is_last_chance else len(rows) // 2]]), state.steps
+        )
 
     def next_in_round(self) -> Segment | None:
         """Each round fills the lower rungs up to a part of their quotas, and then finishes one trial."""
         reached, wanted = self.quotas()
-        released = ((reached[-1] + 1) / wanted[-1]) ** _FRONT_LOADING
+        released = ((reached[-1] + 1) / max(wanted[-1], reached[-1] + 1)) ** _FRONT_LOADING
         for index, rung in enumerate(range(self.first, self.top + 1)):
             if rung < self.top and reached[index] + 0.5 > released * wanted[index]:
                 continue
@@ -108,6 +121,8 @@ class Decision:
                 return segment
             if arriving > 2 * waiting or (arriving and waiting < 3):
                 return None
+            if rung == self.top and (segment := self.safe_run()):
+                return segment
             if segment := self.promotion(rung) if index else self.new_trial():
                 return segment
         return self.full_run()
@@ -119,10 +134,16 @@ class Decision:
         reached = [int((attempted >= step).sum()) for step in steps]
         reached[-1] -= bool((self.finalists & self.laggards).any())  # The control run is an extra.
         costs = np.diff(steps, prepend=0) * [1, *[state.favourite_pace] * (len(steps) - 1)] + state.pause
-        shares = [max(1, self.policy.space.width / 4), *[1.0] * (len(steps) - 1)]
-        left = state.left - self.owes_control * (state.steps - steps[0] + state.pause)
-        is_safe = self.owes_control or self.policy.has_default or np.isfinite(self.final).any()
-        least = max(reached[-1] + 1, 1 if is_safe or self.runs < _RUNS_FOR_A_SPARE else 2)
+        width = (
+            self.policy.space.width
+        )  # More parameters take more short trials, and leave less for full runs.
+        shares = [max(1, width / 4), *[1.0] * (len(steps) - 2), min(max(7 / width, 1), 1.7)]
+        may_end_empty = not np.isfinite(self.final).any() and not (self.full_runs & self.table.running).any()
+        spare_run = self.owes_control or (
+            may_end_empty and (self.runs >= _RUNS_FOR_A_SPARE or self.full_runs.any())
+        )
+        left = state.left - spare_run * (state.steps - steps[0] + state.pause)
+        least = reached[-1] + self.policy.owes_a_finalist(state)
         return reached, quotas(costs.tolist(), shares, reached, left, least)
 
     def candidates(self, rung: int) -> tuple[int, int]:

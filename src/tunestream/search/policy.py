@@ -101,6 +101,10 @@ class Policy(ABC):
     def lowest_rung(self, budget: StepBudget) -> int:
         return lowest_rung(self._table.milestones, budget)
 
+    def owes_a_finalist(self, state: SearchState) -> bool:
+        """Whether the budget must end with one more finished trial."""
+        return True
+
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
         """A pure function of the seed, the history and the budget.
 
@@ -112,7 +116,10 @@ class Policy(ABC):
             if segment or not trials:
                 return segment
         given = next((params for key, params in self.given.items() if key not in state.table.tried), None)
-        return _ensure_a_finished_trial(state, self.choose(state, given))
+        segment = self.choose(state, given)
+        if segment and state.cost(segment) <= state.left + 1e-6 and not self.owes_a_finalist(state):
+            return segment
+        return _ensure_a_finished_trial(state, segment)
 
     def _state(self, trials: Sequence[TrialHistory], budget: StepBudget) -> SearchState:
         table, first = self._table.update(trials), self.lowest_rung(budget)

@@ -65,8 +65,12 @@ class Proposer:
             sound = (trial for trial in earlier if trial.curve and trial.state in ("paused", "finished"))
             self._earlier_best = [space.encode(trial.params) for trial in sorted(sound, key=progress_key)[:3]]
 
-    def centre(self, table: HistoryTable) -> Array:
-        """The priors, until another given configuration does better on the highest rung that they share."""
+    def centre(self, table: HistoryTable) -> Array | None:
+        """The priors, or a given configuration that does better. None without priors, or once they failed."""
+        if not self._has_prior.any() or (
+            table.failed[:1].any() and (table.points[0] == self._space.centre).all()
+        ):
+            return None
         rows = [
             row
             for row, point in enumerate(table.points[: len(self._given)])
@@ -80,10 +84,8 @@ class Proposer:
     def prior_mean(self, table: HistoryTable) -> PriorMean | None:
         if earlier := self._earlier:
             return lambda points: earlier.model.posterior(points).mean
-        if not self._has_prior.any():
+        if (centre := self.centre(table)) is None:
             return None
-
-        centre = self.centre(table)
         typical = ((self._uniform(64, generator(self._seed, 3)) - centre) ** 2 @ self._has_prior).mean() or 1
         return lambda points: (points - centre) ** 2 @ self._has_prior / typical
 
@@ -148,9 +150,9 @@ class Proposer:
     def _uniform(self, count: int, rng: np.random.Generator) -> Array:
         return self._space.spread(rng.random((count, self._space.width)))
 
-    def _toward(self, centre: Array, points: Array, rng: np.random.Generator) -> Array:
+    def _toward(self, centre: Array | None, points: Array, rng: np.random.Generator) -> Array:
         """Four in five are pulled part of the way, and leave out the sources that the centre does."""
-        if not self._has_prior.any():
+        if centre is None:
             return points.copy()
         widths = [dimension.width for dimension in self._space.dimensions.values()]
         pull = rng.uniform(0.15, 0.75, (len(points), len(widths))).repeat(widths, axis=1)

@@ -5,21 +5,24 @@ from itertools import accumulate
 
 from tunestream.search.history import StepBudget
 
-_SHARES = (0.04, 0.2)
-"""Of a full run: each rung is five times as long as the one before."""
+_FIRST = 0.04
+"""Of a full run."""
 
 
 def milestones(steps: int) -> tuple[int, ...]:
-    """The step of each rung. The last is the end of the run. A single step says too little to rank by."""
-    least = 2 if steps >= 10 else 1
-    return tuple(sorted({steps, *(max(least, round(share * steps)) for share in _SHARES)}))
+    """The step of each rung, evenly spaced on a log scale. A single step says too little to rank by."""
+    first = max(2 if steps >= 10 else 1, round(_FIRST * steps))
+    return tuple(sorted({first, round((first * steps) ** 0.5), steps}))
 
 
 def lowest_rung(rungs: Sequence[int], budget: StepBudget) -> int:
     """When evaluation is expensive, trials pause less often."""
     if budget.charged_pause > rungs[-1]:  # Stopping early would save less than half of a trial's time.
         return len(rungs) - 1
-    return int(len(rungs) > 2 and budget.pause_cost > rungs[0] / 3)
+    # A budget in runs doesn't pay for evaluations, so they must stay a small part of the time.
+    return int(
+        len(rungs) > 2 and budget.pause_cost > rungs[0] * (1.5 if budget.pauses_are_charged else 1 / 3)
+    )
 
 
 def quotas(

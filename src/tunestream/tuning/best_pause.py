@@ -22,12 +22,14 @@ def with_its_best(state: StudyState, result: SegmentResult, ranking: Ranking) ->
     """The segment's own value goes into the trial's curve. A trial that breaks down is finished."""
     before = state.latest.get(result.trial) if result.start else None
     records = result.records | {CURVE: [(result.stop, result.value)], KEPT_STEP: result.stop}
-    if before is None or before.value is None or result.state == "failed":
+    if before is None or before.value is None:
         return replace(result, records=records)
     lost = state.checkpoints.get(result.trial) and not state.checkpoints.get(earlier_slot(result.trial))
     if lost or (result.value is not None and ranking.gain(result.value, before.value) > 0):
         return replace(result, records=records)
     records[KEPT_STEP] = before.records.get(KEPT_STEP, before.stop)
     if result.value is None:
-        result = replace(result, state="finished", cause="Diverged after its kept checkpoint.")
+        result = replace(
+            result, state="finished", cause=result.cause or "Diverged after its kept checkpoint."
+        )
     return replace(result, value=before.value, records=records)
