@@ -80,5 +80,5 @@ def test_the_data_frame_has_a_row_for_each_trial():
 def test_in_a_notebook_text_from_the_user_stays_text():
     result = tune(space=SPACE | {"<b>": ["<script>", "<img>"]})
     page = result._repr_html_()
-    assert f"<td>{result.best.value:.4g}</td>" in page
+    assert f"<td>{result.best.value:#.4g}</td>" in page
     assert "&lt;b&gt;" in page and "<b>" not in page and "<script>" not in page and "<img>" not in page

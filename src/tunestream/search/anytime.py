@@ -37,6 +37,8 @@ class AnytimeScheduler:
         self._probes = (
             RateProbes(policy.space, anytime.rate, policy.steps, anytime.untrained) if anytime.rate else None
         )
+        if self._probes:
+            policy.pause_only_at(self._probes.length)
 
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
         """A pure function of the history and the budget, as a policy's is."""

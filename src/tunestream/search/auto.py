@@ -14,6 +14,8 @@ from tunestream.search.rungs import quotas
 _RUNS_FOR_A_SPARE = 3
 """From this budget on, there is enough left for a second full run until one has finished."""
 _RUNS_FOR_A_CONTROL = 4.5
+_MOST_CANDIDATES = 400
+"""For a promotion, so that a decision stays quick among thousands of trials."""
 _FRONT_LOADING = 0.7
 """The rounds up to the k-th of n finalists get (k / n) to this power of the lower rungs' quotas."""
 
@@ -162,6 +164,8 @@ class Decision:
             able = due
         if not len(rows := np.flatnonzero(able)):
             return None
+        if len(rows) > _MOST_CANDIDATES:
+            rows = rows[np.argsort(self.early[rows], kind="stable")[:_MOST_CANDIDATES]]
         final = self.forecast.of_trials(rows)
         crowded = self.forecast.crowding(table.points[rows], table.points[table.attempted >= step])
         bound = final.mean + (crowded - final.std) * (1 if trusted else 0.4)

@@ -98,6 +98,10 @@ class Policy(ABC):
     def choose(self, state: SearchState, given: Params | None) -> Segment | None:
         """The next segment, or None to wait or end. `given` must start before any other configuration."""
 
+    def pause_only_at(self, step: int) -> None:
+        """For a study whose other trials pause there, so that all can be compared."""
+        self._table = HistoryTable(self.space, (step, self.steps))
+
     def lowest_rung(self, budget: StepBudget) -> int:
         return lowest_rung(self._table.milestones, budget)
 

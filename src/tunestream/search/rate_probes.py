@@ -27,10 +27,10 @@ class RateProbes:
 
     def __init__(self, space: Space, name: str, steps: int, untrained: float | None) -> None:
         self._space, self._name, self._steps, self._untrained = space, name, steps, untrained
-        self._probe = max(1, round(_LENGTH * steps))
+        self.length = max(1, round(_LENGTH * steps))
 
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
-        steps, probe, pause = self._steps, self._probe, budget.charged_pause
+        steps, probe, pause = self._steps, self.length, budget.charged_pause
         spare = budget.total - steps - 2 * pause
         if not trials:
             stop = probe if probe + pause <= _SHARE * spare else steps
@@ -76,8 +76,8 @@ class RateProbes:
 
     def _next_probe(self, trials: Sequence[TrialHistory], cost: float, spare: float) -> Segment | None:
         """`cost` is that of all the trials but the default, with this one."""
-        probed = (t for t in trials if self._probe in dict(t.curve) or t.state in ("diverged", "failed"))
-        values = {self._rate(trial): dict(trial.curve).get(self._probe, math.inf) for trial in probed}
+        probed = (t for t in trials if self.length in dict(t.curve) or t.state in ("diverged", "failed"))
+        values = {self._rate(trial): dict(trial.curve).get(self.length, math.inf) for trial in probed}
         prior = self._rate(trials[0])
         best = min(values, key=lambda rate: (values[rate], abs(math.log(rate / prior))))
         above = min((rate for rate in values if rate > best), default=None)
@@ -88,12 +88,12 @@ class RateProbes:
         wanted = [best * _FACTOR] * (above is None) + [best / _FACTOR] * (below is None)
         if sides := [side for side in (above, below) if side]:  # Once bracketed, halve the better gap.
             wanted.append(math.sqrt(best * min(sides, key=values.__getitem__)))
-        return self._new(wanted, trials, self._probe)
+        return self._new(wanted, trials, self.length)
 
     def _lower_run(self, best: TrialHistory, trials: Sequence[TrialHistory]) -> Segment | None:
         """A full run at the next rate below the best one's, unless a lower rate has had one."""
         below = [trial for trial in trials if self._rate(trial) * _NEAREST < self._rate(best)]
-        if any(trial.step > self._probe for trial in below):
+        if any(trial.step > self.length for trial in below):
             return None
         if paused := [trial for trial in below if trial.state == "paused" and trial.resumable]:
             trial = max(paused, key=self._rate)
@@ -101,7 +101,7 @@ class RateProbes:
         return self._new([self._rate(best) / _FACTOR], trials, self._steps)
 
     def _has_levelled_off(self, trial: TrialHistory) -> bool:
-        early, end = dict(trial.curve).get(self._probe), trial.curve[-1][1]
+        early, end = dict(trial.curve).get(self.length), trial.curve[-1][1]
         if early is None or self._untrained is None:
             return False
         return end >= self._untrained or early - end < _LEVELLED * (self._untrained - end)
