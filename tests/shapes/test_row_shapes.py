@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tunestream.config.source import Source
 from tunestream.data.blocks import BadRow
-from tunestream.data.shapes import conversation_column, is_known_column, likely_task
+from tunestream.data.shapes import conversation_column, is_known_column, likely_kind
 from tunestream.errors import InputError
 
 Q, A = "Which ferry?", "The first."
@@ -405,7 +405,7 @@ def test_under_one_fixed_prompt_the_answers_decide_the_split(tokenizer):
     assert len(set(got.groups)) == 2
 
 
-def test_the_likely_task_follows_the_columns():
+def test_the_likely_kind_follows_the_columns():
     source = Source(path="rows.jsonl")
     names = [
         ("text", "intent"),
@@ -413,7 +413,7 @@ def test_the_likely_task_follows_the_columns():
         ("prompt", "response", "category"),
         ("text",),
     ]
-    assert [likely_task(source, [dict.fromkeys(row, "x")]) for row in names] == [
+    assert [likely_kind(source, [dict.fromkeys(row, "x")]) for row in names] == [
         "classify",
         "dpo",
         "sft",

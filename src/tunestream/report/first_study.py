@@ -76,7 +76,6 @@ def _search(findings: Findings) -> list[str]:
     return [
         _line("# search:", "Overrides the default space, key by key."),
         "#   learning_rate: {low: 1e-5, high: 3e-3, log: true}",
-        "#   length: {low: 1 epoch, high: 8 epochs}",
         "#   lora_rank: [8, 16, 64]",
         "",
         _line(f"metric: {metrics[0]}", f"Or {', '.join(metrics[1:])}."),
