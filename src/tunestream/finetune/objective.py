@@ -14,7 +14,7 @@ from tunestream.finetune.kept import ScoredRun
 from tunestream.finetune.local_files import local_files, relocated
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.search.ranking import Ranking
-from tunestream.store.trial_result import CURVE, HISTORY, KEPT_STEP, TRAINING
+from tunestream.store.trial_result import CURVE, DIVERGED_LATE, HISTORY, KEPT_STEP, TRAINING
 from tunestream.train.device import tuned_cpu
 from tunestream.workers.trial import Trial
 
@@ -53,7 +53,7 @@ class FineTuning:
             raise InputError(
                 f"No example fits into a run of {self.length.full:,} tokens. Give a longer train.length."
             )
-        if cause := "Diverged after its kept checkpoint." if run.diverged else scored.stop_cause:
+        if cause := DIVERGED_LATE if run.diverged else scored.stop_cause:
             trial._finish_early(cause)
         assert scored.kept
         found: dict[str, Any] = dict(scored.kept.assessment)

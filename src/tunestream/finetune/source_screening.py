@@ -37,12 +37,11 @@ def screening(prepared: Prepared, folder: StudyFolder, runs: float) -> Screening
     facts, context = FineTuningFacts(folder.database), prepared.context
     if facts.screening:
         return facts.screening
-    spent = max(1, sum(segment.cost for segment in folder.database.segments()) / STEPS)
     is_searched = isinstance(prepared.plan.space.dimensions.get("mixture"), Mixture)
     is_long_enough = _PART * prepared.plan.length.full >= _LEAST_SAMPLE * context.sizes.example_tokens
     # A holdout is drawn from every source, so it could tell none apart.
     wanted = is_searched and context.study.validation and context.study.policy == "auto"
-    if not (wanted and is_long_enough and runs - spent >= 1 + 2 * _PART):
+    if not (wanted and is_long_enough and runs - _runs_spent(folder) >= 1 + 2 * _PART):
         return Screening(runs=0.0, mixture=None)
     shares = prepared.plan.priors["mixture"]
     unlike = unlike_sources(_loss_drops(prepared))
@@ -51,6 +50,11 @@ def screening(prepared: Prepared, folder: StudyFolder, runs: float) -> Screening
     mixture = {name: 0.0 if name in unlike else share for name, share in shares.items()}
     facts.screening = found = Screening(runs=2 * _PART, mixture=mixture if unlike else None)
     return found
+
+
+def _runs_spent(folder: StudyFolder) -> float:
+    """The default's run counts before it has begun."""
+    return max(1, sum(segment.cost for segment in folder.database.segments()) / STEPS)
 
 
 def unlike_sources(drops: Mapping[str, Array]) -> list[str]:

@@ -89,19 +89,20 @@ class Decision:
     def owes_control(self) -> bool:
         return bool(self.runs >= _RUNS_FOR_A_CONTROL and not (self.full_runs & self.laggards).any())
 
+    def finishable_laggards(self) -> np.ndarray:
+        return np.flatnonzero(self.state.can_reach(self.state.steps, self.state.left) & self.laggards)
+
     def control_run(self) -> Segment | None:
         """After the first finalist, a laggard is finished too. It shows whether early scores mislead."""
-        state = self.state
-        rows = np.flatnonzero(state.can_reach(state.steps, state.left) & self.laggards)
-        if not (self.owes_control and len(rows)):
+        if not (self.owes_control and len(rows := self.finishable_laggards())):
             return None
-        return state.resume(int(rows[self.forecast.of_trials(rows).mean.argmin()]), state.steps)
+        return self.state.resume(int(rows[self.forecast.of_trials(rows).mean.argmin()]), self.state.steps)
 
     def safe_run(self) -> Segment | None:
         """Where every full run has failed: a laggard unlike those, and at the last chance the most unlike."""
         state, table = self.state, self.table
-        rows = np.flatnonzero(state.can_reach(state.steps, state.left) & self.laggards)
-        if not (len(rows) and self.full_runs.any() and table.failed[self.full_runs].all()):
+        all_failed = self.full_runs.any() and table.failed[self.full_runs].all()
+        if not (all_failed and len(rows := self.finishable_laggards())):
             return None
         scaled = self.policy.space.features(table.points) * self.forecast.model.kernel.scales
         distances = np.linalg.norm(scaled[rows, None] - scaled[self.full_runs], axis=2).min(1)
@@ -136,9 +137,8 @@ class Decision:
         reached = [int((attempted >= step).sum()) for step in steps]
         reached[-1] -= bool((self.finalists & self.laggards).any())  # The control run is an extra.
         costs = np.diff(steps, prepend=0) * [1, *[state.favourite_pace] * (len(steps) - 1)] + state.pause
-        width = (
-            self.policy.space.width
-        )  # More parameters take more short trials, and leave less for full runs.
+        # More parameters take more short trials, and leave less for full runs.
+        width = self.policy.space.width
         shares = [max(1, width / 4), *[1.0] * (len(steps) - 2), min(max(7 / width, 1), 1.7)]
         may_end_empty = not np.isfinite(self.final).any() and not (self.full_runs & self.table.running).any()
         spare_run = self.owes_control or (
@@ -151,9 +151,8 @@ class Decision:
     def candidates(self, rung: int) -> tuple[int, int]:
         """For the rung below this one: how many trials are running toward it, and how many wait there."""
         table, below = self.table, self.state.milestones[rung - 1]
-        return (table.running & (table.scheduled <= below)).sum(), (
-            table.paused & (table.step == below)
-        ).sum()
+        arriving, waiting = table.running & (table.scheduled <= below), table.paused & (table.step == below)
+        return arriving.sum(), waiting.sum()
 
     def promotion(self, rung: int) -> Segment | None:
         """The paused trial that may end best, unless it is much like those that have gone before it."""

@@ -15,7 +15,6 @@ from tunestream.search.history_table import point_key
 from tunestream.search.mixture import Mixture
 from tunestream.search.policy import Policy, SearchState
 from tunestream.search.proposals import random_untried
-from tunestream.search.rungs import milestones
 
 
 class WholeRuns(Policy):
@@ -25,7 +24,7 @@ class WholeRuns(Policy):
     def propose(self, state: SearchState) -> Params | None: ...
 
     def lowest_rung(self, budget: StepBudget) -> int:
-        return len(milestones(self.steps)) - 1
+        return len(self._table.milestones) - 1
 
     def choose(self, state: SearchState, given: Params | None) -> Segment | None:
         if state.left + 1e-6 < self.steps + state.pause:

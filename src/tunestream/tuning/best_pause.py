@@ -6,7 +6,7 @@ from tunestream.search.history import Segment
 from tunestream.search.ranking import Ranking
 from tunestream.store.checkpoint_store import earlier_slot
 from tunestream.store.database import SegmentResult
-from tunestream.store.trial_result import CURVE, KEPT_STEP
+from tunestream.store.trial_result import CURVE, DIVERGED_LATE, KEPT_STEP
 from tunestream.tuning.state import StudyState
 
 
@@ -29,7 +29,5 @@ def with_its_best(state: StudyState, result: SegmentResult, ranking: Ranking) ->
         return replace(result, records=records)
     records[KEPT_STEP] = before.records.get(KEPT_STEP, before.stop)
     if result.value is None:
-        result = replace(
-            result, state="finished", cause=result.cause or "Diverged after its kept checkpoint."
-        )
+        result = replace(result, state="finished", cause=result.cause or DIVERGED_LATE)
     return replace(result, value=before.value, records=records)

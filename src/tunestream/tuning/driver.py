@@ -61,10 +61,8 @@ class _Driver:
     ) -> None:
         self.folder, self.settings = folder, settings
         steps, seed = settings.steps, settings.seed
-        folder.agree(
-            {"space": space.describe(), "steps": steps, "seed": seed, "direction": settings.ranking.direction}
-        )
-        folder.agree({"keep": settings.keep})
+        identity = {"space": space.describe(), "steps": steps, "seed": seed}
+        folder.agree(identity | {"direction": settings.ranking.direction, "keep": settings.keep})
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
         policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
