@@ -1,6 +1,7 @@
 """The data layer beside the plain `datasets` pipeline: speed, laziness, shares, slow sources and packs.
 
     python benchmarks/data.py DATA [speed|laziness|sorted|shares|slow|packs|waiting ...]
+    python benchmarks/data.py DATA against --other CHECKOUT/src
 
 DATA is a folder that holds gsm8k/train.jsonl, gsm8k/test.jsonl and banking77/train.csv. `laziness` and
 `sorted` write 12 GB of files under --scratch, and delete them unless that folder was given.
@@ -12,6 +13,7 @@ import json
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -55,7 +57,7 @@ def read_rows(path):
 
 
 def gsm8k_copies(data, folder, copies):
-    """Two sources. Each copy of a row is numbered, so that no block is found in the cache twice."""
+    """Two sources. Each copy of a row is numbered, so that no shard is found in the cache twice."""
     rows, paths = read_rows(data / "gsm8k/train.jsonl"), [folder / "even.jsonl", folder / "odd.jsonl"]
     for half, path in enumerate(paths):
         with path.open("w") as file:
@@ -111,6 +113,30 @@ def speed(options, tokenizer, scratch):
     show("cold over bare", 100 * rates["cold"] / rates["bare tokenizer"], "%")
     for name in ("warm", "warm, packed"):
         show(f"{name} over plain", rates[name] / rates["plain pipeline"], "times")
+
+
+def cold_speed(paths, model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    with empty_cache():  # Imports and first calls.
+        next(iter(stream(paths, tokenizer=tokenizer)))
+    with empty_cache():
+        return tokens_a_second(stream(paths, tokenizer=tokenizer, epochs=1))
+
+
+def against(options, tokenizer, scratch):
+    """Another version of tunestream and this one, in turns, each in a process of its own."""
+    paths, rates = gsm8k_copies(options.data, scratch, 3), {"other": [], "this": []}
+    for _ in range(options.repeats):
+        for name, found in rates.items():
+            sys.path[:0] = first = [str(options.other.absolute())] if name == "other" else []
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                found.append(pool.submit(cold_speed, paths, options.model).result())
+            del sys.path[: len(first)]
+    for name, found in rates.items():
+        show(f"cold, {name} version", statistics.median(found), "tokens/s")
+    show(
+        "this over the other", 100 * statistics.median(rates["this"]) / statistics.median(rates["other"]), "%"
+    )
 
 
 def first_examples(path, model):
@@ -236,6 +262,7 @@ def waiting(options, tokenizer, scratch):
 
 SECTIONS = {
     "speed": speed,
+    "against": against,
     "laziness": laziness,
     "sorted": sorted_files,
     "shares": shares,
@@ -252,6 +279,7 @@ def main():
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scratch", type=Path, help="a folder in which to keep the large files")
+    parser.add_argument("--other", type=Path, help="the src folder of another version, for `against`")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}")
@@ -259,7 +287,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         scratch = options.scratch or Path(temporary)
         scratch.mkdir(parents=True, exist_ok=True)
-        for name in options.sections or SECTIONS:
+        for name in options.sections or [name for name in SECTIONS if options.other or name != "against"]:
             print(name)
             SECTIONS[name](options, tokenizer, scratch)
 

@@ -45,7 +45,7 @@ class Outcome:
     def __init__(self, tokenizer, rows, task="sft", max_length=4096, **keys):
         self.encoder = Encoder(tokenizer, task, max_length)
         self.source = self.encoder.for_source(Source(path="rows.jsonl", name="rows", **keys), rows)
-        (self.encoded,) = self.source.encode([rows])
+        self.encoded = self.source.encode(rows)
         self.examples = [self.encoded.example(index, "rows") for index in range(len(self.encoded))]
         self.ids = [example.tokens.ids.tolist() for example in self.examples]
         self.texts = [self._decode(ids) for ids in self.ids]

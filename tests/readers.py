@@ -3,8 +3,8 @@
 import json
 
 from tunestream.config.source import parse_sources
-from tunestream.data.blocks import BadRow
-from tunestream.data.reading import open_reader
+from tunestream.data.rows import BadRow
+from tunestream.data.shards import Reader
 
 ROWS = [
     {"prompt": "Wann öffnet die Fähre?", "completion": "Früh, um fünf."},
@@ -13,29 +13,47 @@ ROWS = [
 ]
 
 
-def reader_of(path, **settings):
+def reader_of(path, mode=None, **settings):
     origin = {} if path is None else {"path": path}
-    return open_reader(parse_sources([{**origin, **settings}])[0])
+    return Reader(parse_sources([{**origin, **settings}])[0], mode=mode)
+
+
+def placed_in(reader):
+    return [placed for records in reader.in_order(100) for placed in reader.rows(records)]
 
 
 def rows_in(reader):
-    return [row for block in reader.blocks() for row in block.rows()]
+    return [row for _, row in placed_in(reader)]
+
+
+def shards_in(reader):
+    for number in range(10**6):
+        window = reader.windows.window(number)
+        yield from (reader.windows.shard(number, shard) for shard in range(window.shards))
+        if window.last:
+            return
+
+
+def rows_by_shard(reader):
+    """The rows of all its shards, put back in file order."""
+    placed = [each for shard in shards_in(reader) for each in reader.rows(shard.records())]
+    return [row for _, row in sorted(placed, key=lambda each: each[0])]
 
 
 def read(path, **settings):
     return rows_in(reader_of(path, **settings))
 
 
-def digests(path, **settings):
-    return [block.digest for block in reader_of(path, **settings).blocks()]
+def places(reader):
+    return [reader.locate(place) for place, _ in placed_in(reader)]
 
 
 def bad_rows(path, **settings):
     """Each bad row's reason by its place, without the folder."""
+    reader = reader_of(path, **settings)
     return {
-        block.locate(index).rpartition("/")[2]: row.reason
-        for block in reader_of(path, **settings).blocks()
-        for index, row in enumerate(block.rows())
+        reader.locate(place).rpartition("/")[2]: row.reason
+        for place, row in placed_in(reader)
         if isinstance(row, BadRow)
     }
 

@@ -9,7 +9,7 @@ from tunestream.config.source import parse_sources
 from tunestream.data.corpus import Corpus
 from tunestream.data.tokenising import Encoder
 
-# A little more than the 384 and 2,048 blocks of 64 rows that a study reads whole. See docs/data.md.
+# A little more than the rows that a study reads whole. See docs/data.md.
 SAMPLED_TRAINING_ROWS = 25_000
 SAMPLED_GIVEN_OR_LABELLED_ROWS = 132_000
 

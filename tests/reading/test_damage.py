@@ -14,10 +14,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from readers import ROWS, bad_rows, jsonl, numbered, read, reader_of, save
+from readers import ROWS, bad_rows, jsonl, numbered, read, reader_of, rows_by_shard, save
 
-from tunestream.data.reading import parquet
-from tunestream.data.reading.limits import NESTING, ROW_BYTES
+from tunestream.data.reading.limits import NESTING, ROW_BYTES, ROW_TOO_LONG
+from tunestream.data.rows import BadRow
 from tunestream.errors import InputError
 
 MANY = [{**row, "completion": f"{row['completion']} Yes,\nindeed."} for row in numbered(60)]
@@ -60,10 +60,10 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_that_is_cut_short_is_refused_when_opened(tmp_path, name):
+def test_a_file_that_is_cut_short_is_refused(tmp_path, name):
     assert read(save(tmp_path / name, FILES[name])) == MANY
     with pytest.raises(InputError, match=f"{name} is cut short"):
-        reader_of(save(tmp_path / name, FILES[name][:-13]))
+        read(save(tmp_path / name, FILES[name][:-13]))
 
 
 def test_the_zstd_reader_of_datasets_would_not_notice_the_cut():
@@ -77,7 +77,7 @@ def test_the_zstd_reader_of_datasets_would_not_notice_the_cut():
 
 def test_a_csv_cut_between_fields_is_cut_short(tmp_path):
     with pytest.raises(InputError, match="cut short"):
-        reader_of(save(tmp_path / "rows.csv", "prompt,completion\nWhy?,Because.\nHow does th"))
+        read(save(tmp_path / "rows.csv", "prompt,completion\nWhy?,Because.\nHow does th"))
 
 
 @pytest.mark.parametrize(
@@ -122,13 +122,11 @@ def damage(data, rng):
     return bytes(data[: rng.randrange(len(data) + 1)] if rng.random() < 0.2 else data)
 
 
-@pytest.mark.parametrize("name", [*FILES, "paged.parquet"])
-def test_damaged_bytes_give_rows_or_a_clear_error(tmp_path, name, monkeypatch):
-    if name == "paged.parquet":
-        monkeypatch.setattr(parquet, "_SMALL_GROUP_BYTES", 0)
+@pytest.mark.parametrize("name", FILES)
+def test_damaged_bytes_give_rows_or_a_clear_error(tmp_path, name):
     rng, noticed = random.Random(name), 0
     for number in range(100):
-        path = save(tmp_path / str(number) / name, damage(FILES.get(name, FILES["rows.parquet"]), rng))
+        path = save(tmp_path / str(number) / name, damage(FILES[name], rng))
         try:
             noticed += bool(bad_rows(path))
         except InputError as error:
@@ -144,7 +142,12 @@ def test_a_row_nested_too_deep_is_a_bad_row(tmp_path, form, depth):
         return '{"a":' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
 
     path = save(tmp_path / "deep.json", form.format(nested(NESTING), nested(depth)))
-    assert bad_rows(path) == {"deep.json:2": "the row is nested deeper than the limit of 100 levels"}
+    if form.startswith("[") and depth > 1000:
+        with pytest.raises(InputError, match=r"deep\.json: the row is nested deeper than the limit"):
+            read(path)
+    else:
+        [(place, reason)] = bad_rows(path).items()
+        assert place in ("deep.json:2", "deep.json, row 2") and reason.endswith("the limit of 100 levels")
 
 
 def with_a_long_row(path, before, after, opener=open):
@@ -162,15 +165,23 @@ def test_a_row_past_the_size_limit_is_skipped_in_little_memory(tmp_path, name):
     path = with_a_long_row(tmp_path / name, before, after, opener)
     tracemalloc.start()
     try:
-        assert bad_rows(path) == {f"{name}:4": "the row is longer than the limit of 32 MB"}
+        assert bad_rows(path, mode="prepared") == {f"{name}:4": "the row is longer than the limit of 32 MB"}
         assert tracemalloc.get_traced_memory()[1] < 2.9 * ROW_BYTES
     finally:
         tracemalloc.stop()
         path.unlink()
 
 
-def test_a_quoted_field_of_many_lines_past_the_size_limit_is_refused(tmp_path):
-    lines = b"A line, of prose, that goes on.\n" * (ROW_BYTES // 30)
+def test_a_line_past_the_size_limit_is_skipped_in_a_range_too(tmp_path):
+    path = with_a_long_row(tmp_path / "a.jsonl", jsonl(ROWS) + b'{"a": "', b'"}\n' + jsonl(ROWS))
+    reader = reader_of(path)
+    assert reader.mode == "ranges" and rows_by_shard(reader) == [*ROWS, BadRow(ROW_TOO_LONG), *ROWS]
+    path.unlink()
+
+
+@pytest.mark.parametrize("size", [45 << 20, 70 << 20])
+def test_a_quoted_field_of_many_lines_past_the_size_limit_is_refused(tmp_path, size):
+    lines = b"A line, of prose, that goes on.\n" * (size // 32)
     path = save(
         tmp_path / "a.csv", b"prompt,completion\n" + b"Why?,So.\n" * 2 + b'Why?,"' + lines + b'"\nHow?,So.\n'
     )
@@ -181,7 +192,7 @@ def test_a_quoted_field_of_many_lines_past_the_size_limit_is_refused(tmp_path):
 
 def test_an_array_element_past_the_size_limit_is_refused(tmp_path):
     path = with_a_long_row(tmp_path / "a.json", b'[{"a": 1},\n{"a": "', b'"}]')
-    with pytest.raises(InputError, match=r"a\.json:2: the row is longer than the limit of 32 MB"):
+    with pytest.raises(InputError, match=r"a\.json, row 2: the row is longer than the limit of 32 MB"):
         read(path)
     path.unlink()
 

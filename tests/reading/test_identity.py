@@ -1,4 +1,4 @@
-"""A digest changes with all that decides a block's rows, and with nothing else."""
+"""The cache notices all that decides a source's rows."""
 
 import dataclasses
 import functools
@@ -14,9 +14,8 @@ import threading
 
 import pandas as pd
 import pytest
-from readers import digests, jsonl, numbered, reader_of, save
+from readers import jsonl, numbered, read, reader_of, save
 
-from tunestream.data.reading import parquet
 from tunestream.data.reading.identity import identify
 from tunestream.errors import InputError
 
@@ -35,45 +34,37 @@ def stored(name):
     return texts[name[2:]].encode() if name[2:] in texts else jsonl(ROWS)
 
 
-@pytest.mark.parametrize(
-    "name", ["a.jsonl", "a.json", "a.csv", "a.txt", "a.parquet", "paged.parquet", "a.arrow"]
-)
-def test_one_changed_byte_changes_the_digest_of_its_block_and_a_copy_changes_none(
-    tmp_path, monkeypatch, name
-):
-    if name == "paged.parquet":
-        monkeypatch.setattr(parquet, "_SMALL_GROUP_BYTES", 0)
-    path = save(tmp_path / name, stored(name))
-    before, stamp, fingerprint = digests(path), path.stat(), reader_of(path).fingerprint()
-    copy = save(tmp_path / "elsewhere" / f"copy of {name}", stored(name))
-    assert (digests(copy), reader_of(copy).fingerprint()) == (before, fingerprint)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize("mode", ["prepared", "streamed"])
+def test_one_changed_byte_is_noticed_and_a_copy_is_the_same_data(tmp_path, name, mode):
+    before = reader_of(path := save(tmp_path / name, stored(name)))
+    stamp, hashes = path.stat(), (before.fingerprint(), before.digest())
+    copy = reader_of(save(tmp_path / "elsewhere" / f"copy of {name}", stored(name)))
+    assert (copy.fingerprint(), copy.digest()) == hashes and "1500!" not in str(read(path, mode=mode))
 
     save(path, stored(name).replace(b"Answer 1500.", b"Answer 1500!"))
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    reader = reader_of(path)
-    (edited,) = (block for block in reader.blocks() if "1500!" in str(block.rows()))
-    assert edited.digest not in before and reader.fingerprint() != fingerprint
-    assert name == "a.parquet" or set(digests(path)) & set(before)
+    assert "1500!" in str(read(path, mode=mode)) and reader_of(path).digest() not in hashes
 
 
-def test_a_changed_header_changes_every_digest(tmp_path):
-    before = digests(save(tmp_path / "a.csv", stored("a.csv")))
-    swapped = stored("a.csv").replace(b"prompt,completion", b"completion,prompt")
-    assert not set(digests(save(tmp_path / "a.csv", swapped))) & set(before)
+def test_options_that_give_other_rows_are_noticed(tmp_path):
+    path = save(tmp_path / "a.csv", "cat,Katze\ndog,Hund\n")
+    assert [len(read(path, load={"header": header})) for header in (0, False, 0)] == [1, 2, 1]
 
 
 def test_an_edit_inside_a_compressed_file_is_noticed(tmp_path):
-    before = digests(save(tmp_path / "a.gz", gzip.compress(jsonl(ROWS))))
-    after = digests(save(tmp_path / "a.gz", gzip.compress(jsonl(ROWS).replace(b"1500.", b"1500!"))))
-    assert len(set(after) - set(before)) == 1
+    assert read(save(tmp_path / "a.gz", gzip.compress(jsonl(ROWS)))) == ROWS
+    assert "1500!" in str(
+        read(save(tmp_path / "a.gz", gzip.compress(jsonl(ROWS).replace(b"1500.", b"1500!"))))
+    )
 
 
-def test_parquet_rows_never_come_from_other_bytes_than_were_hashed(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_SMALL_GROUP_BYTES", 0)
-    block = reader_of(path := save(tmp_path / "a.parquet", stored("a.parquet"))).block(1500 // 64)
-    save(path, stored("a.parquet").replace(b"Answer 1500.", b"Answer 1500!"))
+@pytest.mark.parametrize("mode", ["prepared", "ranges", "streamed"])
+def test_rows_never_come_from_other_bytes_than_were_hashed(tmp_path, mode):
+    reader = reader_of(path := save(tmp_path / "a.jsonl", jsonl(ROWS)), mode=mode)
+    save(path, jsonl(ROWS).replace(b"Answer 1500.", b"Answer 1500!"))
     with pytest.raises(InputError, match="changed while it was being read"):
-        block.rows()
+        reader.windows.shard(0, 0).records()
 
 
 MAIN = """
@@ -104,7 +95,7 @@ MODULES = {
 
 @pytest.fixture
 def digest_after(tmp_path, monkeypatch):
-    """The first block's digest, with the transform's files written afresh into a new folder."""
+    """The hash of the source's functions, with the transform's files written afresh into a new folder."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(sys, "path", list(sys.path))
     path = save(tmp_path / "rows.jsonl", jsonl(ROWS[:3]))
@@ -113,7 +104,7 @@ def digest_after(tmp_path, monkeypatch):
         for name, code in MODULES.items():
             save(tmp_path / name, code.replace(old, new))
         try:
-            return reader_of(path, transform=f"{tmp_path}/steps.py:change").block(0).digest
+            return reader_of(path, transform=f"{tmp_path}/steps.py:change").steps.identity
         finally:
             for name in [name for name in sys.modules if re.fullmatch("wording|late|steps_.{12}", name)]:
                 del sys.modules[name]
@@ -181,9 +172,8 @@ def test_closures_partials_and_objects_count_by_their_values():
 
 def test_a_function_that_holds_something_opaque_has_no_identity(tmp_path):
     lock = threading.Lock()
-    assert digests(save(tmp_path / "a.jsonl", jsonl(ROWS[:3])), filter=lambda row: not lock.locked()) == [
-        None
-    ]
+    path = save(tmp_path / "a.jsonl", jsonl(ROWS[:3]))
+    assert reader_of(path, filter=lambda row: not lock.locked()).steps.identity is None
 
 
 def test_identity_is_the_same_in_another_process():

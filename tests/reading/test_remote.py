@@ -11,10 +11,11 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from readers import ROWS, digests, jsonl, numbered, read, reader_of, rows_in
+from readers import ROWS, jsonl, numbered, places, read, reader_of, rows_by_shard, rows_in
 from servers import Hub, WebServer, running
 
-from tunestream.data.reading import remote, retries, shards
+from tunestream.data.reading import remote, retries
+from tunestream.data.shards import reader as modes
 from tunestream.errors import InputError, TunestreamError
 
 MANY = numbered(8000)
@@ -24,7 +25,6 @@ MANY = numbered(8000)
 def pauses(monkeypatch):
     """Files count as too large to hold, and the pauses between tries are noted instead of waited."""
     monkeypatch.setattr(remote, "HELD_DOWNLOAD_BYTES", 300_000)
-    monkeypatch.setattr(shards, "HELD_DOWNLOAD_BYTES", 10_000)
     noted = []
     monkeypatch.setattr(retries, "sleep", noted.append)
     return noted
@@ -41,12 +41,12 @@ def parquet(rows, **options):
     return stored.getvalue()
 
 
-def test_a_url_gives_the_rows_and_digests_of_the_same_file_on_disk(server, tmp_path):
-    (tmp_path / "rows.jsonl").write_bytes(jsonl(MANY))
+def test_a_large_file_is_read_by_ranges_where_the_server_has_them(server, monkeypatch):
+    monkeypatch.setattr(modes, "RANGES_DOWNLOAD_BYTES", 10_000)
+    server.files["rows.jsonl"] = jsonl(MANY[:5000])
     reader = reader_of(f"{server.url}/rows.jsonl")
-    assert (reader.block_count is not None) == server.ranges
-    assert rows_in(reader) == MANY
-    assert digests(f"{server.url}/rows.jsonl") == digests(tmp_path / "rows.jsonl")
+    assert reader.mode == ("ranges" if server.ranges else "prepared")
+    assert rows_by_shard(reader) == MANY[:5000]
 
 
 def test_formats_with_an_index_at_the_end_and_compressed_ones_come_from_any_server(server):
@@ -60,20 +60,18 @@ def test_formats_with_an_index_at_the_end_and_compressed_ones_come_from_any_serv
     assert [read(f"{server.url}/{name}") == MANY for name in "abc"] == [True] * 3
 
 
-def test_a_few_blocks_of_a_large_remote_file_cost_a_small_download():
-    with running(WebServer({"rows.jsonl": jsonl(MANY) * 30})) as server:
+def test_a_shard_of_a_large_remote_file_costs_a_small_download():
+    with running(WebServer({"rows.jsonl": jsonl(MANY) * 60})) as server:
         reader = reader_of(f"{server.url}/rows.jsonl")
-        assert all(
-            reader.block(index).rows() for index in range(0, reader.block_count, reader.block_count // 10)
-        )
+        assert len(reader.rows(reader.windows.shard(0, 7).records())) > 900
         assert server.bytes_sent < len(server.files["rows.jsonl"]) / 20
 
 
-def test_large_remote_parquet_is_read_in_order(monkeypatch):
-    monkeypatch.setattr(shards, "DEAR_DOWNLOAD_BYTES", 20_000)
+def test_large_remote_parquet_is_streamed(monkeypatch):
+    monkeypatch.setattr(modes, "PREPARED_DOWNLOAD_BYTES", 20_000)
     with running(WebServer({"rows": parquet(MANY, row_group_size=1000)})) as server:
         reader = reader_of(f"{server.url}/rows")
-        assert reader.block_count is None and rows_in(reader) == MANY
+        assert reader.mode == "streamed" and rows_in(reader) == rows_by_shard(reader) == MANY
 
 
 @pytest.mark.parametrize("fault", ["drop", 429, 500, 503])
@@ -113,27 +111,27 @@ def test_credentials_reach_the_server_and_no_warning_or_place(server, caplog):
     server.authorization = "Basic " + base64.b64encode(b"ann:hunter2").decode()
     server.faults = [503, 503, "drop"]
     reader = reader_of(server.url.replace("://", "://ann:hunter2@") + "/rows.jsonl?signature=s3cret%2Fx")
-    assert next(reader.blocks()).locate(2) == f"{server.url}/rows.jsonl:3"
+    assert places(reader)[2] == f"{server.url}/rows.jsonl:3"
     assert {path for _, path in server.requests} == {"/rows.jsonl?signature=s3cret%2Fx"}
     assert "503" in caplog.text and "hunter2" not in caplog.text and "s3cret" not in caplog.text
 
 
-def test_an_edited_object_changes_the_fingerprint_and_one_digest(server):
+def test_an_edited_object_is_read_again(server):
     url = f"{server.url}/rows.jsonl"
-    before, fingerprint = digests(url), reader_of(url).fingerprint()
+    before = reader_of(url)
+    assert rows_in(before) == MANY and before.digest()
     server.files["rows.jsonl"] = server.files["rows.jsonl"].replace(b"Answer 7000", b"answer 7000")
-    assert sum(old != new for old, new in zip(before, digests(url), strict=True)) == 1
-    assert reader_of(url).fingerprint() != fingerprint
+    assert read(url)[7000]["completion"] == "answer 7000." and reader_of(url).digest() != before.digest()
 
 
 def test_a_stream_that_comes_back_with_other_bytes_is_refused():
     with running(WebServer({"rows.jsonl": jsonl(MANY) * 10}, ranges=False)) as server:
-        reader = reader_of(f"{server.url}/rows.jsonl")
+        [file] = reader_of(f"{server.url}/rows.jsonl").origin.files
         server.faults = ["drop"]
-        next(blocks := reader.blocks())
+        next(chunks := file.chunks())
         server.files["rows.jsonl"] = jsonl(MANY[::-1]) * 10
         with pytest.raises(InputError, match="changed while it was being read"):
-            list(blocks)
+            list(chunks)
 
 
 def test_s3_objects_globs_and_folders(monkeypatch):

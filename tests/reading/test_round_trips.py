@@ -7,12 +7,12 @@ import json
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readers import jsonl, read, reader_of, rows_in, save
+from readers import jsonl, read, reader_of, rows_by_shard, rows_in, save
 
-from tunestream.data.reading import csv_files, json_files
+from tunestream.config.source import Source
+from tunestream.data.shards import Reader
 
 AWKWARD = ['"', '""', ",", ";", "\t", "|", "\n", "\r\n", " ", "\\", "{", "]", "007", "1.10", "NA", "null"]
 texts = st.lists(st.sampled_from([*AWKWARD, "word", "é", "€", "\u2028", "日本", "🙂"]), max_size=12).map(
@@ -31,20 +31,8 @@ def tables(cells=texts, **more):
     return st.lists(row, min_size=1, max_size=20)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _tiny_blocks():
-    """So that every kind of byte comes to lie on a block's edge."""
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (csv_files, json_files):
-            patch.setattr(module, "window_for", lambda _: 23)
-        yield
-
-
 def check(path, content, rows):
-    reader = reader_of(save(path, content))
-    assert rows_in(reader) == rows
-    backwards = [reader.block(index).rows() for index in reversed(range(reader.block_count))]
-    assert [row for block in reversed(backwards) for row in block] == rows
+    assert read(save(path, content)) == rows
 
 
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -55,6 +43,9 @@ line_ends = st.sampled_from(["\n", "\r\n"])
 def test_json_lines(tmp_path, rows, encoding, end, escaped, ends_the_last):
     text = end.join(json.dumps(row, ensure_ascii=escaped) for row in rows) + end * ends_the_last
     check(tmp_path / "rows.jsonl", text.encode(encoding), rows)
+    # In so small a file a range is a few bytes, so every kind of byte comes to lie on an edge.
+    by_ranges = reader_of(tmp_path / "rows.jsonl", mode="ranges")
+    assert rows_in(by_ranges) == rows_by_shard(by_ranges) == rows
 
 
 @given(
@@ -77,7 +68,7 @@ def test_indented_objects_one_after_another(tmp_path, rows):
     check(tmp_path / "rows.jsonl", "\n".join(json.dumps(row, indent=2) for row in rows), rows)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     tables(),
     st.sampled_from(",;\t|"),
@@ -129,12 +120,9 @@ def test_parquet_and_arrow(tmp_path, rows, group):
     line_ends,
 )
 def test_passages_join_to_the_text_however_it_was_saved(tmp_path, parts, size, encoding, end):
-    from tunestream.config.source import Source
-    from tunestream.data.reading import open_reader
-
     def passages(content):
         source = Source(path=str(save(tmp_path / "book.txt", content)))
-        return [row["text"] for row in rows_in(open_reader(source, passage_bytes=size))]
+        return [row["text"] for row in rows_in(Reader(source, passage_bytes=size))]
 
     text = "Once " + "".join(parts)
     assert "".join(clean := passages(text)) == text

@@ -1,6 +1,7 @@
 """Files as people and their programs save them."""
 
 import datetime
+import io
 import json
 import pickle
 import zipfile
@@ -11,8 +12,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from readers import ROWS, bad_rows, jsonl, numbered, read, reader_of, save
+from readers import ROWS, bad_rows, jsonl, numbered, places, read, reader_of, rows_in, save
 
+from tunestream.data.reading import json_files, text
 from tunestream.data.shapes import Passage
 from tunestream.errors import InputError
 
@@ -85,12 +87,12 @@ PAIR, NUMBERED = ("prompt", "completion"), ("column1", "column2")
         ('"text","label"\n"1","Fine","good"\n', ("column1", "text", "label"), [("1", "Fine", "good")]),
         (",text\n0,One.\n1,Two.\n", ("column1", "text"), [("0", "One."), ("1", "Two.")]),
         ('prompt, completion\nWhy?,"So, so"\nHow?, So\n', PAIR, [("Why?", "So, so"), ("How?", "So")]),
-        ('prompt,completion\n"Why?","Say "so" now"\n', PAIR, [("Why?", 'Say "so" now')]),
         (
-            'prompt,completion\n"A\n\\"b\\", c","C:\\\\d"\nE,"F:\\"\n',
+            'prompt,completion\n"A\n\\"b\\", c","C:\\\\d"\nE,"F:\\temp"\n',
             PAIR,
-            [('A\n"b", c', "C:\\d"), ("E", "F:\\")],
+            [('A\n"b", c', "C:\\d"), ("E", "F:\\temp")],
         ),
+        ("prompt,completion\n007,1.10\n1e5,TRUE\n", PAIR, [("007", "1.10"), ("1e5", "TRUE")]),
         ("text,text\nOne.,Two.\n", ("text", "text_2"), [("One.", "Two.")]),
         ('prompt,completion\n"Stop" she said,A 5" disk\n', PAIR, [('"Stop" she said', 'A 5" disk')]),
         ('prompt,completion\n"Stop" she said,Go\n', PAIR, [('"Stop" she said', "Go")]),
@@ -119,28 +121,99 @@ def test_templates_tell_whether_short_words_are_a_header(tmp_path):
     assert read(path, prompt="{cat}", completion="{Katze}") == [{"cat": "dog", "Katze": "Hund"}]
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('"Why?","Say "so" now"\n', r"rows\.csv:5: a quote in this row"),
+        ('"open,x\nWhy?,"Because."\n', r"rows\.csv:5: a quote in this row"),
+        ('"open,x\nWhy?,Because.\nHow?,So.\n', "a quote on line 5 is never closed"),
+    ],
+)
+def test_a_row_that_leaves_the_fields_unclear_is_named_by_its_line(tmp_path, rows, message):
+    with pytest.raises(InputError, match=message):
+        read(save(tmp_path / "rows.csv", CSV + rows))
+
+
+def table_of(rows, suffix):
+    if suffix == "jsonl":
+        return jsonl(rows).decode()
+    return pd.DataFrame(rows).to_csv(index=False, sep="," if suffix == "csv" else "\t")
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "tsv"])
-def test_a_windows_byte_late_in_a_utf8_file(tmp_path, suffix):
-    rows = [*ROWS, *numbered(9000), {"prompt": "Café?", "completion": "It’s shut."}]
-    table = pd.DataFrame(rows).to_csv(index=False, sep="," if suffix == "csv" else "\t").encode()
-    content = (jsonl(rows) if suffix == "jsonl" else table).replace("’".encode(), b"\x92")
-    assert read(save(tmp_path / f"rows.{suffix}", content)) == rows
+def test_a_windows_file_whose_first_accent_comes_late(tmp_path, suffix):
+    rows = [*numbered(12_000), {"prompt": "Café?", "completion": "It’s shut."}]
+    reader = reader_of(save(tmp_path / f"rows.{suffix}", table_of(rows, suffix).encode("cp1252")))
+    assert rows_in(reader) == rows and reader.format.endswith(", Windows-1252")
 
 
-def test_quotes_that_first_come_late_in_a_tsv(tmp_path):
-    late = '"Stop\tGo\nA\tB 5"\nC\t"Two\nlines"\n"Say ""hi"""\t"Hi" there\n'
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
+@pytest.mark.parametrize("sample", [1000, 1 << 20], ids=["after the sample", "in it"])
+def test_a_file_in_two_encodings_is_refused(tmp_path, monkeypatch, suffix, sample):
+    monkeypatch.setattr(text, "ENCODING_SAMPLE_BYTES", sample)
+    rows = [*ROWS, *numbered(200), {"prompt": "Café?", "completion": "It’s shut."}]
+    content = table_of(rows, suffix).encode().replace("’".encode(), b"\x92")
+    with pytest.raises(InputError, match=rf"rows\.{suffix} is (in two|not all UTF-8).*load\.encoding"):
+        read(save(tmp_path / f"rows.{suffix}", content))
+
+
+@pytest.mark.parametrize(
+    ("late", "rows"),
+    [
+        ('C\t"Two\nlines"\n"Say ""hi"""\tD\n', [("C", "Two\nlines"), ('Say "hi"', "D")]),
+        ('"Stop\tGo\n"Hi" there\tB 5"\n', [('"Stop', "Go"), ('"Hi" there', 'B 5"')]),
+    ],
+)
+def test_quotes_that_first_come_late_in_a_tsv(tmp_path, late, rows):
     content = "prompt\tcompletion\n" + "Why?\tBecause.\n" * 30_000 + late
-    assert [tuple(row.values()) for row in read(save(tmp_path / "rows.tsv", content))[-4:-1]] == [
-        ('"Stop', "Go"),
-        ("A", 'B 5"'),
-        ("C", "Two\nlines"),
-    ]
+    assert [tuple(row.values()) for row in read(save(tmp_path / "rows.tsv", content))[-2:]] == rows
 
 
-def test_another_script_in_a_legacy_encoding_is_guessed_aloud(tmp_path, caplog):
-    text = "Паром отходит от причала каждое утро, и пассажиры ждут его у старого маяка.\n" * 5
-    assert read(save(tmp_path / "book.txt", text.encode("cp1251"))) == [{"text": text}]
-    assert "read as cp1251" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1251", "Паром отходит от причала каждое утро, и пассажиры ждут его у старого маяка."),
+        ("koi8-r", "Паром отходит от причала каждое утро, и пассажиры ждут его у старого маяка."),
+        ("cp1253", "Το πλοίο φεύγει από το λιμάνι κάθε πρωί και οι επιβάτες περιμένουν."),
+        ("cp932", "フェリーは毎朝港を出発し、乗客は古い灯台のそばで待っています。"),
+        ("gb18030", "渡轮每天早上从码头出发，乘客们在旧灯塔旁等候。"),
+        ("cp949", "페리는 매일 아침 부두를 떠나고 승객들은 오래된 등대 옆에서 기다립니다."),
+    ],
+    ids=lambda value: value if value.isascii() else "",
+)
+def test_another_script_in_a_legacy_encoding_is_guessed_aloud(tmp_path, caplog, encoding, line):
+    book = f"{line}\n" * 5
+    assert read(save(tmp_path / "book.txt", book.encode(encoding))) == [{"text": book}]
+    assert f"read as {encoding}" in caplog.text
+
+
+@pytest.mark.parametrize("line", ["Dove sei già stato?", "¿Dónde está?", "på søndag", "£5 – “so”", "20°C ±3"])
+def test_a_short_western_file_is_taken_for_no_other_script(tmp_path, line):
+    content = f"prompt,completion\n{line},yes\n".encode("cp1252")
+    assert read(save(tmp_path / "rows.csv", content)) == [{"prompt": line, "completion": "yes"}]
+
+
+@pytest.mark.parametrize(
+    ("document", "field"),
+    [
+        ('[{"a": 1.10, "b": [2e-07, 3]}, "Hi"]', None),
+        ('{"test": [{"a": 0}, {"a": 0}, {"a": 0}], "train": [{"a": 1.10, "b": [2e-07, 3]}, "Hi"]}', None),
+        ('{"tags": ["x"], "result": {"items": [{"a": 1.10, "b": [2e-07, 3]}, "Hi"]}}', "result.items"),
+        ('{"a": 1.10,\n "b": [2e-07, 3]}\n{\n"text": "Hi"}', None),
+    ],
+)
+@pytest.mark.parametrize("whole_bytes", [10, 1000], ids=["streamed", "whole"])
+def test_a_json_document_gives_the_same_rows_whatever_its_size(
+    tmp_path, monkeypatch, document, field, whole_bytes
+):
+    monkeypatch.setattr(json_files, "_WHOLE_BYTES", whole_bytes)
+    rows = read(save(tmp_path / "rows.json", document), load={"field": field})
+    assert repr(rows) == "[{'a': 1.10, 'b': [2e-07, 3]}, {'text': 'Hi'}]"
+
+
+def test_a_fault_in_a_json_document_is_named_by_its_line(tmp_path):
+    with pytest.raises(InputError, match=r"a\.json:3: it is not valid JSON"):
+        read(save(tmp_path / "a.json", '[\n{"a": 1},\n{"a": oops},\n{"a": 2}]'))
 
 
 def test_json_numbers_keep_their_spelling_and_still_compute(tmp_path):
@@ -183,8 +256,8 @@ def test_spreadsheet_cells_read_as_typed_from_the_sheet_that_holds_rows(tmp_path
     ]:
         sheet.append(cells)
     book.save(tmp_path / "rows.xlsx")
-    block = reader_of(tmp_path / "rows.xlsx").block(0)
-    assert [row["completion"] for row in block.rows()] == [
+    reader = reader_of(tmp_path / "rows.xlsx")
+    assert [row["completion"] for row in rows_in(reader)] == [
         "12",
         "0.3",
         "007",
@@ -194,7 +267,7 @@ def test_spreadsheet_cells_read_as_typed_from_the_sheet_that_holds_rows(tmp_path
         "1234567890123456",
         "0.00001",
     ]
-    assert block.locate(0).endswith("rows.xlsx:4")
+    assert places(reader)[0].endswith("rows.xlsx:4")
     with pytest.raises(InputError, match='Did you mean "Rows"'):
         read(tmp_path / "rows.xlsx", load={"sheet": "Row"})
 
@@ -209,6 +282,20 @@ def test_a_stray_cell_far_out_is_refused_before_it_takes_memory(tmp_path):
     book.active["XFD1048576"] = "stray"
     book.save(tmp_path / "rows.xlsx")
     with pytest.raises(InputError, match=r"rows\.xlsx .* column XFD and row 1,048,576"):
+        read(tmp_path / "rows.xlsx")
+
+
+def test_a_shared_string_counts_toward_the_limit_in_each_cell_that_uses_it(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["x" * 30_000])
+    book.save(small := io.BytesIO())
+    cells = "".join(f'<row r="{row}"><c r="A{row}" t="s"><v>0</v></c></row>' for row in range(1, 150_001))
+    with zipfile.ZipFile(small) as stored, zipfile.ZipFile(tmp_path / "rows.xlsx", "w") as large:
+        for name in {*stored.namelist()} - {"xl/sharedStrings.xml", "xl/worksheets/sheet1.xml"}:
+            large.writestr(name, stored.read(name))
+        large.writestr("xl/sharedStrings.xml", f"<sst><si><t>{'x' * 30_000}</t></si></sst>")
+        large.writestr("xl/worksheets/sheet1.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>")
+    with pytest.raises(InputError, match=r"rows\.xlsx unpacks to over the limit of 1 GB"):
         read(tmp_path / "rows.xlsx")
 
 
@@ -248,6 +335,37 @@ def test_numbered_messages_are_joined_by_their_numbers(tmp_path):
         [message["content"] for message in row["messages"]] for row in read(save(tmp_path / "a.csv", content))
     ]
     assert chats == [["Why?", "So."], ["B", "A"]]
+
+
+@pytest.mark.parametrize("count", [100, 40_000])
+def test_parquet_types_are_the_same_whatever_the_size(tmp_path, count):
+    columns = {
+        "took": pa.array([datetime.timedelta(seconds=90)] * count, pa.duration("us")),
+        "when": pa.array([10**9] * count, pa.timestamp("s", "Asia/Tokyo")),
+        "kind": pa.array(["a"] * count).dictionary_encode(),
+        "nothing": pa.nulls(count),
+        "turns": pa.array([[{"role": "user", "marks": [1]}]] * count),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert {name: str(cell) for name, cell in read(tmp_path / "a.parquet")[-1].items()} == {
+        "took": "0:01:30",
+        "when": "2001-09-09 10:46:40+09:00",
+        "kind": "a",
+        "nothing": "None",
+        "turns": "[{'role': 'user', 'marks': [1]}]",
+    }
+
+
+def test_parquet_with_a_type_that_datasets_lacks(tmp_path):
+    tags = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"text": ["007"], "tags": tags}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"text": "007", "tags": [["a", 1]]}]
+
+
+@pytest.mark.parametrize("line", ["Prose.\n", "a,b\n", "One, two, three.\n", 'She said "so".\n', "\n"])
+def test_a_long_quoted_field_is_never_taken_for_rows(tmp_path, line):
+    rows = [*ROWS, {"prompt": "Long?", "completion": "x" + line * (400_000 // len(line))}, *ROWS]
+    assert read(save(tmp_path / "rows.csv", table_of(rows, "csv"))) == rows
 
 
 def test_parquet_floats_print_as_written(tmp_path):
@@ -299,13 +417,17 @@ def test_a_first_row_longer_than_the_sample_is_still_a_row(tmp_path):
         ),
         ("a.jsonl", LINES * 3000 + '{"a": "\\ud83d"}\n', {"a.jsonl:9001": "surrogate"}),
         ("a.jsonl", LINES + "the end", {"a.jsonl:4": "not valid JSON"}),
-        ("a.json", '[\n{"a": 1},\n{"a": oops},\n{"a": 2}]', {"a.json:3": "not valid JSON"}),
+        ("a.json", '[{"a": 1}, 7, {"a": 2}]', {"a.json, row 2": "not an object"}),
         (
             "a.csv",
             CSV + '"Two\nlines",fine\none, two,three\nalone\n',
             {"a.csv:7": "3 fields", "a.csv:8": "1 field,"},
         ),
-        ("a.csv", CSV + '"open,x\nWhy?,Because.\nHow?,So.\n', {"a.csv:5": "never closed"}),
+        (
+            "a.csv",
+            CSV + "a," * 999 + "h\n\n\r\nalone\n",
+            {"a.csv:5": "at least 5 fields", "a.csv:8": "1 field,"},
+        ),
         ("a.csv", ("Title\n" + CSV + BODY * 3000 + "alone\n").encode("utf-16"), {"a.csv:9006": "1 field,"}),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",

@@ -8,9 +8,9 @@ import zipfile
 
 import datasets
 import pytest
-from readers import ROWS, digests, jsonl, numbered, read, reader_of, rows_in, save
+from readers import ROWS, jsonl, numbered, places, read, reader_of, rows_by_shard, rows_in, save
 
-from tunestream.data.reading import conversations
+from tunestream.data.shards import reader as modes
 from tunestream.errors import InputError
 
 MANY = numbered(500)
@@ -21,9 +21,13 @@ def test_a_glob_reads_its_files_in_order_whatever_their_formats(tmp_path, caplog
     save(folder / "b.jsonl.gz", gzip.compress(jsonl(MANY)))
     save(folder / "a.jsonl", jsonl(ROWS))
     save(folder / "c.jsonl", "")
+    datasets.Dataset.from_list(ROWS).to_parquet(folder / "a.jsonl.parquet")
+    save(folder / "a.jsonl.txt", "text,label\nHi,7\n")
+    reader = reader_of(folder / "*.jsonl*[!z]")
+    assert rows_in(reader) == [*ROWS, {"text": "Hi", "label": "7"}]
     reader = reader_of(folder / "*.jsonl*")
-    assert rows_in(reader) == ROWS + MANY and reader.block_count
-    assert reader.block(reader.block_count - 1).locate(0).startswith(f"{folder}/b.jsonl.gz:")
+    assert rows_in(reader) == rows_by_shard(reader) == ROWS + ROWS + MANY
+    assert places(reader)[-1].startswith(f"{folder}/b.jsonl.gz:")
     assert "c.jsonl" in caplog.text
 
 
@@ -46,13 +50,14 @@ def test_a_study_among_its_data_is_not_read(tmp_path, pattern):
     assert read(tmp_path / pattern) == ROWS
 
 
-def test_many_files_are_opened_only_when_reached_and_lose_no_row(tmp_path):
+def test_many_files_lose_no_row(tmp_path):
     shards = [numbered(20 + 7 * number, 1000 * number) for number in range(40)]
     for number, rows in enumerate(shards):
         save(tmp_path / f"{number:02}.jsonl", gzip.compress(jsonl(rows)) if number == 30 else jsonl(rows))
     assert read(tmp_path) == [row for rows in shards for row in rows]
     save(tmp_path / "20.jsonl", "<html>")
-    assert reader_of(tmp_path).block(0).rows()[0] == shards[0][0]
+    with pytest.raises(InputError, match=r"20\.jsonl is a saved web page"):
+        read(tmp_path)
 
 
 def test_a_zip_is_read_as_a_folder(tmp_path):
@@ -63,8 +68,7 @@ def test_a_zip_is_read_as_a_folder(tmp_path):
         archive.writestr("set/README.txt", "Not rows.")
     reader = reader_of(tmp_path / "rows.zip")
     assert rows_in(reader)[:-1] == ROWS + MANY
-    last = reader.block(reader.block_count - 1)
-    assert last.locate(len(last.rows()) - 1).endswith("rows.zip/set/b.jsonl:501")
+    assert places(reader)[-1].endswith("rows.zip/set/b.jsonl:501")
 
 
 @pytest.mark.parametrize(
@@ -113,16 +117,16 @@ def test_a_dataset_is_read_by_index_and_known_by_its_content():
     dataset = datasets.Dataset.from_list(MANY)
     assert read(dataset.select(range(499, -1, -1))) == MANY[::-1]
     assert read(datasets.DatasetDict(train=dataset)) == MANY
-    assert digests(dataset) == digests(datasets.Dataset.from_list(MANY))
+    assert reader_of(dataset).digest() == reader_of(datasets.Dataset.from_list(MANY)).digest()
     edited = datasets.Dataset.from_list([*MANY[:-1], {**MANY[-1], "prompt": "Question 000?"}])
-    assert set(digests(edited)) - set(digests(dataset)) == {digests(edited)[-1]}
+    assert reader_of(edited).windows.shard(0, 0).digest != reader_of(dataset).windows.shard(0, 0).digest
     assert reader_of(edited).fingerprint() != reader_of(dataset).fingerprint()
 
 
 def test_a_dataset_with_a_transform_of_its_own_has_no_identity():
     dataset = datasets.Dataset.from_list(MANY).with_transform(lambda batch: {"text": batch["prompt"]})
     assert read(dataset) == [{"text": row["prompt"]} for row in MANY]
-    assert set(digests(dataset)) == {None}
+    assert reader_of(dataset).entry.is_temporary
 
 
 def test_class_labels_print_as_their_names_and_compare_as_numbers(tmp_path):
@@ -136,7 +140,7 @@ def test_class_labels_print_as_their_names_and_compare_as_numbers(tmp_path):
         assert labels == [1, 0, None] and list(map(str, labels[:2])) == ["good", "bad"]
 
 
-def test_iterables_have_no_identity_and_can_start_again_at_any_block():
+def test_iterables_have_no_identity_and_can_be_read_again():
     def reusing_one_row():
         row = {}
         for each in MANY:
@@ -146,9 +150,8 @@ def test_iterables_have_no_identity_and_can_start_again_at_any_block():
     iterable = datasets.Dataset.from_list(MANY).to_iterable_dataset(num_shards=3)
     for source in (iterable, reusing_one_row, reusing_one_row(), iter(MANY)):
         reader = reader_of(source)
-        assert (reader.size, reader.block_count, reader.fingerprint()) == (None, None, None)
+        assert (reader.mode, reader.fingerprint()) == ("streamed", None)
         assert rows_in(reader) == rows_in(reader) == MANY
-        assert next(reader.blocks(2)).rows() == MANY[128:192]
 
 
 def test_a_running_generator_serves_a_second_reader_too():
@@ -159,8 +162,8 @@ def test_a_running_generator_serves_a_second_reader_too():
 def test_an_endless_generator_is_read_only_as_far_as_asked():
     count = itertools.count()
     reader = reader_of(lambda: ({"text": str(number)} for number in count))
-    next(reader.blocks())
-    assert next(count) == 64
+    next(reader.in_order(1))
+    assert next(count) == 1024
 
 
 def test_a_filter_keeps_the_places_of_rows_and_a_transform_runs_only_for_rows(tmp_path):
@@ -174,9 +177,8 @@ def test_a_filter_keeps_the_places_of_rows_and_a_transform_runs_only_for_rows(tm
     reader = reader_of(
         path, filter=lambda row: "?" in row["prompt"] and row["completion"] != "007", transform=shout
     )
-    block = reader.block(0)
-    assert block.digest and block.locate(2) and reader.fingerprint() and not seen
-    assert block.rows() == [{"text": "FRÜH, UM FÜNF."}, None, {"text": "ZWÖLF € JE PERSON"}]
+    assert reader.windows.shard(0, 0).records() and reader.fingerprint() and not seen
+    assert rows_in(reader) == [{"text": "FRÜH, UM FÜNF."}, None, {"text": "ZWÖLF € JE PERSON"}]
 
 
 @pytest.mark.parametrize(
@@ -230,20 +232,22 @@ def test_the_filter_and_transform_see_each_stored_message(tmp_path):
     assert read(path, conversation="chat_id", **settings) == [expected, None]
 
 
-@pytest.mark.parametrize("seekable", [True, False])
-def test_a_large_source_joins_adjacent_messages_across_blocks(tmp_path, monkeypatch, seekable):
-    monkeypatch.setattr(conversations, "HELD_BYTES", 0)
-    monkeypatch.setattr(conversations, "HELD_DOWNLOAD_BYTES", 0)
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_streamed_source_joins_adjacent_messages_across_windows(tmp_path, monkeypatch, is_file):
+    monkeypatch.setattr(modes, "FILE_WINDOWS", (1,))
 
-    def source(rows):
-        return save(tmp_path / "log.jsonl", jsonl(rows)) if seekable else lambda: iter(rows)
+    def reader(rows):
+        source = save(tmp_path / "log.jsonl", jsonl(rows)) if is_file else lambda: iter(rows)
+        return reader_of(source, mode="streamed", conversation="chat_id")
 
-    expected = chats([2, 300, 1, 64, 5, 7, 130] * 2)
+    expected = chats([2, 300, 1, 64, 5, 7, 1300] * 3)
     rows = [message for chat in expected for message in chat["messages"]]
-    assert read(source(rows), conversation="chat_id") == expected
+    assert rows_in(reader(rows)) == rows_by_shard(reader(rows)) == expected
     with pytest.raises(InputError, match=r':3: the conversation "0" goes on after another'):
-        read(source([rows[0], rows[2], *rows[1:]]), conversation="chat_id")
-    if seekable:
-        before = digests(source(rows), conversation="chat_id")
-        rows[290]["content"] = rows[290]["content"].upper()
-        assert digests(source(rows), conversation="chat_id")[0] != before[0]
+        rows_in(reader([rows[0], rows[2], *rows[1:]]))
+
+
+def test_a_shard_has_whole_conversations(tmp_path):
+    rows = [message(chat, turn) for turn in range(2) for chat in range(3000)]
+    reader = reader_of(save(tmp_path / "log.jsonl", jsonl(rows)))
+    assert reader.windows.window(0).shards > 1 and rows_by_shard(reader) == chats([2] * 3000)

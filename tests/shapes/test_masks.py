@@ -122,7 +122,7 @@ def test_the_shortcut_past_jinja_never_changes_the_ids(byte_level, style):
     @given(st.lists(st.tuples(CONTENT, CONTENT), min_size=1, max_size=3))
     def check(exchanges):
         messages = [turn for q, a in exchanges for turn in (user(q), assistant(a + "y"))]
-        (encoded,) = source.encode([[{"messages": messages}]])
+        encoded = source.encode([{"messages": messages}])
         assert encoded.ids.tolist() == at_inference(tokenizer, messages)
         assert tokenizer.decode(encoded.ids[encoded.trained]).count("y" + ending(style)) == len(exchanges)
 
@@ -149,7 +149,7 @@ def test_a_template_that_changes_content_is_obeyed(tokenizer, content):
 def test_plain_chats_are_not_rendered_one_by_one(tokenizer, monkeypatch):
     got = Outcome(tokenizer, [{"messages": CHAT}])
     monkeypatch.setattr(type(tokenizer), "apply_chat_template", None)
-    (encoded,) = got.source.encode([[{"messages": CHAT}]])
+    encoded = got.source.encode([{"messages": CHAT}])
     assert encoded.ids.tolist() == got.ids[0]
 
 
@@ -189,7 +189,7 @@ def test_a_long_run_of_tool_calls_is_not_rendered_once_for_each(byte_level, monk
     monkeypatch.setitem(
         vars(tokenizer), "apply_chat_template", lambda *a, **k: renders.append(1) or render(*a, **k)
     )
-    (encoded,) = source.encode([[{"messages": [CHAT[0], *TOOL_CHAT[1:3] * 50, CHAT[3]]}]])
+    encoded = source.encode([{"messages": [CHAT[0], *TOOL_CHAT[1:3] * 50, CHAT[3]]}])
     assert tokenizer.decode(encoded.ids[encoded.trained]).count("</tool_call><|im_end|>") == 50
     assert len(renders) == 2
 
@@ -324,12 +324,10 @@ def test_the_users_own_calls_to_the_tokenizer_change_nothing(tokenizer):
     assert Outcome(twin, [{"messages": CHAT}]).ids == [at_inference(tokenizer, CHAT)]
 
 
-def test_threads_blocks_and_pickled_copies_give_the_same_tokens(tokenizer):
+def test_threads_shards_and_pickled_copies_give_the_same_tokens(tokenizer):
     rows = [{"messages": [system(f"Rule {i % 3}"), user(f"Ask {i}"), CHAT[1]]} for i in range(64)]
     whole = Outcome(tokenizer, rows)
     source = pickle.loads(pickle.dumps(whole.encoder)).for_source(Source(path="a"), rows)
     with ThreadPoolExecutor(4) as pool:
-        batches = pool.map(
-            source.encode, [[rows[i : i + 3], [], rows[i + 3 : i + 8]] for i in range(0, 64, 8)]
-        )
-    assert [i for batch in batches for block in batch for i in block.ids] == whole.encoded.ids.tolist()
+        shards = pool.map(source.encode, [[], *(rows[i : i + 8] for i in range(0, 64, 8))])
+    assert [i for shard in shards for i in shard.ids] == whole.encoded.ids.tolist()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunestream.config.source import Source
-from tunestream.data.blocks import BadRow
+from tunestream.data.rows import BadRow
 from tunestream.data.shapes import conversation_column, is_known_column, likely_kind
 from tunestream.errors import InputError
 
@@ -73,7 +73,7 @@ def test_every_shape_of_one_exchange_gives_the_same_example_in_the_same_group(to
 
 def test_an_optional_input_joins_the_instruction_even_when_the_sample_had_none(tokenizer):
     source = Outcome(tokenizer, [{"instruction": Q, "output": A}]).source
-    (encoded,) = source.encode([[{"instruction": "Shorten.", "input": "starboard", "output": "Stbd."}]])
+    encoded = source.encode([{"instruction": "Shorten.", "input": "starboard", "output": "Stbd."}])
     assert tokenizer.decode(encoded.ids) == chatml(
         tokenizer, [user("Shorten.\n\nstarboard"), assistant("Stbd.")]
     )
@@ -188,7 +188,7 @@ def test_a_bad_row_is_skipped_with_its_cause_and_its_neighbours_keep_their_place
     got = Outcome(tokenizer, [good, None, row, good])
     assert list(got.skipped) == [2]
     assert reason in got.skipped[2]
-    assert (got.encoded.rows.tolist(), got.encoded.row_count) == ([0, 3], 4)
+    assert (got.encoded.rows.tolist(), len(got.encoded.places)) == ([0, 3], 4)
 
 
 KEYS = st.sampled_from(

@@ -1,25 +1,23 @@
 import pytest
 
-from tunestream.data import order, shuffle
+from tunestream.data.shards import windows
 from tunestream.data.tokenising import SourceEncoder
 
 
 @pytest.fixture
 def tokenised_rows(monkeypatch):
-    """Grows by the number of rows in each block that is really tokenised."""
+    """Grows by the number of rows in each shard that is really tokenised."""
     counts, encode = [], SourceEncoder.encode
 
-    def counting(self, blocks):
-        counts.extend(map(len, blocks))
-        return encode(self, blocks)
+    def counting(self, rows, *more):
+        counts.append(len(rows))
+        return encode(self, rows, *more)
 
     monkeypatch.setattr(SourceEncoder, "encode", counting)
     return counts
 
 
 @pytest.fixture
-def small_buffer(monkeypatch):
-    """A few hundred rows then pass through every phase of the shuffle."""
-    monkeypatch.setattr(order, "CHUNK_BLOCKS", 1)
-    monkeypatch.setattr(shuffle, "BUFFERED_CHUNKS", 2)
-    monkeypatch.setattr(shuffle, "WARMUP_EXAMPLES", 5)
+def small_shards(monkeypatch):
+    """A few hundred rows then make many shards."""
+    monkeypatch.setattr(windows, "SHARD_ROWS", 20)

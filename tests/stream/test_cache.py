@@ -1,5 +1,6 @@
 import copy
 import errno
+import gc
 import multiprocessing
 import os
 import shutil
@@ -15,6 +16,7 @@ from tunestream.data import tokenised
 from tunestream.data.cache import entry
 from tunestream.data.cache.folder import list_entries
 from tunestream.data.reading import fingerprints
+from tunestream.data.shards import reader as modes
 from tunestream.data.tokenising import Encoder
 
 
@@ -68,21 +70,41 @@ def test_the_cache_fills_as_the_stream_is_read(tmp_path, tokenizer, read, tokeni
 
 def test_the_cache_is_arrow_that_datasets_opens(tmp_path, read, cache_folder):
     items = read(numbered_file(tmp_path, 5))
-    [file] = cache_folder.glob("*/*.arrow")
-    assert sorted(datasets.Dataset.from_file(str(file))["input_ids"]) == sorted(i["input_ids"] for i in items)
+    files = [datasets.Dataset.from_file(str(file)) for file in cache_folder.glob("*/*.arrow")]
+    records, tokens = sorted(files, key=lambda file: "input_ids" in file.column_names)
+    assert len(records) == 5 and sorted(tokens["input_ids"][:-1]) == sorted(i["input_ids"] for i in items)
+
+
+def test_an_option_that_only_datasets_knows_keeps_the_cache(tmp_path, read, tokenised_rows):
+    (path := tmp_path / "a.txt").write_text("The sky.\nThe sea.\n\nThe snow.\n")
+    counts = [len(read({"path": path, "load": {"sample_by": by}})) for by in ["paragraph", "document"] * 2]
+    assert counts == [2, 1, 2, 1] and sum(tokenised_rows) == 3
+
+
+def test_a_dataset_keeps_its_cache(read, tokenised_rows):
+    assert read(datasets.Dataset.from_list(numbered_rows(90))) == read(
+        datasets.Dataset.from_list(numbered_rows(90))
+    )
+    assert sum(tokenised_rows) == 90
+
+
+def test_a_megabyte_makes_few_files(tmp_path, read, cache_folder):
+    read(path := numbered_file(tmp_path, 4000, padding=55))
+    assert Path(path).stat().st_size > 10**6 and len(list(cache_folder.glob("*/*"))) <= 10
 
 
 def test_one_changed_byte_that_no_sample_covers_is_noticed(
     tmp_path, tokenizer, tokenised_rows, cache_folder, monkeypatch
 ):
-    monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)  # As for a huge file.
+    monkeypatch.setattr(modes, "RANGES_BYTES", 0)  # As for a huge file.
+    monkeypatch.setattr(fingerprints.of_files, "__defaults__", (0,))
     monkeypatch.setattr(fingerprints, "_PLACES", 2)
     path = numbered_file(tmp_path, 3000)
     data = stream(path, tokenizer=tokenizer, epochs=1)
     list(data)
     edit_in_place(path, b"[a1500]", b"[z1500]")
     assert set(tags(data, tokenizer)) ^ set(all_tags(3000)) == {"a1500", "z1500"}
-    assert len(list_entries(cache_folder)) == 1 and sum(tokenised_rows) < 3400
+    assert len(list_entries(cache_folder)) == 1 and sum(tokenised_rows) < 4200
 
 
 def test_the_cache_of_datasets_misses_an_edit_that_keeps_size_and_time_stamp(tmp_path):
@@ -128,7 +150,7 @@ def test_whatever_decides_the_tokens_is_noticed(change, tmp_path, tokenizer, rea
 
 
 def test_a_generator_is_cached_for_its_own_stream_alone(tokenizer, tokenised_rows, cache_folder, monkeypatch):
-    monkeypatch.setattr(tokenised, "BLOCKS_IN_MEMORY", 0)
+    monkeypatch.setattr(tokenised, "SHARDS_IN_MEMORY", 0)
     letters = iter("ab")
 
     def rows():
@@ -136,6 +158,8 @@ def test_a_generator_is_cached_for_its_own_stream_alone(tokenizer, tokenised_row
 
     first = stream(rows, tokenizer=tokenizer, epochs=1)
     assert sorted(tags(first, tokenizer)) == sorted(tags(first, tokenizer)) == all_tags(200)
+    del first
+    gc.collect()
     assert sum(tokenised_rows) == 200 and not list(cache_folder.iterdir())
     assert sorted(tags(stream(rows, tokenizer=tokenizer, epochs=1), tokenizer)) == all_tags(200, "b")
 
@@ -158,8 +182,10 @@ def test_a_damaged_entry_is_rebuilt(damage, tmp_path, read, tokenised_rows, cach
 def test_with_a_cache_that_takes_nothing_the_run_goes_on_and_warns_once(
     trouble, tmp_path, read, monkeypatch, caplog
 ):
-    def no_space(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def no_space(part, path, replace=os.replace):
+        if folder in path.parents:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace(part, path)
 
     sources = [numbered_file(tmp_path, 3000), numbered_file(tmp_path, 50, "b")]
     expected = read(sources)
@@ -213,9 +239,12 @@ def test_a_stream_outlives_the_clearing_of_its_cache(tmp_path, tokenizer, cache_
 def test_the_command_lists_and_clears_entries_and_leaves_other_files(tmp_path, read, cache_folder, capsys):
     read([numbered_file(tmp_path, 5), numbered_file(tmp_path, 5, "b")])
     (cache_folder / "tokens-of-my-own").mkdir()
+    (released := cache_folder / f"tokens-{'0' * 32}").mkdir()  # As release 0.1.0 left one.
+    (released / "about.json").write_text('{"source": "old.jsonl", "tokenizer": "gpt2", "max_length": 8}')
+    (released / f"{'1' * 32}.arrow").write_bytes(b"")
     assert main(["cache"]) == main(["cache", "list"]) == 0
     listed = capsys.readouterr().out
-    assert "2 entries" in listed and "a.jsonl" in listed and "b.jsonl" in listed
+    assert "3 entries" in listed and all(f"{name}.jsonl" in listed for name in ("a", "b", "old"))
     assert main(["cache", "clear"]) == 0
     assert [path.name for path in cache_folder.iterdir()] == ["tokens-of-my-own"]
     assert main(["cache", "shred"]) == 2

@@ -46,7 +46,7 @@ def test_every_mixture_sees_the_same_order_within_a_source_and_tokenises_nothing
     assert sum(tokenised_rows) == 490
 
 
-def test_a_stream_restores_at_any_position_with_or_without_a_peek(tmp_path, tokenizer, small_buffer):
+def test_a_stream_restores_at_any_position_with_or_without_a_peek(tmp_path, tokenizer, small_shards):
     shares = {"a": 0.8, "b": 0.2}
     with corpus_of(
         [numbered_file(tmp_path, 60, padding=700), numbered_file(tmp_path, 6, "b")], tokenizer

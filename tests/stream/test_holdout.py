@@ -175,3 +175,16 @@ def test_a_source_that_the_thresholds_miss_is_scored_too(seed):
     chosen = choose_holdout(groups, ["validation", "test"])
     assert all(own.keys() & chosen["validation"] for own in groups.values())
     assert groups["small"].keys() & chosen["test"]
+
+
+def test_the_holdout_is_the_same_from_few_files_and_from_many(tmp_path, tokenizer):
+    rows, found = numbered_rows(3000), []
+    for files in (3, 300):
+        (folder := tmp_path / str(files) / "a").mkdir(parents=True)
+        for number in range(files):
+            write_jsonl(
+                folder / f"{number:03}.jsonl", rows[number * 3000 // files : (number + 1) * 3000 // files]
+            )
+        with corpus_of(folder, tokenizer) as corpus:
+            found.append([example.group for example in held(corpus, "validation")])
+    assert found[0] == found[1] and len(found[0]) == 200

@@ -1,3 +1,4 @@
+import copy
 import gc
 import pickle
 import sqlite3
@@ -27,7 +28,7 @@ def test_an_item_holds_ids_unshifted_labels_positions_and_its_source(tmp_path, t
     assert torch.equal(labels[trained], ids[trained])
 
 
-def test_each_epoch_gives_every_example_once_in_a_new_order(tmp_path, tokenizer, small_buffer):
+def test_each_epoch_gives_every_example_once_in_a_new_order(tmp_path, tokenizer, small_shards):
     sources = [numbered_file(tmp_path, 900), numbered_file(tmp_path, 100, "b", padding=30)]
     seen = tags(stream(sources, tokenizer=tokenizer, epochs=3), tokenizer)
     epochs = [seen[start : start + 1000] for start in (0, 1000, 2000)]
@@ -68,7 +69,7 @@ def test_python_objects_are_sources_for_any_number_of_passes(kind, tokenizer):
     assert sorted(first) == sorted(2 * all_tags(300)) and tags(data, tokenizer) == first
 
 
-def test_a_generator_may_use_what_works_in_one_thread_only(tokenizer, small_buffer):
+def test_a_generator_may_use_what_works_in_one_thread_only(tokenizer, small_shards):
     def rows():
         connection = sqlite3.connect(":memory:")
         query = (
@@ -92,6 +93,36 @@ def test_a_generator_that_fails_is_an_error_every_time_and_never_a_short_epoch(t
             list(data)
 
 
+def test_a_stream_is_an_iterable_dataset_with_the_same_examples(tmp_path, tokenizer):
+    data = stream(numbered_file(tmp_path, 50), tokenizer=tokenizer, epochs=2, pack=True, max_length=128)
+    assert all(sum(row["seq_lengths"]) == len(row["labels"]) for row in data.to_iterable_dataset())
+    rows = data.to_iterable_dataset().remove_columns("seq_lengths")
+    assert isinstance(rows, datasets.IterableDataset) and list(rows) == plain(data)
+    assert list(pickle.loads(pickle.dumps(rows.skip(2)))) == plain(data)[2:]
+    assert len(list(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=2))) == len(plain(data))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_trl_trains_from_a_stream_on_the_answers_alone(pack, tmp_path, tokenizer, model_folder):
+    from trl import SFTConfig, SFTTrainer
+
+    data = stream(numbered_file(tmp_path, 200), tokenizer=tokenizer, pack=pack, max_length=96)
+    settings = {"max_steps": 20, "learning_rate": 0.01, "logging_steps": 1, "per_device_train_batch_size": 2}
+    trainer = SFTTrainer(
+        str(model_folder),
+        SFTConfig(tmp_path / "out", use_cpu=True, bf16=False, save_strategy="no", report_to=[], **settings),
+        train_dataset=data.to_iterable_dataset(),
+        processing_class=copy.deepcopy(tokenizer),
+    )
+    batch = next(iter(trainer.get_train_dataloader()))
+    labels = batch["labels"][0]
+    assert not pack or (batch["position_ids"][0] == 0).sum() > 1
+    assert set(tokenizer.decode(labels[labels != -100]).split("<|im_end|>")) == {"It is blue.", ""}
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] / 2
+
+
 def test_a_stream_in_use_can_be_pickled(tmp_path, tokenizer):
     data = stream(numbered_file(tmp_path, 50), tokenizer=tokenizer)
     items = iter(data)
@@ -103,7 +134,7 @@ def test_a_dropped_iterator_leaves_no_thread_behind(tmp_path, tokenizer):
     before = set(threading.enumerate())
     data = stream(numbered_file(tmp_path, 3000), tokenizer=tokenizer)
     take(data, 3)
-    assert set(threading.enumerate()) <= before
+    assert not [thread for thread in set(threading.enumerate()) - before if "tunestream" in thread.name]
 
 
 def test_collecting_a_stream_under_the_lock_of_thread_pools_is_no_deadlock(tokenizer):

@@ -30,7 +30,7 @@ def test_an_endless_generator_is_read_only_a_little_ahead(tokenizer):
     assert next(numbers) <= 2500
 
 
-def test_a_long_read_tokenises_about_what_it_uses(tmp_path, tokenizer, tokenised_rows, small_buffer):
+def test_a_long_read_tokenises_about_what_it_uses(tmp_path, tokenizer, tokenised_rows, small_shards):
     take(stream(numbered_file(tmp_path, 20_000, padding=20), tokenizer=tokenizer), 8000)
     assert sum(tokenised_rows) <= 1.3 * 8000
 
@@ -60,12 +60,12 @@ def test_sources_load_at_the_same_time(tokenizer):
     meeting = threading.Barrier(4, timeout=600)
 
     def rows():
-        for number, row in enumerate(numbered_rows(1200)):
-            if number in (0, 600, 1100):  # During the warm-up, and in two later chunks.
+        for number, row in enumerate(numbered_rows(3200)):
+            if number in (0, 1500, 3100):  # In each of three windows.
                 meeting.wait()
             yield row
 
-    assert len(list(stream([rows] * 4, tokenizer=tokenizer, epochs=1))) == 4800
+    assert len(list(stream([rows] * 4, tokenizer=tokenizer, epochs=1))) == 12_800
 
 
 def test_interleave_datasets_reads_only_a_row_or_two_ahead():
@@ -86,7 +86,7 @@ def test_loading_goes_on_while_the_consumer_is_busy(tokenizer):
 
     def rows():
         for number in count():
-            if number == 900:  # In the second chunk.
+            if number == 1500:  # In the second window.
                 ahead.set()
             yield {"prompt": f"[a{number}]", "completion": "Yes."}
 

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 
@@ -10,6 +11,7 @@ from streams import numbered_file, numbered_rows, plain, take
 from tiny import tiny_tokenizer, write_jsonl
 
 from tunestream import InputError, stream
+from tunestream.data.shards import reader as modes
 
 
 def rows_of(count, tag):
@@ -31,7 +33,7 @@ def rows_of(count, tag):
     stops=st.lists(st.floats(0, 1), min_size=1, max_size=3),
 )
 def test_a_resumed_stream_gives_exactly_what_the_unbroken_one_would(
-    sizes, mode, generator, pack, warm, ranks, seed, stops, tmp_path, tokenizer, cache_folder, small_buffer
+    sizes, mode, generator, pack, warm, ranks, seed, stops, tmp_path, tokenizer, cache_folder, small_shards
 ):
     sources = [
         {"path": write_jsonl(tmp_path / f"{tag}.jsonl", rows_of(n, tag))}
@@ -60,7 +62,7 @@ def test_a_resumed_stream_gives_exactly_what_the_unbroken_one_would(
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_a_stream_resumes_at_every_position(pack, tmp_path, tokenizer, small_buffer):
+def test_a_stream_resumes_at_every_position(pack, tmp_path, tokenizer, small_shards):
     sources = [numbered_file(tmp_path, 36, padding=700), numbered_file(tmp_path, 5, "b")]
     data = stream(sources, tokenizer=tokenizer, epochs=2, pack=pack, max_length=1500)
     states, unbroken = [data.state_dict()], []
@@ -142,3 +144,18 @@ def test_a_moved_file_and_a_transform_that_keeps_notes_still_resume(tmp_path, to
     other = stream({"path": moved, "name": "a", "transform": transform}, tokenizer=tokenizer)
     other.load_state_dict(state)
     assert plain(take(other, 9)) == rest and "changed since the state was saved" in caplog.text
+
+
+def test_a_state_keeps_its_mode_and_warns_of_a_large_file_that_was_written_since(
+    tmp_path, tokenizer, monkeypatch, caplog
+):
+    data = stream(path := numbered_file(tmp_path, 3000), tokenizer=tokenizer)
+    with monkeypatch.context() as patch:
+        patch.setattr(modes, "RANGES_BYTES", 0)
+        take(items := iter(data), 1500)
+    state, rest = data.state_dict(), plain(take(items, 9))
+    data.load_state_dict(state)
+    assert plain(take(data, 9)) == rest and not caplog.messages
+    os.utime(path)
+    data.load_state_dict(state)
+    assert "a was copied or edited" in caplog.text

@@ -24,7 +24,7 @@ def flat(batches):
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_workers_of_several_ranks_give_each_example_once_an_epoch(pack, tmp_path, tokenizer):
+def test_workers_of_several_ranks_give_each_example_once_an_epoch(pack, tmp_path, tokenizer, small_shards):
     sources = [
         numbered_file(tmp_path, 1500, padding=40),
         numbered_file(tmp_path, 3, "b"),
@@ -52,7 +52,7 @@ def test_every_rank_keeps_the_shares_even_of_a_source_with_one_row(tmp_path, tok
 
 
 def test_ranks_split_one_file_before_the_costly_step_where_datasets_repeats_it(
-    tmp_path, tokenizer, tokenised_rows
+    tmp_path, tokenizer, tokenised_rows, small_shards
 ):
     path = numbered_file(tmp_path, 2000, padding=40)
     items = list(stream(path, tokenizer=tokenizer, epochs=1, rank=0, world_size=2))

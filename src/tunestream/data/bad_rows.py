@@ -1,13 +1,13 @@
-"""The log of one source's bad rows and remarks. Each block counts once, however often it is used."""
+"""The log of one source's bad rows and remarks. Each row counts once, however often it is used."""
 
 import logging
 from bisect import insort
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
 
 from tunestream.config.source import Source, redact
-from tunestream.data.blocks import Block
+from tunestream.data.encoded import Encoded
+from tunestream.data.rows import FILE_STRIDE
 from tunestream.data.tokenising import describe_remark
 from tunestream.errors import InputError
 
@@ -16,65 +16,72 @@ logger = logging.getLogger("tunestream")
 MAX_BAD_SHARE = 0.1
 MIN_ROWS_TO_JUDGE = 100
 MAX_ROWS_LOGGED = 20
-_NEAR_BLOCKS = 4096
-"""A line number is found by counting lines, which is fast within this many blocks of a source's start."""
+_NEAR_BYTES = 64 << 20
+"""In a large file a line's number is found by counting lines, which is fast this close to the start."""
+_MAX_REMEMBERED = 1_000_000
 
-
-class BlockIssues(NamedTuple):
-    """One block's bad rows and remarks. The lists hold (index in the block, reason or kind of remark)."""
-
-    row_count: int
-    skipped: list[tuple[int, str]]
-    remarks: list[tuple[int, str]]
-
-
-@dataclass(frozen=True, order=True)
-class _Note:
-    block_number: int
-    row: int
-    text: str
-    block: Block = field(compare=False)
-
-    def place(self) -> str:
-        return self.block.locate(self.row)
-
-    def __str__(self) -> str:
-        return f"{self.place()}: {self.text.rstrip('.')}."
+Note = tuple[int, str]
+"""A row's place, and the reason why it is bad or the kind of remark."""
 
 
 class BadRowLog:
-    def __init__(self, source: Source) -> None:
-        self.rows = self.skipped = 0
+    def __init__(self, source: Source, locate: Callable[[int], str]) -> None:
+        self.skipped = 0
         self.remarks: Counter[str] = Counter()
-        self._name, self._strict, self._path = source.name, source.strict, source.path
-        self._counted = bytearray()
-        self._first_bad: _Note | None = None
-        self._to_log: list[_Note] = []
+        self._name, self._strict, self._path, self._locate = source.name, source.strict, source.path, locate
+        self._counted: set[tuple[int, int]] = set()
+        # A row may come both in a shard and in a pass in file order.
+        self._rows = {"shards": 0, "in order": 0}
+        self._noted: set[Note] = set()
+        self._first_bad: Note | None = None
+        self._to_log: list[Note] = []
         self._logged = self._skipped_reported = 0
-        self._first_remark: dict[str, _Note] = {}
+        self._first_remark: dict[str, int] = {}
         self._remarks_reported: Counter[str] = Counter()
 
-    def record(self, number: int, issues: BlockIssues, block: Block | None) -> None:
-        """`block` is needed only where there are bad rows or remarks."""
-        if self._strict and issues.skipped and block is not None:
-            note = _Note(number, *min(issues.skipped), block)
-            raise InputError(f"{note}\nFix the row, or take `strict` off {self._name} to skip bad rows.")
-        if number >= len(self._counted):
-            self._counted += bytes(number + 1 - len(self._counted))
-        if self._counted[number]:
-            return
-        self._counted[number] = True
-        self.rows += issues.row_count
-        if block is not None:
-            self._record_notes(number, issues, block)
+    @property
+    def rows(self) -> int:
+        return max(self._rows.values())
+
+    def record(self, shard: tuple[int, int], encoded: Encoded) -> None:
+        """A window of -1 stands for a pass in file order."""
+        if shard not in self._counted:
+            skipped, remarks = (
+                [(int(encoded.places[row]), text) for row, text in notes]
+                for notes in (encoded.skipped, encoded.remarks)
+            )
+            self.add(len(encoded.places), skipped, remarks, "in order" if shard[0] < 0 else "shards")
+            self._counted.add(shard)
+
+    def add(self, rows: int, skipped: list[Note], remarks: list[Note], way: str = "shards") -> None:
+        if self._strict and skipped:
+            raise InputError(
+                f"{self._words(min(skipped))}\n"
+                f"Fix the row, or take `strict` off {self._name} to skip bad rows."
+            )
+        skipped, remarks = (
+            [note for note in notes if note not in self._noted] for notes in (skipped, remarks)
+        )
+        if len(self._noted) < _MAX_REMEMBERED:
+            self._noted.update(skipped, remarks)
+        self._rows[way] += rows
+        self.skipped += len(skipped)
+        for note in sorted(skipped)[:MAX_ROWS_LOGGED]:
+            self._first_bad = min(note, self._first_bad or note)
+            insort(self._to_log, note)
+        del self._to_log[MAX_ROWS_LOGGED - self._logged :]
+        for place, kind in remarks:
+            self.remarks[kind] += 1
+            self._first_remark[kind] = min(place, self._first_remark.get(kind, place))
 
     def looks_broken(self) -> bool:
         return self.rows >= MIN_ROWS_TO_JUDGE and self.skipped > MAX_BAD_SHARE * self.rows
 
     def broken(self) -> InputError:
+        assert self._first_bad
         return InputError(
             f"{self._name}: {self.skipped:,} of the {self.rows:,} rows read are bad, which is over "
-            f"{MAX_BAD_SHARE:.0%}. The first is {self._first_bad}\n"
+            f"{MAX_BAD_SHARE:.0%}. The first is {self._words(self._first_bad)}\n"
             "Fix the rows, check the source's templates, or drop such rows with `filter`."
         )
 
@@ -82,7 +89,8 @@ class BadRowLog:
         causes = [self._remark(kind) for kind in self.remarks]
         if self._first_bad:
             causes.append(
-                f"{self.skipped:,} of its {self.rows:,} rows are bad. The first is {self._first_bad}"
+                f"{self.skipped:,} of its {self.rows:,} rows are bad. "
+                f"The first is {self._words(self._first_bad)}"
             )
         elif self.rows and not causes:
             causes.append(f"Its `filter` or `transform` leaves nothing of its {self.rows:,} rows.")
@@ -92,8 +100,8 @@ class BadRowLog:
         )
 
     def log_bad_rows(self, near_only: bool = False) -> None:
-        while self._to_log and not (near_only and self._to_log[0].block_number >= _NEAR_BLOCKS):
-            logger.warning(f"{self._to_log.pop(0)} The row is skipped.")
+        while self._to_log and not (near_only and self._to_log[0][0] % FILE_STRIDE >= _NEAR_BYTES):
+            logger.warning(f"{self._words(self._to_log.pop(0))} The row is skipped.")
             self._logged += 1
 
     def report(self) -> None:
@@ -105,17 +113,8 @@ class BadRowLog:
             logger.warning(self._remark(kind))
         self._skipped_reported, self._remarks_reported = self.skipped, self.remarks.copy()
 
-    def _record_notes(self, number: int, issues: BlockIssues, block: Block) -> None:
-        self.skipped += len(issues.skipped)
-        for row, reason in sorted(issues.skipped)[:MAX_ROWS_LOGGED]:
-            note = _Note(number, row, reason, block)
-            self._first_bad = min(note, self._first_bad or note)
-            insort(self._to_log, note)
-        del self._to_log[MAX_ROWS_LOGGED - self._logged :]
-        for row, kind in issues.remarks:
-            self.remarks[kind] += 1
-            note = _Note(number, row, kind, block)
-            self._first_remark[kind] = min(note, self._first_remark.get(kind, note))
+    def _words(self, note: Note) -> str:
+        return f"{self._locate(note[0])}: {note[1].rstrip('.')}."
 
     def _remark(self, kind: str) -> str:
-        return describe_remark(kind, self.remarks[kind], self._first_remark[kind].place())
+        return describe_remark(kind, self.remarks[kind], self._locate(self._first_remark[kind]))

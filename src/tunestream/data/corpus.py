@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self, cast
@@ -11,16 +11,18 @@ from weakref import WeakSet
 import numpy as np
 
 from tunestream.config.source import Source
+from tunestream.data.cache.entry import key_of
+from tunestream.data.content import checked, start_hashing
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
-from tunestream.data.order import Shard
+from tunestream.data.migration.holdout import released_samples
 from tunestream.data.overlap import Overlap
-from tunestream.data.shuffle import TRIAL_WARMUP_EXAMPLES, Draw, ShuffleBuffer
-from tunestream.data.sources import ROLES, Sources
+from tunestream.data.shuffle import Draw, Rank, Shuffle
+from tunestream.data.sources import ROLES, Key, Sources
 from tunestream.data.splits import SplitPlan, make_plan
-from tunestream.data.survey import shares_of
-from tunestream.data.tokenised import map_in_threads
+from tunestream.data.survey import Survey, shares_of
+from tunestream.data.threads import map_in_threads
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
@@ -60,10 +62,14 @@ class Corpus:
         encoder: Encoder,
         seed: int,
         plan: Mapping[str, Any] | None = None,
+        is_guard: bool = False,
     ) -> None:
+        """A guard's corpus has the study's plan, and the guard's data as `validation`."""
         self.names = [source.name for source in data]
-        self._seed = seed
-        self._sources = Sources({"data": data, "validation": validation or (), "test": test or ()}, encoder)
+        self._seed, self._is_guard = seed, is_guard
+        roles = {"data": data, "validation": validation or (), "test": test or ()}
+        self._sources = Sources(roles, encoder, {} if is_guard else (plan or {}).get("modes", {}))
+        self._scored: dict[str, list[Survey]] = {}
         self._overlaps: dict[str, Overlap] = {}
         self._streams: WeakSet[ExampleStream] = WeakSet()
         self._unknown_labels: set[str] = set()
@@ -73,6 +79,7 @@ class Corpus:
         except BaseException:
             self.close()
             raise
+        self._content = self._plan.setdefault("content", {})
         self._split_of = {
             group: split for split, groups in self._plan["held_out"].items() for group in groups
         }
@@ -83,9 +90,29 @@ class Corpus:
     def fingerprints(self) -> dict[str, str | None]:
         """Studies store these, and later releases must accept them: so they may depend on the data and
         the user's functions, but on no path and on no version of Python, a library or this package."""
-        keys = self._sources.in_use(*ROLES)
-        found = map_in_threads(lambda key: self._sources.open(key).reader.fingerprint(), keys)
-        return {f"{role}/{name}": value for (role, name), value in zip(keys, found, strict=True)}
+        found = map_in_threads(
+            lambda key: self._sources.open(key).reader.fingerprint(), list(self._own.values())
+        )
+        return dict(zip(self._own, found, strict=True))
+
+    def start_hashing(self) -> Callable[[], None]:
+        """The function that it returns waits for the hashes that the plan lacks, and puts them there."""
+        new = {label: key for label, key in self._own.items() if label not in self._content}
+        hashes = {label: start_hashing(self._sources.open(key).reader) for label, key in new.items()}
+        return lambda: self._content.update({label: finish() for label, finish in hashes.items()})
+
+    def check_unchanged(self) -> None:
+        """Cheap while the files' times stand."""
+        for label, key in self._own.items():
+            if label in self._content:
+                self._content[label] = checked(key[1], self._sources.open(key).reader, self._content[label])
+
+    @property
+    def _own(self) -> dict[str, Key]:
+        """The sources that this corpus answers for, by the labels that a study stores."""
+        if self._is_guard:
+            return {f"guard/{key[1]}": key for key in self._sources.in_use("validation")}
+        return {"/".join(key): key for key in self._sources.in_use(*ROLES)}
 
     def epoch_tokens(self) -> dict[str, int]:
         sizes = self._plan["sizes"]
@@ -112,9 +139,9 @@ class Corpus:
 
     def held_out(self, split: str) -> dict[str, list[Example]]:
         """By source. A source that has none is left out."""
-        if given := self._sources.surveyed(split):
+        if given := self._scored_samples(split):
             return {sample.name: sample.sampled() for sample in given}
-        samples, groups = self._sources.surveyed("data"), set(self._plan["held_out"][split])
+        samples, groups = self._scored_samples("data"), set(self._plan["held_out"][split])
         limit = quota(split, len(samples))
         held = {
             sample.name: subsample(found, limit) for sample in samples if (found := sample.sampled(groups))
@@ -141,11 +168,8 @@ class Corpus:
                 f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
             )
         sources = map_in_threads(self._sources.open, [("data", name) for name in names])
-        buffers = [
-            ShuffleBuffer(source, self._trainable, self._seed, Shard(), None, TRIAL_WARMUP_EXAMPLES)
-            for source in sources
-        ]
-        stream = ExampleStream(buffers, [shares[name] for name in names])
+        shuffles = [Shuffle(source, self._trainable, self._seed, Rank(), None) for source in sources]
+        stream = ExampleStream(shuffles, [shares[name] for name in names], self._split_of)
         self._streams.add(stream)
         return stream
 
@@ -185,11 +209,30 @@ class Corpus:
         self._sources.surveyed(*ROLES)
         self._compare_given()
         given = {group for overlap in self._overlaps.values() for group in overlap.groups}
-        return make_plan(
-            self._sources.surveyed("data"),
-            [split for split in MAX_EXAMPLES if not self._sources.in_use(split)],
-            given,
-        )
+        splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
+        plan = make_plan(self._sources.surveyed("data"), splits, given)
+        plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
+        plan["samples"] = self._unhashed_samples()
+        return plan
+
+    def _unhashed_samples(self) -> dict[str, str]:
+        pairs = zip(self._sources.in_use(*ROLES), self._sources.surveyed(*ROLES), strict=True)
+        return {
+            "/".join(key): key_of(sorted(sample.groups().items()), sample.tokens)
+            for key, sample in pairs
+            if self._sources.open(key).reader.entry.is_temporary
+        }
+
+    def _scored_samples(self, role: str) -> list[Survey]:
+        """Those that held-out examples are taken from."""
+        if "modes" in self._plan:
+            return self._sources.surveyed(role)
+        if role not in self._scored:
+            sources = [self._sources.open(key) for key in self._sources.in_use(role)]
+            groups = self._split_of.keys() if role == "data" else None
+            samples = zip(sources, self._sources.surveyed(role), strict=True)
+            self._scored[role] = released_samples(list(samples), self._sources.extent(role), groups)
+        return self._scored[role]
 
     def _compare_given(self) -> None:
         for split in MAX_EXAMPLES:
@@ -204,37 +247,37 @@ class Corpus:
             overlap.add(name, groups)
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
-        first_row = 1
-        for block in self._sources.open((role, name)).in_order():
-            encoded = block.encoded
-            if role == "data":
-                self._look_for_overlap(name, encoded.groups.tolist())
-            for index, row in enumerate(encoded.rows.tolist()):
-                example = encoded.example(index, name)
-                split = self._split_of.get(example.group, "train") if role == "data" else role
-                yield first_row + row, split, example
-            first_row += encoded.row_count
+        def numbered() -> Iterator[tuple[int, Example]]:
+            first_row = 1
+            for encoded in self._sources.open((role, name)).in_order():
+                if role == "data":
+                    self._look_for_overlap(name, encoded.groups.tolist())
+                for index, row in enumerate(encoded.rows.tolist()):
+                    yield first_row + row, encoded.example(index, name)
+                first_row += len(encoded.places)
 
-    def _trainable(self, name: str, blocks: list[Encoded]) -> list[Draw]:
-        draws: list[Draw] = []
+        sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
+        for row, example in sample.numbered() if sample.whole else numbered():
+            yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
+
+    def _trainable(self, name: str, encoded: Encoded) -> list[Draw]:
         held, labels = self._split_of, set(self._plan["labels"])
-        for encoded in blocks:
-            groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
-            self._look_for_overlap(name, groups)
-            kept = [index for index, group in enumerate(groups) if group not in held]
-            if encoded.labels and (unknown := set(encoded.labels) - labels):
-                self._unknown_labels |= unknown
-                kept = [index for index in kept if encoded.labels[index] in labels]
-            draws += [(lengths[index], encoded, index, name) for index in kept]
-        return draws
+        groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
+        self._look_for_overlap(name, groups)
+        kept = [index for index, group in enumerate(groups) if group not in held]
+        if encoded.labels and (unknown := set(encoded.labels) - labels):
+            self._unknown_labels |= unknown
+            kept = [index for index in kept if encoded.labels[index] in labels]
+        return [(lengths[index], encoded, index, name) for index in kept]
 
     def _summary(self, role: str, name: str) -> SourceSummary:
         source = self._sources.open((role, name))
         sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
-        splits = {role: len(sample.sampled())} if role != "data" else {"train": self.epoch_examples()[name]}
+        scored = next(sample for sample in self._scored_samples(role) if sample.name == name)
+        splits = {role: len(scored.sampled())} if role != "data" else {"train": self.epoch_examples()[name]}
         if role == "data":
             splits |= {
-                split: len(sample.sampled(set(held))) for split, held in self._plan["held_out"].items()
+                split: len(scored.sampled(set(held))) for split, held in self._plan["held_out"].items()
             }
         return SourceSummary(
             name=name,
@@ -253,6 +296,13 @@ class Corpus:
 
     def _caveats(self) -> Iterator[str]:
         yield from self._sources.caveats(holds_out=bool(self._plan["held_out"]))
+        if not self._is_guard and (stored := self._plan.get("samples")):
+            for key, found in self._unhashed_samples().items():
+                if stored.get(key, found) != found:
+                    yield (
+                        f"{key.partition('/')[2]} gives other rows than when the study began, so new scores "
+                        "may not compare with the stored ones. It must give the same rows each time."
+                    )
         if unknown := sorted(self._unknown_labels):
             yield (
                 f"Examples labelled {', '.join(unknown[:10])} are left out: they were not in the sample "

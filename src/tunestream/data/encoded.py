@@ -1,4 +1,4 @@
-"""The examples of one block, in columns: what tokenising gives and the cache keeps."""
+"""The examples of one shard, in columns: what tokenising gives and the cache keeps."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,16 +17,16 @@ class Encoded:
     offsets: NDArray[np.int64]
     """Example i spans offsets[i]:offsets[i + 1]."""
     rows: NDArray[np.int32]
-    """The index in the block of the row that each example came from. A long row gives several."""
+    """The index in the shard of the row that each example came from. A long row gives several."""
     groups: NDArray[np.uint64]
-    row_count: int
-    """Records in the block, the bad and the filtered included."""
+    places: NDArray[np.int64]
+    """Where each of the shard's rows is stored, the bad and the filtered included."""
     chosen_lengths: NDArray[np.int32] | None = None
     labels: list[str] | None = None
     skipped: list[tuple[int, str]] = field(default_factory=list)
-    """Bad rows, as (index in the block, reason)."""
+    """Bad rows, as (index in the shard, reason)."""
     remarks: list[tuple[int, str]] = field(default_factory=list)
-    """Rows that are not bad, but that need a warning, as (index in the block, kind of remark)."""
+    """Rows that are not bad, but that need a warning, as (index in the shard, kind of remark)."""
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -19,7 +19,7 @@ def may_block() -> bool:
 
 @contextmanager
 def collections_paused() -> Iterator[None]:
-    """For tokenising one chunk. Its many small objects form no cycles, but they live long enough to set
+    """For tokenising one shard. Its many small objects form no cycles, but they live long enough to set
     off full collections, and with torch loaded each of those stops every thread for 0.3 s."""
     global _paused
     if not gc.isenabled():

@@ -4,8 +4,9 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 
-from tunestream.data.shuffle import Draw, Position, ShuffleBuffer
+from tunestream.data.shuffle import Draw, Position, Shuffle
 
+STATE_FORMAT = 2
 MixState = list[int]
 """The epoch, then for each source its tokens so far and its position."""
 
@@ -19,60 +20,60 @@ class Mix:
 
     def __init__(
         self,
-        buffers: Sequence[ShuffleBuffer],
+        shuffles: Sequence[Shuffle],
         shares: Sequence[float],
         *,
         in_step: bool = False,
         epochs: int | None = None,
         state: MixState | None = None,
     ) -> None:
-        self._buffers, self._shares = buffers, shares
+        self._shuffles, self._shares = shuffles, shares
         self._in_step, self._epochs = in_step, epochs
         stride = 1 + len(Position._fields)
-        self._epoch, *rest = state or [0] * (1 + stride * len(buffers))
+        self._epoch, *rest = state or [0] * (1 + stride * len(shuffles))
         self._tokens = rest[::stride]
-        for number, buffer in enumerate(buffers):
-            buffer.start(Position(*rest[number * stride + 1 : (number + 1) * stride]))
+        for number, shuffle in enumerate(shuffles):
+            shuffle.start(Position(*rest[number * stride + 1 : (number + 1) * stride]))
 
     @property
     def waited(self) -> float:
-        return sum(buffer.loader.waited for buffer in self._buffers)
+        return sum(shuffle.loader.waited for shuffle in self._shuffles)
 
     def state(self) -> MixState:
         state = [self._epoch]
-        for tokens, buffer in zip(self._tokens, self._buffers, strict=True):
-            state += (tokens, *buffer.position())
+        for tokens, shuffle in zip(self._tokens, self._shuffles, strict=True):
+            state += (tokens, *shuffle.position())
         return state
 
     def __iter__(self) -> Iterator[Draw]:
         while self._epoch != self._epochs:
             yield from self._until(self._epoch + 1 if self._in_step else math.inf)
             self._epoch, self._tokens = self._epoch + 1, [0] * len(self._tokens)
-            for buffer in self._buffers:
-                buffer.source.bad_rows.report()
+            for shuffle in self._shuffles:
+                shuffle.source.bad_rows.report()
 
     def close(self) -> None:
-        for buffer in self._buffers:
-            buffer.loader.cancel()
-        for buffer in self._buffers:
-            buffer.loader.close()
+        for shuffle in self._shuffles:
+            shuffle.loader.cancel()
+        for shuffle in self._shuffles:
+            shuffle.loader.close()
 
     def _until(self, epoch: float) -> Iterator[Draw]:
-        buffers, shares, tokens = self._buffers, self._shares, self._tokens
+        shuffles, shares, tokens = self._shuffles, self._shares, self._tokens
         # An example is due when its middle is, so long examples come neither early nor late.
         queue = [
             ((tokens[number] + draw[0] / 2) / shares[number], number, draw)
-            for number, buffer in enumerate(buffers)
-            if (draw := buffer.peek(epoch))
+            for number, shuffle in enumerate(shuffles)
+            if (draw := shuffle.peek(epoch))
         ]
         heapq.heapify(queue)
         while queue:
             _, number, due = queue[0]
-            buffer = buffers[number]
-            buffer.taken += 1
+            shuffle = shuffles[number]
+            shuffle.taken += 1
             tokens[number] += due[0]
             yield due
-            if draw := buffer.peek(epoch):
+            if draw := shuffle.peek(epoch):
                 heapq.heapreplace(queue, ((tokens[number] + draw[0] / 2) / shares[number], number, draw))
             else:
                 heapq.heappop(queue)

@@ -1,89 +1,80 @@
-"""A shuffle buffer for one source, whose whole state is four integers.
+"""The order of one source's examples. The seed permutes the shards of each window, and the examples in each.
 
-Round r of an epoch loads chunk r: a few blocks from all over the source, with their examples shuffled.
-Each chunk is emitted in slices over `BUFFERED_CHUNKS` rounds. A round's output is one slice of every buffered
-chunk, shuffled again. The slices follow from the round's number, so a checkpoint stores no examples.
+A shard is drawn from all over its window already, so there is no buffer, and a position is four integers.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable
+from functools import lru_cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunestream.data.encoded import Encoded
-from tunestream.data.order import Shard, chunk_blocks
 from tunestream.data.prefetch import Prefetcher
-from tunestream.data.tokenised import Loaded, TokenisedSource
+from tunestream.data.tokenised import ShardId, TokenisedSource
 
 Draw = tuple[Any, ...]
 """An example not yet built: its length in tokens, then whatever the consumer needs to build it."""
-Unpack = Callable[[str, list[Encoded]], list[Draw]]
+Unpack = Callable[[str, Encoded], list[Draw]]
 
-BUFFERED_CHUNKS = 20
-WARMUP_EXAMPLES = 48
-"""While the buffer fills, at an epoch's start, each round emits this many examples of its own chunk.
-So the first example waits for one chunk only, yet the first thousand come from 160 blocks."""
-TRIAL_WARMUP_EXAMPLES = 8
-"""About one from each block. A short run may end within the warm-up, and on a sorted file a classifier
-learns nothing from many batches in a row out of the same eight blocks."""
-_MAX_CHUNKS_AHEAD = 3
-_CACHED_CHUNKS, _SLOW_SECONDS = 4, 0.05
-_MIN_BLOCKS_PER_SHARD = 4
+MIN_SHARDS_PER_RANK = 8
+"""With fewer, ranks would get unequal parts. So then each loads all shards, and they split the examples."""
+_SHARDS_AHEAD = 2
+_EMPTY_EPOCHS_PER_RANK = 16
+
+
+class Rank(NamedTuple):
+    """This reader's place among all the DataLoader workers of all ranks."""
+
+    number: int = 0
+    total: int = 1
 
 
 class Position(NamedTuple):
     epoch: int = 0
-    round: int = 0
+    step: int = 0
+    """How many shards of this epoch are behind."""
     taken: int = 0
-    """From this round's output."""
+    """From this shard. Any excess is taken from the next ones."""
     offset: int = 0
-    """Where shards split the examples round-robin, how many the earlier rounds emitted, modulo the shards."""
+    """Where ranks split the examples, how many the earlier shards had, modulo the ranks."""
 
 
-class _Chunk(NamedTuple):
-    blocks: list[Loaded]
+class _Loaded(NamedTuple):
+    shard: ShardId
+    encoded: Encoded
     draws: list[Draw]
+    is_shared: bool
 
 
-class ShuffleBuffer:
+class Shuffle:
     def __init__(
-        self,
-        source: TokenisedSource,
-        unpack: Unpack,
-        seed: int,
-        shard: Shard,
-        epochs: int | None,
-        warmup: int | None = None,
+        self, source: TokenisedSource, unpack: Unpack, seed: int, rank: Rank, epochs: int | None
     ) -> None:
-        self.source, self._warmup = source, warmup or WARMUP_EXAMPLES
+        self.source = source
         self.taken = 0
         """The consumer adds one when it has used what `peek` gave."""
-        self._unpack, self._seed, self._epochs = unpack, seed % 2**64, epochs
-        # Shards split the blocks, before tokenising. With few blocks some shards would get none,
-        # so then each loads them all, and they split the examples round-robin.
-        few = _MIN_BLOCKS_PER_SHARD * shard.count
-        round_robin = shard.count > 1 and source.shard_reader.available(few) < few
-        self._blocks_shard, self._examples_shard = (Shard(), shard) if round_robin else (shard, Shard())
-        self._epoch = self._round = self._offset = 0
-        self._chunks: dict[int, list[Draw]] = {}
+        self._unpack, self.seed, self.rank, self._epochs = unpack, seed % 2**64, rank, epochs
+        self._epoch = self._step = self._offset = self._next_offset = self._empty_epochs = self._loads = 0
         self._output: list[Draw] | None = None
-        self._emitted, self._last_round = 0, False
-        self._rounds_emitted = self._empty_epochs = 0
-        self._cached_chunks, self._tokenised = 0, source.blocks_tokenised
-        self.loader: Prefetcher[tuple[int, int], _Chunk | None] = Prefetcher(self._load_chunk)
+        self._first_steps, self._lock = [0], Lock()
+        self.loader: Prefetcher[tuple[int, int], _Loaded | None] = Prefetcher(self._load)
 
     def position(self) -> Position:
-        return Position(self._epoch, self._round, self.taken, self._offset)
+        return Position(self._epoch, self._step, self.taken, self._offset)
 
     def start(self, position: Position) -> None:
         """Begin loading, and return at once."""
-        self._epoch, self._round, self.taken, self._offset = position
-        self._chunks, self._output = {}, None
+        self._epoch, self._step, self.taken, self._offset = position
+        self._output = None
         self.loader.forget(lambda _: True)
         # What came before this position is unknown, so its epoch can't count as empty.
-        self._empty_epochs = -1 if self._round else 0
+        self._empty_epochs = -1 if self._step else 0
         if self._epoch != self._epochs:
-            self.loader.ask((self._epoch, chunk) for chunk in _buffered_chunks(self._round))
+            self.loader.ask([(self._epoch, self._step)])
 
     def peek(self, before_epoch: float) -> Draw | None:
         """The next example, or None if it would be of epoch `before_epoch`."""
@@ -91,99 +82,71 @@ class ShuffleBuffer:
             if self._output is None:
                 if self._epoch >= before_epoch:
                     return None
-                self._output = self._emit()
-            if self.taken < len(self._output):
+                self._output = self._next_shard()
+            elif self.taken < len(self._output):
                 return self._output[self.taken]
-            self._end_round()
+            else:
+                self._step, self.taken = self._step + 1, self.taken - len(self._output)
+                self._offset, self._output = self._next_offset, None
 
-    def _emit(self) -> list[Draw]:
-        buffered = _buffered_chunks(self._round)
-        self._last_round = False
-        for number in buffered:
-            if number not in self._chunks:
-                self._take_chunk(number)
-        self._chunks = {number: self._chunks[number] for number in buffered}
-        self._prefetch()
-        output: list[Draw] = []
-        for number, draws in self._chunks.items():
-            start = _emitted_before(self._round, number, len(draws), self._warmup)
-            stop = (
-                None
-                if self._last_round
-                else _emitted_before(self._round + 1, number, len(draws), self._warmup)
-            )
-            output += draws[start:stop]
-        self._emitted = len(output)
-        if output:
-            self._empty_epochs = -1
-        shard = self._examples_shard
-        order = self._permutation(len(output), self._epoch, self._round, 0)
-        return [output[index] for index in order[(shard.index - self._offset) % shard.count :: shard.count]]
-
-    def _take_chunk(self, number: int) -> None:
-        waited = self.loader.waited
-        chunk = self.loader.take((self._epoch, number))
-        tokenised, self._tokenised = self._tokenised, self.source.blocks_tokenised
-        if tokenised != self._tokenised or self.loader.waited - waited > _SLOW_SECONDS:
-            self._cached_chunks = 0
-        self._cached_chunks += 1
-        if chunk is None:
-            self._last_round = True
-        else:
-            self.source.count_bad_rows(chunk.blocks)
-        self._chunks[number] = chunk.draws if chunk else []
-
-    def _prefetch(self) -> None:
-        # A short trial should leave little unused, so prefetch further only as more is consumed.
-        self._rounds_emitted += 1
-        depth = min(_MAX_CHUNKS_AHEAD, 1 + self._rounds_emitted // 8)
-        # Switching threads costs several times as much as loading a cached chunk, so don't prefetch those.
-        if (
-            self._cached_chunks > _CACHED_CHUNKS
-            and self.source.reader.block_count
-            and not self.source.is_remote
-        ):
-            depth = 0
-        if not self._last_round:
-            self.loader.ask((self._epoch, self._round + 1 + ahead) for ahead in range(depth))
-            return
-        self.loader.forget(lambda key: key[0] == self._epoch)
-        if self._epoch + 1 != self._epochs:
-            self.loader.ask((self._epoch + 1, ahead) for ahead in range(depth))
-
-    def _end_round(self) -> None:
-        self._offset = (self._offset + self._emitted) % self._examples_shard.count
-        self._round, self.taken, self._output = self._round + 1, 0, None
-        if self._last_round:
-            self._epoch, self._round, self._chunks = self._epoch + 1, 0, {}
-            self._empty_epochs += 1
-            # Shards swap blocks each epoch, so by now this one has seen them all.
-            if self._empty_epochs >= self._blocks_shard.count:
-                raise self.source.bad_rows.empty()
-
-    def _load_chunk(self, key: tuple[int, int]) -> _Chunk | None:
-        epoch, number = key
-        numbers = chunk_blocks(self.source.shard_reader, self._seed, epoch, number, self._blocks_shard)
-        if not numbers:
+    def _next_shard(self) -> list[Draw] | None:
+        loaded = self.loader.take((self._epoch, self._step))
+        if loaded is None:
+            self._end_epoch()
             return None
-        blocks = self.source.load(numbers)
-        draws = self._unpack(self.source.name, [block.encoded for block in blocks])
-        return _Chunk(blocks, [draws[index] for index in self._permutation(len(draws), epoch, number, 1)])
+        # A short trial should leave little unused, so look further ahead only as more is consumed.
+        self._loads += 1
+        self.loader.ask(
+            (self._epoch, self._step + 1 + ahead) for ahead in range(min(self._loads, _SHARDS_AHEAD))
+        )
+        self.source.count_bad_rows(loaded.shard, loaded.encoded)
+        if loaded.draws:
+            self._empty_epochs = -1
+        rank = self.rank if loaded.is_shared else Rank()
+        self._next_offset = (self._offset + len(loaded.draws) * loaded.is_shared) % self.rank.total
+        return loaded.draws[(rank.number - self._offset) % rank.total :: rank.total]
 
-    def _permutation(self, length: int, *purpose: int) -> list[int]:
-        # NumPy promises the same raw bits in every version, and makes no such promise of its shuffle.
-        bits = np.random.PCG64([self._seed, self._blocks_shard.index, *purpose]).random_raw(length)
-        order: list[int] = np.argsort(bits).tolist()
-        return order
+    def _end_epoch(self) -> None:
+        self.loader.forget(lambda key: key[0] == self._epoch)
+        self._epoch, self._step, self.taken = self._epoch + 1, 0, 0
+        self._empty_epochs += 1
+        # Ranks get other shards each epoch, so by now this one has very likely seen them all.
+        if self._empty_epochs > _EMPTY_EPOCHS_PER_RANK * (self.rank.total - 1):
+            raise self.source.bad_rows.empty()
+
+    def _load(self, key: tuple[int, int]) -> _Loaded | None:
+        epoch, step = key
+        if (window := self._window_at(step)) is None:
+            return None
+        count = self.source.window(window).shards
+        turn = self._turns(window)[step - self._first_steps[window]]
+        shard = window, int(_shard_order(count, self.seed, epoch, window)[turn])
+        encoded = self.source.load(shard)
+        draws = self._unpack(self.source.name, encoded)
+        order = _permutation(len(draws), self.seed, epoch, *shard, 1).tolist()
+        return _Loaded(shard, encoded, [draws[index] for index in order], self._is_shared(count))
+
+    def _window_at(self, step: int) -> int | None:
+        firsts = self._first_steps
+        with self._lock:
+            while firsts[-1] <= step:
+                if len(firsts) > 1 and self.source.window(len(firsts) - 2).last:
+                    return None
+                firsts.append(firsts[-1] + len(self._turns(len(firsts) - 1)))
+        return bisect_right(firsts, step) - 1
+
+    def _turns(self, window: int) -> range:
+        """This rank's, in the order of a window's shards."""
+        count, (number, total) = self.source.window(window).shards, self.rank
+        return range(count) if self._is_shared(count) else range((number + window) % total, count, total)
+
+    def _is_shared(self, shards: int) -> bool:
+        return shards < MIN_SHARDS_PER_RANK * self.rank.total
 
 
-def _buffered_chunks(round_: int) -> range:
-    return range(0 if round_ < 2 * BUFFERED_CHUNKS else round_ - BUFFERED_CHUNKS + 1, round_ + 1)
+def _permutation(length: int, *seeds: int) -> NDArray[np.intp]:
+    # NumPy promises the same raw bits in every version, and makes no such promise of its shuffle.
+    return np.argsort(np.random.PCG64(seeds).random_raw(length))
 
 
-def _emitted_before(round_: int, chunk: int, size: int, warmup: int) -> int:
-    if round_ <= chunk:
-        return 0
-    warmup = min(size, warmup) if chunk < BUFFERED_CHUNKS else 0
-    rounds = min(BUFFERED_CHUNKS, max(0, round_ - max(chunk, BUFFERED_CHUNKS)))
-    return warmup + (size - warmup) * rounds // BUFFERED_CHUNKS
+_shard_order = lru_cache(64)(_permutation)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tunestream.config.source import Source
 from tunestream.data.examples import ExampleKind
-from tunestream.data.survey import Survey, survey
-from tunestream.data.tokenised import SAMPLE_BLOCKS, TokenisedSource, map_in_threads
+from tunestream.data.survey import Extent, Survey, survey
+from tunestream.data.threads import map_in_threads
+from tunestream.data.tokenised import TokenisedSource
 from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
@@ -13,16 +14,15 @@ ROLES = ("data", "validation", "test")
 Key = tuple[str, str]
 """A role and a source's name."""
 
-# (Read whole up to this many blocks, else sample this many.) A block is at most about 16 KB.
-_TRAINING_SURVEY = (384, SAMPLE_BLOCKS)
-_LABEL_SURVEY = (2048, 1024)
-_GIVEN_SURVEY = (2048, SAMPLE_BLOCKS)
+_TRAINING_SURVEY, _LABEL_SURVEY, _GIVEN_SURVEY = Extent(6, 2), Extent(32, 16), Extent(32, 2)
 
 
 class Sources:
-    def __init__(self, roles: Mapping[str, Sequence[Source]], encoder: Encoder) -> None:
+    def __init__(
+        self, roles: Mapping[str, Sequence[Source]], encoder: Encoder, modes: Mapping[str, str]
+    ) -> None:
         self.sources = {(role, source.name): source for role, sources in roles.items() for source in sources}
-        self._encoder = encoder
+        self._encoder, self._modes = encoder, modes
         self._opened: dict[Key, TokenisedSource] = {}
         self._surveys: dict[Key, Survey] = {}
         for role, sources in roles.items():
@@ -34,7 +34,9 @@ class Sources:
 
     def open(self, key: Key) -> TokenisedSource:
         if key not in self._opened:
-            self._opened[key] = TokenisedSource(self.sources[key], self._encoder)
+            self._opened[key] = TokenisedSource(
+                self.sources[key], self._encoder, mode=self._modes.get("/".join(key))
+            )
         return self._opened[key]
 
     def opened(self) -> list[TokenisedSource]:
@@ -43,7 +45,7 @@ class Sources:
     def surveyed(self, *roles: str) -> list[Survey]:
         keys = self.in_use(*roles)
         new = [key for key in keys if key not in self._surveys]
-        found = map_in_threads(lambda key: survey(self.open(key), *self._survey_limits(key[0])), new)
+        found = map_in_threads(lambda key: survey(self.open(key), self.extent(key[0])), new)
         self._surveys.update(zip(new, found, strict=True))
         return [self._surveys[key] for key in keys]
 
@@ -61,11 +63,11 @@ class Sources:
                 )
             elif not sample.everywhere and holds_out:
                 yield (
-                    f"{name} can't seek, so it is shuffled a stretch at a time and held out from its start. "
-                    "If it is sorted, store it as uncompressed JSON Lines or as Parquet."
+                    f"{name} is streamed, so it is shuffled a stretch at a time and held out from its start. "
+                    "If it is sorted, store it as uncompressed JSON Lines."
                 )
 
-    def _survey_limits(self, role: str) -> tuple[int, int]:
+    def extent(self, role: str) -> Extent:
         if role != "data":
             return _GIVEN_SURVEY
         return _LABEL_SURVEY if self._encoder.kind == ExampleKind.LABELLED else _TRAINING_SURVEY

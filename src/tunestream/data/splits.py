@@ -1,8 +1,9 @@
 """What a study works out about its data once, and stores: splits, sizes and labels."""
 
 from collections.abc import Collection, Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
+from tunestream.data.content import Content
 from tunestream.data.holdout import choose_holdout
 from tunestream.data.survey import Survey
 
@@ -20,12 +21,17 @@ class SplitPlan(TypedDict):
     held_out: dict[str, list[int]]
     sizes: dict[str, Size]
     labels: list[str]
+    modes: NotRequired[dict[str, str]]
+    """By role and name, as in "data/support". Release 0.1.0 had none, and sampled in another way."""
+    content: NotRequired[dict[str, Content]]
+    samples: NotRequired[dict[str, str]]
+    """Of sources that can't be hashed, such as generators: a hash of the prompts in their samples."""
 
 
 def make_plan(surveys: Sequence[Survey], splits: Sequence[str], excluded: Collection[int]) -> SplitPlan:
     held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, excluded)
     held = {group for groups in held_out.values() for group in groups}
-    labels = {label for survey in surveys for block in survey.blocks for label in block.encoded.labels or ()}
+    labels = {label for survey in surveys for shard in survey.shards for label in shard.labels or ()}
     return {
         "held_out": held_out,
         "sizes": {survey.name: _training_size(survey, held) for survey in surveys},

@@ -11,25 +11,31 @@ from numbers import Integral
 from typing import Any
 from weakref import WeakSet
 
+import datasets
+import numpy as np
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tunestream.config.source import Source, parse_sources
+from tunestream.data.cache.entry import key_of
 from tunestream.data.garbage_collection import may_block
-from tunestream.data.mix import Mix
-from tunestream.data.order import Shard
+from tunestream.data.migration.positions import STREAM_WARMUP, converted
+from tunestream.data.mix import STATE_FORMAT, Mix
 from tunestream.data.packing import Packer
-from tunestream.data.shuffle import ShuffleBuffer
-from tunestream.data.survey import shares_of, survey
-from tunestream.data.tensors import Item, examples_as_items, packs_as_items, unpack_blocks
-from tunestream.data.tokenised import TokenisedSource, map_in_threads
+from tunestream.data.reading.loaders import from_generator
+from tunestream.data.shards.reader import Mode
+from tunestream.data.shuffle import Rank, Shuffle
+from tunestream.data.survey import Extent, shares_of, survey
+from tunestream.data.tensors import Item, examples_as_items, packs_as_items, unpack_shard
+from tunestream.data.threads import map_in_threads
+from tunestream.data.tokenised import TokenisedSource
 from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
 logger = logging.getLogger("tunestream")
 
-_STATE_FORMAT = 1
-_SIZE_SAMPLE_BLOCKS = 32
+_COLUMNS = ("input_ids", "labels", "position_ids")
+_SIZE_SAMPLE = Extent(1, 1)
 
 _Items = Generator[Item, None, None]
 _open_iterators: WeakSet[_Items] = WeakSet()
@@ -78,10 +84,10 @@ def stream(
     )
     if rank is None and world_size is None:
         return Stream(used, tokenizer, settings, None)
-    ranks = Shard(_whole_number("rank", rank, least=0), _whole_number("world_size", world_size, least=1))
-    if ranks.index >= ranks.count:
+    ranks = Rank(_whole_number("rank", rank, least=0), _whole_number("world_size", world_size, least=1))
+    if ranks.number >= ranks.total:
         raise InputError(
-            f"rank is {rank}, but with world_size={world_size} it counts from 0 to {ranks.count - 1}."
+            f"rank is {rank}, but with world_size={world_size} it counts from 0 to {ranks.total - 1}."
         )
     return Stream(used, tokenizer, settings, ranks)
 
@@ -97,7 +103,7 @@ class _Settings:
 
 class Stream(IterableDataset[Item]):
     def __init__(
-        self, sources: list[Source], tokenizer: Any, settings: _Settings, ranks: Shard | None
+        self, sources: list[Source], tokenizer: Any, settings: _Settings, ranks: Rank | None
     ) -> None:
         self._sources, self._tokenizer, self._settings, self._ranks = sources, tokenizer, settings, ranks
         self._resume_from: Progress | None = None
@@ -108,49 +114,70 @@ class Stream(IterableDataset[Item]):
     def __iter__(self) -> Iterator[Item]:
         start, self._resume_from = self._resume_from, None
         self._latest = _ProgressTracker(start)
-        items = self._items(start, self._latest, self._shard())
+        items = self._items(start, self._latest, self._rank())
         _open_iterators.add(items)
         return items
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest iterator, as a little plain data."""
         settings = vars(self._settings) | {"weights": list(self._settings.weights)}
-        return {"format": _STATE_FORMAT, "settings": settings, "progress": copy.deepcopy(self._latest.read())}
+        return {"format": STATE_FORMAT, "settings": settings, "progress": copy.deepcopy(self._latest.read())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from `state`."""
-        if not isinstance(state, Mapping) or state.get("format") != _STATE_FORMAT or "progress" not in state:
+        if (
+            not isinstance(state, Mapping)
+            or state.get("format") not in (1, STATE_FORMAT)
+            or "progress" not in state
+        ):
             raise InputError("This is no state of a stream. Give what its state_dict() returned.")
         for key, value in asdict(self._settings).items():
             if (saved := state["settings"][key]) != value:
                 raise InputError(f"The state is of a stream with {key}={saved}, but this one has {value}.")
         if progress := copy.deepcopy(state["progress"]):
-            sources = self._open(progress, self._shard())
-            _release(sources)
-            for source, (identity, _) in zip(sources, progress["sources"], strict=True):
-                if source.identity != identity:
-                    logger.warning(f"{source.name} or its functions changed since the state was saved.")
+            is_old = state["format"] == 1
+            sources = self._open(progress | {"sources": []} if is_old else progress, self._rank())
+            try:
+                progress = self._converted(progress, sources) if is_old else progress
+            finally:
+                _release(sources)
+            for source, saved in zip(sources, progress["sources"], strict=True):
+                now = _identity(source)
+                if now["functions"] != saved["functions"]:
+                    logger.warning(f"The functions of {source.name} changed since the state was saved.")
+                elif now["times"] != saved["times"]:
+                    logger.warning(f"{source.name} was copied or edited since the state was saved.")
         self._resume_from, self._latest = progress, _ProgressTracker(progress)
+
+    def to_iterable_dataset(self) -> datasets.IterableDataset:
+        """The same examples as a `datasets.IterableDataset`, such as for TRL's `SFTTrainer`.
+
+        Its rows hold the lists `input_ids`, `labels` and `position_ids`, and packs also `seq_lengths`. Ranks
+        are split only if `rank` was given, because trainers do that themselves.
+        """
+        columns = [*_COLUMNS, "seq_lengths"] if self._settings.pack else _COLUMNS
+        features = datasets.Features({key: datasets.List(datasets.Value("int64")) for key in columns})
+        rows = _Rows(
+            Stream(self._sources, self._tokenizer, self._settings, self._ranks), self._ranks or Rank()
+        )
+        return from_generator(rows, features)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask for its rank.
         ranks = self._ranks or _process_group()
         return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _ProgressTracker(self._latest.read())}
 
-    def _items(self, start: Progress | None, tracker: "_ProgressTracker", shard: Shard) -> _Items:
-        settings, sources = self._settings, self._open(start, shard)
+    def _items(self, start: Progress | None, tracker: "_ProgressTracker", rank: Rank) -> _Items:
+        settings, sources = self._settings, self._open(start, rank)
         mix = None
         try:
             fixed = start or self._shares(sources) | {
-                "sources": [[source.identity, source.data_identity] for source in sources],
-                "shard": [shard.index, shard.count],
+                "sources": list(map(_identity, sources)),
+                "shard": [rank.number, rank.total],
             }
             position = start and start["position"]
             mix = Mix(
-                [
-                    ShuffleBuffer(source, unpack_blocks, settings.seed, shard, settings.epochs)
-                    for source in sources
-                ],
+                self._shuffles(sources, rank),
                 fixed["shares"],
                 in_step=fixed["in_step"],
                 epochs=settings.epochs,
@@ -168,27 +195,47 @@ class Stream(IterableDataset[Item]):
                 mix.close()
             _release(sources)
 
-    def _open(self, start: Progress | None, shard: Shard) -> list[TokenisedSource]:
-        if start and start["shard"] != [shard.index, shard.count]:
+    def _shuffles(self, sources: list[TokenisedSource], rank: Rank) -> list[Shuffle]:
+        return [
+            Shuffle(each, unpack_shard, self._settings.seed, rank, self._settings.epochs) for each in sources
+        ]
+
+    def _converted(self, progress: Progress, sources: list[TokenisedSource]) -> Progress:
+        """A state of format 1. Its hashes of the data rest on a reader that is gone."""
+        logger.warning("The state is of release 0.1.0, so it can't be checked against the data.")
+        if len(progress["sources"]) != len(sources):
+            raise InputError(f"The state is of a stream with {len(progress['sources'])} sources.")
+        position, packed = progress["position"], self._settings.pack
+        shuffles = self._shuffles(sources, Rank(*progress["shard"]))
+        mark = converted(position["mark"] if packed else position, shuffles, STREAM_WARMUP)
+        position = position | {"mark": mark} if packed else mark
+        return progress | {"sources": list(map(_identity, sources)), "position": position}
+
+    def _open(self, start: Progress | None, rank: Rank) -> list[TokenisedSource]:
+        if start and start["shard"] != [rank.number, rank.total]:
             raise InputError(
                 f"The state is of reader {start['shard'][0] + 1} of {start['shard'][1]}, but this is reader "
-                f"{shard.index + 1} of {shard.count}.\nResume with the same ranks and workers. With "
+                f"{rank.number + 1} of {rank.total}.\nResume with the same ranks and workers. With "
                 "workers, use torchdata's StatefulDataLoader and save the loader's state."
             )
         encoder = Encoder(self._tokenizer, max_length=self._settings.max_length)
         process = os.getpid()
 
+        saved = dict(
+            zip((source.name for source in self._sources), start["sources"] if start else (), strict=False)
+        )
+
         def open_one(source: Source) -> TokenisedSource:
             opened = self._kept.get((process, source.name)) or TokenisedSource(
-                source, encoder, warns_at_once=True
+                source, encoder, mode=saved.get(source.name, {}).get("mode"), warns_at_once=True
             )
             if not opened.is_identified:
                 self._kept[process, source.name] = opened
             return opened
 
         sources = map_in_threads(open_one, self._sources)
-        for source, (_, data_identity) in zip(sources, start["sources"] if start else (), strict=False):
-            if source.data_identity != data_identity:
+        for source in sources:
+            if source.name in saved and _identity(source)["data"] != saved[source.name]["data"]:
                 _release(sources)
                 raise InputError(
                     f"The state is of other data than {source.name}: its rows, templates or tokenizer "
@@ -207,10 +254,10 @@ class Stream(IterableDataset[Item]):
             "in_step": self._settings.epochs is not None or all(sizes),
         }
 
-    def _shard(self) -> Shard:
-        ranks, worker = self._ranks or _process_group() or _launcher() or Shard(), get_worker_info()
+    def _rank(self) -> Rank:
+        ranks, worker = self._ranks or _process_group() or _launcher() or Rank(), get_worker_info()
         return (
-            Shard(ranks.index + ranks.count * worker.id, ranks.count * worker.num_workers)
+            Rank(ranks.number + ranks.total * worker.id, ranks.total * worker.num_workers)
             if worker
             else ranks
         )
@@ -241,12 +288,40 @@ def _close_iterators() -> None:
             items.close()
 
 
+@dataclass(frozen=True)
+class _Rows:
+    stream: Stream
+    rank: Rank
+
+    def __call__(self) -> Iterator[dict[str, list[int]]]:
+        items = self.stream._items(None, _ProgressTracker(None), self.rank)
+        _open_iterators.add(items)
+        for item in items:
+            row = {key: item[key].tolist() for key in _COLUMNS}
+            if self.stream._settings.pack:
+                starts = np.flatnonzero(item["position_ids"].numpy() == 0)
+                row["seq_lengths"] = np.diff(starts, append=len(row["input_ids"])).tolist()
+            yield row
+
+    def __deepcopy__(self, _: object) -> "_Rows":
+        """`datasets` copies its pipeline at each step."""
+        return self
+
+
+def _identity(source: TokenisedSource) -> dict[str, Any]:
+    """Only a prepared source is hashed whole. Of a larger one the files' times are kept, for a warning."""
+    reader = source.reader
+    is_hashed = reader.mode == Mode.PREPARED
+    return {
+        "data": key_of(source.data_identity, is_hashed and reader.digest()),
+        "functions": reader.steps.identity,
+        "times": None if is_hashed else key_of(reader.stamp),
+        "mode": reader.mode.value,
+    }
+
+
 def _estimate_tokens(source: TokenisedSource) -> int | None:
-    return (
-        None
-        if source.reader.size is None
-        else survey(source, _SIZE_SAMPLE_BLOCKS, _SIZE_SAMPLE_BLOCKS).tokens
-    )
+    return None if source.reader.origin.size is None else survey(source, _SIZE_SAMPLE).tokens
 
 
 def _release(sources: list[TokenisedSource]) -> None:
@@ -255,17 +330,17 @@ def _release(sources: list[TokenisedSource]) -> None:
             source.close()
 
 
-def _process_group() -> Shard | None:
+def _process_group() -> Rank | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Shard(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return None
 
 
-def _launcher() -> Shard | None:
+def _launcher() -> Rank | None:
     """torchrun names the rank before there is a process group."""
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     named = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)
-    return Shard(int(rank), int(world_size)) if named else None
+    return Rank(int(rank), int(world_size)) if named else None
 
 
 def _whole_number(name: str, value: object, least: int | None) -> int:

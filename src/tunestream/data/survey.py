@@ -1,84 +1,97 @@
-"""A source's size in rows, examples and tokens, estimated from a sample of its blocks."""
+"""A source's size in rows, examples and tokens, counted or estimated from a sample of its shards."""
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
-from tunestream.data.order import stratified_sample
-from tunestream.data.tokenised import Loaded, TokenisedSource
+from tunestream.data.tokenised import TokenisedSource
+
+_ROWS_PER_MB = 4096
+
+
+class Extent(NamedTuple):
+    """A source of up to `whole` MB is read whole, and of any other about `sample` MB. Each MB is at most
+    4,096 rows."""
+
+    whole: int
+    sample: int
 
 
 @dataclass(frozen=True)
 class Survey:
     name: str
-    blocks: list[Loaded]
+    shards: list[Encoded]
     whole: bool
-    """Whether they are all its blocks, and so its counts are exact."""
+    """Whether they are all its shards, and so its counts are exact."""
     sized: bool
     """If not, the source's size is unknown, and the counts cover only the part that was read."""
     everywhere: bool
-    """If not, the sample is of its start alone, since it can't seek."""
+    """If not, the sample is of the start of a stream."""
     scale: float
 
     def sampled(self, groups: Container[int] | None = None) -> list[Example]:
         """Its examples in file order: all, or those of `groups`."""
-        return [
-            block.encoded.example(index, self.name)
-            for block in self.blocks
-            for index, group in enumerate(block.encoded.groups.tolist())
-            if groups is None or group in groups
-        ]
+        return [example for _, example in self.numbered(groups)]
+
+    def numbered(self, groups: Container[int] | None = None) -> Iterator[tuple[int, Example]]:
+        """As `sampled`, each after its row's number among these rows, from 1."""
+        places = np.concatenate([shard.places for shard in self.shards])
+        numbers = np.argsort(np.argsort(places, kind="stable")) + 1
+        found, first = [], 0
+        for at, shard in enumerate(self.shards):
+            pairs = enumerate(zip(numbers[first + shard.rows].tolist(), shard.groups.tolist(), strict=True))
+            found += [(row, at, index) for index, (row, group) in pairs if groups is None or group in groups]
+            first += len(shard.places)
+        return ((row, self.shards[at].example(index, self.name)) for row, at, index in sorted(found))
 
     def groups(self) -> Counter[int]:
-        return Counter(group for block in self.blocks for group in block.encoded.groups.tolist())
+        return Counter(group for shard in self.shards for group in shard.groups.tolist())
 
     @property
     def rows(self) -> int:
-        return round(self.scale * sum(block.encoded.row_count for block in self.blocks))
+        return round(self.scale * sum(len(shard.places) for shard in self.shards))
 
     @property
     def examples(self) -> int:
-        return round(self.scale * sum(len(block.encoded) for block in self.blocks))
+        return round(self.scale * sum(map(len, self.shards)))
 
     @property
     def tokens(self) -> int:
-        return round(self.scale * sum(len(block.encoded.ids) for block in self.blocks))
+        return round(self.scale * sum(len(shard.ids) for shard in self.shards))
 
 
-def survey(source: TokenisedSource, whole_up_to: int, sample: int) -> Survey:
-    """Read a source of up to `whole_up_to` blocks whole, and of any other about `sample` blocks."""
-    available = source.shard_reader.available(max(whole_up_to, source.shard_reader.span) + 1)
-    blocks = source.load_many(stratified_sample(available, sample if available > whole_up_to else available))
-    source.count_bad_rows(blocks)
-    if not any(len(block.encoded) for block in blocks):
+def survey(source: TokenisedSource, extent: Extent) -> Survey:
+    windows = [source.window(0)]
+
+    def megabytes() -> float:
+        return max(sum(w.size for w in windows) / 2**20, sum(w.rows for w in windows) / _ROWS_PER_MB)
+
+    while not windows[-1].last and megabytes() <= extent.whole:
+        windows.append(source.window(len(windows)))
+    known = [(at, number) for at, window in enumerate(windows) for number in range(window.shards)]
+    everywhere = windows[-1].last
+    whole = everywhere and megabytes() <= extent.whole
+    wanted = len(known) if whole else max(1, round(len(known) * extent.sample / megabytes()))
+    # No seed: the sample is the same in every study.
+    chosen = [known[step * len(known) // wanted] for step in range(wanted)]
+    shards = source.load_many(chosen)
+    for shard, encoded in zip(chosen, shards, strict=True):
+        source.bad_rows.record(shard, encoded)
+    source.count_bad_rows(chosen[0], shards[0])
+    if not any(map(len, shards)):
         # A narrow filter may keep nothing of a sample, so double the sample until it has an example.
-        if available <= whole_up_to:
+        if whole:
             raise source.bad_rows.empty()
-        return survey(source, 2 * max(whole_up_to, sample), 2 * sample)
-    # Not `shard_reader.count`: whether that is known yet depends on what else has been read.
-    everywhere = source.reader.block_count is not None or available <= max(
-        whole_up_to, source.shard_reader.span
-    )
-    size, sampled = source.reader.size, sum(block.size for block in blocks)
-    if available <= whole_up_to:
-        return Survey(source.name, blocks, whole=True, sized=True, everywhere=True, scale=1.0)
-    if size and sampled:
-        return Survey(
-            source.name,
-            blocks,
-            whole=False,
-            sized=True,
-            everywhere=everywhere,
-            scale=max(1.0, size / sampled),
-        )
+        return survey(source, Extent(2 * extent.whole, 2 * extent.sample))
+    size = None if everywhere else source.reader.origin.size
+    unread = max(1, size / sum(window.size for window in windows)) if size else 1
     return Survey(
-        source.name,
-        blocks,
-        whole=False,
-        sized=everywhere,
-        everywhere=everywhere,
-        scale=available / len(blocks),
+        source.name, shards, whole, everywhere or bool(size), everywhere, unread * len(known) / wanted
     )
 
 

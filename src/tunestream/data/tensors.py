@@ -14,15 +14,14 @@ from tunestream.data.shuffle import Draw
 Item = dict[str, Any]
 
 
-def unpack_blocks(source: str, blocks: list[Encoded]) -> list[Draw]:
-    """Ids, labels and positions for a whole chunk at once, so that an example costs three slices."""
-    lengths = np.concatenate([block.offsets[1:] - block.offsets[:-1] for block in blocks])
-    starts = np.cumsum(lengths) - lengths
-    table_3T = np.empty((3, lengths.sum()), np.int64)
+def unpack_shard(source: str, shard: Encoded) -> list[Draw]:
+    """Ids, labels and positions for a whole shard at once, so that an example costs three slices."""
+    starts, lengths = shard.offsets[:-1], np.diff(shard.offsets)
+    table_3T = np.empty((3, len(shard.ids)), np.int64)
     ids_T, labels_T, positions_T = table_3T
-    np.concatenate([block.ids for block in blocks], out=ids_T)
+    ids_T[:] = shard.ids
     labels_T.fill(IGNORE)
-    np.copyto(labels_T, ids_T, where=np.concatenate([block.trained for block in blocks]))
+    np.copyto(labels_T, ids_T, where=shard.trained)
     np.subtract(np.arange(len(ids_T)), np.repeat(starts, lengths), out=positions_T)
     return list(zip(lengths.tolist(), starts.tolist(), repeat(table_3T), repeat(source)))
 

@@ -1,236 +1,198 @@
-"""A source as blocks of tokens: from memory, else from the cache, else read and tokenised just now."""
+"""A source as shards of tokens: from memory, else from the cache, else read and tokenised just now."""
 
 import os
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cache, cached_property
 
-from tunestream.config.source import Source, redact
-from tunestream.data.bad_rows import BadRowLog, BlockIssues
-from tunestream.data.blocks import Block
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.table import InMemoryTable
+
+from tunestream.config.source import Source
+from tunestream.data.bad_rows import BadRowLog
 from tunestream.data.cache.entry import CacheEntry, key_of
-from tunestream.data.cache.temporary import TemporaryCache
+from tunestream.data.cache.tokens import from_table, to_table
 from tunestream.data.encoded import Encoded
 from tunestream.data.garbage_collection import collections_paused
-from tunestream.data.order import CHUNK_BLOCKS, stratified_sample
-from tunestream.data.reading import open_reader
-from tunestream.data.sample import SourceSample
-from tunestream.data.shard_reader import ShardReader, open_shard_reader
-from tunestream.data.tokenising import Encoder
+from tunestream.data.rows import BadRow, Row
+from tunestream.data.shards import Reader
+from tunestream.data.shards.windows import Window
+from tunestream.data.threads import map_in_threads
+from tunestream.data.tokenising import Encoder, SourceEncoder
 
-T = TypeVar("T")
-U = TypeVar("U")
+ShardId = tuple[int, int]
+"""A window, and a shard's number in it."""
 
-SAMPLE_BLOCKS = 128
-BLOCKS_IN_MEMORY = 512
-"""Tokenised blocks of each source that are kept in memory, in front of the cache on disk."""
-_NOT_IN_CACHE_KEY = {
-    "path",
-    "generator",
-    "dataset",
-    "load",
-    "name",
-    "weight",
-    "strict",
-    "filter",
-    "transform",
-}
-"""Settings that either don't change a block's tokens, or are part of its digest already."""
-
-
-class Loaded(NamedTuple):
-    number: int
-    size: int
-    encoded: Encoded
-    block: Block | None
-    """Kept only where a message may have to name one of its rows."""
-
-
-def map_in_threads(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """For I/O-bound work."""
-    if len(items) <= 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(min(len(items), 16), "tunestream") as pool:
-        return list(pool.map(function, items))
+SHARDS_IN_MEMORY = 32
+"""Of each source, in front of the cache on disk."""
+_HEAD_RECORDS, _ENOUGH_ROWS, _ENOUGH_TABLES = 64, 32, 4
+_MAX_BAD_ROWS = 5000
+_JUDGED_SHARDS = 8
+_IN_ORDER_RECORDS = 256
+_NOT_IN_KEY = {"path", "generator", "dataset", "load", "name", "weight", "strict", "filter", "transform"}
+"""Settings that either don't change a shard's tokens, or are part of its key in another way."""
 
 
 @cache
 def _tokenising_slots(process: int) -> threading.Semaphore:
-    """The tokenizer spreads one chunk over all cores, and a second keeps it busy. More only contend."""
+    """The tokenizer spreads one shard over all cores, and a second keeps it busy. More only contend."""
     return threading.Semaphore(2)
 
 
-def _close(shard_reader: ShardReader, store: CacheEntry | TemporaryCache, owner: int) -> None:
+def _close(reader: Reader, store: CacheEntry, owner: int) -> None:
     if os.getpid() == owner:  # A forked child shares the files and sockets, but has none of the threads.
-        shard_reader.close()
+        reader.close()
         store.close()
 
 
 class TokenisedSource:
-    """`load` is safe from any thread. Call the other methods from the consumer's thread only."""
+    """`window` and `load` are safe from any thread. The other methods are for the consumer's thread."""
 
-    def __init__(self, source: Source, encoder: Encoder, *, warns_at_once: bool = False) -> None:
+    def __init__(
+        self, source: Source, encoder: Encoder, *, mode: str | None = None, warns_at_once: bool = False
+    ) -> None:
         self.source, self.name = source, source.name
-        self.bad_rows = BadRowLog(source)
-        self.reader = open_reader(source, passage_bytes=max(16384, 16 * encoder.max_length))
-        self.shard_reader = open_shard_reader(self.reader, source.name)
+        self.passage_bytes = max(16384, 16 * encoder.max_length)
+        self.reader = reader = Reader(source, passage_bytes=self.passage_bytes, mode=mode)
+        self.bad_rows = BadRowLog(source, reader.locate)
         self._encoder, self._warns_at_once = encoder, warns_at_once
-        self.blocks_tokenised = 0
-        self._sample = SourceSample(source, self.shard_reader, encoder)
-        self._memory: OrderedDict[int, Loaded | Future[dict[int, Loaded]]] = OrderedDict()
+        self._memory: OrderedDict[ShardId, Future[Encoded]] = OrderedDict()
         self._memory_lock = threading.Lock()
         # Users' functions need not be thread-safe, and parsing holds the GIL anyway.
-        self._rows_lock = threading.Lock()
-        try:
-            self._open_cache()
-        except BaseException:
-            self.shard_reader.close()
-            raise
+        self._rows_lock = threading.RLock()
+        self._head_rows: dict[int, Row] = {}
+        self._store = reader.entry if reader.steps.identity is not None else CacheEntry(None, source.name)
         # Also at exit, where a Parquet iterator that is still open would hang the process.
-        self.close = weakref.finalize(self, _close, self.shard_reader, self._store, os.getpid())
+        self.close = weakref.finalize(self, _close, reader, self._store, os.getpid())
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        source, reader, encoder = self.source, self.reader, self._encoder
+        if not self.window(0).shards:
+            raise self.bad_rows.empty()
+        settings = source.model_dump(exclude=_NOT_IN_KEY, exclude_none=True)
+        self.data_identity = key_of(encoder.identity, settings, reader.origin.fingerprint())
+        """Without the source's functions, whose hash even a counter in one changes."""
+        self.identity = key_of(self.data_identity, reader.steps.identity)
+        # The shape is remembered with the rows that showed it, so a warm cache transforms no row at all.
+        name = key_of(self.identity, reader.head_digest(_HEAD_RECORDS * _ENOUGH_TABLES))
+        self._found: dict[str, str] = self._store.get_note(name)
+        if not self._found:
+            self._found = {"shape": self.encoder.shape, "tokens": self.encoder.identity}
+            self._store.put_note(name, self._found)
+        self._store.describe(tokenizer=encoder.tokenizer.name_or_path, max_length=encoder.max_length)
 
     @property
     def is_identified(self) -> bool:
         """If not, its tokens last only as long as this object."""
-        return isinstance(self._store, CacheEntry)
+        return not self._store.is_temporary
 
     @property
-    def is_remote(self) -> bool:
-        return "://" in (self.source.path or "")
+    def shape(self) -> str:
+        return self._found["shape"]
 
-    def load(self, numbers: Sequence[int]) -> list[Loaded]:
-        mine: Future[dict[int, Loaded]] = Future()
+    @property
+    def encoder(self) -> SourceEncoder:
+        with self._rows_lock:
+            return self._source_encoder
+
+    def window(self, number: int) -> Window:
+        return self.reader.windows.window(number)
+
+    def load(self, shard: ShardId) -> Encoded:
+        mine: Future[Encoded] = Future()
         with self._memory_lock:
-            found = [self._memory.setdefault(number, mine) for number in numbers]
-            for number in numbers:
-                self._memory.move_to_end(number)
-        if missing := [number for number, held in zip(numbers, found, strict=True) if held is mine]:
-            self._fill(missing, mine)
-        return [
-            held if isinstance(held, Loaded) else held.result()[number]
-            for number, held in zip(numbers, found, strict=True)
-        ]
+            held = self._memory.setdefault(shard, mine)
+            self._memory.move_to_end(shard)
+            if len(self._memory) > SHARDS_IN_MEMORY:
+                self._memory.popitem(last=False)
+        if held is mine:
+            try:
+                mine.set_result(self.cached(*self.reader.windows.shard(*shard)))
+            except BaseException as error:
+                with self._memory_lock:
+                    self._memory.pop(shard, None)
+                mine.set_exception(error)
+        return held.result()
 
-    def load_many(self, numbers: Sequence[int]) -> list[Loaded]:
+    def load_many(self, shards: Sequence[ShardId]) -> list[Encoded]:
         """With two threads, one parses while the other is in the tokenizer."""
-        batches = [numbers[start : start + CHUNK_BLOCKS] for start in range(0, len(numbers), CHUNK_BLOCKS)]
-        pool = ThreadPoolExecutor(2, "tunestream")
-        try:
-            return [block for batch in pool.map(self.load, batches) for block in batch]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return map_in_threads(self.load, shards, 2)
 
-    def in_order(self) -> Iterator[Loaded]:
-        for start in count(0, CHUNK_BLOCKS):
-            blocks = self.load(range(start, self.shard_reader.available(start + CHUNK_BLOCKS)))
-            if not blocks:
-                return
-            self.count_bad_rows(blocks)
-            yield from blocks
+    def cached(self, digest: str, records: Callable[[], pa.Table]) -> Encoded:
+        name = key_of(self.identity, self._found["tokens"], digest)
+        if (stored := self._store.get(f"{name}-0")) is not None:
+            return from_table(stored.data.table)
+        table = self._tokenised(records(), name)
+        self._store.put(name, [table].copy, table.nbytes + 4096)
+        return from_table(table)
 
-    def count_bad_rows(self, blocks: Iterable[Loaded]) -> None:
-        """Count blocks as they come into use, and not as they load: timing must not decide on an error."""
-        self._record(blocks)
+    def in_order(self) -> Iterator[Encoded]:
+        """For looking at the examples, so these are not cached."""
+        for number, records in enumerate(self.reader.in_order(_IN_ORDER_RECORDS)):
+            self.count_bad_rows((-1, number), encoded := self.encode(records))
+            yield encoded
+
+    def encode(self, records: pa.Table, only: Container[int] | None = None) -> Encoded:
+        """With `only`, a row of another group is not tokenised."""
+        with self._rows_lock:
+            encoder, placed = self.encoder, self.reader.rows(records, self._head_rows)
+        with _tokenising_slots(os.getpid()), collections_paused():
+            encoded = encoder.encode([row for _, row in placed], only)
+        return replace(encoded, places=np.array([place for place, _ in placed], np.int64))
+
+    def count_bad_rows(self, shard: ShardId, encoded: Encoded) -> None:
+        """Count a shard as it comes into use, and not as it loads: timing must not decide on an error."""
+        self.bad_rows.record(shard, encoded)
         if self.bad_rows.looks_broken():
-            # Bad rows come in runs, so first make sure that the rest of the source is no better.
-            self._record(
-                self.load_many(
-                    stratified_sample(
-                        self.shard_reader.available(max(self.shard_reader.span, 32)), SAMPLE_BLOCKS
-                    )
-                )
-            )
+            # First make sure that the rest of the source is no better.
+            others = [(0, number) for number in range(min(self.window(0).shards, _JUDGED_SHARDS))]
+            for other, loaded in zip(others, self.load_many(others), strict=True):
+                self.bad_rows.record(other, loaded)
             if self.bad_rows.looks_broken():
                 raise self.bad_rows.broken()
         if self._warns_at_once:
             self.bad_rows.log_bad_rows(near_only=True)
 
-    def _record(self, blocks: Iterable[Loaded]) -> None:
-        for number, _, encoded, block in blocks:
-            self.bad_rows.record(
-                number, BlockIssues(encoded.row_count, encoded.skipped, encoded.remarks), block
-            )
+    def _tokenised(self, records: pa.Table, name: str) -> pa.Table:
+        """By the lazy `map`. The other draws a progress bar, scans the cache's folder and resets the
+        process's umask, for each shard and from a background thread."""
+        if not len(records):
+            return to_table(self.encode(records))
+        shard = datasets.Dataset(InMemoryTable(records), fingerprint=name).to_iterable_dataset()
+        mapped = shard.with_format("arrow").map(
+            lambda batch: to_table(self.encode(batch)), batched=True, batch_size=None
+        )
+        return pa.concat_tables(mapped.iter(1 << 30))
 
-    def _fill(self, numbers: list[int], future: Future[dict[int, Loaded]]) -> None:
-        loaded: dict[int, Loaded] = {}
-        try:
-            loaded = self._fetch(numbers)
-            future.set_result(loaded)
-        except BaseException as error:
-            future.set_exception(error)
-        with self._memory_lock:
-            for number in numbers:
-                self._memory.pop(number, None)
-            self._memory.update(loaded)
-            while len(self._memory) > BLOCKS_IN_MEMORY:
-                self._memory.popitem(last=False)
-
-    def _fetch(self, numbers: list[int]) -> dict[int, Loaded]:
-        blocks = dict(zip(numbers, self._read(numbers), strict=True))
-        keys = {number: self._key(number, block) for number, block in blocks.items()}
-        tokens = {n: found for n, key in keys.items() if key and (found := self._store.get(key)) is not None}
-        if missing := [number for number in numbers if number not in tokens]:
-            with self._rows_lock:
-                self.blocks_tokenised += len(missing)
-                encoder = self._sample.encoder
-                rows = [self._sample.rows_of(number, blocks[number]) for number in missing]
-            with _tokenising_slots(os.getpid()), collections_paused():
-                tokens.update(zip(missing, encoder.encode(rows), strict=True))
-            self._store.put({key: tokens[number] for number in missing if (key := keys[number])})
-        return {
-            number: Loaded(
-                number, blocks[number].size, made, blocks[number] if made.skipped or made.remarks else None
-            )
-            for number, made in tokens.items()
-        }
-
-    def _read(self, numbers: list[int]) -> list[Block]:
-        if self.reader.block_count is not None and self.is_remote:
-            return map_in_threads(self.shard_reader.block, numbers)  # Each is a round trip.
-        return [self.shard_reader.block(number) for number in numbers]
-
-    def _key(self, number: int, block: Block) -> str | None:
-        """A cached block is found by the hash of the bytes just read, so it can't be stale."""
-        if isinstance(self._store, TemporaryCache):
-            return str(number)
-        return block.digest and key_of(self._tokens_identity, block.digest)
-
-    def _open_cache(self) -> None:
-        if not self.shard_reader.available(1):
-            raise self.bad_rows.empty()
-        fingerprint = self.reader.fingerprint()
-        first = fingerprint and self.shard_reader.block(0).digest
-        settings = self.source.model_dump(exclude=_NOT_IN_CACHE_KEY, exclude_none=True)
-        self.identity = key_of(self._encoder.identity, settings, first and fingerprint, first)
-        self.data_identity = self.identity
-        """As `identity`, but without the source's functions, whose hash even a counter in one changes."""
-        if self.source.filter or self.source.transform:
-            self.data_identity = key_of(
-                self._encoder.identity, settings, self.reader.size, self.reader.block_count
-            )
-        self._store: CacheEntry | TemporaryCache = CacheEntry(self.identity) if first else TemporaryCache()
-        # The shape is remembered with the blocks that showed it, so a warm cache parses no row at all.
-        metadata = self._store.read_metadata() if isinstance(self._store, CacheEntry) else {}
-        if not metadata or metadata["head"] != self._sample.digest(metadata["head_blocks"]):
-            metadata = self._detect_shape()
-        self.shape: str = metadata["shape"]
-        self._tokens_identity: str = metadata["tokens"]
-
-    def _detect_shape(self) -> dict[str, Any]:
-        encoder = self._sample.encoder
-        metadata: dict[str, Any] = {"shape": encoder.shape, "tokens": encoder.identity}
-        if isinstance(self._store, CacheEntry):
-            metadata |= {
-                "source": redact(self.source.path or self.name),
-                "tokenizer": self._encoder.tokenizer.name_or_path,
-                "max_length": self._encoder.max_length,
-                "head_blocks": self._sample.blocks,
-                "head": self._sample.digest(self._sample.blocks),
-            }
-            self._store.write_metadata(metadata)
-        return metadata
+    @cached_property
+    def _source_encoder(self) -> SourceEncoder:
+        """The first rows show the shape. They are kept, so that none is transformed twice."""
+        good: list[Row] = []
+        bad_rows = BadRowLog(self.source, self.reader.locate)
+        for number, records in enumerate(self.reader.in_order(_HEAD_RECORDS)):
+            placed = self.reader.rows(records)
+            if number < _ENOUGH_TABLES:
+                uses = Counter(place for place, _ in placed)
+                self._head_rows |= {place: row for place, row in placed if uses[place] == 1}
+            good += [row for _, row in placed if isinstance(row, Mapping)]
+            if len(good) >= _ENOUGH_ROWS or (good and number + 1 >= _ENOUGH_TABLES):
+                break
+            if not good:
+                bad = [(place, row.reason) for place, row in placed if isinstance(row, BadRow)]
+                bad_rows.add(len(placed), bad, [])
+                if bad_rows.skipped > _MAX_BAD_ROWS and bad_rows.looks_broken():
+                    raise bad_rows.broken()
+        if not good:
+            raise bad_rows.empty()
+        return self._encoder.for_source(self.source, good)

@@ -1,19 +1,20 @@
 """The endless stream of examples that one trial trains on."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Self
 
 from tunestream.data.examples import Example
-from tunestream.data.mix import Mix, MixState
-from tunestream.data.shuffle import Draw, ShuffleBuffer
+from tunestream.data.migration.positions import TRIAL_WARMUP, converted
+from tunestream.data.mix import STATE_FORMAT, Mix, MixState
+from tunestream.data.shuffle import Draw, Shuffle
 
 
 class ExampleStream:
     """Loading starts with `load_state_dict` or the first example."""
 
-    def __init__(self, buffers: list[ShuffleBuffer], shares: list[float]) -> None:
-        self._buffers, self._shares = buffers, shares
+    def __init__(self, shuffles: list[Shuffle], shares: list[float], held: Container[int]) -> None:
+        self._shuffles, self._shares, self._held = shuffles, shares, held
         self._mix: Mix | None = None
         self._draws: Iterator[Draw] = iter(())
         self._peeked: tuple[Example, MixState] | None = None
@@ -39,10 +40,14 @@ class ExampleStream:
         return self._peeked[0]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._peeked[1] if self._peeked else self._mix and self._mix.state()}
+        position = self._peeked[1] if self._peeked else self._mix and self._mix.state()
+        return {"position": position, "format": STATE_FORMAT}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._start(state["position"])
+        position = state["position"]
+        if position and "format" not in state:
+            position = converted(position, self._shuffles, TRIAL_WARMUP, self._held)
+        self._start(position)
 
     def close(self) -> None:
         if self._mix:
@@ -60,6 +65,6 @@ class ExampleStream:
         self.close()
 
     def _start(self, state: MixState | None) -> Mix:
-        self._mix = Mix(self._buffers, self._shares, state=state)
+        self._mix = Mix(self._shuffles, self._shares, state=state)
         self._draws, self._peeked = iter(self._mix), None
         return self._mix

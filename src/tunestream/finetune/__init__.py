@@ -51,6 +51,7 @@ def run_study(study: Study, *, started: float, progress: bool) -> Result:
             described.base = ModelScores(validation=untrained["value"])
             folder.facts.description = described
             search(prepared, folder, untrained, progress=progress)
+            prepared.context.check_data()
             prepared.context.corpus.report()
             if not _is_concluded(study, folder):
                 conclude(prepared, folder, untrained, progress=progress)
@@ -81,11 +82,12 @@ def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator["Pr
     from tunestream.finetune.preparation import open_context, prepare, read_data
 
     with closing(open_context(study, folder)) as context:
-        read_data(context, folder)
+        store_hashes = read_data(context, folder)
         from tunestream.train.device import tuned_cpu
 
         with tuned_cpu():
             prepared = prepare(context, folder, timed=timed)
+            store_hashes()
             folder.facts.description = described = description.describe(prepared)
             description.announce(prepared, described)
             yield prepared

@@ -96,8 +96,19 @@ class TrainingContext:
         if not (guard := self.study.guard):
             return None
         encoder = Encoder(self.encoder.tokenizer, Supervised.reads, self.choices.max_length)
-        corpus = Corpus(self.study.data, guard.data, encoder=encoder, seed=0, plan=self.corpus.plan())
+        corpus = Corpus(
+            self.study.data, guard.data, encoder=encoder, seed=0, plan=self.corpus.plan(), is_guard=True
+        )
         return self._open.enter_context(corpus)
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        return [self.corpus, *filter(None, [self.guard_corpus])]
+
+    def check_data(self) -> None:
+        """Stops the study if its data was edited."""
+        for corpus in self.corpora:
+            corpus.check_unchanged()
 
     def held_out(self, split: str) -> HeldOut:
         """`split` is "validation", "test" or "guard"."""
@@ -155,6 +166,8 @@ class TrainingContext:
         """`length` is the schedule's. A run that is not `fresh` is about to load a checkpoint."""
         from tunestream.train.loop import Run
 
+        self._corpus(seed).check_unchanged()
+        self.check_data()
         shares = params.get("mixture") or self.corpus.default_shares()
         with closing(self._corpus(seed).training(shares)) as examples, self.weights(params, seed) as weights:
             if weights.hparams.head_init == "probe" and self.base.new_head and fresh:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -46,19 +47,20 @@ def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
     return TrainingContext(study, Choices(max_length, facts.splits), folder.path)
 
 
-def read_data(context: TrainingContext, folder: StudyFolder) -> None:
-    """All that can be wrong with the data shows here, before any weights are loaded."""
+def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], None]:
+    """All that can be wrong with the data shows here, before any weights are loaded.
+
+    The function that it returns waits for the hashes of the data, and stores them.
+    """
     folder.agree(model_identity(context.study, context.encoder.tokenizer.chat_template))
-    content = context.corpus.fingerprints()
-    if guard := context.guard_corpus:
-        guarded = {key: value for key, value in guard.fingerprints().items() if key.startswith("validation/")}
-        content |= {key.replace("validation", "guard", 1): value for key, value in guarded.items()}
-    folder.agree({"content": content})
+    folder.agree({"content": {k: v for corpus in context.corpora for k, v in corpus.fingerprints().items()}})
+    context.check_data()
+    hashing = [corpus.start_hashing() for corpus in context.corpora]
     facts, study, sizes = FineTuningFacts(folder.database), context.study, context.sizes
     facts.splits = context.corpus.plan()
     for split in ("validation", "test", "guard"):
         context.held_out(split)
-    for corpus in filter(None, (context.corpus, guard)):
+    for corpus in context.corpora:
         corpus.report()
     length = stored.length if (stored := facts.plan) else run_length(study, sizes)
     for tokens in (length.schedule, final_length(study, sizes)):
@@ -74,6 +76,13 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> None:
             f'one epoch.\nGive "{math.ceil(study.budget.amount / runs)}x" or more, or lower search.length.'
         )
     _check_unchanged(study, length, folder)
+
+    def store_hashes() -> None:
+        for finish in hashing:
+            finish()
+        facts.splits = context.corpus.plan()
+
+    return store_hashes
 
 
 def _check_unchanged(study: Study, stored: RunLength, folder: StudyFolder) -> None:

@@ -8,9 +8,9 @@ from itertools import islice
 
 from tunestream.config.source import Source
 from tunestream.config.study import Study
-from tunestream.data.blocks import Row
-from tunestream.data.reading import open_reader
+from tunestream.data.rows import Row
 from tunestream.data.shapes import Shape, UnknownShape, likely_kind
+from tunestream.data.shards import Reader
 from tunestream.errors import InputError
 from tunestream.report.inspection import Inspection
 from tunestream.report.inspection_view import lengths_in_words, size_in_words
@@ -20,7 +20,7 @@ logger = logging.getLogger("tunestream")
 
 ROLES = ("data", "validation", "test")
 _ENOUGH_ROWS = 32
-_MOST_BLOCKS = 32
+_MOST_TABLES = 32
 
 
 @dataclass
@@ -73,10 +73,10 @@ class Findings:
 
 
 def _sample(found: Found) -> list[Row]:
-    with closing(open_reader(found.source)) as reader:
+    with closing(Reader(found.source)) as reader:
         rows: list[Row] = []
-        for block in islice(reader.blocks(), _MOST_BLOCKS):
-            rows += [row for row in block.rows() if isinstance(row, Mapping)]
+        for records in islice(reader.in_order(2 * _ENOUGH_ROWS), _MOST_TABLES):
+            rows += [row for _, row in reader.rows(records) if isinstance(row, Mapping)]
             if len(rows) >= _ENOUGH_ROWS:
                 break
         if not rows:

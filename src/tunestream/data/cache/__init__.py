@@ -1,1 +1,1 @@
-"""The token cache: one entry for each source, one Arrow file for each of its blocks."""
+"""The cache: one entry for each source, with its records and the tokens of its shards as Arrow files."""

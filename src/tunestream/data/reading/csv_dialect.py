@@ -1,4 +1,4 @@
-"""How a table's lines divide into fields."""
+"""How a table's lines divide into fields, found from a sample. The `csv` builder takes that as given."""
 
 import csv
 import io
@@ -12,10 +12,10 @@ from tunestream.data.reading.limits import ROW_BYTES
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_BYTES))
 
-_ESCAPE = re.compile(r'\\(["\\])')
-
-Quoting = Literal["quoted", "literal", "unknown"]
-"""`unknown` is for a TSV whose sample has no quotes: each record then shows for itself."""
+Record = tuple[int, int, list[str] | None]
+"""Its first line, the line after its last, and its fields, or None if a quote is amiss."""
+Quoting = Literal["quoted", "literal", "backslash"]
+"""With `backslash`, that escapes a quote, as in the CSV of Spark and MySQL."""
 
 
 @dataclass(frozen=True)
@@ -25,52 +25,33 @@ class Dialect:
     padded: bool = False
     """Whether a space follows each separator."""
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """As both `csv` and the builder name them."""
+        quoting = csv.QUOTE_NONE if self.quoting == "literal" else csv.QUOTE_MINIMAL
+        return {"delimiter": self.separator, "skipinitialspace": self.padded, "quoting": quoting}
+
+    def unescaped(self, text: str) -> str:
+        """The parser's own `escapechar` would also drop the backslash of C:\\temp."""
+        if self.quoting != "backslash":
+            return text
+        return re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", text)
+
     def split(self, line: str) -> list[str]:
         cells = line.rstrip("\r\n").split(self.separator)
         return [cell.lstrip(" ") for cell in cells] if self.padded else cells
 
-    def records(self, lines: list[str]) -> Iterator[tuple[int, int, list[str] | None]]:
-        """Each record's first line, the line after its last, and its fields, or None if a quote is amiss."""
-        if self.quoting == "literal":
-            yield from ((number, number + 1, self.split(line)) for number, line in enumerate(lines))
-            return
-        start = 0
-        while start < len(lines):
-            reader = self._reader(lines[number] for number in range(start, len(lines)))
-            base = start
+    def records(self, lines: Iterable[str]) -> Iterator[Record]:
+        reader = csv.reader(map(self.unescaped, lines), strict=True, **self.options)
+        while True:
+            start = reader.line_num
             try:
-                for cells in reader:
-                    yield start, base + reader.line_num, cells
-                    start = base + reader.line_num
+                cells: list[str] | None = next(reader)
+            except StopIteration:
+                return
             except csv.Error:
-                stop = base + reader.line_num
-                escaped = self._with_backslashes(lines, start) if '\\"' in lines[stop - 1] else None
-                yield escaped or (start, stop, None)
-                start = escaped[1] if escaped else start + 1
-
-    def _with_backslashes(self, lines: list[str], start: int) -> tuple[int, int, list[str]] | None:
-        """The record at `start`, if a backslash escapes its quotes, as in the CSV of Spark and MySQL."""
-        if self.separator == "\t":
-            return None  # There they are as a rule JSON in an unquoted field.
-        reader = self._reader(
-            _ESCAPE.sub(lambda found: '""' if found[1] == '"' else "\\", lines[number])
-            for number in range(start, len(lines))
-        )
-        try:
-            cells = next(reader)
-        except csv.Error:
-            return None
-        return start, start + reader.line_num, cells
-
-    def never_closes(self, lines: list[str]) -> bool:
-        try:
-            next(self._reader(lines))
-        except csv.Error as error:
-            return "unexpected end" in str(error)
-        return False
-
-    def _reader(self, lines: Iterable[str]) -> Any:
-        return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.padded, strict=True)
+                cells = None
+            yield start, reader.line_num, cells
 
 
 def split_lines(text: str) -> list[str]:
@@ -87,16 +68,37 @@ def find_dialect(lines: list[str], separator: str, whole: bool) -> Dialect:
     padded = separator not in "\t " and len(spaced) > 0 and spaced[0] and sum(spaced) >= 0.8 * len(spaced)
     # Under a lone name such as "text", a comma and a space are part of a sentence.
     dialect = Dialect(separator, padded=padded and not lines[0].strip().isidentifier())
-    return replace(dialect, quoting=_tsv_quoting(lines, dialect, whole)) if separator == "\t" else dialect
+    if not any('"' in line for line in lines):
+        return dialect
+    quoting = _tsv_quoting if separator == "\t" else _csv_quoting
+    return replace(dialect, quoting=quoting(lines, dialect, whole))
+
+
+def _records(lines: list[str], dialect: Dialect, whole: bool) -> list[Record]:
+    """The sample may end inside a field."""
+    return [record for record in dialect.records(lines) if whole or record[1] < len(lines)]
+
+
+def _csv_quoting(lines: list[str], dialect: Dialect, whole: bool) -> Quoting:
+    def parses(quoting: Quoting) -> bool:
+        return all(
+            cells is not None for *_, cells in _records(lines, replace(dialect, quoting=quoting), whole)
+        )
+
+    if parses("quoted"):
+        return "quoted"
+    if any('\\"' in line for line in lines) and parses("backslash"):
+        return "backslash"
+    plain = [dialect.split(line) for line in lines]
+    # A writer that never quotes a field leaves none that is wholly in quotes, or half.
+    cells = [cell for row in plain for cell in row if cell.startswith('"')]
+    unquoted = not any(cell.endswith('"') or cell.count('"') % 2 for cell in cells)
+    return "literal" if unquoted else "quoted"
 
 
 def _tsv_quoting(lines: list[str], dialect: Dialect, whole: bool) -> Quoting:
     """Spreadsheets quote a TSV as they would a CSV. Most other programs write quotes as they come."""
-    if not any('"' in line for line in lines):
-        return "unknown"
-    records = list(dialect.records(lines))
-    if not whole:  # The sample may end inside a field.
-        records = records[: next((at for at, r in enumerate(records) if r[1] == len(lines)), len(records))]
+    records = _records(lines, dialect, whole)
     plain = [dialect.split(line) for line in lines]
     parsed = [cells or [] for _, _, cells in records]
     failures = sum(cells is None for _, _, cells in records) + _misfits(parsed)
@@ -114,7 +116,7 @@ def _tsv_quoting(lines: list[str], dialect: Dialect, whole: bool) -> Quoting:
     # Excel also quotes the fields that hold a comma, and then it quotes all of them.
     cells = [cell for row in filled for cell in row]
     like_excel = all(cell.startswith('"') == ("," in cell) for cell in cells)
-    return "quoted" if like_excel and lines[0].endswith("\r\n") else "unknown"
+    return "quoted" if like_excel and lines[0].endswith("\r\n") else "literal"
 
 
 def _misfits(rows: list[list[str]]) -> int:

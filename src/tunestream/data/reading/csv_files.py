@@ -1,111 +1,228 @@
-"""The dialect and header of a CSV or TSV file, found from a sample. `datasets` takes both as given."""
+"""CSV and TSV: the separator and header that a sample shows, and then the `csv` builder."""
 
 import re
-from codecs import BOM_UTF8
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import islice
 
-from tunestream.data.reading.csv_dialect import find_dialect, split_lines
-from tunestream.data.reading.csv_layout import Table
-from tunestream.data.reading.encodings import decode
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tunestream.data.reading import faults
+from tunestream.data.reading.csv_dialect import Dialect, find_dialect, split_lines
 from tunestream.data.reading.files import File
-from tunestream.data.reading.headers import find_columns, is_blank, known_names
-from tunestream.data.reading.limits import SAMPLE_BYTES
+from tunestream.data.reading.headers import Columns, find_columns, is_blank, known_names
+from tunestream.data.reading.limits import ENCODING_SAMPLE_BYTES, ROW_BYTES, ROW_TOO_LONG, SAMPLE_BYTES
+from tunestream.data.reading.loaders import Tables, load_file, tables_of
 from tunestream.data.reading.options import Options
-from tunestream.data.reading.pieces import Part
-from tunestream.data.reading.ranges import open_ranges, window_for
+from tunestream.data.reading.records import Kind, Part, by_line, records_of
+from tunestream.data.reading.text import LONG_LINE, as_utf8_lines, reading
+from tunestream.data.rows import BadRow
+from tunestream.errors import InputError
 
 _SEPARATORS = {"\t": "TSV", ",": "CSV", ";": "CSV, semicolons", "|": "CSV, vertical bars"}
+_NO_SEPARATOR = "\x1f"
 _SAMPLED_ROWS = 200
+_SPARE_COLUMNS = 3
+"""They show which rows have too many fields."""
+_BATCH_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class TableSample:
-    table: Table
-    start: int
-    """The offset of the first record."""
+    dialect: Dialect
+    columns: Columns
+    skipped: int
+    """The lines above the first record."""
     header_line: int | None
     regularity: float
     """The share of rows that fit the columns."""
     known: int
     """How many of the columns have expected names."""
     rows: int
-    row_bytes: float
     indented: bool
 
     def is_evident(self) -> bool:
         """Whether the content alone shows a table, whatever the file is called."""
-        width = self.table.columns.needed
-        if width < 2 or not self.rows:
+        if self.columns.needed < 2 or not self.rows:
             return False
-        if self.known >= 2 or (self.known and self.header_line == 1 and not self.table.dialect.padded):
+        named = self.header_line == 1 and not self.dialect.padded
+        if self.known >= 2 or (self.known and named):
             return self.regularity >= 0.8
         # Prose has a space after its commas, and tabs only to indent.
-        dialect = self.table.dialect
-        named = self.header_line == 1 and not dialect.padded
-        return (
-            self.regularity == 1
-            and self.rows >= 2
-            and (named or (dialect.separator == "\t" and not self.indented))
-        )
-
-    def open(self, file: File) -> Part:
-        separator = self.table.dialect.separator
-        words = [_SEPARATORS.get(separator, f'CSV, "{separator}" between fields')]
-        if self.header_line != 1:
-            words.append(f"header on line {self.header_line}" if self.header_line else "no header")
-        return open_ranges(file, self.table, ", ".join(words), self.start, window_for(self.row_bytes))
+        tabbed = self.dialect.separator == "\t" and not self.indented
+        return self.regularity == 1 and self.rows >= 2 and (named or tabbed)
 
 
-def sample_table(head: bytes, start: int, encoding: str, suffix: str, options: Options) -> TableSample:
-    stated = re.match(
-        rb'(?:```\w*\r?\n)?(?:"?sep=([\t -~])"?[,;\t]*(?:\r\n?|\n))?', head[start:], re.IGNORECASE
-    )
+def sample_table(head: str, suffix: str, options: Options) -> TableSample:
+    stated = re.match(r'(?i)(?:```\w*\r?\n)?(?:"?sep=([\t -~])"?[,;\t]*(?:\r\n?|\n))?', head)
     assert stated
-    separator = options.separator or (stated[1] and stated[1].decode())
-    start += stated.end()
-    stored = head[start:].splitlines(keepends=True)
-    if len(head) >= SAMPLE_BYTES and len(stored) > 1:
-        stored.pop()
-    lines = split_lines(decode(b"".join(stored), encoding))
+    whole, above, lines = (
+        len(head) < SAMPLE_BYTES,
+        len(split_lines(stated[0])),
+        split_lines(head[stated.end() :]),
+    )
+    lines = lines if whole else lines[:-1] or lines
 
     def sample(separator: str) -> TableSample:
-        dialect = find_dialect(lines, separator, whole=len(head) < SAMPLE_BYTES)
+        dialect = find_dialect(lines, separator, whole)
         records = list(islice(dialect.records(lines), _SAMPLED_ROWS))
         rows = [cells or dialect.split(lines[first]) for first, _, cells in records]
         index, columns = find_columns(rows, options)
         first, stop, _ = (0, 0, None) if index is None else records[index]
         body = [row for row in rows[0 if index is None else index + 1 :] if not is_blank(row)]
-        ends_in_cr = sum(lines[stop - 1].endswith("\r") for _, stop, _ in records) > len(records) / 2
         return TableSample(
-            Table(dialect, columns, encoding, b"\r" if ends_in_cr else b"\n"),
-            start + sum(map(len, stored[:stop])),
-            None
-            if index is None
-            else len(head[:start].splitlines(True)) - (head[:start] == BOM_UTF8) + first + 1,
+            dialect,
+            columns,
+            above + stop,
+            None if index is None else above + first + 1,
             sum(map(columns.fits, body)) / len(body) if body else 1,
             known_names(columns.header, options),
             len(body),
-            len(head) / len(stored) * records[-1][1] / len(records) if records else 0,
             2 * sum(not row[0].strip() for row in body) > len(body),
         )
 
     def merit(found: TableSample) -> tuple[object, ...]:
-        columns, separator = found.table.columns, found.table.dialect.separator
+        separator = found.dialect.separator
         # One named column, such as "text", outranks the commas that its sentences hold.
-        plausible = columns.needed > 1 and found.regularity >= 0.5
+        plausible = found.columns.needed > 1 and found.regularity >= 0.5
         by_name = separator == ("\t" if suffix in (".tsv", ".tab") else ",")
         has_header = plausible and found.header_line is not None
-        return (
-            found.known,
-            has_header,
-            plausible,
-            round(found.regularity, 1),
-            separator == "\t" and plausible,
-            by_name,
+        regularity = round(found.regularity, 1)
+        return found.known, has_header, plausible, regularity, separator == "\t" and plausible, by_name
+
+    if separator := options.separator or stated[1]:
+        return sample(separator)
+    return max((sample(each) for each in _SEPARATORS if each in head or each == ","), key=merit)
+
+
+def open_table(file: File, head: str, encoding: str, sample: TableSample) -> Part:
+    dialect, separator = sample.dialect, sample.dialect.separator
+    words = [_SEPARATORS.get(separator, f'CSV, "{separator}" between fields')]
+    if sample.header_line != 1:
+        words.append(f"header on line {sample.header_line}" if sample.header_line else "no header")
+    if '"' not in head and len(head) == SAMPLE_BYTES and not file.remote:
+        with reading(file, encoding) as stream:  # The first quotes tell how all are meant.
+            text = stream.read(ENCODING_SAMPLE_BYTES)
+        if (quote := text.find('"')) >= 0:
+            lines = split_lines(text[quote - SAMPLE_BYTES // 8 : quote + SAMPLE_BYTES])[1:]
+            whole = len(text) < min(quote + SAMPLE_BYTES, ENCODING_SAMPLE_BYTES)
+            dialect = replace(dialect, quoting=find_dialect(lines, separator, whole).quoting)
+    if len(sample.columns.names) == 1 and sample.columns.header:  # Then a comma is part of the text.
+        dialect = replace(dialect, separator=_NO_SEPARATOR)
+    reader = _TableReader(file, encoding, dialect, sample.columns, sample.skipped)
+    return Part(", ".join(words), file.size, reader.tables, by_line(file.name))
+
+
+@dataclass(frozen=True)
+class _TableReader:
+    file: File
+    encoding: str
+    dialect: Dialect
+    columns: Columns
+    skipped: int
+
+    def tables(self) -> Tables:
+        line, last = self.skipped, ""
+        names = [str(number) for number in range(len(self.columns.names) + _SPARE_COLUMNS)]
+        # With `usecols` a row may have any width, but the first must have all columns. So a blank one leads.
+        blank = self.dialect.separator * (len(names) - 1) + "\n"
+
+        def unescaped(text: str) -> str:
+            nonlocal last
+            first, last = not last, text[-1]
+            return blank * first + self.dialect.unescaped(text)
+
+        lines = as_utf8_lines(self.file, self.encoding, self.skipped, unescaped)
+        # The C engine drops a misplaced quote without a word, and gives a missing field as an empty one.
+        dataset = load_file(
+            "csv",
+            lines,
+            engine="python",
+            converters=dict.fromkeys(names, _as_typed),
+            names=names,
+            usecols=list(range(len(names))),
+            header=None,
+            index_col=False,
+            na_filter=False,
+            skip_blank_lines=False,
+            chunksize=_BATCH_ROWS,
+            **self.dialect.options,
+        )
+        schema, ends_short = pa.schema(dict.fromkeys(names, pa.large_string())), False
+        try:
+            for table in tables_of(dataset, _BATCH_ROWS):
+                records, line = self._records(table.cast(schema), line)
+                ends_short = len(records) > 0 and records["kind"][-1].as_py() == Kind.BAD
+                ends_short = ends_short and not table[self.columns.needed - 1][-1].is_valid
+                yield records
+        except InputError:
+            raise
+        except Exception as error:  # pandas passes on those of `csv`, or wraps them in its own.
+            raise self._fault(error) from None
+        if ends_short and last not in "\r\n":
+            raise faults.cut_short(self.file.name, "it ends in the middle of a row")
+
+    def _records(self, table: pa.Table, line: int) -> tuple[pa.Table, int]:
+        """And the line after them. Only a row that may be no ordinary one is looked at in Python."""
+        columns, empty = self.columns, pa.scalar("", pa.large_string())
+        joined = pc.binary_join_element_wise(
+            *table.columns, pa.scalar(" ", empty.type), null_handling="replace"
+        )
+        breaks = [pc.count_substring(joined, end).to_numpy() for end in ("\r", "\n", "\r\n")]
+        heights = 1 + breaks[0] + breaks[1] - breaks[2]
+        places = line + np.cumsum(heights) - heights
+        if (long := np.flatnonzero(pc.binary_length(joined).to_numpy() > ROW_BYTES)).size:
+            raise self._too_long(places[long[0]])
+        final = table[columns.needed - 1].fill_null(empty)
+        suspects = [
+            pc.equal(pc.utf8_trim_whitespace(joined), ""),
+            table[columns.needed - 1].is_null(),
+            table[len(columns.names)].is_valid(),
+            pc.is_in(final, pa.array(["\x1a", *columns.header[columns.needed - 1 :][:1]], empty.type)),
+            pc.match_substring(joined, LONG_LINE),
+        ]
+        kinds, reasons = np.full(len(table), Kind.TYPED), [None] * len(table)
+        kept = np.ones(len(table), np.bool_)
+        suspect = np.flatnonzero(reduce(pc.or_, suspects).to_numpy())
+        for index, row in zip(suspect, table.take(suspect).to_pylist(), strict=True):
+            cells = [cell for cell in row.values() if cell is not None]
+            made = BadRow(ROW_TOO_LONG) if LONG_LINE in "".join(cells) else columns.row(cells)
+            kept[index] = columns.is_record(cells) and cells not in (["```"], ["\x1a"])
+            if isinstance(made, BadRow):
+                overflows = len(cells) == len(row)
+                reason = made.reason.replace("it has", "it has at least", overflows)
+                kinds[index], reasons[index] = Kind.BAD, reason.encode()  # type: ignore[call-overload]
+        rows = table.select(range(columns.needed)).rename_columns(columns.names[: columns.needed])
+        records = records_of(places, kinds, reasons).append_column("row", rows.to_struct_array())
+        return records.filter(kept), line + int(heights.sum())
+
+    def _fault(self, error: Exception) -> InputError:
+        """The parser's error names no line, so this looks for the first record that fails."""
+        name = self.file.name
+        with reading(as_utf8_lines(self.file, self.encoding, self.skipped), "utf-8") as text:
+            start = next((start for start, _, cells in self.dialect.records(text) if cells is None), None)
+        if start is None:
+            return faults.damaged(name, error)
+        line = self.skipped + start + 1
+        if "field limit" in str(error):
+            return self._too_long(line)
+        if "unexpected end" in str(error):
+            return InputError(
+                f"{name} is cut short, or a quote on line {line} is never closed. Mend or export it again."
+            )
+        return InputError(
+            f"{name}:{line}: a quote in this row is never closed, or is not doubled, so where its fields end "
+            'is unclear. Inside a quoted field, write each quote twice: "Say ""hi"" now".'
         )
 
-    if separator:
-        return sample(separator)
-    present = [separator for separator in _SEPARATORS if separator.encode() in head or separator == ","]
-    return max(map(sample, present), key=merit)
+    def _too_long(self, line: int) -> InputError:
+        return InputError(
+            f"{self.file.name}:{line}: {ROW_TOO_LONG}. Split it, or mend a missing quote there."
+        )
+
+
+def _as_typed(cell: str | None) -> str | None:
+    """With string features in place of this, the Python engine still reads 007 as 7."""
+    return cell

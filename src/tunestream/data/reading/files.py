@@ -1,19 +1,24 @@
-"""Stored bytes, wherever they are: read by range where that is possible, and otherwise in order."""
+"""Stored bytes, wherever they are, and the fsspec address under which `datasets` reads them."""
 
 import io
 import os
+import shutil
 import tempfile
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import suppress
+from functools import cached_property
+from typing import IO, Any
 
-from tunestream.data.reading import faults
+import fsspec
+
 from tunestream.errors import InputError
 
 Chunks = Generator[bytes, None, None]
 CHUNK_BYTES = 256 << 10
+PROTOCOL = "tunestream"
 
 
 class File:
@@ -35,23 +40,47 @@ class File:
         """A server's own mark of the content, where it gives one."""
         return ""
 
-    def read(self, start: int, stop: int) -> bytes:
-        """The bytes in that range, which may reach past the end. Only for a seekable file."""
+    def stamp(self) -> list[Any]:
+        """What an edit would change, as it is just now. A copy may share its first two items only."""
+        return []
+
+    def open(self) -> IO[bytes]:
         raise NotImplementedError
 
-    def chunks(self) -> Chunks:
-        start, step = 0, CHUNK_BYTES
-        while chunk := self.read(start, start + step):
-            yield chunk
-            start += len(chunk)
-            if self.remote:  # A request costs a round trip, so a long read asks for more and more.
-                step = min(2 * step, 16 * CHUNK_BYTES)
+    def read(self, start: int, stop: int) -> bytes:
+        """The range may reach past the end. Unless it starts at 0, the file must be seekable."""
+        with self.open() as stream:
+            if start:
+                stream.seek(start)
+            return stream.read(stop - start)
 
-    def head(self, count: int) -> bytes:
-        if self.seekable:
-            return self.read(0, count)
-        with io.BufferedReader(ChunkStream(self.chunks())) as stream:
-            return stream.read(count)
+    def chunks(self) -> Chunks:
+        with self.open() as stream:
+            while chunk := stream.read(CHUNK_BYTES):
+                yield chunk
+
+    @cached_property
+    def url(self) -> str:
+        """`datasets` gets this and not the path. So it sees no credentials to log or store, takes no name
+        for a glob and no suffix for the format, and its reads are retried."""
+        _served[key := f"{uuid.uuid4().hex}.txt"] = self
+        return f"{PROTOCOL}://{key}"
+
+
+class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    protocol = PROTOCOL
+    cachable = False
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return {"name": path, "type": "file", "size": None}
+
+    def open(self, path: str, mode: str = "rb", *_: Any, **__: Any) -> Any:
+        stream = _served[self._strip_protocol(path)].open()
+        return stream if "b" in mode else io.TextIOWrapper(stream, "utf-8")
+
+
+_served: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
+fsspec.register_implementation(PROTOCOL, _FileSystem, clobber=True)
 
 
 class LocalFile(File):
@@ -59,34 +88,31 @@ class LocalFile(File):
 
     def __init__(self, path: str, name: str | None = None) -> None:
         self.path, self.name = os.path.abspath(path), name or path
-        try:
-            self._size = os.path.getsize(path)
-        except OSError as error:
-            raise self._unreadable(error) from None
+        self._size: int = self.stamp()[0]
 
     @property
     def size(self) -> int:
         return self._size
 
-    def read(self, start: int, stop: int) -> bytes:
-        count = min(stop, self._size) - start
-        if count <= 0:
-            return b""
+    def stamp(self) -> list[Any]:
         try:
-            with open(self.path, "rb", buffering=0) as file:
-                file.seek(start)
-                data = file.read(count)
+            status = os.stat(self.path)
         except OSError as error:
             raise self._unreadable(error) from None
-        if len(data) < count:
-            raise faults.changed(self.name)
-        return data
+        # A program can set the modification time back after an edit, but not the change time.
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+    def open(self) -> IO[bytes]:
+        try:
+            return open(self.path, "rb")
+        except OSError as error:
+            raise self._unreadable(error) from None
 
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"Cannot read {self.name}: {error.strerror}. Check the path and its permissions.")
 
 
-class StreamedFile(File):
+class DerivedFile(File):
     """Bytes that are made on the way, such as by a decompressor."""
 
     def __init__(self, origin: File, chunks: Callable[[], Chunks], size: int | None, name: str = "") -> None:
@@ -101,43 +127,12 @@ class StreamedFile(File):
     def seekable(self) -> bool:
         return False
 
-    def chunks(self) -> Chunks:
-        return self._chunks()
-
-
-def spool(chunks: Chunks, name: str) -> LocalFile:
-    """A temporary copy, which lasts as long as the object."""
-    handle, path = tempfile.mkstemp(prefix="tunestream-")
-    try:
-        with open(handle, "wb") as copy, closing(chunks):
-            copy.writelines(chunks)
-    except BaseException:
-        os.unlink(path)
-        raise
-    file = LocalFile(path, name)
-    remove_with(file, path)
-    return file
-
-
-def remove_with(holder: object, path: str) -> None:
-    """Delete a temporary file when `holder` is gone, unless that is in a forked process."""
-    owner = os.getpid()
-
-    def remove() -> None:
-        if os.getpid() == owner:
-            with suppress(OSError):
-                os.unlink(path)
-
-    weakref.finalize(holder, remove)
-
-
-def with_seeking(file: File) -> File:
-    """For formats that keep their index at the end."""
-    return file if file.seekable else spool(file.chunks(), file.name)
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(ChunkStream(self._chunks()))
 
 
 class ChunkStream(io.RawIOBase):
-    """Chunks as a file object, for libraries that want one."""
+    """Chunks as a file object."""
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks, self._rest, self._position = chunks, memoryview(b""), 0
@@ -161,30 +156,34 @@ class ChunkStream(io.RawIOBase):
         super().close()
 
 
-class RangeStream(io.RawIOBase):
-    """A seekable file as a file object."""
+def spool(file: File) -> LocalFile:
+    """A temporary copy, which lasts as long as the object."""
+    handle, path = tempfile.mkstemp(prefix="tunestream-")
+    try:
+        with open(handle, "wb") as copy, file.open() as stream:
+            shutil.copyfileobj(stream, copy)
+    except BaseException:
+        os.unlink(path)
+        raise
+    remove_with(spooled := LocalFile(path, file.name), path)
+    return spooled
 
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
 
-    def readable(self) -> bool:
-        return True
+def with_seeking(file: File) -> File:
+    """For formats that keep their index at the end."""
+    return file if file.seekable else spool(file)
 
-    def seekable(self) -> bool:
-        return True
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size or 0)[whence]
-        if position < 0:
-            raise OSError("an offset lies before the start of the file")
-        self._position = position
-        return position
+def remove_with(holder: object, path: str) -> None:
+    """Delete a temporary file when `holder` is gone, unless that is in a forked process."""
+    owner = os.getpid()
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(self._position, self._position + len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def remove() -> None:
+        if os.getpid() == owner:
+            with suppress(OSError):
+                os.unlink(path)
+
+    weakref.finalize(holder, remove)
 
 
 class ForkSafeLock:

@@ -1,36 +1,30 @@
-"""Cheap evidence of which data a source is, by which a resumed study refuses other data.
+"""Hashes of a source's content, by which a resumed study refuses other data.
 
-Small data is hashed whole and large data in places. The token cache doesn't rely on this.
-Studies store fingerprints and later releases must accept them, so they depend on no version of Python
-or of a library, on no path, and on no constant that may be tuned.
+Studies store them and later releases must accept them, so they depend on no version of Python or of a
+library, on no path, and on no constant that may be tuned.
 """
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 import xxhash
 
 from tunestream.data.reading.files import File
-from tunestream.data.reading.pieces import Part, digest_of
-
-Opened = tuple[Part, Callable[[], str | None]]
-"""A source's blocks, and how to get its fingerprint."""
 
 _PLACES, _PLACE_BYTES, _BATCH_ROWS = 64, 16 << 10, 256
 _WHOLE_BYTES, _WHOLE_DOWNLOAD_BYTES = 64 << 20, 8 << 20
 
 
-def of_files(files: Sequence[File]) -> str:
+def of_files(files: Sequence[File], whole_bytes: float = _WHOLE_BYTES) -> str:
+    """Small data is hashed whole, and large data in places."""
     remote = files[0].remote
     sizes = [file.size for file in files]
     state = xxhash.xxh3_128(repr(sizes).encode())
-    if None not in sizes and sum(filter(None, sizes)) <= (_WHOLE_DOWNLOAD_BYTES if remote else _WHOLE_BYTES):
+    if None not in sizes and sum(filter(None, sizes)) <= (_WHOLE_DOWNLOAD_BYTES if remote else whole_bytes):
         for file in files:
-            with closing(file.chunks()) as chunks:
-                for chunk in chunks:
-                    state.update(chunk)
+            for chunk in file.chunks():
+                state.update(chunk)
         return state.hexdigest()
     places = _PLACES // 16 if remote else _PLACES
     state.update(repr([file.version for file in files]).encode())
@@ -39,15 +33,29 @@ def of_files(files: Sequence[File]) -> str:
             for start in _spread(max(file.size - _PLACE_BYTES, 0) + 1, max(places // len(files), 2)):
                 state.update(file.read(start, start + _PLACE_BYTES))
         else:
-            state.update(file.head(_PLACE_BYTES))
+            state.update(file.read(0, _PLACE_BYTES))
     return state.hexdigest()
 
 
-def of_rows(length: int, take: Callable[[int, int], Mapping[str, list[Any]]]) -> str | None:
-    """`take(start, stop)` gives the columns of those rows."""
-    batches = _spread(-(-length // _BATCH_ROWS), _PLACES)
+def of_content(files: Sequence[File]) -> str:
+    """Every byte of local files. A large remote source has its sizes, its ETags and a few samples."""
+    return of_files(files, float("inf"))
+
+
+def of_rows(length: int, take: Callable[[int, int], Mapping[str, list[Any]]], most: int = _PLACES) -> str:
+    """`take(start, stop)` gives the columns of those rows. Up to `most` batches of them are hashed."""
+    batches = _spread(-(-length // _BATCH_ROWS), most)
     columns = (take(batch * _BATCH_ROWS, (batch + 1) * _BATCH_ROWS) for batch in batches)
     return digest_of(str(length), *(digest_of(json.dumps(dict(each), default=str)) for each in columns))
+
+
+def digest_of(*items: str) -> str:
+    state = xxhash.xxh3_128()
+    for item in items:
+        data = item.encode(errors="surrogatepass")
+        state.update(b"%d:" % len(data))
+        state.update(data)
+    return state.hexdigest()
 
 
 def _spread(count: int, most: int) -> Sequence[int]:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.options import Options
+from tunestream.data.rows import BadRow, Row
 
 Cells = Sequence[str]
 _ROWS_ABOVE_HEADER = 30

@@ -19,8 +19,7 @@ from typing import Any
 
 import xxhash
 
-from tunestream.data.reading.limits import HELD_BYTES
-
+_LARGEST_FILE = 64 << 20
 _READS = {"open", "read_text", "read_bytes", "read_csv", "read_json", "load", "loadtxt"}
 _WRITES = {"write", "write_text", "write_bytes", "writelines", "print", "dump", "touch"}
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "_abc_impl", "__firstlineno__"}
@@ -217,6 +216,6 @@ def _release(module: ModuleType) -> tuple[str, ...]:
 
 
 def _content(path: str) -> str:
-    if os.path.getsize(path) > HELD_BYTES:
+    if os.path.getsize(path) > _LARGEST_FILE:
         raise ValueError(f"{path} is too large to hash")
     return xxhash.xxh3_128_hexdigest(Path(path).read_bytes())

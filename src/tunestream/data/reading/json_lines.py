@@ -1,46 +1,41 @@
-"""JSON Lines."""
+"""JSON Lines, through the `text` builder."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 
-from tunestream.data.blocks import BadRow, Row
+import numpy as np
+import pyarrow.compute as pc
+
 from tunestream.data.reading import faults
-from tunestream.data.reading.encodings import decode
-from tunestream.data.reading.json_rows import STRING, parse_row, run_together
-from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LONG
-from tunestream.data.reading.ranges import View, next_line
+from tunestream.data.reading.files import CHUNK_BYTES, File
+from tunestream.data.reading.json_rows import STRING, rows_in_line
+from tunestream.data.reading.limits import ROW_TOO_DEEP, ROW_TOO_LONG
+from tunestream.data.reading.loaders import Tables, load_file, tables_of
+from tunestream.data.reading.records import Kind, Part, by_line, records_of
+from tunestream.data.reading.text import LONG_LINE, as_utf8_lines
+from tunestream.data.rows import BadRow
 
-# Files that were joined keep their byte-order marks, and DOS ends one with Ctrl-Z.
-_PADDING = " \t\r\n\ufeff\x1a\x1e\xa0"
-REMARKS = ("//", "#", "```")
-
-
-@dataclass(frozen=True)
-class JsonLines:
-    encoding: str
-    newline: bytes
-
-    def first_start(self, view: View, low: int, high: int) -> int | None:
-        return next_line(view, self.newline, low, high)
-
-    def parse(self, data: bytes, name: str, last: bool) -> Iterator[tuple[int, Row]]:
-        lines = decode(data, self.encoding).split(self.newline.decode())
-        for number, line in enumerate(lines):
-            line = line.strip(_PADDING)
-            if not line or line.startswith(REMARKS):
-                continue
-            row = BadRow(ROW_TOO_LONG) if len(line) > ROW_BYTES else parse_row(line.removesuffix(","))
-            if last and number == len(lines) - 1 and _is_cut_short(row, line):
-                raise faults.cut_short(name, "it ends in the middle of a row")
-            if isinstance(row, BadRow) and len(line) <= ROW_BYTES and len(objects := run_together(line)) > 1:
-                yield from ((number, parse_row(each)) for each in objects)
-            else:
-                yield number, row
+JSON_LINES = "JSON Lines"
 
 
-def _is_cut_short(row: Row, line: str) -> bool:
-    if not isinstance(row, BadRow) or row.reason in (ROW_TOO_DEEP, ROW_TOO_LONG) or line[0] not in '{["':
-        return False
-    bare = re.sub(STRING, "", line)
-    return '"' in bare or bare.count("{") + bare.count("[") > bare.count("}") + bare.count("]")
+def open_json_lines(file: File, encoding: str) -> Part:
+    def tables() -> Tables:
+        lines, first = as_utf8_lines(file, encoding), 1
+        for table in tables_of(load_file("text", lines, keep_linebreaks=True, chunksize=CHUNK_BYTES)):
+            text = table["text"]
+            check_end(file.name, text[-1].as_py())
+            long = pc.equal(text, f"{LONG_LINE}\n")
+            kinds = np.where(long.to_numpy(), Kind.BAD, Kind.JSON)
+            yield records_of(np.arange(len(text)) + first, kinds, pc.if_else(long, ROW_TOO_LONG, text))
+            first += len(text)
+
+    return Part(JSON_LINES, file.size, tables, by_line(file.name))
+
+
+def check_end(name: str, line: str) -> None:
+    """A file is cut short if its last line has no end, and leaves a string or a bracket open."""
+    if line.endswith("\n") or not line.lstrip().startswith(("{", "[", '"')):
+        return
+    if isinstance(row := rows_in_line(line)[-1], BadRow) and row.reason != ROW_TOO_DEEP:
+        bare = re.sub(STRING, "", line)
+        if '"' in bare or bare.count("{") + bare.count("[") > bare.count("}") + bare.count("]"):
+            raise faults.cut_short(name, "it ends in the middle of a row")

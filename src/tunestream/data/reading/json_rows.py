@@ -1,4 +1,4 @@
-"""One JSON value as a row. The JSON builder of `datasets` would retype its text, so each is parsed alone."""
+"""A line of JSON as a row, with its text and its numbers as they were typed."""
 
 import json
 import re
@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.limits import NESTING, ROW_TOO_DEEP
+from tunestream.data.rows import BadRow, Row
 from tunestream.data.scalars import Spelled
 
 # NaN is how pandas writes a missing value. Not strict: a raw tab inside a string has one meaning.
@@ -15,23 +15,40 @@ DECODER = json.JSONDecoder(
     parse_float=Spelled, parse_constant=lambda name: None if name == "NaN" else Spelled(name), strict=False
 )
 STRING = r'"(?:[^"\\]++|\\.)*+"'
+REMARKS = ("//", "#", "```")
+# Files that were joined keep their byte-order marks, and DOS ends one with Ctrl-Z.
+_PADDING = " \t\r\n\ufeff\x1a\x1e\xa0"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _GAP = re.compile(r"[\s\ufeff]+")
 _TRAILING_COMMA = re.compile(rf"({STRING})|,(?=\s*+[\]}}])")
 
 
-def parse_value(text: str) -> Any:
+def rows_in_line(line: str) -> list[Row]:
+    line = line.strip(_PADDING)
+    if not line or line.startswith(REMARKS):
+        return []
+    row = parse_row(line.removesuffix(","))
+    if isinstance(row, BadRow) and len(objects := _run_together(line)) > 1:
+        return list(map(parse_row, objects))
+    return [row]
+
+
+def without_trailing_commas(text: str) -> str:
+    return _TRAILING_COMMA.sub(r"\1", text)
+
+
+def _parse_value(text: str) -> Any:
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
         if text[error.pos : error.pos + 1] not in ("]", "}", ","):
             raise
-        return DECODER.decode(_TRAILING_COMMA.sub(r"\1", text))
+        return DECODER.decode(without_trailing_commas(text))
 
 
 def parse_row(text: str) -> Row:
     try:
-        value = parse_value(text)
+        value = _parse_value(text)
         if text.count("{") + text.count("[") > NESTING and _too_deep(value):
             return BadRow(ROW_TOO_DEEP)
         if "\\u" in text and _SURROGATE.search(text):
@@ -49,7 +66,7 @@ def parse_row(text: str) -> Row:
     return value if type(value) is dict else as_row(value)
 
 
-def run_together(text: str) -> list[str]:
+def _run_together(text: str) -> list[str]:
     """The objects of a line where files were joined with no line break between them, or else nothing."""
     objects, start = [], 0
     with suppress(ValueError, RecursionError):

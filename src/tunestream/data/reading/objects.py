@@ -6,79 +6,91 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
+
+import cloudpickle
+import datasets
+import numpy as np
+import pyarrow as pa
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source, redact
-from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.files import ForkSafeLock, remove_with
-from tunestream.data.reading.fingerprints import Opened, of_rows
+from tunestream.data.reading.fingerprints import of_rows
 from tunestream.data.reading.json_rows import as_row
-from tunestream.data.reading.pieces import Indexed, Piece, Pieces, Sequential
-from tunestream.data.reading.records import copied, pieces_of
+from tunestream.data.reading.loaders import BATCH_ROWS, Tables
+from tunestream.data.reading.origin import Origin
+from tunestream.data.reading.records import Kind, Part, by_line, generated, records_of
 from tunestream.data.reading.splits import choose_split
+from tunestream.data.reading.tables import as_records
+from tunestream.data.scalars import ClassIndex
 from tunestream.errors import InputError, TunestreamError
 
 _BATCH_ROWS = 64
+_HASHED_BATCHES = 4096
+"""Of a `Dataset`: a million rows."""
 
 
-def open_generator(source: Source) -> Opened:
+def open_generator(source: Source) -> Origin:
     assert source.generator is not None
     return _iterated("generator", source.name, load_function(source.generator))
 
 
-def open_object(value: Any, name: str, split: str | None) -> Opened:
+def open_object(value: Any, name: str, split: str | None) -> Origin:
     if hasattr(value, "__next__"):
         return _iterated("generator", name, _Recording.of(value).replay)
-    import datasets
-
     if isinstance(value, Mapping):
         value = value[choose_split([str(key) for key in value], name, split)]
-    if not isinstance(value, datasets.Dataset | datasets.IterableDataset):
-        raise InputError(f"{name} is a {type(value).__name__}. Give a Dataset or an IterableDataset.")
-    features = value.features or {}
-    classes = {key: each.names for key, each in features.items() if isinstance(each, datasets.ClassLabel)}
     if isinstance(value, datasets.IterableDataset):
-        return _iterated("IterableDataset", name, lambda: _streamed_rows(value, classes))
-    part, stored = _open_dataset(value, name, classes), value.with_format("arrow")
-    if value.format["type"] == "custom":
-        return part, lambda: None
-    return part, lambda: of_rows(len(value), lambda start, stop: stored[start:stop].to_pydict())
+        return _iterated("IterableDataset", name, partial(_streamed_rows, value))
+    if not isinstance(value, datasets.Dataset):
+        raise InputError(f"{name} is a {type(value).__name__}. Give a Dataset or an IterableDataset.")
+
+    def tables() -> Tables:
+        for start in range(0, len(value), BATCH_ROWS):
+            yield records_at(value, np.arange(start, min(start + BATCH_ROWS, len(value))))
+
+    size = value.data.nbytes * len(value) // max(len(value.data), 1)
+    part, stored = Part("Dataset", size, tables, by_line(name)), value.with_format("arrow")
+    if (
+        value.format["type"] == "custom"
+    ):  # After `with_transform`, what is stored doesn't say what the rows are.
+        return Origin.of(part, dataset=value)
+    hashed = partial(of_rows, len(value), lambda start, stop: stored[start:stop].to_pydict())
+    return Origin.of(part, dataset=value, fingerprint=hashed, digest=partial(hashed, _HASHED_BATCHES))
 
 
-def _open_dataset(dataset: Any, name: str, classes: dict[str, list[str]]) -> Indexed:
-    from tunestream.data.reading.arrow import open_table, row_locator, rows_of
-
-    tables = dataset.with_format("arrow")
-    part = open_table("Dataset", name, len(dataset), lambda start, stop: tables[start:stop], classes)
+def records_at(dataset: datasets.Dataset, indices: Any) -> pa.Table:
     if dataset.format["type"] != "custom":
-        return part
-
-    def piece(index: int) -> Piece:
-        """After `with_transform`, the stored bytes don't say what the rows are."""
-        start, stop = (at * len(dataset) // part.count for at in (index, index + 1))
-        size = (stop - start) * part.size // len(dataset)
-        return Piece(None, size, lambda: rows_of(dict(dataset[start:stop]), {}), row_locator(name, start))
-
-    return Indexed(part.format, part.size, part.count, piece)
+        return as_records(dataset.with_format("arrow")[indices], dataset.features, indices + 1)
+    return records_of(indices + 1, Kind.PICKLE, list(map(_pickled, _rows_in(dataset[indices.tolist()]))))
 
 
-def _streamed_rows(dataset: Any, classes: dict[str, list[str]]) -> Iterator[Row]:
-    from tunestream.data.reading.arrow import rows_of
+def _rows_in(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True))
 
+
+def _streamed_rows(dataset: datasets.IterableDataset) -> Iterator[dict[str, Any]]:
+    features = (dataset.features or {}).items()
+    classes = {
+        key: dict(enumerate(each.names)) for key, each in features if isinstance(each, datasets.ClassLabel)
+    }
     # In batches for speed, and because iterating by row inside a DataLoader worker gives only its shard.
     with closing(dataset.with_format(None).iter(_BATCH_ROWS)) as batches:
         for batch in batches:
-            yield from rows_of(dict(batch), classes)
+            for key in classes.keys() & batch.keys():
+                names = classes[key]
+                batch[key] = [ClassIndex(at, str(names[at])) if at in names else None for at in batch[key]]
+            yield from _rows_in(batch)
 
 
-def _iterated(format: str, name: str, start: Callable[[], Iterable[Any]]) -> Opened:
-    def replay() -> Pieces:
+def _iterated(format: str, name: str, start: Callable[[], Iterable[Any]]) -> Origin:
+    def records() -> Iterator[tuple[int, Kind, bytes]]:
         rows = None
         try:
             rows = iter(start())
-            numbered = enumerate(rows, 1)
-            yield from pieces_of(((f"{name}:{number}", _row(row)) for number, row in numbered), None)
+            yield from ((number, Kind.PICKLE, _pickled(row)) for number, row in enumerate(rows, 1))
         except TunestreamError:
             raise
         except Exception as error:
@@ -88,12 +100,12 @@ def _iterated(format: str, name: str, start: Callable[[], Iterable[Any]]) -> Ope
         finally:
             getattr(rows, "close", lambda: None)()
 
-    return Sequential(format, None, replay), lambda: None
+    return Origin.of(Part(format, None, partial(generated, records, _BATCH_ROWS), by_line(name)))
 
 
-def _row(value: Any) -> Row:
-    row: Row = value if isinstance(value, BadRow) else copied(as_row(value))
-    return row
+def _pickled(value: Any) -> bytes:
+    pickled: bytes = cloudpickle.dumps(as_row(value))
+    return pickled
 
 
 class _Recording:
@@ -124,7 +136,7 @@ class _Recording:
                     )
                 file.seek(offset)
                 rows = self.rows() or iter(())
-                batch = [copied(row) for _, row in zip(range(_BATCH_ROWS), rows, strict=False)]
+                batch = [cloudpickle.dumps(row) for _, row in zip(range(_BATCH_ROWS), rows, strict=False)]
                 file.write(pickle.dumps(batch))
             file.seek(offset)
             return pickle.load(file), file.tell()
@@ -142,5 +154,5 @@ class _Running:
     def replay(self) -> Iterator[Any]:
         batch, offset = self.recording.batch_at(0)
         while batch:
-            yield from batch
+            yield from map(pickle.loads, batch)
             batch, offset = self.recording.batch_at(offset)

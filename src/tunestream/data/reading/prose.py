@@ -1,18 +1,19 @@
-"""Running text, as passages that end where paragraphs do."""
+"""Running text, as passages that end where paragraphs do.
 
+Stored holdouts name passages by their hashes, so the places of the cuts must never change.
+"""
+
+import codecs
 import re
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 
-from tunestream.data.blocks import Row
-from tunestream.data.reading.encodings import UTF8, decode
-from tunestream.data.reading.files import Chunks, File, StreamedFile
+from tunestream.data.reading.files import Chunks, DerivedFile, File
 from tunestream.data.reading.limits import HELD_DOWNLOAD_BYTES
-from tunestream.data.reading.pieces import Part
-from tunestream.data.reading.ranges import View, open_ranges
-from tunestream.data.shapes import Passage
+from tunestream.data.reading.records import Kind, Part, generated
+from tunestream.data.reading.text import UTF8, WINDOWS, reading, undecodable
 
+TEXT = "text"
 # From the best place to end a passage to the last resort, which is between two characters.
 _BREAKS = [
     re.compile(pattern)
@@ -26,41 +27,39 @@ _BREAKS = [
 ]
 
 
-@dataclass(frozen=True)
-class Prose:
-    encoding: str
-    newline: bytes = b"\n"
+def open_prose(file: File, encoding: str, passage_bytes: int) -> Part:
+    def cleaned() -> Chunks:
+        with reading(file, encoding) as text:
+            text.reconfigure(newline=None)  # type: ignore[attr-defined]
+            while chunk := text.read(passage_bytes):
+                yield chunk.encode()
 
-    def first_start(self, view: View, low: int, high: int) -> int | None:
-        data = view.read(low, high)
-        found = next(filter(None, (pattern.search(data) for pattern in _BREAKS)), None)
-        return low + (found.end() if found else 0)
+    def records() -> Iterator[tuple[int, Kind, bytes]]:
+        # Cut after cleaning, the passages are those of the same text saved cleanly.
+        as_stored = file.seekable and (file.size or 0) > HELD_DOWNLOAD_BYTES and encoding in (UTF8, WINDOWS)
+        stored = file if as_stored else DerivedFile(file, cleaned, None)
+        for number, (data, last) in enumerate(_passages(stored, max(passage_bytes, 16)), 1):
+            try:
+                text = data.decode(WINDOWS if as_stored and encoding == WINDOWS else "utf-8")
+            except UnicodeError as error:
+                raise undecodable(file.name, encoding, error) from None
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+            yield number, Kind.TEXT if last else Kind.PASSAGE, text.encode()
 
-    def parse(self, data: bytes, name: str, last: bool) -> Iterator[tuple[int, Row]]:
-        text = _with_plain_line_ends(decode(data, self.encoding))
-        yield 0, {"text": text if last else Passage(text)}
-
-
-def open_prose(file: File, head: bytes, start: int, encoding: str, passage_bytes: int) -> Part:
-    small = (file.size or 0) <= HELD_DOWNLOAD_BYTES
-    if (b"\r" in head or encoding != UTF8) and (small or not file.seekable):
-        # Cut after cleaning, so that the passages are those of the same text saved cleanly.
-        stored, stored_as = file, encoding
-        file, encoding = StreamedFile(file, lambda: _cleaned(stored, stored_as), file.size), UTF8
-    return open_ranges(file, Prose(encoding), "text", start, max(passage_bytes, 16))
+    return Part(TEXT, file.size, partial(generated, records, 64), lambda n: f"{file.name}, passage {n}")
 
 
-def _with_plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _cleaned(file: File, encoding: str) -> Chunks:
-    rest = b""
-    with closing(file.chunks()) as chunks:
-        for chunk in chunks:
-            data = rest + chunk
-            # Hold back what the next chunk may complete: a line, or failing that a character.
-            end = data.rfind(b"\n") + 1 or len(data[:-1].rstrip(bytes(range(0x80, 0xC0)))[:-1].rstrip(b"\r"))
-            rest = data[end:]
-            yield _with_plain_line_ends(decode(data[:end], encoding)).encode()
-    yield _with_plain_line_ends(decode(rest, encoding)).encode()
+def _passages(file: File, step: int) -> Iterator[tuple[bytes, bool]]:
+    """Each starts at the first break after a multiple of `step`."""
+    with file.open() as stream:
+        passage = stream.read(step)
+        if passage.startswith(codecs.BOM_UTF8):
+            passage = passage[3:] + stream.read(3)
+        while window := stream.read(step):
+            found = next(filter(None, (pattern.search(window) for pattern in _BREAKS)), None)
+            cut = found.end() if found else len(window) - len(window.lstrip(bytes(range(0x80, 0xC0))))
+            passage += window[:cut]
+            if cut < len(window) or len(window) == step:
+                yield passage, False
+                passage = window[cut:]
+        yield passage, True

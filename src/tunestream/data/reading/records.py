@@ -1,45 +1,137 @@
-"""Rows that are already Python objects, gathered into pieces."""
+"""Records: rows as they are kept in Arrow before they are tokenised, whatever format they came from.
 
-from collections.abc import Iterable, Mapping, Sequence
+A table of them has the columns `place`, `kind` and `data`. Typed rows lie in a further column, `row`, or
+in `row0`, `row1` and so on where files of several schemas were joined.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
-from tunestream.data.blocks import Row
-from tunestream.data.reading.limits import BLOCK_BYTES, BLOCK_ROWS, NESTING
-from tunestream.data.reading.pieces import Piece, Pieces, digest_of
+import numpy as np
+import pyarrow as pa
 
-Record = tuple[str, Row]
-"""A row, after the place where it is stored."""
+from tunestream.data.reading.files import File
+from tunestream.data.reading.json_rows import rows_in_line
+from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG
+from tunestream.data.reading.loaders import BATCH_ROWS, Tables, from_generator, tables_of
+from tunestream.data.rows import BadRow, Row
+from tunestream.data.scalars import ClassIndex, Spelled
+from tunestream.data.shapes import Passage
 
-
-def pieces_of(records: Iterable[Record], identity: str | None) -> Pieces:
-    """`identity` is a digest of all the records."""
-    batch: list[Record] = []
-    size = number = 0
-    for record in records:
-        batch.append(record)
-        size += 16 + text_size(record[1])
-        if size >= BLOCK_BYTES or len(batch) == BLOCK_ROWS:
-            yield piece_of(batch, size, digest_of(identity, str(number)))
-            batch, size, number = [], 0, number + 1
-    if batch:
-        yield piece_of(batch, size, digest_of(identity, str(number)))
+SCHEMA = pa.schema({"place": pa.int64(), "kind": pa.int8(), "data": pa.large_binary()})
+CLASS_NAME = " (class name)"
+"""The suffix of the field that holds the names of a ClassLabel field's values."""
 
 
-def piece_of(records: Sequence[Record], size: int, digest: str | None) -> Piece:
-    return Piece(digest, size, lambda: [copied(row) for _, row in records], lambda index: records[index][0])
+class Kind(IntEnum):
+    """What `data` holds. Caches store the values."""
+
+    JSON = 0
+    """A line of JSON. It stays text, because the `json` builder turns "007" into 7 and respells dates."""
+    BAD = 1
+    """The reason why the record is no row."""
+    PASSAGE = 2
+    """Running text that goes on in the next record."""
+    TEXT = 3
+    TYPED = 4
+    """Nothing: the row is in its own column."""
+    PICKLE = 5
+    """A generator's row. These never reach a cache that outlasts the run."""
 
 
-def copied(value: Any, depth: int = NESTING) -> Any:
-    """A transform may change its row in place, and a generator may reuse one."""
-    if type(value) is dict and depth:
-        return {key: item if type(item) is str else copied(item, depth - 1) for key, item in value.items()}
-    return [copied(item, depth - 1) for item in value] if type(value) is list and depth else value
+@dataclass(frozen=True)
+class Part:
+    """The records of one file or Python object. Their places count from 1."""
+
+    format: str
+    size: int | None
+    """About how many bytes its records take."""
+    tables: Callable[[], Tables]
+    locate: Callable[[int], str]
+    pieces: Callable[[], Sequence[Callable[[], Tables]]] | None = None
+    """Its tables in stretches that can be read side by side, where it has several."""
+    file: File | None = None
+    """Decompressed."""
+    encoding: str = ""
 
 
-def text_size(value: Any, depth: int = 8) -> int:
-    if isinstance(value, str | bytes):
-        return len(value)
-    if depth and isinstance(value, Mapping | list | tuple):
-        items = value.values() if isinstance(value, Mapping) else value
-        return sum(text_size(item, depth - 1) for item in items)
-    return 4
+def by_line(name: str) -> Callable[[int], str]:
+    return lambda line: f"{name}:{line}"
+
+
+def records_of(places: Any, kinds: Any, data: Any) -> pa.Table:
+    """`kinds` is one for all, or one for each."""
+    kinds = pa.array(np.broadcast_to(kinds, len(places)).astype(np.int8))
+    data = data.cast(pa.large_binary()) if hasattr(data, "cast") else pa.array(data, pa.large_binary())
+    return pa.table([pa.array(places, pa.int64()), kinds, data], schema=SCHEMA)
+
+
+def typed_records(table: pa.Table, places: Any) -> pa.Table:
+    return records_of(places, Kind.TYPED, pa.nulls(len(table))).append_column("row", table.to_struct_array())
+
+
+def generated(records: Callable[[], Iterable[tuple[int, Kind, bytes]]], rows: int = BATCH_ROWS) -> Tables:
+    """For a format that `datasets` has no builder for. `records` gives (place, kind, data)."""
+
+    def examples() -> Iterator[dict[str, Any]]:
+        return ({"place": place, "kind": int(kind), "data": data} for place, kind, data in records())
+
+    yield from (table.cast(SCHEMA) for table in tables_of(from_generator(examples), rows))
+
+
+def shifted(tables: Tables, offset: int) -> Tables:
+    for table in tables:
+        yield table.set_column(0, "place", pa.array(table["place"].to_numpy() + offset))
+
+
+def rows_of(table: pa.Table) -> list[list[Row]]:
+    """For each record. A line of JSON may hold no row, or several."""
+    typed = [_typed_rows(table[name]) for name in table.column_names if name.startswith("row")]
+    rows: list[list[Row]] = []
+    for index, (kind, data) in enumerate(
+        zip(*table.select(["kind", "data"]).to_pydict().values(), strict=True)
+    ):
+        if kind == Kind.JSON:
+            rows.append(rows_in_line(data.decode()))
+        elif kind == Kind.TYPED:
+            rows.append([next(column[index] for column in typed if column[index] is not None)])
+        elif kind == Kind.BAD:
+            rows.append([BadRow(data.decode())])
+        elif kind == Kind.PICKLE:
+            rows.append([pickle.loads(data)])
+        else:
+            rows.append([{"text": Passage(data.decode()) if kind == Kind.PASSAGE else data.decode()}])
+    return rows
+
+
+def _typed_rows(column: pa.ChunkedArray) -> list[Row]:
+    names = [field.name for field in column.type]
+    fields = dict(zip(names, map(_values_of, column.flatten()), strict=True))
+    for name in filter(lambda name: name + CLASS_NAME in fields, names):
+        pairs = zip(fields[name], fields.pop(name + CLASS_NAME), strict=True)
+        fields[name] = [None if label is None else ClassIndex(index, label) for index, label in pairs]
+    return [
+        None
+        if not valid
+        else BadRow(ROW_TOO_LONG)
+        if _too_long(cells)
+        else dict(zip(fields, cells, strict=True))
+        for valid, *cells in zip(column.is_valid().to_pylist(), *fields.values(), strict=True)
+    ]
+
+
+def _too_long(cells: list[Any]) -> bool:
+    return any(type(cell) is str and len(cell) > ROW_BYTES for cell in cells)
+
+
+def _values_of(column: pa.ChunkedArray) -> list[Any]:
+    if pa.types.is_float32(column.type):  # Widened, 1.1 would print as 1.100000023841858.
+        texts = column.cast("string").to_pylist()
+        return [None if text in (None, "nan") else Spelled(text) for text in texts]
+    values: list[Any] = column.to_pylist()
+    if pa.types.is_floating(column.type):
+        return [value if value == value else None for value in values]
+    return values

@@ -1,10 +1,11 @@
 """Files behind URLs, through fsspec."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 from urllib.parse import unquote
 
 import fsspec
@@ -12,7 +13,7 @@ import xxhash
 
 from tunestream.config.source import redact
 from tunestream.data.reading import faults
-from tunestream.data.reading.files import CHUNK_BYTES, Chunks, File, ForkSafeLock
+from tunestream.data.reading.files import CHUNK_BYTES, Chunks, ChunkStream, File, ForkSafeLock
 from tunestream.data.reading.limits import HELD_DOWNLOAD_BYTES, SAMPLE_BYTES
 from tunestream.data.reading.retries import Retries, retried
 from tunestream.errors import InputError, import_extra
@@ -126,6 +127,10 @@ class RemoteFile(File):
     def version(self) -> str:
         return _version(self._info)
 
+    def stamp(self) -> list[Any]:
+        now = retried(self.name, self._stat)
+        return [now.get("size"), _version(now) or str(now.get("Last-Modified", now.get("mtime", "")))]
+
     @cached_property
     def seekable(self) -> bool:
         if self.size is None or not self.address.is_http:
@@ -144,6 +149,8 @@ class RemoteFile(File):
         return retried(self.name, probe)
 
     def read(self, start: int, stop: int) -> bytes:
+        if not self.seekable:
+            return super().read(start, stop)
         size = self.size or 0
         stop = min(stop, size)
         if start >= stop:
@@ -202,8 +209,8 @@ class RemoteFile(File):
         if (now.get("size"), _version(now)) != (self._info.get("size"), self.version):
             raise faults.changed(self.name)
 
-    def chunks(self) -> Chunks:
-        return super().chunks() if self.seekable else self._streamed()
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(_Ranges(self) if self.seekable else ChunkStream(self._streamed()))
 
     def _streamed(self) -> Chunks:
         """After a dropped connection, starts again and skips what was given, which must be the same."""
@@ -227,6 +234,37 @@ class RemoteFile(File):
                 raise ConnectionError(f"the server sent {given} bytes of {self.size}")
             except Exception as error:
                 retries.after(error)
+
+
+class _Ranges(io.RawIOBase):
+    """A request costs a round trip, so a long read in order asks for more and more."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+        self._start, self._held = 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._file.size or 0)[whence]) < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        at = self._position - self._start
+        if not 0 <= at < len(self._held):
+            ahead = min(2 * at, 16 * CHUNK_BYTES) if at == len(self._held) else 0
+            self._start, at = self._position, 0
+            self._held = self._file.read(self._start, self._start + max(len(buffer), ahead))
+        data = self._held[at : at + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def _version(info: Mapping[str, Any]) -> str:

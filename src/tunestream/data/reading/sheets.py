@@ -2,10 +2,12 @@
 
 import datetime
 import io
+import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from tunestream.data.reading import faults
@@ -13,22 +15,33 @@ from tunestream.data.reading.files import File
 from tunestream.data.reading.headers import find_columns, is_blank, known_names
 from tunestream.data.reading.limits import SHEET_BYTES, SHEET_CELLS
 from tunestream.data.reading.options import Options
-from tunestream.data.reading.pieces import Part, digest_of, in_memory
-from tunestream.data.reading.records import pieces_of
+from tunestream.data.reading.records import Kind, Part, by_line, generated
+from tunestream.data.rows import BadRow
 from tunestream.errors import InputError, suggest
 
 log = logging.getLogger("tunestream")
 
 Sheet = list[list[str]]
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,7})(\d{1,10})"[^<>/]{,200}>\s*<(?!/)')
+_SHARED_CELL = re.compile(rb""" t=["']s["'][^<>]{,200}>\s*<(?:\w+:)?v>(\d{1,9})<""")
+SPREADSHEET = "spreadsheet"
 
 
 def check_size(members: Mapping[str, File], name: str) -> None:
-    """Before an xlsx is opened: calamine takes room for every empty cell too, and aborts if there is none."""
-    if sum(file.size or 0 for path, file in members.items() if path.endswith(".xml")) > SHEET_BYTES:
-        raise InputError(f"{name} unpacks to over the limit of {SHEET_BYTES >> 30} GB. Save it as CSV.")
+    """Before an xlsx is opened. calamine takes room for every empty cell, and for a shared string in each
+    cell that uses it, and aborts the process if there is none."""
+    too_large = InputError(f"{name} unpacks to over the limit of {SHEET_BYTES >> 30} GB. Save it as CSV.")
+    size = sum(file.size or 0 for path, file in members.items() if path.endswith(".xml"))
+    if size > SHEET_BYTES:
+        raise too_large
+    shared = (file for path, file in members.items() if path.lower().endswith("sharedstrings.xml"))
+    strings = b"".join(chunk for file in shared for chunk in file.chunks())
+    lengths = dict(enumerate(map(len, re.split(rb"<(?:\w+:)?si[\s/>]", strings)), -1))
     for path, file in members.items():
         if path.startswith("xl/worksheets/"):
+            size += sum(lengths.get(int(index), 0) for index in _all_in(file, _SHARED_CELL))
+            if size > SHEET_BYTES:
+                raise too_large
             column, row = _furthest_cell(file)
             width = sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(column)))
             if width * row > SHEET_CELLS:
@@ -38,13 +51,20 @@ def check_size(members: Mapping[str, File], name: str) -> None:
                 )
 
 
-def _furthest_cell(sheet: File) -> tuple[bytes, int]:
-    columns, row, tail = {b""}, 0, b""
+def _all_in(sheet: File, pattern: re.Pattern[bytes]) -> Iterator[Any]:
+    tail = b""
     for chunk in sheet.chunks():
-        for letters, digits in _FILLED_CELL.findall(text := tail + chunk):
-            columns.add(letters)
-            row = max(row, int(digits))
-        tail = text[-256:]
+        text = tail + chunk
+        end = max(text.rfind(b"c>", -4096), 0) or len(text)  # Between two cells.
+        yield from pattern.findall(text, 0, end)
+        tail = text[end:]
+
+
+def _furthest_cell(sheet: File) -> tuple[bytes, int]:
+    columns, row = {b""}, 0
+    for letters, digits in _all_in(sheet, _FILLED_CELL):
+        columns.add(letters)
+        row = max(row, int(digits))
     return max(columns, key=lambda letters: (len(letters), letters)), row
 
 
@@ -56,13 +76,17 @@ def open_workbook(file: File, options: Options) -> Part:
     title = _choose(sheets, file.name, options)
     rows = sheets[title]
     index, columns = find_columns(rows[:200], options)
-    records = (
-        (f"{file.name}:{number + 1}", columns.row(rows[number]))
-        for number in range(0 if index is None else index + 1, len(rows))
-        if columns.is_record(rows[number])
-    )
-    pieces = pieces_of(records, digest_of(repr((title, index, columns)), data))
-    return in_memory(f'spreadsheet, sheet "{title}"', list(pieces))
+
+    def records() -> Iterator[tuple[int, Kind, bytes]]:
+        for number in range(0 if index is None else index + 1, len(rows)):
+            if columns.is_record(rows[number]):
+                if isinstance(row := columns.row(rows[number]), BadRow):
+                    yield number + 1, Kind.BAD, row.reason.encode()
+                else:
+                    yield number + 1, Kind.JSON, json.dumps(row, ensure_ascii=False).encode()
+
+    size = sum(len(cell) + 16 for row in rows for cell in row)
+    return Part(f'{SPREADSHEET}, sheet "{title}"', size, partial(generated, records), by_line(file.name))
 
 
 def _read_sheets(data: bytes, name: str, wanted: str | None) -> dict[str, Sheet]:

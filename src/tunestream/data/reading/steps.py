@@ -5,9 +5,8 @@ from typing import Any
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source, redact
-from tunestream.data.blocks import BadRow, Row
 from tunestream.data.reading.identity import identify, wording_of
-from tunestream.data.reading.pieces import Piece
+from tunestream.data.rows import BadRow, Row
 from tunestream.errors import InputError
 
 
@@ -21,38 +20,32 @@ class Steps:
     def fingerprint(self) -> str:
         return wording_of((self.filter, self.transform)) if self.any else ""
 
-    def apply(self, row: Row, locate: Callable[[int], str], index: int) -> Row:
+    def apply(self, row: Row, locate: Callable[[int], str], place: int) -> Row:
         if row is None or isinstance(row, BadRow):
             return row
-        if self.filter is not None and not _call("filter", self.filter, row, locate, index):
+        if self.filter is not None and not _call("filter", self.filter, row, locate, place):
             return None
         if self.transform is None:
             return row
-        result = _call("transform", self.transform, row, locate, index)
+        result = _call("transform", self.transform, row, locate, place)
         if not isinstance(result, Mapping):
             raise InputError(
-                f'{locate(index)}: the transform "{_name_of(self.transform)}" returned {result!r:.60}. '
+                f'{locate(place)}: the transform "{_name_of(self.transform)}" returned {result!r:.60}. '
                 "It must return the row as a dict. To drop rows, use a filter."
             )
         return result
-
-    def on_rows(self, piece: Piece) -> Piece:
-        def rows() -> list[Row]:
-            return [self.apply(row, piece.locate, index) for index, row in enumerate(piece.rows())]
-
-        return Piece(piece.digest, piece.size, rows, piece.locate) if self.any else piece
 
 
 def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _call(role: str, function: Callable[..., Any], row: Row, locate: Callable[[int], str], index: int) -> Any:
+def _call(role: str, function: Callable[..., Any], row: Row, locate: Callable[[int], str], place: int) -> Any:
     try:
         result = function(row)
         return bool(result) if role == "filter" else result
     except Exception as error:
         raise InputError(
-            f'{locate(index)}: the {role} "{_name_of(function)}" raised '
+            f'{locate(place)}: the {role} "{_name_of(function)}" raised '
             f"{type(error).__name__}: {redact(str(error))}\nMend the function, or that row."
         ) from error

@@ -1,20 +1,20 @@
 """Compressed files and zip archives, known by their first bytes and not by their names."""
 
-import io
 import lzma
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from fsspec.compression import compr
+import pyarrow as pa
+from datasets.utils.file_utils import xopen
 
 from tunestream.data.reading import faults
-from tunestream.data.reading.files import CHUNK_BYTES, Chunks, ChunkStream, File, RangeStream, StreamedFile
+from tunestream.data.reading.files import CHUNK_BYTES, Chunks, DerivedFile, File
 from tunestream.errors import InputError
 
 _MAGIC = {
@@ -32,33 +32,31 @@ def compression_of(head: bytes) -> str | None:
 
 
 def decompressed(file: File, compression: str) -> File:
-    def chunks() -> Chunks:
-        with ChunkStream(file.chunks()) as stored:
-            yield from _inflate(stored, compression, file.name)
+    consumed = 0
 
-    size: int | None = 0
-    with ChunkStream(file.chunks()) as stored:
-        made = 0
-        for chunk in _inflate(stored, compression, file.name):
-            size = made = made + len(chunk)
-            if made >= _MEASURED_BYTES:
-                size = file.size and made * file.size // stored.tell()
-                break
-    return StreamedFile(file, chunks, size)
+    def counted() -> Chunks:
+        nonlocal consumed
+        for chunk in file.chunks():
+            for start in range(0, len(chunk), step := CHUNK_BYTES // 16):
+                consumed += min(step, len(chunk) - start)
+                yield chunk[start : start + step]
+
+    probe = DerivedFile(file, partial(_inflate, DerivedFile(file, counted, None), compression), None)
+    made = len(probe.read(0, _MEASURED_BYTES))
+    size = made if made < _MEASURED_BYTES else file.size and made * file.size // consumed
+    return DerivedFile(file, partial(_inflate, file, compression), size)
 
 
-def _inflate(stored: ChunkStream, compression: str, name: str) -> Chunks:
-    with _unpacking(name, compression), _decompressor(io.BufferedReader(stored), compression) as stream:
+def _inflate(file: File, compression: str) -> Chunks:
+    with _unpacking(file.name, compression), closing(_decompressor(file, compression)) as stream:
         while chunk := stream.read(CHUNK_BYTES):
             yield chunk
 
 
-def _decompressor(stream: Any, compression: str) -> Any:
-    if compression == "zstd":  # fsspec's reader takes a cut-off frame for the end of the data.
-        import pyarrow as pa
-
-        return pa.CompressedInputStream(stream, "zstd")
-    return compr[compression](stream, mode="rb")
+def _decompressor(file: File, compression: str) -> Any:
+    if compression == "zstd":  # The reader of `datasets` takes a cut-off frame for the end of the data.
+        return pa.CompressedInputStream(file.open(), "zstd")
+    return xopen(f"{compression}://rows::{file.url}", "rb")
 
 
 @contextmanager
@@ -77,13 +75,12 @@ def _unpacking(name: str, kind: str) -> Iterator[None]:
 
 def zip_members(file: File) -> dict[str, File]:
     """The files in a seekable archive by their paths, without those that operating systems leave there."""
-    with _unpacking(file.name, "zip"), zipfile.ZipFile(RangeStream(file)) as archive:
-        entries = sorted(archive.infolist(), key=lambda entry: entry.filename)
+    with _unpacking(file.name, "zip"), file.open() as stream, zipfile.ZipFile(stream) as archive:
         return {
-            entry.filename: StreamedFile(
+            entry.filename: DerivedFile(
                 file, partial(_member_chunks, file, entry), entry.file_size, f"{file.name}/{entry.filename}"
             )
-            for entry in entries
+            for entry in sorted(archive.infolist(), key=lambda entry: entry.filename)
             if not entry.filename.endswith("/")
             and not any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(entry.filename).parts)
         }
@@ -92,7 +89,8 @@ def zip_members(file: File) -> dict[str, File]:
 def _member_chunks(file: File, entry: zipfile.ZipInfo) -> Chunks:
     with (
         _unpacking(file.name, "zip"),
-        zipfile.ZipFile(RangeStream(file)) as archive,
+        file.open() as stream,
+        zipfile.ZipFile(stream) as archive,
         archive.open(entry) as member,
     ):
         while chunk := member.read(CHUNK_BYTES):

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from tunestream.config.source import Source
-from tunestream.data.blocks import Row
 from tunestream.data.examples import ExampleKind
+from tunestream.data.rows import Row
 from tunestream.data.shapes import advice
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.cells import as_text, is_blank, opens_objects

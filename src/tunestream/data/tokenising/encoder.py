@@ -1,20 +1,20 @@
-"""Blocks of rows to examples, for one tokenizer, kind of example and `max_length`."""
+"""Rows to examples, for one tokenizer, kind of example and `max_length`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
 from tunestream.config.source import Source
-from tunestream.data.blocks import BadRow, Row
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import ExampleKind
+from tunestream.data.rows import BadRow, Row
 from tunestream.data.shapes import Shape
 from tunestream.data.shapes.items import Chat, Item, Preference, Text, Turn, Unusable
 from tunestream.data.tokenising import remarks
 from tunestream.data.tokenising.chats import ChatEncoder
-from tunestream.data.tokenising.pieces import BlockBuilder, Draft
+from tunestream.data.tokenising.pieces import Draft, ShardBuilder
 from tunestream.data.tokenising.plain import with_plain_template
 from tunestream.data.tokenising.rendering import Renderer
 from tunestream.data.tokenising.template import ChatTemplate
@@ -84,24 +84,25 @@ class SourceEncoder:
         self.identity = xxh3_128_hexdigest(ascii([encoder.identity, self._shape.identity]).encode())
         """A hash of all that decides which tokens a row gives."""
 
-    def encode(self, blocks: Sequence[list[Row]]) -> list[Encoded]:
-        builders = [BlockBuilder(self._encoder.kind, len(rows)) for rows in blocks]
+    def encode(self, rows: Sequence[Row], only: Container[int] | None = None) -> Encoded:
+        builder = ShardBuilder(self._encoder.kind, len(rows))
         texts: list[str] = []
         waiting = []
-        for builder, rows in zip(builders, blocks, strict=True):
-            for index, row in enumerate(rows):
-                if row is None:
-                    continue
-                noted: list[str] = []
-                try:
-                    group, (needed, finish) = self._draft(row, noted)
-                except _FAULTS as fault:
-                    builder.skipped.append((index, _reason(fault)))
-                    continue
-                waiting.append((builder, index, group, noted, finish, len(texts), len(texts) + len(needed)))
-                texts += needed
+        for index, row in enumerate(rows):
+            if row is None:
+                continue
+            noted: list[str] = []
+            try:
+                group, (needed, finish) = self._draft(row, noted)
+            except _FAULTS as fault:
+                builder.skipped.append((index, _reason(fault)))
+                continue
+            if only is not None and group is not None and group not in only:
+                continue
+            waiting.append((index, group, noted, finish, len(texts), len(texts) + len(needed)))
+            texts += needed
         tokenised = self._encoder.vocabulary.encode(texts) if texts else []
-        for builder, index, group, noted, finish, start, stop in waiting:
+        for index, group, noted, finish, start, stop in waiting:
             try:
                 pieces = finish(tokenised[start:stop])
             except _FAULTS as fault:
@@ -111,7 +112,7 @@ class SourceEncoder:
                 builder.add(index, group, piece)
             if noted:
                 builder.remarks += [(index, remark) for remark in _once_each(noted)]
-        return [builder.build() for builder in builders]
+        return builder.build()
 
     def _draft(self, row: Mapping[str, Any] | BadRow, noted: list[str]) -> tuple[int | None, Draft]:
         if isinstance(row, BadRow):

@@ -28,7 +28,7 @@ class DraftExample(NamedTuple):
 Draft = tuple[list[str], Callable[[Sequence[Tokenised]], list[DraftExample]]]
 
 
-class BlockBuilder:
+class ShardBuilder:
     def __init__(self, kind: ExampleKind, row_count: int) -> None:
         self._kind, self._row_count = kind, row_count
         self._ids = array("i")
@@ -62,7 +62,7 @@ class BlockBuilder:
             offsets=np.array(self._offsets, np.int64),
             rows=np.array(self._rows, np.int32),
             groups=np.array(self._groups, np.uint64),
-            row_count=self._row_count,
+            places=np.arange(self._row_count),
             chosen_lengths=np.array(self._chosen_lengths, np.int32)
             if self._kind == ExampleKind.PREFERENCE
             else None,

@@ -4,41 +4,33 @@ import glob
 import json
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tunestream.config.source import Source, redact
 from tunestream.data.reading.detection import DATA_SUFFIXES, data_files_among, open_file
-from tunestream.data.reading.files import CHUNK_BYTES, Chunks, File, LocalFile, spool
-from tunestream.data.reading.fingerprints import Opened, of_files
+from tunestream.data.reading.files import File, LocalFile, spool
+from tunestream.data.reading.hub import open_by_builder, open_with_options
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
-from tunestream.data.reading.shards import join_files
+from tunestream.data.reading.origin import Origin, of_files
+from tunestream.data.reading.remote import list_remote
 from tunestream.data.reading.splits import choose_split, files_of_split
 from tunestream.errors import InputError, no_such_file
 
 _HUB_ID = re.compile(r"(hf://datasets/)?[\w][\w.-]*(/[\w.-]+)?")
 
 
-def open_path(source: Source, options: Options) -> Opened:
+def open_path(source: Source, options: Options) -> Origin:
     assert source.path is not None
     path = os.path.expanduser(source.path.removeprefix("file://"))
     has_own_options = bool(source.load.keys() - FINDING_KEYS - FORMAT_KEYS)
     picks_files = bool(source.load.keys() & {"data_files", "data_dir"})
     if _is_hub_id(path) or (os.path.isdir(path) and (picks_files or "name" in source.load)):
-        from tunestream.data.reading.builders import open_by_builder
-
-        return open_by_builder(path, source, options, open_files)
-    addresses = _list(path, source, options)
+        return open_by_builder(path, source, options)
+    addresses, files = zip(*_list(path, source, options), strict=True)
     if has_own_options:
-        from tunestream.data.reading.builders import stream_files
-
-        return stream_files([address for address, _ in addresses], source)
-    return open_files([file for _, file in addresses], options)
-
-
-def open_files(files: Sequence[File], options: Options) -> Opened:
-    return join_files(files, lambda file: open_file(file, options)), lambda: of_files(files)
+        return open_with_options(addresses, files, source)
+    return of_files(files, lambda file: open_file(file, options))
 
 
 def _is_hub_id(path: str) -> bool:
@@ -51,8 +43,6 @@ def _is_hub_id(path: str) -> bool:
 def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]:
     """Each file of a source, after its full address."""
     if "://" in path:
-        from tunestream.data.reading.remote import list_remote
-
         found, is_folder = list_remote(path, source.load)
     else:
         found, is_folder = _list_local(path)
@@ -77,7 +67,7 @@ def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
     if os.path.isfile(path):  # Before globbing: "export [1].jsonl" is a name.
         return {path: (path, LocalFile(path))}, False
     if os.path.exists(path):
-        copy = spool(_piped(path), path)
+        copy = spool(LocalFile(path))  # A pipe can be read only once.
         return {path: (copy.path, copy)}, False
     if not re.search(r"[*?\[]", path):
         raise no_such_file(path)
@@ -95,15 +85,6 @@ def _outside_studies(pattern: str, root: str) -> list[str]:
     folders = {folder for path in paths for folder in Path(path).parents if folder.name}
     studies = {folder for folder in folders if os.path.exists(Path(root, folder, "study.db"))}
     return sorted(path for path in paths if not studies or studies.isdisjoint(Path(path).parents))
-
-
-def _piped(path: str) -> Chunks:
-    try:
-        with open(path, "rb") as pipe:
-            while chunk := pipe.read(CHUNK_BYTES):
-                yield chunk
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a file or a folder.") from None
 
 
 def _is_hidden(inner: str) -> bool:

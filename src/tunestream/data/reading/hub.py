@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import datasets
@@ -11,14 +12,17 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from tunestream.config.source import Source, redact
-from tunestream.data.reading.detection import suffix_of
+from tunestream.data.reading import fingerprints
+from tunestream.data.reading.detection import open_file, suffix_of
 from tunestream.data.reading.files import File, LocalFile
-from tunestream.data.reading.fingerprints import Opened
-from tunestream.data.reading.objects import open_object
+from tunestream.data.reading.loaders import load_builder
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
+from tunestream.data.reading.origin import Origin, of_files
+from tunestream.data.reading.records import Part, by_line
 from tunestream.data.reading.remote import Address, RemoteFile
 from tunestream.data.reading.retries import retried
 from tunestream.data.reading.splits import choose_split
+from tunestream.data.reading.tables import tables_from
 from tunestream.errors import InputError
 
 _BUILDERS = {
@@ -30,9 +34,7 @@ _BUILDERS = {
 _REPOSITORY_KEYS = {"name", "revision", "cache_dir"}
 
 
-def open_by_builder(
-    path: str, source: Source, options: Options, open_files: Callable[[Sequence[File], Options], Opened]
-) -> Opened:
+def open_by_builder(path: str, source: Source, options: Options) -> Origin:
     """`datasets` picks the configuration's files. Those in a plain format are then read as any others."""
     own_options = source.load.keys() - FINDING_KEYS - FORMAT_KEYS - _REPOSITORY_KEYS
     load = _passed_on(source) if own_options else _passed_on(source, FORMAT_KEYS)
@@ -40,22 +42,22 @@ def open_by_builder(
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     wanted = [each.strip() for each in options.split.split("+")] if options.split else [None]
     chosen = [choose_split(splits, path, each) for each in wanted]
-    if own_options or builder.name not in (*_BUILDERS.values(), "text"):
-        return _stream(builder, chosen, source)
     addresses = [str(address) for split in chosen for address in splits[split]]
     files = [RemoteFile(Address(at, source.load)) if "://" in at else LocalFile(at) for at in addresses]
+    if own_options or builder.name not in (*_BUILDERS.values(), "text"):
+        return _streamed_by(builder, chosen, files, source)
     field = options.field or getattr(builder.config, "field", None)
     names = options.names or tuple(getattr(builder.config, "column_names", None) or ())
     header = False if names and options.header is None else options.header
-    return open_files(files, replace(options, field=field, names=names, header=header, split=None))
+    options = replace(options, field=field, names=names, header=header, split=None)
+    return replace(of_files(files, lambda file: open_file(file, options)), variant=repr((field, names)))
 
 
-def stream_files(addresses: list[str], source: Source) -> Opened:
+def open_with_options(addresses: Sequence[str], files: Sequence[File], source: Source) -> Origin:
     kind = _BUILDERS.get(suffix_of(redact(addresses[0])), "text")
     escaped = [at if "://" in at else re.sub(r"[\[*?]", r"[\g<0>]", os.path.abspath(at)) for at in addresses]
-    return _stream(
-        _builder(kind, {**_passed_on(source), "data_files": escaped}, source.name), ["train"], source
-    )
+    builder = _builder(kind, {**_passed_on(source), "data_files": escaped}, source.name)
+    return _streamed_by(builder, ["train"], files, source)
 
 
 def _passed_on(source: Source, without: set[str] | None = None) -> dict[str, Any]:
@@ -64,13 +66,9 @@ def _passed_on(source: Source, without: set[str] | None = None) -> dict[str, Any
 
 
 def _builder(path: str, load: dict[str, Any], name: str = "") -> Any:
-    # Or even a local file would be announced to a download counter.
-    if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-
     def request() -> Any:
         try:
-            return datasets.load_dataset_builder(path, **load)
+            return load_builder(path, **load)
         except datasets.exceptions.DatasetNotFoundError as error:
             status = _status_of(path, load)
             raise InputError(
@@ -100,8 +98,16 @@ def _status_of(path: str, load: dict[str, Any]) -> int:
     return 403  # A gated dataset shows its description, and withholds its files.
 
 
-def _stream(builder: Any, splits: list[str], source: Source) -> Opened:
+def _streamed_by(builder: Any, splits: list[str], files: Sequence[File], source: Source) -> Origin:
     streams = retried(source.name, lambda: [builder.as_streaming_dataset(split) for split in splits])
-    dataset = streams[0] if len(streams) == 1 else datasets.concatenate_datasets(streams)
-    part, fingerprint = open_object(dataset, source.name, None)
-    return replace(part, format=f"{builder.name}, read by datasets"), fingerprint
+    shards = [partial(each.shard, each.num_shards, at) for each in streams for at in range(each.num_shards)]
+    format, sizes = f"{builder.name}, read by datasets", [file.size for file in files]
+
+    def part(number: int) -> Part:
+        name = files[number].name if len(shards) == len(files) else f"{source.name}, shard {number + 1}"
+        return Part(format, None, partial(tables_from, shards[number], name), by_line(name))
+
+    size = None if None in sizes else sum(filter(None, sizes))
+    variant = repr((builder.hash, builder.config.name, splits))
+    digest = partial(fingerprints.of_content, files)
+    return Origin(len(shards), part, format, size, files, variant=variant, digest=digest)

@@ -1,0 +1,203 @@
+"""A source of any kind behind one interface: its mode, its shards, and their rows."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from enum import StrEnum
+from functools import cache, partial
+from typing import Any
+
+import pyarrow as pa
+
+from tunestream.config.source import Source, redact
+from tunestream.data.cache.entry import CacheEntry, key_of
+from tunestream.data.reading import conversations, faults
+from tunestream.data.reading.detection import suffix_of
+from tunestream.data.reading.fingerprints import digest_of, of_files
+from tunestream.data.reading.identity import identify
+from tunestream.data.reading.loaders import Tables, from_generator
+from tunestream.data.reading.objects import open_generator, open_object
+from tunestream.data.reading.options import Options
+from tunestream.data.reading.origin import Origin
+from tunestream.data.reading.paths import open_path
+from tunestream.data.reading.records import rows_of, shifted
+from tunestream.data.reading.steps import Steps
+from tunestream.data.rows import FILE_STRIDE, Row
+from tunestream.data.shards.saved import FILE_WINDOWS, UNSIZED_WINDOWS, SavedWindows
+from tunestream.data.shards.seekable import DatasetRows, Ranges, digest_of_table, has_ranges
+from tunestream.data.shards.windows import Windows
+
+logger = logging.getLogger("tunestream")
+
+_VERSION = 1
+"""Part of every key in the cache. Raise it when the same bytes come to give other records or shards."""
+PREPARED_BYTES, PREPARED_DOWNLOAD_BYTES = 2 << 30, 256 << 20
+RANGES_BYTES, RANGES_DOWNLOAD_BYTES = 64 << 20, 8 << 20
+INTERLEAVED = 16
+_NOT_IN_KEY = {"storage_options", "token", "data_files", "data_dir", "cache_dir"}
+
+
+class Mode(StrEnum):
+    """It decides the order of examples, so studies and stream states store it."""
+
+    PREPARED = "prepared"
+    RANGES = "ranges"
+    INDEXED = "indexed"
+    STREAMED = "streamed"
+
+
+class Reader:
+    """Opening one reads enough to know the format, and hashes a source that is to be prepared."""
+
+    def __init__(self, source: Source, *, passage_bytes: int = 16384, mode: str | None = None) -> None:
+        self.steps, options = Steps(source), Options.of(source, passage_bytes)
+        self.origin = origin = _open_origin(source, options)
+        self.format, self._name = origin.format, redact(source.path or source.name)
+        self.stamp = self._last_seen = origin.stamp()
+        """Of the content that `digest` stands for."""
+        self.digest = cache(origin.digest)
+        self.conversation = source.conversation or conversations.evident_column(source, self._first_records)
+        self.mode = self._mode(mode)
+        load = identify({key: value for key, value in source.load.items() if key not in _NOT_IN_KEY})
+        content = self._content() if load else None
+        self.entry = CacheEntry(key_of(_VERSION, content) if content else None, self._name)
+        suffixes = sorted({suffix_of(file.name) for file in origin.files})
+        reading = [origin.format, origin.variant, suffixes, sorted(options.wanted), passage_bytes]
+        self._key = key_of(self.mode, load, self.conversation, reading)
+        self.windows = self._windows(source.name)
+        self.locate = self.windows.locate if isinstance(self.windows, Ranges) else origin.locate
+
+    def fingerprint(self) -> str | None:
+        """Of the data and the user's functions. It is the same for a moved or copied file."""
+        found = self.origin.fingerprint()
+        return found and digest_of(found, self.steps.fingerprint())
+
+    def in_order(self, rows: int) -> Iterator[pa.Table]:
+        """All records in file order, in tables of up to about so many."""
+        if self.mode == Mode.STREAMED and self._is_interleaved:
+            tables = self.origin.in_order()
+            return (table.slice(start, rows) for table in tables for start in range(0, len(table), rows))
+        return self.windows.in_order(rows)
+
+    def head_digest(self, rows: int) -> str:
+        if isinstance(self.windows, SavedWindows):
+            return self._key
+        return digest_of_table(next(self.windows.in_order(rows)))
+
+    def rows(self, records: pa.Table, known: dict[int, Row] | None = None) -> list[tuple[int, Row]]:
+        """Filtered and transformed, each after its place. Those in `known` are taken out of it instead."""
+
+        def step(place: int, row: Row) -> Row:
+            return self.steps.apply(row, self.locate, place)
+
+        places = records["place"].to_pylist()
+        rows = [(place, row) for place, found in zip(places, rows_of(records), strict=True) for row in found]
+        if self.conversation:
+            return conversations.joined(rows, self.conversation, step)
+        if not self.steps.any:
+            return rows
+        return [
+            (place, known.pop(place) if known and place in known else step(place, row)) for place, row in rows
+        ]
+
+    def accept(self, stamp: list[list[Any]]) -> None:
+        """The files' times have moved, and their content is known to be the same."""
+        self.stamp = self._last_seen = stamp
+
+    def close(self) -> None:
+        self.windows.close()
+        self.entry.close()
+
+    @property
+    def _is_interleaved(self) -> bool:
+        return bool(self.origin.files) and not self.conversation
+
+    def _first_records(self) -> pa.Table | None:
+        # Looking at the first rows of a generator would run it once more than its author expects.
+        if self.origin.size is None:
+            return None
+        with closing(self.origin.tables(0)) as tables:
+            return next(tables, None)
+
+    def _mode(self, stored: str | None) -> Mode:
+        origin, size = self.origin, self.origin.size
+        if origin.dataset is not None and not self.conversation:
+            return Mode.INDEXED
+        if stored in (Mode.PREPARED, Mode.STREAMED):
+            return Mode(stored)
+        is_large = stored or (size or 0) > (RANGES_DOWNLOAD_BYTES if origin.remote else RANGES_BYTES)
+        if is_large and not self.conversation and has_ranges(origin):
+            return Mode.RANGES
+        fits = size is not None and size <= (PREPARED_DOWNLOAD_BYTES if origin.remote else PREPARED_BYTES)
+        return Mode.PREPARED if fits else Mode.STREAMED
+
+    def _content(self) -> object:
+        """What names its entry in the cache. Only a small source can be hashed before its first example."""
+        if self.origin.dataset is not None:
+            return self.origin.fingerprint() if self.mode == Mode.INDEXED else None
+        if not self.origin.files:
+            return None
+        if self.mode == Mode.RANGES:
+            return self.origin.fingerprint()
+        if self.mode == Mode.PREPARED and not self.origin.remote:
+            return self.digest()
+        return of_files(self.origin.files), self.stamp
+
+    def _windows(self, name: str) -> Windows:
+        if self.mode == Mode.RANGES:
+            return Ranges(self.origin, self._check_unchanged)
+        if self.mode == Mode.INDEXED:
+            return DatasetRows(self.origin)
+        streamed = self.mode == Mode.STREAMED
+
+        def tables() -> Tables:
+            found = _interleaved(self.origin) if streamed and self._is_interleaved else self.origin.in_order()
+            self._check_unchanged()
+            with closing(found):
+                yield from conversations.keyed(found, self.conversation, name) if self.conversation else found
+
+        saved = partial(
+            SavedWindows, tables, self._check_unchanged, self.entry, self._key, self.origin.locate
+        )
+        if streamed:
+            return saved(shards=FILE_WINDOWS if self.origin.files else UNSIZED_WINDOWS)
+        return saved(size=self.origin.size or 0, files=self.origin.count)
+
+    def _check_unchanged(self) -> None:
+        stamp = self.origin.stamp()
+        for file, before, now in zip(self.origin.files, self._last_seen, stamp, strict=True):
+            if before[:2] != now[:2] or (before != now and self.mode == Mode.PREPARED and self._is_edited()):
+                raise faults.changed(file.name)
+            if before != now and self.mode != Mode.PREPARED:
+                logger.warning(f"{file.name} may have been edited while it was read: its change time moved.")
+        self._last_seen = stamp
+
+    def _is_edited(self) -> bool:
+        return self.origin.digest() != self.digest()
+
+
+def _open_origin(source: Source, options: Options) -> Origin:
+    if source.path is not None:
+        return open_path(source, options)
+    if source.generator is not None:
+        return open_generator(source)
+    return open_object(source.dataset, source.name, options.split)
+
+
+def _interleaved(origin: Origin) -> Tables:
+    """Batches from several files at a time, or of few Parquet files, from several row groups."""
+    pieces: list[Callable[[], Tables]] = []
+    for number in range(origin.count):
+        split = origin.part(number).pieces if origin.count < INTERLEAVED else None
+        for piece in split() if split else ():
+            pieces.append(lambda piece=piece, number=number: shifted(piece(), number * FILE_STRIDE))  # type: ignore[misc]
+        if not split:
+            pieces.append(partial(origin.tables, number))
+
+    def batches(numbers: list[int]) -> Iterator[dict[str, Any]]:
+        return ({"table": table} for number in numbers for table in pieces[number]())
+
+    shuffled = from_generator(batches, numbers=list(range(len(pieces)))).shuffle(
+        seed=0, buffer_size=1, max_buffer_input_shards=INTERLEAVED
+    )
+    yield from (batch["table"][0] for batch in shuffled.iter(1))

@@ -1,0 +1,165 @@
+"""Sources that need no first pass: byte ranges of large JSON Lines, and the rows of a `Dataset`.
+
+A shard's digest is the hash of the records just read, so its cached tokens can't be stale.
+"""
+
+import codecs
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from tunestream.data.reading.json_lines import JSON_LINES, check_end
+from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG, SAMPLE_BYTES
+from tunestream.data.reading.objects import records_at
+from tunestream.data.reading.origin import OPENED_AT_ONCE, Origin
+from tunestream.data.reading.records import Kind, records_of
+from tunestream.data.reading.text import UTF8, undecodable
+from tunestream.data.rows import FILE_STRIDE
+from tunestream.data.shards.windows import Shard, Window, spread
+from tunestream.data.threads import map_in_threads
+
+RANGES_IN_SHARD = 160
+_NEAR = 1024
+"""Most lines end this close after a range, so reading that much more saves a second read."""
+_COUNTED_BYTES = 4 << 20
+_COUNTED_DOWNLOAD_BYTES = 64 << 20
+
+
+def has_ranges(origin: Origin) -> bool:
+    """Whether it is JSON Lines that can seek, in which a line ends at each byte 10 and nowhere else."""
+    return 0 < len(origin.files) == origin.count <= OPENED_AT_ONCE and all(
+        part.format.startswith(JSON_LINES)
+        and part.file is file
+        and file.seekable
+        and not part.encoding.startswith(("utf-16", "utf-32"))
+        and b"\n" in file.read(0, SAMPLE_BYTES)
+        for file, part in zip(origin.files, map(origin.part, range(origin.count)), strict=True)
+    )
+
+
+class Ranges:
+    """`datasets` can't start to read a text file in its middle. Here a place counts bytes, not lines."""
+
+    def __init__(self, origin: Origin, check_unchanged: Callable[[], None]) -> None:
+        self._files, self._check_unchanged = origin.files, check_unchanged
+        self._encodings = [origin.part(number).encoding for number in range(origin.count)]
+        self._sizes = [file.size or 0 for file in self._files]
+        head, size = self._files[0].read(0, SAMPLE_BYTES), sum(self._sizes)
+        self._window = Window.of(size * head.count(b"\n") // len(head), size)
+        self._step = -(-size // (self._window.shards * RANGES_IN_SHARD))
+        self._firsts = [0, *accumulate(-(-size // self._step) for size in self._sizes)]
+        self._lines_before = [[0] for _ in self._files]
+        # A file that is cut short should stop the command now, and not when a shuffle reaches its end.
+        for number, (file, size) in enumerate(zip(self._files, self._sizes, strict=True)):
+            if file.read(size - 1, size) != b"\n":
+                tail = file.read(max(size - SAMPLE_BYTES, 0), size)
+                check_end(file.name, tail.rpartition(b"\n")[2].decode(self._encodings[number], "replace"))
+
+    def window(self, number: int) -> Window:
+        return self._window
+
+    def shard(self, window: int, number: int) -> Shard:
+        spans = []
+        for index in spread(self._firsts[-1], self._window.shards, number).tolist():
+            file = bisect_right(self._firsts, index) - 1
+            spans.append((file, low := (index - self._firsts[file]) * self._step, low + self._step))
+        read = map_in_threads if self._files[0].remote else map  # Each is a round trip.
+        stretches = list(read(lambda span: self._stretch(*span), spans))
+        self._check_unchanged()
+        state = xxhash.xxh3_128(repr(self._encodings).encode())
+        for place, data in stretches:
+            state.update(b"%d %d " % (place, len(data)) + data)
+        return Shard(state.hexdigest(), lambda: self._records(stretches))
+
+    def between(self, low: int, high: int) -> pa.Table:
+        """The lines that start from the place `low` and before `high`, in the file of `low`."""
+        file, start = divmod(low, FILE_STRIDE)
+        return self._records([self._stretch(file, start, min(start + high - low, self._sizes[file]))])
+
+    def in_order(self, rows: int) -> Iterator[pa.Table]:
+        step = max(rows * self._window.size // self._window.rows, 1)
+        for file, size in enumerate(self._sizes):
+            for low in range(file * FILE_STRIDE, file * FILE_STRIDE + size, step):
+                yield self.between(low, low + step)
+
+    def locate(self, place: int) -> str:
+        number, offset = divmod(place, FILE_STRIDE)
+        file, counts = self._files[number], self._lines_before[number]
+        if file.remote and offset > _COUNTED_DOWNLOAD_BYTES:
+            return f"{file.name}, the line at byte {offset}"
+        for mark in range(len(counts) - 1, goal := offset // _COUNTED_BYTES):
+            counts.append(
+                counts[-1] + file.read(mark * _COUNTED_BYTES, (mark + 1) * _COUNTED_BYTES).count(b"\n")
+            )
+        line = counts[goal] + file.read(goal * _COUNTED_BYTES, offset).count(b"\n") + 1
+        return f"{file.name}:{line}"
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+    def _stretch(self, number: int, low: int, high: int) -> tuple[int, bytes]:
+        """The lines that start in a range, after the place of the first."""
+        file, origin = self._files[number], max(low - 1, 0)
+        data = file.read(origin, high + _NEAR)
+        start = data.find(b"\n", 0, high - 1 - origin) + 1 if low else 0
+        if low and not start:
+            return 0, b""
+        while (end := data.find(b"\n", high - 1 - origin)) < 0 and len(data) <= high - origin + ROW_BYTES:
+            if not (
+                more := file.read(
+                    origin + len(data), origin + min(4 * len(data), high - origin + ROW_BYTES + 1)
+                )
+            ):
+                break
+            data += more
+        return number * FILE_STRIDE + origin + start, data[start : end + 1 or None]
+
+    def _records(self, stretches: list[tuple[int, bytes]]) -> pa.Table:
+        places, kinds, lines = [], [], []
+        for place, data in stretches:
+            encoding = self._encodings[number := place // FILE_STRIDE]
+            for line in data.split(b"\n")[: -1 if data.endswith(b"\n") or not data else None]:
+                is_long = len(line) > ROW_BYTES
+                try:
+                    text = (
+                        ROW_TOO_LONG
+                        if is_long
+                        else codecs.decode(line, "utf-8" if encoding == UTF8 else encoding)
+                    )
+                except UnicodeError as error:
+                    raise undecodable(self._files[number].name, encoding, error) from None
+                places.append(place)
+                kinds.append(Kind.BAD if is_long else Kind.JSON)
+                lines.append(text.encode())
+                place += len(line) + 1
+        return records_of(places, kinds, lines)
+
+
+class DatasetRows:
+    def __init__(self, origin: Origin) -> None:
+        self._dataset, self._window = origin.dataset, Window.of(len(origin.dataset), (origin.size or 0) + 1)
+
+    def window(self, number: int) -> Window:
+        return self._window
+
+    def shard(self, window: int, number: int) -> Shard:
+        records = records_at(self._dataset, spread(self._window.rows, self._window.shards, number))
+        return Shard(digest_of_table(records), lambda: records)
+
+    def in_order(self, rows: int) -> Iterator[pa.Table]:
+        for start in range(0, self._window.rows, rows):
+            yield records_at(self._dataset, np.arange(start, min(start + rows, self._window.rows)))
+
+    def close(self) -> None:
+        """The dataset is the caller's."""
+
+
+def digest_of_table(table: pa.Table) -> str:
+    state = xxhash.xxh3_128(str(table.schema.types).encode(errors="replace"))
+    for batch in table.combine_chunks().to_batches():
+        state.update(batch.serialize())
+    return state.hexdigest()

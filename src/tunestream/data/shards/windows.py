@@ -1,0 +1,60 @@
+"""Windows: the stretches of a source whose records can be had in any order. Most sources are just one.
+
+A shard holds records from all over its window, and is the same under every seed.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+SHARD_BYTES = 256 << 10
+SHARD_ROWS = 1024
+"""Short rows make smaller shards, as long as that gives no more than `_MANY_SHARDS` files."""
+_MANY_SHARDS = 4096
+
+
+class Window(NamedTuple):
+    shards: int
+    rows: int
+    size: int
+    last: bool
+
+    @classmethod
+    def of(cls, rows: int, size: int, last: bool = True) -> "Window":
+        shards = max(-(-size // SHARD_BYTES), min(-(-rows // SHARD_ROWS), _MANY_SHARDS))
+        return cls(min(shards, rows), rows, size, last)
+
+
+class Shard(NamedTuple):
+    digest: str
+    """With the source's key in the cache, it decides the records."""
+    records: Callable[[], pa.Table]
+
+
+class Windows(Protocol):
+    """Safe to use from several threads."""
+
+    def window(self, number: int) -> Window:
+        """None may be asked for after the last."""
+
+    def shard(self, window: int, number: int) -> Shard: ...
+
+    def in_order(self, rows: int) -> Iterator[pa.Table]:
+        """All records in file order, in tables of about so many."""
+
+    def close(self) -> None: ...
+
+
+def spread(count: int, shards: int, number: int) -> NDArray[np.int64]:
+    """Which of `count` items a shard has: one from each stretch of `shards` items.
+
+    The stretches are rotated at random, since a file may repeat with their own period.
+    """
+    starts = np.arange(0, count, shards)
+    # NumPy promises the same raw bits in every version, and makes no such promise of its other draws.
+    turns = (np.random.PCG64(0).random_raw(len(starts)) % shards).astype(np.int64)
+    items = starts + (number + turns) % shards
+    return items[items < count]
