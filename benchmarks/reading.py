@@ -62,6 +62,9 @@ def first_shard(path: Path) -> tuple[float, Reader]:
 def main(table: str, folder: str, megabytes: str = "250", *suffixes: str) -> None:
     with open(table, newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
+    with tempfile.TemporaryDirectory() as cache:  # Imports and first calls.
+        os.environ["TUNESTREAM_CACHE"] = cache
+        first_shard(Path(table))
     for suffix in suffixes or ("jsonl", "jsonl.gz", "csv", "json", "txt", "parquet"):
         if not (path := Path(folder, f"{megabytes}MB.{suffix}")).exists():
             write(path, rows, int(megabytes))

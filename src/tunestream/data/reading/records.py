@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import pyarrow as pa
 from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import rows_in_line
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG
-from tunestream.data.reading.loaders import BATCH_ROWS, Tables, from_generator, tables_of
+from tunestream.data.reading.loaders import BATCH_ROWS, Tables, from_generator
 from tunestream.data.rows import BadRow, Row
 from tunestream.data.scalars import ClassIndex, Spelled
 from tunestream.data.shapes import Passage
@@ -76,10 +77,13 @@ def typed_records(table: pa.Table, places: Any) -> pa.Table:
 def generated(records: Callable[[], Iterable[tuple[int, Kind, bytes]]], rows: int = BATCH_ROWS) -> Tables:
     """For a format that `datasets` has no builder for. `records` gives (place, kind, data)."""
 
-    def examples() -> Iterator[dict[str, Any]]:
-        return ({"place": place, "kind": int(kind), "data": data} for place, kind, data in records())
+    def batches() -> Iterator[dict[str, Any]]:
+        """Given single rows, `datasets` would make an Arrow table of each."""
+        remaining = iter(records())
+        while batch := list(islice(remaining, rows)):
+            yield {"table": records_of(*map(list, zip(*batch, strict=True)))}
 
-    yield from (table.cast(SCHEMA) for table in tables_of(from_generator(examples), rows))
+    yield from (batch["table"][0] for batch in from_generator(batches).iter(1))
 
 
 def shifted(tables: Tables, offset: int) -> Tables:

@@ -13,6 +13,7 @@ from tunestream.data.shapes.items import Unusable
 
 # Python's parser takes some hundred bytes for each byte that it reads.
 _LONGEST_PYTHON_LITERAL = 1 << 20
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
 
 
@@ -33,13 +34,15 @@ def as_text(value: Any) -> str:
 
 def as_json(value: Any) -> str:
     """As `json.dumps` writes it, but numbers keep their spelling."""
+    if isinstance(value, str):
+        return _ENCODER.encode(value)
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_json, value)) + "]"
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)
 
 
 def structure(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Records that `datasets` reads once and saves in the cache: all at once, or a window at a time."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -170,8 +171,14 @@ class SavedWindows:
 
     def _first_pass(self) -> Iterator[pa.Table]:
         title = f"Reading {self._entry.about['source'][-40:]}"
+        pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10  # A log keeps every redraw.
         with datasets.utils.tqdm(
-            desc=title, total=self._size, unit="B", unit_scale=True, disable=not self._is_slow
+            desc=title,
+            total=self._size,
+            unit="B",
+            unit_scale=True,
+            disable=not self._is_slow,
+            mininterval=pause,
         ) as bar:
             for table in self._read():
                 bar.update(min(table.nbytes, self._size - bar.n))
