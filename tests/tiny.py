@@ -77,3 +77,47 @@ def save_tiny_model(folder, architecture="llama", **settings):
     kind.from_config(tiny_config(architecture, **settings)).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_multimodal_model(folder, architecture):
+    """A text decoder beside a vision tower, and in Gemma 4 an audio tower too."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": 2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    qwen_vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "depth": 1,
+        "num_heads": 2,
+        "out_hidden_size": 32,
+    }
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 1.0,
+    }
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    linear |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+    per_layer = {"vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
+    parts = {
+        "qwen3_5": {"text_config": text | linear | {"rope_parameters": rope}, "vision_config": qwen_vision},
+        "qwen3_vl": {"text_config": text | {"rope_parameters": rope}, "vision_config": qwen_vision},
+        "gemma3": {"text_config": text, "vision_config": vision},
+        "mistral3": {"text_config": text, "vision_config": vision},
+        "gemma4": {
+            "text_config": text | per_layer | {"layer_types": ["sliding_attention", "full_attention"]},
+            "vision_config": vision
+            | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+            "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+        },
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **parts[architecture])
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
+    return folder

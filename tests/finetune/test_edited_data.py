@@ -62,7 +62,9 @@ def test_an_edit_of_the_guard_is_refused_in_mid_study(model_folder, tmp_path, mo
     guard, train = write_jsonl(tmp_path / "notes.jsonl", colour_rows(9, seed=1)), FineTuning.__call__
     monkeypatch.setattr(FineTuning, "__call__", lambda *given: edit(guard) and train(*given))
     with pytest.raises(InputError, match="notes has changed"):
-        tunestream.run(small_study(model_folder, tmp_path, guard={"data": str(guard)}), progress=False)
+        tunestream.run(
+            small_study(model_folder, tmp_path, guard={"data": str(guard), "tolerance": 1}), progress=False
+        )
 
 
 def test_a_generator_that_gives_other_rows_is_warned_of(model_folder, tmp_path, caplog):

@@ -200,3 +200,33 @@ def test_an_array_element_past_the_size_limit_is_refused(tmp_path):
 def test_part_of_a_web_page_is_no_table(tmp_path):
     with pytest.raises(InputError, match="is a saved web page"):
         reader_of(save(tmp_path / "rows.csv", '<div class="box">Sign in</div>\n<p>first</p>\n'))
+
+
+@pytest.mark.parametrize(
+    "words", ["你好，渡船几点开", "안녕하세요 여러분", "Zażółć gęślą jaźń", "Когда паром"]
+)
+def test_one_stray_byte_does_not_garble_a_file_in_utf8(tmp_path, words):
+    row = f'{{"text": "{words}"}}\n'.encode()
+    (path := tmp_path / "rows.jsonl").write_bytes(row * 50 + '{"text": "café"}\n'.encode("cp1252") + row)
+    with pytest.raises(InputError, match=r"two encodings.*Line 51"):
+        read(path)
+
+
+@pytest.mark.parametrize("encoding", ["cp866", "iso8859-5", "koi8-u"])
+def test_other_cyrillic_encodings(tmp_path, encoding):
+    words = (
+        "Пором відходить о шостій, її місце біля вікна" if "u" in encoding else "Паром отходит в шесть утра"
+    )
+    (path := tmp_path / "rows.jsonl").write_text(f'{{"text": "{words}"}}\n' * 20, encoding)
+    assert read(path) == [{"text": words}] * 20
+
+
+def test_colour_codes_are_text(tmp_path):
+    (path := tmp_path / "log.csv").write_text("prompt,answer\n" + "\x1b[31mfailed\x1b[0m,retry\n" * 50)
+    assert read(path) == [{"prompt": "\x1b[31mfailed\x1b[0m", "answer": "retry"}] * 50
+
+
+@pytest.mark.parametrize("before", [3, 300])
+def test_text_after_many_empty_fields_is_not_lost_in_silence(tmp_path, before):
+    (path := tmp_path / "rows.csv").write_text("prompt,answer\n" + "a,b\n" * before + "c,d,,,,,lost\ne,f\n")
+    assert [type(row) for row in read(path)[-2:]] == [BadRow, dict]

@@ -426,7 +426,7 @@ def test_a_first_row_longer_than_the_sample_is_still_a_row(tmp_path):
         (
             "a.csv",
             CSV + "a," * 999 + "h\n\n\r\nalone\n",
-            {"a.csv:5": "at least 5 fields", "a.csv:8": "1 field,"},
+            {"a.csv:5": "1000 fields", "a.csv:8": "1 field,"},
         ),
         ("a.csv", ("Title\n" + CSV + BODY * 3000 + "alone\n").encode("utf-16"), {"a.csv:9006": "1 field,"}),
     ],

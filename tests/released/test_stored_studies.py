@@ -298,3 +298,8 @@ def test_a_stream_goes_on_from_a_saved_state(name, monkeypatch):
         rest = [item["input_ids"].tolist() for item in items]
     assert len(rest) == len(saved["next"])
     assert rest == saved["next"] or order_changed(warnings)
+
+
+def test_a_study_may_be_told_its_encoding(stored):
+    assert main(["run", str(stored / "finished.yaml"), "data.load.encoding=utf-8", "--budget", "3x"]) == 0
+    assert main(["run", str(stored / "finished.yaml"), "data.load.sep=;"]) == 2

@@ -99,7 +99,18 @@ class Corpus:
         """The function that it returns waits for the hashes that the plan lacks, and puts them there."""
         new = {label: key for label, key in self._own.items() if label not in self._content}
         hashes = {label: start_hashing(self._sources.open(key).reader) for label, key in new.items()}
-        return lambda: self._content.update({label: finish() for label, finish in hashes.items()})
+
+        def store() -> None:
+            self._content.update({label: finish() for label, finish in hashes.items()})
+            for label, key in () if "modes" in self._plan else new.items():
+                origin = self._sources.open(key).reader.origin
+                if origin.files and origin.fingerprint() != self._content[label]["digest"]:
+                    logger.warning(
+                        f"Release 0.1.0 hashed only parts of {key[1]}, so an edit since then may have gone "
+                        "unnoticed. From now on its whole content is checked."
+                    )
+
+        return store
 
     def check_unchanged(self) -> None:
         """Cheap while the files' times stand."""

@@ -37,6 +37,18 @@ def settings_identity(study: Study) -> dict[str, Any]:
     }
 
 
+def without_new_encodings(identity: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 guessed at encodings that must now be named, so naming one doesn't change its studies."""
+    for role in ("data", "validation", "test"):
+        for name, source in identity[role].items():
+            before = stored.get(role, {}).get(name, {})
+            if "encoding" not in before.get("load", {}):
+                source.get("load", {}).pop("encoding", None)
+                if not source.get("load") and "load" not in before:
+                    source.pop("load", None)
+    return identity
+
+
 def _metric(metric: Metric) -> dict[str, str]:
     identity = {"name": metric.label}
     if metric.is_custom:

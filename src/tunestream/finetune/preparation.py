@@ -14,7 +14,7 @@ from tunestream.finetune.checks import check_token_budget
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
-from tunestream.finetune.identity import model_identity, settings_identity
+from tunestream.finetune.identity import model_identity, settings_identity, without_new_encodings
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
@@ -37,12 +37,13 @@ class Prepared:
 
 
 def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
-    folder.agree(settings_identity(study))
+    facts, identity = FineTuningFacts(folder.database), settings_identity(study)
+    is_released = facts.splits and "modes" not in facts.splits
+    folder.agree(without_new_encodings(identity, folder.facts.identity) if is_released else identity)
     if not is_decoder(study) and not task_of(study).classifies():
         raise InputError(
             f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
         )
-    facts = FineTuningFacts(folder.database)
     facts.max_length = max_length = facts.max_length or max_length_for(study)
     return TrainingContext(study, Choices(max_length, facts.splits), folder.path)
 

@@ -155,7 +155,7 @@ def put_outside(tables: Tables) -> list[Dataset]:
     except OSError as error:
         raise TunestreamError(
             f"There is no room for the data's rows in the cache or in {tempfile.gettempdir()}: "
-            f"{error.strerror}. Free some, or name another folder in TUNESTREAM_CACHE."
+            f"{error.strerror}. Free some disk space or memory, or name another folder in TUNESTREAM_CACHE."
         ) from None
 
 

@@ -42,6 +42,7 @@ class TableSample:
     """How many of the columns have expected names."""
     rows: int
     indented: bool
+    widest: int
 
     def is_evident(self) -> bool:
         """Whether the content alone shows a table, whatever the file is called."""
@@ -81,6 +82,7 @@ def sample_table(head: str, suffix: str, options: Options) -> TableSample:
             known_names(columns.header, options),
             len(body),
             2 * sum(not row[0].strip() for row in body) > len(body),
+            max(map(len, rows), default=0),
         )
 
     def merit(found: TableSample) -> tuple[object, ...]:
@@ -111,7 +113,7 @@ def open_table(file: File, head: str, encoding: str, sample: TableSample) -> Par
             dialect = replace(dialect, quoting=find_dialect(lines, separator, whole).quoting)
     if len(sample.columns.names) == 1 and sample.columns.header:  # Then a comma is part of the text.
         dialect = replace(dialect, separator=_NO_SEPARATOR)
-    reader = _TableReader(file, encoding, dialect, sample.columns, sample.skipped)
+    reader = _TableReader(file, encoding, dialect, sample.columns, sample.skipped, sample.widest)
     return Part(", ".join(words), file.size, reader.tables, by_line(file.name))
 
 
@@ -122,10 +124,11 @@ class _TableReader:
     dialect: Dialect
     columns: Columns
     skipped: int
+    widest: int
 
     def tables(self) -> Tables:
         line, last = self.skipped, ""
-        names = [str(number) for number in range(len(self.columns.names) + _SPARE_COLUMNS)]
+        names = [str(number) for number in range(max(len(self.columns.names), self.widest) + _SPARE_COLUMNS)]
         # With `usecols` a row may have any width, but the first must have all columns. So a blank one leads.
         blank = self.dialect.separator * (len(names) - 1) + "\n"
 
@@ -190,8 +193,10 @@ class _TableReader:
             cells = [cell for cell in row.values() if cell is not None]
             made = BadRow(ROW_TOO_LONG) if LONG_LINE in "".join(cells) else columns.row(cells)
             kept[index] = columns.is_record(cells) and cells not in (["```"], ["\x1a"])
+            overflows = len(cells) == len(row)
+            if overflows and not isinstance(made, BadRow):  # Its further fields are unseen.
+                made = BadRow(f"it has {len(cells)} fields, but the table has {columns.needed} columns")
             if isinstance(made, BadRow):
-                overflows = len(cells) == len(row)
                 reason = made.reason.replace("it has", "it has at least", overflows)
                 kinds[index], reasons[index] = Kind.BAD, reason.encode()  # type: ignore[call-overload]
         rows = table.select(range(columns.needed)).rename_columns(columns.names[: columns.needed])

@@ -23,8 +23,10 @@ LONG_LINE = "\x02a line past the limit\x03"
 
 _UNICODE = ("ascii", "utf-8", UTF8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # None of the Latin ones but Windows-1252: with Windows-1250 or -1254 here, short Western files are misread.
-_LEGACY = (WINDOWS, "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "euc-jp", "gb18030")
-_LEGACY += ("big5", "cp949")  # type: ignore[assignment]
+_LEGACY = (
+    *(WINDOWS, "cp1251", "koi8-r", "koi8-u", "cp866", "iso8859-5", "cp1253", "cp1255", "cp1256", "cp874"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
+)
 _FIX = "Save it as UTF-8, or name its encoding in the source's load.encoding, as in load: {encoding: cp1250}"
 _UTF8_AS_WINDOWS = re.compile("Ã[¡-¿Ÿ]|â€[™œž“”¦]")
 
@@ -36,17 +38,32 @@ def encoding_of(file: File, stated: str | None) -> str | None:
     size = SAMPLE_BYTES if file.remote else ENCODING_SAMPLE_BYTES
     head = file.read(0, size + 1)
     found = chardet.detect(
-        head,
+        head.replace(b"\x1b", b" "),  # Many colour codes, as in a log, would pass for binary data.
         max_bytes=size,
         include_encodings=_UNICODE + _LEGACY,
         no_match_encoding=None,
         compat_names=False,
     )["encoding"]
-    if found == WINDOWS and _UTF8_AS_WINDOWS.search(head.decode(found, "replace")):
-        raise InputError(f"{file.name} is in two encodings, UTF-8 and another. {_FIX}")
+    if found not in (None, *_UNICODE) and _is_partly_utf8(head, found):
+        raise InputError(f"{file.name} is in two encodings, UTF-8 and another.{_first_stray(head)} {_FIX}")
     if found not in (None, WINDOWS, *_UNICODE):
         log.warning("%s is not UTF-8, and is read as %s. If that is wrong: %s", file.name, found, _FIX)
     return UTF8 if found in ("ascii", "utf-8") else found
+
+
+def _first_stray(head: bytes) -> str:
+    line = head.decode("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
+    return f" Line {line} is the first that isn't UTF-8."
+
+
+def _is_partly_utf8(head: bytes, found: str | None) -> bool:
+    """One stray byte makes chardet rule UTF-8 out, and all the rest would then be garbled."""
+    text = head.decode("utf-8", "replace")
+    invalid = text.count("\ufffd")
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    if valid > 2 * invalid or text.startswith("\ufeff"):
+        return True
+    return found == WINDOWS and _UTF8_AS_WINDOWS.search(head.decode(WINDOWS, "replace")) is not None
 
 
 def name_of(encoding: str | None) -> str:
