@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from tunestream.data import remarks
 from tunestream.data.shapes import Passage
-from tunestream.data.tokenising import remarks
 from tunestream.data.tokenising.vocabulary import Vocabulary
 from tunestream.errors import InputError
 

@@ -16,7 +16,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tunestream.config.source import Source
-from tunestream.data.tokenising import Encoder, describe_remark, remarks
+from tunestream.data import remarks
+from tunestream.data.remarks import describe_remark
+from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -164,7 +166,7 @@ def test_qwen3_trains_the_last_thought_and_the_earlier_answers_as_it_rewrites_th
     got = Outcome(tokenizer, [{"messages": messages}])
     assert got.ids == [at_inference(tokenizer, messages)]
     assert got.trained == [["Say one<|im_end|>", "<think>\nThen\n</think>\n\nSay two<|im_end|>"]]
-    assert not got.remarks
+    assert got.remarks == {remarks.EARLIER_REASONING_DROPPED: 1}
 
 
 def test_reasoning_that_a_template_drops_from_the_last_answer_is_remarked_on(byte_level):

@@ -9,7 +9,8 @@ from tunestream.errors import InputError
 if TYPE_CHECKING:
     from tunestream.config.study import Study
 
-_TEMPLATES = "Templates, for every source on the command line"
+_TEMPLATE_FLAGS = ("prompt", "completion", "text", "label", "text_pair", "chosen", "rejected", "system")
+_TEMPLATES = "Templates, for every source"
 
 Settings = Annotated[
     list[str] | None,
@@ -33,6 +34,20 @@ Text = Annotated[
     str | None, Option("--text", help="Plain text, or the text to classify.", rich_help_panel=_TEMPLATES)
 ]
 Label = Annotated[str | None, Option("--label", help="The class of a text.", rich_help_panel=_TEMPLATES)]
+TextPair = Annotated[
+    str | None,
+    Option("--text-pair", help="The second text of a pair to classify.", rich_help_panel=_TEMPLATES),
+]
+Chosen = Annotated[
+    str | None, Option("--chosen", help="For dpo, the better answer.", rich_help_panel=_TEMPLATES)
+]
+Rejected = Annotated[
+    str | None, Option("--rejected", help="For dpo, the worse answer.", rich_help_panel=_TEMPLATES)
+]
+System = Annotated[
+    str | None,
+    Option("--system", help="A system prompt for rows that have none.", rich_help_panel=_TEMPLATES),
+]
 Budget = Annotated[
     str | None, Option("--budget", help='"10x" epochs or given runs (the default), "30m", "50M tokens".')
 ]
@@ -43,7 +58,7 @@ Workers = Annotated[int | None, Option("--workers", help="Segments that run at t
 def study_from(settings: list[str] | None, **flags: Any) -> "Study":
     """The study that a command line describes: the file, then the flags, then each key=value."""
     from tunestream.config.load import study_values
-    from tunestream.config.overrides import is_override, parse_override
+    from tunestream.config.overrides import apply_overrides, is_override, parse_override
     from tunestream.config.study import Study
     from tunestream.tasks import task_of
 
@@ -54,17 +69,15 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
             "Give each source its own --data, and quote globs and values with spaces: 'train.length=2 epochs'"
         )
     flags = {key: value for key, value in flags.items() if value not in (None, [])}
-    templates = {key: flags.pop(key) for key in ("prompt", "completion", "text", "label") if key in flags}
+    templates = {key: flags.pop(key) for key in _TEMPLATE_FLAGS if key in flags}
     on_command_line: list[str] = [key for key in ("data", "validation", "test") if key in flags]
-    if templates and not on_command_line:
-        raise InputError(
-            f"--{next(iter(templates))} applies to the sources on the command line, and there are none.\n"
-            "Add --data, or put the template under its source in the study file."
-        )
     for key in on_command_line:
         flags[key] = [{"path": path, **templates} for path in flags[key]]
     overrides = dict(parse_override(argument) for argument in settings or [] if is_override(argument))
     values = study_values(files[0] if files else None, flags | overrides)
+    if not on_command_line:  # The templates are then for the study file's sources.
+        roles = [role for role in ("data", "validation", "test") if values.get(role)]
+        values = apply_overrides(values, {f"{role}.{k}": v for role in roles for k, v in templates.items()})
     for key, example in (("model", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("data", "train.jsonl")):
         if not values.get(key):
             raise InputError(f"No {key} was given. Add it to the study file, or pass --{key} {example}")

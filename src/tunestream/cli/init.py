@@ -21,6 +21,10 @@ def init(
     completion: arguments.Completion = None,
     text: arguments.Text = None,
     label: arguments.Label = None,
+    text_pair: arguments.TextPair = None,
+    chosen: arguments.Chosen = None,
+    rejected: arguments.Rejected = None,
+    system: arguments.System = None,
     to: Annotated[Path, Option("--to", metavar="PATH", help="The file to write.")] = Path("study.yaml"),
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
@@ -34,6 +38,7 @@ def init(
     study = arguments.study_from(
         None, model=model or "none", data=data or [EXAMPLE_PATH], validation=validation,
         test=test, task=task, prompt=prompt, completion=completion, text=text, label=label,
+        text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
     )  # fmt: skip
     findings = Findings(study, has_model=bool(model), has_data=bool(data), has_task=bool(task))
     written = first_study(findings, to)

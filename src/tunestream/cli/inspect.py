@@ -25,6 +25,10 @@ def inspect(
     completion: arguments.Completion = None,
     text: arguments.Text = None,
     label: arguments.Label = None,
+    text_pair: arguments.TextPair = None,
+    chosen: arguments.Chosen = None,
+    rejected: arguments.Rejected = None,
+    system: arguments.System = None,
     budget: arguments.Budget = None,
     out: arguments.Out = None,
     workers: arguments.Workers = None,
@@ -36,6 +40,7 @@ def inspect(
     study = arguments.study_from(
         settings, model=model, data=data, validation=validation, test=test, task=task, prompt=prompt,
         completion=completion, text=text, label=label, budget=budget, out=out, workers=workers,
+        text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
     )  # fmt: skip
     from tunestream.report.inspection import Inspection
     from tunestream.report.inspection_view import show

@@ -18,6 +18,10 @@ def run(
     completion: arguments.Completion = None,
     text: arguments.Text = None,
     label: arguments.Label = None,
+    text_pair: arguments.TextPair = None,
+    chosen: arguments.Chosen = None,
+    rejected: arguments.Rejected = None,
+    system: arguments.System = None,
     budget: arguments.Budget = None,
     out: arguments.Out = None,
     workers: arguments.Workers = None,
@@ -31,6 +35,7 @@ def run(
     study = arguments.study_from(
         settings, model=model, data=data, validation=validation, test=test, task=task, prompt=prompt,
         completion=completion, text=text, label=label, budget=budget, out=out, workers=workers, ray=ray,
+        text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
     )  # fmt: skip
     try:
         from tunestream import finetune

@@ -13,6 +13,7 @@ from tunestream.errors import InputError
 _ALWAYS_TEXT = {
     *("prompt", "completion", "chosen", "rejected", "text", "label", "system", "conversation", "group"),
     *("model", "revision", "chat_template", "out", "start_from", "path", "name", "pattern", "ray"),
+    "text_pair",
 }
 
 

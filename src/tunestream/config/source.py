@@ -38,6 +38,8 @@ class Source(Section):
     """For dpo, a template for the worse answer."""
     text: str | None = None
     """A template for plain text, all of it trained; for classify, the text to label."""
+    text_pair: str | None = None
+    """For classify, a template for the second text of a pair."""
     label: str | None = None
     """For classify, a template for the label."""
     system: str | None = None

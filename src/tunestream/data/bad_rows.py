@@ -4,11 +4,12 @@ import logging
 from bisect import insort
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 
 from tunestream.config.source import Source, redact
+from tunestream.data import remarks as kinds
 from tunestream.data.encoded import Encoded
 from tunestream.data.rows import FILE_STRIDE
-from tunestream.data.tokenising import describe_remark
 from tunestream.errors import InputError
 
 logger = logging.getLogger("tunestream")
@@ -19,6 +20,7 @@ MAX_ROWS_LOGGED = 20
 _NEAR_BYTES = 64 << 20
 """In a large file a line's number is found by counting lines, which is fast this close to the start."""
 _MAX_REMEMBERED = 1_000_000
+_MOST_DETAILS = 40
 
 Note = tuple[int, str]
 """A row's place, and the reason why it is bad or the kind of remark."""
@@ -38,6 +40,7 @@ class BadRowLog:
         self._logged = self._skipped_reported = 0
         self._first_remark: dict[str, int] = {}
         self._remarks_reported: Counter[str] = Counter()
+        self._details: dict[str, int] = {}
 
     @property
     def rows(self) -> int:
@@ -71,6 +74,10 @@ class BadRowLog:
             insort(self._to_log, note)
         del self._to_log[MAX_ROWS_LOGGED - self._logged :]
         for place, kind in remarks:
+            if ":" in kind:
+                if kind not in self._remarks_reported and not kind.startswith(kinds.CHANGED):
+                    self._details[kind] = min(place, self._details.get(kind, place))
+                continue
             self.remarks[kind] += 1
             self._first_remark[kind] = min(place, self._first_remark.get(kind, place))
 
@@ -111,10 +118,15 @@ class BadRowLog:
             logger.warning(f"{self._name}: skipped {self.skipped:,} bad rows of the {self.rows:,} read.")
         for kind in self.remarks - self._remarks_reported:
             logger.warning(self._remark(kind))
-        self._skipped_reported, self._remarks_reported = self.skipped, self.remarks.copy()
+        first = sorted(self._details, key=self._details.__getitem__)[:_MOST_DETAILS]
+        locate = cache(self._locate)
+        for warning in kinds.describe_unused({kind: locate(self._details[kind]) for kind in first}):
+            logger.warning(warning)
+        self._remarks_reported |= self.remarks + Counter(self._details.keys())
+        self._skipped_reported, self._details = self.skipped, {}
 
     def _words(self, note: Note) -> str:
         return f"{self._locate(note[0])}: {note[1].rstrip('.')}."
 
     def _remark(self, kind: str) -> str:
-        return describe_remark(kind, self.remarks[kind], self._locate(self._first_remark[kind]))
+        return kinds.describe_remark(kind, self.remarks[kind], self._locate(self._first_remark[kind]))

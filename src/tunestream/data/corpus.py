@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self, cast
 from weakref import WeakSet
 
@@ -16,7 +17,9 @@ from tunestream.data.content import checked, start_hashing
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
+from tunestream.data.labels import doubts, unscored
 from tunestream.data.migration.holdout import released_samples
+from tunestream.data.migration.reading import refuse_changed_rows
 from tunestream.data.overlap import Overlap
 from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.sources import ROLES, Key, Sources
@@ -63,10 +66,11 @@ class Corpus:
         seed: int,
         plan: Mapping[str, Any] | None = None,
         is_guard: bool = False,
+        folder: Path | None = None,
     ) -> None:
         """A guard's corpus has the study's plan, and the guard's data as `validation`."""
         self.names = [source.name for source in data]
-        self._seed, self._is_guard = seed, is_guard
+        self._seed, self._is_guard, self._folder = seed, is_guard, folder
         roles = {"data": data, "validation": validation or (), "test": test or ()}
         self._sources = Sources(roles, encoder, {} if is_guard else (plan or {}).get("modes", {}))
         self._scored: dict[str, list[Survey]] = {}
@@ -112,6 +116,22 @@ class Corpus:
 
         return store
 
+    @property
+    def is_released(self) -> bool:
+        """Whether the study began with release 0.1.0."""
+        return "reading" not in self._plan
+
+    @property
+    def is_stratified(self) -> bool:
+        return bool(self._plan["labels"]) and not self.is_released
+
+    def check_reading(self) -> None:
+        """As far as the samples show. The other rows are checked before they are trained on."""
+        roles = dict.fromkeys(role for role, _ in self._own.values()) if self.is_released else ()
+        for samples in (self._sources.surveyed, self._scored_samples):
+            for sample in (sample for role in roles for sample in samples(role)):
+                refuse_changed_rows(sample.name, sample.shards, self._folder)
+
     def check_unchanged(self) -> None:
         """Cheap while the files' times stand."""
         for label, key in self._own.items():
@@ -148,6 +168,10 @@ class Corpus:
     def labels(self) -> list[str]:
         return list(self._plan["labels"])
 
+    def sample(self) -> list[Example]:
+        """The examples from which the sizes were found."""
+        return [example for sample in self._sources.surveyed("data") for example in sample.sampled()]
+
     def held_out(self, split: str) -> dict[str, list[Example]]:
         """By source. A source that has none is left out."""
         if given := self._scored_samples(split):
@@ -155,7 +179,9 @@ class Corpus:
         samples, groups = self._scored_samples("data"), set(self._plan["held_out"][split])
         limit = quota(split, len(samples))
         held = {
-            sample.name: subsample(found, limit) for sample in samples if (found := sample.sampled(groups))
+            sample.name: subsample(found, limit, by_classes=self.is_stratified)
+            for sample in samples
+            if (found := sample.sampled(groups))
         }
         if not held and split == "validation":
             raise InputError(
@@ -272,6 +298,8 @@ class Corpus:
             yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
 
     def _trainable(self, name: str, encoded: Encoded) -> list[Draw]:
+        if self.is_released:
+            refuse_changed_rows(name, [encoded], self._folder)
         held, labels = self._split_of, set(self._plan["labels"])
         groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
         self._look_for_overlap(name, groups)
@@ -314,8 +342,20 @@ class Corpus:
                         f"{key.partition('/')[2]} gives other rows than when the study began, so new scores "
                         "may not compare with the stored ones. It must give the same rows each time."
                     )
+        if self._plan["labels"] and not self._is_guard:
+            yield from self._label_caveats()
         if unknown := sorted(self._unknown_labels):
             yield (
                 f"Examples labelled {', '.join(unknown[:10])} are left out: they were not in the sample "
                 "that fixed the classes. To keep them, put such rows in a small source of their own."
             )
+
+    def _label_caveats(self) -> Iterator[str]:
+        counts = Counter(label for sample in self._sources.surveyed("data") for _, label in sample.labelled())
+        yield from doubts(counts)
+        scored = {}
+        for split, groups in (dict.fromkeys(MAX_EXAMPLES) | self._plan["held_out"]).items():
+            samples, held = self._scored_samples(split if groups is None else "data"), set(groups or ())
+            pairs = (pair for sample in samples for pair in sample.labelled())
+            scored[split] = {label for group, label in pairs if groups is None or group in held}
+        yield from unscored(counts, scored)

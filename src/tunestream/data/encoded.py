@@ -32,7 +32,7 @@ class Encoded:
         return len(self.rows)
 
     def remark_counts(self) -> Counter[str]:
-        return Counter(kind for _, kind in self.remarks)
+        return Counter(kind for _, kind in self.remarks if ":" not in kind)
 
     def example(self, index: int, source: str) -> Example:
         start, stop = self.offsets[index], self.offsets[index + 1]

@@ -18,7 +18,10 @@ _MAX_GROUP_SHARE = 0.3
 
 
 def choose_holdout(
-    groups: Mapping[str, Counter[int]], splits: Sequence[str], excluded: Collection[int] = ()
+    groups: Mapping[str, Counter[int]],
+    splits: Sequence[str],
+    excluded: Collection[int] = (),
+    classes: Mapping[int, str] | None = None,
 ) -> dict[str, list[int]]:
     """The hashes of each of `splits`, given how many examples each source's sample has of each hash.
 
@@ -26,6 +29,8 @@ def choose_holdout(
     study's sample. Of these a source gives only the most extreme, up to its quota of examples. The rest
     are trained on, so a large source loses no more than is really used for scoring. A small source that a
     threshold misses gives its most extreme hash, or the score would ignore that source.
+
+    With the `classes` of the hashes, each class gives its share, and at least one hash if it can spare it.
     """
     owners: dict[int, dict[str, int]] = {}
     for name, counts in groups.items():
@@ -34,26 +39,63 @@ def choose_holdout(
     totals = {name: counts.total() for name, counts in groups.items()}
     chooser = _Chooser(owners, totals)
     ascending = sorted(group for group in owners if group not in excluded)
-    return {
-        split: chooser.choose(ascending if split == "validation" else ascending[::-1], split)
-        for split in splits
-    }
+    held = {}
+    for split in splits:
+        order = ascending if split == "validation" else ascending[::-1]
+        spared = _spared_by_classes(order, classes, split) if classes else []
+        least = len({classes[group] for group in spared}) if classes else 0
+        held[split] = chooser.choose(spared or order, split, least)
+    return held
+
+
+def _spared_by_classes(order: list[int], classes: Mapping[int, str], split: str) -> list[int]:
+    """Half of each class is kept for training, and validation has the first claim on the rest."""
+    labels = [classes[group] for group in order]
+    sizes, taken, spared = Counter(labels), Counter[str](), []
+    for index in by_class(labels):
+        taken[label := labels[index]] += 1
+        if taken[label] <= (sizes[label] // 2 + (split == "validation")) // 2:
+            spared.append(order[index])
+    return spared
+
+
+def by_class(labels: Sequence[str | None]) -> list[int]:
+    """Their indices, one of each class first, in an order whose every start has the classes' shares."""
+    sizes, seen, ranks = Counter(labels), Counter[str | None](), []
+    for label in labels:
+        ranks.append(seen[label] / sizes[label])
+        seen[label] += 1
+    return sorted(range(len(labels)), key=ranks.__getitem__)
+
+
+def stratified(examples: list[Example], limit: int) -> list[Example]:
+    """`limit` of them, or one of each class if that is more."""
+    order = sorted(range(len(examples)), key=_ranks_in_groups(examples).__getitem__)
+    labels = [examples[index].label for index in order]
+    chosen = by_class(labels)[: max(limit, len(set(labels)))]
+    return [examples[index] for index in sorted(order[index] for index in chosen)]
+
+
+def _ranks_in_groups(examples: list[Example]) -> list[int]:
+    seen, ranks = Counter[int](), []
+    for example in examples:
+        ranks.append(seen[example.group])
+        seen[example.group] += 1
+    return ranks
 
 
 def quota(split: str, sources: int) -> int:
     return max(_MIN_PER_SOURCE, MAX_EXAMPLES[split] // sources)
 
 
-def subsample(examples: list[Example], limit: int) -> list[Example]:
+def subsample(examples: list[Example], limit: int, *, by_classes: bool = False) -> list[Example]:
     """All of them, unless they are well over `limit`. Then `limit`, of as many groups as there are."""
     if len(examples) <= 1.5 * limit:
         return examples
-    seen: Counter[int] = Counter()
-    ranks = []
-    for place, example in enumerate(examples):
-        ranks.append((seen[example.group], place))
-        seen[example.group] += 1
-    return [examples[place] for place in sorted(place for _, place in sorted(ranks)[:limit])]
+    if by_classes:
+        return stratified(examples, limit)
+    order = sorted(range(len(examples)), key=_ranks_in_groups(examples).__getitem__)
+    return [examples[place] for place in sorted(order[:limit])]
 
 
 class _Chooser:
@@ -62,11 +104,15 @@ class _Chooser:
         self._training = dict(totals)
         self._taken: set[int] = set()
 
-    def choose(self, order: list[int], split: str) -> list[int]:
+    def choose(self, order: list[int], split: str, least: int) -> list[int]:
+        """The first `least` of `order` are chosen whatever the share and the quota."""
         examples = SHARE * sum(self._totals.values())
         # Tiny data gets a validation set first, and a test set only from ten examples on.
         wanted = max(1, round(examples)) if split == "validation" else math.floor(examples)
-        chosen = self._up_to(filter(self._is_small_enough, order), wanted, quota(split, len(self._totals)))
+        limit = quota(split, len(self._totals))
+        chosen = self._up_to(filter(self._is_small_enough, order), wanted, limit)
+        for group in filter(self._is_small_enough, order[:least] if wanted else ()):
+            chosen += self._up_to([group], 1, 1)
         for name, total in self._totals.items():
             is_scored = any(name in self._owners[group] for group in chosen)
             if not is_scored and (split == "validation" or SHARE * total >= 1):

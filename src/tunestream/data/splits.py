@@ -1,8 +1,10 @@
 """What a study works out about its data once, and stores: splits, sizes and labels."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NotRequired, TypedDict
 
+from tunestream.data import remarks
 from tunestream.data.content import Content
 from tunestream.data.holdout import choose_holdout
 from tunestream.data.survey import Survey
@@ -26,16 +28,25 @@ class SplitPlan(TypedDict):
     content: NotRequired[dict[str, Content]]
     samples: NotRequired[dict[str, str]]
     """Of sources that can't be hashed, such as generators: a hash of the prompts in their samples."""
+    reading: NotRequired[int]
+    """Release 0.1.0 had none. It read some rows in another way, and held out without regard to classes."""
+    text_pairs: NotRequired[bool]
 
 
 def make_plan(surveys: Sequence[Survey], splits: Sequence[str], excluded: Collection[int]) -> SplitPlan:
-    held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, excluded)
+    labelled = sorted(pair for survey in surveys for pair in survey.labelled())
+    counts = Counter(label for _, label in labelled)
+    # A group with several labels stands for its rarest.
+    classes = dict(sorted(labelled, key=lambda pair: -counts[pair[1]]))
+    held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, excluded, classes)
     held = {group for groups in held_out.values() for group in groups}
-    labels = {label for survey in surveys for shard in survey.shards for label in shard.labels or ()}
+    noted = {kind for survey in surveys for shard in survey.shards for _, kind in shard.remarks}
     return {
         "held_out": held_out,
         "sizes": {survey.name: _training_size(survey, held) for survey in surveys},
-        "labels": sorted(labels),
+        "labels": sorted(counts),
+        "reading": 2,
+        "text_pairs": remarks.TEXT_PAIRS in noted,
     }
 
 

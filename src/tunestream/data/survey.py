@@ -52,6 +52,11 @@ class Survey:
     def groups(self) -> Counter[int]:
         return Counter(group for shard in self.shards for group in shard.groups.tolist())
 
+    def labelled(self) -> Iterator[tuple[int, str]]:
+        """Each example's group and label, if it has one."""
+        for shard in self.shards:
+            yield from zip(shard.groups.tolist(), shard.labels or (), strict=False)
+
     @property
     def rows(self) -> int:
         return round(self.scale * sum(len(shard.places) for shard in self.shards))

@@ -24,7 +24,7 @@ from tunestream.data.rows import BadRow, Row
 from tunestream.data.shards import Reader
 from tunestream.data.shards.windows import Window
 from tunestream.data.threads import map_in_threads
-from tunestream.data.tokenising import Encoder, SourceEncoder
+from tunestream.data.tokenising import VERSION, Encoder, SourceEncoder
 
 ShardId = tuple[int, int]
 """A window, and a shard's number in it."""
@@ -83,7 +83,7 @@ class TokenisedSource:
         settings = source.model_dump(exclude=_NOT_IN_KEY, exclude_none=True)
         self.data_identity = key_of(encoder.identity, settings, reader.origin.fingerprint())
         """Without the source's functions, whose hash even a counter in one changes."""
-        self.identity = key_of(self.data_identity, reader.steps.identity)
+        self.identity = key_of(VERSION, self.data_identity, reader.steps.identity)
         # The shape is remembered with the rows that showed it, so a warm cache transforms no row at all.
         name = key_of(self.identity, reader.head_digest(_HEAD_RECORDS * _ENOUGH_TABLES))
         self._found: dict[str, str] = self._store.get_note(name)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunestream.errors import InputError
 from tunestream.report.card import model_card
-from tunestream.store.disk import naming_a_full_disk
+from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.records import (
     Setup,
 )
@@ -33,6 +33,7 @@ def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_c
         shutil.copytree(best, new, ignore=shutil.ignore_patterns(*_ADAPTER_FILES) if merge else None)
         if merge:
             _merge(result, best, new, trust_remote_code)
+        follow_umask(new)
         to.mkdir(exist_ok=True)
         _remove_weights(to)
         for file in new.iterdir():
@@ -110,21 +111,22 @@ def _merge(result: Result, best: Path, folder: Path, trust_remote_code: bool) ->
     adapted = PeftModel.from_pretrained(base, str(best), torch_device="cpu")
     with quietly():
         adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
+    if (settings := best / "generation_config.json").is_file():  # It has the stop tokens.
+        shutil.copyfile(settings, folder / settings.name)
     (folder / "README.md").write_text(model_card(result, merged=True), encoding="utf-8")
 
 
 def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
     """As it was trained on: the same commit, the same number type, and for qlora the same rounding."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     from tunestream.train.base_model import four_bit
-    from tunestream.train.pretrained import explained
+    from tunestream.train.pretrained import explained, language_model_class
 
     dtype, is_quantised = getattr(torch, setup.dtype), setup.method == "qlora"
     options = {"quantization_config": four_bit(dtype), "device_map": {"": "cpu"}} if is_quantised else {}
     with explained(name):
-        model: Any = AutoModelForCausalLM.from_pretrained(
+        model: Any = language_model_class(setup.multimodal).from_pretrained(
             name,
             revision=setup.revision,
             dtype=dtype,

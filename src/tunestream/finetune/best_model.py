@@ -10,7 +10,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
 from tunestream.report.card import model_card
-from tunestream.store.disk import naming_a_full_disk
+from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.folder import StudyFolder
 from tunestream.train.pretrained import commit_of
 from tunestream.train.saving import save_model
@@ -31,7 +31,15 @@ def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder)
             shutil.rmtree(leftover, ignore_errors=True)
         with winner.attached(context) as (weights, kept):
             revision = commit_of(study) if study.revision else None
-            save_model(weights, context.encoder.tokenizer, new, model=study.model, revision=revision)
+            save_model(
+                weights,
+                context.encoder.tokenizer,
+                new,
+                model=study.model,
+                revision=revision,
+                stops=context.stop_tokens,
+            )
+        follow_umask(new)
         (new / "README.md").write_text(model_card(folder.result()), encoding="utf-8")
         replay = "# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER\n"
         if context.choices.held_out_share < 1:

@@ -13,15 +13,20 @@ from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example
+from tunestream.data.labels import listed
+from tunestream.data.migration.reading import changed_since_release
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import Sizes
+from tunestream.finetune.special_tokens import stop_tokens
 from tunestream.tasks import metric_of, task_of
 from tunestream.tasks.sft import Supervised
+from tunestream.train.head_classes import head_classes, in_head_order
+from tunestream.train.pretrained import load_config
 from tunestream.train.scores import HeldOut, Scores
-from tunestream.train.tokenizer import load_tokenizer
+from tunestream.train.tokenizer import load_tokenizer, pair_separator
 
 if TYPE_CHECKING:
     from tunestream.train.base_model import BaseModel
@@ -44,6 +49,10 @@ class Choices:
     """They stand in for parameters that a trial lacks because of `when`."""
     held_out_share: float = 1.0
     """Below 1 where a time budget could not pay for scoring the whole default holdout."""
+    trained_tokens: list[int] = field(default_factory=list)
+    """Those whose embeddings are trained beside the adapters."""
+    sample_tokens: int = 48
+    """The most that each of the report's sample answers has."""
 
 
 class TrainingContext:
@@ -77,7 +86,13 @@ class TrainingContext:
         if seed not in self._corpora:
             study, plan = self.study, self.choices.splits
             corpus = Corpus(
-                study.data, study.validation, study.test, encoder=self.encoder, seed=seed, plan=plan
+                study.data,
+                study.validation,
+                study.test,
+                encoder=self.encoder,
+                seed=seed,
+                plan=plan,
+                folder=self.folder,
             )
             self._corpora[seed] = self._open.enter_context(corpus)
             self.choices.splits = corpus.plan()
@@ -97,7 +112,13 @@ class TrainingContext:
             return None
         encoder = Encoder(self.encoder.tokenizer, Supervised.reads, self.choices.max_length)
         corpus = Corpus(
-            self.study.data, guard.data, encoder=encoder, seed=0, plan=self.corpus.plan(), is_guard=True
+            self.study.data,
+            guard.data,
+            encoder=encoder,
+            seed=0,
+            plan=self.corpus.plan(),
+            is_guard=True,
+            folder=self.folder,
         )
         return self._open.enter_context(corpus)
 
@@ -117,7 +138,9 @@ class TrainingContext:
             role = "validation" if split == "guard" else split
             examples = corpus.held_out(role) if corpus else {}
             self._held_out[split] = HeldOut(
-                examples, corpus.held_out_weights(role) if corpus and examples else {}
+                examples,
+                corpus.held_out_weights(role) if corpus and examples else {},
+                split != "guard" and self.corpus.is_stratified,
             )
             self._check_labels(examples)
         whole = self._held_out[split]
@@ -128,8 +151,9 @@ class TrainingContext:
         for name, found in examples.items():
             if unknown := sorted(str(label) for label in {example.label for example in found} - known):
                 raise InputError(
-                    f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}.\n"
-                    "Check their spelling, add training rows for them, or leave them out with `filter`."
+                    f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}."
+                    + (" -1 as a rule stands for unlabelled.\n" if "-1" in unknown else "\n")
+                    + "Check their spelling, add training rows for them, or leave them out with `filter`."
                 )
 
     @cached_property
@@ -139,7 +163,34 @@ class TrainingContext:
         labels = self.corpus.labels()
         if self.task.classifies() and len(labels) < 2:
             raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
-        return BaseModel(self.study, labels)
+        kept = self._classes_of_head(labels) if labels else None
+        base = BaseModel(
+            self.study, kept or labels, keeps_head=bool(kept), as_released=self.corpus.is_released
+        )
+        base.train_rows_of(self.choices.trained_tokens)
+        if self.corpus.plan().get("text_pairs") and not base.forward.causal:
+            base.forward.separator = pair_separator(self.encoder.tokenizer)
+        return base
+
+    def _classes_of_head(self, labels: list[str]) -> list[str] | None:
+        classes = head_classes(load_config(self.study))
+        kept = in_head_order(classes, labels)
+        if not self.corpus.is_released:
+            return kept
+        if kept and len(kept) == len(labels) and kept != labels:
+            change = f"its classes keep their order, {listed(kept)}, where they were sorted"
+            raise changed_since_release("the model's head is now used in another way", [change], self.folder)
+        return kept if kept == labels else None
+
+    @cached_property
+    def sample(self) -> list[Example]:
+        """Examples to find special tokens in."""
+        held = [example for found in self.held_out("validation").examples.values() for example in found]
+        return held + self.corpus.sample()
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        return [] if self.task.classifies() else stop_tokens(self.encoder, self.sample)
 
     @cached_property
     def micro(self) -> "MicroBatching":

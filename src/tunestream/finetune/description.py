@@ -16,6 +16,8 @@ logger = logging.getLogger("tunestream")
 
 def describe(prepared: Prepared) -> Description:
     context, plan = prepared.context, prepared.plan
+    from tunestream.train.saving import wider_stops
+
     study, base = context.study, context.base
     setup = Setup(
         model=study.model,
@@ -33,6 +35,8 @@ def describe(prepared: Prepared) -> Description:
         max_length=context.choices.max_length,
         labels=base.labels,
         majority_baseline=context.has_majority_baseline,
+        multimodal=base.is_multimodal,
+        stop_tokens=[] if base.labels else wider_stops(base.model, context.stop_tokens),
         validation_examples=len(context.held_out("validation")),
         test_examples=len(context.held_out("test")),
     )

@@ -31,6 +31,7 @@ class FineTuningFacts(Facts):
     splits = Fact[dict[str, Any] | None](None, key="plan")
     micro_batch = Fact[dict[str, Any] | None](None, key="micro_batch/{device}")
     held_out_share = Fact(1.0)
+    trained_tokens = Fact[list[int] | None](None)
     length = Fact[int | None](None)
     length_details = Fact[dict[str, Any] | None](None)
     """The other fields of `RunLength`. Release 0.1.0 stored none: it had one length, and kept the last."""

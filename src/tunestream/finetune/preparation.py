@@ -9,6 +9,7 @@ from typing import Any
 from tunestream.config.defaults import Scale
 from tunestream.config.study import Study
 from tunestream.data.examples import ExampleKind
+from tunestream.data.labels import listed
 from tunestream.errors import InputError
 from tunestream.finetune.checks import check_token_budget
 from tunestream.finetune.context import Choices, TrainingContext
@@ -16,9 +17,11 @@ from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.identity import model_identity, settings_identity, without_new_encodings
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
+from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spelled_ending
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
-from tunestream.train.pretrained import is_decoder
+from tunestream.train.head_classes import head_classes
+from tunestream.train.pretrained import is_decoder, load_config
 from tunestream.train.tokenizer import max_length_for
 from tunestream.tuning.settings import check_first
 
@@ -45,7 +48,8 @@ def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
             f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
         )
     facts.max_length = max_length = facts.max_length or max_length_for(study)
-    return TrainingContext(study, Choices(max_length, facts.splits), folder.path)
+    choices = Choices(max_length, facts.splits, trained_tokens=facts.trained_tokens or [])
+    return TrainingContext(study, choices, folder.path)
 
 
 def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], None]:
@@ -56,6 +60,8 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
     folder.agree(model_identity(context.study, context.encoder.tokenizer.chat_template))
     folder.agree({"content": {k: v for corpus in context.corpora for k, v in corpus.fingerprints().items()}})
     context.check_data()
+    for corpus in context.corpora:
+        corpus.check_reading()
     hashing = [corpus.start_hashing() for corpus in context.corpora]
     facts, study, sizes = FineTuningFacts(folder.database), context.study, context.sizes
     facts.splits = context.corpus.plan()
@@ -99,11 +105,22 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     """Loads the model. With `timed`, its throughput is measured."""
     study, choices, base = context.study, context.choices, context.base
     facts = FineTuningFacts(folder.database, base.device.type)
+    if context.task.classifies():
+        _warn_of_a_new_head(context)
+    else:
+        warn_of_a_spelled_ending(context.encoder, context.sample)
+        if not facts.plan and facts.trained_tokens is None and base.method != "full":
+            facts.trained_tokens = choices.trained_tokens = untrained_tokens(
+                base, context.encoder, context.sample
+            )
+            base.train_rows_of(choices.trained_tokens)
     chosen = (stored := facts.plan) or plan(study, context.sizes, _model_scale(context))
     check_first(chosen.space, study.try_first)
     facts.micro_batch = choices.micro_batch = facts.micro_batch or _micro_batch(context, chosen)
     choices.priors, choices.held_out_share = chosen.priors, facts.held_out_share
     cost = CostModel(context, Throughput.measure(context, chosen.space.default() or {})) if timed else None
+    if cost and study.budget.unit == "seconds":
+        choices.sample_tokens = cost.sample_tokens_within(study.budget.amount)
     if cost and study.budget.unit == "seconds" and not stored:
         tokens = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
         if tokens != chosen.length.full:
@@ -111,6 +128,15 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
             choices.priors = chosen.priors
     facts.plan, facts.held_out_share = chosen, choices.held_out_share
     return Prepared(context, chosen, cost)
+
+
+def _warn_of_a_new_head(context: TrainingContext) -> None:
+    if context.base.new_head and (classes := head_classes(load_config(context.study))):
+        logger.warning(
+            f"The model's head has the classes {listed(classes)}, and the data has "
+            f"{listed(context.base.labels)}, so a new head is trained. To keep the model's own, label the "
+            "rows with the names of its classes, or with their numbers from 0."
+        )
 
 
 def _fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:

@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 from tunestream.finetune.context import TrainingContext
-from tunestream.finetune.cost import SAMPLE_TOKENS
 from tunestream.train.generation import Answer, generate
 
 logger = logging.getLogger("tunestream")
@@ -29,7 +28,10 @@ class Samples:
         """Of the model as it stands. They only illustrate, so a failure must not cost the study its model."""
         try:
             self._latest = generate(
-                self._context.base, self._context.encoder.tokenizer, self._examples, SAMPLE_TOKENS
+                self._context.base,
+                self._context.encoder.tokenizer,
+                self._examples,
+                self._context.choices.sample_tokens,
             )
         except Exception as error:
             logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tunestream.data.corpus import SourceSummary
 from tunestream.data.examples import Example, ExampleKind, Tokens
-from tunestream.data.tokenising.remarks import count_remark
+from tunestream.data.remarks import count_remark
 from tunestream.report.inspection import Inspection, Lengths
 
 _LONGEST_STRETCH = 700

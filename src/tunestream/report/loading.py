@@ -16,26 +16,26 @@ def loading_code(described: Description, folder: str, *, merged: bool = False) -
     """The number type is named, since a base model's own may be too coarse to give the study's scores."""
     place, dtype = json.dumps(folder, ensure_ascii=False), json.dumps(described.setup.dtype)
     trust = ", trust_remote_code=True" if described.study.get("trust_remote_code") else ""
-    options, before = f"dtype={dtype}{trust}", []
-    if is_adapter(described) and not merged:
-        kind, names = "AutoPeftModelForCausalLM", "AutoTokenizer"
-        if described.setup.method == "qlora":
-            names, options = f"{names}, BitsAndBytesConfig", f"{options}, quantization_config=four_bit"
-            four_bit = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype={dtype}'
-            before = [f"four_bit = BitsAndBytesConfig({four_bit})"]
-        imports = [f"from peft import {kind}", f"from transformers import {names}"]
-    else:
-        kind = (
-            "AutoModelForSequenceClassification"
-            if task_named(described.task).classifies()
-            else "AutoModelForCausalLM"
-        )
+    setup, classifies = described.setup, task_named(described.task).classifies()
+    kind = "AutoModelForImageTextToText" if setup.multimodal else "AutoModelForCausalLM"
+    kind = "AutoModelForSequenceClassification" if classifies else kind
+    options, names, lines = f"dtype={dtype}{trust}", ["AutoTokenizer"], []
+    if not is_adapter(described) or merged:
+        lines += [f"model = {kind}.from_pretrained({place}, {options})"]
         imports = [f"from transformers import {kind}, AutoTokenizer"]
-    return "\n".join(
-        [
-            *imports,
-            *before,
-            f"model = {kind}.from_pretrained({place}, {options})",
-            f"tokenizer = AutoTokenizer.from_pretrained({place}{trust})",
-        ]
-    )
+    else:
+        if setup.method == "qlora":
+            names, options = [*names, "BitsAndBytesConfig"], f"{options}, quantization_config=four_bit"
+            four_bit = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype={dtype}'
+            lines += [f"four_bit = BitsAndBytesConfig({four_bit})"]
+        adapter = "PeftModel" if setup.multimodal else "AutoPeftModelForCausalLM"
+        if setup.multimodal:  # peft's own choice of class would lack the tower, and so have other names.
+            names, revision = [kind, *names], f', revision="{setup.revision}"' if setup.revision else ""
+            lines += [f"base = {kind}.from_pretrained({json.dumps(setup.model)}{revision}, {options})"]
+            lines += [f"model = PeftModel.from_pretrained(base, {place})"]
+        else:
+            lines += [f"model = {adapter}.from_pretrained({place}, {options})"]
+        if setup.stop_tokens:  # peft reads no generation config from an adapter's folder.
+            lines += [f"model.generation_config.eos_token_id = {setup.stop_tokens}"]
+        imports = [f"from peft import {adapter}", f"from transformers import {', '.join(names)}"]
+    return "\n".join([*imports, *lines, f"tokenizer = AutoTokenizer.from_pretrained({place}{trust})"])

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -76,3 +77,11 @@ def write_whole(path: Path, content: bytes) -> None:
             part.replace(path)
         finally:
             part.unlink(missing_ok=True)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. A new file shows the mode to give them."""
+    (probe := folder / ".mode").touch()
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(probe, file)
+    probe.unlink()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 ModelName = Literal["base", "default", "best"]
 MODELS: tuple[ModelName, ...] = ("base", "default", "best")
@@ -65,6 +65,10 @@ class Setup(Record):
     labels: list[str]
     majority_baseline: bool = False
     """Whether the base scores are the majority class's, since the model brought no head."""
+    multimodal: bool = False
+    """Whether the model was loaded whole, with its vision or audio tower."""
+    stop_tokens: list[int] = Field(default_factory=list)
+    """What generation must stop at, where the base model's own settings would not."""
     validation_examples: int
     test_examples: int
 

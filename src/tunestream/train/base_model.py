@@ -10,27 +10,52 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from tunestream.config.study import Study
 from tunestream.data.examples import Tokens
 from tunestream.errors import InputError, import_extra
 from tunestream.train.device import choose_device, choose_dtype, to_device
 from tunestream.train.forward import Padded, agree, choose_forward, probe_sequences
+from tunestream.train.head_classes import head_classes
 from tunestream.train.lm_head import LMHead
 from tunestream.train.prefix_tree import Ids, Places
-from tunestream.train.pretrained import explained, hub_options, is_decoder, load_config
+from tunestream.train.pretrained import (
+    explained,
+    hub_options,
+    is_decoder,
+    is_multimodal,
+    language_model_class,
+    load_config,
+)
 from tunestream.train.targets import find_targets, typical_weight
+from tunestream.train.token_rows import TokenRows
 from tunestream.train.tokenizer import max_length_for
 
 
 class BaseModel:
-    def __init__(self, study: Study, labels: Sequence[str] = ()) -> None:
+    def __init__(
+        self, study: Study, labels: Sequence[str] = (), *, keeps_head: bool = False, as_released: bool = False
+    ) -> None:
+        """With `keeps_head`, `labels` are the classes of the model's own head, in its order.
+
+        Release 0.1.0 kept any head of the right size, and put adapters on vision and audio towers too.
+        """
         self.method, self.labels = study.train.method, list(labels)
         self.device = choose_device(study.device)
         self.dtype = choose_dtype(study.train.dtype, self.device)
-        self.model, missing = _load(study, self.labels, self.device, self.dtype)
-        self.targets = {} if self.method == "full" else find_targets(self.model, study.train.lora_targets)
+        self.is_multimodal = is_multimodal(load_config(study)) and not as_released
+        self.model, missing = _load(
+            study, self.labels, self.device, self.dtype, keeps_head, self.is_multimodal
+        )
+        if self.labels and head_classes(load_config(study)) and not keeps_head and not as_released:
+            missing |= _renew_head(self.model, missing, len(self.labels), study.seed)
+        trunk = self.model.base_model
+        adapted = getattr(trunk, "language_model", trunk) if self.is_multimodal else trunk
+        self.targets = (
+            {} if self.method == "full" else find_targets(self.model, study.train.lora_targets, adapted)
+        )
+        self.token_rows: TokenRows | None = None
         inside = set(self.model.base_model.parameters())
         self.direct = {
             name: weight
@@ -54,11 +79,20 @@ class BaseModel:
         if self.head is None and not self.labels:
             self.forward = Padded(self.model, causal)
 
+    def train_rows_of(self, tokens: Sequence[int]) -> None:
+        """From now on a trial trains these tokens' embeddings too."""
+        if tokens:
+            self.token_rows = TokenRows(self.model, tokens)
+            self.direct |= self.token_rows.parameters
+            self.pristine |= {name: rows.detach().cpu() for name, rows in self.token_rows.parameters.items()}
+
     @contextmanager
     def running(self, *, dropout: bool = False, checkpointing: bool = False) -> Iterator[None]:
         """Every forward pass happens inside this, with its backward pass."""
         if self.model.training != dropout:
             self.model.train(dropout)
+        if self.token_rows:
+            self.token_rows.write()
         with self.forward.running(checkpointing):
             yield
 
@@ -94,7 +128,9 @@ class BaseModel:
         """Of every trained token, end to end."""
         states, targets_T = self._predict(sequences)
         if self.head:
-            return self.head.log_probabilities(states, targets_T)
+            log_p_T = self.head.log_probabilities(states, targets_T)
+            rows = self.token_rows
+            return rows.with_gradient(log_p_T, self.head, states, targets_T) if rows else log_p_T
         return -torch.nn.functional.cross_entropy(states.float(), targets_T, reduction="none")
 
     def hits(self, sequences: Sequence[Tokens]) -> Tensor:
@@ -125,18 +161,26 @@ def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
     )
 
 
-def _load(study: Study, labels: list[str], device: torch.device, dtype: torch.dtype) -> tuple[Any, set[str]]:
+def _load(
+    study: Study,
+    labels: list[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    keeps_head: bool,
+    multimodal: bool,
+) -> tuple[Any, set[str]]:
     """The frozen model, and the names of the weights that its files did not hold."""
     config, options = copy.deepcopy(load_config(study)), hub_options(study)
     if labels:
-        config.id2label = dict(enumerate(labels))
-        config.label2id = {label: index for index, label in enumerate(labels)}
+        if not keeps_head:
+            config.id2label = dict(enumerate(labels))
+            config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = "single_label_classification"
         options["ignore_mismatched_sizes"] = True
     if study.train.method == "qlora":
         spared = _classifier_parts(config) if labels else None
         options |= {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}
-    kind: Any = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
+    kind: Any = AutoModelForSequenceClassification if labels else language_model_class(multimodal)
     stored = torch.float32 if study.train.method == "full" else dtype
     with explained(study.model), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(study.seed)  # A new classifier is the same in every process.
@@ -167,6 +211,22 @@ def _new_head(model: Any, missing: set[str], classes: int) -> torch.nn.Linear | 
         and f"{name}.weight" in missing
     ]
     return layers[-1] if layers else None
+
+
+def _renew_head(model: Any, missing: set[str], classes: int, seed: int) -> set[str]:
+    """A head for as many other classes was loaded, and starts afresh. The names of its weights."""
+    inside = set(model.base_model.modules())
+    name, layer = [
+        (name, layer)
+        for name, layer in model.named_modules()
+        if getattr(layer, "out_features", None) == classes and layer not in inside
+    ][-1]
+    if f"{name}.weight" not in missing:
+        fresh = torch.randn(layer.weight.shape, generator=torch.Generator().manual_seed(seed))
+        layer.weight.data = (0.02 * fresh).to(layer.weight)
+        if layer.bias is not None:
+            layer.bias.data = torch.zeros_like(layer.bias)
+    return {f"{name}.{part}" for part, _ in layer.named_parameters()}
 
 
 def _classifier_parts(config: Any) -> list[str]:

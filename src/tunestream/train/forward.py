@@ -27,6 +27,8 @@ class Padded:
 
     def __init__(self, model: Any, causal: bool) -> None:
         self.model, self.causal = model, causal
+        self.separator: int | None = None
+        """For pairs of texts, the token after which the token type is 1."""
 
     def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
         """The last hidden states at the wanted positions of each sequence, end to end."""
@@ -49,7 +51,15 @@ class Padded:
         real_BL = np.arange(lengths.max()) < lengths[:, None]
         ids_BL = np.full(real_BL.shape, 0 if self.causal else self.model.config.pad_token_id or 0, np.int64)
         ids_BL[real_BL] = np.concatenate(sequences)
-        return self._on_device(input_ids=ids_BL, attention_mask=real_BL.astype(np.int64))
+        types = self._token_types(ids_BL, np.arange(lengths.max()))
+        return self._on_device(input_ids=ids_BL, attention_mask=real_BL.astype(np.int64), **types)
+
+    def _token_types(self, ids_BL: Places, positions_L: Places) -> dict[str, Places]:
+        if self.separator is None:
+            return {}
+        before_BL = (ids_BL == self.separator).cumsum(1) - (ids_BL == self.separator)
+        starts_L = np.arange(len(positions_L)) - positions_L
+        return {"token_type_ids": (before_BL > before_BL[:, starts_L]).astype(np.int64)}
 
     def _on_device(self, **arrays: Places) -> dict[str, Any]:
         tensors = {name: to_device(array, self.model.device) for name, array in arrays.items()}
@@ -121,8 +131,9 @@ class Packed(Padded):
         self.windows = packing.windows
         read = np.unique(places)
         self._read = to_device(read, self.model.device) if len(read) < 0.9 * len(layout.ids) else None
+        types = self._token_types(layout.ids[None], layout.positions)
         positions = layout.positions + self._first_position
-        inputs = self._on_device(input_ids=layout.ids[None], position_ids=positions[None])
+        inputs = self._on_device(input_ids=layout.ids[None], position_ids=positions[None], **types)
         return inputs | {"packing": packing}, to_device(places, self.model.device)
 
 

@@ -62,6 +62,8 @@ def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_
         eos_token_id=stops or None,
         pad_token_id=stops[0] if stops else 0,
     )
+    if base.token_rows:
+        base.token_rows.write()
     written_BL = base.model.eval().generate(
         to_device(ids_BL, base.device),
         attention_mask=to_device(real_BL.astype(np.int64), base.device),

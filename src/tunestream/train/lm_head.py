@@ -37,7 +37,7 @@ class LMHead:
         plain = self.linear.bias is None and not self.softcap
         return plain and hidden_TD.device.type == "cpu" and hidden_TD.dtype == torch.float32
 
-    def _scale_and_cap(self, raw: Tensor) -> Tensor:
+    def scale_and_cap(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
 
@@ -58,7 +58,7 @@ class LMHead:
         bias_V = self.linear.bias
         for part, weight_CD, buffer_TC in self._weight_chunks(hidden_TD):
             raw_TC = torch.mm(hidden_TD, weight_CD.T, out=buffer_TC)
-            yield part, self._scale_and_cap(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
+            yield part, self.scale_and_cap(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
 
     def targets_and_normalisers(self, hidden_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's logit at its target, and the logsumexp of its logits."""

@@ -52,6 +52,21 @@ def is_decoder(study: Study) -> bool:
     return decoder
 
 
+def is_multimodal(config: Any) -> bool:
+    """Whether its text decoder lies beside a vision or an audio tower."""
+    from transformers.models.auto import modeling_auto as kinds
+
+    has_parts = config.get_text_config() is not config
+    return has_parts and config.model_type in kinds.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def language_model_class(multimodal: bool) -> Any:
+    """A multimodal model is loaded whole, since servers know its weights by their names in the whole."""
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
 def commit_of(study: Study) -> str | None:
     """The Hub commit that the study's revision stands for; None for a folder."""
     if os.path.isdir(study.model):

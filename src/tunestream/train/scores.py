@@ -1,13 +1,14 @@
 """A held-out set, and a model's scores on it, kept by example so that they can be resampled."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
+from tunestream.data.holdout import stratified
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def _mean_ratio(totals: NDArray[np.float64]) -> NDArray[np.float64]:
 class HeldOut:
     examples: dict[str, list[Example]]
     weights: dict[str, float]
+    is_stratified: bool = False
 
     def __len__(self) -> int:
         return sum(map(len, self.examples.values()))
@@ -58,9 +60,14 @@ class HeldOut:
         return sum(len(example) for examples in self.examples.values() for example in examples)
 
     def thinned(self, share: float, least: int = 16) -> "HeldOut":
-        """Evenly spaced examples of each source, and about `least` in all at the least."""
+        """Evenly spaced examples of each source or class, and about `least` in all at the least."""
         if not self or (share := max(share, least / len(self))) >= 1:
             return self
+        if self.is_stratified:
+            found = self.examples.items()
+            return replace(
+                self, examples={n: stratified(each, round(share * len(each))) for n, each in found}
+            )
         kept = {
             name: [
                 found[i] for i in np.linspace(0, len(found) - 1, max(1, round(share * len(found))), dtype=int)

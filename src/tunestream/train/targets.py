@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from tunestream.errors import InputError, suggest
 
 
-def find_targets(model: Any, names: Sequence[str] | None) -> dict[str, Any]:
-    """The linear layers to adapt, by full name. As in peft, a name matches the end of a layer's."""
-    inside = set(model.base_model.modules())
+def find_targets(model: Any, names: Sequence[str] | None, within: Any = None) -> dict[str, Any]:
+    """The linear layers `within` a part, by full name. As in peft, a name matches the end of a layer's."""
+    inside = set((within or model.base_model).modules())
     linear = {
         name: layer
         for name, layer in model.named_modules()

@@ -46,3 +46,10 @@ def max_length_for(study: Study) -> int:
     if wanted and limit and wanted > limit:
         raise InputError(f"train.max_length is {wanted}, but the model has {limit} positions. Lower it.")
     return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+
+
+def pair_separator(tokenizer: Any) -> int | None:
+    """The token that ends a pair's first text, if the tokenizer gives the second another token type."""
+    pair = tokenizer("a", "a")
+    types = pair.get("token_type_ids", [])
+    return int(pair["input_ids"][types.index(1) - 1]) if 1 in types else None

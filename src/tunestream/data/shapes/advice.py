@@ -1,17 +1,19 @@
 """What to tell a user whose columns fit no shape."""
 
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from tunestream.config.source import Source, redact
 from tunestream.data.examples import ExampleKind
+from tunestream.data.remarks import as_flags
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.columns import ColumnNames
-from tunestream.data.shapes.detection import TEMPLATE_KEYS
-from tunestream.data.shapes.fields import Template, column_of, reach
+from tunestream.data.shapes.detection import TEMPLATE_KEYS, Detector
+from tunestream.data.shapes.fields import Record, Template, column_of, leaves_of, reach
 from tunestream.data.shapes.items import Unusable
-from tunestream.data.shapes.layout import ChatLayout, Layout, Record
+from tunestream.data.shapes.layout import ChatLayout, Layout
 from tunestream.data.shapes.messages import messages_in
 from tunestream.errors import InputError, suggest
 
@@ -38,24 +40,38 @@ def for_source(
         joining = columns.find([*usual.CONVERSATION, "id"]) or "COLUMN"
         return UnknownShape(
             f"{_place(source)}: each row is one message, with the columns {listed}.\n"
-            f"Name the column that joins them, under the source in a study file: conversation: {joining}",
+            f"Name the column that joins them: {shlex.quote(f'data.conversation={joining}')}",
             {"conversation": joining},
         )
+    if kind == ExampleKind.PREFERENCE and not columns.find([*usual.CHOSEN, *usual.REJECTED]):
+        single = Detector(source, columns.names).layout(ExampleKind.COMPLETION)
+        if isinstance(single, ChatLayout) and (single.rating or single.opening.messages):
+            rated = " Those rated as bad are then left out." if single.rating else ""
+            return UnknownShape(
+                f"{_place(source)}: dpo needs two answers to each prompt, but {listed} hold one.\n"
+                f"To train on those, use --task sft.{rated}"
+            )
     found = {key: getattr(source, key) or _braced(columns.find(names)) for key, names in _PARTS[kind].items()}
-    spare = (f"{{{path}}}" for path in _text_paths(records[0]) if _braced(path) not in found.values())
-    guesses = {key: template or next(spare, "{COLUMN}") for key, template in found.items()}
+    paths = [path for path in _text_paths(records[0]) if not usual.is_bookkeeping(path)]
+    spare = [f"{{{path}}}" for path in paths if _braced(path) not in found.values()]
+    if kind == ExampleKind.LABELLED and not found["label"] and len(spare) > (not found["text"]):
+        spare.sort(key=lambda path: -len({_value(row, path[1:-1]) for row in records}))
+        del spare[not found["text"] : -1]  # A text has the most values, and a label the fewest.
     missing = [key for key, template in found.items() if template is None]
+    guesses = {key: template or (spare.pop(0) if spare else "{COLUMN}") for key, template in found.items()}
     fault = f"{_place(source)}: no {' or '.join(missing or found)} column among {listed}."
-    if kind == ExampleKind.PREFERENCE:
-        keys = ", ".join(f'{key}: "{template}"' for key, template in guesses.items())
-        return UnknownShape(f"{fault}\nName them under the source in a study file: {keys}", guesses)
-    flags = " ".join(f'--{key} "{template}"' for key, template in guesses.items())
-    plain = (
-        f'\nOr train on plain text: --text "{guesses["prompt"]}"' if kind == ExampleKind.COMPLETION else ""
-    )
-    if kind == ExampleKind.COMPLETION and len(columns.names) == 2 and "column2" not in columns.names:
-        plain += _if_headless(source)
-    return UnknownShape(f"{fault}\nName them: {flags}{plain}", guesses)
+    is_sft, plain = kind == ExampleKind.COMPLETION, as_flags({"text": next(iter(guesses.values()))})
+    if "{COLUMN}" in guesses.values():
+        fix = f"Add the {missing[-1]} to each row" + (f", or train on plain text: {plain}" if is_sft else ".")
+        return UnknownShape(f"{fault}\n{fix}", guesses)
+    others = f"\nOr train on plain text: {plain}" if is_sft else ""
+    if is_sft and len(columns.names) == 2 and "column2" not in columns.names:
+        others += _if_headless(source)
+    return UnknownShape(f"{fault}\nName them: {as_flags(guesses)}{others}", guesses)
+
+
+def _value(row: Record, path: str) -> str:
+    return str(reach(row, path)) if _has(row, path) else ""
 
 
 def _if_headless(source: Source) -> str:
@@ -108,20 +124,12 @@ def _has(row: Record, path: str) -> bool:
 
 def _text_paths(row: Record) -> list[str]:
     """The paths to a row's values, with those that hold words ahead of ids and numbers."""
-    leaves = [leaf for name, value in row.items() for leaf in _leaves(str(name), value, depth=3)]
+    leaves = [leaf for name, value in row.items() for leaf in leaves_of(str(name), value, depth=3)]
     return [path for path, value in sorted(leaves, key=lambda leaf: not _holds_words(leaf[1]))]
 
 
 def _holds_words(value: Any) -> bool:
     return isinstance(value, str) and " " in value
-
-
-def _leaves(path: str, value: Any, depth: int) -> Iterable[tuple[str, Any]]:
-    if depth and isinstance(value, Mapping):
-        return [leaf for key, item in value.items() for leaf in _leaves(f"{path}.{key}", item, depth - 1)]
-    if depth and isinstance(value, list) and value:
-        return _leaves(f"{path}[0]", value[0], depth - 1)
-    return [(path, value)]
 
 
 def _braced(path: str | None) -> str | None:

@@ -14,6 +14,10 @@ from tunestream.data.shapes.items import Unusable
 # Python's parser takes some hundred bytes for each byte that it reads.
 _LONGEST_PYTHON_LITERAL = 1 << 20
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_MARKS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "up", "thumbs_up", "desirable"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad", "down", "thumbs_down", "undesirable"), False),
+}
 _OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
 
 
@@ -45,8 +49,11 @@ def as_json(value: Any) -> str:
     return _ENCODER.encode(value)
 
 
-def structure(value: Any) -> Any:
-    """The list or object in a cell, which may hold it as JSON or as pandas writes it. Else the cell."""
+def structure(value: Any, *, of_texts: bool = False) -> Any:
+    """The list or object in a cell, which may hold it as JSON or as pandas writes it. Else the cell.
+
+    Only with `of_texts` may pandas' list hold other things than objects.
+    """
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not value.lstrip().startswith(("[", "{")):
@@ -55,7 +62,7 @@ def structure(value: Any) -> Any:
         return json.loads(value, parse_float=Spelled, strict=False)
     except (ValueError, RecursionError):
         pass
-    if len(value) > _LONGEST_PYTHON_LITERAL or not opens_objects(value):
+    if len(value) > _LONGEST_PYTHON_LITERAL or not (of_texts or opens_objects(value)):
         return value
     try:
         return ast.literal_eval(value.strip())
@@ -71,6 +78,17 @@ def opens_objects(text: str) -> bool:
 def common_length(first: str, second: str) -> int:
     """How many characters both start with."""
     return len(commonprefix([first, second]))  # noqa: RUF071  These are not paths.
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(is_empty, value.values() if isinstance(value, Mapping) else value))
+    return not value if isinstance(value, bytes) else as_text(value).strip() in ("", "[]", "{}")
+
+
+def as_mark(value: Any) -> bool | None:
+    """A rating or a mask, such as true, 0 or "thumbs_down". None for any other value."""
+    return _MARKS.get(as_text(value).strip().lower()) if not isinstance(value, bytes) else None
 
 
 def is_blank(text: str) -> bool:

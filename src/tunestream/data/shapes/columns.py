@@ -1,4 +1,4 @@
-"""The usual names of columns. Within each list, the earlier name wins."""
+"""The roles of columns, by their usual names. Within each list, the earlier name wins."""
 
 import re
 from collections.abc import Iterable
@@ -30,11 +30,11 @@ PAIRS = (
 )
 NAMELESS = ("column1", "column2")
 """The columns of a table with no header. With more than two, position doesn't tell their roles."""
-CHOSEN = (
+CHOSEN: tuple[str, ...] = (
     *("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_answer"),
     *("preferred", "accepted", "response_j"),
 )
-REJECTED = (
+REJECTED: tuple[str, ...] = (
     *("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_answer"),
     *("non_preferred", "dispreferred", "response_k"),
 )
@@ -57,6 +57,48 @@ _KNOWN = {
     *(*SYSTEM, *TOOLS, *HISTORY, *ROLE, *CONTENT, *CONVERSATION, "contents"),
     *(name for pair in PAIRS for name in pair),
 }
+"""By these a table's header is told from its values. More names would move the rows of stored studies."""
+
+CHOSEN += ("chosen_messages", "chosen_conversations")
+REJECTED += ("rejected_messages", "rejected_conversations")
+MATERIAL = (
+    *(*TEXT, "paragraph", "review", "contexts", "documents", "passages", "background", "evidence"),
+    *("schema", "table", "code"),
+)
+"""Beside a prompt and an answer, what the prompt is about."""
+TEXT_PAIRS = (
+    *(("text", "text_pair"), ("premise", "hypothesis"), ("claim", "evidence")),
+    *((f"{name}{a}", f"{name}{b}") for name in ("sentence", "question", "text") for a, b in ("12", "ab")),
+    *(
+        (first, second)
+        for first in ("question", "query", "prompt")
+        for second in (*MATERIAL, "context", "answer", "response", "completion")
+    ),
+)
+CHOICES = ("choices", "options", "answer_choices", "endings", "candidates")
+CHOICE_PREFIXES = ("", "option", "choice", "answer", "op", "ending", "sol")
+"""Of columns that hold one choice each, such as A, option_b or ending3."""
+RIGHT_CHOICE = (
+    *("answer_key", "correct_answer", "correct_option", "correct", "answer_index", "answer_idx"),
+    *("gold", "cop", "label"),
+)
+RATING = (
+    *("label", "kto_tag", "rating", "feedback", "thumbs_up", "thumbs", "liked", "desirable", "is_good"),
+    *("is_correct", "correct", "weight", "loss_weight"),
+)
+"""Where all of its values say yes or no, whether the answer is one to learn."""
+SEGMENTS = ("segments",)
+MEDIA = tuple(
+    f"{medium}{ending}"
+    for medium in ("image", "video", "audio")
+    for ending in ("", "s", "_url", "_path", "_file")
+)
+WORKING = (*COMPLETION, "reasoning", "rationale", "explanation", "thinking", "thought", "cot", "complex_cot")
+"""Unused, these belong with the answer. In the prompt they would give it away."""
+_BOOKKEEPING = re.compile(
+    r"(?i:(?:^|[\s_.-])(?:ids?|idx|index|[ug]uid|hash|url|date|timestamp|at|split|version))$"
+    r"|[a-z](?:Id|ID|At)$|^(?:Unnamed: |__|\s*$)"
+)
 
 
 @lru_cache(maxsize=4096)
@@ -72,6 +114,11 @@ def is_known_column(name: str) -> bool:
     return len(name) < 64 and plain_name(name) in _KNOWN_PLAIN
 
 
+def is_bookkeeping(name: object) -> bool:
+    """Whether it tells rows apart or says where they came from, and so holds nothing to learn."""
+    return _BOOKKEEPING.search(str(name)) is not None
+
+
 class ColumnNames:
     """A row's column names, to be looked up by their usual names."""
 
@@ -82,6 +129,9 @@ class ColumnNames:
     def find(self, usual: Iterable[str], but: Iterable[str | None] = ()) -> str | None:
         found = (self._by_plain_name.get(plain_name(name)) for name in usual)
         return next((name for name in found if name is not None and name not in but), None)
+
+    def each(self, usual: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(name for one in usual if (name := self.find([one])) is not None))
 
     def hold_one_message(self) -> bool:
         """Whether a row is a single message of some chat."""

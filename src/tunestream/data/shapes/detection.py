@@ -1,11 +1,14 @@
 """From the names of columns, and a source's own templates, to a layout."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tunestream.config.source import Source
 from tunestream.data.examples import ExampleKind
 from tunestream.data.shapes import columns as usual
+from tunestream.data.shapes.choices import Choices, ChosenIndex
 from tunestream.data.shapes.columns import ColumnNames
+from tunestream.data.shapes.evidence import Evidence
 from tunestream.data.shapes.fields import Column, Field, Template, column_of
 from tunestream.data.shapes.layout import (
     ChatLayout,
@@ -17,14 +20,14 @@ from tunestream.data.shapes.layout import (
     TextLayout,
 )
 
-TEMPLATE_KEYS = ("prompt", "completion", "chosen", "rejected", "text", "label")
+TEMPLATE_KEYS = ("prompt", "completion", "chosen", "rejected", "text", "text_pair", "label")
 
 
 class Detector:
     """A template always wins. What the templates leave open is looked up among the columns they don't use."""
 
-    def __init__(self, source: Source, names: Iterable[str]) -> None:
-        self._source = source
+    def __init__(self, source: Source, names: Iterable[str], evidence: Evidence | None = None) -> None:
+        self._source, self._evidence = source, evidence or Evidence()
         everything = ColumnNames(names)
         self._given = {
             key: Template(text, everything)
@@ -33,6 +36,7 @@ class Detector:
         }
         used = {column_of(path, everything) for template in self._given.values() for path in template.paths}
         self._columns = ColumnNames(name for name in everything.names if name not in used)
+        self._plausible = ColumnNames(n for n in self._columns.names if n not in self._evidence.ruled_out)
         self._is_nameless = set(everything.names) <= set(usual.NAMELESS)
         self._pairs = (*usual.PAIRS, usual.NAMELESS) if self._is_nameless else usual.PAIRS
         self._system = Template(source.system, everything, lenient=True) if source.system else None
@@ -40,7 +44,10 @@ class Detector:
     def layout(self, kind: ExampleKind) -> Layout | None:
         if kind == ExampleKind.LABELLED:
             return self._labelled()
-        return self._preference() if kind == ExampleKind.PREFERENCE else self._supervised()
+        if kind == ExampleKind.PREFERENCE:
+            return self._preference() or self._rejected_beside_answer()
+        layout = self._supervised()
+        return self._rated(layout) if isinstance(layout, ChatLayout) else layout
 
     def _supervised(self) -> Layout | None:
         given = self._given
@@ -53,8 +60,10 @@ class Detector:
             if pairs := self._preference():
                 return ChosenLayout(pairs)
             completion = answer or given.get("chosen") or completion
+        if opening.prompt and "prompt" not in given and (chat := self._multiple_choice(opening, completion)):
+            return chat
         if opening.messages or (opening.prompt and completion):
-            return ChatLayout(opening, completion)
+            return ChatLayout(self._with_material(opening, completion), completion)
         if "prompt" in given:
             completion = self._column([*(second for _, second in self._pairs), *usual.LABEL])
             return ChatLayout(opening, completion) if completion else None
@@ -63,9 +72,51 @@ class Detector:
         if pair := self._pair(answer):
             is_label = isinstance(pair[1], Column) and ColumnNames([pair[1].name]).find(usual.LABEL)
             aside = " (task classify would train a classifier)" if is_label else ""
-            return ChatLayout(self._opening(pair[0]), pair[1], aside)
-        text = None if given else self._column(usual.TEXT)
-        return TextLayout(text) if text else None
+            opening = self._opening(pair[0])
+            if (texts := self._text_pair(but=pair[1])) and (is_label or answer):
+                opening = self._opening_of_pair(opening, *texts)
+            return ChatLayout(opening, pair[1], aside)
+        if (texts := self._text_pair()) and (label := answer or self._column(usual.LABEL)):
+            return ChatLayout(self._opening_of_pair(opening, *texts), label)
+        if given:
+            return None
+        if text := self._column(usual.TEXT):
+            return TextLayout(text)
+        return TextLayout(text, in_segments=True) if (text := self._column(usual.SEGMENTS)) else None
+
+    def _with_material(self, opening: Opening, *answers: Field | None) -> Opening:
+        if not isinstance(opening.prompt, Column):
+            return opening
+        taken = [path for f in (opening.prompt, *opening.contexts, *answers) if f for path in f.paths]
+        names = [name for name in self._plausible.each(usual.MATERIAL) if name not in taken]
+        return replace(opening, material=tuple(map(Column, names)))
+
+    def _multiple_choice(self, opening: Opening, answer: Field | None) -> ChatLayout | None:
+        choices, answer = Choices.among(self._plausible), answer or self._column(usual.RIGHT_CHOICE)
+        if choices is None or answer is None or not isinstance(opening.prompt, Column):
+            return None
+        opening = self._with_material(opening, answer)
+        if isinstance(answer, Column) and self._evidence.first_index is not None:
+            answer = ChosenIndex(answer.name, choices, self._evidence.first_index)
+        return ChatLayout(replace(opening, material=(*opening.material, choices)), answer)
+
+    def _rated(self, layout: ChatLayout) -> ChatLayout:
+        name = self._plausible.find(usual.RATING, layout.completion.paths if layout.completion else ())
+        # Beside choices, a label of 0 or 1 is the number of one.
+        has_choices = any(isinstance(field, Choices) for field in layout.opening.material)
+        return replace(layout, rating=Column(name)) if name and not has_choices else layout
+
+    def _text_pair(self, but: Field | None = None) -> tuple[Column, Column] | None:
+        pairs = ((self._column([a]), self._column([b], but)) for a, b in usual.TEXT_PAIRS)
+        return next(((first, second) for first, second in pairs if first and second), None)
+
+    def _opening_of_pair(self, single: Opening, first: Column, second: Column) -> Opening:
+        """`single` is that of one text, which may have the other as its context already."""
+        if str(single.prompt) == str(first) and str(second) in map(str, single.contexts):
+            return single
+        opening = self._opening(first)
+        contexts = tuple(field for field in opening.contexts if str(field) != str(second))
+        return replace(opening, contexts=contexts, material=(second,))
 
     def _pair(self, answer: Field | None) -> tuple[Field, Field] | None:
         """A prompt and its answer under names that say less."""
@@ -82,7 +133,18 @@ class Detector:
         if chosen is None or rejected is None:
             return None
         # Beside a prompt, "messages" is as a rule a copy of the chosen side.
-        return PreferenceLayout(self._opening(self._prompt()), chosen, rejected)
+        opening = self._with_material(self._opening(self._prompt()), chosen, rejected)
+        return PreferenceLayout(opening, chosen, rejected)
+
+    def _rejected_beside_answer(self) -> PreferenceLayout | None:
+        """As ms-swift has it: the chosen answer is the usual one, or ends the chat."""
+        rejected = self._given.get("rejected") or self._column(usual.REJECTED)
+        chosen = self._column(usual.COMPLETION) or self._column(usual.MESSAGES)
+        if chosen is None or rejected is None:
+            return None
+        opening = self._with_material(self._opening(self._prompt()), chosen, rejected)
+        is_chat = str(opening.messages) == str(chosen)
+        return PreferenceLayout(replace(opening, messages=None) if is_chat else opening, chosen, rejected)
 
     def _labelled(self) -> LabelLayout | None:
         given = self._given
@@ -90,7 +152,10 @@ class Detector:
         label = given.get("label") or given.get("completion") or self._column(usual.ANY_LABEL)
         if self._is_nameless:
             text, label = text or self._column(["column1"]), label or self._column(["column2"])
-        return LabelLayout(text, label) if text and label else None
+        second: Field | None = given.get("text_pair")
+        if not given.keys() & {"text", "prompt", "text_pair"} and (texts := self._text_pair(but=label)):
+            text, second = texts
+        return LabelLayout(text, label, second) if text and label else None
 
     def _opening(self, prompt: Field | None = None) -> Opening:
         systems = tuple(field for field in (self._column(usual.SYSTEM), self._system) if field)

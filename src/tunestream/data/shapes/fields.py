@@ -12,18 +12,24 @@ from tunestream.data.shapes.items import Unusable
 _SYNTAX = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 _STEP = re.compile(r"\[\s*'?([^\]']*)'?\s*\]|([^.\[\]]+)")
 
+Record = Mapping[str, Any]
+
 
 class Field(Protocol):
     """Takes one value out of a row. `str()` names it in messages."""
 
-    def __call__(self, row: Mapping[str, Any], /) -> Any: ...
+    paths: list[str]
+    template: str
+    """What a user would write for it."""
+
+    def __call__(self, row: Record, /) -> Any: ...
 
 
 class Column:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.paths, self.template = name, [name], f"{{{name}}}"
 
-    def __call__(self, row: Mapping[str, Any]) -> Any:
+    def __call__(self, row: Record) -> Any:
         return row.get(self.name)
 
     def __str__(self) -> str:
@@ -33,11 +39,11 @@ class Column:
 class Template:
     def __init__(self, text: str, columns: ColumnNames, *, lenient: bool = False) -> None:
         """With `lenient`, it is plain text but for the names of columns in braces."""
-        self._text = text
+        self._text = self.template = text
         self._literals = [""]
         self.paths: list[str] = []
         if not lenient and text in columns.names:
-            self._literals, self.paths = ["", ""], [text]
+            self._literals, self.paths, self.template = ["", ""], [text], f"{{{text}}}"
             return
         position = 0
         for match in _SYNTAX.finditer(text):
@@ -52,7 +58,7 @@ class Template:
                 self._literals.append("")
         self._literals[-1] += text[position:]
 
-    def __call__(self, row: Mapping[str, Any]) -> Any:
+    def __call__(self, row: Record) -> Any:
         if self._literals == ["", ""]:
             return reach(row, self.paths[0])  # As it is, for it may be a list of messages.
         values = [as_text(reach(row, path)) for path in self.paths]
@@ -69,7 +75,7 @@ def column_of(path: str, columns: ColumnNames) -> str | None:
     return columns.find([path, *_steps(path)[:1]])
 
 
-def reach(row: Mapping[str, Any], path: str) -> Any:
+def reach(row: Record, path: str) -> Any:
     """The value at "name", "extra.answer" or "turns[0]"."""
     if path in row:
         return row[path]
@@ -93,3 +99,12 @@ def _steps(path: str) -> list[str]:
 
 def _is_index(step: str, length: int) -> bool:
     return re.fullmatch(r"-?[0-9]{1,9}", step) is not None and -length <= int(step) < length
+
+
+def leaves_of(path: str, value: Any, depth: int) -> list[tuple[str, Any]]:
+    """The values inside a cell, each after its path. A list stands for its first item."""
+    if depth and isinstance(value, Mapping):
+        return [leaf for key, item in value.items() for leaf in leaves_of(f"{path}.{key}", item, depth - 1)]
+    if depth and isinstance(value, list) and value:
+        return leaves_of(f"{path}[0]", value[0], depth - 1)
+    return [(path, value)]

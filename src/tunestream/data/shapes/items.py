@@ -8,6 +8,14 @@ class Unusable(Exception):
     """The row gives no example. The message says why."""
 
 
+class NotToLearn(Exception):
+    """The data says not to train on the row, which is no fault. The message is a kind of remark."""
+
+
+Parts = tuple[tuple[str, bool], ...]
+"""Stretches of a text, and whether each is trained. Empty where all of it is."""
+
+
 class Passage(str):
     """Running text that continues in the next row, so no end-of-text token follows it."""
 
@@ -29,6 +37,7 @@ class Turn(NamedTuple):
     calls: tuple[Call, ...] = ()
     details: dict[str, str] | None = None
     """Other keys that chat templates read: name, tool_call_id and reasoning_content."""
+    parts: Parts = ()
 
 
 Tools = Sequence[dict[str, Any]]
@@ -50,15 +59,17 @@ class Preference(NamedTuple):
 
 class Text(NamedTuple):
     text: str
+    parts: Parts = ()
 
 
 class Labelled(NamedTuple):
     text: str
     label: str
+    text_pair: str = ""
 
 
 Item = Chat | Preference | Text | Labelled
 
 
 def untrained(turns: Sequence[Turn]) -> list[Turn]:
-    return [turn._replace(trained=False) for turn in turns]
+    return [turn._replace(trained=False, parts=()) for turn in turns]

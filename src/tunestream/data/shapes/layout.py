@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from tunestream.data import remarks
 from tunestream.data.shapes.calls import read_tools
-from tunestream.data.shapes.cells import as_text, is_blank, opens_objects, structure
-from tunestream.data.shapes.fields import Column, Field
+from tunestream.data.shapes.cells import as_mark, as_text, is_blank, is_empty, opens_objects, structure
+from tunestream.data.shapes.fields import Column, Field, Record
 from tunestream.data.shapes.items import (
     Chat,
     Labelled,
+    NotToLearn,
     Passage,
     Preference,
     Text,
@@ -18,10 +19,15 @@ from tunestream.data.shapes.items import (
     Unusable,
     untrained,
 )
-from tunestream.data.shapes.messages import messages_in, read_system, read_turns, up_to_last_answer
+from tunestream.data.shapes.messages import (
+    check_questions,
+    messages_in,
+    read_system,
+    read_turns,
+    up_to_last_answer,
+)
+from tunestream.data.shapes.parts import masked_parts, read_part
 from tunestream.data.shapes.preferences import read_answer, read_pair, read_transcript
-
-Record = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,23 +41,29 @@ class Opening:
     systems: tuple[Field, ...] = ()
     """The first that isn't empty counts."""
     tools: Field | None = None
+    material: tuple[Field, ...] = ()
+    """What follows the contexts: a second text, a document, or choices."""
 
-    def turns(self, row: Record) -> list[Turn]:
+    def turns(self, row: Record, noted: list[str]) -> list[Turn]:
         if self.messages is not None:
-            return read_turns(self.messages(row))
+            return read_turns(self.messages(row), noted)
         if self.prompt is None:
             return []
         cell = self.prompt(row)
         if messages := messages_in(cell):
-            return untrained(read_turns(messages))
+            return untrained(read_turns(messages, noted))
         text = as_text(cell)
         for field in self.contexts:
             if not is_blank(context := as_text(field(row))):
                 text = context if is_blank(text) else f"{text}\n\n{context}"
         if is_blank(text):
             raise Unusable(f"the prompt {self.prompt} is empty")
+        for field in self.material:
+            if not is_empty(cell := field(row)):
+                noted.append(f"{remarks.CHANGED}the prompt is followed by {field}")
+                text = "\n\n".join([text, *map(as_text, cell if isinstance(cell, list) else [cell])])
         if self.history is not None and isinstance(history := structure(self.history(row)), list):
-            return [*read_turns(history), Turn("user", text)]
+            return [*read_turns(history, noted), Turn("user", text)]
         return [Turn("user", text)]
 
     def with_system(self, turns: list[Turn], row: Record) -> list[Turn]:
@@ -75,7 +87,9 @@ class Opening:
             return f"{system}messages in {self.messages}"
         if self.prompt is None:
             return f"{system}prompt inside both"
-        return f"{system}prompt {self.prompt}" + "".join(f" with {field}" for field in self.contexts)
+        return f"{system}prompt {self.prompt}" + "".join(
+            f" with {field}" for field in self.contexts + self.material
+        )
 
 
 @dataclass(frozen=True)
@@ -83,28 +97,38 @@ class ChatLayout:
     opening: Opening
     completion: Field | None = None
     aside: str = ""
+    rating: Field | None = None
 
-    def read(self, row: Record) -> Chat:
+    def read(self, row: Record, noted: list[str]) -> Chat:
+        if self.rating is not None and as_mark(self.rating(row)) is False:
+            noted.append(f"{remarks.CHANGED}answers that {self.rating} rates as bad are left out")
+            raise NotToLearn(remarks.RATED_BAD)
         opening = self.opening
-        turns = opening.turns(row)
+        turns = opening.turns(row, noted)
         if opening.messages is None and self.completion is not None:
             cell = self.completion(row)
-            if len(turns) == 1 and isinstance(cell, str) and not is_blank(cell):
+            if (
+                len(turns) == 1
+                and isinstance(cell, str)
+                and not is_blank(cell)
+                and "answer_start" not in cell
+            ):
                 turns.append(Turn("assistant", cell, True))
                 return Chat(opening.with_system(turns, row), opening.tools_of(row))
-            turns += read_answer(cell)
+            if isinstance(cell, list) and not cell and self.completion.paths == ["answers"]:
+                noted.append(remarks.CHANGED + "a question without answer spans is left out")
+                cell = None
+            turns += read_answer(cell, noted)
             if not turns[-1].calls and is_blank(turns[-1].content):
                 raise Unusable(f"the answer {self.completion} is empty")
         elif self.completion is not None and turns and turns[-1].role != "assistant":
-            turns += read_answer(self.completion(row))
-        return Chat(opening.with_system(up_to_last_answer(turns), row), opening.tools_of(row))
+            turns += read_answer(self.completion(row), noted)
+        check_questions(turns := up_to_last_answer(turns), noted)
+        return Chat(opening.with_system(turns, row), opening.tools_of(row))
 
     def __str__(self) -> str:
-        return (
-            f"{self.opening}, completion {self.completion}{self.aside}"
-            if self.completion
-            else str(self.opening)
-        )
+        completion = f", completion {self.completion}{self.aside}" if self.completion else ""
+        return f"{self.opening}{completion}" + (f", rated in {self.rating}" if self.rating else "")
 
 
 @dataclass(frozen=True)
@@ -113,18 +137,19 @@ class PreferenceLayout:
     chosen: Field
     rejected: Field
 
-    def read(self, row: Record) -> Preference:
-        pair = self.read_either_way(row)
+    def read(self, row: Record, noted: list[str]) -> Preference:
+        pair = self.read_either_way(row, noted)
         if pair.chosen == pair.rejected:
             raise Unusable("chosen and rejected are equal")
         return pair._replace(rejected=up_to_last_answer(pair.rejected))
 
-    def read_either_way(self, row: Record) -> Preference:
+    def read_either_way(self, row: Record, noted: list[str]) -> Preference:
         """As `read`, but without checking the rejected answer."""
-        turns = self.opening.turns(row)
+        turns = self.opening.turns(row, noted)
         if len(turns) == 1 and (transcript := read_transcript(turns[0].content)):
             turns = transcript[:-1] if is_blank(transcript[-1].content) else transcript
-        prompt, chosen, rejected = read_pair(turns, self.chosen(row), self.rejected(row))
+        prompt, chosen, rejected = read_pair(turns, self.chosen(row), self.rejected(row), noted)
+        check_questions(prompt, noted)
         prompt = self.opening.with_system(prompt, row)
         return Preference(prompt, up_to_last_answer(chosen), rejected, self.opening.tools_of(row))
 
@@ -138,8 +163,8 @@ class ChosenLayout:
 
     pairs: PreferenceLayout
 
-    def read(self, row: Record) -> Chat:
-        pair = self.pairs.read_either_way(row)
+    def read(self, row: Record, noted: list[str]) -> Chat:
+        pair = self.pairs.read_either_way(row, noted)
         return Chat(pair.prompt + pair.chosen, pair.tools)
 
     def __str__(self) -> str:
@@ -149,9 +174,15 @@ class ChosenLayout:
 @dataclass(frozen=True)
 class TextLayout:
     text: Field
+    in_segments: bool = False
 
-    def read(self, row: Record) -> Text:
+    def read(self, row: Record, noted: list[str]) -> Text:
         cell = self.text(row)
+        if self.in_segments and isinstance(segments := structure(cell), list) and segments:
+            parts = masked_parts(segments)
+            if parts and not any(trained for _, trained in parts):
+                raise NotToLearn(remarks.ALL_MASKED)
+            return Text("".join(map(read_part, segments)), parts)
         return Text(cell if isinstance(cell, Passage) else _filled(self.text, row, "text"))
 
     def __str__(self) -> str:
@@ -162,19 +193,27 @@ class TextLayout:
 class LabelLayout:
     text: Field
     label: Field
+    text_pair: Field | None = None
 
-    def read(self, row: Record) -> Labelled:
+    def read(self, row: Record, noted: list[str]) -> Labelled:
         label = self.label(row)
         if isinstance(label, list | tuple) and len(label) == 1:
             label = label[0]
         if isinstance(label, list | tuple | Mapping):
-            raise Unusable(f"the label {self.label} is not a single value")
+            raise Unusable(
+                f"the label {self.label} is not a single value, and a text can have only one class. "
+                'To keep the first of a list, add [0] to its name in --label, as in "{labels[0]}"'
+            )
         if is_blank(name := as_text(label)):
             raise Unusable(f"the label {self.label} is empty")
-        return Labelled(_filled(self.text, row, "text"), name.strip())
+        if self.text_pair is None:
+            return Labelled(_filled(self.text, row, "text"), name.strip())
+        noted.append(remarks.TEXT_PAIRS)
+        return Labelled(_filled(self.text, row, "text"), name.strip(), _filled(self.text_pair, row, "text"))
 
     def __str__(self) -> str:
-        return f"text {self.text}, label {self.label}"
+        pair = f" paired with {self.text_pair}" if self.text_pair else ""
+        return f"text {self.text}{pair}, label {self.label}"
 
 
 Layout = ChatLayout | PreferenceLayout | ChosenLayout | TextLayout | LabelLayout

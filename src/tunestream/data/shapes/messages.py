@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from tunestream.data.shapes import columns
+from tunestream.data import remarks
+from tunestream.data.shapes import columns, parts
 from tunestream.data.shapes.calls import read_calls
-from tunestream.data.shapes.cells import as_text, is_blank, opens_objects, structure
+from tunestream.data.shapes.cells import as_text, is_blank, is_empty, opens_objects, structure
 from tunestream.data.shapes.columns import ColumnNames, plain_name
-from tunestream.data.shapes.items import Turn, Unusable
-from tunestream.data.shapes.parts import as_openai_messages
+from tunestream.data.shapes.items import NotToLearn, Turn, Unusable
 
 _ROLES = {
     plain_name(name): role
@@ -37,7 +37,11 @@ _KEYS = {
     "role": columns.ROLE,
     "content": columns.CONTENT,
     "calls": ("tool_calls", "function_call"),
-    "weight": ("weight", "train", "training", "loss"),
+    "weight": parts.WEIGHTS,
+    "loss_weight": parts.MORE_WEIGHTS,
+    "masked": parts.MASKS,
+    "offsets": ("train_detail", "training_detail", "train_details"),
+    "system": columns.SYSTEM,
     "name": ("name",),
     "tool_call_id": ("tool_call_id",),
     "reasoning_content": ("reasoning_content", "reasoning", "thinking"),
@@ -45,12 +49,23 @@ _KEYS = {
     "answered": columns.COMPLETION,
 }
 _DETAILS = ("name", "tool_call_id", "reasoning_content")
+_WITHOUT_CONTENT = (*columns.TURN, *columns.CONVERSATION, "type", "eot", "ipython", "time", "model")
 
 
 @lru_cache(maxsize=256)
 def _keys_of(names: tuple[str, ...]) -> dict[str, str]:
     found = ColumnNames(names)
     return {meaning: name for meaning, usual in _KEYS.items() if (name := found.find(usual)) is not None}
+
+
+@lru_cache(maxsize=256)
+def _unused_of(names: tuple[str, ...]) -> list[str]:
+    keys = _keys_of(names)
+    paired = {"asked", "answered", "system"}
+    unpaired = keys.keys() - paired
+    meanings = unpaired if "role" in keys else paired | {"weight", "loss_weight", "masked"}
+    used = [*(keys.get(meaning) for meaning in meanings), *ColumnNames(names).each(_WITHOUT_CONTENT)]
+    return [name for name in names if name not in used and not columns.is_bookkeeping(name)]
 
 
 def messages_in(cell: Any) -> list[Any] | None:
@@ -66,17 +81,17 @@ def messages_in(cell: Any) -> list[Any] | None:
     return messages if says_something and known_role else None
 
 
-def read_turns(cell: Any) -> list[Turn]:
+def read_turns(cell: Any, noted: list[str]) -> list[Turn]:
     messages = _as_list(cell)
     if messages is None:
         raise Unusable("its messages are not a list, nor valid JSON text of one")
-    return [turn for message in messages for turn in _read_message(structure(message))]
+    return [turn for message in messages for turn in _read_message(structure(message), noted)]
 
 
 def read_system(cell: Any) -> str:
     """A system prompt beside the messages, which Anthropic, Bedrock and Gemini store in parts."""
-    parts = cell.get("parts", [cell]) if isinstance(cell, Mapping) else cell
-    return _read_content(parts) if _are_parts(parts) else as_text(cell)
+    content = cell.get("parts", [cell]) if isinstance(cell, Mapping) else cell
+    return _read_content(content) if _are_parts(content) else as_text(cell)
 
 
 def _as_list(cell: Any) -> list[Any] | None:
@@ -87,23 +102,34 @@ def _as_list(cell: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def _read_message(message: Any) -> Iterator[Turn]:
-    keys = _keys_of(tuple(message)) if isinstance(message, Mapping) else {}
-    if "role" in keys:
-        meant = {meaning: message[name] for meaning, name in keys.items()}
-        yield from map(
-            _read_turn, as_openai_messages(meant) if isinstance(meant.get("content"), list) else [meant]
-        )
+def _read_message(message: Any, noted: list[str]) -> Iterator[Turn]:
+    meant: dict[str, Any] = {}
+    if isinstance(message, Mapping):
+        names = tuple(message)
+        meant = {meaning: message[name] for meaning, name in _keys_of(names).items()}
+        for name in _unused_of(names):
+            if not is_empty(message[name]):
+                is_medium = ColumnNames([name]).find(columns.MEDIA)
+                noted.append(remarks.MEDIA if is_medium else f"{remarks.UNUSED_FIELD}{name}")
+    if "role" in meant:
+        for each in (
+            parts.as_openai_messages(meant, noted) if isinstance(meant.get("content"), list) else [meant]
+        ):
+            yield _read_turn(each, noted)
         return
-    if "asked" in keys and "answered" in keys:
-        message = [message[keys["asked"]], message[keys["answered"]]]
+    if "asked" in meant and "answered" in meant:
+        message = [meant["asked"], meant["answered"]]
     if not isinstance(message, list | tuple) or len(message) != 2:
         raise Unusable("a message has no role")
+    if not is_blank(system := read_system(meant.get("system"))):
+        noted.append(remarks.CHANGED + "a system prompt inside a turn is read")
+        yield Turn("system", system)
     yield Turn("user", _read_content(message[0]))
-    yield Turn("assistant", _read_content(message[1]), True)
+    answer = Turn("assistant", _read_content(message[1]), True)
+    yield _with_masks(answer, meant, noted)
 
 
-def _read_turn(message: dict[str, Any]) -> Turn:
+def _read_turn(message: dict[str, Any], noted: list[str]) -> Turn:
     given = as_text(message["role"])[:40]
     role = _ROLES.get(plain_name(given))
     if role is None:
@@ -112,20 +138,30 @@ def _read_turn(message: dict[str, Any]) -> Turn:
     if role == "call":
         role, content, calls = "assistant", None, calls or content
     text = as_text(content) if role == "tool" and not _are_parts(content) else _read_content(content)
-    if len(message) == 2 and not calls:
+    if len(message) == 2 and not calls and isinstance(content, str):
         return Turn(role, text, role == "assistant")
     details = {key: value for key in _DETAILS if (value := as_text(message.get(key)))} or None
     if role != "assistant":
         return Turn(role, text, details=details)
-    return Turn(role, text, _is_trained(message.get("weight")), read_calls(calls), details)
+    turn = Turn(role, text, parts.is_trained(message.get("weight")), read_calls(calls), details)
+    return _with_masks(turn, message, noted) if turn.trained else turn
 
 
-def _is_trained(weight: Any) -> bool:
-    text = as_text(weight).strip().lower()
-    try:
-        return text in ("", "true") or (text != "false" and float(text) != 0)
-    except ValueError:
-        raise Unusable(f'the weight "{text[:40]}" is neither 0 nor 1') from None
+def _with_masks(answer: Turn, message: dict[str, Any], noted: list[str]) -> Turn:
+    mask, offsets = message.get("masked"), message.get("offsets")
+    if is_empty(offsets):
+        stretches = parts.masked_parts(message.get("content"), mask)
+    else:
+        stretches = parts.parts_by_offsets(answer.content, offsets)
+    trained = (
+        all(parts.is_trained(message.get(key)) for key in ("weight", "loss_weight"))
+        and (isinstance(mask, list) or not parts.is_masked(mask))
+        and (not stretches or any(text.strip() for text, wanted in stretches if wanted))
+    )
+    if trained and not stretches:
+        return answer
+    noted.append(parts.MASKS_READ)
+    return answer._replace(trained=trained, parts=stretches if trained else ())
 
 
 def _are_parts(content: Any) -> bool:
@@ -135,17 +171,7 @@ def _are_parts(content: Any) -> bool:
 def _read_content(content: Any) -> str:
     if isinstance(content, Mapping) and "type" in content and "text" in content:
         content = [content]
-    return "".join(map(_read_part, content)) if isinstance(content, list | tuple) else as_text(content)
-
-
-def _read_part(part: Any) -> str:
-    if not isinstance(part, Mapping):
-        return as_text(part)
-    for key in ("text", "refusal"):
-        if part.get(key) is not None:
-            return as_text(part[key])
-    kind = as_text(part.get("type"))[:40] or "unknown"
-    raise Unusable(f'a message has a part of type "{kind}", and only text can be trained')
+    return "".join(map(parts.read_part, content)) if isinstance(content, list | tuple) else as_text(content)
 
 
 def up_to_last_answer(turns: list[Turn]) -> list[Turn]:
@@ -154,10 +180,17 @@ def up_to_last_answer(turns: list[Turn]) -> list[Turn]:
     if not answers:
         if any(turn.trained for turn in turns):
             raise Unusable("the answer is empty")
-        weighed_out = any(turn.role == "assistant" for turn in turns)
-        raise Unusable("every assistant turn has weight 0" if weighed_out else "it has no assistant turn")
+        if any(turn.role == "assistant" for turn in turns):
+            raise NotToLearn(remarks.ALL_MASKED)
+        raise Unusable("it has no assistant turn")
     kept = turns[: answers[-1] + 1]
     return [turn for turn in kept if turn.role != "assistant" or not _is_empty(turn)]
+
+
+def check_questions(turns: list[Turn], noted: list[str]) -> None:
+    if any(turn.role == "user" and is_blank(turn.content) for turn in turns):
+        noted.append(remarks.CHANGED + "a row with an empty question is left out")
+        raise Unusable("a question of the user is empty")
 
 
 def _is_empty(turn: Turn) -> bool:

@@ -7,20 +7,25 @@ from functools import lru_cache
 from typing import Any
 
 from tunestream.config.source import Source
+from tunestream.data import remarks
 from tunestream.data.examples import ExampleKind
 from tunestream.data.rows import Row
 from tunestream.data.shapes import advice
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.cells import as_text, is_blank, opens_objects
+from tunestream.data.shapes.choices import Choices
 from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.detection import TEMPLATE_KEYS, Detector
-from tunestream.data.shapes.fields import Column, Template, column_of
+from tunestream.data.shapes.evidence import Evidence, evidence_of
+from tunestream.data.shapes.fields import Column, Record, Template, column_of
 from tunestream.data.shapes.groups import group_of, prompt_of, stock_turns
-from tunestream.data.shapes.items import Chat, Item, Labelled, Preference, Turn, Unusable
-from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, Record, TextLayout
+from tunestream.data.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Turn, Unusable
+from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, TextLayout
 from tunestream.data.shapes.messages import messages_in
+from tunestream.data.shapes.unused import Unused
 
 _SAMPLE_ROWS = 200
+_MOST_LAYOUTS = 256
 
 
 class Shape:
@@ -30,9 +35,14 @@ class Shape:
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
         columns = ColumnNames(dict.fromkeys(name for row in records for name in row))
         self._source, self._kind = source, kind
-        self._layout_for = lru_cache(maxsize=256)(self._detect)
+        self._layout_for = lru_cache(maxsize=_MOST_LAYOUTS)(self._detect)
+        self._unused: dict[tuple[int, tuple[str, ...]], tuple[Layout, Unused]] = {}
+        try:
+            self._evidence = evidence_of(records, columns)
+        except (Unusable, RecursionError):  # A bad row among them.
+            self._evidence = Evidence()
         self._chat_columns = lru_cache(maxsize=256)(_chat_columns)
-        self._guess = _guess(source, kind, records, columns)
+        self._guess = _guess(source, kind, records, columns, self._evidence)
         self._group = _group_template(source, columns)
         self._by_answer = source.prompt is not None and not Template(source.prompt, columns).paths
         self._usual_names: frozenset[str] = frozenset()
@@ -54,15 +64,21 @@ class Shape:
             self.description,
             sorted(map(str, self._usual_names)),
             sorted(self._stock),
+            self._evidence,
             *(getattr(self._source, k) for k in keys),
         ]
 
-    def read(self, row: Record) -> tuple[Item, int | None]:
+    def read(self, row: Record, noted: list[str]) -> tuple[Item, int | None]:
         """The row's meaning and its group. Plain text has none, for each of its passages is one."""
         layout = self._layout_of(row)
         if layout is None:
             raise Unusable(advice.for_row(row, self.description))
-        item = layout.read(row)
+        item = layout.read(row, noted)
+        if noted and self._source.conversation:
+            keys = [self._source.conversation, *(self._group.paths if self._group else ())]
+            joining = {usual.plain_name(remarks.UNUSED_FIELD + key) for key in keys}
+            noted[:] = [remark for remark in noted if usual.plain_name(remark) not in joining]
+        self._unused_by(layout, row).note(row, item, noted)
         if self._group is not None:
             return item, self._given_group(self._group, row)
         if isinstance(item, Chat):
@@ -70,13 +86,25 @@ class Shape:
             return item, group_of(words)
         if isinstance(item, Preference):
             return item, group_of(prompt_of(item.prompt, self._stock))
-        return item, group_of(item.text) if isinstance(item, Labelled) else None
+        if isinstance(item, Labelled):
+            return item, group_of(f"{item.text}\n\n{item.text_pair}" if item.text_pair else item.text)
+        return item, None
+
+    def _unused_by(self, layout: Layout, row: Record) -> Unused:
+        """The layout is kept with it, so that no other takes its id."""
+        found = self._unused.get(key := (id(layout), tuple(row)))
+        if found is None:
+            if len(self._unused) > _MOST_LAYOUTS:
+                self._unused = {}
+            keys = [self._source.conversation or "", *(self._group.paths if self._group else ())]
+            found = self._unused[key] = layout, Unused(layout, row, keys)
+        return found[1]
 
     def _longer_chats(self, records: list[Record]) -> Iterator[list[Turn]]:
         """Those in which the user speaks more than once."""
         for row in records:
-            with suppress(Unusable, RecursionError):
-                item = layout.read(row) if (layout := self._layout_of(row)) else None
+            with suppress(Unusable, NotToLearn, RecursionError):
+                item = layout.read(row, []) if (layout := self._layout_of(row)) else None
                 if isinstance(item, Chat | Preference):
                     turns = item.turns if isinstance(item, Chat) else item.prompt
                     if sum(turn.role == "user" for turn in turns) > 1:
@@ -95,8 +123,8 @@ class Shape:
             names = tuple(name for name in names if name not in not_chats or _is_summarised(name, names))
             if dialogue := next((name for name in not_chats if name in names), None):
                 source = self._source.model_copy(update={"prompt": dialogue})
-                return Detector(source, names).layout(self._kind)
-        layout = Detector(self._source, names).layout(self._kind)
+                return Detector(source, names, self._evidence).layout(self._kind)
+        layout = Detector(self._source, names, self._evidence).layout(self._kind)
         # A labelled row that lost its label is a bad row, not plain text.
         is_remnant = isinstance(layout, TextLayout) and not self._usual_names.isdisjoint(names)
         return None if is_remnant else layout
@@ -116,8 +144,7 @@ class Shape:
 
 
 def _chat_columns(names: tuple[str, ...]) -> list[str]:
-    columns = ColumnNames(names)
-    return [name for chat in usual.MESSAGES if (name := columns.find([chat]))]
+    return ColumnNames(names).each(usual.MESSAGES)
 
 
 def _holds_chat(cell: Any) -> bool:
@@ -137,7 +164,9 @@ def _group_template(source: Source, columns: ColumnNames) -> Template | None:
     return Template(source.group if is_template else f"{{{source.group}}}", columns)
 
 
-def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: ColumnNames) -> Layout | None:
+def _guess(
+    source: Source, kind: ExampleKind, records: list[Record], columns: ColumnNames, evidence: Evidence
+) -> Layout | None:
     """Where names say nothing, the values may."""
     if any(getattr(source, key) is not None for key in TEMPLATE_KEYS):
         return None
@@ -148,11 +177,15 @@ def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: Co
     if kind == ExampleKind.COMPLETION and "column3" in pair:
         named = source.model_copy(update={"prompt": pair[0], "completion": pair[1]})
         return Detector(named, columns.names).layout(kind)
+    if kind == ExampleKind.PREFERENCE and (ranked := _ranked_answers(records, columns)):
+        sides = {"chosen": f"{{{ranked}[0]}}", "rejected": f"{{{ranked}[1]}}"}
+        return Detector(source.model_copy(update=sides), columns.names).layout(kind)
     if kind != ExampleKind.COMPLETION or Detector(source, columns.names).layout(kind) is not None:
         return None
     chats = [name for name in columns.names if any(messages_in(row.get(name)) for row in records[:10])]
     if len(chats) == 1:
-        layout = Detector(source.model_copy(update={"prompt": chats[0]}), columns.names).layout(kind)
+        named = source.model_copy(update={"prompt": chats[0]})
+        layout = Detector(named, columns.names, evidence).layout(kind)
         return layout if isinstance(layout, ChatLayout) else None
     # A lone "prompt" column has lost its answers; a lone column of any other name is text.
     if len(columns.names) == 1 and not columns.find([*usual.PROMPT, *usual.MESSAGES]):
@@ -161,6 +194,13 @@ def _guess(source: Source, kind: ExampleKind, records: list[Record], columns: Co
             TextLayout(Column(name)) if all(isinstance(row.get(name, ""), str) for row in records) else None
         )
     return None
+
+
+def _ranked_answers(records: list[Record], columns: ColumnNames) -> str | None:
+    """LLaMA-Factory's older pairs: the output is a list of the better answer and the worse."""
+    name = None if columns.find(usual.REJECTED) else columns.find(usual.COMPLETION)
+    cells = [row.get(name) for row in records if name]
+    return name if 2 * sum(isinstance(cell, list) and len(cell) == 2 for cell in cells) > len(cells) else None
 
 
 def _nameless_pair(records: list[Record], columns: ColumnNames) -> list[str]:
@@ -178,7 +218,9 @@ def likely_kind(source: Source, sample: Sequence[Row]) -> ExampleKind:
     columns = ColumnNames(dict.fromkeys(name for row in sample if isinstance(row, Mapping) for name in row))
     if Detector(source, columns.names).layout(ExampleKind.PREFERENCE) is not None:
         return ExampleKind.PREFERENCE
-    labelled = source.label is not None or (columns.find(usual.LABEL) and columns.find(usual.LABELLED_TEXT))
+    texts = [*usual.LABELLED_TEXT, *(first for first, _ in usual.TEXT_PAIRS)]
+    has_text = columns.find(texts) and not Choices.among(columns)
+    labelled = source.label is not None or (columns.find(usual.LABEL) and has_text)
     return (
         ExampleKind.LABELLED
         if labelled and not columns.find([*usual.COMPLETION, *usual.MESSAGES])

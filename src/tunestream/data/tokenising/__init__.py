@@ -1,6 +1,5 @@
 """Rows to tokens, and which of those are trained."""
 
-from tunestream.data.tokenising.encoder import Encoder, SourceEncoder
-from tunestream.data.tokenising.remarks import describe_remark
+from tunestream.data.tokenising.encoder import VERSION, Encoder, SourceEncoder
 
-__all__ = ["Encoder", "SourceEncoder", "describe_remark"]
+__all__ = ["VERSION", "Encoder", "SourceEncoder"]

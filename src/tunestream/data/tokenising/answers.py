@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tunestream.data import remarks
 from tunestream.data.shapes.cells import common_length
 from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
 from tunestream.data.tokenising.endings import Endings
@@ -32,7 +33,7 @@ class _Anchored(NamedTuple):
 class AnswerFinder:
     def __init__(self, render: Renderer, special_tokens: set[str], eos: str | None) -> None:
         self._render = render
-        self._endings = Endings(render, special_tokens, eos or "")
+        self.endings = Endings(render, special_tokens, eos or "")
         asked = [Turn("user", "Question")]
         self._has_generation_prompt = render(asked, prompting=True) != render.attempt(asked)
         called = Turn("assistant", "", calls=(Call("Lookup", "{}", "call00001"),))
@@ -40,15 +41,17 @@ class AnswerFinder:
             "user": self._learn_header(asked),
             "tool": self._learn_header([*asked, called, Turn("tool", "Result")]),
         }
+        self.prompt_markup = self.endings.markup_in(self._usual_headers["user"][0])
+        """An answer that starts with some of it may share that with the generation prompt."""
 
     def _learn_header(self, turns: list[Turn]) -> tuple[str, str]:
         """The text from the last turn's content to the answer, and the part kept once more turns follow."""
         later = [Turn("assistant", "Answer"), Turn("user", "Further"), Turn("assistant", "Reply")]
         prompt, history = self._render.attempt(turns, prompting=True), self._render.attempt(turns + later)
         header = prompt.partition(turns[-1].content)[2]
-        return header, self._endings.shared_start(header, history.partition(turns[-1].content)[2])
+        return header, self.endings.shared_start(header, history.partition(turns[-1].content)[2])
 
-    def find(self, turns: Sequence[Turn], tools: Tools = ()) -> Rendered:
+    def find(self, turns: Sequence[Turn], tools: Tools = (), noted: list[str] | None = None) -> Rendered:
         text = self._render(turns, tools)
         anchored = [_anchor(turn, index) for index, turn in enumerate(turns)]
         bare, places = _remove_anchors(self._render([each.turn for each in anchored], tools))
@@ -57,11 +60,11 @@ class AnswerFinder:
         for index, turn in enumerate(turns):
             if len(places.get(index, ())) < len(turn.calls) + bool(turn.content.strip()):
                 raise Unusable(f"the chat template drops a turn of the {turn.role}, or a part of it")
-        text += self._endings.missing_after(turns[-1])
+        text += self.endings.missing_after(turns[-1])
         spans: list[tuple[int, int]] = []
         for index, turn in enumerate(turns):
             if turn.trained:
-                start = self._start(text, anchored, places, index, tools)
+                start = self._start(text, anchored, places, index, tools, [] if noted is None else noted)
                 stop = self._stop(text, anchored, places, index)
                 spans.append((max(start, spans[-1][1]) if spans else start, stop))
         user = next((i for i, turn in enumerate(turns) if turn.role == "user" and i in places), None)
@@ -69,7 +72,13 @@ class AnswerFinder:
         return Rendered(text, spans, min(prefix_end, spans[0][0]))
 
     def _start(
-        self, text: str, anchored: list[_Anchored], places: dict[int, list[int]], index: int, tools: Tools
+        self,
+        text: str,
+        anchored: list[_Anchored],
+        places: dict[int, list[int]],
+        index: int,
+        tools: Tools,
+        noted: list[str],
     ) -> int:
         turn, own = anchored[index].turn, places[index][0]
         words = anchored[index].before
@@ -81,9 +90,12 @@ class AnswerFinder:
                 raise Unusable("no prompt comes before its first answer")
             return content
         header = self._header(anchored, index, tools, text, previous)
-        shared = self._endings.shared_start(header, text[previous : previous + len(header)])
+        shared = self.endings.shared_start(header, text[previous : previous + len(header)])
         start = min(previous + len(shared), own)
         if content is None:
+            return start
+        if self.endings.markup_in(text[content:start]):
+            noted.append(remarks.CHANGED + "a <think> that the prompt opens is not trained")
             return start
         # What lies between the generation prompt and the content, the model must write itself.
         is_prompted = bool(header) and shared == header and self._has_generation_prompt
@@ -105,7 +117,7 @@ class AnswerFinder:
         own = max((at for at in places[index] if at <= following), default=places[index][-1])
         if not turn.calls:
             own += common_length(after, text[own : own + len(after)])
-        if (end := self._endings.find(turn, text, own, following)) is not None:
+        if (end := self.endings.find(turn, text, own, following)) is not None:
             return end
         if turn.calls:
             raise Unusable("the chat template marks no end of a tool call")

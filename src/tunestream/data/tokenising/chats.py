@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tunestream.data import remarks
 from tunestream.data.shapes.items import Chat, Preference, Tools, Turn
-from tunestream.data.tokenising import remarks
 from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.template import ChatTemplate
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
@@ -50,6 +50,8 @@ class ChatEncoder:
         self._most_characters = most_characters(max_length)
 
     def draft_chat(self, chat: Chat, noted: list[str]) -> Draft:
+        if (turns := self._template.markup.unwrapped(chat.turns, noted)) is not chat.turns:
+            chat = Chat(turns, chat.tools)
         pending = self._render(chat.turns, chat.tools, noted)
         # A huge chat is tokenised a part at a time. Its start only tells how long the parts can be.
         sample = pending.text[: self._most_characters]
@@ -63,9 +65,12 @@ class ChatEncoder:
         return [sample], finish
 
     def draft_preference(self, pair: Preference, noted: list[str]) -> Draft:
-        pair = Preference(
-            self._clipped(pair.prompt), self._clipped(pair.chosen), self._clipped(pair.rejected), pair.tools
+        chosen, rejected = (
+            self._clipped(self._template.markup.unwrapped(pair.prompt + side, noted))
+            for side in (pair.chosen, pair.rejected)
         )
+        asked = len(chosen) - len(pair.chosen)
+        pair = Preference(chosen[:asked], chosen[asked:], rejected[asked:], pair.tools)
         sides = [self._render(pair.prompt + side, pair.tools, noted) for side in (pair.chosen, pair.rejected)]
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:

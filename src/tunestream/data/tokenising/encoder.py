@@ -7,12 +7,12 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from tunestream.config.source import Source
+from tunestream.data import remarks
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import ExampleKind
 from tunestream.data.rows import BadRow, Row
 from tunestream.data.shapes import Shape
-from tunestream.data.shapes.items import Chat, Item, Preference, Text, Turn, Unusable
-from tunestream.data.tokenising import remarks
+from tunestream.data.shapes.items import Chat, Item, NotToLearn, Preference, Text, Turn, Unusable
 from tunestream.data.tokenising.chats import ChatEncoder
 from tunestream.data.tokenising.pieces import Draft, ShardBuilder
 from tunestream.data.tokenising.plain import with_plain_template
@@ -22,7 +22,7 @@ from tunestream.data.tokenising.texts import TextEncoder
 from tunestream.data.tokenising.vocabulary import vocabulary_of
 
 # Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
-_VERSION = 2
+VERSION = 3
 _FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
 
 
@@ -49,11 +49,11 @@ class Encoder:
 
     @cached_property
     def identity(self) -> str:
-        """A hash of all that decides tokens, apart from the source."""
+        """A hash of all that decides tokens, apart from the source and `VERSION`. Stream states hold it."""
         template = self.tokenizer.chat_template
         # Some templates write today's date.
         today = Renderer(self.tokenizer).attempt([Turn("user", "?")]) if "strftime" in str(template) else ""
-        parts = [_VERSION, self.vocabulary.identity, template, today, self.kind.value, self.max_length]
+        parts = [self.vocabulary.identity, template, today, self.kind.value, self.max_length]
         return xxh3_128_hexdigest(ascii(parts).encode())
 
     def draft(self, item: Item, noted: list[str]) -> Draft:
@@ -66,8 +66,12 @@ class Encoder:
         return self._texts.draft_labelled(item, noted)
 
     @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.vocabulary)
+
+    @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(ChatTemplate(self.tokenizer, self.vocabulary), self.vocabulary, self.max_length)
+        return ChatEncoder(self.template, self.vocabulary, self.max_length)
 
     @cached_property
     def _texts(self) -> TextEncoder:
@@ -81,7 +85,7 @@ class SourceEncoder:
         self._encoder = encoder
         self._shape = Shape(source, encoder.kind, sample)
         self.shape = self._shape.description
-        self.identity = xxh3_128_hexdigest(ascii([encoder.identity, self._shape.identity]).encode())
+        self.identity = xxh3_128_hexdigest(ascii([VERSION, encoder.identity, self._shape.identity]).encode())
         """A hash of all that decides which tokens a row gives."""
 
     def encode(self, rows: Sequence[Row], only: Container[int] | None = None) -> Encoded:
@@ -94,8 +98,12 @@ class SourceEncoder:
             noted: list[str] = []
             try:
                 group, (needed, finish) = self._draft(row, noted)
+            except NotToLearn as reason:
+                builder.note(index, [*noted, str(reason)])
+                continue
             except _FAULTS as fault:
                 builder.skipped.append((index, _reason(fault)))
+                builder.note(index, [remark for remark in noted if remark.startswith(remarks.CHANGED)])
                 continue
             if only is not None and group is not None and group not in only:
                 continue
@@ -111,13 +119,13 @@ class SourceEncoder:
             for piece in pieces:
                 builder.add(index, group, piece)
             if noted:
-                builder.remarks += [(index, remark) for remark in _once_each(noted)]
+                builder.note(index, noted)
         return builder.build()
 
     def _draft(self, row: Mapping[str, Any] | BadRow, noted: list[str]) -> tuple[int | None, Draft]:
         if isinstance(row, BadRow):
             raise Unusable(row.reason)
-        item, group = self._shape.read(row)
+        item, group = self._shape.read(row, noted)
         draft = self._encoder.draft(item, noted)
         for text in draft[0]:
             if not text.isascii():
@@ -129,9 +137,3 @@ def _reason(fault: Exception) -> str:
     if isinstance(fault, UnicodeEncodeError):
         return "its text holds half a character (a lone surrogate)"
     return "it is nested too deeply" if isinstance(fault, RecursionError) else str(fault)
-
-
-def _once_each(noted: list[str]) -> list[str]:
-    """Cuts and drops count examples, and a row may give several. The other kinds count rows."""
-    counted = (remarks.CUT, remarks.DROPPED, remarks.TOOLS_LEFT_OUT)
-    return [kind for index, kind in enumerate(noted) if kind in counted or kind not in noted[:index]]

@@ -18,22 +18,22 @@ class Endings:
         self._render, self._eos = render, eos
         self._markup = re.compile(f"{any_of(special_tokens).pattern}|{_MARKUP}")
         last = render([_ASKED, _ANSWERED]).rpartition("Answer")[2]
-        endings = self._of_answers(last)
+        endings = self._answer_endings(last)
         self._is_unmarked = not last.strip()
-        self._answer_ending = next(iter(endings), eos)
+        self.of_answers = next(iter(endings), eos)
         self._any_ending = any_of([*endings, eos])
-        self._call_ending = self._of_calls()
+        self.of_calls = self._calls_ending()
 
     def missing_after(self, last: Turn) -> str:
         """What must follow the chat for the model to learn to stop, where the template has nothing."""
         if not self._is_unmarked:
             return ""
-        return (self._call_ending if last.calls else "") or self._answer_ending
+        return (self.of_calls if last.calls else "") or self.of_answers
 
     def find(self, turn: Turn, text: str, start: int, stop: int) -> int | None:
         """The position after the turn's end-of-turn token."""
-        if turn.calls and self._call_ending and (at := text.find(self._call_ending, start, stop)) >= 0:
-            return at + len(self._call_ending)
+        if turn.calls and self.of_calls and (at := text.find(self.of_calls, start, stop)) >= 0:
+            return at + len(self.of_calls)
         match = self._any_ending.search(text, start, stop)
         return match.end() if match else None
 
@@ -43,7 +43,10 @@ class Endings:
         inside = (m.start() for m in self._markup.finditer(first) if m.start() < length < m.end())
         return first[: next(inside, length)]
 
-    def _of_answers(self, last: str) -> list[str]:
+    def markup_in(self, text: str) -> set[str]:
+        return set(self._markup.findall(text))
+
+    def _answer_endings(self, last: str) -> list[str]:
         longer = self._render.attempt(
             [_ASKED, _ANSWERED, Turn("user", "Further"), Turn("assistant", "Reply")]
         )
@@ -57,7 +60,7 @@ class Endings:
         found = [match[0] for tail in (last, middle) if (match := self._markup.match(tail.lstrip()))]
         return found or ([shared.strip()] if shared.strip() else [])
 
-    def _of_calls(self) -> str:
+    def _calls_ending(self) -> str:
         """Empty where a call ends as an answer does."""
         tail = self._render.attempt([_ASKED, _CALLED]).partition("Lookup")[2]
         if not tail or self._any_ending.search(tail):

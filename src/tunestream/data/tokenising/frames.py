@@ -42,7 +42,7 @@ class Frames:
         self._finder = finder
         self._frame = lru_cache(maxsize=512)(self._learn)
         sought, self._compared = _strings_looked_for(template)
-        self._sought = any_of(sought | special_tokens)
+        self._sought = any_of(sought | special_tokens | finder.prompt_markup)
         self._strips = False
         self._usable = self._agrees(_TEST_CONTENT)
         self._takes_padding = self._agrees_on_padding()
@@ -54,7 +54,7 @@ class Frames:
         """None where the template itself must decide."""
         if not self._usable:
             return None
-        for _, content, _, calls, details in turns:
+        for _, content, _, calls, details, _ in turns:
             if calls or details or not content or self._sought.search(content):
                 return None
             if len(content) < 64 and (content in self._compared or content.isspace()):
@@ -69,7 +69,7 @@ class Frames:
             return None
         text, spans, prefix_end = frame.prefix, [], 0
         for index, lead, trail, literal in frame.slots:
-            role, content, trained, _, _ = turns[index]
+            role, content, trained, _, _, _ = turns[index]
             start = len(text)
             text += content.strip() if self._strips else content
             if trained:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tunestream.data import remarks
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import ExampleKind
 from tunestream.data.tokenising.vocabulary import Tokenised
@@ -40,7 +41,17 @@ class ShardBuilder:
         self._chosen_lengths: list[int] = []
         self._labels: list[str] = []
         self.skipped: list[tuple[int, str]] = []
-        self.remarks: list[tuple[int, str]] = []
+        self._remarks: list[tuple[int, str]] = []
+        self._details: set[str] = set()
+
+    def note(self, row: int, noted: list[str]) -> None:
+        """Cuts and drops count examples, and a row may give several. The other kinds count rows."""
+        counted = (remarks.CUT, remarks.DROPPED, remarks.TOOLS_LEFT_OUT)
+        for index, kind in enumerate(noted):
+            if kind not in self._details and (kind in counted or kind not in noted[:index]):
+                self._remarks.append((row, kind))
+                if ":" in kind:
+                    self._details.add(kind)
 
     def add(self, row: int, group: int | None, piece: DraftExample) -> None:
         ids, runs, own_group, chosen_length, label = piece
@@ -68,5 +79,5 @@ class ShardBuilder:
             else None,
             labels=self._labels if self._kind == ExampleKind.LABELLED else None,
             skipped=sorted(self.skipped),
-            remarks=self.remarks,
+            remarks=self._remarks,
         )

@@ -54,8 +54,11 @@ def _join_runs(turns: Sequence[Turn], roles: tuple[str, ...]) -> list[Turn]:
             joined.append(turn)
         elif turn.trained == joined[-1].trained:
             last = joined[-1]
+            parts = tuple(part for each in (last, turn) for part in each.parts or [(each.content, True)])
             joined[-1] = last._replace(
-                content=_joined(last.content, turn.content), calls=last.calls + turn.calls
+                content=_joined(last.content, turn.content),
+                calls=last.calls + turn.calls,
+                parts=parts if last.parts or turn.parts else (),
             )
         else:  # Joined, an answer of weight 0 would be trained.
             joined += [Turn("user", ""), turn]

@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from tunestream.data import remarks
 from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
-from tunestream.data.tokenising import remarks, rewrites
+from tunestream.data.tokenising import rewrites
 from tunestream.data.tokenising.answers import AnswerFinder
 from tunestream.data.tokenising.frames import Frames
+from tunestream.data.tokenising.markup import Markup
 from tunestream.data.tokenising.rendering import Rendered, Renderer
 from tunestream.data.tokenising.vocabulary import Vocabulary
 from tunestream.errors import InputError
@@ -39,6 +41,8 @@ class ChatTemplate:
         source = tokenizer.chat_template
         source = "".join(source.values()) if isinstance(source, dict) else source
         self._frames = Frames(self._finder, source, vocabulary.special_tokens)
+        self.markup = Markup(render, self._finder.endings, tokenizer.bos_token, tokenizer.eos_token)
+        self.endings = list(filter(None, (self._finder.endings.of_answers, self._finder.endings.of_calls)))
         self._takes_system = "Rules" in render.attempt([Turn("system", "Rules"), _ASKED, _ANSWERED])
         self._lists_tools = "Lookup" in render.attempt([_ASKED, _ANSWERED], [_TOOL])
         call = Turn("assistant", "", True, (Call("Lookup", '{"key": "Sought"}', "call00001"),))
@@ -57,20 +61,24 @@ class ChatTemplate:
             and (self._takes_results or len(turns) == 2)
             and (rendered := self._frames.render(turns))
         ):
-            return rendered
+            return _without_masked(rendered, turns)
         if any(map(self._special.search, _texts(turns, tools))):
             noted.append(remarks.SPECIAL_TOKENS)
         refusals = []
         for variant, listed, changes in self._variants(turns, tools):
             try:
-                rendered = (not listed and self._frames.render(variant)) or self._finder.find(variant, listed)
+                rendered = (not listed and self._frames.render(variant)) or self._finder.find(
+                    variant, listed, changes
+                )
             except Unusable as refusal:
                 refusals.append(refusal)
                 continue
             noted += changes
             if _loses_reasoning(turns[-1], rendered):
                 noted.append(remarks.REASONING_DROPPED)
-            return rendered
+            if any(turn.trained and _loses_reasoning(turn, rendered) for turn in turns[:-1]):
+                noted.append(remarks.EARLIER_REASONING_DROPPED)
+            return _without_masked(rendered, variant)
         raise refusals[0]
 
     def _variants(self, turns: list[Turn], tools: Tools) -> Iterator[tuple[list[Turn], Tools, list[str]]]:
@@ -109,7 +117,30 @@ def _texts(turns: list[Turn], tools: Tools) -> Iterator[str]:
         yield json.dumps(tools, ensure_ascii=False, default=str)
 
 
-def _loses_reasoning(last: Turn, rendered: Rendered) -> bool:
-    thought, closed, _ = last.content.partition("</think>")
-    reasoning = (last.details or {}).get("reasoning_content") or (thought if closed else "")
+def _loses_reasoning(turn: Turn, rendered: Rendered) -> bool:
+    thought, closed, _ = turn.content.partition("</think>")
+    reasoning = (turn.details or {}).get("reasoning_content") or (thought if closed else "")
     return reasoning.rpartition("<think>")[2].strip() not in rendered.text
+
+
+def _without_masked(rendered: Rendered, turns: list[Turn]) -> Rendered:
+    """The spans without the parts of answers that are masked."""
+    for turn in turns:
+        if turn.parts:
+            break
+    else:
+        return rendered
+    text, spans = rendered.text, []
+    for turn, (start, stop) in zip((turn for turn in turns if turn.trained), rendered.spans, strict=True):
+        # The template may have stripped the content, or dropped a part of it.
+        position = max(start, text.rfind(turn.content.strip(), start, stop))
+        for words, trained in turn.parts:
+            if not words.strip() or (at := text.find(words.strip(), position, stop)) < 0:
+                continue
+            position = at + len(words.strip())
+            if not trained:
+                # A word's token holds the space before it.
+                spans.append((start, start + len(text[start:at].rstrip())))
+                start = position
+        spans.append((start, stop))
+    return rendered._replace(spans=[(start, stop) for start, stop in spans if start < stop])

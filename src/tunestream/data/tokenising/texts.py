@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from tunestream.data import remarks
 from tunestream.data.shapes.groups import group_of
-from tunestream.data.shapes.items import Labelled, Passage, Text, Unusable
-from tunestream.data.tokenising import remarks
+from tunestream.data.shapes.items import Labelled, Parts, Passage, Text, Unusable
 from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
 from tunestream.errors import InputError
@@ -22,40 +22,66 @@ class TextEncoder:
         self._vocabulary = vocabulary
         self._before = vocabulary.before
         self._end = vocabulary.after or ([] if vocabulary.eos_id is None else [vocabulary.eos_id])
+        self._wrapping = [
+            "".join(vocabulary.added.get(i, "") for i in ids) for ids in (self._before, self._end)
+        ]
         self._room = max_length - len(self._before)
         self._part_size = most_characters(max_length)
         if self._room < len(self._end) + 1:
             raise InputError(f"A max_length of {max_length} leaves no room for text. Raise it.")
 
     def draft_labelled(self, item: Labelled, noted: list[str]) -> Draft:
-        self._note_special_tokens(item.text, noted)
-        after = self._vocabulary.after
-        room = self._room - len(after)
+        texts = [item.text, item.text_pair] if item.text_pair else [item.text]
+        for text in texts:
+            self._note_special_tokens(text, noted)
+        between, after = self._vocabulary.between if item.text_pair else [], self._vocabulary.after
+        room = self._room - len(between) - len(after)
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
-            ids = tokenised[0].ids
-            if not ids:
+            first, second = tokenised[0].ids, tokenised[1].ids if item.text_pair else []
+            if not first:
                 raise Unusable("the tokenizer finds nothing in its text")
-            if len(ids) > room:
+            if len(first) + len(second) > room:  # The longer text is cut first.
                 noted.append(remarks.CUT)
-            return [DraftExample(self._before + ids[:room] + after, [], label=item.label)]
+                half = room // 2 if len(first) > len(second) else room - room // 2
+                second = second[: max(half, room - len(first))]
+                first = first[: room - len(second)]
+            return [DraftExample(self._before + first + between + second + after, [], label=item.label)]
 
-        return [item.text[: self._part_size]], finish
+        return [text[: self._part_size] for text in texts], finish
 
     def draft_text(self, item: Text, noted: list[str]) -> Draft:
-        self._note_special_tokens(item.text, noted)
+        if self._vocabulary.special_pattern.search(item.text):
+            noted.append(remarks.SPECIAL_TOKENS)
+            item = self._without_wrapping(item, noted)
         parts = list(self._parts(item.text))
         end = [] if isinstance(item.text, Passage) else self._end
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             examples: list[DraftExample] = []
+            offset = 0
             for number, (text, tokens) in enumerate(zip(parts, tokenised, strict=True), 1):
-                examples += self._passages(text, tokens, end if number == len(parts) else [])
+                masked = _masked_tokens(item.parts, offset, text, tokens)
+                examples += self._passages(text, tokens, end if number == len(parts) else [], masked)
+                offset += len(text)
             if not examples and not isinstance(item.text, Passage):
                 raise Unusable("its text is too short to train on")
             return examples
 
         return parts, finish
+
+    def _without_wrapping(self, item: Text, noted: list[str]) -> Text:
+        """A text that was saved with its own BOS or EOS gets no second one."""
+        text, (opening, closing) = item.text, self._wrapping
+        if opening and text.startswith(opening) and text != opening:
+            text = text.removeprefix(opening)
+        if closing and text.rstrip().endswith(closing):
+            text = text.rstrip()
+        if text == item.text or isinstance(item.text, Passage):
+            return item
+        noted.append(remarks.CHANGED + "a text with its own BOS or EOS gets no second one")
+        parts = item.parts and ((item.parts[0][0].removeprefix(opening), item.parts[0][1]), *item.parts[1:])
+        return Text(text, parts)
 
     def _note_special_tokens(self, text: str, noted: list[str]) -> None:
         if self._vocabulary.special_pattern.search(text):
@@ -69,7 +95,9 @@ class TextEncoder:
             start = stop
         yield text[start:]
 
-    def _passages(self, text: str, tokens: Tokenised, end: list[int]) -> Iterator[DraftExample]:
+    def _passages(
+        self, text: str, tokens: Tokenised, end: list[int], masked: set[int]
+    ) -> Iterator[DraftExample]:
         ids = tokens.ids
         if ids and ids[-len(end) :] != end:
             ids += end
@@ -78,8 +106,11 @@ class TextEncoder:
             stop = len(ids) if len(ids) - start <= self._room else self._cut(text, tokens, start, len(ids))
             following = tokens.token_to_chars(stop)[0] if stop < len(tokens) else len(text)
             passage = self._before + ids[start:stop]
-            if len(passage) > 1:
-                yield DraftExample(passage, [(1, len(passage))], group_of(text[position:following]))
+            runs, shift = [(1, len(passage))], start - len(self._before)
+            if masked:
+                runs = [(at, at + 1) for at in range(1, len(passage)) if at + shift not in masked]
+            if len(passage) > 1 and runs:
+                yield DraftExample(passage, runs, group_of(text[position:following]))
             start, position = stop, following
 
     def _cut(self, text: str, tokens: Tokenised, start: int, total: int) -> int:
@@ -95,6 +126,18 @@ class TextEncoder:
                 return index
         whole_character = token_at(tokens, last, len(text))
         return whole_character if start + 1 < whole_character <= limit else limit
+
+
+def _masked_tokens(parts: Parts, offset: int, text: str, tokens: Tokenised) -> set[int]:
+    """Of a `text` that starts `offset` characters into `parts`."""
+    masked: set[int] = set()
+    start = -offset
+    for words, trained in parts:
+        if not trained:
+            edges = max(0, start), max(0, start + len(words.rstrip(" ")))
+            masked.update(range(*(token_at(tokens, edge, len(text)) for edge in edges)))
+        start += len(words)
+    return masked
 
 
 def _breaks(text: str, start: int, stop: int) -> Iterator[int]:

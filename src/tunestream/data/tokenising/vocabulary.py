@@ -34,11 +34,13 @@ class Vocabulary:
         self._splits_special_tokens = tokenizer.split_special_tokens
         self.identity = _identity(tokenizer, self._serialised)
         added = tokenizer.added_tokens_decoder
+        self.added: dict[int, str] = {index: token.content for index, token in added.items()}
         special = {token.content for token in added.values() if token.special}
         self.special_tokens: set[str] = special | set(tokenizer.all_special_tokens)
         self.special_pattern = any_of(self.special_tokens)
         self.eos_id: int | None = tokenizer.eos_token_id
         self.before, self.after = _wrapping(tokenizer)
+        self.between = _between(tokenizer, self.before, self.after)
         # The text on either side of such a token is tokenised on its own.
         self._dividers = {
             index
@@ -120,6 +122,13 @@ def _wrapping(tokenizer: Any) -> tuple[list[int], list[int]]:
     bare, wrapped = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
     return wrapped[:start], wrapped[start + len(bare) :]
+
+
+def _between(tokenizer: Any, before: list[int], after: list[int]) -> list[int]:
+    """What the tokenizer puts between the texts of a pair, such as [SEP]."""
+    size = len(tokenizer.encode("a", add_special_tokens=False))
+    pair: list[int] = tokenizer.encode("a", "a")
+    return pair[len(before) + size : len(pair) - len(after) - size]
 
 
 def _serialise(tokenizer: Any) -> str | None:

@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, takewhile
 
+from tunestream.data import remarks
 from tunestream.data.shapes.items import Tools, Turn, untrained
-from tunestream.data.tokenising import remarks
 
 # A turn's header and ending, in characters' worth of tokens. It only guides the first guess.
 _TURN_OVERHEAD = 20

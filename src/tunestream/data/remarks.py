@@ -1,0 +1,135 @@
+"""Warnings about rows that are not bad. The token cache stores these kinds by name.
+
+A kind with a colon is followed by a detail. It is not counted, so a shard notes it only once.
+"""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+
+CUT = "cut"
+DROPPED = "dropped"
+SPLIT = "split"
+SPECIAL_TOKENS = "special tokens"
+TOOLS_WRITTEN_OUT = "tools written out"
+TOOLS_LEFT_OUT = "tools left out"
+SYSTEM_MOVED = "system moved"
+TURNS_JOINED = "turns joined"
+REASONING_DROPPED = "reasoning dropped"
+EARLIER_REASONING_DROPPED = "earlier reasoning dropped"
+FOREIGN_MARKUP = "foreign markup"
+RATED_BAD = "rated bad"
+ALL_MASKED = "all masked"
+MEDIA = "media"
+HALF_A_PAIR = "half a pair"
+
+UNUSED_COLUMN, UNUSED_FIELD = "unused column:", "unused field:"
+CHANGED = "changed:"
+"""No warning: release 0.1.0 gave the row other tokens, so its studies can't go on with it."""
+TEXT_PAIRS = CHANGED + "both texts of a pair are read"
+
+_RAISE = "Raise train.max_length to keep more."
+_WORDS = {
+    CUT: ("example", "cut short by max_length", _RAISE),
+    DROPPED: ("example", "dropped, since max_length left nothing to train", _RAISE),
+    SPLIT: ("chat", "longer than max_length, split at the turns", "Later parts don't see the earlier turns."),
+    SPECIAL_TOKENS: (
+        "row",
+        "with special tokens inside the data",
+        "The model reads them as control tokens, not as text. Remove them unless you mean that.",
+    ),
+    TOOLS_WRITTEN_OUT: (
+        "chat",
+        "with tools or tool calls that the chat template would drop, written out as text",
+        "Write them the same way at inference; `tunestream inspect` shows how.",
+    ),
+    TOOLS_LEFT_OUT: ("example", "with uncalled tools left off the list to fit max_length", _RAISE),
+    SYSTEM_MOVED: (
+        "chat",
+        "with the system prompt moved into the user's turn, since the chat template takes none",
+        "Do the same at inference.",
+    ),
+    TURNS_JOINED: (
+        "chat",
+        "with turns joined so that user and assistant alternate, as the chat template demands",
+        "Do the same at inference.",
+    ),
+    REASONING_DROPPED: (
+        "chat",
+        "whose last answer has reasoning that the chat template drops",
+        "To train on it, set a chat_template that keeps it.",
+    ),
+    EARLIER_REASONING_DROPPED: (
+        "chat",
+        "whose earlier answers have reasoning that the chat template drops, so they are trained without it",
+        "To train on it, give each answer a row that ends with it, or set a chat_template that keeps it.",
+    ),
+    FOREIGN_MARKUP: (
+        "row",
+        "with the markup of another model's chat template, which is trained as if it were the user's words",
+        "Store the bare messages, or set chat_template to the template that wrote them.",
+    ),
+    RATED_BAD: (
+        "row",
+        "left out, since the data rates the answer as bad",
+        "If the column is no rating, give it another name.",
+    ),
+    ALL_MASKED: (
+        "row",
+        "left out, since the data masks all that could be trained",
+        "To train on such a row, take off its mask or its weight of 0.",
+    ),
+    MEDIA: (
+        "row",
+        "with images, audio or video, which the model never sees, so it learns to answer without them",
+        "Only text is trained: leave such rows out with `filter`.",
+    ),
+    HALF_A_PAIR: ("row", "with a rejected answer, which is unused", "To train on pairs, add --task dpo."),
+}
+
+
+def count_remark(kind: str, count: int) -> str:
+    noun, what, _ = _WORDS[kind]
+    return f"{count:,} {noun}{'' if count == 1 else 's'} {what}"
+
+
+def describe_remark(kind: str, count: int, where: str) -> str:
+    """One warning for `count` remarks of a kind. `where` is the first of them, as "file:line"."""
+    return f"{count_remark(kind, count)} ({'at' if count == 1 else 'first at'} {where}). {_WORDS[kind][2]}"
+
+
+def unused_column(path: str, key: str, templates: Mapping[str, str]) -> str:
+    """`templates` read the row as it is read now, and the column belongs in the one under `key`."""
+    return UNUSED_COLUMN + json.dumps([path, key, templates])
+
+
+def describe_unused(places: Mapping[str, str]) -> Iterator[str]:
+    """Warnings for those of these remarks that name something unused, given where each was first made."""
+    advice: dict[str, tuple[list[str], dict[str, str], str]] = {}
+    for remark, where in places.items():
+        if remark.startswith(UNUSED_FIELD):
+            yield (
+                f'Messages have the field "{remark.removeprefix(UNUSED_FIELD)}", which is unused (first at '
+                f"{where}). To train on it, join it to their content with `transform`."
+            )
+        elif remark.startswith(UNUSED_COLUMN):
+            path, key, templates = json.loads(remark.removeprefix(UNUSED_COLUMN))
+            paths, wider, _ = advice.setdefault(repr(templates), ([], templates, where))
+            paths.append(f'"{path}"')
+            parts = [wider.get(key, ""), f"{{{path}}}"]
+            wider[key] = " ".join(reversed(parts) if key == "completion" else parts).strip()
+    for paths, templates, where in advice.values():
+        named, them = ("column {} is", "it") if len(paths) == 1 else ("columns {} are", "them")
+        yield (
+            f"The {named.format(', '.join(paths))} unused (first at {where}). To use {them}, add: "
+            f"{as_flags(templates)}"
+        )
+
+
+def as_flags(templates: Mapping[str, str]) -> str:
+    """Quoted for a shell, since the names of columns are the user's text."""
+    return " ".join(f"--{key.replace('_', '-')} {_quoted(text)}" for key, text in templates.items())
+
+
+def _quoted(text: str) -> str:
+    return shlex.quote(text) if set(text) & set('$`"\\!') else f'"{text}"'

@@ -1,0 +1,107 @@
+"""Rows that were saved with a chat template applied, read back into turns so that it is applied once."""
+
+import re
+
+from tunestream.data import remarks
+from tunestream.data.shapes.items import Turn
+from tunestream.data.tokenising.endings import Endings
+from tunestream.data.tokenising.rendering import Renderer
+
+_FOREIGN = (
+    *("<|im_start|>", "<|start_header_id|>", "<|begin_of_text|>", "<start_of_turn>", "<|user|>"),
+    *("<|system|>", "[INST]", "<s>[INST]", "<s> [INST]", "<bos><start_of_turn>"),
+)
+_UNWRAPPED = remarks.CHANGED + "the chat template's markup in a row is not written a second time"
+
+
+class Markup:
+    def __init__(self, render: Renderer, endings: Endings, bos: str | None, eos: str | None) -> None:
+        self._bos = bos or ""
+        self._ends = tuple(filter(None, (endings.of_answers, eos)))
+        roles = {"Question": "user", "Answer": "assistant", "Further": "user", "Reply": "assistant"}
+        text = render.attempt([Turn(role, words) for words, role in roles.items()])
+        between = re.search("(?s)Question(.*)Answer(.*)Further", text)
+        headers = {}
+        if between:
+            headers = {"assistant": self._bare(between[1]), "user": self._bare(between[2])}
+            if (system := re.sub("[Uu]ser", _as_system, headers["user"])) != headers["user"]:
+                headers["system"] = system
+        self._headers = headers if all(headers.values()) else {}
+        pattern = "|".join(f"(?P<{role}>{_loosely(header)})" for role, header in self._headers.items())
+        self._header = re.compile(pattern or r"\A(?!)")
+        starts = (header.split()[0] for header in self._headers.values())
+        self._starts = (*starts, *filter(None, [bos]), *_FOREIGN)
+
+    def _bare(self, text: str) -> str:
+        """Without the tokens that open a chat or end a turn."""
+        text = text.strip().removeprefix(self._bos)
+        while end := next(filter(text.lstrip().startswith, self._ends), None):
+            text = text.lstrip().removeprefix(end)
+        return text.strip()
+
+    def unwrapped(self, turns: list[Turn], noted: list[str]) -> list[Turn]:
+        for turn in turns:
+            if turn.content.lstrip().startswith(self._starts) or turn.content.rstrip().endswith(self._ends):
+                break
+        else:
+            return turns
+        found: list[Turn] = []
+        begun = ""
+        for turn in turns:
+            if turn.role == "assistant":
+                found.append(self._answer(turn, begun))
+                begun = ""
+            elif turn.role == "user" and (inside := self._turns_in(turn.content)):
+                begun = inside.pop().content if inside[-1].role == "assistant" else ""
+                found += inside
+            else:
+                if turn.content.lstrip().startswith(_FOREIGN):
+                    noted.append(remarks.FOREIGN_MARKUP)
+                found.append(turn._replace(content=self._without_end(turn.content)))
+        if found != turns:
+            noted.append(_UNWRAPPED)
+        return found
+
+    def _turns_in(self, prompt: str) -> list[Turn]:
+        """Empty unless it opens with a header. A last answer is the start that the prompt gives it."""
+        text = self._bare(prompt) + prompt[len(prompt.rstrip()) :]
+        matches = list(self._header.finditer(text))
+        if not matches or matches[0].start() or matches[0].lastgroup == "assistant":
+            return []
+        # A header of plain words, such as "User:", may as well open a transcript that the user asks about.
+        if not matches[0][0].startswith(("<", "[")) and (
+            matches[-1].lastgroup != "assistant" or text[matches[-1].end() :].strip()
+        ):
+            return []
+        stops = [*(match.start() for match in matches[1:]), len(text)]
+        contents = [text[match.end() : stop].lstrip() for match, stop in zip(matches, stops, strict=True)]
+        turns = [
+            Turn(str(match.lastgroup), self._without_end(content).rstrip().removesuffix(self._bos).rstrip())
+            for match, content in zip(matches, contents, strict=True)
+        ]
+        if turns[-1].role == "assistant":
+            turns[-1] = turns[-1]._replace(content=contents[-1])
+        return turns if any(turn.role == "user" for turn in turns) else []
+
+    def _answer(self, turn: Turn, begun: str) -> Turn:
+        text, header = turn.content, self._header.match(turn.content.lstrip())
+        if header and header.lastgroup == "assistant" and header[0].startswith(("<", "[")):
+            text = text.lstrip()[header.end() :].lstrip()
+        text = self._without_end(text)
+        parts = ((begun, False), *(turn.parts or [(text, True)])) if begun else turn.parts
+        return turn._replace(content=begun + text, parts=parts)
+
+    def _without_end(self, text: str) -> str:
+        while end := next(filter(text.rstrip().endswith, self._ends), None):
+            if not text.rstrip().removesuffix(end).strip():
+                break
+            text = text.rstrip().removesuffix(end)
+        return text
+
+
+def _as_system(match: re.Match[str]) -> str:
+    return "system" if match[0].islower() else "System"
+
+
+def _loosely(header: str) -> str:
+    return r"\s*".join(map(re.escape, header.split()))
