@@ -236,6 +236,13 @@ def test_a_row_that_holds_the_markup_is_not_wrapped_twice(tokenizer, template, h
     assert (pair.texts, pair.trained) == (clean.texts, clean.trained)
 
 
+def test_markup_is_found_where_the_bos_opens_every_turn():
+    tokenizer = tiny_tokenizer()
+    tokenizer.bos_token = "<|im_start|>"
+    row = {"prompt": f"<|im_start|>user\nPier?{END}\n<|im_start|>assistant\n", "completion": "Nine."}
+    assert asked(Outcome(tokenizer, [row])) == "Pier?"
+
+
 def test_plain_headers_are_markup_only_around_a_whole_prompt():
     prompts = ["User:\nPier?\n\nAssistant:\n", "User: Pier?\nAssistant: Nine.\nIs that polite?"]
     outcome = Outcome(tiny_tokenizer(None), [{"prompt": prompt, "completion": "Yes."} for prompt in prompts])

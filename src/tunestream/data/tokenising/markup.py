@@ -16,11 +16,12 @@ _UNWRAPPED = remarks.CHANGED + "the chat template's markup in a row is not writt
 
 class Markup:
     def __init__(self, render: Renderer, endings: Endings, bos: str | None, eos: str | None) -> None:
-        self._bos = bos or ""
         self._ends = tuple(filter(None, (endings.of_answers, eos)))
         roles = {"Question": "user", "Answer": "assistant", "Further": "user", "Reply": "assistant"}
         text = render.attempt([Turn(role, words) for words, role in roles.items()])
         between = re.search("(?s)Question(.*)Answer(.*)Further", text)
+        # Some tokenizers call the token that opens every turn their BOS.
+        self._bos = "" if not bos or (between and bos in between[1]) else bos
         headers = {}
         if between:
             headers = {"assistant": self._bare(between[1]), "user": self._bare(between[2])}
@@ -30,7 +31,7 @@ class Markup:
         pattern = "|".join(f"(?P<{role}>{_loosely(header)})" for role, header in self._headers.items())
         self._header = re.compile(pattern or r"\A(?!)")
         starts = (header.split()[0] for header in self._headers.values())
-        self._starts = (*starts, *filter(None, [bos]), *_FOREIGN)
+        self._starts = (*starts, *filter(None, [self._bos]), *_FOREIGN)
 
     def _bare(self, text: str) -> str:
         """Without the tokens that open a chat or end a turn."""
