@@ -17,7 +17,7 @@ from commands import command, read_rows, study
 from jobs import VALIDATION_ROWS, study_of
 from training import in_fresh_process
 
-PARTS = {"fifth": 5, "fifteenth": 15, "thirtieth": 30}
+PARTS = {"fifth": 5, "tenth": 10, "fifteenth": 15, "thirtieth": 30}
 MICRO_BATCH = 2  # The peer's fastest on a CPU: see training.py.
 
 

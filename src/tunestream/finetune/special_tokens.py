@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,8 +31,9 @@ def stop_tokens(encoder: Encoder, examples: Sequence[Example]) -> list[int]:
 
 
 def warn_of_a_spelled_ending(encoder: Encoder, examples: Sequence[Example]) -> None:
+    decode = partial(encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
     for ending in _endings(encoder)[:1]:
-        is_used = any(ending in encoder.tokenizer.decode(example.tokens.ids) for example in examples[:8])
+        is_used = any(ending in decode(example.tokens.ids) for example in examples[:8])
         if is_used and not stop_tokens(encoder, examples):
             logger.warning(
                 f"The chat template ends answers with {ending!r}, which is no token of its own, so "
