@@ -1,5 +1,6 @@
 """Search hyperparameters and the data mixture together, and get the trained model back."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
     from tunestream.workers.trial import Trial
 
 __all__ = ["InputError", "Result", "Trial", "TunestreamError", "load", "run", "stream", "tune"]
+
+# OpenMP's threads spin while they wait for each other, and beside a busy process they spin away the time of
+# the one that they wait for. It reads this as torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 # Imported on first use: torch and transformers take seconds, and `tunestream --help` needs neither.
 _HOMES = {

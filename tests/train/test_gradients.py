@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tunestream.tasks.classify import Classification
 from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
-from tunestream.train.base_model import four_bit
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
+from tunestream.train.quantisation import four_bit
 from tunestream.train.saving import save_model
 
 NO_DROPOUT = {
@@ -117,15 +117,16 @@ def test_qlora_equals_peft_on_a_four_bit_model(tmp_path, tokenizer, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_bfloat16_stays_near_float32(tmp_path, method, device):
+@pytest.mark.parametrize("half", ["bfloat16", "float16"])
+def test_16_bits_stay_near_float32(tmp_path, half, method, device):
     base, examples, found = tiny(tmp_path, "llama"), random_examples(4), {}
-    for dtype in ("float32", "bfloat16"):
+    for dtype in ("float32", half):
         network = network_for(base, method=method, dtype=dtype, device=device)
         assert network.forward.is_packed and network.head
         with shaken(network) as weights:
             accumulate_gradient(Supervised(network), weights, examples, MicroBatching(200))
             found[dtype] = gradients(weights)
-    assert_same_gradients(found["bfloat16"], found["float32"], tolerance=0.05)
+    assert_same_gradients(found[half], found["float32"], tolerance=0.05)
 
 
 @pytest.mark.parametrize("device", DEVICES)

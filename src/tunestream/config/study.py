@@ -40,6 +40,8 @@ class Study(Section):
     """A branch, tag or commit of the Hub model."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
+    hub_kernels: bool = False
+    """Let transformers download kernels from the Hub, and run them in place of the model's layers."""
     chat_template: Text | None = None
     """A Jinja template, or a file that holds one, in place of the model's."""
     device: str = "auto"

@@ -37,7 +37,7 @@ class Training(Hyperparameters):
     """Tokens in the longest example. Default: 1024, or the model's limit if that is lower."""
     lora_targets: list[str] | None = Field(default=None, min_length=1)
     """Names of the linear layers to adapt. Default: all but the head."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The number type. Default: bfloat16 on a GPU that has it, otherwise float32."""
 
     @field_validator("lora_targets", mode="before")

@@ -119,18 +119,17 @@ def _merge(result: Result, best: Path, folder: Path, trust_remote_code: bool) ->
 def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
     """As it was trained on: the same commit, the same number type, and for qlora the same rounding."""
     import torch
+    from transformers import AutoConfig
 
-    from tunestream.train.base_model import four_bit
     from tunestream.train.pretrained import explained, language_model_class
+    from tunestream.train.quantisation import quantisation_options
 
-    dtype, is_quantised = getattr(torch, setup.dtype), setup.method == "qlora"
-    options = {"quantization_config": four_bit(dtype), "device_map": {"": "cpu"}} if is_quantised else {}
+    dtype = getattr(torch, setup.dtype)
+    hub: dict[str, Any] = {"revision": setup.revision, "trust_remote_code": trust_remote_code}
     with explained(name):
-        model: Any = language_model_class(setup.multimodal).from_pretrained(
-            name,
-            revision=setup.revision,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            **options,
+        config = AutoConfig.from_pretrained(name, **hub)
+        options = quantisation_options(config, setup.method, dtype, torch.device("cpu"))
+        model = language_model_class(setup.multimodal).from_pretrained(
+            name, dtype=dtype, use_kernels=False, **hub, **options
         )
-        return model.dequantize() if is_quantised else model
+        return model.dequantize() if "device_map" in options else model

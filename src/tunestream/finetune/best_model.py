@@ -16,7 +16,7 @@ from tunestream.train.pretrained import commit_of
 from tunestream.train.saving import save_model
 
 _REPLAYED = (
-    *("model", "revision", "trust_remote_code", "chat_template", "task"),
+    *("model", "revision", "trust_remote_code", "hub_kernels", "chat_template", "task"),
     *("data", "validation", "test", "train", "metric", "seed"),
 )
 
@@ -68,6 +68,8 @@ def _replay(context: TrainingContext, winner: Finalist, kept: Kept) -> dict[str,
             "schedule_length": str(sizes.length(schedule)),
         }
     fixed |= {"keep": "last", "max_length": context.choices.max_length}
+    if context.base.device.type != "cpu" or context.choices.dtype not in (None, "float32"):
+        fixed["dtype"] = str(context.base.dtype).removeprefix("torch.")
     fixed |= {name: getattr(hparams, name) for name in applying} | chosen
     values |= {"revision": commit_of(context.study), "train": values.get("train", {}) | fixed}
     return {key: values[key] for key in _REPLAYED if values.get(key) is not None} | {"budget": "1x"}

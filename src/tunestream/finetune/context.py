@@ -12,7 +12,7 @@ from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.data.corpus import Corpus
-from tunestream.data.examples import Example
+from tunestream.data.examples import Example, ExampleKind
 from tunestream.data.labels import listed
 from tunestream.data.migration.reading import changed_since_release
 from tunestream.data.tokenising import Encoder
@@ -44,6 +44,7 @@ class Choices:
 
     max_length: int
     splits: dict[str, Any] | None = None
+    dtype: str | None = None
     micro_batch: dict[str, Any] = field(default_factory=dict)
     priors: dict[str, Any] = field(default_factory=dict)
     """They stand in for parameters that a trial lacks because of `when`."""
@@ -165,12 +166,40 @@ class TrainingContext:
             raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
         kept = self._classes_of_head(labels) if labels else None
         base = BaseModel(
-            self.study, kept or labels, keeps_head=bool(kept), as_released=self.corpus.is_released
+            self.study,
+            kept or labels,
+            keeps_head=bool(kept),
+            as_released=self.corpus.is_released,
+            dtype=self._dtype(),
         )
         base.train_rows_of(self.choices.trained_tokens)
+        if self.task.reads == ExampleKind.PREFERENCE:
+            base.keep_pristine_on_device()
         if self.corpus.plan().get("text_pairs") and not base.forward.causal:
             base.forward.separator = pair_separator(self.encoder.tokenizer)
         return base
+
+    def unload(self) -> None:
+        """Leave the device to the workers. The model is loaded again at its next use."""
+        from tunestream.train.device import release_memory
+
+        for name in ("base", "evaluator"):
+            vars(self).pop(name, None)
+        release_memory()
+
+    def _dtype(self) -> str:
+        from tunestream.train.device import choose_device
+        from tunestream.train.precision import choose_dtype
+
+        if self.study.train.dtype != "auto":
+            return self.study.train.dtype
+        if self.choices.dtype is None:
+            examples = [
+                example for found in self.held_out("validation").examples.values() for example in found
+            ]
+            sequences = [example.tokens.ids for example in examples[:4]]
+            self.choices.dtype = choose_dtype(self.study, choose_device(self.study.device), sequences)
+        return self.choices.dtype
 
     def _classes_of_head(self, labels: list[str]) -> list[str] | None:
         classes = head_classes(load_config(self.study))

@@ -31,6 +31,7 @@ class FineTuningFacts(Facts):
     splits = Fact[dict[str, Any] | None](None, key="plan")
     micro_batch = Fact[dict[str, Any] | None](None, key="micro_batch/{device}")
     held_out_share = Fact(1.0)
+    dtype = Fact[str | None](None)
     trained_tokens = Fact[list[int] | None](None)
     length = Fact[int | None](None)
     length_details = Fact[dict[str, Any] | None](None)

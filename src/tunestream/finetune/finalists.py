@@ -68,6 +68,8 @@ class Repeats(ExitStack):
             )
             ranking = ranking_for(self._context, self._untrained)
             folder = self.enter_context(StudyFolder(self._root / key, plain=True))
+            if study.ray:
+                self._context.unload()
             drive(
                 FineTuning(self._context, length, ranking, self._untrained),
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),

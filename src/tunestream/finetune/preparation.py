@@ -48,7 +48,9 @@ def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
             f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
         )
     facts.max_length = max_length = facts.max_length or max_length_for(study)
-    choices = Choices(max_length, facts.splits, trained_tokens=facts.trained_tokens or [])
+    described = folder.facts.description  # Release 0.1.0 stored its number type only here.
+    dtype = facts.dtype or (described.setup.dtype if described else None)
+    choices = Choices(max_length, facts.splits, dtype, trained_tokens=facts.trained_tokens or [])
     return TrainingContext(study, choices, folder.path)
 
 
@@ -103,8 +105,12 @@ def _check_unchanged(study: Study, stored: RunLength, folder: StudyFolder) -> No
 
 def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Prepared:
     """Loads the model. With `timed`, its throughput is measured."""
+    from tunestream.train.device import kind_of
+
     study, choices, base = context.study, context.choices, context.base
-    facts = FineTuningFacts(folder.database, base.device.type)
+    shared = f", {_sharing(context)} workers" if base.device.type == "cuda" else ""
+    facts = FineTuningFacts(folder.database, kind_of(base.device) + shared)
+    facts.dtype = choices.dtype
     if context.task.classifies():
         _warn_of_a_new_head(context)
     else:
@@ -192,11 +198,15 @@ def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:
 
 
 def _free_memory(context: TrainingContext, model_bytes: int) -> int:
-    """For one worker, with its model loaded."""
-    from tunestream.train.device import device_count, free_memory
+    """For one worker, with its model loaded. The driver's own copy makes way for the workers."""
+    from tunestream.train.device import free_memory
 
-    study, device = context.study, context.base.device
-    if study.workers == 1 and not study.ray:
-        return free_memory(device)
-    sharing = 1 if study.ray else math.ceil(study.workers / (1 if device.type == "cpu" else device_count()))
-    return free_memory(device) // sharing - model_bytes
+    return (free_memory(context.base.device) + model_bytes) // _sharing(context) - model_bytes
+
+
+def _sharing(context: TrainingContext) -> int:
+    """The workers on one device."""
+    from tunestream.train.device import device_count
+
+    devices = device_count() if context.base.device.type == "cuda" else 1
+    return 1 if context.study.ray else math.ceil(context.study.workers / devices)

@@ -46,6 +46,8 @@ def search(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, pr
         checkpoint_limit=study.checkpoint_limit,
     )
     observers = observers_for(study.trackers, folder.path, terminal=progress, metric=context.metric.label)
+    if study.workers > 1 or study.ray:
+        context.unload()
     drive(FineTuning(context, length, ranking, untrained), prepared.plan.space, folder, settings, observers)
 
 

@@ -39,7 +39,11 @@ class DirectPreference(Task):
 
     def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
         super().__init__(base)
-        self.reference = ReferenceTable(folder and folder / "reference.db")
+        # In 16 bits, rounding differs from batch to batch by more than a trained model's margins do at first.
+        is_rounded = base.dtype.itemsize < 4
+        self.reference = ReferenceTable(
+            folder and folder / "reference.db", base.fingerprint, by_batch=is_rounded
+        )
 
     def uses_dropout(self, hparams: Hyperparameters) -> bool:
         """The reference is computed without it, and noise would pass for a preference."""
@@ -48,11 +52,11 @@ class DirectPreference(Task):
     def prepare(self, examples: Sequence[Example], weights: Weights | None) -> None:
         import torch
 
-        if missing := self.reference.missing(examples):
+        def compute(passes: list[Sequence[Example]]) -> list[float]:
             with torch.no_grad(), weights.detached() if weights else nullcontext(), self.base.running():
-                # One pair a pass: rounding must not depend on which trial met the pair first.
-                log_odds = torch.cat([self._log_odds([example]) for example in missing])
-            self.reference.add(missing, log_odds.tolist())
+                return torch.cat([self._log_odds(each) for each in passes]).tolist()
+
+        self.reference.fill(examples, compute)
 
     def prepare_scoring(self, examples: Sequence[Example], metric: str, weights: Weights | None) -> None:
         if metric == "preference_accuracy":
@@ -68,7 +72,7 @@ class DirectPreference(Task):
         return sums[0::2] - sums[1::2]
 
     def _margins(self, examples: Sequence[Example]) -> Tensor:
-        reference = np.array([self.reference[example] for example in examples], np.float32)
+        reference = np.array(self.reference[examples], np.float32)
         return self._log_odds(examples) - self.base.tensor(reference)
 
     def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tunestream.train import varlen
 from tunestream.train.device import to_device
 from tunestream.train.native import kernels, library
 from tunestream.train.prefix_tree import PrefixTree, Span
@@ -17,8 +18,8 @@ NAME = "tunestream_packed"
 class Packing:
     """A prefix tree with its attention masks, which are made once for all layers."""
 
-    def __init__(self, tree: PrefixTree) -> None:
-        self.tree = tree
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self.tree, self._device = tree, device
         self.windows: set[int | None] = set()
         self._masks: dict[tuple[Span, int | None, torch.dtype], Tensor] = {}
 
@@ -26,6 +27,10 @@ class Packing:
     def pieces(self) -> kernels.Pieces:
         table_P4, places_K = map(torch.from_numpy, self.tree.keys_by_piece())
         return kernels.Pieces(table_P4, places_K, self.tree.causal)
+
+    @cached_property
+    def sequences(self) -> varlen.Sequences:
+        return varlen.Sequences.of(self.tree, self._device)
 
     def is_narrowed_by(self, window: int | None) -> bool:
         return bool(window and self.tree.positions.max() >= window)
@@ -51,7 +56,7 @@ def packed_attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """One fused call a span, so the cost follows the examples' lengths and not the pack's."""
+    """One call where a kernel takes the whole pack, and else one a span."""
     if attention_mask is not None or any(others.get(key) is not None for key in ("position_bias", "s_aux")):
         raise NotImplementedError("this attention has terms of its own")
     packing.windows.add(sliding_window)
@@ -61,6 +66,10 @@ def packed_attention(
     ):
         query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query_BHTD, key_BHTD, value_BHTD))
         return kernels.attention(query, key, value, packing.pieces, scaling).unsqueeze(0), None
+    if not (dropout or softcap) and varlen.serves(query_BHTD, value_BHTD):
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query_BHTD, key_BHTD, value_BHTD))
+        window = sliding_window if packing.is_narrowed_by(sliding_window) else None
+        return packing.sequences.attend(query, key, value, scaling, window).unsqueeze(0), None
     groups = query_BHTD.shape[1] // key_BHTD.shape[1]
     if groups > 1 and (softcap or query_BHTD.device.type != "cpu"):
         # Only the CPU's fused kernel takes grouped heads together with a mask.

@@ -8,26 +8,28 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import AutoModelForSequenceClassification
 
 from tunestream.config.study import Study
 from tunestream.data.examples import Tokens
-from tunestream.errors import InputError, import_extra
-from tunestream.train.device import choose_device, choose_dtype, to_device
+from tunestream.errors import InputError
+from tunestream.train.device import choose_device, to_device
 from tunestream.train.forward import Padded, agree, choose_forward, probe_sequences
 from tunestream.train.head_classes import head_classes
 from tunestream.train.lm_head import LMHead
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import (
     explained,
-    hub_options,
     is_decoder,
     is_multimodal,
     language_model_class,
     load_config,
+    weight_options,
 )
+from tunestream.train.quantisation import quantisation_options, warn_of_whole_experts
 from tunestream.train.targets import find_targets, typical_weight
 from tunestream.train.token_rows import TokenRows
 from tunestream.train.tokenizer import max_length_for
@@ -35,15 +37,22 @@ from tunestream.train.tokenizer import max_length_for
 
 class BaseModel:
     def __init__(
-        self, study: Study, labels: Sequence[str] = (), *, keeps_head: bool = False, as_released: bool = False
+        self,
+        study: Study,
+        labels: Sequence[str] = (),
+        *,
+        keeps_head: bool = False,
+        as_released: bool = False,
+        dtype: str = "float32",
     ) -> None:
-        """With `keeps_head`, `labels` are the classes of the model's own head, in its order.
+        """With `keeps_head`, `labels` are the classes of the model's own head, in its order. `dtype`
+        stands in for the study's, where that is auto.
 
         Release 0.1.0 kept any head of the right size, and put adapters on vision and audio towers too.
         """
         self.method, self.labels = study.train.method, list(labels)
         self.device = choose_device(study.device)
-        self.dtype = choose_dtype(study.train.dtype, self.device)
+        self.dtype: torch.dtype = getattr(torch, dtype if study.train.dtype == "auto" else study.train.dtype)
         self.is_multimodal = is_multimodal(load_config(study)) and not as_released
         self.model, missing = _load(
             study, self.labels, self.device, self.dtype, keeps_head, self.is_multimodal
@@ -70,14 +79,22 @@ class BaseModel:
         for weight in self.direct.values():
             weight.data = weight.data.float()
         self.pristine = {name: weight.detach().cpu() for name, weight in self.direct.items()}
+        self.fingerprint = _fingerprint(self.model, f"{self.dtype} {self.method} {self.device.type}")
         # Trained weights stay in float32: small updates would vanish in bfloat16.
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         causal = is_decoder(study)
-        with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
+        with self.autocast():
             self.forward = choose_forward(self.model, causal, max_length_for(study), self.dtype)
             self.head = None if self.labels else _checked_head(self.model, self.dtype)
         if self.head is None and not self.labels:
             self.forward = Padded(self.model, causal)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self._autocast)
+
+    def keep_pristine_on_device(self) -> None:
+        """For a task that goes back to the base model at every step."""
+        self.pristine = {name: values.to(self.device) for name, values in self.pristine.items()}
 
     def train_rows_of(self, tokens: Sequence[int]) -> None:
         """From now on a trial trains these tokens' embeddings too."""
@@ -121,7 +138,7 @@ class BaseModel:
         if self.label_log_shares is not None:
             return self.label_log_shares.expand(len(sequences), -1)
         self._check_known(sequences)
-        with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
+        with self.autocast():
             return self.forward.class_logits(sequences).float()
 
     def log_probabilities(self, sequences: Sequence[Tokens]) -> Tensor:
@@ -145,20 +162,9 @@ class BaseModel:
         targets = np.concatenate([t.ids[places + 1] for t, places in zip(sequences, wanted, strict=True)])
         # Whatever follows the last prediction changes nothing.
         inputs = [t.ids[: places[-1] + 1] for t, places in zip(sequences, wanted, strict=True)]
-        with torch.autocast(self.device.type, self.dtype, enabled=self._autocast):
+        with self.autocast():
             states = self.forward.hidden(inputs, wanted) if self.head else self.forward.logits(inputs, wanted)
         return states.to(self.dtype), self.tensor(targets.astype(np.int64))
-
-
-def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
-    """How qlora quantises. Its adapter belongs on a base model loaded the same way."""
-    import_extra("bitsandbytes", "qlora", "train.method=qlora")
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=spared,
-    )
 
 
 def _load(
@@ -170,16 +176,15 @@ def _load(
     multimodal: bool,
 ) -> tuple[Any, set[str]]:
     """The frozen model, and the names of the weights that its files did not hold."""
-    config, options = copy.deepcopy(load_config(study)), hub_options(study)
+    config, options = copy.deepcopy(load_config(study)), weight_options(study)
     if labels:
         if not keeps_head:
             config.id2label = dict(enumerate(labels))
             config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = "single_label_classification"
         options["ignore_mismatched_sizes"] = True
-    if study.train.method == "qlora":
-        spared = _classifier_parts(config) if labels else None
-        options |= {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}
+    spared = _classifier_parts(config) if labels and study.train.method == "qlora" else None
+    options |= quantisation_options(config, study.train.method, dtype, device, spared)
     kind: Any = AutoModelForSequenceClassification if labels else language_model_class(multimodal)
     stored = torch.float32 if study.train.method == "full" else dtype
     with explained(study.model), torch.random.fork_rng(devices=[]):
@@ -193,13 +198,21 @@ def _load(
             f'model: "{study.model}" lacks weights that a language model needs, such as {min(missing)}.\n'
             "Give a causal language model, or use --task classify."
         )
-    if study.train.method != "qlora":
+    if "device_map" in options:
+        warn_of_whole_experts(model)
+    else:
         model.to(device)
     for layer in model.modules():
         # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that can't train.
         if getattr(layer, "support_avx512bf16_for_cpu", False):
             layer.support_avx512bf16_for_cpu = False
     return model.requires_grad_(False).eval(), missing
+
+
+def _fingerprint(model: Any, rounding: str) -> str:
+    """From a sample of each weight."""
+    samples = [weight.data.flatten()[:: weight.numel() // 16 + 1].float() for weight in model.parameters()]
+    return xxhash.xxh3_128_hexdigest(rounding.encode() + torch.cat(samples).cpu().numpy().tobytes())
 
 
 def _new_head(model: Any, missing: set[str], classes: int) -> torch.nn.Linear | None:

@@ -1,21 +1,43 @@
 """Which device and number type to train with, and how to get the most from a CPU."""
 
 import ctypes
+import gc
+import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tunestream.errors import InputError
 
+logger = logging.getLogger("tunestream")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
 
 def choose_device(name: str) -> torch.device:
-    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    has_mps, found = torch.backends.mps.is_available(), torch.cuda.device_count()
+    gpus = found if found and torch.cuda.is_available() else 0
+    if found and not gpus and name.startswith(("auto", "cuda")):
+        fault = (
+            f"This build of PyTorch is for CUDA {torch.version.cuda}, and can't use the GPU: as a rule, the "
+            "driver is too old for it. Update the driver, or install a build for an older CUDA:\n"
+            "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+        )
+        if name != "auto":
+            raise InputError(f"device: {fault}")
+        _warn_once(f"Training on the CPU. {fault}")
     if name == "auto":
         return torch.device("cuda" if gpus else "mps" if has_mps else "cpu")
     device = torch.device(name)
@@ -28,12 +50,19 @@ def device_count() -> int:
     return max(1, torch.cuda.device_count())
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
-    # Where bfloat16 is emulated, as on most CPUs, it is several times slower than float32.
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+def kind_of(device: torch.device) -> str:
+    """Devices of one kind can take the same micro-batches."""
+    if device.type != "cuda":
+        return device.type
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name}, {card.total_memory >> 30} GB"
+
+
+def half_dtype(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that is fast on it. Where one is emulated, as on most CPUs, float32 is faster."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0) else None
 
 
 def to_device(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
@@ -54,6 +83,28 @@ def free_memory(device: torch.device) -> int:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, limit - psutil.Process().memory_info().rss)
     return free
+
+
+def without_cudnn() -> AbstractContextManager[Any]:
+    """Its attention builds a plan for each new shape, and nearly every batch has one."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def release_memory() -> None:
+    """Hand what is no longer used back to the device."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def trim_memory() -> None:
+    """MPS keeps buffers for each shape that it has seen, and packs come in ever new shapes."""
+    if torch.backends.mps.is_available():
+        idle = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
+        if idle > torch.mps.recommended_max_memory() / 4:
+            torch.mps.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

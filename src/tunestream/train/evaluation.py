@@ -64,8 +64,9 @@ class Evaluator:
 
     def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
         base = self.task.base
-        self.task.prepare_scoring(examples, metric.label, weights)
         parts = self.micro.cut(examples, packed=base.forward.is_packed)
+        for part in parts:
+            self.task.prepare_scoring([examples[i] for i in part], metric.label, weights)
         with base.running():
             return _in_order(
                 parts, [self.task.counts([examples[i] for i in part], metric.label) for part in parts]

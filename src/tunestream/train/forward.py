@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from tunestream.train import attention
-from tunestream.train.device import is_out_of_memory, to_device
+from tunestream.train.device import is_out_of_memory, to_device, without_cudnn
 from tunestream.train.fused import find_fused
 from tunestream.train.prefix_tree import Ids, Places, PrefixTree
 
@@ -74,7 +74,7 @@ class Padded:
         """Hold this from a forward pass to the end of its backward pass, which may repeat layers."""
         # transformers' own switch works in training mode only, and dpo trains with dropout off.
         layers = list(layers_of(self.model)) if checkpointing else []
-        with _wrapped(dict.fromkeys(layers, partial(checkpoint, use_reentrant=False))):
+        with without_cudnn(), _wrapped(dict.fromkeys(layers, partial(checkpoint, use_reentrant=False))):
             yield
 
 
@@ -127,7 +127,7 @@ class Packed(Padded):
 
     def _lay_out(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> tuple[dict[str, Any], Tensor]:
         layout = PrefixTree(sequences, causal=self.causal, span_tokens=self._span_tokens)
-        places, packing = layout.places(wanted), attention.Packing(layout)
+        places, packing = layout.places(wanted), attention.Packing(layout, self.model.device)
         self.windows = packing.windows
         read = np.unique(places)
         self._read = to_device(read, self.model.device) if len(read) < 0.9 * len(layout.ids) else None
@@ -178,11 +178,14 @@ def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype
     if not model.is_backend_compatible():
         return padded
 
+    # A short convolution leaks into a sequence's first positions alone. Leaving some out tries `_where_read`.
+    wanted = [np.r_[:2, len(ids) // 2 : len(ids)] for ids in sequences]
+
     def outputs(forward: Padded) -> Tensor:
         with forward.running():
             if not causal:
                 return forward.class_logits(sequences)
-            return forward.hidden(sequences, [np.arange(len(ids) // 2, len(ids)) for ids in sequences])
+            return forward.hidden(sequences, wanted)
 
     try:
         packed = Packed(model, causal)

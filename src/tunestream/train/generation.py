@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from tunestream.data.examples import Example, Tokens
 from tunestream.train.base_model import BaseModel
-from tunestream.train.device import to_device
+from tunestream.train.device import to_device, without_cudnn
 from tunestream.train.prefix_tree import Ids
 
 
@@ -64,11 +64,12 @@ def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_
     )
     if base.token_rows:
         base.token_rows.write()
-    written_BL = base.model.eval().generate(
-        to_device(ids_BL, base.device),
-        attention_mask=to_device(real_BL.astype(np.int64), base.device),
-        generation_config=settings,
-    )
+    with without_cudnn():
+        written_BL = base.model.eval().generate(
+            to_device(ids_BL, base.device),
+            attention_mask=to_device(real_BL.astype(np.int64), base.device),
+            generation_config=settings,
+        )
 
     def text(ids: Sequence[int] | Ids) -> str:
         end = next((index for index, token in enumerate(ids) if token in stops), len(ids))

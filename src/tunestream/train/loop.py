@@ -16,6 +16,7 @@ from tunestream.train.task import Task
 from tunestream.train.weights import Weights
 
 _MOST_PASSED_OVER = 32
+_LOSS_SCALES = (1024, 32, 1, 1 / 32)
 
 
 class Examples(Protocol):
@@ -47,17 +48,36 @@ def accumulate_gradient(
     task: Task, weights: Weights, batch: Sequence[Example], micro: MicroBatching
 ) -> torch.Tensor:
     """Leave the gradient of the batch's mean loss in `weights`, and return that loss."""
-    base, terms = task.base, task.terms(batch)
+    parts = [
+        [batch[index] for index in part] for part in micro.cut(batch, packed=task.base.forward.is_packed)
+    ]
+    for part in parts:
+        task.prepare(part, weights)
+    if task.base.dtype != torch.float16:
+        return _backward(task, weights, parts, micro, task.terms(batch))
+    # Small gradients vanish in float16, so the loss is scaled up as far as they stay finite. Each update
+    # starts from the top, so that a pause has no scale to keep.
+    for scale in _LOSS_SCALES:
+        loss = _backward(task, weights, parts, micro, task.terms(batch) / scale) / scale
+        gradients = [weight.grad for weight in weights.parameters.values() if weight.grad is not None]
+        if torch.nn.utils.get_total_norm(gradients).isfinite():
+            break
+    torch._foreach_div_(gradients, scale)
+    return loss
+
+
+def _backward(
+    task: Task, weights: Weights, parts: list[list[Example]], micro: MicroBatching, divisor: float
+) -> torch.Tensor:
     for weight in weights.parameters.values():
         weight.grad = None
-    task.prepare(batch, weights)
-    total = torch.zeros((), device=base.device)
+    total = torch.zeros((), device=task.base.device)
     with (
         torch.enable_grad(),
-        base.running(dropout=task.uses_dropout(weights.hparams), checkpointing=micro.checkpointing),
+        task.base.running(dropout=task.uses_dropout(weights.hparams), checkpointing=micro.checkpointing),
     ):
-        for part in micro.cut(batch, packed=base.forward.is_packed):
-            loss = task.summed_loss([batch[index] for index in part], weights.hparams) / terms
+        for part in parts:
+            loss = task.summed_loss(part, weights.hparams) / divisor
             loss.backward()
             total += loss.detach()
     return total

@@ -2,15 +2,21 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.train.base_model import BaseModel
 from tunestream.train.forward import layers_of
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.targets import features, find_targets
+from tunestream.train.weights import Weights
 
 # Matrix multiplication on a CPU is at full speed from about a thousand rows; more only takes memory.
 _CPU_ACTIVATIONS = 1_600_000_000
 _CPU_TOKENS = (512, 2048)
 _GPU_TOKENS = 16384
+_MEASURED_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,16 @@ class Footprint:
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
         adapted = rank * sum(sum(features(layer)) for layer in base.targets.values())
         whole_logits = 0 if base.head or base.labels else 12 * config.vocab_size
+        # A layer keeps about as much as goes into and comes out of its linear maps.
+        kept = size * max(widths // layers, 16 * config.hidden_size)
+        # Experts and linear attention keep more than their linear layers show.
+        if any(weight.dim() > 2 for weight in model.parameters()):
+            kept = max(kept, _measured_per_token(base) // layers)
         return cls(
             model=sum(weight.nbytes for weight in model.parameters()),
             trained=4 * (adapted + sum(weight.numel() for weight in base.direct.values())),
             layers=layers,
-            # A layer keeps about as much as goes into and comes out of its linear maps.
-            layer_per_token=size * max(widths // layers, 16 * config.hidden_size) * 5 // 4,
+            layer_per_token=kept * 5 // 4,
             rest_per_token=16 * config.hidden_size + whole_logits,
             copies=copies,
         )
@@ -68,3 +78,30 @@ class Footprint:
         least, most = _CPU_TOKENS
         fastest = min(most, max(least, _CPU_ACTIVATIONS // per_token)) if on_cpu else _GPU_TOKENS
         return MicroBatching(max(64, min(fastest, room // per_token) // 64 * 64), checkpointing)
+
+
+def _measured_per_token(base: BaseModel) -> int:
+    """The difference between two lengths leaves out the weights, which the backward pass keeps too."""
+    return (saved_bytes(base, 2 * _MEASURED_TOKENS) - saved_bytes(base, _MEASURED_TOKENS)) // _MEASURED_TOKENS
+
+
+def saved_bytes(base: BaseModel, tokens: int) -> int:
+    """What a forward pass keeps for its backward pass, apart from the model's own weights."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: torch.Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    ids = np.random.default_rng(0).integers(
+        5, min(1000, base.model.config.get_text_config().vocab_size), tokens
+    )
+    with (
+        Weights(base, Hyperparameters(learning_rate=1.0, lora_rank=1), seed=0),
+        torch.enable_grad(),
+        base.running(),
+        base.autocast(),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
+    ):
+        base.forward.hidden([ids.astype(np.int32)], [np.arange(tokens)])
+        own = {weight.untyped_storage().data_ptr() for weight in base.model.parameters()}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in own)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from tunestream.data.examples import Example
-from tunestream.train.device import is_out_of_memory
+from tunestream.train.device import is_out_of_memory, release_memory, trim_memory
 
 T = TypeVar("T")
 logger = logging.getLogger("tunestream")
@@ -39,6 +37,7 @@ class MicroBatching:
 
     def fitting(self, examples: Sequence[Example], attempt: Callable[[], T]) -> T:
         """Call `attempt` until it fits in memory. It must start afresh each time."""
+        trim_memory()
         while True:
             try:
                 return attempt()
@@ -46,8 +45,7 @@ class MicroBatching:
                 if not is_out_of_memory(error) or not self._shrink(examples):
                     raise
             # Only here is the failed pass's traceback gone, and its tensors with it.
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+            release_memory()
 
     def _shrink(self, examples: Sequence[Example]) -> bool:
         longest, in_use = max(map(len, examples)), min(self.tokens, sum(map(len, examples)))

@@ -82,6 +82,11 @@ def hub_options(study: Study) -> dict[str, Any]:
     return {"revision": study.revision, "trust_remote_code": study.trust_remote_code}
 
 
+def weight_options(study: Study) -> dict[str, Any]:
+    """Unasked, transformers would download kernels on a GPU, and run them."""
+    return hub_options(study) | {"use_kernels": study.hub_kernels}
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without transformers' progress bars and advice, which are about choices that tunestream makes."""

@@ -48,7 +48,7 @@ class Task(ABC):
         self.base = base
 
     def prepare(self, examples: Sequence[Example], weights: Weights | None) -> None:  # noqa: B027
-        """Called before examples are trained on, outside any forward pass."""
+        """Called before a micro-batch is trained on, outside any forward pass."""
 
     def prepare_scoring(self, examples: Sequence[Example], metric: str, weights: Weights | None) -> None:  # noqa: B027
         """The same before they are scored."""

@@ -62,7 +62,7 @@ class Weights:
     def _detach(self) -> None:
         for adapter in self.adapters.values():
             adapter.detach()
-        # No copy is made on a CPU: the base model is only ever read.
+        # No copy is made where they lie on the device: the base model is only ever read.
         for name, weight in self.base.direct.items():
             weight.data = self.base.pristine[name].to(weight.device)
 

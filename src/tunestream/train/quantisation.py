@@ -1,0 +1,70 @@
+"""Quantised weights: those that qlora makes, and those that a checkpoint comes with."""
+
+import logging
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from tunestream.errors import InputError, import_extra
+
+logger = logging.getLogger("tunestream")
+
+_UNPACKED_AT_LOADING = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+"""Their kernels have no backward pass."""
+
+
+def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
+    """How qlora quantises. Its adapter belongs on a base model loaded the same way."""
+    import_extra("bitsandbytes", "qlora", "train.method=qlora")
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=spared,
+    )
+
+
+def stored_method(config: Any) -> str | None:
+    """How the checkpoint is quantised, if it is."""
+    stored = getattr(config, "quantization_config", None)
+    return stored and str(stored.get("quant_method", "bitsandbytes"))
+
+
+def quantisation_options(
+    config: Any, method: str, dtype: torch.dtype, device: torch.device, spared: list[str] | None = None
+) -> dict[str, Any]:
+    """For `from_pretrained`. With a device_map among them, the model can't be moved afterwards."""
+    import transformers
+
+    stored = stored_method(config)
+    if stored in _UNPACKED_AT_LOADING:
+        if method == "qlora":
+            raise InputError(
+                f"train.method: the model is stored as {stored}, which is unpacked for training, and qlora "
+                "can't quantise it again. Use train.method=lora, or the unquantised model."
+            )
+        return {"quantization_config": getattr(transformers, _UNPACKED_AT_LOADING[stored])(dequantize=True)}
+    if stored and (method == "full" or stored != "bitsandbytes"):
+        fix = "train.method=qlora, or give" if stored == "bitsandbytes" else "train.method=qlora with"
+        raise InputError(
+            f"model: its weights are quantised by {stored}, and {method} can't train on those.\n"
+            f"Use {fix} the unquantised model."
+        )
+    if stored:
+        import_extra("bitsandbytes", "qlora", "A quantised model")
+        return {"device_map": {"": device}}
+    if method == "qlora":
+        return {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}
+    return {}
+
+
+def warn_of_whole_experts(model: Any) -> None:
+    """bitsandbytes takes linear layers alone, and transformers keeps a layer's experts in one tensor."""
+    fused = sum(w.nbytes for name, w in model.named_parameters() if w.dim() == 3 and "experts" in name)
+    if fused:
+        share = fused / sum(weight.nbytes for weight in model.parameters())
+        logger.warning(
+            f"qlora can't quantise this model's fused experts, which are {share:.0%} of its memory "
+            f"({fused / 1e9:.1f} GB). train.method=lora needs little more, and is faster."
+        )

@@ -1,0 +1,212 @@
+"""What differs on a GPU, as far as a CPU can show it, and on the GPU itself where there is one."""
+
+import gc
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from studies import small_study
+from tiny import save_tiny_model
+from torch._subclasses.fake_tensor import FakeTensorMode
+from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, shaken
+from transformers import AutoModelForCausalLM
+
+import tunestream
+from tunestream.cli import main
+from tunestream.config.hyperparameters import Hyperparameters
+from tunestream.config.load import load_study
+from tunestream.errors import InputError
+from tunestream.finetune import search
+from tunestream.tasks.dpo import DirectPreference
+from tunestream.tasks.sft import Supervised
+from tunestream.train import precision, varlen
+from tunestream.train.base_model import BaseModel
+from tunestream.train.device import choose_device
+from tunestream.train.loop import accumulate_gradient
+from tunestream.train.memory import Footprint, saved_bytes
+from tunestream.train.microbatch import MicroBatching
+from tunestream.train.native import library
+from tunestream.train.prefix_tree import PrefixTree
+from tunestream.train.quantisation import four_bit
+from tunestream.train.weights import Weights
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 256}
+
+
+def flash_attention_as_documented(query, key, value, queries, keys, *_, scale, window_size, enable_gqa=False):
+    """It runs on CUDA alone. Masks are aligned at the end of each sequence."""
+    outputs = []
+    for i in range(len(queries) - 1):
+        q, k, v = query[queries[i] : queries[i + 1]], key[keys[i] : keys[i + 1]], value[keys[i] : keys[i + 1]]
+        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        left, right = (len(k) if reach < 0 else reach for reach in window_size)
+        mask, heads = (behind <= left) & (-behind <= right), (x.transpose(0, 1) for x in (q, k, v))
+        outputs.append(F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("opening", [0, 10])
+@pytest.mark.parametrize("settings", [{}, {"sliding_window": 8}], ids=["whole", "window"])
+def test_one_call_for_the_whole_pack_equals_a_call_for_each_span(
+    tmp_path, monkeypatch, settings, opening, device
+):
+    folder = save_tiny_model(tmp_path, "mistral", initializer_range=0.1, **settings)
+    monkeypatch.setattr(library, "load", lambda: None)
+    network = network_for(folder, device=device, dtype="float32" if device == "cpu" else "bfloat16")
+    if device == "cpu":
+        monkeypatch.setattr(varlen, "varlen_attn", flash_attention_as_documented)
+    elif torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("FlashAttention needs Ampere or later")
+    examples, found = random_examples(5, opening=opening), []
+    for whole in (True, False):
+        monkeypatch.setattr(varlen, "serves", lambda *_, whole=whole: whole)
+        with shaken(network) as weights:
+            accumulate_gradient(Supervised(network), weights, examples, MicroBatching(1000))
+            found.append(gradients(weights))
+    assert_same_gradients(*found, tolerance=1e-4 if device == "cpu" else 0.05)
+
+
+def test_this_torch_takes_the_call_for_a_whole_pack():
+    tree = PrefixTree([e.tokens.ids for e in random_examples(3)], causal=True, span_tokens=256)
+    sequences = varlen.Sequences.of(tree, torch.device("cpu"))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        query, key = (torch.empty(len(tree.ids), heads, 8, dtype=torch.bfloat16) for heads in (4, 2))
+        assert sequences.attend(query, key, key, 1.0, 8).shape == query.shape
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_in_bfloat16_an_untrained_model_prefers_neither_answer(tmp_path, method, device):
+    folder = save_tiny_model(tmp_path, initializer_range=0.3)
+    network, pairs = (
+        network_for(folder, task="dpo", method=method, dtype="bfloat16", device=device),
+        random_examples(6, pairs=True),
+    )
+    task = DirectPreference(network)
+    with Weights(network, Hyperparameters(learning_rate=1e-3, beta=1.0), seed=0) as weights:
+        losses = [accumulate_gradient(task, weights, pairs, MicroBatching(n)).item() for n in (300, 2000)]
+    assert losses == pytest.approx([np.log(2)] * 2, abs=1e-5)
+
+
+def test_the_reference_of_one_model_does_not_serve_another(tmp_path):
+    pairs = random_examples(2, pairs=True)
+    for spread in (0.1, 0.3):
+        network = network_for(save_tiny_model(tmp_path / str(spread), initializer_range=spread), task="dpo")
+        task = DirectPreference(network, tmp_path)
+        task.prepare(pairs, None)
+        with torch.no_grad(), network.running():
+            assert task.counts(pairs, "preference_accuracy")[:, 0].tolist() == [0.5, 0.5]
+
+
+def test_a_short_convolution_before_any_attention_is_not_packed(tmp_path):
+    layers = {"layer_types": ["full_attention", "conv"], "conv_L_cache": 2}
+    assert not network_for(
+        save_tiny_model(tmp_path, "lfm2", initializer_range=0.2, **layers)
+    ).forward.is_packed
+
+
+def test_no_kernel_from_the_hub_is_swapped_in_unasked(model_folder):
+    assert network_for(model_folder).model.use_kernels is False
+
+
+def test_a_gpu_that_this_torch_cannot_use_is_passed_over_with_advice(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert choose_device("auto").type != "cuda" and "cu126" in caplog.text
+    with pytest.raises(InputError, match="cu126"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(("spread", "chosen"), [(0.02, "bfloat16"), (1.0, "float32")])
+def test_the_probe_keeps_a_fragile_model_in_float32_and_the_study_keeps_its_type(
+    tmp_path, monkeypatch, spread, chosen
+):
+    study = small_study(save_tiny_model(tmp_path / "base", initializer_range=spread), tmp_path, budget="1x")
+    with monkeypatch.context() as patch:
+        patch.setattr(precision, "half_dtype", lambda _: torch.bfloat16)
+        assert tunestream.run(study, progress=False).setup.dtype == chosen
+    result = tunestream.run(study | {"budget": "2x"}, progress=False)
+    assert result.setup.dtype == chosen
+    assert load_study(result.path / "best/study.yaml").train.dtype in (chosen, "auto" * (chosen == "float32"))
+
+
+def test_the_driver_holds_no_model_while_workers_train(model_folder, tmp_path, monkeypatch):
+    drive, held = search.drive, []
+
+    def watched(objective, *others):
+        held.extend(o for o in gc.get_objects() if type(o) is BaseModel and o.fingerprint == fingerprint)
+        drive(objective, *others)
+
+    folder = save_tiny_model(tmp_path / "base", initializer_range=0.0123)
+    fingerprint = network_for(folder).fingerprint
+    monkeypatch.setattr(search, "drive", watched)
+    assert tunestream.run(small_study(folder, tmp_path, budget="1x", workers=2), progress=False).verdict
+    assert not held
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_next"])
+def test_the_activations_of_experts_and_linear_attention_are_not_underestimated(tmp_path, architecture):
+    linear = {"num_experts": 4, "num_experts_per_tok": 2, "layer_types": ["linear_attention"] * 2}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "moe_intermediate_size": 64}
+    network = network_for(
+        save_tiny_model(tmp_path, architecture, **EXPERTS if architecture == "mixtral" else linear)
+    )
+    kept = saved_bytes(network, 512) / 512
+    assert kept <= Footprint.of(network, rank=1, copies=3).per_token(False) <= 2 * kept
+
+
+def test_qlora_says_that_fused_experts_stay_whole(tmp_path, caplog):
+    network_for(save_tiny_model(tmp_path, "mixtral", hidden_size=64, **EXPERTS), method="qlora")
+    assert "can't quantise this model's fused experts" in caplog.text
+
+
+def test_a_quantised_checkpoint_is_adapted_and_merged_and_refused_under_full(tmp_path, tokenizer):
+    whole, folder = (
+        save_tiny_model(tmp_path / "whole", hidden_size=64, num_key_value_heads=4),
+        tmp_path / "base",
+    )
+    options = {"quantization_config": four_bit(torch.float32), "device_map": {"": "cpu"}}
+    AutoModelForCausalLM.from_pretrained(whole, **options).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(InputError, match=r"train\.method=qlora"):
+        network_for(folder, method="full")
+    for method in ("lora", "qlora"):
+        study = small_study(
+            folder, tmp_path / method, budget="1x", train={"method": method, "length": "300 tokens"}
+        )
+        result = tunestream.run(study, progress=False)
+        assert main(["export", str(result.path), "--merge"]) == 0
+        merged = AutoModelForCausalLM.from_pretrained(result.path / "merged")
+        assert all(weight.is_floating_point() for weight in merged.parameters())
+
+
+def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
+    folder = save_tiny_model(tmp_path, "gpt_oss", head_dim=8, num_local_experts=2, num_experts_per_tok=2)
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name, weight in weights.items() if weight.dim() == 3]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 120, dtype=torch.uint8)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    def stored_as(method):
+        config = json.loads((folder / "config.json").read_text()) | {
+            "quantization_config": {"quant_method": method}
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    network = network_for(stored_as("mxfp4"))
+    with shaken(network) as adapters:
+        accumulate_gradient(Supervised(network), adapters, random_examples(2), MicroBatching(1000))
+        assert all(grad.isfinite().all() and grad.any() for grad in gradients(adapters).values())
+    with pytest.raises(InputError, match=r"train\.method=lora"):
+        network_for(folder, method="qlora")
+    with pytest.raises(InputError, match="unquantised model"):
+        network_for(stored_as("awq"))
