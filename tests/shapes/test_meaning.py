@@ -3,10 +3,12 @@
 import json
 import re
 import shlex
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from encoding import Outcome, assistant, system, user, with_template
-from tiny import tiny_tokenizer, write_jsonl
+from tiny import CHATML, tiny_tokenizer, write_jsonl
 from tokenizers.processors import TemplateProcessing
 
 from tunestream.cli import main
@@ -399,3 +401,111 @@ def test_every_class_is_held_out_or_named(inspect):
     assert splits["common"] == splits["rare"] == {"train", "validation", "test"}
     assert (splits["rarer"], splits["lone"]) == ({"train", "validation"}, {"train"})
     assert '"rarer"' in said and '"lone"' in said and '"rare"' not in said
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3_1", "llama3_2", "glm4moe", "gptoss", "deepseek_r1_distill", "qwen3", "gemma3"]
+)
+@pytest.mark.parametrize(
+    "history", [[], [system("Be brief.")], [user("Port?"), assistant("Quay.", weight=0)]]
+)
+def test_a_prompt_in_a_real_template_is_not_wrapped_twice(name, history):
+    tokenizer = tiny_tokenizer(
+        (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+    )
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    prompt = tokenizer.apply_chat_template(
+        [*history, user("Pier?")], tokenize=False, add_generation_prompt=True
+    )
+    outcome = Outcome(tokenizer, [{"prompt": prompt, "completion": "Nine."}])
+    clean = Outcome(tokenizer, [chat(*history, user("Pier?"), assistant("Nine."))])
+    assert (outcome.texts, outcome.trained) == (clean.texts, clean.trained)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        assistant(
+            [{"type": "thinking", "thinking": "WRONG", "train": False}, {"type": "text", "text": "Nine."}]
+        ),
+        assistant("Nine.", reasoning_content=[{"text": "WRONG", "train": False}, {"text": " Hm."}]),
+    ],
+)
+def test_masked_reasoning_is_seen_and_not_trained(tokenizer, answer):
+    template = CHATML.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
+    outcome = Outcome(with_template(tokenizer, template), [chat(user("Pier?"), answer)])
+    assert (
+        "WRONG" in outcome.texts[0]
+        and "WRONG" not in str(outcome.trained)
+        and "Nine." in str(outcome.trained)
+    )
+
+
+@pytest.mark.parametrize("stem", ["goal", "ctx", "sentence"])
+def test_choices_without_a_question_follow_their_stem(tokenizer, stem):
+    outcome = Outcome(
+        tokenizer, [{stem: "Tie up.", "sol1": "glue", "sol2": "rope", "label": n} for n in (1, 0)]
+    )
+    assert (asked(outcome), outcome.trained) == ("Tie up.\n\nA. glue\nB. rope", [["B" + END], ["A" + END]])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Which?", "choices": ["x", "y"], "answer": 1},
+        {"instruction": "Which?", "history": [["Pier?", "Nine."]], "output": "B"},
+    ],
+)
+def test_the_flags_for_an_unused_column_keep_choices_and_history(inspect, row):
+    _, [before], said = inspect([row | {"subject": "LOST"}])
+    _, [after], _ = inspect([row | {"subject": "LOST"}], *shlex.split(said.rpartition("add: ")[2]))
+    assert "LOST" in after["text"] and after["text"].endswith(before["text"])
+
+
+@pytest.mark.parametrize(
+    ("row", "words", "advice"),
+    [
+        (
+            chat(system("Be brief."), user("Pier?"), assistant("Nine.")) | {"context": "A map."},
+            [],
+            "`transform`",
+        ),
+        (
+            chat(system("Hi."), user("Pier?"), assistant("Nine.")) | {"map": "A map."},
+            ["--system", "{map}"],
+            "`transform`",
+        ),
+        ({"prompt": "Pier?", "completion": "Nine.", "feedback": "negative"}, [], "`filter`"),
+        (
+            chat(user([{"type": "text", "text": "Pier?", "document": "A map."}]), assistant("Nine.")),
+            [],
+            '"document"',
+        ),
+        (
+            chat(user("1?"), assistant("A"), user("2?")) | {"prompt": "2?", "chosen": "B", "rejected": "C"},
+            ["--task", "dpo"],
+            '--prompt "{messages}"',
+        ),
+    ],
+)
+def test_the_advice_for_an_unused_column_suits_the_row(inspect, row, words, advice):
+    assert advice in inspect([row], *words)[2]
+
+
+def test_a_weight_of_0_among_other_weights_and_an_empty_question_beside_a_context_are_left_out(tokenizer):
+    rows = [
+        {"question": q, "context": "A map.", "answer": f"Pier {w}.", "weight": w}
+        for q, w in [("Pier?", 0), ("Pier?", 0.5), ("", 1)]
+    ]
+    assert Outcome(tokenizer, rows).trained == [["Pier 0.5." + END]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"segments": [{"label": True, "text": "Hello there"}, {"label": False, "text": " BAD"}]},
+        {"conversation": [{"input": "Pier?", "output": "Nine."}, {"input": "Sure?", "output": "Yes."}]},
+    ],
+)
+def test_a_file_of_one_row_is_read_as_a_file_of_two(inspect, row):
+    assert [e["text"] for e in inspect([row])[1]] * 2 == [e["text"] for e in inspect([row, row])[1]]

@@ -172,7 +172,6 @@ def test_sharegpt_and_legacy_tool_calls_equal_openais(tokenizer):
         ({"prompt": Q, "completion": b"\xff"}, "not text"),
         ({"messages": []}, "no assistant turn"),
         ({"messages": [user(Q)]}, "no assistant turn"),
-        ({"messages": [user(Q), assistant(A, weight=0)]}, "weight 0"),
         ({"messages": [user(Q), assistant(A, weight="heavy")]}, '"heavy"'),
         ({"messages": [user(Q), {"role": "narrator", "content": A}]}, '"narrator"'),
         ({"messages": [user(Q), 3]}, "no role"),

@@ -38,7 +38,7 @@ class Training(Hyperparameters):
     lora_targets: list[str] | None = Field(default=None, min_length=1)
     """Names of the linear layers to adapt. Default: all but the head."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The number type. Default: bfloat16 on a GPU that has it, otherwise float32."""
+    """The number type. Default: 16 bits on a GPU, if the model bears them, and otherwise float32."""
 
     @field_validator("lora_targets", mode="before")
     @classmethod

@@ -24,6 +24,7 @@ MEDIA = "media"
 HALF_A_PAIR = "half a pair"
 
 UNUSED_COLUMN, UNUSED_FIELD = "unused column:", "unused field:"
+UNUSED_RATING, NO_FLAG = "unused rating:", "unused, with no flag:"
 CHANGED = "changed:"
 """No warning: release 0.1.0 gave the row other tokens, so its studies can't go on with it."""
 TEXT_PAIRS = CHANGED + "both texts of a pair are read"
@@ -111,6 +112,16 @@ def describe_unused(places: Mapping[str, str]) -> Iterator[str]:
             yield (
                 f'Messages have the field "{remark.removeprefix(UNUSED_FIELD)}", which is unused (first at '
                 f"{where}). To train on it, join it to their content with `transform`."
+            )
+        elif remark.startswith(UNUSED_RATING):
+            yield (
+                f'The column "{remark.removeprefix(UNUSED_RATING)}" is unused (first at {where}). If it '
+                "rates the answers, leave the bad ones out with `filter`."
+            )
+        elif remark.startswith(NO_FLAG):
+            yield (
+                f'The column "{remark.removeprefix(NO_FLAG)}" is unused (first at {where}). To use it, join '
+                "it to the prompt or the answer with `transform`."
             )
         elif remark.startswith(UNUSED_COLUMN):
             path, key, templates = json.loads(remark.removeprefix(UNUSED_COLUMN))

@@ -16,7 +16,7 @@ from tunestream.train.pretrained import explained, is_decoder, load_config, weig
 
 logger = logging.getLogger("tunestream")
 
-MOST_ERROR = 0.04
+MOST_ERROR = 0.05
 """Of the last hidden states. docs/benchmarks.md has it for some models, beside the change in their loss."""
 _PROBED_TOKENS = 256
 

@@ -33,6 +33,7 @@ _WHOLE_BYTES = ROW_BYTES
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a\0]|(?://|#|```)[^\r\n]*+)*+")
 _BUFFER_BYTES = 1 << 20
 """The parser starts a long string over with each buffer."""
+_INSIDE_A_ROW = {"history", "segments", "conversation", "choices", "options", "answers"}
 _WRAPPING_DEPTH = 4
 _EVENTS_SEARCHED = 200_000
 
@@ -242,6 +243,8 @@ def _array_of_rows(
     if (options.split or "train") in arrays:
         return options.split or "train"
     firsts = {path: array[0] for path, array in arrays.items() if array}
+    if ".jsonl" in name and arrays.keys() & _INSIDE_A_ROW:
+        return None  # JSON Lines with one row.
     for path in arrays:
         first = firsts.get(path)
         is_chat = isinstance(first, dict) and {"role", "from", "speaker"} & set(map(str.lower, first))

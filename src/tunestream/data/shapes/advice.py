@@ -40,7 +40,8 @@ def for_source(
         joining = columns.find([*usual.CONVERSATION, "id"]) or "COLUMN"
         return UnknownShape(
             f"{_place(source)}: each row is one message, with the columns {listed}.\n"
-            f"Name the column that joins them: {shlex.quote(f'data.conversation={joining}')}",
+            f"Name the column that joins them, as conversation: {joining} under the source in a study file, "
+            f"or here: {shlex.quote(f'data.conversation={joining}')}",
             {"conversation": joining},
         )
     if kind == ExampleKind.PREFERENCE and not columns.find([*usual.CHOSEN, *usual.REJECTED]):

@@ -15,7 +15,9 @@ from tunestream.data.shapes.items import Unusable
 _LONGEST_PYTHON_LITERAL = 1 << 20
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _MARKS = {
+    **dict.fromkeys(("rejected", "dislike"), False),
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "up", "thumbs_up", "desirable"), True),
+    **dict.fromkeys(("chosen", "accepted", "like"), True),
     **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad", "down", "thumbs_down", "undesirable"), False),
 }
 _OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{\s*[\"']")

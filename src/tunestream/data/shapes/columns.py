@@ -63,7 +63,7 @@ CHOSEN += ("chosen_messages", "chosen_conversations")
 REJECTED += ("rejected_messages", "rejected_conversations")
 MATERIAL = (
     *(*TEXT, "paragraph", "review", "contexts", "documents", "passages", "background", "evidence"),
-    *("schema", "table", "code"),
+    *("schema", "table", "code", "premise"),
 )
 """Beside a prompt and an answer, what the prompt is about."""
 TEXT_PAIRS = (
@@ -82,9 +82,12 @@ RIGHT_CHOICE = (
     *("answer_key", "correct_answer", "correct_option", "correct", "answer_index", "answer_idx"),
     *("gold", "cop", "label"),
 )
+STEM = ("ctx", "goal", "question_stem", "stem", "sentence", "premise", "context", "text")
+"""What choices are about, where no column is named as a prompt."""
+WEIGHT = ("weight", "loss_weight", "sample_weight", "loss_scale")
 RATING = (
     *("label", "kto_tag", "rating", "feedback", "thumbs_up", "thumbs", "liked", "desirable", "is_good"),
-    *("is_correct", "correct", "weight", "loss_weight"),
+    *("is_correct", "correct", "train", "trainable", *WEIGHT),
 )
 """Where all of its values say yes or no, whether the answer is one to learn."""
 SEGMENTS = ("segments",)
@@ -93,10 +96,21 @@ MEDIA = tuple(
     for medium in ("image", "video", "audio")
     for ending in ("", "s", "_url", "_path", "_file")
 )
-WORKING = (*COMPLETION, "reasoning", "rationale", "explanation", "thinking", "thought", "cot", "complex_cot")
+WORKING = (
+    *COMPLETION,
+    "reasoning",
+    "rationale",
+    "explanation",
+    "thinking",
+    "thought",
+    "cot",
+    "complex_cot",
+    "exp",
+)
 """Unused, these belong with the answer. In the prompt they would give it away."""
 _BOOKKEEPING = re.compile(
-    r"(?i:(?:^|[\s_.-])(?:ids?|idx|index|[ug]uid|hash|url|date|timestamp|at|split|version))$"
+    r"(?i:(?:^|[\s_.-])(?:ids?|idx|index|[ug]uid|hash|url|timestamp|at|split))$"
+    r"|(?i:^(?:date|version|model|temperature|max_tokens|tool_choice|parallel_tool_calls)$)"
     r"|[a-z](?:Id|ID|At)$|^(?:Unnamed: |__|\s*$)"
 )
 

@@ -37,6 +37,9 @@ class Detector:
         used = {column_of(path, everything) for template in self._given.values() for path in template.paths}
         self._columns = ColumnNames(name for name in everything.names if name not in used)
         self._plausible = ColumnNames(n for n in self._columns.names if n not in self._evidence.ruled_out)
+        self._has_choices = bool(
+            Choices.among(ColumnNames(n for n in everything.names if n not in self._evidence.ruled_out))
+        )
         self._is_nameless = set(everything.names) <= set(usual.NAMELESS)
         self._pairs = (*usual.PAIRS, usual.NAMELESS) if self._is_nameless else usual.PAIRS
         self._system = Template(source.system, everything, lenient=True) if source.system else None
@@ -60,7 +63,9 @@ class Detector:
             if pairs := self._preference():
                 return ChosenLayout(pairs)
             completion = answer or given.get("chosen") or completion
-        if opening.prompt and "prompt" not in given and (chat := self._multiple_choice(opening, completion)):
+        if not (opening.messages or "prompt" in given) and (
+            chat := self._multiple_choice(opening, completion)
+        ):
             return chat
         if opening.messages or (opening.prompt and completion):
             return ChatLayout(self._with_material(opening, completion), completion)
@@ -78,6 +83,12 @@ class Detector:
             return ChatLayout(opening, pair[1], aside)
         if (texts := self._text_pair()) and (label := answer or self._column(usual.LABEL)):
             return ChatLayout(self._opening_of_pair(opening, *texts), label)
+        if (
+            opening.prompt
+            and (right := self._column(("correct_answer", "best_answer")))
+            and not self._column(usual.TEXT)
+        ):
+            return ChatLayout(self._with_material(opening, right), right)
         if given:
             return None
         if text := self._column(usual.TEXT):
@@ -88,11 +99,15 @@ class Detector:
         if not isinstance(opening.prompt, Column):
             return opening
         taken = [path for f in (opening.prompt, *opening.contexts, *answers) if f for path in f.paths]
+        if self._column(["input"]) and self._column(["instruction"]):  # Alpaca's "text" is the whole example.
+            taken += self._columns.each(["text"])
         names = [name for name in self._plausible.each(usual.MATERIAL) if name not in taken]
         return replace(opening, material=tuple(map(Column, names)))
 
     def _multiple_choice(self, opening: Opening, answer: Field | None) -> ChatLayout | None:
         choices, answer = Choices.among(self._plausible), answer or self._column(usual.RIGHT_CHOICE)
+        if opening.prompt is None and (stem := self._column(usual.STEM)):
+            opening = self._opening(stem)
         if choices is None or answer is None or not isinstance(opening.prompt, Column):
             return None
         opening = self._with_material(opening, answer)
@@ -103,8 +118,7 @@ class Detector:
     def _rated(self, layout: ChatLayout) -> ChatLayout:
         name = self._plausible.find(usual.RATING, layout.completion.paths if layout.completion else ())
         # Beside choices, a label of 0 or 1 is the number of one.
-        has_choices = any(isinstance(field, Choices) for field in layout.opening.material)
-        return replace(layout, rating=Column(name)) if name and not has_choices else layout
+        return replace(layout, rating=Column(name)) if name and not self._has_choices else layout
 
     def _text_pair(self, but: Field | None = None) -> tuple[Column, Column] | None:
         pairs = ((self._column([a]), self._column([b], but)) for a, b in usual.TEXT_PAIRS)

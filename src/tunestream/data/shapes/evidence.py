@@ -24,6 +24,7 @@ def evidence_of(records: Sequence[Record], columns: ColumnNames) -> Evidence:
     ruled_out = [
         name for name in columns.each(usual.RATING) if any(as_mark(row[name]) is None for row in filled(name))
     ]
+    ruled_out = [name for name in ruled_out if name not in columns.each(usual.WEIGHT)]  # Only 0 counts.
     prompt, answer = columns.find(usual.PROMPT), columns.find(usual.COMPLETION)
     for name in columns.each(usual.MATERIAL) if prompt and answer else ():
         texts = [[as_text(row.get(key or "")) for key in (name, prompt, answer)] for row in filled(name)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tunestream.data import remarks
 from tunestream.data.shapes.calls import read_tools
 from tunestream.data.shapes.cells import as_mark, as_text, is_blank, is_empty, opens_objects, structure
+from tunestream.data.shapes.columns import QUESTION, ColumnNames
 from tunestream.data.shapes.fields import Column, Field, Record
 from tunestream.data.shapes.items import (
     Chat,
@@ -53,6 +54,8 @@ class Opening:
         if messages := messages_in(cell):
             return untrained(read_turns(messages, noted))
         text = as_text(cell)
+        if self.contexts and is_blank(text) and ColumnNames(self.prompt.paths).find(QUESTION):
+            check_questions([Turn("user", text)], noted)
         for field in self.contexts:
             if not is_blank(context := as_text(field(row))):
                 text = context if is_blank(text) else f"{text}\n\n{context}"

@@ -61,9 +61,11 @@ def _keys_of(names: tuple[str, ...]) -> dict[str, str]:
 @lru_cache(maxsize=256)
 def _unused_of(names: tuple[str, ...]) -> list[str]:
     keys = _keys_of(names)
-    paired = {"asked", "answered", "system"}
-    unpaired = keys.keys() - paired
-    meanings = unpaired if "role" in keys else paired | {"weight", "loss_weight", "masked"}
+    meanings = (
+        keys.keys() - {"asked", "answered"}
+        if "role" in keys
+        else {"asked", "answered", "system", "weight", "loss_weight", "masked"}
+    )
     used = [*(keys.get(meaning) for meaning in meanings), *ColumnNames(names).each(_WITHOUT_CONTENT)]
     return [name for name in names if name not in used and not columns.is_bookkeeping(name)]
 
@@ -111,7 +113,16 @@ def _read_message(message: Any, noted: list[str]) -> Iterator[Turn]:
             if not is_empty(message[name]):
                 is_medium = ColumnNames([name]).find(columns.MEDIA)
                 noted.append(remarks.MEDIA if is_medium else f"{remarks.UNUSED_FIELD}{name}")
+    if "system" in meant and not is_blank(system := read_system(meant["system"])):
+        noted.append(remarks.CHANGED + "a system prompt inside a turn is read")
+        yield Turn("system", system)
     if "role" in meant:
+        if (
+            "reasoning_content" in meant
+            and meant["reasoning_content"]
+            and _are_parts(meant["reasoning_content"])
+        ):
+            noted.append(remarks.CHANGED + "reasoning in parts is read as its text")
         for each in (
             parts.as_openai_messages(meant, noted) if isinstance(meant.get("content"), list) else [meant]
         ):
@@ -121,9 +132,6 @@ def _read_message(message: Any, noted: list[str]) -> Iterator[Turn]:
         message = [meant["asked"], meant["answered"]]
     if not isinstance(message, list | tuple) or len(message) != 2:
         raise Unusable("a message has no role")
-    if not is_blank(system := read_system(meant.get("system"))):
-        noted.append(remarks.CHANGED + "a system prompt inside a turn is read")
-        yield Turn("system", system)
     yield Turn("user", _read_content(message[0]))
     answer = Turn("assistant", _read_content(message[1]), True)
     yield _with_masks(answer, meant, noted)
@@ -141,6 +149,8 @@ def _read_turn(message: dict[str, Any], noted: list[str]) -> Turn:
     if len(message) == 2 and not calls and isinstance(content, str):
         return Turn(role, text, role == "assistant")
     details = {key: value for key in _DETAILS if (value := as_text(message.get(key)))} or None
+    if details and _are_parts(thoughts := message.get("reasoning_content")) and thoughts:
+        details["reasoning_content"] = _read_content(thoughts)
     if role != "assistant":
         return Turn(role, text, details=details)
     turn = Turn(role, text, parts.is_trained(message.get("weight")), read_calls(calls), details)
@@ -153,6 +163,8 @@ def _with_masks(answer: Turn, message: dict[str, Any], noted: list[str]) -> Turn
         stretches = parts.masked_parts(message.get("content"), mask)
     else:
         stretches = parts.parts_by_offsets(answer.content, offsets)
+    if _are_parts(thoughts := message.get("reasoning_content")) and (masked := parts.masked_parts(thoughts)):
+        stretches = (*masked, *(stretches or [(answer.content, True)]))
     trained = (
         all(parts.is_trained(message.get(key)) for key in ("weight", "loss_weight"))
         and (isinstance(mask, list) or not parts.is_masked(mask))

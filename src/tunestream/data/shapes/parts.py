@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunestream.data import remarks
-from tunestream.data.shapes.cells import as_mark, as_text, structure
+from tunestream.data.shapes.cells import as_mark, as_text, is_empty, structure
+from tunestream.data.shapes.columns import is_bookkeeping
 from tunestream.data.shapes.items import Parts, Unusable
 
 WEIGHTS = ("weight", "train", "training", "loss")
@@ -16,8 +17,10 @@ MORE_WEIGHTS = (
     "trainable",
     "train_on_turn",
     "learn",
+    "output_with_loss",
 )
 MASKS = ("masked", "is_masked", "mask")
+_TEXT_KEYS = {"type", "text", "value", "content", "cache_control", *WEIGHTS, *MORE_WEIGHTS, *MASKS}
 MASKS_READ = remarks.CHANGED + "masks on turns and on parts of turns are followed"
 _VALUES_READ = remarks.CHANGED + 'parts with a "value" or a "content" are read'
 
@@ -25,6 +28,7 @@ _VALUES_READ = remarks.CHANGED + 'parts with a "value" or a "content" are read'
 def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[dict[str, Any]]:
     """The message in OpenAI's format: each tool result is a message, and calls and reasoning are keys."""
     rest, said, calls, has_results = dict(message), [], [], False
+    thoughts: list[dict[str, Any]] = []
     for part in message["content"]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind in ("text", "reasoning", "tool_call"):
@@ -43,9 +47,14 @@ def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[di
             yield {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
         elif kind in ("thinking", "reasoning"):
             thought = part.get("thinking" if kind == "thinking" else "text")
-            rest["reasoning_content"] = as_text(rest.get("reasoning_content")) + as_text(thought)
+            thoughts.append({**part, "text": as_text(thought)})
         else:
             said.append(part)
+        if kind == "text":
+            unused = (name for name in part if name not in _TEXT_KEYS and not is_empty(part[name]))
+            noted += [f"{remarks.UNUSED_FIELD}{name}" for name in unused if not is_bookkeeping(name)]
+    if thoughts:
+        rest["reasoning_content"] = [{"text": as_text(rest.get("reasoning_content"))}, *thoughts]
     if said or not has_results:
         yield rest | {"content": said} | ({"calls": calls} if calls else {})
 

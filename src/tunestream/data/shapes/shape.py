@@ -51,6 +51,8 @@ class Shape:
             advice.check_templates(source, records, columns)
             layout = self._commonest_layout(records, columns)
             self.description = str(layout)
+            if isinstance(layout, ChatLayout) and _ranked_answers(records, columns):
+                self.description += " (task dpo would read each list as a better and a worse answer)"
             if not isinstance(layout, TextLayout):
                 self._usual_names = frozenset(columns.names)
                 self._layout_for.cache_clear()
@@ -78,7 +80,7 @@ class Shape:
             keys = [self._source.conversation, *(self._group.paths if self._group else ())]
             joining = {usual.plain_name(remarks.UNUSED_FIELD + key) for key in keys}
             noted[:] = [remark for remark in noted if usual.plain_name(remark) not in joining]
-        self._unused_by(layout, row).note(row, item, noted)
+        self._unused_by(layout, row, item).note(row, item, noted)
         if self._group is not None:
             return item, self._given_group(self._group, row)
         if isinstance(item, Chat):
@@ -90,14 +92,14 @@ class Shape:
             return item, group_of(f"{item.text}\n\n{item.text_pair}" if item.text_pair else item.text)
         return item, None
 
-    def _unused_by(self, layout: Layout, row: Record) -> Unused:
+    def _unused_by(self, layout: Layout, row: Record, item: Item) -> Unused:
         """The layout is kept with it, so that no other takes its id."""
         found = self._unused.get(key := (id(layout), tuple(row)))
         if found is None:
             if len(self._unused) > _MOST_LAYOUTS:
                 self._unused = {}
             keys = [self._source.conversation or "", *(self._group.paths if self._group else ())]
-            found = self._unused[key] = layout, Unused(layout, row, keys)
+            found = self._unused[key] = layout, Unused(layout, row, item, keys)
         return found[1]
 
     def _longer_chats(self, records: list[Record]) -> Iterator[list[Turn]]:

@@ -1,39 +1,41 @@
 """The columns that a layout leaves out, and the templates that would use them."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tunestream.data import remarks
 from tunestream.data.shapes import columns as usual
 from tunestream.data.shapes.cells import is_empty
+from tunestream.data.shapes.choices import Choices
 from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.evidence import is_copy
-from tunestream.data.shapes.fields import Field, Record, column_of, leaves_of, reach
-from tunestream.data.shapes.items import Chat, Item, Preference, Unusable
+from tunestream.data.shapes.fields import Column, Field, Record, column_of, leaves_of, reach
+from tunestream.data.shapes.items import Chat, Item, Preference, Turn, Unusable
 from tunestream.data.shapes.layout import (
     ChatLayout,
-    ChosenLayout,
     LabelLayout,
     Layout,
-    PreferenceLayout,
+    Opening,
     TextLayout,
 )
 from tunestream.data.shapes.messages import messages_in
 
 
 class Unused:
-    def __init__(self, layout: Layout, example: Record, also_used: Sequence[str]) -> None:
-        """`example` is a row with the columns that the layout was found from."""
+    def __init__(self, layout: Layout, example: Record, item: Item, also_used: Sequence[str]) -> None:
+        """`example` is a row with the columns that the layout was found from, and `item` is what it means."""
         columns = ColumnNames(example)
-        paths = [*also_used, *(path for field in _fields(layout) for path in field.paths)]
+        opening = getattr(getattr(layout, "pairs", layout), "opening", Opening())
+        # The source's own system prompt counts only in rows that have none, so each row must show it.
+        fields = (f for f in _fields(layout) if f not in opening.systems or isinstance(f, Column))
+        paths = [*filter(None, also_used), *(path for field in fields for path in field.paths)]
         used = {column_of(path, columns) for path in paths}
-        if isinstance(layout, PreferenceLayout | ChosenLayout):
-            used.update(columns.each(usual.MESSAGES))  # A copy of the chosen side.
         if isinstance(layout, LabelLayout):
             used.update(columns.each(("label", "labels")))  # The number of the label's name.
         # A template that reaches into an object leaves the rest of that object out.
-        entered = used - {columns.find([path]) for path in paths} - set(columns.each(usual.MESSAGES))
+        entered = used - {columns.find([path]) for path in paths}
         inner = [
             leaf
             for name in columns.names
@@ -41,7 +43,9 @@ class Unused:
             for leaf, _ in leaves_of(str(name), example[name], depth=3)
             if not leaf.startswith(tuple(paths)) and "[" not in leaf
         ]
-        templates, key = _templates(layout, example)
+        templates, key = _templates(layout, opening, example)
+        if key == "system" and _turns(item)[0].role == "system":
+            key = ""
         self._remarks = {
             path: _remark(str(path), key, templates)
             for path in [*(name for name in columns.names if name not in used), *inner]
@@ -52,7 +56,7 @@ class Unused:
         for path, remark in self._remarks.items():
             try:
                 cell = reach(row, path)
-                if not is_empty(cell) and not (isinstance(cell, str) and _repeats(cell, item)):
+                if not is_empty(cell) and not _repeats(path, cell, item):
                     noted.append(remark)
             except Unusable:
                 continue
@@ -72,21 +76,28 @@ def _remark(path: str, key: str, templates: dict[str, str]) -> str:
     name = ColumnNames([path])
     if name.find(usual.MEDIA):
         return remarks.MEDIA
-    if name.find(usual.REJECTED) and key != "text":
-        return remarks.HALF_A_PAIR
-    is_working = "completion" in templates and name.find(usual.WORKING)
-    return remarks.unused_column(path, "completion" if is_working else key, templates)
+    if key != "text":
+        if name.find([*usual.CHOSEN, *usual.REJECTED]):
+            return remarks.HALF_A_PAIR
+        if name.find(usual.RATING) or re.search("score|rating|reward", path, re.IGNORECASE):
+            return remarks.UNUSED_RATING + path
+        if name.find(usual.MESSAGES) and "completion" not in templates:
+            return remarks.unused_column(path, "prompt", {})
+        if name.find(usual.WORKING):
+            key = "completion" if "completion" in templates else ""
+    return remarks.unused_column(path, key, templates) if key else remarks.NO_FLAG + path
 
 
-def _templates(layout: Layout, example: Record) -> tuple[dict[str, str], str]:
+def _templates(layout: Layout, opening: Opening, example: Record) -> tuple[dict[str, str], str]:
     """The templates that read rows as the layout does, and the key of the one that takes more input."""
     if isinstance(layout, TextLayout):
         return {"text": layout.text.template}, "text"
     if isinstance(layout, LabelLayout):
         fields = {"text": layout.text, "text_pair": layout.text_pair, "label": layout.label}
         return {key: field.template for key, field in fields.items() if field}, "text"
-    opening = layout.pairs.opening if isinstance(layout, ChosenLayout) else layout.opening
-    if opening.prompt is None or messages_in(opening.prompt(example)):
+    # A prompt's template would take the place of these.
+    has_more = opening.history or any(isinstance(field, Choices) for field in opening.material)
+    if has_more or opening.prompt is None or messages_in(opening.prompt(example)):
         return {}, "system"
     templates = {
         "prompt": " ".join(f.template for f in (opening.prompt, *opening.contexts, *opening.material))
@@ -96,8 +107,16 @@ def _templates(layout: Layout, example: Record) -> tuple[dict[str, str], str]:
     return templates, "prompt"
 
 
-def _repeats(cell: str, item: Item) -> bool:
-    if not isinstance(item, Chat | Preference):
-        return cell.strip() == item.text.strip()
-    turns = item.turns if isinstance(item, Chat) else item.prompt + item.chosen
+def _turns(item: Item) -> list[Turn]:
+    if isinstance(item, Preference):
+        return item.prompt + item.chosen
+    return item.turns if isinstance(item, Chat) else [Turn("user", item.text)]
+
+
+def _repeats(path: str, cell: Any, item: Item) -> bool:
+    turns = _turns(item)
+    if not isinstance(cell, str):  # Beside a pair, "messages" is as a rule a copy of the chosen side.
+        return isinstance(cell, list) and len(cell) <= len(turns) and path in usual.MESSAGES
+    if len(turns) == 1 or (turns[0].role == "system" and cell.strip() in turns[0].content):
+        return len(turns) > 1 or cell.strip() == turns[0].content.strip()
     return is_copy(cell, next((turn.content for turn in turns if turn.role == "user"), ""), turns[-1].content)

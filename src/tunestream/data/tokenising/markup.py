@@ -1,6 +1,7 @@
 """Rows that were saved with a chat template applied, read back into turns so that it is applied once."""
 
 import re
+from functools import cache
 
 from tunestream.data import remarks
 from tunestream.data.shapes.items import Turn
@@ -11,11 +12,15 @@ _FOREIGN = (
     *("<|im_start|>", "<|start_header_id|>", "<|begin_of_text|>", "<start_of_turn>", "<|user|>"),
     *("<|system|>", "[INST]", "<s>[INST]", "<s> [INST]", "<bos><start_of_turn>"),
 )
+_DATE = re.compile(r"\d\d [A-Z][a-z]{2} \d{4}|\d{4}-\d\d-\d\d")
+_SLOT, _THOUGHT = "\ufdd2", "<think>\n"
+_MOST_EXCHANGES = 16
 _UNWRAPPED = remarks.CHANGED + "the chat template's markup in a row is not written a second time"
 
 
 class Markup:
     def __init__(self, render: Renderer, endings: Endings, bos: str | None, eos: str | None) -> None:
+        self._render, self._markup_in, self._literals = render, endings.markup_in, cache(self._learn)
         self._ends = tuple(filter(None, (endings.of_answers, eos)))
         roles = {"Question": "user", "Answer": "assistant", "Further": "user", "Reply": "assistant"}
         text = render.attempt([Turn(role, words) for words, role in roles.items()])
@@ -31,7 +36,13 @@ class Markup:
         pattern = "|".join(f"(?P<{role}>{_loosely(header)})" for role, header in self._headers.items())
         self._header = re.compile(pattern or r"\A(?!)")
         starts = (header.split()[0] for header in self._headers.values())
-        self._starts = (*starts, *filter(None, [self._bos]), *_FOREIGN)
+        openings = (text.lstrip()[:8] for text in self._literals("user")[:1] if text.strip())
+        self._starts = (*starts, *openings, *filter(None, [self._bos]), *_FOREIGN)
+
+    def _learn(self, *roles: str) -> list[str]:
+        """What the template writes around a prompt of these turns."""
+        literals = self._render.attempt([Turn(role, _SLOT) for role in roles], prompting=True).split(_SLOT)
+        return literals if len(literals) == len(roles) + 1 else []
 
     def _bare(self, text: str) -> str:
         """Without the tokens that open a chat or end a turn."""
@@ -52,7 +63,9 @@ class Markup:
             if turn.role == "assistant":
                 found.append(self._answer(turn, begun))
                 begun = ""
-            elif turn.role == "user" and (inside := self._turns_in(turn.content)):
+            elif turn.role == "user" and (
+                inside := self._undone(turn.content) or self._turns_in(turn.content)
+            ):
                 begun = inside.pop().content if inside[-1].role == "assistant" else ""
                 found += inside
             else:
@@ -63,8 +76,29 @@ class Markup:
             noted.append(_UNWRAPPED)
         return found
 
+    def _undone(self, prompt: str) -> list[Turn]:
+        """The turns of which the template makes just this prompt, on some day and apart from its BOS."""
+        for earlier in range(_MOST_EXCHANGES):
+            for system in ((), ("system",)):
+                roles = (*system, *("user", "assistant") * earlier, "user")
+                if not (literals := [text.strip() for text in self._literals(*roles)]):
+                    continue
+                date = _DATE.search(literals[0])
+                text = _DATE.sub(date[0], prompt, count=1) if date else prompt
+                opening, text = (each.strip().removeprefix(self._bos).strip() for each in (literals[0], text))
+                contents, rest = [], text.removeprefix(opening)
+                for literal in filter(None, literals[1:]):
+                    content, found, rest = rest.partition(literal)
+                    contents += [content.strip()] if found else []
+                markup = self._markup_in("".join(literals)) - {"<think>", "</think>"}
+                is_whole = text.startswith(opening) and len(contents) == len(roles) and not rest
+                if markup and is_whole and not markup & self._markup_in("".join(contents)):
+                    thought = [Turn("assistant", _THOUGHT)] if text.endswith(_THOUGHT.strip()) else []
+                    return [*map(Turn, roles, contents), *thought]
+        return []
+
     def _turns_in(self, prompt: str) -> list[Turn]:
-        """Empty unless it opens with a header. A last answer is the start that the prompt gives it."""
+        """By their headers, where it opens with one. A last answer is the start that the prompt gives it."""
         text = self._bare(prompt) + prompt[len(prompt.rstrip()) :]
         matches = list(self._header.finditer(text))
         if not matches or matches[0].start() or matches[0].lastgroup == "assistant":
@@ -89,6 +123,8 @@ class Markup:
         if header and header.lastgroup == "assistant" and header[0].startswith(("<", "[")):
             text = text.lstrip()[header.end() :].lstrip()
         text = self._without_end(text)
+        if begun.strip() == _THOUGHT.strip() and ("</think>" not in text or "<think>" in text):
+            begun = ""
         parts = ((begun, False), *(turn.parts or [(text, True)])) if begun else turn.parts
         return turn._replace(content=begun + text, parts=parts)
 

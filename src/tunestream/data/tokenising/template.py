@@ -133,7 +133,8 @@ def _without_masked(rendered: Rendered, turns: list[Turn]) -> Rendered:
     text, spans = rendered.text, []
     for turn, (start, stop) in zip((turn for turn in turns if turn.trained), rendered.spans, strict=True):
         # The template may have stripped the content, or dropped a part of it.
-        position = max(start, text.rfind(turn.content.strip(), start, stop))
+        whole = "".join(words for words, _ in turn.parts).strip()
+        position = max(start, text.rfind(whole, start, stop))
         for words, trained in turn.parts:
             if not words.strip() or (at := text.find(words.strip(), position, stop)) < 0:
                 continue
