@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -15,7 +16,10 @@ import typer
 import tunestream
 from tunestream.errors import InputError, TunestreamError
 
-COMMANDS = ("run", "inspect", "init", "status", "report", "export", "cache", "schema")
+COMMANDS = (
+    *("run", "sweep", "inspect", "init", "status", "report"),
+    *("eval", "compare", "chat", "export", "cache", "schema"),
+)
 
 app = typer.Typer(
     name="tunestream",
@@ -24,7 +28,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in COMMANDS:
-    app.command(_name)(getattr(import_module(f"{__name__}.{_name}"), _name))
+    if find_spec(f"{__name__}.{_name}"):
+        _module = import_module(f"{__name__}.{_name}")
+        app.command(_name, cls=getattr(_module, "Command", None))(getattr(_module, _name))
 
 
 def _show_version(wanted: bool) -> None:

@@ -18,7 +18,7 @@ from tunestream.config.hyperparameters import TUNABLES
 from tunestream.config.scoring import Guard, Metric, Sources
 from tunestream.config.section import Section, Whole
 from tunestream.config.training import LengthRange, Training, WrittenLength
-from tunestream.config.units import Budget, parse_bytes
+from tunestream.config.units import Budget, parse_bytes, parse_timeout
 from tunestream.errors import InputError, suggest
 
 Text = Annotated[
@@ -31,6 +31,7 @@ WrittenBudget = Annotated[
     WithJsonSchema({"type": "string", "examples": ["10x", "30m", "50M tokens"]}),
 ]
 Size = Annotated[int, PlainValidator(parse_bytes), WithJsonSchema({"type": ["string", "integer"]})]
+Seconds = Annotated[float, PlainValidator(parse_timeout), WithJsonSchema({"type": ["string", "number"]})]
 
 
 class Study(Section):
@@ -80,6 +81,8 @@ class Study(Section):
     """The study's folder. Default: under runs/, named after the model and the data."""
     workers: Whole = Field(default=1, ge=1)
     """Segments that run at the same time."""
+    timeout: Seconds | None = None
+    """The longest that one segment of a trial may take, such as "30m"."""
     ray: str | None = None
     """The address of a Ray cluster, or "local"."""
     checkpoint_limit: Size | None = None

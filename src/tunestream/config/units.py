@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -115,3 +116,12 @@ def parse_bytes(text: object) -> int:
         return int(sizes.validate_python(f"{amount:f}{unit.lower().removesuffix('b')}b"))
     except ValidationError:
         raise InputError(f'{text!r} is no size. Write it like "500MB" or "20GB".') from None
+
+
+def parse_timeout(value: object) -> float:
+    """In seconds."""
+    with suppress(InputError, ValueError):
+        limit = Budget.parse(f"{value}s" if str(value).strip()[-1:].isdigit() else value)
+        if limit.unit == "seconds":
+            return limit.amount
+    raise InputError(f'timeout: got {value!r}. Give a positive time, such as "90s", "10m" or "2h".')

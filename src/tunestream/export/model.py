@@ -1,6 +1,7 @@
 """The winner as a folder of its own: a copy of best/, or merged into a stand-alone model."""
 
 import filecmp
+import glob
 import json
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from tunestream.store.result import (
     description_of,
 )
 
+_STAGING = ".export-"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -36,7 +38,8 @@ def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_c
         follow_umask(new)
         to.mkdir(exist_ok=True)
         _remove_weights(to)
-        for file in new.iterdir():
+        # study.yaml first: it marks the folder as this winner's, should the command be killed.
+        for file in sorted(new.iterdir(), key=lambda file: file.name != "study.yaml"):
             if file.is_dir():
                 shutil.copytree(file, to / file.name, dirs_exist_ok=True)
             else:
@@ -62,7 +65,7 @@ def _check_destination(best: Path, to: Path) -> None:
         raise InputError(f"{to} is the study's own model, or lies in it. Choose another folder for --to.")
     if to.exists() and not to.is_dir():
         raise InputError(f"{to} is a file, and a model needs a folder. Choose another name for --to.")
-    if not to.exists() or not any(to.iterdir()):
+    if not to.exists() or all(entry.name.startswith(_STAGING) for entry in to.iterdir()):
         return
     replay = to / "study.yaml"
     is_ours = to.resolve() == best.resolve().with_name("merged")
@@ -76,7 +79,10 @@ def _check_destination(best: Path, to: Path) -> None:
 def _staging(to: Path) -> "tempfile.TemporaryDirectory[str]":
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".export-", dir=to if to.is_dir() else to.parent)
+        prefix = f"{_STAGING}{to.name}-"
+        for left in (*to.glob(f"{_STAGING}*"), *to.parent.glob(glob.escape(prefix) + "?" * 8)):
+            shutil.rmtree(left, ignore_errors=True)  # By an export that was killed.
+        return tempfile.TemporaryDirectory(prefix=prefix, dir=to if to.is_dir() else to.parent)
     except OSError as error:
         raise InputError(f"Cannot write in {to.parent}: {error.strerror}. Choose another --to.") from error
 

@@ -43,6 +43,11 @@ def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
     facts, identity = FineTuningFacts(folder.database), settings_identity(study)
     is_released = facts.splits and "modes" not in facts.splits
     folder.agree(without_new_encodings(identity, folder.facts.identity) if is_released else identity)
+    if study.train.method == "full" and study.train.lora_targets:
+        fault = "train.lora_targets has no effect with method=full, which trains every weight."
+        if not facts.plan:
+            raise InputError(f"{fault} Remove it, or use method=lora.")
+        logger.warning(fault)
     if not is_decoder(study) and not task_of(study).classifies():
         raise InputError(
             f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'

@@ -35,6 +35,7 @@ def search(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, pr
         seed=study.seed,
         ranking=ranking,
         workers=study.workers,
+        timeout=study.timeout,
         ray=study.ray,
         policy=study.policy,
         first=[*study.try_first, *([{"mixture": screened["mixture"]}] if screened["mixture"] else [])],

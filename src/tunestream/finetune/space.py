@@ -84,6 +84,8 @@ def _overridden(name: str, default: Any, given: Any) -> dict[str, Any]:
         entry = _with_default_bounds(name, entry, default) if same_kind else entry
     for key in entry.keys() & _NUMBERS:
         entry[key] = _checked(name, entry[key])
+    if default.get("log") and entry.get("low", 0) > 0 and "step" not in entry:
+        entry.setdefault("log", True)
     if isinstance(entry.get("choices"), list):
         entry["choices"] = [_checked(name, choice) for choice in entry["choices"]]
     if isinstance(default["prior"], str) and "low" in entry:

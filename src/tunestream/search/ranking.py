@@ -1,8 +1,11 @@
 """Which of two results is the better one: the metric's direction, and the limits that a winner must keep."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from tunestream.errors import InputError, suggest
@@ -11,10 +14,55 @@ BEHIND_ALL = 1e9
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """A bound on a value that trials record."""
+
+    name: str
+    relation: str
+    bound: float
+
+    @classmethod
+    def parse(cls, name: str, condition: Any) -> "Requirement":
+        if isinstance(condition, str) and (parts := re.fullmatch(r"\s*([<>]=?)(.+)", condition)):
+            with suppress(ValueError):
+                if math.isfinite(bound := float(parts[2])):
+                    return cls(name, parts[1], bound)
+        raise InputError(
+            f'require: got {condition!r} for {name}. Give <=, <, >= or > and a number, such as "<= 20".'
+        )
+
+    @property
+    def condition(self) -> str:
+        return f"{self.relation} {self.bound:.15g}"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.condition}"
+
+    def excess(self, value: Any) -> float:
+        """How far the value lies on the wrong side. What is no number lies infinitely far."""
+        if not isinstance(value, Real) or math.isnan(value):
+            return math.inf
+        excess = float(value) - self.bound if "<" in self.relation else self.bound - float(value)
+        return math.ulp(self.bound) if excess == 0 and "=" not in self.relation else excess
+
+
+def parse_requirements(require: Any) -> tuple[Requirement, ...]:
+    """From `{name: condition}`. A value that is bounded on both sides has a list of two conditions."""
+    if not isinstance(require, Mapping):
+        raise InputError(f'require: got {require!r}. Give a dict, such as {{"latency_ms": "<= 20"}}.')
+    return tuple(
+        Requirement.parse(str(name), condition)
+        for name, given in sorted(require.items())
+        for condition in (given if isinstance(given, list | tuple) else [given])
+    )
+
+
+@dataclass(frozen=True)
 class Ranking:
     direction: str = "minimize"
     limits: Mapping[str, float] = field(default_factory=dict)
     """The highest value allowed for each of these records, such as the guard's loss."""
+    require: tuple[Requirement, ...] = ()
 
     def __post_init__(self) -> None:
         if self.direction not in (directions := ("minimize", "maximize")):
@@ -39,17 +87,29 @@ class Ranking:
     def losses(self, curve: Iterable[tuple[int, float | None]]) -> list[tuple[int, float]]:
         return [(step, self.loss(value)) for step, value in curve if value is not None]
 
-    def constraints(self, records: Mapping[str, Any]) -> dict[str, float]:
-        """How far each record lies above its limit. As in Optuna, zero or less is feasible."""
-        found = {name: math.nan if records.get(name) is None else records[name] for name in self.limits}
+    def describe_require(self) -> dict[str, list[str]]:
+        """As `parse_requirements` reads it."""
+        return {r.name: [s.condition for s in self.require if s.name == r.name] for r in self.require}
+
+    def constraints(self, records: Mapping[str, Any], *, paused: bool = False) -> dict[str, float]:
+        """How far each record lies beyond its limit. As in Optuna, zero or less is feasible.
+
+        A required value may be measured only at a run's end, so a `paused` trial may lack it.
+        """
         return {
-            name: math.inf if math.isnan(found[name]) else found[name] - limit
+            name: Requirement(name, "<=", limit).excess(records.get(name))
             for name, limit in self.limits.items()
+        } | {
+            str(rule): 0.0 if paused and rule.name not in records else rule.excess(records.get(rule.name))
+            for rule in self.require
         }
 
-    def admits(self, records: Mapping[str, Any]) -> bool:
-        return all(excess <= 0 for excess in self.constraints(records).values())
+    def admits(self, records: Mapping[str, Any], *, paused: bool = False) -> bool:
+        return all(excess <= 0 for excess in self.constraints(records, paused=paused).values())
 
-    def sort_key(self, value: float, records: Mapping[str, Any]) -> float:
+    def sort_key(self, value: float, records: Mapping[str, Any], *, paused: bool = False) -> float:
         """The loss. One that breaks a limit sorts behind all that keep to it, and in order among its like."""
-        return self.loss(value) + (0 if self.admits(records) else BEHIND_ALL)
+        return self.loss(value) + (0 if self.admits(records, paused=paused) else BEHIND_ALL)
+
+    def required(self, records: Mapping[str, Any]) -> dict[str, Any]:
+        return {rule.name: records[rule.name] for rule in self.require if rule.name in records}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunestream.errors import InputError
-from tunestream.search.ranking import Ranking
+from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.store import checkpoint, display
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import COUNTERS, FORMAT, Database, counters_in, scalars
@@ -82,6 +82,7 @@ class Result:
             "steps": search.get("steps"),
             "steps_spent": sum(segment.cost for segment in self.segments),
             "space": search.get("space"),
+            **({"require": search["require"]} if search.get("require") else {}),
         }
         described = self._description.as_json() if self._description else {}
         for key, section in (described | self._conclusion.as_json()).items():
@@ -197,7 +198,7 @@ def conclusion_of(result: Result) -> Conclusion:
 
 
 def ranking_of(result: Result) -> Ranking:
-    return Ranking(result.direction or "minimize")
+    return Ranking(result.direction or "minimize", require=parse_requirements(result.get("require", {})))
 
 
 def scores_of(result: Result, model: ModelName) -> ModelScores:

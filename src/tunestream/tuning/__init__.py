@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunestream.config.units import Budget, parse_bytes
+from tunestream.config.units import Budget, parse_bytes, parse_timeout
 from tunestream.errors import InputError
 from tunestream.report.observers import check_trackers, log_result, observers_for
-from tunestream.search.ranking import Ranking
+from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
@@ -41,6 +41,8 @@ def tune(
     trackers: Sequence[str] = (),
     progress: bool | None = None,
     keep: str = "last",
+    timeout: str | float | None = None,
+    require: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Result:
     """Search `space` for the parameters with which `objective` ends best.
 
@@ -63,6 +65,8 @@ def tune(
         trackers: Any of "tensorboard", "mlflow" and "wandb".
         progress: Show the search on stderr. Default: where that is a terminal.
         keep: "last", or "best" to let a trial win with its score and checkpoint at any pause.
+        timeout: The longest that one segment may take, in seconds or as "10m". Its trial then fails.
+        require: What the winner must keep to, over values that trials record: `{"latency_ms": "<= 20"}`.
     """
     if not callable(objective):
         raise InputError(
@@ -73,7 +77,8 @@ def tune(
         steps=steps,
         budget=limit,
         seed=seed,
-        ranking=Ranking(direction),
+        ranking=Ranking(direction, require=parse_requirements(require or {})),
+        timeout=None if timeout is None else parse_timeout(timeout),
         workers=workers,
         ray=ray,
         files=_relative_paths(files),

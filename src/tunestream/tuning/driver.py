@@ -61,8 +61,13 @@ class _Driver:
     ) -> None:
         self.folder, self.settings = folder, settings
         steps, seed = settings.steps, settings.seed
-        identity = {"space": space.describe(), "steps": steps, "seed": seed}
-        folder.agree(identity | {"direction": settings.ranking.direction, "keep": settings.keep})
+        identity: dict[str, object] = {"space": space.describe(), "steps": steps, "seed": seed}
+        identity |= {"direction": settings.ranking.direction, "keep": settings.keep}
+        if (require := settings.ranking.describe_require()) or "require" in folder.facts.identity:
+            if "space" in folder.facts.identity:
+                folder.facts.identity = {"require": {}} | folder.facts.identity
+            identity["require"] = require
+        folder.agree(identity)
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
         policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
@@ -93,6 +98,8 @@ class _Driver:
             self._finish_a_paused_winner()
         if self.state.leader is None:
             self.failures.explain_no_winner()
+        elif self.state.best is None and self.settings.ranking.require:
+            self.failures.explain_unmet(self.settings.ranking.require)
         if self.state.is_over_the_limit():
             logger.warning(
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
@@ -208,6 +215,8 @@ class _Driver:
         began, stop = time.monotonic(), max(segment.start, outcome.step)
         # A trial that ends at once still costs something, or a space full of them would never end.
         least = min(segment.stop - segment.start, max(1, self.settings.steps // 50))
+        earlier = self.state.latest.get(segment.trial)
+        required = self.settings.ranking.required(earlier.records) if earlier else {}
         result = SegmentResult(
             trial=segment.trial,
             start=segment.start,
@@ -219,7 +228,7 @@ class _Driver:
             loop_seconds=outcome.loop_seconds,
             ended=self.folder.seconds,
             cause=outcome.cause,
-            records=outcome.records | _add(before, counters_in(outcome.records)),
+            records=required | outcome.records | _add(before, counters_in(outcome.records)),
         )
         checkpoint = outcome.checkpoint
         if self.settings.keep == "best":

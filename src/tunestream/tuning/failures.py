@@ -2,9 +2,11 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 from tunestream.errors import InputError, TunestreamError
-from tunestream.store.database import SegmentResult
+from tunestream.search.ranking import Requirement
+from tunestream.store.database import SegmentResult, scalars
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
 
@@ -55,6 +57,23 @@ class Failures:
             "Narrow the ranges, such as the learning rate's" if states["diverged"] else "Raise the budget"
         )
         logger.warning("No trial finished (%s), so there is no best. %s.", counts or "none began", advice)
+
+    def explain_unmet(self, require: Sequence[Requirement]) -> None:
+        """For a study whose finished trials all break a requirement."""
+        finished = [done.records for done in self._state.latest.values() if done.state == "finished"]
+        notes = []
+        for rule in require:
+            nearest = min((records.get(rule.name) for records in finished), key=rule.excess)
+            if nearest is None:
+                names = ", ".join(sorted({name for records in finished for name in scalars(records)}))
+                notes.append(f"None recorded {rule.name}; they recorded {names or 'nothing'}.")
+            elif rule.excess(nearest) > 0:
+                notes.append(f"The nearest had {rule.name} = {nearest!r}.")
+        logger.warning(
+            "No finished trial keeps to %s, so there is no best. %s",
+            " and ".join(map(str, require)),
+            " ".join([*notes, "Raise the budget, or loosen the requirement in a new study."]),
+        )
 
     def _stop(self, headline: str, cause: str | None) -> None:
         if self._nothing_worked():

@@ -28,6 +28,10 @@ class Settings:
     seed: int = 0
     ranking: Ranking = field(default_factory=Ranking)
     workers: int = 1
+    gpus_per_trial: int | None = None
+    """The devices that each worker sees. Default: one."""
+    timeout: float | None = None
+    """The seconds after which a segment is ended."""
     ray: str | None = None
     files: Sequence[Path] = ()
     """For Ray's nodes, besides those that the objective names in its `files()`."""

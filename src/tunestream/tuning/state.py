@@ -69,11 +69,11 @@ class StudyState:
         self.latest[segment.trial] = segment
         self.spent += segment.cost
         if segment.value is not None:
-            ranking = self._settings.ranking
-            value = ranking.sort_key(segment.value, segment.records)
+            ranking, paused = self._settings.ranking, segment.state == "paused"
+            value = ranking.sort_key(segment.value, segment.records, paused=paused)
             trial.curve = with_point(trial.curve, segment.stop, value)
-            if ranking.limits:
-                trial.constrained = ranking.loss(segment.value), ranking.constraints(segment.records)
+            if constraints := ranking.constraints(segment.records, paused=paused):
+                trial.constrained = ranking.loss(segment.value), constraints
             if segment.state == "finished" and (
                 self.leader is None or value < self.trials[self.leader].curve[-1][1]
             ):
@@ -143,9 +143,10 @@ class StudyState:
     def paused_winner(self) -> SegmentResult | None:
         """The last outcome of a paused trial that has trained, and scored better than every finished one."""
         numbers = [n for n in least_promising(self.trials) if self.trials[n].resumable and n != self.default]
-        trained = [
-            n for n in numbers if self._settings.keep == "best" or self.latest[n].records.get("tokens")
-        ]
+        if self._settings.keep == "best":
+            trained = [n for n in numbers if self._settings.ranking.admits(self.latest[n].records)]
+        else:
+            trained = [n for n in numbers if self.latest[n].records.get("tokens")]
         rivals = trained if self.leader is None else [self.leader, *trained]
         best = min(rivals, key=lambda n: self.trials[n].curve[-1][1], default=self.leader)
         return None if best is None or best == self.leader else self.latest[best]

@@ -31,6 +31,8 @@ Cell = tuple[str, float | None]
 def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     importances = importance.importances(result)
     figures, parameters = _figures(result, importances)
+    required = TrialPlots(result).required()
+    figures |= {f"required-{index}": plot for index, plot in enumerate(required.values())}
     outcome, verdict = verdict_of(result)
     described, conclusion, code = description_of(result), conclusion_of(result), ""
     if described and conclusion.verdict and result.path and (result.path / "best").is_dir():
@@ -55,6 +57,7 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "source_split": tables.by_source(result)[0],
         "samples": conclusion.samples,
         "parameters": parameters,
+        "required": [(f"required-{index}", title) for index, title in enumerate(required)],
         "compared_at": TrialPlots(result).comparison_note() if parameters else "",
         "classes": tables.classes(report) if (report := conclusion.classes) else [],
         "mistakes": tables.mistakes(report) if report else [],

@@ -1,5 +1,6 @@
 """The plots in which a point is a trial. A few traces hold all of them, so thousands draw quickly."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -176,6 +177,27 @@ class TrialPlots:
             elif "low" in entry:
                 x_axis = log_axis(entry["low"], entry["high"]) if entry["log"] else {}
                 plots[name] = self._parameter(name, lambda value: value, x_axis, scale)
+        return plots
+
+    def required(self) -> dict[str, Figure]:
+        """By title: the finished trials' scores against each value that is required, with its bounds."""
+        finished = [trial for trial in self._result.trials if trial.state == "finished"]
+        scale, plots = self._scale([], *(trial.value for trial in finished)), {}
+        for name, conditions in self._ranking.describe_require().items():
+            points = [
+                (self._kinds[trial.number], x, trial.number, trial.step, trial.value)
+                for trial in finished
+                if isinstance(x := trial.records.get(name), int | float) and math.isfinite(x)
+            ]
+            line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1}
+            bounds = [
+                line | {"x0": rule.bound, "x1": rule.bound, "line": {"color": "--failed", "dash": "dash"}}
+                for rule in self._ranking.require
+                if rule.name == name
+            ]
+            plots[f"{name} {' and '.join(conditions)}"] = figure(
+                self._scatter(points, scale), axis(name), scale.axis(), showlegend=False, shapes=bounds
+            )
         return plots
 
     def _choices(self, name: str, choices: list[Any], scale: ScoreScale) -> Figure:
