@@ -19,6 +19,9 @@ Sources = Annotated[
 
 Direction = Literal["minimize", "maximize"]
 
+ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "valid_json")
+"""The built-in metrics that score a generated answer. Higher is better in each."""
+
 
 class Metric(Section):
     name: Function
@@ -34,6 +37,13 @@ class Metric(Section):
     @classmethod
     def _expand(cls, value: Any) -> Any:
         return value if isinstance(value, Mapping) else {"name": value}
+
+    @field_validator("name")
+    @classmethod
+    def _as_papers_spell_it(cls, name: Function) -> Function:
+        """Such as chrF, ROUGE-L and rougeL."""
+        letters = re.sub("[-_]", "", name).lower() if isinstance(name, str) else None
+        return next((known for known in ANSWER_METRICS if known.replace("_", "") == letters), name)
 
     @field_validator("pattern")
     @classmethod
@@ -56,7 +66,7 @@ class Metric(Section):
 
     @property
     def generates(self) -> bool:
-        return self.is_custom or self.name == "exact_match"
+        return self.is_custom or self.name in ANSWER_METRICS
 
     @property
     def label(self) -> str:

@@ -54,7 +54,7 @@ class DirectPreference(Task):
 
         def compute(passes: list[Sequence[Example]]) -> list[float]:
             with torch.no_grad(), weights.detached() if weights else nullcontext(), self.base.running():
-                return torch.cat([self._log_odds(each) for each in passes]).tolist()
+                return torch.cat([self.log_odds(each) for each in passes]).tolist()
 
         self.reference.fill(examples, compute)
 
@@ -62,7 +62,7 @@ class DirectPreference(Task):
         if metric == "preference_accuracy":
             self.prepare(examples, weights)
 
-    def _log_odds(self, examples: Sequence[Example]) -> Tensor:
+    def log_odds(self, examples: Sequence[Example]) -> Tensor:
         """log p(chosen) - log p(rejected). Both answers follow one copy of the prompt: see `PrefixTree`."""
         import torch
 
@@ -73,7 +73,7 @@ class DirectPreference(Task):
 
     def _margins(self, examples: Sequence[Example]) -> Tensor:
         reference = np.array(self.reference[examples], np.float32)
-        return self._log_odds(examples) - self.base.tensor(reference)
+        return self.log_odds(examples) - self.base.tensor(reference)
 
     def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
         from torch.nn.functional import logsigmoid
@@ -83,10 +83,13 @@ class DirectPreference(Task):
     def counts(self, examples: Sequence[Example], metric: str) -> NDArray[np.float64]:
         if metric != "preference_accuracy":
             return Supervised(self.base).counts(examples, metric)
-        # The margin's sign doesn't depend on beta. Within rounding of 0 it is a tie, and counts half.
-        margins = self._margins(examples).cpu().double().numpy()
-        wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)
-        return np.column_stack([wins, np.ones(len(examples))])
+        return win_counts(self._margins(examples).cpu().double().numpy())
+
+
+def win_counts(margins: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The margin's sign doesn't depend on beta. Within rounding of 0 it is a tie, and counts half."""
+    wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)
+    return np.column_stack([wins, np.ones(len(margins))])
 
 
 TASK = DirectPreference

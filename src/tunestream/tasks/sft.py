@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.config.scoring import Direction
+from tunestream.config.scoring import ANSWER_METRICS, Direction
 from tunestream.data.examples import Example, Tokens
 from tunestream.train.task import Task
 
@@ -26,8 +26,9 @@ class Supervised(Task):
     metrics: ClassVar[Mapping[str, Direction]] = {
         "loss": "minimize",
         "perplexity": "minimize",
+        "bits_per_byte": "minimize",
         "token_accuracy": "maximize",
-        "exact_match": "maximize",
+        **dict.fromkeys(ANSWER_METRICS, "maximize"),
     }
 
     def terms(self, examples: Sequence[Example]) -> int:

@@ -3,9 +3,10 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,11 @@ from tunestream.config.functions import load_function
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
 from tunestream.errors import InputError
-from tunestream.train.generation import Answer, generate, split_at_answer
+from tunestream.train.generation import Answer, answer_room, generate, reference_text, split_at_answer
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.scores import HeldOut, Scores
 from tunestream.train.task import Task
+from tunestream.train.text_metrics import TEXT_METRICS
 from tunestream.train.weights import Weights
 
 Counts = NDArray[np.float64]
@@ -31,66 +33,103 @@ class Evaluator:
     task: Task
     tokenizer: Any
     micro: MicroBatching
+    advance: Callable[[int], None] = lambda examples: None
+    """Told how many more examples are done."""
 
     @torch.no_grad()
     def score(self, held_out: HeldOut, metric: Metric, weights: Weights | None) -> Scores:
         """`weights` are those attached to the base model just now."""
         sources = held_out.examples
         if metric.generates:
-            longest = max(
-                0 if e.label else len(split_at_answer(e.tokens)[1])
-                for found in sources.values()
-                for e in found
+            most_tokens = metric.max_new_tokens or max(map(answer_room, sources.values()))
+            judge = judge_for(metric)
+            return held_out.scores(
+                metric,
+                {n: list(map(judge, self.answers(found, most_tokens))) for n, found in sources.items()},
             )
-            most_tokens = metric.max_new_tokens or longest * 5 // 4 + 4
-            measure = partial(self._judge_answers, metric=metric, most_tokens=most_tokens)
-        else:
-            measure = partial(self._count, metric=metric, weights=weights)
-        counts = {name: self.micro.fitting(found, partial(measure, found)) for name, found in sources.items()}
+        counts = {
+            name: self.micro.fitting(found, partial(self._count, found, metric, weights))
+            for name, found in sources.items()
+        }
         return held_out.scores(metric, counts)
 
-    @torch.no_grad()
     def class_logits(self, examples: Sequence[Example]) -> torch.Tensor:
-        def attempt() -> torch.Tensor:
-            base = self.task.base
-            parts = self.micro.cut(examples, packed=base.forward.is_packed)
-            with base.running():
-                found = [
-                    base.class_logits([examples[i].tokens.ids for i in part]).cpu().numpy() for part in parts
-                ]
-            return torch.from_numpy(_in_order(parts, found))
+        logits = self.task.base.class_logits
+        return torch.from_numpy(self.outputs(examples, lambda part: logits([e.tokens.ids for e in part])))
+
+    @torch.no_grad()
+    def outputs(
+        self, examples: Sequence[Example], forward: Callable[[list[Example]], torch.Tensor]
+    ) -> NDArray[Any]:
+        """`forward` gives a row for each example of a micro-batch."""
+
+        def attempt() -> NDArray[Any]:
+            parts = self.micro.cut(examples, packed=self.task.base.forward.is_packed)
+            with self.task.base.running():
+                return _in_order(parts, [forward(part).cpu().numpy() for part in self._each(examples, parts)])
 
         return self.micro.fitting(examples, attempt)
 
+    def answers(self, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
+        """Examples with the same prompt share one answer."""
+        prompts = [(e.tokens.ids if e.label else split_at_answer(e.tokens)[0]).tobytes() for e in examples]
+        asked, times = list(dict(zip(prompts, examples, strict=True)).items()), Counter(prompts)
+        distinct = [example for _, example in asked]
+        found: dict[bytes, Answer] = {}
+
+        def attempt() -> None:
+            # A cached token takes far less memory than one that waits for a backward pass.
+            for part in MicroBatching(8 * self.micro.tokens).cut(distinct, packed=False):
+                said = generate(self.task.base, self.tokenizer, [distinct[i] for i in part], most_tokens)
+                found.update(zip((asked[i][0] for i in part), said, strict=True))
+                self.advance(sum(times[asked[i][0]] for i in part))
+
+        self.micro.fitting(distinct, attempt)
+        return [
+            replace(found[prompt], reference=reference_text(self.tokenizer, example))
+            if times[prompt] > 1
+            else found[prompt]
+            for prompt, example in zip(prompts, examples, strict=True)
+        ]
+
     def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
-        base = self.task.base
+        base, name = self.task.base, "loss" if metric.label == "bits_per_byte" else metric.label
         parts = self.micro.cut(examples, packed=base.forward.is_packed)
         for part in parts:
-            self.task.prepare_scoring([examples[i] for i in part], metric.label, weights)
+            self.task.prepare_scoring([examples[i] for i in part], name, weights)
         with base.running():
-            return _in_order(
-                parts, [self.task.counts([examples[i] for i in part], metric.label) for part in parts]
-            )
+            counts = _in_order(parts, [self.task.counts(part, name) for part in self._each(examples, parts)])
+        return counts if name == metric.label else in_bits_per_byte(counts, examples, self.tokenizer)
 
-    def _judge_answers(self, examples: Sequence[Example], metric: Metric, most_tokens: int) -> Counts:
-        judge = judge_for(metric)
-        # A cached token takes far less memory than one that waits for a backward pass.
-        parts = MicroBatching(8 * self.micro.tokens).cut(examples, packed=False)
-        answers = (
-            generate(self.task.base, self.tokenizer, [examples[i] for i in p], most_tokens) for p in parts
-        )
-        return _in_order(parts, [np.array([[judge(answer), 1.0] for answer in part]) for part in answers])
+    def _each(self, examples: Sequence[Example], parts: list[list[int]]) -> Iterator[list[Example]]:
+        for part in parts:
+            yield [examples[index] for index in part]
+            self.advance(len(part))
 
 
 def _in_order(parts: list[list[int]], counts: list[Counts]) -> Counts:
     return np.concatenate(counts)[np.argsort(np.concatenate(parts))]
 
 
-def judge_for(metric: Metric) -> Callable[[Answer], float]:
-    """A function from one generated answer to its score."""
+def in_bits_per_byte(loss_counts: Counts, examples: Sequence[Example], tokenizer: Any) -> Counts:
+    """A token that ends an answer costs its bits and brings no bytes, however a template spells it."""
+    texts = tokenizer.batch_decode(
+        [example.tokens.ids[example.tokens.trained].tolist() for example in examples],
+        skip_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+    )
+    return np.column_stack([loss_counts[:, 0] / math.log(2), [len(text.encode()) for text in texts]])
+
+
+def judge_for(metric: Metric) -> Callable[[Answer], list[float]]:
+    """A function from one generated answer to its row of counts."""
     extract = partial(_extract, metric.pattern)
+    if metric.name == "exact_match":
+        return lambda answer: [extract(answer.text) == _expected(metric, answer), 1]
     if not metric.is_custom:
-        return lambda answer: float(extract(answer.text) == _expected(metric, answer))
+        return lambda answer: TEXT_METRICS[metric.label](
+            extract(answer.text) or "", _expected(metric, answer)
+        )
     function = load_function(metric.name)
     signature = inspect.signature(function)
     takes_prompt = "prompt" in signature.parameters
@@ -101,7 +140,7 @@ def judge_for(metric: Metric) -> Callable[[Answer], float]:
             f"metric: {metric.label}{signature} must take (answer, reference), and may take `prompt` too."
         ) from None
 
-    def judge(answer: Answer) -> float:
+    def judge(answer: Answer) -> list[float]:
         named = {"prompt": answer.prompt} if takes_prompt else {}
         said = extract(answer.text) or ""
         try:
@@ -113,7 +152,7 @@ def judge_for(metric: Metric) -> Callable[[Answer], float]:
             ) from error
         with suppress(TypeError, ValueError):
             if math.isfinite(float(value)):
-                return float(value)
+                return [float(value), 1]
         raise InputError(f"metric: {metric.label} returned {value!r}. It must return a finite number.")
 
     return judge

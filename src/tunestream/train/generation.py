@@ -1,6 +1,6 @@
 """Answers to held-out prompts: greedy text, or the likeliest label."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +30,29 @@ def split_at_answer(tokens: Tokens) -> tuple[Ids, Ids]:
     return tokens.ids[:start], tokens.ids[start:stop]
 
 
+def answer_room(examples: Iterable[Example]) -> int:
+    """The default of `max_new_tokens`."""
+    return max(0 if e.label else len(split_at_answer(e.tokens)[1]) for e in examples) * 5 // 4 + 4
+
+
+def reference_text(tokenizer: Any, example: Example) -> str:
+    if example.label is not None:
+        return example.label
+    ids = split_at_answer(example.tokens)[1].tolist()
+    stops = _stops(tokenizer, ids[-1:])
+    return _text(tokenizer, ids, stops)
+
+
+def _stops(tokenizer: Any, last_tokens: Iterable[int]) -> list[int]:
+    ends = {tokenizer.eos_token_id, *last_tokens}
+    return sorted(ends & {tokenizer.eos_token_id, *tokenizer.added_tokens_decoder} - {None})
+
+
+def _text(tokenizer: Any, ids: Sequence[int] | Ids, stops: list[int]) -> str:
+    end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
+    return str(tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
 @torch.no_grad()
 def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -48,8 +71,7 @@ def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_
     if positions and width + most_tokens > positions and len({len(prompt) for prompt in prompts}) > 1:
         # A long prompt must not use up the room of its neighbours' answers.
         return [answer for one in examples for answer in generate(base, tokenizer, [one], most_tokens)]
-    ends = {tokenizer.eos_token_id, *(int(ids[-1]) for ids in references)}
-    stops = sorted(ends & {tokenizer.eos_token_id, *tokenizer.added_tokens_decoder} - {None})
+    stops = _stops(tokenizer, (int(ids[-1]) for ids in references))
     real_BL = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])
     ids_BL = np.zeros(real_BL.shape, np.int64)
     ids_BL[real_BL] = np.concatenate(prompts)
@@ -70,11 +92,7 @@ def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_
             attention_mask=to_device(real_BL.astype(np.int64), base.device),
             generation_config=settings,
         )
-
-    def text(ids: Sequence[int] | Ids) -> str:
-        end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
-        return str(decode(ids[:end], skip_special_tokens=True))
-
+    text = partial(_text, tokenizer, stops=stops)
     return [
         Answer(decode(prompt), text(reference), text(written))
         for prompt, reference, written in zip(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
 from tunestream.data.holdout import stratified
+from tunestream.train.text_metrics import CORPUS_LEVEL, from_statistics
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Scores:
     """By source, one row an example: some numerators, then as many denominators.
 
     Every metric is the mean of the ratios of their totals. Loss has one (summed loss over trained tokens);
-    macro F1 has one a class.
+    macro F1 has one a class. BLEU and chrF differ: see `CORPUS_LEVEL`.
     """
     groups: dict[str, NDArray[np.uint64]]
     """By source, each example's group. Examples of one group are not independent."""
@@ -27,7 +29,8 @@ class Scores:
     def value_of(self, totals: dict[str, NDArray[np.float64]]) -> NDArray[np.float64]:
         """The metric from column totals by source. Leading axes, such as resamples, are kept."""
         weights = [self.weights[name] for name in totals] if len(totals) > 1 else None
-        mean = np.average([_mean_ratio(total) for total in totals.values()], axis=0, weights=weights)
+        of = partial(from_statistics, self.metric) if self.metric in CORPUS_LEVEL else _mean_ratio
+        mean = np.average([of(total) for total in totals.values()], axis=0, weights=weights)
         with np.errstate(over="ignore"):
             return np.asarray(np.exp(mean) if self.metric == "perplexity" else mean)
 
@@ -37,6 +40,11 @@ class Scores:
 
     def by_source(self) -> dict[str, float]:
         return {name: float(self.value_of({name: counts.sum(0)})) for name, counts in self.counts.items()}
+
+    def by_example(self, source: str) -> NDArray[np.float64]:
+        if self.metric in CORPUS_LEVEL:
+            return from_statistics(self.metric, self.counts[source], sentence=True)
+        return self.value_of({source: self.counts[source]})
 
 
 def _mean_ratio(totals: NDArray[np.float64]) -> NDArray[np.float64]:
