@@ -51,6 +51,7 @@ def refusal(model_folder, tmp_path, monkeypatch, capsys):
         (["search.length={low: 1, high: 3}"], "search.length: low: 1 is no length"),
         (["train.length=2 epochs", "search.length=[1 epoch, 2 epochs]"], "fixed under train and searched"),
         (["train.length=null", "search.length.low=3 epochs", "--budget", "2x"], 'Give "3x" or more'),
+        (["train.method=full", "train.lora_targets=q_proj"], "lora_targets has no effect with method=full"),
         (["train.keep=first"], "'best' or 'last'"),
         (["seed=2024-13-45"], "seed: got"),
         (["policy=bayes"], "bayes"),

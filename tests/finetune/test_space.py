@@ -4,6 +4,7 @@ import pytest
 
 from tunestream.config.hyperparameters import Scale
 from tunestream.config.load import load_study
+from tunestream.config.overrides import apply_overrides, parse_override
 from tunestream.errors import InputError
 from tunestream.finetune.space import space_for
 from tunestream.search.space import Space
@@ -62,6 +63,27 @@ def test_search_overrides_the_default_space_and_the_default_stays_inside_it():
     assert entries["learning_rate"] == {"low": 3e-5, "high": 1e-4, "log": True, "prior": 1e-4}
     default = Space.parse(entries).default()
     assert (default["lora_rank"], default["schedule"], default["batch_size"]) == (8, "constant", 8)
+
+
+@pytest.mark.parametrize(
+    ("argument", "changed"),
+    [
+        ("search.learning_rate={low: 1e-5, high: 1e-2}", {"low": 1e-5, "high": 1e-2}),
+        (
+            "search.learning_rate={low: 1e-5, high: 1e-2, log: false}",
+            {"low": 1e-5, "high": 1e-2, "log": False},
+        ),
+        ("search.learning_rate.low=1e-5", {"low": 1e-5}),
+        ("search.learning_rate.high=1e-2", {"high": 1e-2}),
+        ("search.learning_rate.prior=1e-3", {"prior": 1e-3}),
+        ("search.learning_rate.log=false", {"log": False}),
+    ],
+)
+def test_every_key_that_is_not_given_stays_the_defaults(argument, changed):
+    default = space()
+    assert default["learning_rate"] == {"low": 3e-5, "high": 3e-3, "log": True, "prior": 3e-4}
+    entries = space(**apply_overrides({}, dict([parse_override(argument)])))
+    assert entries == default | {"learning_rate": default["learning_rate"] | changed}
 
 
 def test_tunables_keep_their_own_types():

@@ -102,6 +102,18 @@ def advice(**options):
     return " ".join(verdict(**options)["advice"])
 
 
+@pytest.mark.parametrize(
+    ("metric", "best", "is_solved"),
+    [("loss", 0.0, True), ("loss", 2e-4, True), ("loss", 0.05, False), ("accuracy", 1.0, True)],
+)
+def test_a_perfect_score_is_not_told_to_search_further(metric, best, is_solved):
+    curves = [{100: 0.3}, {100: best}, {10: 0.5}]
+    direction = "minimize" if metric == "loss" else "maximize"
+    params = [{"lr": 1e-3}, {"lr": 1e-1}, {"lr": 1e-4}]
+    said = advice(curves=curves, params=params, metric=metric, direction=direction)
+    assert ("nothing to gain" in said, "Search further out" in said) == (is_solved, not is_solved)
+
+
 def test_a_sound_study_gets_no_advice():
     assert advice(curves=[{100: 2.0}, {10: 2.5, 30: 1.91, 100: 1.9}, {10: 2.7}]) == ""
 

@@ -4,7 +4,7 @@ docs/benchmarks.md has the runs that it is fitted to. Those train adapters, so `
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 # Adam needs some hundred updates to get anywhere, so a short run takes smaller batches.
@@ -27,6 +27,8 @@ class Scale:
     batch_size: int | None = None
     schedule: str | None = None
     """These two are the user's, where they are fixed."""
+    settled: dict[str, Any] = field(default_factory=dict)
+    """The tunables of an adapter that is trained further."""
 
 
 def learning_rates(scale: Scale, factor: float = 1) -> dict[str, Any]:

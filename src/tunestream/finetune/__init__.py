@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunestream.config.load import StudyLike, load_study
@@ -94,7 +95,10 @@ def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator["Pr
 
 
 def _with_out(study: Study) -> Study:
-    names = (study.model.rstrip("/").rpartition("/")[2], *(source.name for source in study.data[:3]))
+    model = Path(study.model)
+    if model.name == "best" and (model / "adapter_config.json").is_file():
+        model = model.parent
+    names = (model.name, *(source.name for source in study.data[:3]))
     default = os.path.abspath(os.path.join("runs", re.sub(r"[^\w.]+", "-", "-".join(names))))
     return study if study.out else study.model_copy(update={"out": default})
 

@@ -12,7 +12,7 @@ from tunestream.finetune.kept import Kept
 from tunestream.report.card import model_card
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.folder import StudyFolder
-from tunestream.train.pretrained import commit_of
+from tunestream.train.pretrained import commit_of, without_adapter
 from tunestream.train.saving import save_model
 
 _REPLAYED = (
@@ -24,7 +24,7 @@ _REPLAYED = (
 def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder) -> None:
     """Written beside best/ and then renamed, so that a kill never leaves half a model there."""
     assert folder.path
-    study = context.study
+    study = without_adapter(context.study)
     best, new, old = (folder.path / name for name in ("best", ".best-new", ".best-old"))
     with naming_a_full_disk(folder.path):
         for leftover in (new, old):

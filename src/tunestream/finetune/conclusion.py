@@ -15,9 +15,10 @@ from tunestream.finetune.finalists import Finalist, Repeats
 from tunestream.finetune.plan import RunLength, final_length
 from tunestream.finetune.preparation import Prepared
 from tunestream.finetune.samples import Samples
+from tunestream.finetune.worst import worst_examples
 from tunestream.report.verdict import Confirmation, Evidence, draw_verdict
 from tunestream.store.folder import StudyFolder
-from tunestream.store.records import ClassReport, Conclusion, FinalRuns, GuardLosses
+from tunestream.store.records import ClassReport, Conclusion, FinalRuns, GuardLosses, WorstExamples
 from tunestream.store.result import Result
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
@@ -35,6 +36,7 @@ class _Evaluation:
     classes: ClassReport | None
     length: RunLength | None = None
     """Of a run that ends at this very checkpoint."""
+    worst: WorstExamples | None = None
 
 
 def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, progress: bool) -> None:
@@ -57,7 +59,11 @@ def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, 
             evaluated = {"base": _evaluate(context, None, untrained, samples)}
         for name, finalist in finalists.items():
             same = name == "best" and finalist == finalists.get("default")
-            evaluated[name] = evaluated["default"] if same else _evaluate_kept(context, finalist, samples)
+            evaluated[name] = (
+                evaluated["default"]
+                if same
+                else _evaluate_kept(context, finalist, samples, wins=finalist == finalists["best"])
+            )
         lengths = dict.fromkeys(_trainable(result), length)
         lengths |= {name: found.length for name, found in evaluated.items() if found.length}
         evidence = Evidence(
@@ -76,6 +82,8 @@ def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, 
         )
         if classes := evaluated["best"].classes:
             conclusion.classes = classes
+        if worst := evaluated["best"].worst:
+            conclusion.worst = worst
         if study.guard:
             losses: dict[str, Any] = {name: found.guard for name, found in evaluated.items()}
             conclusion.guard = GuardLosses(tolerance=study.guard.tolerance, **losses)
@@ -114,9 +122,14 @@ def _at_length(
     return {name: finalist for name, finalist in trained.items() if finalist}
 
 
-def _evaluate_kept(context: TrainingContext, finalist: Finalist, samples: Samples | None) -> _Evaluation:
+def _evaluate_kept(
+    context: TrainingContext, finalist: Finalist, samples: Samples | None, *, wins: bool = False
+) -> _Evaluation:
     with finalist.attached(context) as (weights, kept):
         found = _evaluate(context, weights, kept.assessment, samples)
+        if wins and not context.task.classifies():
+            split = "test" if found.test else "validation"
+            found = replace(found, worst=worst_examples(context, split, found.test or found.validation))
     return replace(found, length=RunLength.exactly(kept.mark, finalist.length.schedule))
 
 

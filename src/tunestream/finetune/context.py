@@ -24,7 +24,7 @@ from tunestream.finetune.special_tokens import stop_tokens
 from tunestream.tasks import metric_of, task_of
 from tunestream.tasks.sft import Supervised
 from tunestream.train.head_classes import head_classes, in_head_order
-from tunestream.train.pretrained import load_config
+from tunestream.train.pretrained import load_config, without_adapter
 from tunestream.train.scores import HeldOut, Scores
 from tunestream.train.tokenizer import load_tokenizer, pair_separator
 
@@ -198,7 +198,8 @@ class TrainingContext:
                 example for found in self.held_out("validation").examples.values() for example in found
             ]
             sequences = [example.tokens.ids for example in examples[:4]]
-            self.choices.dtype = choose_dtype(self.study, choose_device(self.study.device), sequences)
+            study = without_adapter(self.study)
+            self.choices.dtype = choose_dtype(study, choose_device(study.device), sequences)
         return self.choices.dtype
 
     def _classes_of_head(self, labels: list[str]) -> list[str] | None:

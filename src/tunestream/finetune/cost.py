@@ -16,6 +16,8 @@ _HANDOVER_SECONDS = 1.5
 _SAMPLE_SHARE, _SHORTEST_SAMPLE = 0.03, 4
 # Writing one token takes a pass over all weights, which costs about as much as training on this many.
 _WRITTEN_TOKEN = 35
+# The samples of base, default and best, and the answers to the worst examples.
+_SAMPLE_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,13 @@ class CostModel:
 
     @property
     def verdict(self) -> float:
-        samples = (
-            0 if self.context.task.classifies() else 3 * self.context.choices.sample_tokens * _WRITTEN_TOKEN
-        )
+        written = 0 if self.context.task.classifies() else self.context.choices.sample_tokens
+        samples = _SAMPLE_BATCHES * written * _WRITTEN_TOKEN
         return 3 * self.scoring("test") + samples * self.throughput.training + _HANDOVER_SECONDS
 
     def sample_tokens_within(self, seconds: float) -> int:
         """The report's sample answers only illustrate, so they get little of a short budget."""
-        affordable = _SAMPLE_SHARE * seconds / (3 * _WRITTEN_TOKEN * self.throughput.training)
+        affordable = _SAMPLE_SHARE * seconds / (_SAMPLE_BATCHES * _WRITTEN_TOKEN * self.throughput.training)
         return max(_SHORTEST_SAMPLE, min(self.context.choices.sample_tokens, int(affordable)))
 
     def after_search(self, length: int) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from tunestream.config.load import plain_values
 from tunestream.finetune.preparation import Prepared
 from tunestream.store.records import Description, Setup, SourceUse
-from tunestream.train.pretrained import commit_of
+from tunestream.train.pretrained import adapter_file, commit_of, without_adapter
 
 logger = logging.getLogger("tunestream")
 
@@ -20,8 +20,9 @@ def describe(prepared: Prepared) -> Description:
 
     study, base = context.study, context.base
     setup = Setup(
-        model=study.model,
-        revision=commit_of(study),
+        model=without_adapter(study).model,
+        revision=commit_of(without_adapter(study)),
+        adapter=study.model if adapter_file(study) else None,
         method=study.train.method,
         device=str(base.device),
         dtype=str(base.dtype).removeprefix("torch."),
@@ -73,8 +74,9 @@ def announce(prepared: Prepared, described: Description) -> None:
     length, sizes = prepared.plan.length, prepared.context.sizes
     run, longest = (sizes.spelled(tokens) for tokens in (length.full, length.longest))
     tokens = f" ({length.full:,} tokens)" if sizes.known else ""
+    on = f", an adapter on {facts.model}" if facts.adapter else ""
     lines = [
-        ("Model", f"{study.model}: {study.task} with {facts.method}"),
+        ("Model", f"{study.model}{on}: {study.task} with {facts.method}"),
         ("Device", f"{facts.device}, {facts.dtype}, {layout}, {prepared.context.micro}"),
         *(("Data", _source_line(source)) for source in described.sources if source.role == "data"),
         (

@@ -21,7 +21,7 @@ from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spell
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
 from tunestream.train.head_classes import head_classes
-from tunestream.train.pretrained import is_decoder, load_config
+from tunestream.train.pretrained import adapter_file, is_decoder, load_config, without_adapter
 from tunestream.train.tokenizer import max_length_for
 from tunestream.tuning.settings import check_first
 
@@ -48,6 +48,10 @@ def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
         if not facts.plan:
             raise InputError(f"{fault} Remove it, or use method=lora.")
         logger.warning(fault)
+    if study.train.lora_targets and adapter_file(study):
+        raise InputError(
+            "train.lora_targets: the model is an adapter, which keeps its own layers. Remove it."
+        )
     if not is_decoder(study) and not task_of(study).classifies():
         raise InputError(
             f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
@@ -65,6 +69,8 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
     The function that it returns waits for the hashes of the data, and stores them.
     """
     folder.agree(model_identity(context.study, context.encoder.tokenizer.chat_template))
+    if adapter_file(context.study):
+        folder.agree({"base_model": model_identity(without_adapter(context.study), None)["model"]})
     folder.agree({"content": {k: v for corpus in context.corpora for k, v in corpus.fingerprints().items()}})
     context.check_data()
     for corpus in context.corpora:
@@ -121,9 +127,9 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     else:
         warn_of_a_spelled_ending(context.encoder, context.sample)
         if not facts.plan and facts.trained_tokens is None and base.method != "full":
-            facts.trained_tokens = choices.trained_tokens = untrained_tokens(
-                base, context.encoder, context.sample
-            )
+            new = untrained_tokens(base, context.encoder, context.sample)
+            tokens = sorted({*new, *(base.given.tokens if base.given else ())})
+            facts.trained_tokens = choices.trained_tokens = tokens
             base.train_rows_of(choices.trained_tokens)
     chosen = (stored := facts.plan) or plan(study, context.sizes, _model_scale(context))
     check_first(chosen.space, study.try_first)
@@ -133,9 +139,9 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     if cost and study.budget.unit == "seconds":
         choices.sample_tokens = cost.sample_tokens_within(study.budget.amount)
     if cost and study.budget.unit == "seconds" and not stored:
-        tokens = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
-        if tokens != chosen.length.full:
-            chosen = plan(study, context.sizes, _model_scale(context), tokens)
+        length = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
+        if length != chosen.length.full:
+            chosen = plan(study, context.sizes, _model_scale(context), length)
             choices.priors = chosen.priors
     facts.plan, facts.held_out_share = chosen, choices.held_out_share
     return Prepared(context, chosen, cost)
@@ -191,7 +197,8 @@ def _model_scale(context: TrainingContext) -> Scale:
     base = context.base
     footprint = Footprint.of(base, rank=1, copies=4)
     affordable = _free_memory(context, footprint.model) / 4 / (footprint.checkpoint + footprint.trained)
-    return Scale(context.study.train.method, base.width, base.weight_rms, affordable_rank=affordable)
+    settled = base.given.shape if base.given else {}
+    return Scale(base.method, base.width, base.weight_rms, affordable_rank=affordable, settled=settled)
 
 
 def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:

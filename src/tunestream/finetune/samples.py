@@ -3,12 +3,22 @@
 import logging
 from typing import Any
 
+from tunestream.data.examples import Example
 from tunestream.finetune.context import TrainingContext
 from tunestream.train.generation import Answer, generate
 
 logger = logging.getLogger("tunestream")
 
 _COUNT = 4
+
+
+def illustrations(context: TrainingContext, examples: list[Example], most_tokens: int) -> list[Answer]:
+    """Answers for the report. A failure gives none, since it must not cost the study its model."""
+    try:
+        return generate(context.base, context.encoder.tokenizer, examples, most_tokens)
+    except Exception as error:
+        logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
+        return []
 
 
 class Samples:
@@ -25,18 +35,10 @@ class Samples:
         self._latest: list[Answer] = []
 
     def answers(self) -> list[str | None]:
-        """Of the model as it stands. They only illustrate, so a failure must not cost the study its model."""
-        try:
-            self._latest = generate(
-                self._context.base,
-                self._context.encoder.tokenizer,
-                self._examples,
-                self._context.choices.sample_tokens,
-            )
-        except Exception as error:
-            logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
-            return [None] * len(self._examples)
-        return [answer.text for answer in self._latest]
+        """Of the model as it stands."""
+        found = illustrations(self._context, self._examples, self._context.choices.sample_tokens)
+        self._latest = found or self._latest
+        return [answer.text for answer in found] or [None] * len(self._examples)
 
     def side_by_side(self, answers: dict[str, list[str | None]]) -> list[dict[str, Any]]:
         return [

@@ -27,6 +27,13 @@ def space_for(study: Study, scale: Scale, shares: Mapping[str, float], sizes: Ma
                 raise InputError(
                     f"{section}.{name} has no effect here: it is for {_where_it_applies(name)}. Remove it."
                 )
+    for name, value in scale.settled.items():
+        if name in searched or any(given.get(name, value) != value for given in (fixed, *study.try_first)):
+            raise InputError(
+                f"{name}: the model is an adapter, which keeps its own, {value}. Remove {name}, or train a "
+                "new adapter on the merged model: tunestream export DIR --merge"
+            )
+    fixed |= scale.settled
     conditions = (entry.get("when") for entry in searched.values() if isinstance(entry, Mapping))
     parents = {name for when in conditions if isinstance(when, Mapping) for name in when}
     for name, entry in entries.items():

@@ -18,6 +18,7 @@ _NEAR_THE_END = 0.45
 """A fall from earlier in the run than this says nothing of how the curve ends."""
 _NATURAL_ENDS = {("batch_size", 1), ("lora_rank", 1), ("warmup", 1)}
 _SHARES = ("accuracy", "macro_f1", "exact_match", "preference_accuracy")
+_PERFECT = {"loss": 0, "bits_per_byte": 0, "perplexity": 1}
 
 
 def advice_of(result: Result, importances: Mapping[str, float] | None = None) -> list[str]:
@@ -35,7 +36,7 @@ def advise(
     """`prompts` counts the validation set's groups, and `in_validation` is best over default on it."""
     if not result.best or not _points(result, result.trials[result.best.trial]):
         return []
-    room_to_gain = [
+    room_to_gain = list(_solved(result, conclusion)) or [
         *_edges(result, conclusion.importances or {}),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
     ]
@@ -55,6 +56,25 @@ def _worse_than_base(result: Result, conclusion: Conclusion) -> Iterator[str]:
             f"The trained model is worse than {rival} on the test set. Check with `tunestream inspect` "
             "that the right tokens or labels are trained, that the run is long enough to learn them, and "
             "that the test set is like the training data."
+        )
+
+
+def _solved(result: Result, conclusion: Conclusion) -> Iterator[str]:
+    """Where the metric has a best possible value and the winner is there, no other setting can gain."""
+    value, base = result.best.value, conclusion.base.validation if conclusion.base else None
+    if result.metric in _SHARES:
+        is_solved = value >= 1
+    else:
+        perfect = _PERFECT.get(result.metric)
+        is_solved = (
+            perfect is not None
+            and base is not None
+            and value - perfect <= _LEAST_CHANGE * min(1, base - perfect)
+        )
+    if is_solved:
+        yield (
+            f"The winner's validation {wording.metric_name(result.metric)}, {wording.score(value)}, leaves "
+            "nothing to gain. To tell trials apart, give harder examples as `validation`."
         )
 
 

@@ -31,11 +31,12 @@ def model_card(result: Result, *, merged: bool = False) -> str:
     setup, adapter = described.setup, is_adapter(described) and not merged
     model = setup.model
     revision = f" at revision {_text(setup.revision)}" if setup.revision else ""
+    origin = f", starting from the adapter {_text(public_name(setup.adapter))}" if setup.adapter else ""
     blocks = [
         _front_matter(described, adapter),
         f"# {_text(public_name(model))}, tuned",
         f"{'An adapter for' if adapter else 'A whole model made from'} {_text(public_name(model))}"
-        f"{revision}, by {task_named(described.task).title} with {_METHODS[setup.method]}. "
+        f"{revision}, by {task_named(described.task).title} with {_METHODS[setup.method]}{origin}. "
         f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a "
         f"budget of {result.budget}. The licences of the base model and of the data apply to it.",
         "## Use",
@@ -82,6 +83,8 @@ def _scores(result: Result, described: Description) -> Iterator[str]:
     base = (
         "The majority class is a constant guess" if setup.majority_baseline else "The base model is untrained"
     )
+    if setup.adapter and not setup.majority_baseline:
+        base = "The base is the adapter that training started from"
     yield (
         f"{ranking_of(result).better.capitalize()} is better. "
         f"{base}, the default was trained without tuning, and the best is this model. "

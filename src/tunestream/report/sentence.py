@@ -3,7 +3,7 @@
 from tunestream import wording
 from tunestream.report import tables
 from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
-from tunestream.store.result import Result, conclusion_of
+from tunestream.store.result import Result, conclusion_of, ranking_of, unmet_requirement
 
 Verdict = tuple[VerdictOutcome, str]
 
@@ -14,16 +14,22 @@ def verdict_of(result: Result) -> Verdict:
         return conclusion.outcome, conclusion.verdict
     lead = {"running": "The study is still running", "interrupted": "The study was interrupted"}
     best, default, metric = result.best, result.default, wording.metric_name(result.metric)
-    if not best:
+    unmet, among = unmet_requirement(result), ""
+    if require := ranking_of(result).require:
+        among = f" keeping to {wording.printable(wording.listed([str(rule) for rule in require]))}"
+    if unmet and not best:
+        text = f"there is no best, since {unmet}"
+    elif not best:
         text = "no trial has finished" if result.status in lead else "no trial finished, so there is no best"
     elif default and default.trial == best.trial:
-        text = f"no trial {'has beaten' if result.status in lead else 'beat'} the default, "
+        text = f"no trial{among} {'has beaten' if result.status in lead else 'beat'} the default, "
         text += f"with {metric} {wording.score(best.value)}"
     else:
-        text = f"trial {best.trial} is the best of {len(result.trials):,}, "
+        text = f"trial {best.trial} is the best of {len(result.trials):,}{among and f' among those{among}'}, "
         text += f"with {metric} {wording.score(best.value)}"
         if default and default.value is not None:
             text += f" against {wording.score(default.value)} for the default"
+        text += unmet and f"; but {unmet}"
     text = f"{lead[result.status]}: {text}" if result.status in lead else text[0].upper() + text[1:]
     return "untested" if best else "none", f"{text}."
 

@@ -7,7 +7,14 @@ import numpy as np
 from tunestream import wording
 from tunestream.report import importance
 from tunestream.store.records import MODELS, ClassReport, ModelName, SourceUse
-from tunestream.store.result import Result, conclusion_of, description_of, scores_of, stored_params
+from tunestream.store.result import (
+    Result,
+    conclusion_of,
+    description_of,
+    ranking_of,
+    scores_of,
+    stored_params,
+)
 
 Table = list[list[str]]
 
@@ -29,6 +36,9 @@ def scores(result: Result) -> Table:
         table.append([f"{split} {wording.metric_name(other)}", *map(wording.score, values.values())])
     if guard := conclusion_of(result).guard:
         table.append(["guard loss", *(wording.score(getattr(guard, name)) for name in models)])
+    for required in ranking_of(result).describe_require() if len(table) > 1 else ():
+        records = [result.trials[result[name].trial].records for name in models]
+        table.append([wording.printable(required), *(wording.setting(r.get(required, "-")) for r in records)])
     return table if len(table) > 1 else []
 
 

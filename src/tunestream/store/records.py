@@ -49,6 +49,8 @@ class ModelScores(Record):
 class Setup(Record):
     model: str
     revision: str | None
+    adapter: str | None = None
+    """The adapter on `model` that was trained further. The base scores are those with it."""
     method: str
     device: str
     dtype: str
@@ -157,10 +159,27 @@ class ClassReport(Record):
     """The most confident ones."""
 
 
+class ScoredExample(Record):
+    source: str
+    prompt: str
+    reference: str
+    rejected: str | None = None
+    answer: str | None
+    score: float
+
+
+class WorstExamples(Record):
+    """The held-out examples on which the best model scores worst, the worst first."""
+
+    split: str
+    examples: list[ScoredExample]
+
+
 class Conclusion(Record):
     """What holds from the end of the search until another segment starts."""
 
     samples: list[dict[str, str | None]] = []
+    worst: WorstExamples | None = None
     sources: list[SourceUse] = []
     data_wait_share: float = 0.0
     repeat_tokens: int = 0

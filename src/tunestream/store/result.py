@@ -16,6 +16,7 @@ from tunestream.store.database import COUNTERS, FORMAT, Database, counters_in, s
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import check_format, is_in_use
 from tunestream.store.records import Conclusion, Description, ModelName, ModelScores
+from tunestream.store.requirements import unmet
 from tunestream.store.trial_result import TrialResult as TrialResult
 from tunestream.store.trial_result import kept_step
 
@@ -175,12 +176,15 @@ class Result:
         return display.as_html(self._summary(), self._leaders(10))
 
     def _summary(self) -> list[str]:
-        return display.summary(
+        lines = display.summary(
             self._values,
             self.trials,
             self._conclusion,
             self._description.known_epoch if self._description else None,
         )
+        if clause := unmet_requirement(self):
+            lines.append(f"{'Not eligible' if self.best else 'No best'}: {clause}")
+        return lines
 
     def _leaders(self, count: int) -> list[list[str]]:
         scored = [t for t in ranked_trials(self) if t.state in ("finished", "paused") and t.curve]
@@ -199,6 +203,11 @@ def conclusion_of(result: Result) -> Conclusion:
 
 def ranking_of(result: Result) -> Ranking:
     return Ranking(result.direction or "minimize", require=parse_requirements(result.get("require", {})))
+
+
+def unmet_requirement(result: Result) -> str:
+    default, best = (entry and entry.trial for entry in (result.default, result.best))
+    return unmet(ranking_of(result), result.trials, default, best)
 
 
 def scores_of(result: Result, model: ModelName) -> ModelScores:

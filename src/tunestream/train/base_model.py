@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,17 +22,22 @@ from tunestream.train.head_classes import head_classes
 from tunestream.train.lm_head import LMHead
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import (
+    adapter_file,
     explained,
     is_decoder,
     is_multimodal,
     language_model_class,
     load_config,
     weight_options,
+    without_adapter,
 )
 from tunestream.train.quantisation import quantisation_options, warn_of_whole_experts
 from tunestream.train.targets import find_targets, typical_weight
 from tunestream.train.token_rows import TokenRows
 from tunestream.train.tokenizer import max_length_for
+
+if TYPE_CHECKING:
+    from tunestream.train.given_adapter import GivenAdapter
 
 
 class BaseModel:
@@ -55,7 +60,7 @@ class BaseModel:
         self.dtype: torch.dtype = getattr(torch, dtype if study.train.dtype == "auto" else study.train.dtype)
         self.is_multimodal = is_multimodal(load_config(study)) and not as_released
         self.model, missing = _load(
-            study, self.labels, self.device, self.dtype, keeps_head, self.is_multimodal
+            without_adapter(study), self.labels, self.device, self.dtype, keeps_head, self.is_multimodal
         )
         if self.labels and head_classes(load_config(study)) and not keeps_head and not as_released:
             missing |= _renew_head(self.model, missing, len(self.labels), study.seed)
@@ -64,6 +69,10 @@ class BaseModel:
         self.targets = (
             {} if self.method == "full" else find_targets(self.model, study.train.lora_targets, adapted)
         )
+        self.given = self._given_adapter(study) if adapter_file(study) else None
+        """The adapter that trials train further. It is attached whenever no trial's is."""
+        if self.given:
+            self.targets = self.given.layers
         self.token_rows: TokenRows | None = None
         inside = set(self.model.base_model.parameters())
         self.direct = {
@@ -79,7 +88,8 @@ class BaseModel:
         for weight in self.direct.values():
             weight.data = weight.data.float()
         self.pristine = {name: weight.detach().cpu() for name, weight in self.direct.items()}
-        self.fingerprint = _fingerprint(self.model, f"{self.dtype} {self.method} {self.device.type}")
+        weights = [*self.model.parameters(), *(self.given.weights if self.given else ())]
+        self.fingerprint = _fingerprint(weights, f"{self.dtype} {self.method} {self.device.type}")
         # Trained weights stay in float32: small updates would vanish in bfloat16.
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         causal = is_decoder(study)
@@ -88,6 +98,15 @@ class BaseModel:
             self.head = None if self.labels else _checked_head(self.model, self.dtype)
         if self.head is None and not self.labels:
             self.forward = Padded(self.model, causal)
+
+    def _given_adapter(self, study: Study) -> "GivenAdapter | None":
+        from tunestream.train.given_adapter import GivenAdapter
+
+        given = GivenAdapter(study, self.model, classifies=bool(self.labels), multimodal=self.is_multimodal)
+        if self.method != "full":
+            return given
+        given.merge()
+        return None
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self._autocast)
@@ -209,9 +228,9 @@ def _load(
     return model.requires_grad_(False).eval(), missing
 
 
-def _fingerprint(model: Any, rounding: str) -> str:
+def _fingerprint(weights: Sequence[Tensor], rounding: str) -> str:
     """From a sample of each weight."""
-    samples = [weight.data.flatten()[:: weight.numel() // 16 + 1].float() for weight in model.parameters()]
+    samples = [weight.data.flatten()[:: weight.numel() // 16 + 1].float() for weight in weights]
     return xxhash.xxh3_128_hexdigest(rounding.encode() + torch.cat(samples).cpu().numpy().tobytes())
 
 

@@ -1,32 +1,100 @@
 """Find a model's files, and explain what is wrong when they can't be had."""
 
+import glob
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError, TunestreamError
 
+# With any of these, a LoRA adapter computes something else, or belongs on a changed base model.
+_OTHER_LORAS = (
+    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "target_parameters"),
+    *("arrow_config", "kasa_config", "megatron_config"),
+)
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def adapter_file(study: Study) -> str | None:
+    """The model's adapter_config.json, if it is an adapter and no whole model."""
+    if _is_folder(study.model):
+        whole = any(
+            glob.glob(name, root_dir=study.model) for name in ("model*.safetensors", "pytorch_model*")
+        )
+        file = os.path.join(study.model, "adapter_config.json")
+        return file if os.path.isfile(file) and not whole else None
+    return _hub_adapter_file(study.model, study.revision)
+
+
+@cache
+def _hub_adapter_file(model: str, revision: str | None) -> str | None:
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    with explained(model):
+        return find_adapter_config_file(model, revision=revision)
+
+
+def without_adapter(study: Study) -> Study:
+    """The same study of the whole model that its adapter lies on, if it names an adapter."""
+    if not (file := adapter_file(study)):
+        return study
+    with explained(study.model):
+        config = json.loads(Path(file).read_bytes())
+    if config.get("peft_type") != "LORA":
+        raise not_trainable(study.model, f"it is {config.get('peft_type')}")
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise not_trainable(study.model, f"it began as {start}, which changes the base model")
+    if others := [name for name in _OTHER_LORAS if config.get(name)]:
+        raise not_trainable(study.model, f"it has {others[0]}")
+    if config.get("use_dora") and config.get("use_rslora"):
+        raise not_trainable(study.model, "it is both DoRA and rsLoRA")
+    name = config.get("base_model_name_or_path") or ""
+    if not name or (_is_path(name) and not os.path.isfile(os.path.join(name, "config.json"))):
+        raise InputError(
+            f'model: the base model of the adapter "{study.model}" is not in "{name}".\n'
+            f"Put it back, or correct base_model_name_or_path in {file}."
+        )
+    name = os.path.abspath(name) if os.path.isdir(name) else name
+    return study.model_copy(update={"model": name, "revision": config.get("revision")})
+
+
+def not_trainable(adapter: str, cause: str) -> InputError:
+    return InputError(
+        f'model: only LoRA on linear layers can be trained further, and "{adapter}" is not: {cause}.\n'
+        "Merge it with peft's merge_and_unload(), save that with its tokenizer, and give the folder."
+    )
+
 
 def load_config(study: Study) -> Any:
-    """The model's configuration. It is shared: copy it before changing it."""
+    """The whole model's configuration. It is shared: copy it before changing it."""
+    study = without_adapter(study)
     stamp = _config_stamp(study.model)
     return _load_config(study.model, study.revision, study.trust_remote_code, stamp)
 
 
+def _is_path(model: str) -> bool:
+    return os.path.exists(model) or model.startswith((".", "/", "~")) or model.count("/") > 1
+
+
+def _is_folder(model: str) -> bool:
+    """Otherwise it may be a Hub id."""
+    if _is_path(model) and not os.path.isdir(model):
+        raise InputError(f'model: "{model}" is no folder. Give a model\'s folder, or a Hub id.')
+    return os.path.isdir(model)
+
+
 def _config_stamp(model: str) -> int | None:
-    if not os.path.isdir(model):
-        if os.path.exists(model) or model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise InputError(f'model: "{model}" is no folder. Give a model\'s folder, or a Hub id.')
+    if not _is_folder(model):
         return None
     if os.path.isfile(config := os.path.join(model, "config.json")):
         return os.stat(config).st_mtime_ns
-    if os.path.isfile(os.path.join(model, "adapter_config.json")):
-        raise InputError(
-            f"model: {model} holds only an adapter. Make a whole model with: tunestream export DIR --merge"
-        )
+    if os.path.isfile(os.path.join(model, "study.db")):
+        raise InputError(f"model: {model} is a study. Give its model: {os.path.join(model, 'best')}")
     raise InputError(f"model: {model} has no config.json. Give the folder that save_pretrained wrote.")
 
 
@@ -74,7 +142,7 @@ def commit_of(study: Study) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     load_config(study)
-    file = try_to_load_from_cache(study.model, "config.json", revision=study.revision)
+    file = adapter_file(study) or try_to_load_from_cache(study.model, "config.json", revision=study.revision)
     return os.path.basename(os.path.dirname(file)) if isinstance(file, str) else None
 
 

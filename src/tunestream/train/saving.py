@@ -72,6 +72,12 @@ def _save_adapter(weights: Weights, folder: Path, model: str, revision: str | No
     adapters, base, rows = weights.adapters, weights.base, weights.base.token_rows
     short_names = sorted({name.rpartition(".")[2] for name in adapters})
     matched = {name for name, _ in weights.base.model.named_modules() if matches(name, short_names)}
+    options = {name: adapter.peft_options() for name, adapter in adapters.items()}
+    usual = next(iter(options.values()))
+    ranks, alphas = (
+        {name: own[key] for name, own in options.items() if own[key] != usual[key]}
+        for key in ("r", "lora_alpha")
+    )
     LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=model,
@@ -80,7 +86,9 @@ def _save_adapter(weights: Weights, folder: Path, model: str, revision: str | No
         trainable_token_indices=dict.fromkeys(rows.layer_names, rows.tokens) if rows else None,
         fan_in_fan_out=any(isinstance(adapter.layer, Conv1D) for adapter in adapters.values()),
         inference_mode=True,
-        **next(iter(adapters.values())).peft_options(),
+        rank_pattern=ranks,
+        alpha_pattern=alphas,
+        **usual,
     ).save_pretrained(str(folder))
     named = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.parameters.items()}
     if base.is_multimodal:  # transformers renames these as it loads them, and servers go by the files' names.

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError
-from tunestream.train.pretrained import explained, hub_options, load_config
+from tunestream.train.pretrained import adapter_file, explained, hub_options, load_config, without_adapter
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -15,6 +15,8 @@ def load_tokenizer(study: Study) -> Any:
     config = load_config(study)
     from transformers import AutoTokenizer
 
+    if adapter_file(study) and not _has_tokenizer(study):
+        study = without_adapter(study)
     with explained(study.model):
         tokenizer = AutoTokenizer.from_pretrained(study.model, config=config, **hub_options(study))
     # Without tokenizer files, transformers builds one that knows its special tokens alone.
@@ -23,6 +25,13 @@ def load_tokenizer(study: Study) -> Any:
     if template:
         tokenizer.chat_template = template
     return tokenizer
+
+
+def _has_tokenizer(study: Study) -> bool:
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    with explained(study.model):
+        return bool(get_tokenizer_config(study.model, revision=study.revision))
 
 
 def _chat_template(setting: str) -> str:

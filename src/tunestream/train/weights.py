@@ -12,17 +12,20 @@ from tunestream.train.adapters import Adapter, adapter_class
 from tunestream.train.base_model import BaseModel
 
 
+def _new_adapters(base: BaseModel, hparams: Hyperparameters, seed: int) -> dict[str, Adapter]:
+    kind = adapter_class(hparams.lora_variant)
+    return {
+        name: kind(layer, hparams, torch.Generator().manual_seed(seed + 7919 * index))
+        for index, (name, layer) in enumerate(base.targets.items())
+    }
+
+
 class Weights:
     """A context manager. After it, the trained values stay in `state_dict()`, for a checkpoint to read."""
 
     def __init__(self, base: BaseModel, hparams: Hyperparameters, seed: int) -> None:
         self.base, self.hparams = base, hparams
-        self.adapters: dict[str, Adapter] = {
-            name: adapter_class(hparams.lora_variant)(
-                layer, hparams, torch.Generator().manual_seed(seed + 7919 * index)
-            )
-            for index, (name, layer) in enumerate(base.targets.items())
-        }
+        self.adapters = base.given.copy(hparams) if base.given else _new_adapters(base, hparams, seed)
         self.parameters: dict[str, nn.Parameter] = {
             f"{layer}.{name}": weight
             for layer, adapter in self.adapters.items()
@@ -62,6 +65,8 @@ class Weights:
     def _detach(self) -> None:
         for adapter in self.adapters.values():
             adapter.detach()
+        if self.base.given:
+            self.base.given.attach()
         # No copy is made where they lie on the device: the base model is only ever read.
         for name, weight in self.base.direct.items():
             weight.data = self.base.pristine[name].to(weight.device)

@@ -56,6 +56,8 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "sources": tables.sources(result),
         "source_split": tables.by_source(result)[0],
         "samples": conclusion.samples,
+        "worst": conclusion.worst,
+        "score": wording.score,
         "parameters": parameters,
         "required": [(f"required-{index}", title) for index, title in enumerate(required)],
         "compared_at": TrialPlots(result).comparison_note() if parameters else "",
@@ -128,7 +130,9 @@ def _cards(result: Result) -> list[dict[str, Any]]:
 
 def _about(result: Result, name: str) -> str:
     if name == "base":
-        return "the majority class" if tables.has_majority_baseline(result) else "untrained"
+        described = description_of(result)
+        start = "the given adapter" if described and described.setup.adapter else "untrained"
+        return "the majority class" if tables.has_majority_baseline(result) else start
     length = tables.trained_length(result, "best" if name == "best" else "default")
     return f"trial {result[name].trial}" + ("" if length == "-" else f", {length}")
 
