@@ -11,7 +11,7 @@ from tiny import COLOURS, colour_rows, save_tiny_model, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import tunestream
-from tunestream.train.base_model import four_bit
+from tunestream.train.quantisation import four_bit
 
 LEARNS = {"learning_rate": 1e-2, "batch_size": 2, "length": "12k tokens", "method": "full"}
 
