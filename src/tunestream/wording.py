@@ -103,6 +103,11 @@ def short_path(path: Path) -> str:
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
+def short_place(place: str) -> str:
+    """A path as `short_path` gives it. A URL or a Hub id stays as it is."""
+    return short_path(Path(place)) if os.path.isabs(place) else place
+
+
 def flat(values: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     """Nested values by their joined names, as in "mixture.books"."""
     found: dict[str, Any] = {}

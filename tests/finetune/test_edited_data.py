@@ -54,7 +54,7 @@ def test_an_edit_in_mid_study_stops_it_and_undoing_the_edit_lets_it_go_on(study,
 def test_an_edit_between_commands_is_refused(study):
     tunestream.run(study | {"budget": "1x"}, progress=False)
     edit(study["data"])
-    with pytest.raises(InputError, match=r"colours has changed|content\.data/colours"):
+    with pytest.raises(InputError, match=r"(?s)colours has changed.*start_from="):
         tunestream.run(study, progress=False)
 
 

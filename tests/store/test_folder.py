@@ -62,10 +62,13 @@ def test_a_folder_in_use_is_refused_in_the_same_process_too(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"space": SPACE | {"x": SPACE["x"] | {"high": 2.0}}}, "space.x.high: was 1.0, now 2.0"),
-        ({"space": {"x": SPACE["x"]}}, "space.y: was .*, now not given"),
-        ({"steps": 30, "seed": 4}, "steps: was 20, now 30\n  seed: was 0, now 4"),
-        ({"direction": "maximize"}, 'direction: was "minimize", now "maximize"'),
+        (
+            {"space": SPACE | {"x": SPACE["x"] | {"low": 0.1}}},
+            r"x changed from \[0.0 to 1.0\] to \[0.1 to 1.0\]",
+        ),
+        ({"space": {"x": SPACE["x"]}}, "y is no longer in the space"),
+        ({"steps": 30, "seed": 4}, "steps changed from 20 to 30.\n  seed changed from 0 to 4."),
+        ({"direction": "maximize"}, 'direction changed from "minimize" to "maximize"'),
     ],
 )
 def test_a_changed_study_is_refused_with_what_differs(change, words, tmp_path):

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypedDict
 
 from tunestream.data.shards import Reader
-from tunestream.errors import InputError
+from tunestream.refusal import ChangedStudyError
 
 
 class Content(TypedDict):
@@ -30,7 +31,7 @@ def start_hashing(reader: Reader) -> Callable[[], Content]:
     return lambda: Content(digest=digest.result(), stamp=stamp)
 
 
-def checked(name: str, reader: Reader, stored: Content) -> Content:
+def checked(name: str, reader: Reader, stored: Content, folder: Path | None) -> Content:
     """`stored` with the stamp of now, if the content is the same."""
     origin = reader.origin
     is_local = bool(origin.files) and not origin.remote
@@ -42,9 +43,6 @@ def checked(name: str, reader: Reader, stored: Content) -> Content:
         digest() != stored["digest"]
         for digest in (reader.digest, origin.digest)[: 1 + (stamp != reader.stamp)]
     ):
-        raise InputError(
-            f"The data of {name} has changed since the study began, so its scores no longer compare.\n"
-            "Put it back as it was and run the same command, or choose another folder for out."
-        )
+        raise ChangedStudyError(folder, [f"The data of {name} has changed since the study began."])
     reader.accept(stamp)
     return Content(digest=stored["digest"], stamp=stamp)

@@ -136,7 +136,8 @@ class Corpus:
         """Cheap while the files' times stand."""
         for label, key in self._own.items():
             if label in self._content:
-                self._content[label] = checked(key[1], self._sources.open(key).reader, self._content[label])
+                reader = self._sources.open(key).reader
+                self._content[label] = checked(key[1], reader, self._content[label], self._folder)
 
     @property
     def _own(self) -> dict[str, Key]:

@@ -159,6 +159,10 @@ class Database:
         """The parameters of each trial, as JSON data, by number."""
         return [json.loads(params) for (params,) in self.execute("SELECT params FROM trials ORDER BY number")]
 
+    def rewrite_trials(self, trials: list[dict[str, Any]]) -> None:
+        for number, params in enumerate(trials):
+            self.execute("UPDATE trials SET params = ? WHERE number = ?", json.dumps(params), number)
+
     def running(self) -> list[tuple[int, int, int, dict[str, float]]]:
         """The segments that have started and not ended: trial, start, stop, and counters so far."""
         return [

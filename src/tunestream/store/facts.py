@@ -49,5 +49,6 @@ class StudyFacts(Facts):
     largest_checkpoint = Fact(0)
     earlier = Fact[list[Any] | None](None)
     """For `start_from`, each earlier trial's parameters, state and curve."""
+    earlier_winner = Fact[dict[str, Any] | None](None)
     description = Fact[Description | None](None, key="published", record=Description)
     conclusion = Fact[Conclusion | None](None, record=Conclusion)

@@ -9,11 +9,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from tunestream import wording
 from tunestream.errors import InputError, TunestreamError
+from tunestream.refusal import ChangedStudyError
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
-from tunestream.store.differences import differences
+from tunestream.store.differences import Side, differences
 from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import FolderLock, check_contents, this_process
@@ -33,6 +35,7 @@ class StudyFolder:
         self._started = time.monotonic() if started is None else started
         self.path = None if path is None else _absolute(path)
         self.plain = plain
+        self._study: Mapping[str, Any] = {}
         self._lock = None
         with ExitStack() as undo:
             if self.path:
@@ -75,21 +78,26 @@ class StudyFolder:
         """The time of this command so far, and of the earlier ones on this study."""
         return self._earlier_seconds + time.monotonic() - self._started
 
-    def agree(self, identity: Mapping[str, Any]) -> None:
-        """Store what must not change, or name what has. Each call speaks for its own top-level keys."""
-        stored, given = self.facts.identity, json.loads(json.dumps(identity))
-        known = [key for key in given if key in stored]
-        if lines := [line for key in known for line in differences(stored[key], given[key], key)]:
-            raise self.changed(lines)
-        if len(known) < len(given):
-            self.facts.identity = stored | given
+    def agree(self, identity: Mapping[str, Any], study: Mapping[str, Any] | None = None) -> None:
+        """Store what must not change, or name what has. Each call speaks for its own top-level keys.
 
-    def changed(self, differences: list[str]) -> InputError:
-        return InputError(
-            f"{self.path} holds a study that differs from this one:\n  "
-            + "\n  ".join(differences)
-            + "\nUndo the change to go on with it, or choose another folder for out."
-        )
+        `study` has the study file's keys, so that a refusal can name files.
+        """
+        self._study = study or self._study
+        if changes := self.differences(identity):
+            raise self.changed(changes)
+        if identity.keys() - (stored := self.facts.identity).keys():
+            self.facts.identity = stored | dict(identity)
+
+    def differences(self, identity: Mapping[str, Any]) -> list[str]:
+        described = self.facts.description
+        stored = Side(self.facts.identity, described.study if described else {})
+        given = Side(json.loads(json.dumps(identity)), self._study)
+        return list(differences(stored, given, wording.short_path(self.path or Path())))
+
+    def changed(self, changes: list[str], *, teaches: bool = True) -> InputError:
+        scored = any(segment.value is not None for segment in self.database.segments())
+        return ChangedStudyError(self.path, changes, not self.plain, teaches and scored)
 
     def restore(self, trial: int, /, **objects: Any) -> None:
         """Load some or all of the objects in a trial's checkpoint."""

@@ -22,9 +22,10 @@ from tunestream.tuning.best_pause import set_aside, with_its_best
 from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.failures import Failures
+from tunestream.tuning.going_on import agree_on_search
 from tunestream.tuning.settings import Settings, check_first
 from tunestream.tuning.state import StudyState
-from tunestream.tuning.warm_start import earlier_trials
+from tunestream.tuning.warm_start import earlier_trials, earlier_winner
 from tunestream.workers import start_workers
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
@@ -67,9 +68,10 @@ class _Driver:
             if "space" in folder.facts.identity:
                 folder.facts.identity = {"require": {}} | folder.facts.identity
             identity["require"] = require
-        folder.agree(identity)
+        space = agree_on_search(folder, space, identity, settings)
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
+        first += earlier_winner(folder, space, settings)
         policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
         scheduler = LatePauses(policy) if settings.keep == "best" else policy
         self.policy = AnytimeScheduler(policy, settings.anytime) if settings.anytime else scheduler

@@ -1,0 +1,65 @@
+"""The refusal to go on with a study that has changed, and the way to a new one that starts from it."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from tunestream import wording
+from tunestream.config.source import redact
+from tunestream.errors import InputError
+
+
+class ChangedStudyError(InputError):
+    """`changes` are sentences. A study that `teaches` has something for `start_from` to take."""
+
+    def __init__(
+        self, folder: Path | None, changes: Sequence[str], is_tune: bool = False, teaches: bool = True
+    ) -> None:
+        super().__init__(folder, changes, is_tune, teaches)
+        self._name, self._changes = wording.short_path(folder) if folder else "The folder", changes
+        self._is_tune, self._way = is_tune, {"out": _next_name(folder)} if folder else {}
+        if folder and teaches:
+            self._way["start_from"] = self._name
+
+    def __str__(self) -> str:
+        if self._is_tune:
+            return self._with("pass", ", ".join(f"{key}={value!r}" for key, value in self._way.items()))
+        return self._with("add", shlex.join(self._settings))
+
+    def for_command(self, arguments: Sequence[str]) -> str:
+        """With the whole command line, unless that may hold credentials."""
+        if arguments[0] != "run":
+            way = shlex.join(["--out", self._way["out"]]) if arguments[0] == "sweep" else ""
+            return self._with("add", way, teaches=False)
+        if any(redact(argument) != argument or re.search(r"\bload[.=:]", argument) for argument in arguments):
+            return str(self)
+        kept = [
+            argument
+            for before, argument in zip(["", *arguments], arguments, strict=False)
+            if "--out" not in (before, argument)
+            and not argument.startswith(("--out=", "out=", "start_from="))
+        ]
+        return self._with("run", shlex.join(["tunestream", *kept, *self._settings]))
+
+    @property
+    def _settings(self) -> list[str]:
+        return [f"{key}={value}" for key, value in self._way.items()]
+
+    def _with(self, verb: str, way: str, teaches: bool = True) -> str:
+        goal = "a new study from what it found" if teaches and "start_from" in self._way else "a new study"
+        lines = [
+            f"{self._name} holds a study that differs from this one:",
+            *(f"  {wording.printable(change)}" for change in self._changes),
+            "Its trials are kept. Undo the change to go on with it."
+            + f" To start {goal}, {verb}:\n  {way}" * bool(way),
+        ]
+        return "\n".join(lines)
+
+
+def _next_name(folder: Path) -> str:
+    """The first that is free of study-2, study-3 and so on."""
+    first = Path(re.sub(r"-\d+$", "", str(folder)))
+    names = (Path(f"{first if (first / 'study.db').exists() else folder}-{number}") for number in count(2))
+    return wording.short_path(next(name for name in names if not name.exists()))
