@@ -56,17 +56,17 @@ def busy(folder, step_seconds="1", budget="100x", workers=32):
 class SimulatedWorkers:
     """Behind the real driver, on a clock where each step takes one tick."""
 
-    def __init__(self, objective, capacity, *_):
-        self.objective, self.capacity = objective, capacity
+    def __init__(self, objective, capacity, *_, **__):
+        self.objective, self.slots, self.starting = objective, [str(n) for n in range(capacity)], []
         self.now, self.order, self.running = 0, count(), []
 
-    def submit(self, job):
+    def submit(self, slot, job):
         end = self.now + job.stop - (job.checkpoint.step if job.checkpoint else 0)
-        heapq.heappush(self.running, (end, next(self.order), job))
+        heapq.heappush(self.running, (end, next(self.order), slot, job))
 
     def wait(self, listener, seconds):
-        self.now, _, job = heapq.heappop(self.running)
-        listener(execute(self.objective, job, listener))
+        self.now, _, slot, job = heapq.heappop(self.running)
+        listener(slot, execute(self.objective, job, partial(listener, slot)))
 
     def close(self):
         pass

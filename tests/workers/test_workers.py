@@ -16,7 +16,7 @@ from objectives import STEPS, is_alive, tune, unbroken_value, wait_until, walk
 import tunestream
 from tunestream import InputError
 from tunestream.workers import resources, start_workers
-from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved
+from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved, Started
 from tunestream.workers.ray.cluster import LoopbackNode, connected, temporary_token
 from tunestream.workers.ray.pool import worker_slots
 
@@ -72,10 +72,15 @@ def _in_the_folder_of_the_users_modules():
 
 def finish(workers, *jobs):
     events = []
-    for job in jobs:
-        workers.submit(job)
+
+    def hear(slot, event):
+        events.extend([] if isinstance(event, Started) else [event])
+
+    wait_until(lambda: workers.wait(hear, 0) or len(workers.slots) >= len(jobs))
+    for slot, job in zip(workers.slots, jobs, strict=False):
+        workers.submit(slot, job)
     ended = lambda: sum(isinstance(event, Outcome | Damaged | Lost) for event in events)  # noqa: E731
-    wait_until(lambda: workers.wait(events.append, 1) or ended() == len(jobs))
+    wait_until(lambda: workers.wait(hear, 1) or ended() == len(jobs))
     return events
 
 
@@ -101,7 +106,7 @@ class TestEveryKindOfWorker:
         assert (ended.records["pid"] != os.getpid()) == workers.are_others
 
     def test_every_job_ends_once(self, workers):
-        events = finish(workers, *(job(trial=number) for number in range(workers.capacity)))
+        events = finish(workers, *(job(trial=number) for number in range(len(workers.slots))))
         assert sorted(e.trial for e in events if isinstance(e, Outcome)) == list(range(len(events)))
 
     def test_saves_inside_a_segment_arrive_in_order(self, workers):
@@ -189,19 +194,26 @@ def test_each_local_worker_gets_a_gpu_or_a_share_of_the_cores(monkeypatch):
         ("2", "5"),
     ]
     assert resources.environments(32, 2, [])[0] == resources.thread_limits(1)
+    assert [e["CUDA_VISIBLE_DEVICES"] for e in resources.environments(2, 8, list("01234"), 2)] == [
+        "0,1",
+        "2,3",
+    ]
+    with pytest.raises(InputError, match="takes 4 GPUs, and 3 can be seen"):
+        resources.environments(2, 8, list("012"), 2)
 
 
 def test_ray_has_a_worker_for_each_gpu_or_else_each_node():
     def node(name, alive=True, **resources):
         return {"NodeID": name, "Alive": alive, "Resources": resources}
 
-    def found(nodes, count):
-        return [(slot.node, slot.cpus, slot.gpus) for slot in worker_slots(nodes, count)]
+    def found(nodes, count, each=None):
+        return [(slot.node, slot.cpus, slot.gpus) for slot in worker_slots(nodes, count, each)]
 
     cpus = [node("head"), node("a", CPU=8), node("b", CPU=1), node("dead", alive=False, CPU=8)]
     assert found(cpus, 1) == [("a", 8, 0), ("b", 1, 0)]
     assert found(cpus, 4) == [("a", 4, 0), ("b", 0.5, 0)] * 2
     assert found([*cpus, node("g", CPU=8, GPU=2)], 1) == [("g", 4, 1)] * 2
+    assert found([node("g", CPU=8, GPU=5), node("h", CPU=8, GPU=1)], 4, 2) == [("g", 4, 2)] * 2
 
 
 def test_data_and_modules_reach_a_node_that_does_not_have_them(cluster, tmp_path, monkeypatch):
@@ -275,6 +287,27 @@ def test_fine_tuning_gives_the_same_losses_elsewhere(kind, request, model_folder
     assert len(result.trials) > 1 and "failed" not in {trial.state for trial in result.trials}
     if kind == "ray":
         assert any(copy for folder in node_folders for copy in folder.rglob("model.safetensors"))
+
+
+def test_a_sick_node_is_retired_and_a_hang_is_ended_on_ray(cluster, tmp_path, caplog):
+    with connected(cluster.address) as ray:
+        sick = worker_slots(ray.nodes(), 1)[0].node
+
+    def objective(trial):
+        import ray
+
+        if ray.get_runtime_context().get_node_id() == sick:
+            raise RuntimeError("CUDA error: uncorrectable ECC error")
+        if trial.number == 1 and not (tmp_path / "hung").exists():
+            (tmp_path / "hung").touch()
+            threading.Event().wait()
+        return walk(trial)
+
+    result = tune(objective, ray=cluster.address, timeout=2)
+    assert {trial.state for trial in result.trials} <= {"finished", "paused"}
+    assert f"node {sick[:8]} fails what worked before" in caplog.text
+    assert "longer than the timeout" in caplog.text
+    assert_whole(result, 6)
 
 
 def test_a_node_is_killed_another_joins_and_nothing_is_lost(cluster, tmp_path, caplog):

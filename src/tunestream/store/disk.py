@@ -48,7 +48,7 @@ def naming_a_full_disk(place: Path | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_disk_full(error) and not isinstance(error, DiskFullError):
+        if is_disk_full(error) and not isinstance(error, TunestreamError):
             raise disk_full_error(error, place) from error
         raise
 

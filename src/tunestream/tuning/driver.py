@@ -1,11 +1,13 @@
 """The one loop: ask the policy, hand a segment to a worker, record the outcome."""
 
 import logging
+import math
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 from tunestream.errors import InputError
 from tunestream.report.progress import Observer
@@ -21,6 +23,7 @@ from tunestream.store.folder import StudyFolder
 from tunestream.tuning.best_pause import set_aside, with_its_best
 from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
+from tunestream.tuning.checks import check_for
 from tunestream.tuning.failures import Failures
 from tunestream.tuning.going_on import agree_on_search
 from tunestream.tuning.settings import Settings, check_first
@@ -29,12 +32,10 @@ from tunestream.tuning.warm_start import earlier_trials, earlier_winner
 from tunestream.workers import start_workers
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
-from tunestream.workers.messages import Damaged, Event, Job, Lost, Outcome, Saved, Stepped, Workers
+from tunestream.workers.messages import Damaged, Event, Job, Outcome, Saved, Stepped, Workers
+from tunestream.workers.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
-
-ATTEMPTS = 3
-"""A segment whose worker dies so many times fails its trial."""
 
 
 def drive(
@@ -52,7 +53,14 @@ def drive(
         stack.enter_context(randomness.preserved())
         stack.enter_context(naming_a_full_disk(folder.path))
         driver = _Driver(space, folder, settings, observers)
-        workers = start_workers(objective, settings.workers, settings.ray, settings.files)
+        workers = start_workers(
+            objective,
+            settings.workers,
+            settings.ray,
+            settings.files,
+            gpus=settings.gpus_per_trial,
+            killable=bool(settings.timeout),
+        )
         driver.run(stack.enter_context(closing(workers)))
 
 
@@ -84,14 +92,14 @@ class _Driver:
         """Trials whose segment was decided before, and must run again."""
         self.active: dict[int, dict[str, float]] = {}
         """The trials that workers have, with what their segments had counted before this attempt."""
-        self.deaths: Counter[int] = Counter()
         self.own_seconds = 0.0
         self.changed = True
 
     def run(self, workers: Workers) -> None:
         self._prepare()
         try:
-            self._search(workers)
+            patience = self._patience if self.settings.budget.unit == "seconds" else None
+            self._search(Supervisor(workers, partial(check_for, self.state), patience))
         except InputError:
             if not self.state.latest and not self.state.checkpoints.size:
                 self.state.forget_everything()
@@ -136,20 +144,35 @@ class _Driver:
                 self.repeats.append(number)
         self.callbacks.update()
 
-    def _search(self, workers: Workers) -> None:
-        capacity = 0
+    def _search(self, workers: Supervisor) -> None:
+        room = 0, False
         while True:
             raise_if_interrupted()
-            if self.changed or capacity != workers.capacity:
-                self.changed, capacity = False, workers.capacity
-                while len(self.active) < capacity and (number := self._next(capacity)) is not None:
+            if self.changed or room != (workers.capacity, workers.has_room):
+                while workers.has_room and (number := self._next(workers.capacity)) is not None:
                     workers.submit(self._job(number))
-            if not self.active or (
-                self.budget.is_overrun() and self.active.keys() <= self.state.running.keys()
-            ):
+                self.changed, room = False, (workers.capacity, workers.has_room)
+            if not (self.active or self.repeats) or (self.budget.is_overrun() and not self._is_retraining()):
                 return
             workers.wait(self._hear, 0.1)
+            if workers.is_stalled:
+                trials = ", ".join(map(str, sorted(self.active)))
+                logger.warning(
+                    "The time is up, and trial %s seems to hang. Set a timeout to go past it.", trials
+                )
+                return
             self.callbacks.tick()
+
+    def _is_retraining(self) -> bool:
+        """Whether a finished trial is getting back the checkpoint that the result needs."""
+        return not {*self.active, *self.repeats} <= self.state.running.keys()
+
+    def _patience(self) -> float:
+        """Once a time budget is spent, the silence that ends the study. Longer with no result yet."""
+        budget = self.settings.budget.amount
+        if self.folder.seconds < budget - self.settings.reserve_seconds or self._is_retraining():
+            return math.inf
+        return max(budget, 5.0) if self.state.leader is None else 2.0
 
     def _next(self, capacity: int) -> int | None:
         if self.repeats:
@@ -178,6 +201,7 @@ class _Driver:
             plain=self.folder.plain,
             folder=state.checkpoints.folder,
             seconds=self.budget.loop_seconds() if segment else None,
+            timeout=settings.timeout if segment else None,
         )
 
     def _hear(self, event: Event) -> None:
@@ -190,27 +214,20 @@ class _Driver:
                 self.state.save(number, event.checkpoint, _add(self.active[number], event.counters))
         else:
             self.changed, before = True, self.active.pop(number)
-            outcome = event if isinstance(event, Outcome) else self._repeat_or_fail(event)
-            if outcome and segment:
-                self._record(segment, outcome, before)
-            elif outcome and outcome.checkpoint:
-                self.state.save(number, outcome.checkpoint, {})
+            if not isinstance(event, Outcome):
+                self._repeat(number, is_damaged=isinstance(event, Damaged))
+            elif segment:
+                self._record(segment, event, before)
+            elif event.checkpoint:
+                self.state.save(number, event.checkpoint, {})
 
-    def _repeat_or_fail(self, event: Damaged | Lost) -> Outcome | None:
+    def _repeat(self, number: int, *, is_damaged: bool) -> None:
         """Work that is done again is not charged again: the study ends as one without the fault would."""
-        number = event.trial
-        if isinstance(event, Damaged):
+        if is_damaged:
             logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
             with self.state.checkpoints.transaction():
                 self.state.checkpoints.drop(number)
-        else:
-            self.deaths[number] += 1
-            if self.deaths[number] >= ATTEMPTS:
-                cause = f"{event.cause} That was attempt {ATTEMPTS} of {ATTEMPTS}."
-                return Outcome(number, "failed", 0, cause=cause, kind=event.cause)
-            logger.warning("Trial %d runs its segment again. %s", number, event.cause)
         self.repeats.append(number)
-        return None
 
     def _record(self, segment: Segment, outcome: Outcome, before: dict[str, float]) -> None:
         self.failures.refuse_misuse(outcome)
@@ -247,7 +264,6 @@ class _Driver:
                 result = replace(result, value=finished.value, stop=segment.start, records=records)
                 checkpoint = self.state.checkpoints.get(segment.trial)
         self.state.end(result, checkpoint)
-        self.deaths.pop(segment.trial, None)
         self.callbacks.update(result)
         self.budget.observe(result, outcome, self.own_seconds + time.monotonic() - began)
         self.own_seconds = 0.0

@@ -9,6 +9,7 @@ from tunestream.search.ranking import Requirement
 from tunestream.store.database import SegmentResult, scalars
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
+from tunestream.workers.supervisor import gist
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Failures:
             return
         self._kinds[outcome.kind] += 1
         if self._kinds[outcome.kind] == 1:
-            logger.warning("Trial %d failed, and the study goes on: %s", outcome.trial, _gist(outcome))
+            logger.warning("Trial %d failed, and the study goes on: %s", outcome.trial, gist(outcome))
         if self._kinds[outcome.kind] >= ALIKE and len(self._kinds) == 1 and self._nothing_worked():
             self._stop(f"The first {self._kinds[outcome.kind]} trials all failed alike", outcome.cause)
 
@@ -79,14 +80,6 @@ class Failures:
         if self._nothing_worked():
             self._state.forget_everything()
         raise TunestreamError(f"{headline}:\n\n{cause}")
-
-
-def _gist(outcome: Outcome) -> str:
-    lines = (outcome.cause or "").splitlines()
-    if outcome.misuse:
-        return " ".join(lines)
-    unindented = [line for line in lines if line[:1].strip() and not line.startswith("Traceback")]
-    return unindented[-1] if unindented else ""
 
 
 def _commonest(failed: list[SegmentResult]) -> str | None:

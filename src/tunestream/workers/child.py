@@ -37,7 +37,8 @@ def serve(connection: Connection) -> None:
     del pickled
     while True:
         result = serialisation.run_job(objective, connection.recv_bytes(), send)
-        sys.stdout.flush()  # The driver kills its workers when the study ends.
+        with suppress(OSError):
+            sys.stdout.flush()  # The driver kills its workers when the study ends.
         send(result)
 
 

@@ -1,27 +1,31 @@
 """Run one job: call the objective, check its result and save a checkpoint. Used by every kind of worker."""
 
+import errno
 import gc
 import math
+import select
+import signal
 import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from tunestream.errors import InputError
+from tunestream.errors import InputError, TunestreamError
 from tunestream.search.history import State
 from tunestream.store import randomness
-from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full
+from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full, naming_a_full_disk
 from tunestream.workers.interrupts import raise_if_interrupted
-from tunestream.workers.messages import Damaged, Job, Listener, Outcome
+from tunestream.workers.messages import Damaged, Job, Listener, Outcome, Started
 from tunestream.workers.trial import MisuseError, Trial
 
 Objective = Callable[[Trial], Any]
 
 
 def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Damaged:
-    """Raises only errors that must stop the study: invalid input, a full disk or an interrupt."""
+    """Raises only what must stop the study: invalid input, a full disk, closed output, an interrupt."""
     if job.checkpoint and not job.checkpoint.is_sound():
         return Damaged(job.trial)
+    listener(Started(job.trial))
     outcome = _call(objective, Trial(job, listener))
     if outcome.state == "failed" and "memory" in (outcome.cause or "").lower():
         gc.collect()  # Reference cycles may hold its tensors, and the next trial would run out too.
@@ -41,16 +45,43 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
         raise
     except MisuseError as error:
         return _outcome(trial, "failed", cause=str(error), kind=str(error), misuse=True)
-    except Exception as error:
-        if is_disk_full(error):
-            raise disk_full_error(error, None) from error
+    except (Exception, SystemExit) as error:
+        _raise_if_it_stops_the_study(error)
         # Only text is kept: the traceback's frames hold the model, and the next trial needs its memory.
         origin = traceback.extract_tb(error.__traceback__)[-1]
-        kind = f"{type(error).__name__} {origin.filename}:{origin.lineno}"
+        kind = f"{type(error).__name__} {origin.filename}:{origin.lineno} {getattr(error, 'kind', '')}"
         frames = error.__traceback__ and error.__traceback__.tb_next
         cause = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        if isinstance(error, SystemExit):
+            cause += " (The objective called sys.exit(). It must return its score.)"
         # A lone surrogate, as from an undecodable file name, cannot be written to a UTF-8 log.
         return _outcome(trial, "failed", cause=cause.encode(errors="backslashreplace").decode(), kind=kind)
+
+
+def _raise_if_it_stops_the_study(error: BaseException) -> None:
+    if isinstance(error, SystemExit):  # From the program's own handler, as for a scheduler's SIGTERM.
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error
+    if not isinstance(error, OSError):
+        return
+    # Only the system's own word about a file. A trial can run out of shared memory or of watches by itself.
+    if error.filename and is_disk_full(error) and not str(error.filename).startswith("/dev/shm"):
+        raise disk_full_error(error, None) from error
+    if error.errno in (errno.EPIPE, errno.EIO) and _output_is_closed():
+        raise TunestreamError(
+            "The objective prints to a pipe or terminal that was closed. No trial is charged for it.\n"
+            "Run the same command with its output in a file: a study with a folder goes on where it stopped."
+        ) from error
+
+
+def _output_is_closed() -> bool:
+    if not hasattr(select, "poll"):
+        return False
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, select.POLLOUT)
+    return any(flags & (select.POLLERR | select.POLLHUP) for _, flags in poll.poll(0))
 
 
 def _as_number(returned: Any) -> float:
@@ -78,7 +109,9 @@ def _finish_segment(trial: Trial, value: float) -> Outcome:
     if trial._step < trial.stop:
         raise MisuseError(_describe_short_loop(trial))
     finished = trial._step >= trial.total_steps or trial._early_cause is not None
-    saved = None if finished and not trial._objects else trial._save(trial._random_state, trial._step)
+    is_needless = trial._job.is_check or (finished and not trial._objects)
+    with naming_a_full_disk(trial._job.folder):
+        saved = None if is_needless else trial._save(trial._random_state, trial._step)
     return _outcome(
         trial, "finished" if finished else "paused", value=value, checkpoint=saved, cause=trial._early_cause
     )

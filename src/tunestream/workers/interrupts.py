@@ -1,11 +1,11 @@
-"""Ctrl-C and SIGTERM, which must stop a study even where a library catches KeyboardInterrupt.
+"""Interrupting an objective: by Ctrl-C or SIGTERM, or because its time is up.
 
-scikit-learn's MLPs catch it, so an interrupted step would otherwise count as complete.
+A library may catch KeyboardInterrupt, as scikit-learn's MLPs do, and the study must stop all the same.
 """
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -37,3 +37,35 @@ def stopping_on_signals() -> Iterator[None]:
             signal.signal(number, defaults[number])  # type: ignore[arg-type]
         if replaced:
             _interrupted.clear()
+
+
+class Overdue(BaseException):
+    """Raised inside an objective whose time is up. Like KeyboardInterrupt, it passes `except Exception`."""
+
+
+@contextmanager
+def interrupting_when(is_overdue: Callable[[], bool]) -> Iterator[None]:
+    """Raises Overdue inside. Only the main thread on Linux or macOS can be interrupted."""
+    if not hasattr(signal, "SIGURG") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    done, main = threading.Event(), threading.get_ident()
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if not done.is_set() and is_overdue():
+            raise Overdue
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            if is_overdue():
+                # A signal also ends a sleep or a blocked read. Programs leave this one alone, unlike SIGALRM.
+                signal.pthread_kill(main, signal.SIGURG)
+                done.wait(5)  # For the objective's own clean-up.
+
+    before = signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.signal(signal.SIGURG, before or signal.SIG_DFL)

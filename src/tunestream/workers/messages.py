@@ -24,6 +24,17 @@ class Job:
     """Where the worker writes checkpoints. Without one it sends their bytes."""
     seconds: float | None = None
     """Under a time budget, when the loop must end, counted from the job's start."""
+    timeout: float | None = None
+    """The seconds after which its worker is stopped."""
+    is_check: bool = False
+    """It repeats work that has succeeded, to see whether it still does. Nothing of it is kept."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """The worker is up, and calls the objective now."""
+
+    trial: int
 
 
 @dataclass(frozen=True)
@@ -76,21 +87,36 @@ class Lost:
     cause: str
 
 
-Event = Stepped | Saved | Outcome | Damaged | Lost
+@dataclass(frozen=True)
+class Again:
+    """The job has ended without an outcome, and must be submitted again."""
+
+    trial: int
+
+
+Event = Started | Stepped | Saved | Outcome | Damaged | Lost | Again
 Listener = Callable[[Event], None]
+SlotListener = Callable[[str, Event], None]
 
 
 class Workers(Protocol):
-    """Each job ends in one Outcome, Damaged or Lost."""
+    """Named slots, each with one worker. A job ends in one Outcome, Damaged, Lost or Again."""
 
     @property
-    def capacity(self) -> int:
-        """How many jobs can currently run at once. At least 1."""
+    def slots(self) -> list[str]:
+        """Those that can run a job now, or are running one."""
 
-    def submit(self, job: Job) -> None: ...
+    @property
+    def starting(self) -> list[str]:
+        """Those that should be able to soon."""
 
-    def wait(self, listener: Listener, seconds: float) -> None:
+    def submit(self, slot: str, job: Job) -> None: ...
+
+    def wait(self, listener: SlotListener, seconds: float) -> None:
         """Pass events to `listener`, waiting up to `seconds` for one. Raises errors that stop the study."""
+
+    def replace(self, slot: str, after: float = 0.0) -> None:
+        """Kill its worker, of which no more is heard. The slot gets a new one `after` so many seconds."""
 
     def close(self) -> None:
         """Stop immediately, leaving no process running."""

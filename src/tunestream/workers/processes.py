@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from multiprocessing import connection
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from tunestream.errors import InputError, TunestreamError
 from tunestream.workers import logs, resources, serialisation
 from tunestream.workers.execution import Objective
-from tunestream.workers.messages import Damaged, Job, Listener, Lost, Outcome
+from tunestream.workers.messages import Damaged, Job, Lost, Outcome, SlotListener
 
 
 class _Process:
@@ -54,32 +55,41 @@ class _Process:
 
 
 class ProcessWorkers:
-    def __init__(self, objective: Objective, count: int) -> None:
+    def __init__(self, objective: Objective, count: int, gpus: int | None = None) -> None:
         if os.name != "posix":
             raise InputError("Several local workers need Linux or macOS. Use one worker, WSL or Ray.")
-        self.capacity = count
         self._objective = serialisation.dumps(objective)
         # The folder that holds this package, for a driver that found it through a changed sys.path.
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))}
-        environments = resources.environments(count, resources.usable_cores(), resources.visible_gpus())
-        self._environments = [
-            environment | (path if "-packages" not in package_root else {}) for environment in environments
-        ]
-        self._processes: dict[int, _Process] = {}
+        environments = resources.environments(count, resources.usable_cores(), resources.visible_gpus(), gpus)
+        self._environments = {
+            str(slot): environment | (path if "-packages" not in package_root else {})
+            for slot, environment in enumerate(environments)
+        }
+        self._processes: dict[str, _Process] = {}
+        self._closed_until = dict.fromkeys(self._environments, 0.0)
         self._shown: set[logs.LogLine] = set()
+        self.starting: list[str] = []
 
-    def submit(self, job: Job) -> None:
-        pickled = serialisation.dumps(job)
-        idle = [process for process in self._processes.values() if process.trial is None]
-        process = idle[0] if idle else self._start()
+    @property
+    def slots(self) -> list[str]:
+        return [slot for slot, until in self._closed_until.items() if until <= time.monotonic()]
+
+    def submit(self, slot: str, job: Job) -> None:
+        pickled, is_up = serialisation.dumps(job), slot in self._processes
+        process = self._processes[slot] if is_up else self._start(slot)
         process.trial = job.trial
         process.outbox.append(pickled)
-        if idle:
+        if is_up:
             self._send(process)
 
-    def _start(self) -> _Process:
-        slot = min(set(range(self.capacity)) - self._processes.keys())
+    def replace(self, slot: str, after: float = 0.0) -> None:
+        self._closed_until[slot] = time.monotonic() + after
+        if slot in self._processes:
+            self._processes.pop(slot).reap()
+
+    def _start(self, slot: str) -> _Process:
         process = self._processes[slot] = _Process(self._environments[slot])
         # Sent in `wait`: a large message blocks until it is read, and the others should start meanwhile.
         process.outbox = [serialisation.dumps((sys.path, sys.argv, logs.driver_level())), self._objective]
@@ -90,7 +100,7 @@ class ProcessWorkers:
             while process.outbox:
                 process.connection.send_bytes(process.outbox.pop(0))
 
-    def wait(self, listener: Listener, seconds: float) -> None:
+    def wait(self, listener: SlotListener, seconds: float) -> None:
         for process in self._processes.values():
             self._send(process)
         ready = connection.wait([process.connection for process in self._processes.values()], seconds)
@@ -101,28 +111,28 @@ class ProcessWorkers:
                 except (EOFError, OSError):
                     self._handle_death(slot, listener)
                 else:
-                    self._deliver(process, message, listener)
+                    self._deliver(slot, message, listener)
             # Its own children may hold the connection open after it died.
             elif not ready and process.popen.poll() is not None:
                 self._handle_death(slot, listener)
 
-    def _deliver(self, process: _Process, message: Any, listener: Listener) -> None:
+    def _deliver(self, slot: str, message: Any, listener: SlotListener) -> None:
         if isinstance(message, TunestreamError):
             raise message
         if isinstance(message, logs.LogLine):
             logs.show_once(message, self._shown)
             return
         if isinstance(message, Outcome | Damaged):
-            process.trial = None
-        listener(message)
+            self._processes[slot].trial = None
+        listener(slot, message)
 
-    def _handle_death(self, slot: int, listener: Listener) -> None:
+    def _handle_death(self, slot: str, listener: SlotListener) -> None:
         process = self._processes.pop(slot)
         with suppress(subprocess.TimeoutExpired):
             process.popen.wait(5)  # It closes the connection a moment before it has an exit status.
         status = process.reap()
         if process.trial is not None:
-            listener(Lost(process.trial, f"Its worker process died with {status}."))
+            listener(slot, Lost(process.trial, f"Its worker process died with {status}."))
 
     def close(self) -> None:
         for process in self._processes.values():

@@ -3,6 +3,9 @@
 import os
 import shutil
 import subprocess
+from itertools import cycle, islice
+
+from tunestream.errors import InputError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
@@ -28,7 +31,14 @@ def visible_gpus() -> list[str]:
     return [str(number) for number in range(sum(line.startswith("GPU ") for line in lines))]
 
 
-def environments(workers: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
+def environments(workers: int, cores: int, gpus: list[str], each: int | None = None) -> list[dict[str, str]]:
     """Equal threads for all, so that a trial's result doesn't depend on which worker ran it."""
-    devices = [{"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {} for i in range(workers)]
-    return [thread_limits(cores // workers) | device for device in devices]
+    if each and workers * each > len(gpus):
+        raise InputError(
+            f"--gpus-per-trial {each} with --workers {workers} takes {workers * each} GPUs, "
+            f"and {len(gpus)} can be seen. Lower either, or list more in CUDA_VISIBLE_DEVICES."
+        )
+    devices = cycle(gpus)
+    shares = [",".join(islice(devices, each or 1)) for _ in range(workers)]
+    limits = thread_limits(cores // workers)
+    return [limits | ({"CUDA_VISIBLE_DEVICES": share} if share else {}) for share in shares]

@@ -72,7 +72,7 @@ class Actor:
     def _run(self, pickled_job: bytes) -> None:
         try:
             self._events.put(serialisation.run_job(self._objective, pickled_job, self._events.put))
-        except BaseException:  # sys.exit() ends a worker here as it does a local one.
+        except BaseException:  # It ends a worker here as it does a local one.
             os._exit(1)
 
     def next_event(self) -> Any:
