@@ -5,7 +5,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.samples import illustrations
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import ScoredExample, WorstExamples
-from tunestream.train.generation import split_at_answer
+from tunestream.train.generation import answer_room, split_at_answer
 from tunestream.train.scores import Scores
 
 _COUNT = 8
@@ -18,7 +18,7 @@ def worst_examples(context: TrainingContext, split: str, scores: Scores) -> Wors
     scored = [
         (float(value), example)
         for name, examples in context.held_out(split).examples.items()
-        for value, example in zip(scores.value_of({name: scores.counts[name]}), examples, strict=True)
+        for value, example in zip(scores.by_example(name), examples, strict=True)
     ]
     scored.sort(key=lambda pair: -ranking.loss(pair[0]))
     best = scored[-1][0]
@@ -26,8 +26,7 @@ def worst_examples(context: TrainingContext, split: str, scores: Scores) -> Wors
     worst = [pair for pair in scored[:_COUNT] if pair[0] != best or all_wrong]
     examples, most_tokens = [example for _, example in worst], context.choices.sample_tokens
     if worst and context.metric.generates:  # The score is that of the whole answer.
-        longest = max(len(split_at_answer(example.tokens)[1]) for _, example in scored)
-        most_tokens = context.metric.max_new_tokens or longest * 5 // 4 + 4
+        most_tokens = context.metric.max_new_tokens or answer_room(example for _, example in scored)
     is_answered = worst and examples[0].rejected is None
     answers = illustrations(context, examples, most_tokens) if is_answered else []
 

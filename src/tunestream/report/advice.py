@@ -62,15 +62,9 @@ def _worse_than_base(result: Result, conclusion: Conclusion) -> Iterator[str]:
 def _solved(result: Result, conclusion: Conclusion) -> Iterator[str]:
     """Where the metric has a best possible value and the winner is there, no other setting can gain."""
     value, base = result.best.value, conclusion.base.validation if conclusion.base else None
-    if result.metric in _SHARES:
-        is_solved = value >= 1
-    else:
-        perfect = _PERFECT.get(result.metric)
-        is_solved = (
-            perfect is not None
-            and base is not None
-            and value - perfect <= _LEAST_CHANGE * min(1, base - perfect)
-        )
+    is_solved = result.metric in _SHARES and value == 1
+    if (perfect := _PERFECT.get(result.metric)) is not None and base is not None:
+        is_solved = 0 <= value - perfect <= _LEAST_CHANGE * min(1, base - perfect)
     if is_solved:
         yield (
             f"The winner's validation {wording.metric_name(result.metric)}, {wording.score(value)}, leaves "
