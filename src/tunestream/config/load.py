@@ -35,20 +35,23 @@ def study_values(study: StudyLike | None, overrides: Mapping[str, Any] | None = 
     return _anchored(apply_overrides(values, overrides or {}), Path.cwd())
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_yaml(file: Path, what: str, hint: str = "", *, yaml: YAML | None = None) -> Any:
     try:
-        values = YAML(typ="safe", pure=True).load(file.read_bytes())
+        return (yaml or YAML(typ="safe", pure=True)).load(file.read_bytes())
     except OSError as error:
         raise InputError(
-            f"Cannot read the study file {file}: {error.strerror}.\n"
-            "Check its path. Data files go after --data, and settings are written key=value."
+            f"Cannot read the {what} {file}: {error.strerror}.\nCheck its path. {hint}".rstrip()
         ) from None
     except (YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         raise InputError(
             f"{file}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}.\n"
-            'Check the indentation, and quote templates: prompt: "{question}". Data files go after --data.'
+            f'Check the indentation, and quote templates, as in "{{question}}". {hint}'.rstrip()
         ) from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    values = read_yaml(file, "study file", "Data files go after --data, and settings are written key=value.")
     if not isinstance(values, dict):
         raise InputError(f"{file} holds no study. It needs keys such as `model:` and `data:`.")
     return values

@@ -55,6 +55,8 @@ class StepBudget:
     workers: int = 1
     paces: Mapping[int, float] = field(default_factory=dict)
     """Under a time budget, what a step of each paused trial costs, in average steps."""
+    restarts: bool = False
+    """Whether a paused trial stops being `resumable` once another segment starts."""
 
     @property
     def charged_pause(self) -> float:

@@ -33,6 +33,8 @@ class SearchState:
     """What a segment is charged besides its steps."""
     pace: Array
     """What a step of each trial costs."""
+    restarts: bool = False
+    """Whether a paused trial must start again, unless it goes on at once."""
 
     @property
     def milestones(self) -> tuple[int, ...]:
@@ -54,14 +56,15 @@ class SearchState:
         return Segment(trial.number, trial.params, trial.step if trial.resumable else 0, stop)
 
     def cost(self, segment: Segment, stop: int | None = None) -> float:
-        """With `stop`, that of going on from the segment's end up to there."""
-        steps = stop - segment.stop if stop else segment.stop - segment.start
+        """With `stop`, that of going on later from the segment's end up to there."""
+        steps = stop - (0 if self.restarts else segment.stop) if stop else segment.stop - segment.start
         return steps * float(self.pace[segment.trial] if segment.trial < len(self.pace) else 1) + self.pause
 
-    def can_reach(self, stop: int, room: float) -> NDArray[np.bool_]:
-        """The paused trials that can reach `stop` within `room` steps."""
+    def can_reach(self, stop: int, room: float, *, later: bool = False) -> NDArray[np.bool_]:
+        """The paused trials that can reach `stop` within `room` steps, now or after another segment."""
         table = self.table
-        affordable = (stop - table.start) * self.pace + self.pause <= room + 1e-6
+        start = 0 if later and self.restarts else table.start
+        affordable = (stop - start) * self.pace + self.pause <= room + 1e-6
         return np.asarray(table.paused & (table.step < stop) & affordable)
 
     @property
@@ -140,14 +143,14 @@ class Policy(ABC):
                 )
         pace = np.ones(len(trials))
         pace[list(budget.paces)] = list(budget.paces.values())
-        return SearchState(trials, table, first, total, float(left), pause, pace)
+        return SearchState(trials, table, first, total, float(left), pause, pace, budget.restarts)
 
     def _default(self, state: SearchState, budget: StepBudget) -> Segment | None:
         params = next(iter(self.given.values()))
         whole = state.resume(0, self.steps) if state.trials else state.start(params, self.steps)
         # The default pauses only so that other trials can be compared with it on each rung.
         with_pauses = state.cost(whole) + state.pause * len(state.milestones[state.first :])
-        if state.total >= self.steps + state.pause and state.left >= with_pauses:
+        if not state.restarts and state.total >= self.steps + state.pause and state.left >= with_pauses:
             return state.resume(0) if state.trials else state.start(params, state.milestones[state.first])
         return whole if whole.stop - whole.start <= budget.left else None
 
@@ -175,7 +178,7 @@ def _ensure_a_finished_trial(state: SearchState, segment: Segment | None) -> Seg
         spare = state.left - state.cost(segment) + 1e-6
         if spare >= (0 if segment.stop == steps else state.cost(segment, steps)):
             return segment
-        if state.can_reach(steps, spare).any():
+        if state.can_reach(steps, spare, later=True).any():
             return segment
     if (table.running & (table.scheduled < steps)).any() or (not segment and table.running.any()):
         return None

@@ -23,7 +23,8 @@ class RunBudget:
 
     def in_steps(self, workers: int) -> StepBudget:
         left = self._total - self._state.spent - self._state.promised
-        return StepBudget(self._total, max(0, left), self._settings.pause_cost, False, workers)
+        pause, restarts = self._settings.pause_cost, self._settings.restarts
+        return StepBudget(self._total, max(0, left), pause, False, workers, restarts=restarts)
 
     def adjust(self, segment: Segment | None) -> Segment | None:
         return segment
@@ -85,8 +86,10 @@ class TimeBudget:
         # The first segment pays for imports and cold caches.
         segments = list(self._recent)[len(self._recent) > 1 :]
         if segments:
-            shortest = min(s.stop - s.start for s in segments)
-            outside = [s.seconds - s.loop_seconds for s in segments if s.stop - s.start <= 4 * shortest]
+            # Where trials restart, one that goes on was never ended, and shows nothing of a start's cost.
+            whole = [s for s in segments if not (self._settings.restarts and s.start)] or self._recent
+            shortest = min(s.stop - s.start for s in whole)
+            outside = [s.seconds - s.loop_seconds for s in whole if s.stop - s.start <= 4 * shortest]
             self._pause = median_low(outside) if self._settings.steps > 1 else 0.0
             inside = sum(max(s.loop_seconds, s.seconds - self._pause) for s in segments)
             self._step = max(inside / sum(s.stop - s.start for s in segments), 1e-7)
@@ -101,17 +104,17 @@ class TimeBudget:
         }
 
     def in_steps(self, workers: int) -> StepBudget:
-        steps, state = self._settings.steps, self._state
+        steps, state, restarts = self._settings.steps, self._state, self._settings.restarts
         if self._step is None:
             total: float = 10 * steps * workers
-            return StepBudget(total, total - state.promised, 0.0, True, workers)
+            return StepBudget(total, total - state.promised, 0.0, True, workers, restarts=restarts)
         serial = max(0.0, self._seconds_left / self._step)
         # The winner's steps can't be shared out, so only one worker's worth of the end counts.
         ahead = serial + (workers - 1) * max(0.0, serial - steps)
         pause = (self._pause + self._driver_seconds * workers) / self._step
         total = state.spent + pause * sum(len(trial.curve) for trial in state.trials) + ahead
         return StepBudget(
-            total, max(0.0, ahead - state.promised), pause, True, workers, self._paces(self._step)
+            total, max(0.0, ahead - state.promised), pause, True, workers, self._paces(self._step), restarts
         )
 
     def adjust(self, segment: Segment | None) -> Segment | None:

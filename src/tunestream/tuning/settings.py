@@ -45,6 +45,8 @@ class Settings:
     anytime: Anytime | None = None
     keep: str = "last"
     """With "best", the driver keeps each trial's best pause. An `anytime` objective keeps its own."""
+    restarts: bool = False
+    """The objective can't resume: a paused trial goes on as its worker's next job, or else from step 0."""
     epochs: float | None = None
     """Of one full run, for showing progress."""
     checkpoint_limit: int | None = None

@@ -6,13 +6,14 @@ from collections import Counter
 
 from tunestream.search.history import Segment, TrialHistory, with_point
 from tunestream.search.policies import least_promising
+from tunestream.search.rungs import milestones
 from tunestream.search.space import Space
 from tunestream.store.checkpoint import Checkpoint
 from tunestream.store.checkpoint_store import earlier_slot
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import Conclusion
-from tunestream.store.trial_result import KEPT_STEP
+from tunestream.store.trial_result import CURVE, KEPT_STEP
 from tunestream.tuning.settings import Settings
 
 
@@ -32,13 +33,21 @@ class StudyState:
         self.running: dict[int, Segment] = {}
         self.saved_counters: dict[int, dict[str, float]] = {}
         """What running segments had counted at their last save."""
-        for segment in self._database.segments():
+        for segment in (segments := self._database.segments()):
             self._apply(segment)
         for number, start, stop, counters in self._database.running():
             self._mark_running(Segment(number, self.trials[number].params, start, stop))
             self.saved_counters[number] = counters
         for trial in self.trials:
             trial.resumable = not trial.curve or bool(self.checkpoints.get(trial.number))
+        self._held: int | None = None
+        """Where trials restart, the one that can still go on."""
+        if settings.restarts:
+            for trial in self.trials:
+                trial.resumable = not trial.curve
+            # An interrupted study decides as an unbroken one would, and doesn't charge what it repeats.
+            if segments and not self.running and not folder.facts.ended:
+                self._hold(segments[-1].trial)
         self._limit = settings.checkpoint_limit or folder.facts.checkpoint_limit or self._half_the_disk()
         if not settings.checkpoint_limit:
             folder.facts.checkpoint_limit = self._limit
@@ -62,6 +71,15 @@ class StudyState:
         self.running[segment.trial] = segment
         self.trials[segment.trial].running_to = segment.stop
 
+    def _hold(self, number: int | None) -> None:
+        """A worker keeps its last trial until its next job, which is ours to choose if no other is idle."""
+        if self._held is not None:
+            self.trials[self._held].resumable = False
+        self._held = None
+        if number is not None:
+            is_next = len(self.running) == self._settings.workers - 1 and not self._settings.ray
+            self._held, self.trials[number].resumable = number, is_next
+
     def _apply(self, segment: SegmentResult) -> None:
         trial = self.trials[segment.trial]
         trial.state, trial.running_to, trial.resumable = segment.state, None, True
@@ -71,6 +89,10 @@ class StudyState:
         if segment.value is not None:
             ranking, paused = self._settings.ranking, segment.state == "paused"
             value = ranking.sort_key(segment.value, segment.records, paused=paused)
+            for step, passed in segment.records.get(CURVE, ()) if self._settings.restarts else ():
+                if step in milestones(self._settings.steps):  # It needn't pause on a rung to be seen there.
+                    key = ranking.sort_key(passed, segment.records, paused=paused)
+                    trial.curve = with_point(trial.curve, step, key)
             trial.curve = with_point(trial.curve, segment.stop, value)
             if constraints := ranking.constraints(segment.records, paused=paused):
                 trial.constrained = ranking.loss(segment.value), constraints
@@ -84,7 +106,10 @@ class StudyState:
         if is_new:
             self.trials.append(TrialHistory(segment.trial, segment.params))
         self._mark_running(segment)
+        self._hold(None)
         with self.checkpoints.transaction():
+            if self._settings.restarts and not segment.start:
+                self.checkpoints.drop(segment.trial)
             if is_new and segment.start and (original := self.checkpoints.get(0)):
                 self.checkpoints.put(segment.trial, original.in_memory())
             self._database.start(
@@ -108,6 +133,8 @@ class StudyState:
         del self.running[segment.trial]
         self.saved_counters.pop(segment.trial, None)
         self._apply(segment)
+        if self._settings.restarts:
+            self._hold(segment.trial)
         with self.checkpoints.transaction():
             self._database.end(segment)
             self._folder.facts.seconds = segment.ended

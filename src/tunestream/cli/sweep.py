@@ -1,0 +1,105 @@
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+from typer.core import TyperCommand
+
+from tunestream.cli import arguments
+from tunestream.errors import InputError
+
+_FINDING, _SEARCH = "Finding the metric", "The search"
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser drops the --, which alone tells the command from the parameters."""
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+
+def sweep(
+    context: Context,
+    entries: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[SWEEP.yaml] [NAME=ENTRY]... -- COMMAND...",
+            help="Such as 'lr={low: 1e-5, high: 1e-2, log: true}'. In COMMAND, {lr} stands for its value.",
+        ),
+    ] = None,
+    metric: Annotated[str | None, Option(metavar="NAME", help="The value that the command reports.")] = None,
+    maximize: Annotated[bool, Option("--maximize", help="Higher is better.")] = False,
+    steps: Annotated[
+        int | None,
+        Option(help="How many times a full run reports the metric. With it, weak trials stop early."),
+    ] = None,
+    budget: Annotated[
+        str | None, Option(help='Full runs, such as "10x" (the default), or a time: "30m".')
+    ] = None,
+    out: arguments.Out = None,
+    workers: Annotated[int | None, Option(help="Trials that run at the same time.")] = None,
+    gpus_per_trial: Annotated[int | None, Option(help="The devices that each trial sees.")] = None,
+    timeout: Annotated[
+        str | None, Option(help='The longest that one segment may take, such as "10m".')
+    ] = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="EXPR", help="What the winner must keep to: 'latency_ms <= 20'.")
+    ] = None,
+    config: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The command's YAML or JSON file, in whose copy parameters are set."),
+    ] = None,
+    pattern: Annotated[
+        str | None, Option(help="A regular expression whose group is the metric.", rich_help_panel=_FINDING)
+    ] = None,
+    tensorboard: Annotated[
+        str | None, Option(metavar="DIR", help="Read it from the event files here.", rich_help_panel=_FINDING)
+    ] = None,
+    policy: Annotated[
+        str | None, Option(help="auto, random, grid, asha, or an Optuna sampler.", rich_help_panel=_SEARCH)
+    ] = None,
+    seed: Annotated[int | None, Option(help="Decides the search.", rich_help_panel=_SEARCH)] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="DIR", help="An earlier study, to learn from.", rich_help_panel=_SEARCH)
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help='A Ray cluster to run on, or "local".')] = None,
+    trackers: Annotated[
+        list[str] | None, Option("--tracker", metavar="NAME", help="tensorboard, mlflow or wandb.")
+    ] = None,
+) -> None:
+    """Tune any training command as it is. The same command resumes a study; a larger budget extends it.
+
+    tunestream sweep 'lr={low: 1e-5, high: 1e-2, log: true}' --metric val_loss --steps 10 -- python train.py --lr {lr}
+    """  # noqa: E501
+    started = time.monotonic()
+    from tunestream.config.sweep import load_sweep, parse_entry
+
+    flags = dict(  # noqa: C408
+        command=context.meta["command"], metric=metric, maximize=maximize or None, steps=steps, budget=budget,
+        out=out, workers=workers, gpus_per_trial=gpus_per_trial, timeout=timeout, require=require,
+        config=config, pattern=pattern, tensorboard=tensorboard, policy=policy, seed=seed,
+        start_from=start_from, ray=ray, trackers=trackers,
+    )  # fmt: skip
+    files = [entry for entry in entries or [] if "=" not in entry]
+    if len(files) > 1:
+        raise InputError(
+            f'Expected one sweep file, but got "{files[0]}" and "{files[1]}".\n'
+            "Put -- before the command, and quote each parameter: 'lr={low: 1e-5, high: 1e-2, log: true}'"
+        )
+    described = load_sweep(
+        Path(files[0]) if files else None,
+        dict(parse_entry(entry) for entry in entries or [] if "=" in entry),
+        {key: value for key, value in flags.items() if value not in (None, [])},
+    )
+    try:
+        from tunestream.report.summary import print_summary
+        from tunestream.sweep import run_sweep
+
+        result, lines = run_sweep(described, started=started)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise
+    print_summary(result)
+    print(*lines, sep="\n")

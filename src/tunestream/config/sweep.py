@@ -1,0 +1,165 @@
+"""The typed sweep: every key of a sweep file."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from tunestream.config.load import read_yaml
+from tunestream.config.section import Section, Whole
+from tunestream.config.study import Seconds, Text, WrittenBudget
+from tunestream.config.units import Budget
+from tunestream.errors import InputError, suggest
+
+_EXAMPLE = (
+    "tunestream sweep 'lr={low: 1e-5, high: 1e-2, log: true}' --metric val_loss -- python train.py --lr {lr}"
+)
+
+
+class Sweep(Section):
+    command: list[str]
+    """The program and its arguments, with placeholders."""
+    search: dict[str, Any]
+    """Each parameter's range or choices."""
+    metric: Text
+    """The name under which the command reports its score."""
+    maximize: bool = False
+    pattern: str | None = None
+    """A regular expression whose group is the score, for output that doesn't name it."""
+    tensorboard: Text | None = None
+    """A folder of event files, to read in place of the output."""
+    steps: Whole | None = Field(default=None, ge=1)
+    """How many times a full run reports the metric. Without it, every trial runs to its end."""
+    require: dict[str, Any] = Field(default_factory=dict)
+    config: Text | None = None
+    """The YAML or JSON file of which each trial gets a copy."""
+    env: dict[str, Any] = Field(default_factory=dict)
+    cwd: Text = "."
+    """Where the command runs."""
+    budget: WrittenBudget = Budget(10, "runs")
+    out: Text | None = None
+    workers: Whole = Field(default=1, ge=1)
+    gpus_per_trial: Whole | None = Field(default=None, ge=1)
+    timeout: Seconds | None = None
+    policy: str = "auto"
+    try_first: list[dict[str, Any]] = Field(default_factory=list, alias="try")
+    start_from: Text | None = None
+    seed: Whole = Field(default=0, ge=0, lt=2**32)
+    ray: str | None = None
+    files: list[Text] = Field(default_factory=list)
+    """For Ray's nodes, besides the files that the command names."""
+    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = Field(default_factory=list)
+
+    @classmethod
+    def advice_for(cls, unknown_key: str) -> str:
+        renamed = {"space": "search", "parameters": "search", "direction": "maximize", "program": "command"}
+        return suggest(renamed.get(unknown_key, unknown_key), cls.known_keys())
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return shlex.split(value)
+        return [_as_typed(word) for word in value] if isinstance(value, list) else value
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _keep_placeholders(cls, value: Any) -> Any:
+        return {name: _as_typed(item) for name, item in value.items()} if isinstance(value, dict) else value
+
+    @field_validator("search", mode="before")
+    @classmethod
+    def _keep_the_trials_own(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        typed = {name: _as_typed(entry) for name, entry in value.items()}
+        return value | {name: text for name, text in typed.items() if text.startswith("{trial.")}
+
+    @field_validator("trackers", "try_first", "files", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value or []
+
+    @field_validator("require", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if not isinstance(value, str | list):
+            return value
+        conditions: dict[str, list[str]] = {}
+        for text in [value] if isinstance(value, str) else value:
+            if not (parts := re.fullmatch(r"\s*([^<>]*[^<>\s])\s*([<>].*)", str(text))):
+                raise ValueError(f"got {text!r}. Give a name and a bound, in quotes: 'latency_ms <= 20'.")
+            conditions.setdefault(parts[1], []).append(parts[2])
+        return conditions
+
+    @field_validator("pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is None or re.compile(pattern).groups:
+                return pattern
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is no regular expression: {error}.") from None
+        raise ValueError(f"{pattern!r} has no group. Put the number in brackets: 'error of (\\S+)'.")
+
+
+def _as_typed(value: Any) -> str:
+    """YAML reads an unquoted {lr} as a mapping."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def parse_entry(argument: str) -> tuple[str, Any]:
+    """NAME=ENTRY on the command line."""
+    name, _, text = argument.partition("=")
+    if "{trial." in text:
+        return name, text
+    try:
+        entry = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError):
+        entry = None
+    is_collection = text.lstrip().startswith(("[", "{"))
+    # A shell splits an unquoted {low:1,high:9} into two arguments.
+    if not name or re.match(r"(low|high):", text) or (not isinstance(entry, list | dict) and is_collection):
+        raise InputError(
+            f"Cannot read {argument!r}. Write choices as 'size=[8, 16]' and a range as "
+            "'lr={low: 1e-5, high: 1e-2, log: true}', with the quotes."
+        )
+    if not is_collection and "," in text:
+        raise InputError(f"{argument} would be one fixed text. Write choices as '{name}=[{text}]'.")
+    return name, entry if is_collection or text == "null" or isinstance(entry, int | float | str) else text
+
+
+def load_sweep(file: Path | None, search: Mapping[str, Any], flags: Mapping[str, Any]) -> Sweep:
+    """A file's paths are relative to it, and its command runs beside it."""
+    values = {} if file is None else read_yaml(file, "sweep file", "The command goes after --.")
+    if not isinstance(values, dict):
+        raise InputError(f"{file} holds no sweep. It needs keys such as `command:` and `search:`.")
+    if file:
+        values = ({} if "command" in flags else {"cwd": "."}) | values
+        for key in values.keys() & {"cwd", "config", "out", "start_from", "files"}:
+            values[key] = _beside(file, values[key])
+    values |= dict(flags)
+    if isinstance(given := values.get("search") or {}, dict):
+        values["search"] = given | dict(search)
+    for key, problem in (
+        ("command", "No command was given. Put it last, after --"),
+        ("search", "No parameter was given. Write each as NAME=ENTRY, in quotes"),
+        ("metric", "No metric was given. Name the value that the command reports"),
+    ):
+        if not values.get(key):
+            raise InputError(f"{problem}:\n  {_EXAMPLE}")
+    return Sweep.parse(values)
+
+
+def _beside(file: Path, path: Any) -> Any:
+    if isinstance(path, list):
+        return [_beside(file, item) for item in path]
+    return os.path.relpath(file.parent / os.path.expanduser(path)) if isinstance(path, str) else path

@@ -1,0 +1,194 @@
+"""The user's command, and how a trial's values get into it."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from tunestream.config.sweep import Sweep
+from tunestream.errors import InputError, suggest
+from tunestream.search.space import Space
+from tunestream.sweep.config_file import SUFFIXES, ConfigFile
+from tunestream.sweep.placeholders import OWN, fill, names_in
+from tunestream.wording import flat
+
+logger = logging.getLogger(__name__)
+
+_OUTPUT_KEY = "output_dir"
+"""Where TRL, Axolotl and torchtune save."""
+
+
+@dataclass(frozen=True)
+class Invocation:
+    arguments: list[str]
+    variables: dict[str, str]
+    cwd: str
+
+    def __str__(self) -> str:
+        """For a shell."""
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        line = " ".join([*variables, shlex.join(self.arguments)])
+        return line if self.cwd == "." else f"(cd {shlex.quote(self.cwd)} && {line})"
+
+
+class CommandTemplate:
+    def __init__(self, sweep: Sweep, space: Space) -> None:
+        self._arguments, self._variables, self._cwd = list(sweep.command), dict(sweep.env), sweep.cwd
+        while len(self._arguments) > 1 and re.match(r"[A-Za-z_]\w*=", self._arguments[0]):
+            name, _, value = self._arguments.pop(0).partition("=")
+            self._variables[name] = value
+        if not os.path.isdir(self._cwd):
+            raise InputError(f"cwd: {self._cwd} is no folder. Name the one in which the command runs.")
+        self._parameters = space.names
+        self._words = [*self._arguments, *self._variables.values()]
+        example = space.complete({})
+        self._named = self._names_in([*self._words, sweep.tensorboard or ""])
+        unplaced = [name for name in space.names if name not in self._named]
+        parents = {other for dimension in space.dimensions.values() for other in dimension.when}
+        self.config = self._find_config(sweep.config, unplaced, [n for n in unplaced if n not in parents])
+        self._keys: list[str] = []
+        if config := self.config:
+            self._named |= self._names_in([text for text in config.leaves.values() if isinstance(text, str)])
+            self._keys = [n for n in unplaced if config.has(n) or n not in self._named | parents]
+            self._warn_of_new_keys(config)
+            config.copy(dict.fromkeys(self._keys), {})
+        self._named |= self._names_in([value for value in example.values() if isinstance(value, str)])
+        self._moves_output = bool(
+            self.config
+            and self.config.has(_OUTPUT_KEY)
+            and not self._named & {"trial.folder", "trial.number"}
+            and _OUTPUT_KEY not in space.names
+        )
+        for name in sorted(self._named - {*OWN, *space.names}):
+            if name.startswith("trial."):
+                raise InputError(f"There is no placeholder {{{name}}}. {suggest(name, OWN)}")
+        if not sweep.ray:
+            self._check_program()
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the command stops where it is told to, and later goes on from there."""
+        return "trial.stop" in self._named
+
+    @property
+    def uses_folder(self) -> bool:
+        return "trial.folder" in self._named or self._moves_output
+
+    @property
+    def name(self) -> str:
+        scripts = [word for word in self._arguments if re.search(r"\w\.(py|sh|ya?ml|R|jl)$", word)]
+        return re.sub(r"[^\w.]+", "-", Path((scripts or self._arguments)[-1 if scripts else 0]).stem)
+
+    def files(self) -> list[Path]:
+        """Those that it names by a relative path."""
+        words = [word for word in self._words if not os.path.isabs(_path_in(word))]
+        return [Path(path) for word in words if os.path.isfile(path := self._locate(word))]
+
+    def _names_in(self, texts: list[str]) -> set[str]:
+        """With "mixture" for {mixture.web}."""
+        names = {name for text in texts for name in names_in(text)}
+        return names | {name.rpartition(".")[0] for name in names if name not in self._parameters}
+
+    def _locate(self, word: str) -> str:
+        return os.path.normpath(os.path.join(self._cwd, _path_in(word)))
+
+    def _find_config(self, given: str | None, unplaced: list[str], needed: list[str]) -> ConfigFile | None:
+        paths = [self._locate(word) for word in self._words]
+        if given:
+            config = ConfigFile(Path(given))
+            if os.path.realpath(given) not in map(os.path.realpath, paths):
+                raise InputError(
+                    f"The command doesn't name {given}, so it would never read a trial's copy.\n"
+                    "Pass that path in the command, where the copy's then takes its place."
+                )
+            return config
+        found = []
+        for path in dict.fromkeys(paths) if unplaced else ():
+            if path.endswith(SUFFIXES) and os.path.isfile(path) and os.path.getsize(path) < 2**20:
+                with suppress(InputError):
+                    config = ConfigFile(Path(path))
+                    inside = self._names_in(list(map(str, config.leaves.values())))
+                    if any(config.has(name) or name in inside for name in unplaced):
+                        found.append(config)
+        if len(found) > 1:
+            raise InputError(
+                f"Both {found[0].path} and {found[1].path} have keys to set. Choose one with --config."
+            )
+        if needed and not found:
+            close = get_close_matches(needed[0], self._named - {*self._parameters}, n=1)
+            raise InputError(
+                f"The command has no place for {needed[0]}{f', but has {{{close[0]}}}' if close else ''}.\n"
+                f"Write {{{needed[0]}}} where its value goes. To add it as a key to a configuration that "
+                "the command reads, name that file with --config."
+            )
+        return found[0] if found else None
+
+    def _warn_of_new_keys(self, config: ConfigFile) -> None:
+        for key in self._keys:
+            if not config.has(key):
+                close = get_close_matches(key, config.leaves, n=1, cutoff=0.8)
+                advice = f' Did you mean "{close[0]}"?' if close else ""
+                logger.warning("%s has no key %s, so each trial's copy adds it.%s", config.path, key, advice)
+
+    def _check_program(self) -> None:
+        program = self._arguments[0]
+        place = os.path.join(self._cwd, program)
+        if names_in(program) or shutil.which(
+            place if os.sep in program else program, path=self._variables.get("PATH")
+        ):
+            return
+        if os.path.isfile(place):
+            advice = f"Start it with its interpreter, as in: python {shlex.quote(program)}"
+        elif " " in program:
+            advice = "No shell is involved: give the command after -- without quotes around it."
+        else:
+            advice = "Check its name, and that its environment is active."
+        raise InputError(f"Cannot run {program}: there is no such program. {advice}")
+
+    def values(self, params: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """By placeholder."""
+        values = {f"trial.{name}": value for name, value in own.items()}
+        filled = {name: fill(v, values) if isinstance(v, str) else v for name, v in params.items()}
+        return values | flat(filled) | filled
+
+    def prepare(self, values: Mapping[str, Any]) -> Invocation:
+        """Writes the copy of the configuration. A parameter that doesn't apply takes its flag with it."""
+        absent = {name for name in self._parameters if name not in values}
+        copy = self._write_config(values)
+
+        def filled(word: str) -> str:
+            if self.config and os.path.realpath(self._locate(word)) == os.path.realpath(self.config.path):
+                return word.removesuffix(_path_in(word)) + copy
+            return fill(word, values)
+
+        arguments: list[str] = []
+        for before, word in zip(["", *self._arguments], self._arguments, strict=False):
+            if not absent & self._names_in([word]):
+                arguments.append(filled(word))
+            elif word.startswith("{") and re.fullmatch(r"--?[A-Za-z][\w.-]*", before):
+                arguments.pop()
+        variables = {k: filled(v) for k, v in self._variables.items() if not absent & self._names_in([v])}
+        return Invocation(arguments, variables, self._cwd)
+
+    def _write_config(self, values: Mapping[str, Any]) -> str:
+        if not self.config:
+            return ""
+        settings = {key: values[key] for key in self._keys if key in values}
+        if self._moves_output:
+            settings[_OUTPUT_KEY] = values["trial.folder"]
+        # Trainers save a config.json of their own there.
+        copy = Path(values["trial.folder"], f"trial{self.config.path.suffix}")
+        copy.write_text(self.config.copy(settings, values), encoding="utf-8")
+        return str(copy)
+
+
+def _path_in(word: str) -> str:
+    """Also that of --config=PATH."""
+    return re.sub(r"^[\w.-]+=", "", word)

@@ -1,0 +1,201 @@
+"""An outside command as an objective. A step is one report of the metric."""
+
+import logging
+import math
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from tunestream.config.sweep import Sweep
+from tunestream.errors import InputError
+from tunestream.store.database import COUNTERS
+from tunestream.store.trial_result import CURVE, KEPT_STEP
+from tunestream.sweep.command import CommandTemplate
+from tunestream.sweep.output import Report
+from tunestream.sweep.placeholders import fill
+from tunestream.sweep.run import LOG, CommandError, Run
+from tunestream.wording import counted, short_path
+from tunestream.workers.messages import Stepped
+from tunestream.workers.trial import Trial
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 120
+"""Seconds without a study's first report, after which the metric's name may be wrong."""
+_MOST_RECORDS = 20
+
+
+class CommandObjective:
+    def __init__(self, sweep: Sweep, template: CommandTemplate, trials: Path, *, has_reported: bool) -> None:
+        self._sweep, self._template, self._trials = sweep, template, trials
+        self._has_reported = has_reported
+        self._run: Run | None = None
+        self._frozen_at: tuple[int, int] | None = None
+        """The trial and step of a command that waits for the search's decision."""
+        self._warned: set[str] = set()
+
+    def files(self) -> list[Path]:
+        return self._template.files()
+
+    def close(self) -> None:
+        run, self._run, self._frozen_at = self._run, None, None
+        if run:
+            run.tree.end()
+
+    def __call__(self, trial: Trial) -> float:
+        is_check = getattr(trial._job, "is_check", False)
+        if is_check or self._frozen_at != (trial.number, trial.start):
+            self.close()
+        self._frozen_at = None
+        scratch = tempfile.TemporaryDirectory(prefix="tunestream-") if is_check else None
+        folder = Path(scratch.name if scratch else self._trials, str(trial.number))
+        try:
+            trial.record(folder=str(folder))
+            return self._resume(trial, folder) if self._template.resumes else self._follow(trial, folder)
+        finally:
+            if scratch or not self._frozen_at:
+                self.close()
+            if scratch:
+                scratch.cleanup()
+
+    def _follow(self, trial: Trial, folder: Path) -> float:
+        """For a command that can't resume. It is frozen at the pause, and ended unless it goes on next."""
+        if run := self._run:
+            run.tree.thaw()
+        else:
+            run = self._start(trial, folder, 0)
+        self._wait(trial, run, trial.start)  # More than nothing only after an interruption.
+        for step in trial.steps():
+            if not self._wait(trial, run, step + 1):
+                break
+            if not math.isfinite(run.reports[step].value):
+                return self._conclude(trial, run, run.reports[trial.start : step + 1], step + 1)
+        step = trial._step
+        if step < trial.total_steps and len(run.reports) >= step:
+            if not self._sweep.ray:
+                run.tree.freeze()
+                self._frozen_at = trial.number, step
+            return self._conclude(trial, run, run.reports[trial.start : step], step)
+        self._wait_for_the_end(trial, run)
+        self._check_reported(run)
+        self._check_count(len(run.reports))
+        # A run that stops by itself is a finished trial, and pays for the steps that it made.
+        trial._step = step = max(trial.start, min(len(run.reports), trial.total_steps))
+        if step < trial.total_steps:
+            trial._finish_early(f"The command ended after {counted(len(run.reports), 'report')}.")
+        return self._conclude(trial, run, [*run.reports[trial.start : step - 1], run.reports[-1]], step)
+
+    def _resume(self, trial: Trial, folder: Path) -> float:
+        """For a command that saves in its folder and exits at {trial.stop}."""
+        saved, stop = {"step": 0}, trial.stop
+        steps = trial.steps(saved=saved)
+        if saved["step"] and not folder.is_dir():
+            self._warn(
+                "A paused trial's folder is missing, so it runs from its start. Ray's nodes must share it."
+            )
+            saved["step"] = 0
+        run = self._start(trial, folder, saved["step"])
+        for step in steps:
+            count = step + 1 - saved["step"]
+            if self._wait(trial, run, count) and not math.isfinite(run.reports[count - 1].value):
+                return self._conclude(trial, run, run.reports[:count], step + 1)
+        if trial.stop < stop and not run.has_ended:  # Time is up, and it will go on from its last save.
+            return self._conclude(trial, run, run.reports, trial.stop)
+        self._wait_for_the_end(trial, run)
+        if saved["step"] and not run.reports:  # It had saved at the stop when the study was killed.
+            run = self._start(trial, folder, 0)
+            self._wait_for_the_end(trial, run)
+        self._check_reported(run)
+        if saved["step"] and len(run.reports) > stop - saved["step"] + 1:
+            self._warn(
+                "The command reports more often than {trial.stop} allows. Does it resume, and stop there?"
+            )
+        trial._step = trial.stop = saved["step"] = stop
+        return self._conclude(trial, run, run.reports, stop)
+
+    def _start(self, trial: Trial, folder: Path, start: int) -> Run:
+        self.close()
+        folder.mkdir(parents=True, exist_ok=True)
+        # A script that finds a checkpoint may resume from it, and its reports would be miscounted.
+        for path in () if start else folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != LOG:
+                path.unlink()
+        own = {"folder": str(folder), "number": trial.number, "seed": trial.seed}
+        own |= {"start": start, "stop": trial.stop, "total_steps": trial.total_steps}
+        values, events = self._template.values(trial.params, own), self._sweep.tensorboard
+        place = Path(self._sweep.cwd, fill(events, values)) if events else None
+        self._run = Run(self._template.prepare(values), folder, self._sweep, place)
+        return self._run
+
+    def _wait(self, trial: Trial, run: Run, count: float) -> bool:
+        """Whether the run makes so many reports."""
+        began = told_at = time.monotonic()
+        while len(run.reports) < count and not run.has_ended:
+            run.read()
+            if (now := time.monotonic()) - told_at >= 1:
+                told_at = now
+                trial._listener(Stepped(trial.number, max(trial.start, trial._step - 1), {}))
+                if now - began >= _PATIENCE and self._sweep.steps and not (self._has_reported or run.reports):
+                    metric, logs = self._sweep.metric, short_path(self._trials)
+                    self._warn(f"No {metric} yet; the logs are in {logs}. {run.names(metric)}", "silence")
+        self._has_reported |= bool(run.reports)
+        if len(run.reports) < count and run.tree.status:
+            trial._step = max(trial.start, trial._step - (count < math.inf))
+            raise run.failure()
+        return len(run.reports) >= count
+
+    def _wait_for_the_end(self, trial: Trial, run: Run) -> None:
+        self._wait(trial, run, math.inf)
+
+    def _check_reported(self, run: Run) -> None:
+        if not run.reports:
+            raise CommandError(run.silence(), "silence") if self._has_reported else InputError(run.silence())
+
+    def _check_count(self, count: int) -> None:
+        steps, reported = self._sweep.steps, f"A run reported {self._sweep.metric} {counted(count, 'time')}"
+        if steps is None and count > 2:
+            self._warn(
+                f"{reported}. With --steps {count}, a new sweep would stop weak trials early.", "count"
+            )
+        elif steps and not steps <= count <= steps + 1:  # A last evaluation often follows the training.
+            self._warn(f"{reported}, and --steps is {steps}. Its last report counts.", "count")
+
+    def _conclude(self, trial: Trial, run: Run, reports: list[Report], step: int) -> float:
+        """`reports` are the segment's, the last of them at `step`."""
+        last, curve = reports[-1], zip(range(step, trial.start, -1), reversed(reports), strict=False)
+        others = [name for name in last.others if name not in (*COUNTERS, "folder", self._sweep.metric)]
+        records: dict[str, Any] = {name: last.others[name] for name in others[:_MOST_RECORDS]}
+        records |= {name: last.others[name] for name in self._sweep.require if name in last.others}
+        if run.has_ended and not self._frozen_at:
+            records |= run.required
+            for name in (
+                self._sweep.require.keys() - {*records, self._sweep.metric}
+                if step == trial.total_steps
+                else ()
+            ):
+                self._warn(f"A run ended without reporting {name}, so it can't win. {run.names(name)}", name)
+        if self._sweep.metric in self._sweep.require:
+            records[self._sweep.metric] = last.value
+        points = [(at, report.value) for at, report in curve if math.isfinite(report.value)]
+        trial.record(**records | {CURVE: points[::-1], KEPT_STEP: step})
+        _time_the_steps(trial, run.reports)
+        return last.value
+
+    def _warn(self, message: str, topic: str | None = None) -> None:
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", message)
+
+
+def _time_the_steps(trial: Trial, reports: list[Report]) -> None:
+    """A time budget must tell start-up from the first step, which is taken to be like the others."""
+    times = [report.at for report in reports if report.at >= trial._began]
+    if len(times) > 1:
+        trial._end_loop()
+        step = (times[-1] - times[0]) / (len(times) - 1)
+        trial._loop_began = max(trial._loop_began, min(times[0] - step, trial._loop_ended))
+        trial._fastest_step = min(trial._fastest_step, step)

@@ -1,0 +1,21 @@
+"""`{name}` in a command or a configuration."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+OWN = tuple(f"trial.{name}" for name in ("folder", "number", "seed", "start", "stop", "total_steps"))
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")  # ${name} belongs to a shell or to OmegaConf.
+
+
+def names_in(text: str) -> list[str]:
+    return _PLACEHOLDER.findall(text)
+
+
+def spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def fill(text: str, values: Mapping[str, Any]) -> str:
+    return _PLACEHOLDER.sub(lambda match: spell(values[match[1]]) if match[1] in values else match[0], text)

@@ -1,0 +1,115 @@
+"""One start of the command: its processes, its log, and what it has reported."""
+
+import re
+import signal
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from tunestream.config.sweep import Sweep
+from tunestream.errors import TunestreamError, suggest
+from tunestream.sweep.command import Invocation
+from tunestream.sweep.events import Events
+from tunestream.sweep.output import Output, Report
+from tunestream.sweep.process import ProcessTree
+from tunestream.wording import printable, short_path
+
+LOG = "output.log"
+_QUIET = 0.05
+_SECONDS_BETWEEN_EVENT_READS = 0.25
+_ERROR = re.compile(r"(?:\[\w+\]:\s*)?([\w.]*(?:Error|Exception|Interrupt)\b.*|.*\berror:.*)", re.IGNORECASE)
+_LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError", "error_file")
+"""A launcher's own error follows that of the script, and says only that it failed."""
+
+
+class CommandError(TunestreamError):
+    def __init__(self, message: str, kind: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        """Equal for failures that are alike."""
+
+
+class Run:
+    def __init__(self, invocation: Invocation, folder: Path, sweep: Sweep, events: Path | None) -> None:
+        """With `events`, the metric is read from that folder alone."""
+        self._sweep, self._log, self._only_events = sweep, folder / LOG, events is not None
+        self._output = Output(sweep.metric, sweep.pattern, list(sweep.require))
+        self._events = Events(events or folder, sweep.metric, list(sweep.require))
+        self._can_read_events, self._events_read_at = bool(find_spec("tensorboard")), time.monotonic()
+        self._write(f"$ {invocation}\n")
+        self.tree = ProcessTree(invocation, folder.parent)
+
+    @property
+    def reports(self) -> list[Report]:
+        return self._events.reports if self._only_events else self._output.reports or self._events.reports
+
+    @property
+    def required(self) -> dict[str, float]:
+        return self._events.required | self._output.required
+
+    @property
+    def has_ended(self) -> bool:
+        return self.tree.status is not None
+
+    def _write(self, text: str) -> None:
+        self._log.parent.mkdir(exist_ok=True)  # Some scripts begin by removing their output folder.
+        with self._log.open("a", encoding="utf-8", errors="backslashreplace", newline="") as log:
+            log.write(text)
+
+    def read(self) -> None:
+        """What has come since the last call, or comes within a moment."""
+        pieces = list(self.tree.read(_QUIET))
+        for stream, text in pieces:
+            self._write(text)
+            self._output.feed(stream, text)
+        if self.has_ended:
+            self._output.close()
+        elif not pieces:
+            self._output.settle()
+        lacking = self._sweep.require.keys() - self._output.required.keys()
+        is_wanted = self._only_events or lacking or not self._output.reports
+        is_due = self.has_ended or time.monotonic() - self._events_read_at >= _SECONDS_BETWEEN_EVENT_READS
+        if self._can_read_events and is_wanted and is_due:
+            self._events.read()
+            self._events_read_at = time.monotonic()
+
+    def failure(self) -> CommandError:
+        """Its last line is what a warning or the report quotes."""
+        status, lines = self.tree.status or 0, self._output.last_lines
+        how = f"exited with status {status}"
+        if 128 < status < 128 + signal.NSIG:
+            hint = ", as when the machine runs out of memory" if status == 128 + signal.SIGKILL else ""
+            how = f"died of signal {status - 128} ({signal.strsignal(status - 128)}){hint}"
+        errors = [match[1] for line in lines if (match := _ERROR.fullmatch(line))]
+        errors = [line for line in errors if not any(name in line for name in _LAUNCHER_ERRORS)]
+        error = printable((errors or lines or [""])[-1].strip())
+        headline = f"The command {how}{f': {error}' if errors or (error and status < 128) else '.'}"
+        return CommandError(
+            f"{self._tail()}\n{headline}", re.sub(r"\S*\d\S*", "#", f"{error}") + f" {status}"
+        )
+
+    def names(self, wanted: str) -> str:
+        """A sentence on the values that it did report."""
+        seen = [printable(name) for name, _ in (self._output.seen + self._events.seen).most_common()]
+        if not seen:
+            return "It gave no name with a number."
+        nearest = suggest(wanted, seen)
+        listed = ", ".join(seen[:30]) + (", ..." if len(seen) > 30 else "")
+        return f"It reported: {listed}.{f' {nearest}' if nearest.startswith('Did') else ''}"
+
+    def silence(self) -> str:
+        """For a command that ended well, without the metric."""
+        metric, pattern = self._sweep.metric, self._sweep.pattern
+        if self._only_events:
+            advice = "Check --metric and --tensorboard."
+        elif not self._can_read_events and self._events.files():
+            advice = "To have its TensorBoard files read, run: pip install tensorboard"
+        else:
+            advice = (
+                "Check --pattern." if pattern else "Give one with --metric, or find yours with --pattern."
+            )
+        return f"{self._tail()}\nThe command ended without reporting {metric}. {self.names(metric)} {advice}"
+
+    def _tail(self) -> str:
+        lines = [f"    {printable(line.expandtabs())}" for line in list(self._output.last_lines)[-20:]]
+        return "\n".join([f"The end of {short_path(self._log)}:", *(lines or ["    (no output)"])])
