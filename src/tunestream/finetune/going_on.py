@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tunestream.config.hyperparameters import TUNABLES, Hyperparameters
+from tunestream.config.hyperparameters import TUNABLES, Hyperparameters, Scale
 from tunestream.config.load import plain_values
 from tunestream.config.study import Study
 from tunestream.finetune.facts import FineTuningFacts
@@ -31,12 +31,13 @@ def agree_on_settings(study: Study, folder: StudyFolder, identity: dict[str, Any
     folder.agree(identity, plain_values(study))
 
 
-def with_earlier_winner(study: Study) -> Study:
+def with_earlier_winner(study: Study, scale: Scale) -> Study:
     """To plan with: a default range or value gives way to what the earlier search found, as to `try`."""
     if not study.start_from or not (leader := leader_of(result := load_earlier(study.start_from))):
         return study
     searched = {name for name, dimension in Space.parse(result.space).dimensions.items() if dimension.width}
-    found = {name: value for name, value in leader.params.items() if name in (*searched, "learning_rate")}
+    taken = (searched | {"learning_rate"}) - scale.settled.keys()
+    found = {name: value for name, value in leader.params.items() if name in taken}
     return study.model_copy(update={"try_first": [*study.try_first, found]})
 
 

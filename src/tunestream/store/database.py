@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunestream import wording
 from tunestream.errors import InputError, TunestreamError
 from tunestream.search.history import State
 from tunestream.store.disk import DiskFullError, disk_full_error
@@ -28,6 +29,7 @@ CREATE TABLE segments (
 );
 COMMIT;
 """
+_JSON_COLUMNS = {"facts": "value", "trials": "params", "running": "counters", "segments": "records"}
 
 COUNTERS = ("tokens", "train_seconds", "wait_seconds", "eval_seconds")
 """The records that add up over segments."""
@@ -90,19 +92,54 @@ class Database:
             raise
 
     def _check_format(self, create: bool) -> None:
-        [(application, version, tables)] = self.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        )
+        # The first read undoes what a killed writer left half done, and its lock keeps a live one out.
+        with self.transaction():
+            [(application, version, tables)] = self.execute(
+                "SELECT *, (SELECT count(*) FROM sqlite_master) "
+                "FROM pragma_application_id, pragma_user_version"
+            )
+            if self.path and tables:
+                if application != _APPLICATION_ID:
+                    raise InputError(f"{self.path} is another program's database. Choose another folder.")
+                refuse_newer(version, self.path)
+                self._check_integrity(self.path)
+            elif self.path and (self.path.parent / "result.json").exists():
+                raise self._damaged("it is empty")
         if not tables:
             if not create:  # Its study was killed while it made the file, or is making it now.
                 self._connection.close()
                 self._connection = sqlite3.connect(":memory:", isolation_level=None)
             with self._plain_errors():
                 self._connection.executescript(_TABLES)
-        elif application != _APPLICATION_ID:
-            raise InputError(f"{self.path} is another program's database. Choose another folder.")
-        elif self.path:
-            refuse_newer(version, self.path)
+
+    def _check_integrity(self, path: Path) -> None:
+        """SQLite reads the lost end of a last page as zeros, and its own check doesn't look inside values."""
+        [(expected, journal)] = self.execute(
+            "SELECT page_count * page_size, journal_mode "
+            "FROM pragma_page_count, pragma_page_size, pragma_journal_mode"
+        )
+        if (size := path.stat().st_size) < expected and journal != "wal":  # A log may hold the last pages.
+            raise self._damaged(f"it is cut off after {size:,} of its {expected:,} bytes")
+        if (found := self.execute("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            raise self._damaged(found.splitlines()[-1])
+        for table, column in _JSON_COLUMNS.items():
+            # SQLite's test is quick, but refuses the NaN that Python writes.
+            doubtful = f"SELECT CAST({column} AS BLOB) FROM {table} WHERE NOT json_valid({column})"
+            try:
+                for (text,) in self.execute(doubtful):
+                    json.loads(text)
+            except (ValueError, TypeError):
+                raise self._damaged(f"one of its {table} is unreadable") from None
+
+    def _damaged(self, cause: object) -> InputError:
+        folder = self.path.parent if self.path else Path()
+        kept = [name for name in ("result.json", "report.html", "best") if (folder / name).exists()]
+        return InputError(
+            f"{self.path} is damaged, or is no study: {cause}. It was left as it is.\n"
+            "Restore it from a copy, or start again with another folder for out."
+            + f" What the study had found is still in {wording.listed(kept)}."
+            * bool(kept)
+        )
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -114,10 +151,7 @@ class Database:
     def _explain(self, error: sqlite3.DatabaseError) -> TunestreamError:
         kind = getattr(error, "sqlite_errorname", "")
         if kind.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            return InputError(
-                f"{self.path} is damaged, or is no study: {error}.\n"
-                "Restore it from a copy, or choose another folder."
-            )
+            return self._damaged(error)
         if kind == "SQLITE_FULL":
             return disk_full_error(error, self.path)
         if kind.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):

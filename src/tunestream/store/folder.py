@@ -39,7 +39,7 @@ class StudyFolder:
         self._lock = None
         with ExitStack() as undo:
             if self.path:
-                check_contents(self.path)
+                _check_contents(self.path)
                 self._lock = FolderLock(self.path)
                 undo.callback(self._lock.release)
             self.database = Database(self.path and self.path / "study.db", create=True)
@@ -69,7 +69,7 @@ class StudyFolder:
     def check(path: str | os.PathLike[str]) -> None:
         """The refusals that take no time: other files, a newer format, a study that is running."""
         folder = _absolute(path)
-        check_contents(folder)
+        _check_contents(folder)
         if (folder / "study.db").exists():
             FolderLock(folder).release()
 
@@ -153,6 +153,12 @@ class StudyFolder:
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
+
+
+def _check_contents(path: Path) -> None:
+    if (store := path / "study.db").is_file() and not store.stat().st_size:
+        Database(store).close()  # One that was emptied is damaged, and its folder is no stranger's.
+    check_contents(path)
 
 
 def _remove_study(path: Path) -> bool:
