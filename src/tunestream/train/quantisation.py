@@ -1,6 +1,8 @@
 """Quantised weights: those that qlora makes, and those that a checkpoint comes with."""
 
 import logging
+import sys
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,8 +16,23 @@ _UNPACKED_AT_LOADING = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 """Their kernels have no backward pass."""
 
 
+def preload_bitsandbytes() -> None:
+    """On some CPUs, importing it downloads a kernel from the Hub and runs it. peft imports it if it can."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    kernels = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+
+
 def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
     """How qlora quantises. Its adapter belongs on a base model loaded the same way."""
+    preload_bitsandbytes()
     import_extra("bitsandbytes", "qlora", "train.method=qlora")
     return BitsAndBytesConfig(
         load_in_4bit=True,
@@ -52,6 +69,7 @@ def quantisation_options(
             f"Use {fix} the unquantised model."
         )
     if stored:
+        preload_bitsandbytes()
         import_extra("bitsandbytes", "qlora", "A quantised model")
         return {"device_map": {"": device}}
     if method == "qlora":

@@ -51,7 +51,7 @@ def _product(
 ) -> Tensor:
     """scale * (left @ right + thin[0] @ thin[1]) + bias"""
     out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
-    if library.serves(left):
+    if library.multiplies(left):
         kernels.product(out, left, right, thin, bias, scale)
         return out
     torch.addmm(out if bias is None else bias, left, right, beta=int(bias is not None), alpha=scale, out=out)

@@ -29,6 +29,16 @@ def serves(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and load() is not None
 
 
+def multiplies(tensor: Tensor) -> bool:
+    """Whether to use the matrix product too. On Intel's processors, MKL's is faster."""
+    return serves(tensor) and not _is_intel()
+
+
+@cache
+def _is_intel() -> bool:
+    return torch.backends.mkl.is_available() and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+
+
 @cache
 def load() -> ctypes.CDLL | None:
     target = _TARGETS.get(torch.backends.cpu.get_cpu_capability())
