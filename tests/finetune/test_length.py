@@ -85,7 +85,7 @@ def test_the_same_budget_trains_nothing_more_and_a_larger_one_trains_on(searched
     assert (
         run(study | {"budget": "5x"}).trials[result.best.trial].step > result.trials[result.best.trial].step
     )
-    for train, said in (({"length": "1 epoch"}, "was searched"), ({"keep": "last"}, "was best, now last")):
+    for train, said in (({"length": "1 epoch"}, "was searched"), ({"keep": "last"}, "from best to last")):
         with pytest.raises(tunestream.InputError, match=said):
             run(study | {"train": train})
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from tunestream.config.defaults import Scale
@@ -15,6 +16,7 @@ from tunestream.finetune.checks import check_token_budget
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
+from tunestream.finetune.going_on import agree_on_settings, widened, with_earlier_winner
 from tunestream.finetune.identity import model_identity, settings_identity, without_new_encodings
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spelled_ending
@@ -42,7 +44,8 @@ class Prepared:
 def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
     facts, identity = FineTuningFacts(folder.database), settings_identity(study)
     is_released = facts.splits and "modes" not in facts.splits
-    folder.agree(without_new_encodings(identity, folder.facts.identity) if is_released else identity)
+    identity = without_new_encodings(identity, folder.facts.identity) if is_released else identity
+    agree_on_settings(study, folder, identity)
     if study.train.method == "full" and study.train.lora_targets:
         fault = "train.lora_targets has no effect with method=full, which trains every weight."
         if not facts.plan:
@@ -109,9 +112,9 @@ def _check_unchanged(study: Study, stored: RunLength, folder: StudyFolder) -> No
     """A study keeps the length and the checkpoints that it began with, also where those were defaults."""
     kept = "best" if stored.keeps_best else "last"
     if study.train.keep not in (None, kept):
-        raise folder.changed([f"train.keep: was {kept}, now {study.train.keep}"])
+        raise folder.changed([f"train.keep changed from {kept} to {study.train.keep}."])
     if study.train.length and stored.is_searched:
-        raise folder.changed([f"train.length: was searched, now {study.train.length}"])
+        raise folder.changed([f"train.length was searched, and is now {study.train.length}."])
 
 
 def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Prepared:
@@ -131,7 +134,9 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
             tokens = sorted({*new, *(base.given.tokens if base.given else ())})
             facts.trained_tokens = choices.trained_tokens = tokens
             base.train_rows_of(choices.trained_tokens)
-    chosen = (stored := facts.plan) or plan(study, context.sizes, _model_scale(context))
+    stored, scale = facts.plan, _model_scale(context)
+    new_plan = partial(plan, study if stored else with_earlier_winner(study, scale), context.sizes, scale)
+    chosen = widened(study, folder, facts, context.sizes, new_plan) if stored else new_plan()
     check_first(chosen.space, study.try_first)
     facts.micro_batch = choices.micro_batch = facts.micro_batch or _micro_batch(context, chosen)
     choices.priors, choices.held_out_share = chosen.priors, facts.held_out_share
@@ -141,7 +146,7 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     if cost and study.budget.unit == "seconds" and not stored:
         length = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
         if length != chosen.length.full:
-            chosen = plan(study, context.sizes, _model_scale(context), length)
+            chosen = new_plan(length)
             choices.priors = chosen.priors
     facts.plan, facts.held_out_share = chosen, choices.held_out_share
     return Prepared(context, chosen, cost)
