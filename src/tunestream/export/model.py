@@ -1,19 +1,18 @@
-"""The winner as a folder of its own: a copy of best/, or merged into a stand-alone model."""
+"""A study's model as a folder of its own: a copy of best/, or merged into a stand-alone model."""
 
-import filecmp
 import glob
 import json
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tunestream.errors import InputError
 from tunestream.report.card import model_card
 from tunestream.store.disk import follow_umask, naming_a_full_disk
-from tunestream.store.records import (
-    Setup,
-)
+from tunestream.store.records import Description, Setup
 from tunestream.store.result import (
     Result,
     conclusion_of,
@@ -25,29 +24,45 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_code: bool = False) -> Path:
-    """The files are written aside and then moved in, so a failure leaves `to` as it was."""
-    best = _best_folder(result)
-    to = (to or best.with_name("merged")).expanduser().absolute()
+    best, described = best_folder(result), description_of(result)
+    assert described
     merge = merge and (best / _ADAPTER_FILES[0]).is_file()  # Anything else is a whole model already.
-    _check_destination(best, to)
-    with naming_a_full_disk(to), _staging(to) as place:
-        new = Path(place, "model")
-        shutil.copytree(best, new, ignore=shutil.ignore_patterns(*_ADAPTER_FILES) if merge else None)
+    if merge:
+        check_trust(described, trust_remote_code)
+    own, replay = best.with_name("merged"), (best / "study.yaml").read_bytes()
+    to = (to or own).expanduser().absolute()
+    with staged(to, own, "study.yaml", replay) as new:
+        shutil.copytree(best, new, dirs_exist_ok=True)
         if merge:
-            _merge(result, best, new, trust_remote_code)
+            merge_adapter(described, new, best / _ADAPTER_FILES[0])
+            (new / "README.md").write_text(model_card(result, merged=True), encoding="utf-8")
+    return to
+
+
+@contextmanager
+def staged(to: Path, own: Path, mark: str, content: bytes) -> Iterator[Path]:
+    """A folder to write a model into. Its files are then moved in, so a failure leaves `to` as it was.
+
+    The file `mark`, with `content`, shows that a folder holds an earlier export of the same model. `own` is
+    the export's usual place in the study's folder, where any such file will do.
+    """
+    _check_destination(to, own, mark, content)
+    with naming_a_full_disk(to), _staging(to) as place:
+        (new := Path(place, "model")).mkdir()
+        (new / mark).write_bytes(content)
+        yield new
         follow_umask(new)
         to.mkdir(exist_ok=True)
         _remove_weights(to)
-        # study.yaml first: it marks the folder as this winner's, should the command be killed.
-        for file in sorted(new.iterdir(), key=lambda file: file.name != "study.yaml"):
+        # The mark first, should the command be killed.
+        for file in sorted(new.iterdir(), key=lambda file: file.name != mark):
             if file.is_dir():
                 shutil.copytree(file, to / file.name, dirs_exist_ok=True)
             else:
                 shutil.move(file, to / file.name)
-    return to
 
 
-def _best_folder(result: Result) -> Path:
+def best_folder(result: Result) -> Path:
     assert result.path
     if result.metric and not description_of(result):
         raise InputError(
@@ -60,18 +75,16 @@ def _best_folder(result: Result) -> Path:
     return result.path / "best"
 
 
-def _check_destination(best: Path, to: Path) -> None:
-    if to.resolve().is_relative_to(best.resolve()):
+def _check_destination(to: Path, own: Path, mark: str, content: bytes) -> None:
+    if to.resolve().is_relative_to(own.with_name("best").resolve()):
         raise InputError(f"{to} is the study's own model, or lies in it. Choose another folder for --to.")
     if to.exists() and not to.is_dir():
         raise InputError(f"{to} is a file, and a model needs a folder. Choose another name for --to.")
     if not to.exists() or all(entry.name.startswith(_STAGING) for entry in to.iterdir()):
         return
-    replay = to / "study.yaml"
-    is_ours = to.resolve() == best.resolve().with_name("merged")
-    if not (replay.is_file() and (is_ours or filecmp.cmp(replay, best / "study.yaml", shallow=False))):
+    if not ((to / mark).is_file() and (to.resolve() == own.resolve() or (to / mark).read_bytes() == content)):
         raise InputError(
-            f"{to} holds files that are no export of this winner, so it is left as it is.\n"
+            f"{to} holds files that are no export of this model, so it is left as it is.\n"
             "Choose a new or empty folder for --to."
         )
 
@@ -94,32 +107,36 @@ def _remove_weights(folder: Path) -> None:
             file.unlink()
 
 
-def _merge(result: Result, best: Path, folder: Path, trust_remote_code: bool) -> None:
-    # Leave to run a model's code comes from the user, never from a folder that they may have been sent.
-    described = description_of(result)
-    assert described
+def check_trust(described: Description, trust_remote_code: bool) -> None:
+    """Leave to run a model's code comes from the user, never from a folder that they may have been sent."""
     if described.study.get("trust_remote_code") and not trust_remote_code:
         raise InputError(
-            "This study ran the code that comes with its base model, and merging would run it again.\n"
+            "This study ran the code that comes with its base model, and loading that would run it again.\n"
             "If you trust that code, add --trust-remote-code."
         )
-    name = json.loads((best / _ADAPTER_FILES[0]).read_text(encoding="utf-8"))["base_model_name_or_path"]
+
+
+def merge_adapter(described: Description, folder: Path, origin: Path | None = None) -> None:
+    """Replace the adapter in `folder` with a whole model. `origin` is the file that names its base model."""
+    name = json.loads((folder / _ADAPTER_FILES[0]).read_text(encoding="utf-8"))["base_model_name_or_path"]
     if Path(name).is_absolute() and not Path(name).is_dir():
-        raise InputError(
-            f"The base model is no longer in {name}.\n"
-            f"Put it back, or correct base_model_name_or_path in {best / _ADAPTER_FILES[0]}."
-        )
+        other_fix = f", or correct base_model_name_or_path in {origin}" if origin else ""
+        raise InputError(f"The base model is no longer in {name}.\nPut it back{other_fix}.")
     from peft import PeftModel
 
     from tunestream.train.pretrained import quietly
 
-    base = _load_base(name, described.setup, trust_remote_code)
-    adapted = PeftModel.from_pretrained(base, str(best), torch_device="cpu")
+    base = _load_base(name, described.setup, bool(described.study.get("trust_remote_code")))
+    merged = PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload(
+        safe_merge=True
+    )
+    settings = folder / "generation_config.json"
+    with_stop_tokens = settings.read_bytes() if settings.is_file() else None
+    _remove_weights(folder)
     with quietly():
-        adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
-    if (settings := best / "generation_config.json").is_file():  # It has the stop tokens.
-        shutil.copyfile(settings, folder / settings.name)
-    (folder / "README.md").write_text(model_card(result, merged=True), encoding="utf-8")
+        merged.save_pretrained(folder)
+    if with_stop_tokens:
+        settings.write_bytes(with_stop_tokens)
 
 
 def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:

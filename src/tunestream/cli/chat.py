@@ -1,0 +1,71 @@
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from tunestream import wording
+from tunestream.cli.eval import Folder, TrustRemoteCode
+
+logger = logging.getLogger("tunestream")
+
+
+def chat(
+    folder: Folder,
+    system: Annotated[str | None, Option(help="The system prompt. Default: the study's.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Talk to a study's model, or see a classifier's likeliest classes.
+
+    Each line is a message, typed or from a pipe. An empty line starts a new conversation.
+    """
+    from tunestream.inference.stored_study import StoredStudy
+
+    study, is_typed = StoredStudy(folder, trust_remote_code=trust_remote_code), sys.stdin.isatty()
+    logger.info(f"Loading the model of {study.name}.")
+    from tunestream.data.shapes.items import Unusable
+    from tunestream.inference.chat import open_session
+
+    session = open_session(study, system)
+    for note in [*session.notes(), *[session.usage] * is_typed]:
+        logger.info(wording.printable(note))
+    for message in _typed() if is_typed else _piped():
+        if not message.strip():
+            session.clear()
+            if is_typed and session.remembers:
+                logger.info("A new conversation.")
+            continue
+        try:
+            session.reply(message, _write)
+        except Unusable as fault:
+            logger.warning(f"The message is skipped: {fault}.")
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+        _write("\n\n" if is_typed else "\n")
+
+
+def _typed() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  It gives input() its editing keys and its history.
+    with suppress(EOFError):
+        while (line := input("> ")).strip() not in ("/exit", "/quit", "/bye"):
+            yield line
+    print()
+
+
+def _piped() -> Iterator[str]:
+    with suppress(AttributeError):
+        sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    return (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+
+
+def _write(text: str) -> None:
+    """A model's words must not steer the terminal."""
+    if sys.stdout.isatty():
+        text = re.sub(r"[^\n\t]+", lambda match: wording.printable(match[0]), text.replace("\r", ""))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

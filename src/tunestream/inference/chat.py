@@ -1,0 +1,216 @@
+"""`chat`: a study's model, answering one message at a time."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+
+from tunestream import wording
+from tunestream.data import remarks
+from tunestream.data.shapes.columns import ColumnNames
+from tunestream.data.shapes.fields import Template
+from tunestream.data.shapes.items import Chat, Item, Labelled, Turn, Unusable
+from tunestream.data.tokenising import Encoder
+from tunestream.data.tokenising.pieces import DraftExample
+from tunestream.inference.stored_study import StoredStudy
+from tunestream.train.device import without_cudnn
+
+logger = logging.getLogger("tunestream")
+
+Write = Callable[[str], None]
+
+_CLASSES_SHOWN = 3
+
+
+class Session(ABC):
+    usage: str
+    """For one who types."""
+    remembers = False
+    """Whether earlier messages count."""
+
+    def __init__(self, study: StoredStudy, *template_keys: str) -> None:
+        self._model, self._tokenizer = study.load_best(), study.tokenizer
+        self._template = _shared_template(study, template_keys)
+        """The study's, where it puts words of its own around a single column."""
+        self._turns: list[Turn] = []
+
+    @abstractmethod
+    def reply(self, message: str, write: Write) -> None:
+        """A message that can't be answered raises `Unusable`, and the session goes on."""
+
+    def notes(self) -> list[str]:
+        """What it adds to each message."""
+        return [f"Each message is put into the study's template, {self._template}."] if self._template else []
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def _filled(self, message: str) -> str:
+        return self._template({self._template.paths[0]: message}) if self._template else message
+
+
+def open_session(study: StoredStudy, system: str | None) -> Session:
+    return Classifying(study) if study.task.classifies() else Conversation(study, system)
+
+
+class Classifying(Session):
+    def __init__(self, study: StoredStudy) -> None:
+        super().__init__(study, "text", "prompt")
+        self._encoder = Encoder(self._tokenizer, study.task.reads, study.setup.max_length)
+        self._takes_pairs = bool(study.splits.get("text_pairs"))
+        text = "two texts with a tab between them" if self._takes_pairs else "a text"
+        self.usage = f"Type {text} to see the likeliest classes. Ctrl-D leaves."
+
+    @torch.no_grad()
+    def reply(self, message: str, write: Write) -> None:
+        text, _, second = message.partition("\t") if self._takes_pairs else (message, "", "")
+        if self._takes_pairs and not second:
+            raise Unusable("this model classifies pairs, so put a tab between two texts")
+        [example], is_cut = _encoded(self._encoder, Labelled(self._filled(text), "", second))
+        if is_cut:
+            logger.warning(f"Only the first {self._encoder.max_length:,} tokens are classified.")
+        with self._model.running():
+            shares_C = self._model.class_logits([np.array(example.ids, np.int32)])[0].softmax(0)
+        shares, numbers = shares_C.topk(min(_CLASSES_SHOWN, len(shares_C)))
+        labels = [wording.printable(self._model.labels[number]) for number in numbers.tolist()]
+        write(
+            "   ".join(f"{label} {share:.1%}" for label, share in zip(labels, shares.tolist(), strict=True))
+        )
+
+
+class Conversation(Session):
+    """Greedy, as the study's scores are. A model of plain text continues each message instead."""
+
+    def __init__(self, study: StoredStudy, system: str | None) -> None:
+        super().__init__(study, "prompt")
+        config = self._model.model.config.get_text_config()
+        self._positions = getattr(config, "max_position_embeddings", None) or 8 * study.setup.max_length
+        self._most_tokens = study.metric.max_new_tokens or study.setup.max_length
+        room = self._positions - min(self._most_tokens, self._positions // 4)
+        self._encoder = Encoder(self._tokenizer, max_length=room)
+        self.remembers, self._continues = study.has_chats, not study.has_chats
+        start = "An empty line starts a new conversation" if self.remembers else "Type the start of a text"
+        self.usage = f"{start}. Ctrl-C stops an answer, and Ctrl-D leaves."
+        self._system = _shared_system(study) if system is None else system
+        own = self._model.model.generation_config.eos_token_id
+        self._endings = [] if self._continues else self._encoder.template.endings
+        stops = {*(own if isinstance(own, list) else [own]), self._tokenizer.eos_token_id}
+        self._stops = sorted(stops.union(() if self._continues else ending_tokens(self._encoder)) - {None})
+
+    def notes(self) -> list[str]:
+        return super().notes() + ([f'The system prompt is "{self._system}".'] if self._system else [])
+
+    def reply(self, message: str, write: Write) -> None:
+        asked = Turn("user", self._filled(message))
+        ids = self._opening(message) if self._continues else self._prompt(asked)
+        stream = _Stream(self._encoder.tokenizer, ids, self._stops, self._endings, write)
+        settings = GenerationConfig(
+            max_new_tokens=min(self._most_tokens, self._positions - len(ids)),
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            use_cache=True,
+            eos_token_id=self._stops or None,
+            pad_token_id=self._stops[0] if self._stops else 0,
+        )
+        ids_BL = self._model.tensor(np.array([ids]))
+        if self._continues:
+            write(message)
+        with torch.no_grad(), without_cudnn():
+            self._model.model.generate(
+                ids_BL,
+                attention_mask=torch.ones_like(ids_BL),
+                generation_config=settings,
+                stopping_criteria=StoppingCriteriaList([stream]),
+            )
+        stream.flush()
+        self._turns += [asked, Turn("assistant", stream.text.strip())]
+        if not stream.has_ended and not self._continues:
+            write(f" [cut at {settings.max_new_tokens:,} tokens]")
+
+    def _opening(self, text: str) -> list[int]:
+        vocabulary = self._encoder.vocabulary
+        return (vocabulary.before + vocabulary.encode([text])[0].ids)[-self._encoder.max_length :]
+
+    def _prompt(self, asked: Turn) -> list[int]:
+        """The very tokens that come before an answer in training. The oldest turns make room."""
+        system = [Turn("system", self._system)] if self._system else []
+        chat = Chat([*system, *self._turns, asked, Turn("assistant", "A", trained=True)])
+        examples, _ = _encoded(self._encoder, chat)
+        if not examples:
+            raise Unusable(
+                f"it is longer than the {self._encoder.max_length:,} tokens that there is room for"
+            )
+        return examples[-1].ids[: examples[-1].runs[-1][0]]
+
+
+def ending_tokens(encoder: Encoder) -> list[int]:
+    """Those that the chat template ends answers with, where they are tokens of their own."""
+    lasts = (encoder.vocabulary.encode([ending])[0].ids[-1] for ending in encoder.template.endings)
+    return [token for token in dict.fromkeys(lasts) if encoder.vocabulary.added.get(token, "").strip()]
+
+
+class _Stream(StoppingCriteria):
+    """Writes the answer as it grows, but for what may yet become a whole character, or an ending."""
+
+    def __init__(
+        self, tokenizer: Any, prompt: list[int], stops: list[int], endings: list[str], write: Write
+    ) -> None:
+        self._tokenizer, self._stops, self._endings, self._write = tokenizer, stops, endings, write
+        # SentencePiece drops the space before a text's first word, so some of the prompt is decoded too.
+        self._start = max(0, len(prompt) - 8)
+        self._skipped = len(self._decode(prompt[self._start :]))
+        self.text, self._written, self.has_ended = "", 0, False
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        ids = input_ids[0, self._start :].tolist()
+        self.has_ended = ids[-1] in self._stops
+        self.text = self._decode(ids[:-1] if self.has_ended else ids)[self._skipped :]
+        for ending in self._endings:
+            self.text, found, _rest = self.text.partition(ending)
+            self.has_ended |= bool(found)
+        begun = [size for end in self._endings for size in range(len(end)) if self.text.endswith(end[:size])]
+        self._write_up_to(min(len(self.text.rstrip("\ufffd")), len(self.text) - max(begun, default=0)))
+        return torch.tensor([self.has_ended], device=input_ids.device)
+
+    def flush(self) -> None:
+        self._write_up_to(len(self.text))
+
+    def _write_up_to(self, end: int) -> None:
+        if end > self._written:
+            self._write(self.text[self._written : end])
+            self._written = end
+
+
+def _encoded(encoder: Encoder, item: Item) -> tuple[list[DraftExample], bool]:
+    """And whether it had to be cut."""
+    noted: list[str] = []
+    texts, finish = encoder.draft(item, noted)
+    return finish(encoder.vocabulary.encode(texts)), remarks.CUT in noted
+
+
+def _shared(study: StoredStudy, keys: tuple[str, ...]) -> str | None:
+    """The value that all training sources have."""
+    values = {next((source[key] for key in keys if key in source), None) for source in study.sources("data")}
+    return values.pop() if len(values) == 1 else None
+
+
+def _shared_template(study: StoredStudy, keys: tuple[str, ...]) -> Template | None:
+    template = Template(_shared(study, keys) or "", ColumnNames([]))
+    has_one_column = len(set(template.paths)) == 1
+    return template if has_one_column and template.template != f"{{{template.paths[0]}}}" else None
+
+
+def _shared_system(study: StoredStudy) -> str | None:
+    """One that is only a column's name can't be filled in."""
+    system = _shared(study, ("system",))
+    return (
+        None if system and system.startswith("{") and system.endswith("}") and " " not in system else system
+    )

@@ -1,0 +1,168 @@
+"""`compare`: two studies' models on the same rows."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tunestream import wording
+from tunestream.config.scoring import Metric
+from tunestream.config.source import Source
+from tunestream.data.examples import ExampleKind
+from tunestream.errors import InputError
+from tunestream.inference.pairing import Pair, Paired, pairs_of
+from tunestream.inference.reading import StudyReader
+from tunestream.inference.recipes import recipe_differences
+from tunestream.inference.splits import Splits
+from tunestream.inference.stored_study import MOVED, StoredStudy
+from tunestream.report.bootstrap import paired_gain
+from tunestream.search.ranking import Ranking
+from tunestream.store.records import Gain
+
+logger = logging.getLogger("tunestream")
+
+_BY_TOKEN = ("loss", "perplexity", "token_accuracy")
+_MOST_HELD_OUT = 2000
+"""Of each source. A study scores a part of a large group, and so does this."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    studies: tuple[StoredStudy, StoredStudy]
+    metrics: list[Metric]
+    """The first decides."""
+    values: list[dict[str, float]]
+    gains: dict[str, Gain]
+    examples: dict[str, int]
+    """By source."""
+    on_test_set: bool
+    differences: dict[str, tuple[Any, Any]]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        metric = self.metrics[0]
+        return {
+            "metric": metric.label,
+            "direction": metric.direction,
+            "gain": asdict(self.gains[metric.label]),
+            **{
+                key: {"study": str(study.path), "value": values[metric.label], "metrics": values}
+                for key, study, values in zip("ab", self.studies, self.values, strict=True)
+            },
+            "gains": {name: asdict(gain) for name, gain in self.gains.items()},
+            "on": "test" if self.on_test_set else "data",
+            "examples": sum(self.examples.values()),
+            "differences": {key: {"a": a, "b": b} for key, (a, b) in self.differences.items()},
+            "warnings": self.warnings,
+        }
+
+
+def compare(a: StoredStudy, b: StoredStudy, sources: Sequence[Source], names: Sequence[str]) -> Comparison:
+    """Without `sources`, on the rows that both hold out as their test set."""
+    if a.task.classifies() != b.task.classifies():
+        classifier, other = (a, b) if a.task.classifies() else (b, a)
+        raise InputError(
+            f"{classifier.name} is a classifier and {other.name} writes text, so they share no metric.\n"
+            "Score each with `tunestream eval`."
+        )
+    metrics, warnings = _metrics(a, b, names), list[str]()
+    needs_pairs = any(metric.name == "preference_accuracy" for metric in metrics)
+    kind = a.task.reads if needs_pairs or a.task.classifies() else ExampleKind.COMPLETION
+    max_length = min(a.setup.max_length, b.setup.max_length)
+    splits = [Splits(StudyReader(study, kind, max_length)) for study in (a, b)]
+
+    def warn(message: str) -> None:
+        warnings.append(message)
+        logger.warning(message)
+
+    if sources:
+        found = [[split.reader.read_new(source) for split in splits] for source in sources]
+        pairs = {first.source.name: pairs_of(first, second) for first, second in found}
+    else:
+        pairs, overlaps = _common_test_set(splits)
+        for message in overlaps:
+            warn(message)
+    if not (paired := Paired({name: each for name, each in pairs.items() if each})):
+        raise _nothing_in_common(splits, bool(sources))
+    for side, split in enumerate(splits):
+        each = [pair[side] for source in paired.pairs.values() for pair in source]
+        groups = split.trained(example for examples in each for example in examples)
+        if trained := sum(any(example.group in groups for example in examples) for examples in each):
+            warn(
+                f"{split.reader.study.name} was trained on {trained:,} of the {len(paired):,} examples that "
+                "are compared, or on their prompts. That flatters it: compare on rows that neither has seen."
+            )
+    if needs_pairs and a.base_name != b.base_name:
+        warn("Each model's preference accuracy is measured against its own base model, and those differ.")
+    from tunestream.inference.scoring import Scorer
+
+    classes = list(dict.fromkeys([*a.setup.labels, *b.setup.labels]))
+    scorers = [Scorer(s.reader, paired.held_out(side), metrics, classes) for side, s in enumerate(splits)]
+    preference = [metric for metric in metrics if metric.name == "preference_accuracy"]
+    scored = [scorer.best(scorer.base(preference) if preference else None) for scorer in scorers]
+    gains = {}
+    for metric in metrics:
+        ours, theirs = (paired.by_pair(scored[side].scores[metric.label], side) for side in (1, 0))
+        gains[metric.label] = paired_gain([(ours, theirs)], Ranking(str(metric.direction)), 0)
+    sizes = {name: len(each) for name, each in paired.pairs.items()}
+    values = [found.values for found in scored]
+    return Comparison((a, b), metrics, values, gains, sizes, not sources, recipe_differences(a, b), warnings)
+
+
+def _metrics(a: StoredStudy, b: StoredStudy, names: Sequence[str]) -> list[Metric]:
+    """Unless they are named, the metric that both were tuned for. The loss is always among them."""
+    shared = [b.metric.label] if a.metric.label == b.metric.label else []
+    usual = b.task.metrics if b.task.classifies() else ["loss"]
+    wanted = [*(names or shared), *usual]
+    if not b.task.classifies() and a.tokenizer.get_vocab() != b.tokenizer.get_vocab():
+        logger.info("The models have different tokenizers, so bits per byte stand for scores by the token.")
+        wanted = ["bits_per_byte" if name in _BY_TOKEN else name for name in wanted]
+    metrics = [(a if name == a.metric.label != b.metric.label else b).metric_named(name) for name in wanted]
+    for study in (a, b):
+        for metric in metrics:
+            if not metric.is_custom:
+                study.metric_named(metric.label)  # Its task may lack it.
+    return list({metric.label: metric for metric in metrics}.values())
+
+
+def _common_test_set(splits: list[Splits]) -> tuple[dict[str, list[Pair]], list[str]]:
+    """And a warning for each study whose test rows the other was trained on.
+
+    The rows are those of B's files, which as a rule are the newer, or else of A's.
+    """
+    common: dict[str, list[Pair]] = {}
+    overlaps = []
+    for side in (1, 0):
+        owner, other, pairs = splits[side], splits[1 - side], {}
+        tests, examples = (splits[0].test_groups, splits[1].test_groups), []
+        for rows in owner.test_rows:
+            try:
+                same = other.reader.read_same(rows, owner.bytes_to_search(rows.source.name))
+            except InputError:  # Its columns are none that the other study can read.
+                continue
+            found = pairs_of(*((same, rows) if side else (rows, same)), tests)
+            pairs[rows.source.name] = found[:: 1 if owner.is_given else len(found) // _MOST_HELD_OUT + 1]
+            own = (pair for pair in pairs_of(rows, same) if any(e.group in tests[side] for e in pair[0]))
+            examples += [pair[1] for pair in own]
+        groups = other.trained(example for each in examples for example in each)
+        if trained := sum(any(example.group in groups for example in each) for each in examples):
+            overlaps.append(
+                f"{other.reader.study.name} was trained on {trained:,} of the {len(examples):,} test "
+                f"examples of {owner.reader.study.name}. Only what both hold out is compared."
+            )
+        common = common if any(common.values()) else pairs
+    return common, overlaps
+
+
+def _nothing_in_common(splits: list[Splits], has_data: bool) -> InputError:
+    a, b = (split.reader.study for split in splits)
+    if has_data:
+        return InputError(
+            f"No row of the data gives an example to both {a.name} and {b.name}. See the above."
+        )
+    command = ["tunestream", "compare", *(wording.short_path(study.path) for study in (a, b))]
+    fix = f"Compare them on rows that neither was trained on: {shlex.join(command)} --data FILE"
+    if faults := [fault for split in splits for fault in split.faults]:
+        return InputError(f"The test rows can't be read: {faults[0]}\n{MOVED}\n{fix}")
+    return InputError(f"{a.name} and {b.name} have no test example in common.\n{fix}")

@@ -1,0 +1,167 @@
+"""A fine-tuning study as its folder holds it. Opening one needs neither its data nor a model."""
+
+import json
+import logging
+import os
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunestream import wording
+from tunestream.config.functions import load_function
+from tunestream.config.scoring import Metric
+from tunestream.config.study import Study
+from tunestream.errors import InputError, suggest
+from tunestream.export.model import best_folder, check_trust
+from tunestream.finetune.facts import FineTuningFacts
+from tunestream.finetune.identity import model_identity
+from tunestream.store.database import Database
+from tunestream.store.facts import StudyFacts
+from tunestream.store.result import description_of, load
+from tunestream.tasks import task_named
+from tunestream.train.head_classes import head_classes, in_head_order
+from tunestream.train.pretrained import load_config
+from tunestream.train.tokenizer import load_tokenizer, pair_separator
+
+if TYPE_CHECKING:
+    from tunestream.train.base_model import BaseModel
+
+logger = logging.getLogger("tunestream")
+
+MOVED = "If the project has moved, run the study's command again in its new place, which trains nothing."
+
+
+class StoredStudy:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False, finished: bool = True) -> None:
+        is_best = folder.absolute().name == "best" and (folder.absolute().parent / "study.db").is_file()
+        self.result = result = load(folder.absolute().parent if is_best else folder)
+        assert result.path
+        self.path = result.path
+        self.name = wording.printable(wording.short_path(result.path))
+        described = description_of(result)
+        self.best = best_folder(result) if finished or not described else result.path / "best"
+        assert described
+        check_trust(described, trust_remote_code)
+        self.described, self.setup, self.task = described, described.setup, task_named(described.task)
+        with closing(Database(result.path / "study.db")) as database:
+            facts = FineTuningFacts(database)
+            self.splits: dict[str, Any] = facts.splits or {}
+            self.identity = StudyFacts(database).identity
+
+    @property
+    def metric(self) -> Metric:
+        return Metric.parse(self.described.study.get("metric") or self.described.metric)
+
+    @property
+    def base_name(self) -> str:
+        """What training began from."""
+        return self.setup.adapter or self._under_adapter or self.setup.model
+
+    @cached_property
+    def _under_adapter(self) -> str | None:
+        """The model that the adapter in best/ names, where a user may have corrected the path."""
+        file = self.best / "adapter_config.json"
+        return json.loads(file.read_bytes())["base_model_name_or_path"] if file.is_file() else None
+
+    def sources(self, *roles: str) -> list[dict[str, Any]]:
+        """As the study file gave them. One that was an object in Python has no path."""
+        given = (source for role in roles for source in self.described.study.get(role, ()))
+        return [source for source in given if source.get("weight") != 0]
+
+    def _settings(self, model: str, revision: str | None, **train: Any) -> Study:
+        """For loading `model` as the study loaded its own, on this machine's device."""
+        given = self.described.study
+        return Study.parse(
+            {key: given[key] for key in ("trust_remote_code", "seed") if key in given}
+            | {"model": model, "revision": revision, "task": self.task.name, "data": "unread"}
+            | {"device": "cpu" if given.get("device") == "cpu" else "auto"}
+            | {"train": {"max_length": self.setup.max_length, **train}}
+        )
+
+    def base_settings(self, method: str, lora_targets: list[str] | None = None) -> Study | None:
+        """None where the base model was in a folder that is gone."""
+        name = self.base_name
+        if _is_gone(name):
+            return None
+        commit = self.identity.get("model", {}).get("commit") if self.setup.adapter else self.setup.revision
+        return self._settings(name, commit, method=method, lora_targets=lora_targets)
+
+    @cached_property
+    def _base_settings(self) -> Study | None:
+        return self.base_settings("qlora" if self.setup.method == "qlora" else "lora")
+
+    @property
+    def _best_settings(self) -> Study:
+        if (base := self._under_adapter) and _is_gone(base):
+            raise InputError(f"The base model of {self.name} is no longer in {base}. Put it back.\n{MOVED}")
+        return self._settings(str(self.best), None, method=self.setup.method if base else "lora")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The one that it trained with. That in best/ may have another EOS, for servers to stop at."""
+        study, saved = self._base_settings or self._best_settings, self.best / "chat_template.jinja"
+        template = self.described.study.get("chat_template")
+        template = str(saved) if template and saved.is_file() else template
+        return load_tokenizer(study.model_copy(update={"chat_template": template}))
+
+    @property
+    def has_chats(self) -> bool:
+        """Whether it was trained through the chat template."""
+        shapes = [use.shape for use in self.described.sources if use.role == "data"]
+        return not self.task.classifies() and not all(shape.startswith("plain text") for shape in shapes)
+
+    @property
+    def has_majority_baseline(self) -> bool:
+        """Whether its base model has no head for its classes."""
+        if not self.task.classifies() or self.setup.majority_baseline or not self._base_settings:
+            return self.task.classifies()
+        labels = self.setup.labels
+        return in_head_order(head_classes(load_config(self._base_settings)), labels) != labels
+
+    def load_base(self) -> "BaseModel | None":
+        if not (study := self._base_settings):
+            logger.warning(f"The base model is no longer in {self.base_name}, so it is not scored. {MOVED}")
+            return None
+        if (files := self.identity.get("model", {}).get("files")) and (
+            files != model_identity(study, None)["model"].get("files")
+        ):
+            logger.warning(f"The base model in {study.model} has changed since {self.name} was trained.")
+        return self._load(study)
+
+    def load_best(self) -> "BaseModel":
+        return self._load(self._best_settings)
+
+    def _load(self, study: Study) -> "BaseModel":
+        from tunestream.train.base_model import BaseModel
+        from tunestream.train.device import choose_device
+
+        setup = self.setup
+        was_on_gpu = choose_device(study.device).type == "cpu" and setup.device != "cpu"
+        dtype = "float32" if was_on_gpu else setup.dtype
+        model = BaseModel(study, setup.labels, keeps_head=True, as_released=not setup.multimodal, dtype=dtype)
+        if model.given and model.method == "lora" and dtype == "float32":  # Elsewhere merging would round.
+            model.given.merge()
+            model.given = None
+        if self.splits.get("text_pairs") and not model.forward.causal:
+            model.forward.separator = pair_separator(self.tokenizer)
+        return model
+
+    def metric_named(self, name: str) -> Metric:
+        """With its direction. The study's own keeps its pattern, and lends the others its answers' length."""
+        own, metric = self.metric, Metric.parse(name)
+        if metric.name in (own.name, own.label):
+            metric = own
+        elif metric.generates:
+            metric = metric.model_copy(update={"max_new_tokens": own.max_new_tokens})
+        if metric.is_custom:
+            load_function(metric.name)
+            return metric.model_copy(update={"direction": metric.direction or "maximize"})
+        if metric.label not in self.task.metrics:
+            advice = suggest(metric.label, self.task.metrics)
+            raise InputError(f'--metric: {self.task.name} has no metric "{name}". {advice}')
+        return metric.model_copy(update={"direction": self.task.metrics[metric.label]})
+
+
+def _is_gone(model: str) -> bool:
+    return os.path.isabs(model) and not os.path.isdir(model)

@@ -1,0 +1,83 @@
+"""`tunestream chat`."""
+
+import io
+import json
+import re
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM, pipeline
+
+from tunestream.inference.chat import _Stream, open_session
+from tunestream.inference.stored_study import StoredStudy
+
+SKY = "Question 7: what colour is the sky?"
+
+
+@pytest.fixture
+def chat(command, monkeypatch):
+    def run(result, text, *flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO(text))
+        return command("chat", result.path, *flags)
+
+    return run
+
+
+@pytest.fixture
+def prompts(monkeypatch, tokenizer):
+    """What the model is given to answer."""
+    found, generate = [], LlamaForCausalLM.generate
+
+    def recording(model, ids, **options):
+        found.append(tokenizer.decode(ids[0]))
+        return generate(model, ids, **options)
+
+    monkeypatch.setattr(LlamaForCausalLM, "generate", recording)
+    return found
+
+
+def test_a_pipe_is_a_conversation_in_the_studys_templates(good, chat, prompts, tokenizer):
+    out, err = chat(good, f"{SKY}\r\n{SKY}\n\n{SKY}")
+    first, _, anew = out.splitlines()
+    assert re.fullmatch(r"It is \w+\.", first) and anew == first and "Say: {asked}" in err
+    turns = [("system", "Be brief."), ("user", f"Say: {SKY}"), ("assistant", first), ("user", f"Say: {SKY}")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert prompts == [
+        tokenizer.apply_chat_template(messages[:size], add_generation_prompt=True, tokenize=False)
+        for size in (2, 4, 2)
+    ]
+
+
+def test_the_oldest_turns_make_room_and_an_endless_message_is_skipped(good, chat, prompts):
+    out, err = chat(good, f"{'x' * 500}\n{'y' * 500}\n{'z' * 2000}\n", "--system", "Other.")
+    assert len(out.splitlines()) == 3 and "The message is skipped" in err
+    assert ["x" * 9 in prompt for prompt in prompts] == [True, False] and "Other." in prompts[1]
+
+
+def test_an_answer_is_written_as_it_comes(good):
+    pieces = []
+    open_session(StoredStudy(good.path), None).reply(SKY, pieces.append)
+    assert pieces[:2] == ["It", " is"] and pieces[-1] == "."
+
+
+def test_half_a_character_and_a_spelled_ending_are_never_written(tokenizer):
+    pieces, prompt = [], tokenizer.encode("Asked:")
+    stream, ids = (
+        _Stream(tokenizer, prompt, [], ["\n### End"], pieces.append),
+        tokenizer.encode("語\n## é\n### End"),
+    )
+    ended = [bool(stream(torch.tensor([prompt + ids[:size]]), None)) for size in range(1, len(ids) + 1)]
+    assert "".join(pieces) == "語\n## é" and ended == [False] * (len(ids) - 1) + [True]
+
+
+def test_a_model_of_plain_text_continues_it(trained, chat, prompts):
+    result = trained("plain", reading={"text": "{asked}"}, train={"max_length": 16})
+    assert chat(result, "Question 0\n")[0].startswith("Question 0") and prompts[-1] == "Question 0"
+
+
+def test_a_classifier_gives_its_likeliest_classes(classifier, chat, project):
+    texts = [json.loads(line)["text"] for line in (project / "labels-new.jsonl").read_text().splitlines()[:2]]
+    expected = pipeline("text-classification", str(classifier.path / "best"), top_k=3)(texts)
+    assert chat(classifier, "\n".join(texts))[0].splitlines() == [
+        "   ".join(f"{found['label']} {found['score']:.1%}" for found in three) for three in expected
+    ]

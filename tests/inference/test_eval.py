@@ -1,0 +1,184 @@
+"""`tunestream eval`, checked against the study's own scores and against plain transformers."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import sacrebleu
+import torch
+from peft import AutoPeftModelForCausalLM
+from report_studies import tuned
+from safetensors.torch import load_file
+from tiny import colour_rows, write_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+import tunestream
+
+RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def prompt_ids(tokenizer, row):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Say: {row['asked']}"}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+@torch.no_grad()
+def loss_of(model, tokenizer, rows):
+    total = count = 0
+    for row in rows:
+        prompt, answer = prompt_ids(tokenizer, row), tokenizer(row["said"] + tokenizer.eos_token)["input_ids"]
+        ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+        total, count = total + model(ids, labels=labels).loss.item() * len(answer), count + len(answer)
+    return total / count
+
+
+def test_new_data_is_read_as_the_study_read_its_own(weak, project, model_folder, tokenizer, command):
+    found, err = command("eval", weak.path / "best", "--data", project / "new.jsonl", "--json")
+    rows, best = lines(project / "new.jsonl"), AutoPeftModelForCausalLM.from_pretrained(weak.path / "best")
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    assert found["metrics"] == {"loss": pytest.approx(loss_of(best, tokenizer, rows), rel=1e-5)}
+    assert found["base"] == {"loss": pytest.approx(loss_of(base, tokenizer, rows), rel=1e-5)}
+    gain = found["gain"]["loss"]
+    assert 0 < gain["low"] < gain["value"] == found["base"]["loss"] - found["metrics"]["loss"]
+    assert (found["examples"], found["trained_examples"]) == (20, 0) and "warning" not in err
+
+
+def test_predictions_have_each_row_with_the_models_own_answer(good, project, tmp_path, command):
+    rows = lines(project / "new.jsonl")
+    rows += [rows[0] | {"said": "It is not."}]
+    data, file = (
+        write_jsonl(tmp_path / "a.jsonl", [{"asked": "", "said": ""}, *rows]),
+        tmp_path / "x" / "p.jsonl",
+    )
+    (tmp_path / "mine.py").write_text("def size(answer, reference):\n    return len(answer)\n")
+    metrics = [
+        "chrF",
+        "exact_match",
+        "valid_json",
+        "perplexity",
+        "token_accuracy",
+        f"{tmp_path}/mine.py:size",
+    ]
+    flags = [word for name in metrics for word in ("--metric", name)]
+    found, err = command("eval", good.path, "--data", data, *flags, "--predictions", file, "--json")
+    said = lines(file)
+    assert [(line["row"], line["reference"]) for line in said] == [
+        (n, r["said"]) for n, r in enumerate(rows, 2)
+    ]
+    assert "a.jsonl:1" in err and all(
+        row["asked"] in line["prompt"] for row, line in zip(rows, said, strict=True)
+    )
+    model, tokenizer = (
+        kind.from_pretrained(good.path / "best") for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    for row, line in list(zip(rows, said, strict=True))[-3:]:
+        ids = prompt_ids(tokenizer, row)
+        written = model.generate(torch.tensor([ids]), max_new_tokens=9)[0, len(ids) :]
+        assert line["answer"] == tokenizer.decode(written, skip_special_tokens=True) != line["base_answer"]
+        assert line["score"] == sacrebleu.sentence_chrf(line["answer"], [row["said"]]).score
+    answers, references = ([line[key] for line in said] for key in ("answer", "reference"))
+    assert (
+        found["metrics"]["chrf"] == sacrebleu.corpus_chrf(answers, [references]).score > found["base"]["chrf"]
+    )
+    assert found["metrics"]["exact_match"] == sum(map(str.__eq__, answers, references)) / 21
+    assert found["metrics"]["size"] == sum(map(len, answers)) / 21 and found["metrics"]["valid_json"] == 0
+
+
+def test_what_does_not_fit_is_left_out_and_said(weak, project, tmp_path, command):
+    def loss(rows, *flags):
+        data = write_jsonl(tmp_path / "other.jsonl", rows)
+        found, err = command("eval", weak.path, "--data", data, *flags, "--json")
+        return found["metrics"]["loss"], err
+
+    rows = lines(project / "new.jsonl")
+    expected = loss(rows)[0]
+    found, err = loss([{"asked": row["asked"], "answer": row["said"]} for row in rows])
+    assert found == expected and "without the completion" in err
+    found, err = loss([{"prompt": f"Say: {row['asked']}", "completion": row["said"]} for row in rows])
+    assert found == expected and "without the completion and prompt" in err
+    odd = [{"x": row["asked"], "y": row["said"], "z": 1} for row in rows]
+    assert loss(odd, "--prompt", "Say: {x}", "data.completion={y}")[0] == expected
+    err = command("eval", weak.path, "--data", tmp_path / "other.jsonl", status=2)[1]
+    assert '--prompt "{x}"' in err.replace("'", '"') and "Say: {asked}" in err
+
+
+def test_training_rows_are_pointed_out_and_each_source_has_a_line(weak, project, command):
+    out, err = command("eval", weak.path, "--data", project / "train.jsonl", project / "new.jsonl")
+    assert "120 of these 170 examples" in err and "170 examples of train and new" in out
+    assert [line.split()[0] for line in out.strip().splitlines()[:4]] == ["base", "loss", "train", "new"]
+
+
+def test_a_classifier_is_scored_beside_the_majority_class(classifier, project, tmp_path, command):
+    data, file = project / "labels-new.jsonl", tmp_path / "p.jsonl"
+    found, _ = command("eval", classifier.path, "--data", data, "--predictions", file, "--json")
+    rows, labels = lines(data), [row["label"] for row in lines(data)]
+    expected = pipeline("text-classification", str(classifier.path / "best"))([row["text"] for row in rows])
+    assert [(p["prompt"], p["reference"], p["answer"], p["confidence"]) for p in lines(file)] == [
+        (row["text"], row["label"], said["label"], pytest.approx(said["score"], abs=1e-3))
+        for row, said in zip(rows, expected, strict=True)
+    ]
+    assert found["metrics"]["accuracy"] == sum(p["answer"] == p["reference"] for p in lines(file)) / 20
+    assert found["base"]["accuracy"] == max(map(labels.count, labels)) / 20 and "macro_f1" in found["metrics"]
+    data = write_jsonl(tmp_path / "typo.jsonl", [*rows, {"text": "The sky?", "label": "bleu"}])
+    assert 'Did you mean "blue"' in command("eval", classifier.path, "--data", data, status=2)[1]
+
+
+def test_preferences_are_measured_against_the_base_model(dpo, project, tmp_path, command):
+    found, _ = command("eval", dpo.path, "--data", project / "pairs-new.jsonl", "--json")
+    assert (found["base"]["preference_accuracy"], found["metrics"]["preference_accuracy"]) == (0.5, 1)
+    swapped = ["--chosen", "{rejected}", "--rejected", "{chosen}", "--json"]
+    assert (
+        command("eval", dpo.path, "--data", project / "pairs-new.jsonl", *swapped)[0]["metrics"][
+            "preference_accuracy"
+        ]
+        == 0
+    )
+    single = write_jsonl(tmp_path / "single.jsonl", colour_rows(20, seed=1))
+    assert command("eval", dpo.path, "--data", single, "--json")[0]["metrics"] == {
+        "loss": pytest.approx(found["metrics"]["loss"])
+    }
+    command("eval", dpo.path, "--data", single, "--metric", "preference_accuracy", status=2)
+
+
+def test_mistakes_are_refused_with_the_fix(weak, project, tmp_path, command):
+    tuned(tmp_path / "own")
+    data, before = ["--data", project / "new.jsonl"], (project / "new.jsonl").read_text()
+    unfinished = shutil.copytree(weak.path, tmp_path / "unfinished", ignore=shutil.ignore_patterns("best"))
+    for arguments, words in [
+        ([weak.path], "--data test.jsonl"),
+        ([weak.path, "new.jsonl"], "--data new.jsonl"),
+        ([weak.path, "--data", project / "nwe.jsonl"], "new.jsonl"),
+        ([weak.path, *data, "budget=2x"], "data.load.split"),
+        ([weak.path, *data, "--metric", "blue"], 'Did you mean "bleu"'),
+        ([weak.path, *data, "--predictions", project / "new.jsonl"], "part of the data"),
+        ([weak.path, *data, "--predictions", project / "train.jsonl"], "part of the data"),
+        ([weak.path, *data, "--predictions", weak.path / "study.db"], "predictions.jsonl"),
+        ([tmp_path / "own", *data], "tune()"),
+        ([unfinished, *data], "Run the same command"),
+    ]:
+        assert words in command("eval", *arguments, status=2)[1]
+    assert (project / "new.jsonl").read_text() == before
+
+
+def test_a_study_of_the_release_is_scored_compared_and_exported_as_it_was_stored(tmp_path, command):
+    copy, made_in = tmp_path / "copy", json.loads((RELEASED / "expected.json").read_text())["made_in"]
+    folder = shutil.copytree(RELEASED, copy) / "finished"
+    assert "has moved" in command("eval", folder, "--data", copy / "few.jsonl", status=2)[1]
+    config = folder / "best" / "adapter_config.json"
+    config.write_text(config.read_text().replace(made_in, str(copy)))
+    with closing(sqlite3.connect(folder / "study.db")) as database, database:
+        database.execute("UPDATE facts SET value = replace(value, ?, ?)", (made_in, str(copy)))
+    stored = tunestream.load(folder)
+    assert command("eval", folder, "--data", copy / "few.jsonl", "--json")[0]["examples"] == 3
+    found, _ = command("compare", folder, folder, "--json")
+    assert found["a"]["value"] == pytest.approx(stored.best.test, rel=2e-5) and found["gain"]["value"] == 0
+    command("export", folder, "--trial", stored.best.trial)
+    exported, best = (load_file(folder / name / "adapter_model.safetensors") for name in ("trial-0", "best"))
+    torch.testing.assert_close(exported, best, rtol=0, atol=0)
