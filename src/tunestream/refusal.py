@@ -7,8 +7,10 @@ from itertools import count
 from pathlib import Path
 
 from tunestream import wording
-from tunestream.config.source import redact
 from tunestream.errors import InputError
+from tunestream.urls import redact
+
+_CREDENTIALS = re.compile(r"token\b|secret|password|auth|storage_options|api.?key", re.IGNORECASE)
 
 
 class ChangedStudyError(InputError):
@@ -30,25 +32,27 @@ class ChangedStudyError(InputError):
 
     def for_command(self, arguments: Sequence[str]) -> str:
         """With the whole command line, unless that may hold credentials."""
-        if arguments[0] != "run":
-            way = shlex.join(["--out", self._way["out"]]) if arguments[0] == "sweep" else ""
-            return self._with("add", way, teaches=False)
-        if any(redact(argument) != argument or re.search(r"\bload[.=:]", argument) for argument in arguments):
-            return str(self)
+        if arguments[0] not in ("run", "sweep"):
+            return self._with("", "")
+        flags = [word for key, value in self._way.items() for word in (f"--{key.replace('_', '-')}", value)]
+        way = self._settings if arguments[0] == "run" else flags
+        if any(redact(argument) != argument or _CREDENTIALS.search(argument) for argument in arguments):
+            return self._with("add", shlex.join(way))
+        end = arguments.index("--") if "--" in arguments else len(arguments)
         kept = [
             argument
-            for before, argument in zip(["", *arguments], arguments, strict=False)
-            if "--out" not in (before, argument)
-            and not argument.startswith(("--out=", "out=", "start_from="))
+            for before, argument in zip(["", *arguments], arguments[:end], strict=False)
+            if not {before, argument.partition("=")[0]} & {"--out", "--start-from"}
+            and not (arguments[0] == "run" and argument.startswith(("out=", "start_from=")))
         ]
-        return self._with("run", shlex.join(["tunestream", *kept, *self._settings]))
+        return self._with("run", shlex.join(["tunestream", *kept, *way, *arguments[end:]]))
 
     @property
     def _settings(self) -> list[str]:
         return [f"{key}={value}" for key, value in self._way.items()]
 
-    def _with(self, verb: str, way: str, teaches: bool = True) -> str:
-        goal = "a new study from what it found" if teaches and "start_from" in self._way else "a new study"
+    def _with(self, verb: str, way: str) -> str:
+        goal = "a new study from what it found" if "start_from" in self._way else "a new study"
         lines = [
             f"{self._name} holds a study that differs from this one:",
             *(f"  {wording.printable(change)}" for change in self._changes),

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache
 
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data import remarks as kinds
 from tunestream.data.encoded import Encoded
 from tunestream.data.rows import FILE_STRIDE
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 logger = logging.getLogger("tunestream")
 

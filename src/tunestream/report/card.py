@@ -7,7 +7,6 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from tunestream import wording
-from tunestream.config.source import redact
 from tunestream.report import tables
 from tunestream.report.loading import is_adapter, loading_code
 from tunestream.report.sentence import verdict_of
@@ -20,6 +19,7 @@ from tunestream.store.result import (
     ranking_of,
 )
 from tunestream.tasks import task_named
+from tunestream.urls import redact
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all weights trained"}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunestream import wording
+from tunestream.urls import redact
 
 _ABSENT = object()
 _ROLES = {
@@ -28,7 +29,7 @@ class Side:
     def path(self, role: str, name: str) -> str | None:
         sources = (self.study.get("guard") or {}).get("data") if role == "guard" else self.study.get(role)
         path = next((source.get("path") for source in sources or () if source["name"] == name), None)
-        return path and wording.short_place(path)
+        return path and wording.short_place(redact(path))
 
 
 def differences(stored: Side, given: Side, folder: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tunestream.config.units import parse_bytes
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 ABOUT = "about.json"
 """Says what an entry holds. Its time stamp is the entry's last use."""
@@ -27,7 +28,9 @@ class Listing:
     last_used: float
 
     def about(self) -> dict[str, Any]:
-        return read_about(self.folder)
+        """An entry of an earlier release may name its source with a query."""
+        about = read_about(self.folder)
+        return about | {"source": redact(str(about.get("source", "?")))}
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """The faults of a whole file, each in the same words whatever the format."""
 
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 
 def empty(name: str) -> InputError:
@@ -12,7 +13,8 @@ def cut_short(name: str, evidence: str) -> InputError:
 
 
 def damaged(name: str, evidence: object) -> InputError:
-    return InputError(f"{name} is damaged: {str(evidence).strip().rstrip('.')}. Export or download it again.")
+    words = redact(str(evidence)).strip().rstrip(".")
+    return InputError(f"{name} is damaged: {words}. Export or download it again.")
 
 
 def changed(name: str) -> InputError:

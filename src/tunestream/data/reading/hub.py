@@ -11,7 +11,7 @@ import datasets
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data.reading import fingerprints
 from tunestream.data.reading.detection import open_file, suffix_of
 from tunestream.data.reading.files import File, LocalFile
@@ -24,6 +24,7 @@ from tunestream.data.reading.retries import retried
 from tunestream.data.reading.splits import choose_split
 from tunestream.data.reading.tables import tables_from
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 _BUILDERS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -54,6 +55,7 @@ def open_by_builder(path: str, source: Source, options: Options) -> Origin:
 
 
 def open_with_options(addresses: Sequence[str], files: Sequence[File], source: Source) -> Origin:
+    files[0].stamp()  # `datasets` would not say what the server answered.
     kind = _BUILDERS.get(suffix_of(redact(addresses[0])), "text")
     escaped = [at if "://" in at else re.sub(r"[\[*?]", r"[\g<0>]", os.path.abspath(at)) for at in addresses]
     builder = _builder(kind, {**_passed_on(source), "data_files": escaped}, source.name)

@@ -17,10 +17,10 @@ BATCH_ROWS = 1024
 NO_CACHE = "memory://tunestream"
 """As `cache_dir`. With a local one, even a streaming builder leaves a lock file there."""
 
-# A builder logs an error and then raises it. Our message for it names the file.
-for _name in ("csv", "parquet", "arrow"):
+# A builder logs an error and then raises it. Our message for it names the file, without its credentials.
+for _name in ("csv", "json", "parquet", "arrow"):
     logging.getLogger(f"datasets.packaged_modules.{_name}.{_name}").addFilter(
-        lambda record: f"{PROTOCOL}://" not in record.getMessage()
+        lambda record: "://" not in record.getMessage()
     )
 
 

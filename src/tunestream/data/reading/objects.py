@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from tunestream.config.functions import load_function
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data.reading.files import ForkSafeLock, remove_with
 from tunestream.data.reading.fingerprints import of_rows
 from tunestream.data.reading.json_rows import as_row
@@ -26,6 +26,7 @@ from tunestream.data.reading.splits import choose_split
 from tunestream.data.reading.tables import as_records
 from tunestream.data.scalars import ClassIndex
 from tunestream.errors import InputError, TunestreamError
+from tunestream.urls import redact
 
 _BATCH_ROWS = 64
 _HASHED_BATCHES = 4096

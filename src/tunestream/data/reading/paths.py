@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data.reading.detection import DATA_SUFFIXES, data_files_among, open_file
 from tunestream.data.reading.files import File, LocalFile, spool
 from tunestream.data.reading.hub import open_by_builder, open_with_options
@@ -16,6 +16,7 @@ from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.remote import list_remote
 from tunestream.data.reading.splits import choose_split, files_of_split
 from tunestream.errors import InputError, no_such_file
+from tunestream.urls import redact
 
 _HUB_ID = re.compile(r"(hf://datasets/)?[\w][\w.-]*(/[\w.-]+)?")
 

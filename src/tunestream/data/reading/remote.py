@@ -11,12 +11,12 @@ from urllib.parse import unquote
 import fsspec
 import xxhash
 
-from tunestream.config.source import redact
 from tunestream.data.reading import faults
 from tunestream.data.reading.files import CHUNK_BYTES, Chunks, ChunkStream, File, ForkSafeLock
 from tunestream.data.reading.limits import HELD_DOWNLOAD_BYTES, SAMPLE_BYTES
 from tunestream.data.reading.retries import Retries, retried
 from tunestream.errors import InputError, import_extra
+from tunestream.urls import redact
 
 _SILENCE_SECONDS = 60
 # What a request is taken to cost, in bytes that could have come in its time.

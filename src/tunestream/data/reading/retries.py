@@ -11,8 +11,8 @@ from http.client import responses
 from time import sleep
 from typing import Any, TypeVar
 
-from tunestream.config.source import redact
 from tunestream.errors import InputError, TunestreamError
+from tunestream.urls import redact
 
 log = logging.getLogger("tunestream")
 T = TypeVar("T")

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tunestream.config.functions import load_function
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data.reading.identity import identify, wording_of
 from tunestream.data.rows import BadRow, Row
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 
 class Steps:

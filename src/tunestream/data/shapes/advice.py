@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data.examples import ExampleKind
 from tunestream.data.remarks import as_flags
 from tunestream.data.shapes import columns as usual
@@ -16,6 +16,7 @@ from tunestream.data.shapes.items import Unusable
 from tunestream.data.shapes.layout import ChatLayout, Layout
 from tunestream.data.shapes.messages import messages_in
 from tunestream.errors import InputError, suggest
+from tunestream.urls import redact
 
 _MOST_LISTED = 40
 _PARTS = {

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.data.cache.entry import CacheEntry, key_of
 from tunestream.data.reading import conversations, faults
 from tunestream.data.reading.detection import suffix_of
@@ -26,6 +26,7 @@ from tunestream.data.rows import FILE_STRIDE, Row
 from tunestream.data.shards.saved import FILE_WINDOWS, UNSIZED_WINDOWS, SavedWindows
 from tunestream.data.shards.seekable import DatasetRows, Ranges, digest_of_table, has_ranges
 from tunestream.data.shards.windows import Windows
+from tunestream.urls import redact
 
 logger = logging.getLogger("tunestream")
 
