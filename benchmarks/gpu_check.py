@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import distributions
 from pathlib import Path
 
 TESTS = Path(__file__).parent.parent / "tests"
@@ -84,6 +85,10 @@ def check_study(model, scratch):
     from tunestream.finetune.objective import FineTuning
     from tunestream.report.inspection import Inspection
 
+    if not any(distributions(name="tunestream")):  # A study stores the version, and a checkout has none.
+        (scratch / "tunestream-0.dist-info").mkdir()
+        (scratch / "tunestream-0.dist-info/METADATA").write_text("Name: tunestream\nVersion: 0\n")
+        sys.path.append(str(scratch))
     data, out = write_jsonl(scratch / "rows.jsonl", colour_rows(200)), scratch / "study"
     study = {"model": model, "data": data, "budget": "2x", "out": out, "train": {"batch_size": 8}}
     train, starts = FineTuning.__call__, []

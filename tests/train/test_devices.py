@@ -125,7 +125,8 @@ def test_a_gpu_that_this_torch_cannot_use_is_passed_over_with_advice(monkeypatch
 def test_the_probe_keeps_a_fragile_model_in_float32_and_the_study_keeps_its_type(
     tmp_path, monkeypatch, spread, chosen
 ):
-    study = small_study(save_tiny_model(tmp_path / "base", initializer_range=spread), tmp_path, budget="1x")
+    model = save_tiny_model(tmp_path / "base", initializer_range=spread, num_hidden_layers=6)
+    study = small_study(model, tmp_path, budget="1x")
     with monkeypatch.context() as patch:
         patch.setattr(precision, "half_dtype", lambda _: torch.bfloat16)
         assert tunestream.run(study, progress=False).setup.dtype == chosen
