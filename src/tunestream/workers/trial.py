@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,10 @@ from tunestream.store import checkpoint, objects, randomness
 from tunestream.store.database import counters_in, scalars
 from tunestream.workers.interrupts import raise_if_interrupted
 from tunestream.workers.messages import Job, Listener, Saved, Stepped
+from tunestream.workers.unsaved import UnsavedState
+
+_SAMPLES = "unsaved"
+"""The key under which a checkpoint keeps `UnsavedState.samples()`, beside its random state."""
 
 
 class MisuseError(TunestreamError):
@@ -39,6 +44,7 @@ class Trial:
         self._fastest_step = math.inf
         self._save_every = math.inf
         self._early_cause: str | None = None
+        self._unsaved: UnsavedState | None = None
 
     def __repr__(self) -> str:
         return f"Trial(number={self.number}, params={self.params}, start={self.start}, stop={self.stop})"
@@ -56,6 +62,8 @@ class Trial:
         for name, value in state.items():
             objects.check(name, value)
         self._objects = state
+        if not self._job.plain and self.stop - self.start < self.total_steps:
+            self._unsaved = UnsavedState(self.number, state, sys._getframe(1))
         saved = self._job.checkpoint
         return self._loop(checkpoint.load(saved, state, plain=self._job.plain) if saved else None)
 
@@ -92,6 +100,8 @@ class Trial:
     def _loop(self, random_state: Any) -> Iterator[int]:
         if random_state is not None:
             randomness.restore(random_state)
+        if self._unsaved:
+            self._unsaved.begin((random_state or {}).get(_SAMPLES, {}))
         self._loop_began = self._save_checked_at = time.monotonic()
         try:
             while self._step < self.stop:
@@ -104,6 +114,8 @@ class Trial:
 
     def _after_step(self, began: float) -> None:
         raise_if_interrupted()
+        if self._unsaved:
+            self._unsaved.stepped()
         now = time.monotonic()
         self._fastest_step = min(self._fastest_step, now - began)
         if self._job.seconds is not None:
@@ -120,9 +132,13 @@ class Trial:
         if self._loop_began and not self._loop_ended:
             self._loop_ended = time.monotonic()
             self._random_state = randomness.capture()
+            if self._unsaved:
+                self._unsaved.end()
 
     def _save(self, random_state: Any, step: int) -> checkpoint.Checkpoint:
         job = self._job
+        if self._unsaved and random_state:
+            random_state = random_state | {_SAMPLES: self._unsaved.samples()}
         return checkpoint.save(self._objects or {}, random_state, step, plain=job.plain, folder=job.folder)
 
 

@@ -1,0 +1,199 @@
+"""An objective that forgets to pass some of its state is warned, and no other is."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import SGDRegressor
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+import tunestream
+from tunestream.workers.execution import execute
+from tunestream.workers.messages import Job
+
+X = torch.linspace(-1, 1, 24).reshape(8, 3)
+
+
+@pytest.fixture
+def warnings_of(caplog):
+    def paused(objective, stops=(1, 4, 10, 12)):
+        saved = None
+        for stop in stops:
+            outcome = execute(objective, Job(0, {}, 0, stop, 12, saved), print)
+            assert outcome.value is not None, outcome.cause
+            saved = outcome.checkpoint
+        assert not _global_optimizer_pre_hooks
+        return caplog.messages
+
+    return paused
+
+
+def build(optimiser=torch.optim.Adam):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+    return net, optimiser(net.parameters(), lr=0.01)
+
+
+def update(net, opt):
+    opt.zero_grad()
+    (loss := (net(X) - 1).square().mean()).backward()
+    opt.step()
+    return loss.item()
+
+
+def passing(names, optimiser=torch.optim.Adam, every=1):
+    def objective(trial):
+        net, opt = build(optimiser)
+        decay = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 1 / (1 + step))
+        objects = {"net": net, "opt": opt, "decay": decay}
+        for step in trial.steps(**{name: objects[name] for name in names.split()}):
+            loss = update(net, opt)
+            if (step + 1) % every == 0:
+                decay.step()
+        return loss
+
+    return objective
+
+
+@pytest.mark.parametrize(
+    ("passed", "missing"),
+    [
+        ("opt decay", "`net`"),
+        ("net decay", "`opt`"),
+        ("net opt", "`decay`"),
+        ("", "`net`, `opt` and `decay`"),
+    ],
+)
+def test_what_is_forgotten_is_named_with_the_call_to_make(passed, missing, warnings_of):
+    [warning] = warnings_of(passing(passed))
+    assert f"starts {missing} over" in warning
+    assert all(f"{name}={name}" in warning for name in ("net", "opt", "decay"))
+
+
+def forgets_an_estimator(trial):
+    fitted = SGDRegressor()
+    for _ in trial.steps():
+        fitted.partial_fit(X.numpy(), np.ones(8))
+    return 0.0
+
+
+def forgets_an_array(trial):
+    w = np.ones(3)
+    for _ in trial.steps():
+        w *= 0.9
+    return w.sum()
+
+
+def forgets_an_array_that_it_replaces(trial):
+    w = np.ones(3)
+    for _ in trial.steps():
+        w = w * 0.9
+    return w.sum()
+
+
+def replaces_an_array(trial):
+    w = np.ones(3)
+    for _ in trial.steps(w=w):
+        w = w * 0.9
+    return w.sum()
+
+
+def forgets_a_head(trial):
+    body, head = torch.nn.Linear(3, 4), torch.nn.Linear(4, 1)
+    opt = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+    for _ in trial.steps(model=body):
+        loss = update(lambda x: head(body(x)), opt)
+    return loss
+
+
+def hides_them_in_a_pair(trial):
+    pair = build()
+    for _ in trial.steps(log=[]):
+        loss = update(*pair)
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("objective", "words"),
+    [
+        (forgets_an_estimator, "trial.steps(fitted=fitted)"),
+        (forgets_an_array, "trial.steps(w=w)"),
+        (forgets_an_array_that_it_replaces, "trial.steps(w=w)"),
+        (replaces_an_array, "Change w in place"),
+        (forgets_a_head, "trial.steps(model=body, head=head)"),
+        (hides_them_in_a_pair, "`model` and `optimizer`"),
+    ],
+)
+def test_other_state_that_starts_over_is_noticed(objective, words, warnings_of):
+    [warning] = warnings_of(objective)
+    assert words in warning
+
+
+def saves_by_hand(trial):
+    (net, opt), state = build(), {}
+    steps = trial.steps(state=state)
+    if state:
+        net.load_state_dict(state["net"])
+        opt.load_state_dict(state["opt"])
+    for _ in steps:
+        loss = update(net, opt)
+    state.update(copy.deepcopy({"net": net.state_dict(), "opt": opt.state_dict()}))
+    return loss
+
+
+def has_an_inner_loop(trial):
+    state = {"sum": 0.0}
+    for _ in trial.steps(state=state):
+        torch.manual_seed(0)
+        net, opt = build()
+        state["sum"] += update(net, opt) + update(net, opt)
+    return state["sum"]
+
+
+def resets_a_scratch_model(trial):
+    net, opt = build(torch.optim.SGD)
+    start = copy.deepcopy(net.state_dict())
+    for _ in trial.steps():
+        net.load_state_dict(start)
+        loss = update(net, opt)
+    return loss
+
+
+def restarts_its_optimiser(trial):
+    net, opt = build()
+    for step in trial.steps(all={"pair": (net, opt)}):
+        if step == 1:
+            opt.state.clear()
+        loss = update(net, opt)
+    return loss
+
+
+def has_no_state(trial):
+    curve, buffer, scores = np.arange(12.0), np.zeros(3), {"loss": np.inf}
+    for step in trial.steps():
+        buffer[:] = scores["loss"] = curve[step]
+    return scores["loss"]
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        passing("net opt decay"),
+        passing("net opt decay", every=5),
+        passing("net decay", torch.optim.SGD),
+        saves_by_hand,
+        has_an_inner_loop,
+        resets_a_scratch_model,
+        restarts_its_optimiser,
+        has_no_state,
+    ],
+)
+def test_a_sound_objective_is_not_warned(objective, warnings_of):
+    assert warnings_of(objective) == []
+
+
+def test_each_study_is_warned_once(caplog):
+    for count in (1, 2):
+        space = {"x": {"low": 0.0, "high": 1.0, "prior": 0.5}}
+        tunestream.tune(passing("net decay"), space, steps=20, budget="5x")
+        assert len(caplog.messages) == count
