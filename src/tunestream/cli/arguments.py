@@ -17,6 +17,10 @@ Settings = Annotated[
     Argument(metavar="[STUDY.yaml] [key=value]...", help="A study file, and dotted keys to override."),
 ]
 Model = Annotated[str | None, Option("--model", help="A Hub id or a folder.")]
+Models = Annotated[
+    list[str] | None,
+    Option("--model", help="A Hub id or a folder, of a model or an adapter. Repeat to choose among several."),
+]
 Data = Annotated[
     list[str] | None,
     Option("--data", metavar="PATH", help="A file, glob, folder, URL or Hub dataset id. Repeat for several."),
@@ -69,6 +73,8 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
             "Give each source its own --data, and quote globs and values with spaces: 'train.length=2 epochs'"
         )
     flags = {key: value for key, value in flags.items() if value not in (None, [])}
+    if isinstance(models := flags.get("model"), list) and len(models) == 1:
+        flags["model"] = models[0]
     templates = {key: flags.pop(key) for key in _TEMPLATE_FLAGS if key in flags}
     on_command_line: list[str] = [key for key in ("data", "validation", "test") if key in flags]
     for key in on_command_line:

@@ -16,7 +16,7 @@ Rows = Annotated[
 
 def inspect(
     settings: arguments.Settings = None,
-    model: arguments.Model = None,
+    model: arguments.Models = None,
     data: arguments.Data = None,
     validation: arguments.Validation = None,
     test: arguments.Test = None,
@@ -42,14 +42,16 @@ def inspect(
         completion=completion, text=text, label=label, budget=budget, out=out, workers=workers,
         text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
     )  # fmt: skip
-    from tunestream.report.inspection import Inspection
+    from tunestream.report.inspection import inspections
     from tunestream.report.inspection_view import show
 
-    with Inspection(study) as inspection:
-        if as_json:
-            sys.stdout.writelines(inspection.json_lines(limit))
-        else:
-            show(inspection, 3 if rows is None else limit, shorten=rows is None)
+    for index, inspection in enumerate(inspections(study)):
+        with inspection:
+            if as_json:
+                sys.stdout.writelines(inspection.json_lines(limit))
+            else:
+                print(end="\n" * bool(index))
+                show(inspection, 3 if rows is None else limit, shorten=rows is None)
 
 
 def _limit(rows: str | None) -> int | None:

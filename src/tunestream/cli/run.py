@@ -9,7 +9,7 @@ from tunestream.cli import arguments
 
 def run(
     settings: arguments.Settings = None,
-    model: arguments.Model = None,
+    model: arguments.Models = None,
     data: arguments.Data = None,
     validation: arguments.Validation = None,
     test: arguments.Test = None,

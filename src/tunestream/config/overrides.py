@@ -1,5 +1,6 @@
 """`key=value` on the command line."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +24,8 @@ def is_override(argument: str) -> bool:
 
 def parse_override(argument: str) -> tuple[str, Any]:
     key, _, text = argument.partition("=")
-    if key.rpartition(".")[2] in _ALWAYS_TEXT and text != "null":
+    is_list_of_models = key == "model" and text.startswith("[") and not os.path.exists(text)
+    if key.rpartition(".")[2] in _ALWAYS_TEXT and text != "null" and not is_list_of_models:
         return key, text
     try:
         return key, YAML(typ="safe", pure=True).load(text)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,6 +14,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from tunestream.config.hyperparameters import TUNABLES
 from tunestream.config.scoring import Guard, Metric, Sources
@@ -32,11 +34,16 @@ WrittenBudget = Annotated[
 ]
 Size = Annotated[int, PlainValidator(parse_bytes), WithJsonSchema({"type": ["string", "integer"]})]
 Seconds = Annotated[float, PlainValidator(parse_timeout), WithJsonSchema({"type": ["string", "number"]})]
+_NAME = {"type": "string", "minLength": 1}
 
 
 class Study(Section):
-    model: Text
-    """A Hub id or a folder."""
+    model: Annotated[
+        Text, WithJsonSchema({"anyOf": [_NAME, {"type": "array", "items": _NAME, "minItems": 1}]})
+    ]
+    """A Hub id or a folder, of a model or an adapter. With a list, the study chooses among them."""
+    other_models: SkipJsonSchema[list[Text]] = Field(default_factory=list)
+    """Where `model` was given as a list, it is the first, and these are the rest."""
     revision: str | None = None
     """A branch, tag or commit of the Hub model."""
     trust_remote_code: bool = False
@@ -91,10 +98,25 @@ class Study(Section):
     """Where else to log the trials."""
 
     @classmethod
+    def known_keys(cls) -> list[str]:
+        return [key for key in super().known_keys() if key != "other_models"]
+
+    @classmethod
     def advice_for(cls, unknown_key: str) -> str:
         if unknown_key in Training.model_fields:
             return f'Did you mean "train.{unknown_key}"?'
         return suggest(unknown_key, cls.known_keys(), [f"train.{key}" for key in Training.model_fields])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_a_list_of_models(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping) or not isinstance(given := values.get("model"), list | tuple):
+            return values
+        if not given or not all(isinstance(model, str | os.PathLike) and model for model in given):
+            raise ValueError(f"model: got {given!r}. List one or more Hub ids or folders.")
+        paths = [os.path.expanduser(model) for model in given]
+        first, *others = dict.fromkeys(os.path.abspath(p) if os.path.exists(p) else p for p in paths)
+        return {**values, "model": first, "other_models": others}
 
     @field_validator("train", "search", mode="before")
     @classmethod
@@ -117,9 +139,15 @@ class Study(Section):
     def _keys_agree(self) -> Self:
         for section, keys in [("search", self.search), *(("try", first) for first in self.try_first)]:
             for key in keys:
-                known = (*TUNABLES, "length") if section == "search" else TUNABLES
+                if key == "model" and (section == "search" or not self.other_models):
+                    raise ValueError(f"{section}.model: to search the model, list them: model: [A, B]")
+                known = (*TUNABLES, "length" if section == "search" else "model")
                 if key not in known:
                     raise ValueError(f'{section}: unknown key "{key}". {suggest(key, known)}')
+        if self.revision and self.other_models:
+            raise ValueError(
+                "revision: it is that of one model. Drop it, or list folders of downloaded models."
+            )
         if self.length_range and self.train.length:
             raise ValueError("length is fixed under train and searched under search. Keep one of the two.")
         if ":" in self.device and (self.workers > 1 or self.ray):

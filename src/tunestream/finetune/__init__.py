@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,13 +16,13 @@ from tunestream.finetune.local_files import local_files
 from tunestream.report.html import write_report
 from tunestream.report.observers import log_result
 from tunestream.store.folder import StudyFolder
-from tunestream.store.records import Conclusion, ModelScores
+from tunestream.store.records import Conclusion
 from tunestream.store.result import Result
 from tunestream.workers.interrupts import stopping_on_signals
 
 if TYPE_CHECKING:
+    from tunestream.finetune.candidate import Candidate
     from tunestream.finetune.estimate import Estimate
-    from tunestream.finetune.preparation import Prepared
 
 
 def run(study: StudyLike, *, progress: bool = True) -> Result:
@@ -40,23 +40,19 @@ def run_study(study: Study, *, started: float, progress: bool) -> Result:
     study = _with_out(study)
     check(study)
     with stopping_on_signals(), StudyFolder(study.out, plain=True, started=started) as folder:
-        with _prepared(study, folder, timed=study.budget.unit == "seconds") as prepared:
+        with _prepared(study, folder, timed=study.budget.unit == "seconds") as candidates:
             from tunestream.finetune.conclusion import conclude
+            from tunestream.finetune.publishing import publish
             from tunestream.finetune.search import search
 
-            facts, described = FineTuningFacts(folder.database), folder.facts.description
-            assert described
-            with prepared.context.untrained():
-                facts.untrained = untrained = facts.untrained or prepared.context.assess(None)
-            facts.startup_seconds = described.startup_seconds = facts.startup_seconds or folder.seconds
-            described.base = ModelScores(validation=untrained["value"])
-            folder.facts.description = described
-            search(prepared, folder, untrained, progress=progress)
-            prepared.context.check_data()
-            prepared.context.corpus.report()
+            publish(candidates, folder)
+            search(study, candidates, folder, progress=progress)
+            winner = publish(candidates, folder).context
+            winner.check_data()
+            winner.corpus.report()
             if not _is_concluded(study, folder):
-                conclude(prepared, folder, untrained, progress=progress)
-                facts.concluded_for = _conclusion_inputs(study)
+                conclude(candidates, folder, progress=progress)
+                FineTuningFacts(folder.database).concluded_for = _conclusion_inputs(study)
         write_report(folder.write_result())
         result = folder.write_result()  # Again, for the seconds that the report took.
         log_result(study.trackers, result)
@@ -69,36 +65,35 @@ def dry_run(study: Study, *, started: float) -> "Estimate":
     check(study)
     with (
         StudyFolder(None, plain=True, started=started) as folder,
-        _prepared(study, folder, timed=True) as prepared,
+        _prepared(study, folder, timed=True) as candidates,
     ):
         from tunestream.finetune.estimate import estimate
 
-        return estimate(prepared, folder.seconds)
+        return estimate(study, candidates, folder.seconds)
 
 
 @contextmanager
-def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator["Prepared"]:
+def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator[list["Candidate"]]:
     # The imports come in stages: each takes seconds, which a refusal should not have to wait for.
-    from tunestream.finetune import description
-    from tunestream.finetune.preparation import open_context, prepare, read_data
+    from tunestream.finetune.candidates import prepared_candidates
+    from tunestream.finetune.description import announce
 
-    with closing(open_context(study, folder)) as context:
-        store_hashes = read_data(context, folder)
-        from tunestream.train.device import tuned_cpu
+    with prepared_candidates(study, folder, timed=timed) as candidates:
+        from tunestream.finetune.several import charges, check_budget
 
-        with tuned_cpu():
-            prepared = prepare(context, folder, timed=timed)
-            store_hashes()
-            folder.facts.description = described = description.describe(prepared)
-            description.announce(prepared, described)
-            yield prepared
+        check_budget(candidates)
+        announce(candidates, charges(candidates))
+        yield candidates
 
 
 def _with_out(study: Study) -> Study:
     model = Path(study.model)
     if model.name == "best" and (model / "adapter_config.json").is_file():
         model = model.parent
-    names = (model.name, *(source.name for source in study.data[:3]))
+    names = (
+        model.name + "-and-others" * bool(study.other_models),
+        *(source.name for source in study.data[:3]),
+    )
     default = os.path.abspath(os.path.join("runs", re.sub(r"[^\w.]+", "-", "-".join(names))))
     return study if study.out else study.model_copy(update={"out": default})
 

@@ -10,6 +10,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
 from tunestream.report.card import model_card
+from tunestream.search.model_selection import MODEL
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.folder import StudyFolder
 from tunestream.train.pretrained import commit_of, without_adapter
@@ -42,7 +43,7 @@ def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder)
         follow_umask(new)
         (new / "README.md").write_text(model_card(folder.result()), encoding="utf-8")
         replay = "# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER\n"
-        if context.choices.held_out_share < 1:
+        if context.choices.held_out_share < 1 or context.choices.unscored:
             replay += (
                 "# The weights will be the same. The scores won't: the study scored a part of the holdout.\n"
             )
@@ -57,6 +58,7 @@ def _replay(context: TrainingContext, winner: Finalist, kept: Kept) -> dict[str,
     """It ends at the kept checkpoint, and names every value, so that no default has a say."""
     values, sizes, schedule = plain_values(context.study), context.sizes, winner.length.schedule
     chosen = {**context.choices.priors, **winner.params}
+    chosen.pop(MODEL, None)
     hparams, applying = (
         Hyperparameters.of(chosen),
         context.task.default_space(Scale(context.study.train.method)),

@@ -5,6 +5,7 @@ import os
 
 from tunestream.config.functions import load_function
 from tunestream.config.hyperparameters import Scale
+from tunestream.config.models import each_model
 from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.errors import InputError, no_such_file
@@ -20,6 +21,11 @@ _LEAST_SECONDS = 5
 
 
 def check(study: Study) -> None:
+    for own in each_model(study).values():
+        _check(own)
+
+
+def _check(study: Study) -> None:
     for source in all_sources(study):
         _check_path(source)
     even = {source.name: 1 / len(study.data) for source in study.data}

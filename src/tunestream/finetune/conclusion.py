@@ -2,18 +2,19 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tunestream.errors import TunestreamError
 from tunestream.finetune import description
 from tunestream.finetune.best_model import export_best
+from tunestream.finetune.candidate import Candidate, candidate_of
 from tunestream.finetune.classes import Predictions
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.finalists import Finalist, Repeats
 from tunestream.finetune.plan import RunLength, final_length
-from tunestream.finetune.preparation import Prepared
 from tunestream.finetune.samples import Samples
 from tunestream.finetune.worst import worst_examples
 from tunestream.report.verdict import Confirmation, Evidence, draw_verdict
@@ -39,44 +40,48 @@ class _Evaluation:
     worst: WorstExamples | None = None
 
 
-def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, progress: bool) -> None:
-    context, result, began = prepared.context, folder.result(), time.monotonic()
-    study, length, final = context.study, prepared.plan.length, final_length(context.study, context.sizes)
+def conclude(candidates: Sequence[Candidate], folder: StudyFolder, *, progress: bool) -> None:
+    """With several models, the base is the winner's, and the default that of the first in the list."""
+    result, began = folder.result(), time.monotonic()
     if result.best is None:
-        raise TunestreamError(_why_no_winner(context, result, untrained))
+        raise TunestreamError(_why_no_winner(candidates, result))
+    owners = {name: candidate_of(candidates, result[name].params) for name in ("default", "best")}
+    owners["base"] = winner = owners["best"]
+    contexts = {name: owner.context for name, owner in owners.items()}
+    context, study = winner.context, winner.context.study
+    lengths = {name: owners[name].prepared.plan.length for name in _trainable(result)}
     entries = {name: result[name] for name in ("default", "best") if result[name].value is not None}
-    finalists = {name: Finalist(folder, e.trial, e.params, study.seed, length) for name, e in entries.items()}
-    final = None if final == length.full and not length.is_searched else final
-    with Repeats(context, folder, untrained, progress) as repeats:
+    finalists = {n: Finalist(folder, e.trial, e.params, study.seed, lengths[n]) for n, e in entries.items()}
+    final = final_length(study, context.sizes)
+    final = None if final == lengths["best"].full and not lengths["best"].is_searched else final
+    with Repeats(candidates, folder, progress) as repeats:
         if final:
-            length = RunLength(final, final, final, length.keeps_best)
-            finalists = _at_length(
-                repeats, {name: result[name] for name in _trainable(result)}, length, study.seed
-            )
+            for name, length in lengths.items():
+                tokens = final_length(study, contexts[name].sizes) or final
+                lengths[name] = RunLength(tokens, tokens, tokens, length.keeps_best)
+            finalists = _at_length(repeats, result, lengths, study.seed)
         logger.info("Scoring the base model, the default and the best for the verdict.")
         samples = Samples(context)
         with context.untrained():
-            evaluated = {"base": _evaluate(context, None, untrained, samples)}
-        for name, finalist in finalists.items():
-            same = name == "best" and finalist == finalists.get("default")
-            evaluated[name] = (
-                evaluated["default"]
-                if same
-                else _evaluate_kept(context, finalist, samples, wins=finalist == finalists["best"])
+            evaluated = {"base": _evaluate(context, None, winner.untrained, samples)}
+        evaluated["best"] = _evaluate_kept(context, finalists["best"], samples, wins=True)
+        if default := finalists.get("default"):
+            same = default == finalists["best"]
+            evaluated["default"] = (
+                evaluated["best"] if same else _evaluate_kept(contexts["default"], default, samples)
             )
-        lengths = dict.fromkeys(_trainable(result), length)
         lengths |= {name: found.length for name, found in evaluated.items() if found.length}
         evidence = Evidence(
             validation={name: evaluation.validation for name, evaluation in evaluated.items()},
             test={name: evaluation.test for name, evaluation in evaluated.items() if evaluation.test},
             confirmations=[
-                _confirm(context, repeats, result, lengths, (study.seed + offset) % 2**32)
+                _confirm(contexts, repeats, result, lengths, (study.seed + offset) % 2**32)
                 for offset in range(1, study.confirm + 1)
             ],
         )
         conclusion = Conclusion(
             samples=samples.side_by_side({name: found.answers for name, found in evaluated.items()}),
-            sources=description.sources(prepared, result.best.params, lengths["best"].full),
+            sources=description.sources(winner.prepared, result.best.params, lengths["best"].full),
             data_wait_share=(result.wait_seconds or 0) / (result.train_seconds or 1),
             repeat_tokens=repeats.tokens,
         )
@@ -85,7 +90,10 @@ def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, 
         if worst := evaluated["best"].worst:
             conclusion.worst = worst
         if study.guard:
-            losses: dict[str, Any] = {name: found.guard for name, found in evaluated.items()}
+            # Another model's loss on the guard says nothing beside this one's.
+            losses: dict[str, Any] = {
+                n: found.guard if owners[n] is winner else None for n, found in evaluated.items()
+            }
             conclusion.guard = GuardLosses(tolerance=study.guard.tolerance, **losses)
             _warn_if_guard_broke(conclusion.guard)
         if final:
@@ -97,7 +105,7 @@ def conclude(prepared: Prepared, folder: StudyFolder, untrained: Assessment, *, 
                 scores = getattr(conclusion, name)
                 scores.metrics = found.metrics
                 if found.length:
-                    scores.epochs = round(found.length.full / context.sizes.epoch_tokens, 3)
+                    scores.epochs = round(found.length.full / contexts[name].sizes.epoch_tokens, 3)
             folder.facts.conclusion = conclusion
         export_best(context, finalists["best"], folder)
         repeats.drop_unused()
@@ -111,12 +119,12 @@ def _trainable(result: Result) -> list[str]:
 
 
 def _at_length(
-    repeats: Repeats, entries: dict[str, Any], length: RunLength, seed: int
+    repeats: Repeats, result: Result, lengths: dict[str, RunLength], seed: int
 ) -> dict[str, Finalist]:
-    trained = {name: repeats.train(name, entry.params, length, seed) for name, entry in entries.items()}
+    trained = {name: repeats.train(name, result[name].params, each, seed) for name, each in lengths.items()}
     if trained["best"] is None:
         raise TunestreamError(
-            f"The winner diverged when trained for {length.full:,} tokens.\n"
+            f"The winner diverged when trained for {lengths['best'].full:,} tokens.\n"
             "Run the same command with a shorter final_length, or without it."
         )
     return {name: finalist for name, finalist in trained.items() if finalist}
@@ -149,19 +157,26 @@ def _evaluate(
             predictions.scores(metric.label) if predictions and is_known else context.score("test", weights)
         )
     metrics[metric.label] = (test or validation).value
-    answers, classes = samples.answers() if samples else [], predictions.report() if predictions else None
+    answers, classes = (
+        samples.answers(context) if samples else [],
+        predictions.report() if predictions else None,
+    )
     return _Evaluation(validation, test, answers, assessed.get("guard"), metrics, classes)
 
 
 def _confirm(
-    context: TrainingContext, repeats: Repeats, result: Result, lengths: dict[str, RunLength], seed: int
+    contexts: dict[str, TrainingContext],
+    repeats: Repeats,
+    result: Result,
+    lengths: dict[str, RunLength],
+    seed: int,
 ) -> Confirmation:
     def scores(name: str) -> Scores | None:
         if name not in lengths:
             return None
         if (finalist := repeats.train(name, result[name].params, lengths[name], seed)) is None:
             return None
-        evaluation = _evaluate_kept(context, finalist, None)
+        evaluation = _evaluate_kept(contexts[name], finalist, None)
         return evaluation.test or evaluation.validation
 
     best = scores("best")
@@ -176,10 +191,12 @@ def _warn_if_guard_broke(guard: GuardLosses) -> None:
         )
 
 
-def _why_no_winner(context: TrainingContext, result: Result, untrained: Assessment) -> str:
+def _why_no_winner(candidates: Sequence[Candidate], result: Result) -> str:
     finished = [trial for trial in result.trials if trial.state == "finished"]
-    if context.study.guard and finished:
-        rise = min(trial.records["guard"] for trial in finished) - untrained["guard"]
+    if candidates[0].context.study.guard and finished:
+        rise = min(
+            t.records["guard"] - candidate_of(candidates, t.params).untrained["guard"] for t in finished
+        )
         return (
             f"No finished trial kept to the guard: its loss rose by {rise:.3g} at the least.\n"
             "Start a study with a higher guard.tolerance, lower learning rates, or such data mixed in."

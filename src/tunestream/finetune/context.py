@@ -19,6 +19,7 @@ from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.finetune.facts import Assessment
+from tunestream.finetune.loaded_models import LoadedModels
 from tunestream.finetune.plan import Sizes
 from tunestream.finetune.special_tokens import stop_tokens
 from tunestream.tasks import metric_of, task_of
@@ -54,13 +55,19 @@ class Choices:
     """Those whose embeddings are trained beside the adapters."""
     sample_tokens: int = 48
     """The most that each of the report's sample answers has."""
+    unscored: list[int] = field(default_factory=list)
+    """Held-out groups that another of the study's models can't read."""
+    model_bytes: int = 0
 
 
 class TrainingContext:
     """Each part is loaded at its first use, so that the cheap refusals come before the slow work."""
 
-    def __init__(self, study: Study, choices: Choices, folder: Path | None) -> None:
-        self.study, self.choices, self.folder = study, choices, folder
+    def __init__(
+        self, study: Study, choices: Choices, folder: Path | None, loaded: LoadedModels | None = None
+    ) -> None:
+        """`loaded` is shared by the contexts of a study of several models."""
+        self.study, self.choices, self.folder, self.loaded = study, choices, folder, loaded
         self.task, self.metric = task_of(study), metric_of(study)
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
@@ -69,7 +76,7 @@ class TrainingContext:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads its own."""
-        return TrainingContext, (self.study, self.choices, self.folder)
+        return TrainingContext, (self.study, self.choices, self.folder, self.loaded)
 
     def close(self) -> None:
         self._open.close()
@@ -81,6 +88,11 @@ class TrainingContext:
     @property
     def corpus(self) -> Corpus:
         return self._corpus(self.study.seed)
+
+    def use_plan(self, splits: dict[str, Any]) -> None:
+        """In place of the one that the corpus made, before anything rests on that."""
+        self._corpora.pop(self.study.seed).close()
+        self.choices.splits = splits
 
     def _corpus(self, seed: int) -> Corpus:
         """The splits are fixed, so another seed changes only the order."""
@@ -145,6 +157,11 @@ class TrainingContext:
             )
             self._check_labels(examples)
         whole = self._held_out[split]
+        if split != "guard" and (unscored := set(self.choices.unscored)):
+            kept = {
+                name: [e for e in found if e.group not in unscored] for name, found in whole.examples.items()
+            }
+            whole = replace(whole, examples={name: found for name, found in kept.items() if found})
         return whole if getattr(self.study, split) else whole.thinned(self.choices.held_out_share)
 
     def _check_labels(self, examples: Mapping[str, list[Example]]) -> None:
@@ -165,6 +182,7 @@ class TrainingContext:
         if self.task.classifies() and len(labels) < 2:
             raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
         kept = self._classes_of_head(labels) if labels else None
+        self._make_room()
         base = BaseModel(
             self.study,
             kept or labels,
@@ -177,14 +195,22 @@ class TrainingContext:
             base.keep_pristine_on_device()
         if self.corpus.plan().get("text_pairs") and not base.forward.causal:
             base.forward.separator = pair_separator(self.encoder.tokenizer)
+        self.choices.model_bytes = sum(weight.nbytes for weight in base.model.parameters())
+        self._make_room()
         return base
 
+    def _make_room(self) -> None:
+        if self.loaded:
+            self.loaded.hold(self, self.choices.model_bytes)
+
     def unload(self) -> None:
-        """Leave the device to the workers. The model is loaded again at its next use."""
+        """Leave the device to workers or to another model. The model is loaded again at its next use."""
         from tunestream.train.device import release_memory
 
         for name in ("base", "evaluator"):
             vars(self).pop(name, None)
+        if self.loaded:
+            self.loaded.forget(self)
         release_memory()
 
     def _dtype(self) -> str:
@@ -238,6 +264,7 @@ class TrainingContext:
     def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
         from tunestream.train.weights import Weights
 
+        self._make_room()
         return Weights(self.base, Hyperparameters.of({**self.choices.priors, **params}), seed)
 
     @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunestream.finetune.context import TrainingContext
-from tunestream.finetune.plan import final_length
+from tunestream.finetune.plan import STEPS, RunLength, final_length
 from tunestream.tuning.settings import check_seconds
 
 # With fewer full runs than this there is little to search, so a default length is shortened to allow them.
@@ -50,6 +50,12 @@ class Throughput:
 def scoring_work(context: TrainingContext) -> float:
     """Scoring a token against training on one. It is counted, not timed, so that decisions repeat."""
     return 4.0 if context.metric.generates and not context.task.classifies() else 0.45
+
+
+def pause_cost(context: TrainingContext, length: RunLength) -> float:
+    """One evaluation, in steps."""
+    tokens = sum(context.held_out(split).tokens for split in ("validation", "guard"))
+    return tokens * scoring_work(context) / (length.full / STEPS)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """What a study is about to do, for the terminal and for result.json."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
+from tunestream import wording
 from tunestream.config.load import plain_values
+from tunestream.finetune.candidate import Candidate
 from tunestream.finetune.preparation import Prepared
 from tunestream.store.records import Description, Setup, SourceUse
 from tunestream.train.pretrained import adapter_file, commit_of, without_adapter
@@ -29,8 +31,6 @@ def describe(prepared: Prepared) -> Description:
         packed=base.forward.is_packed,
         micro_batch_tokens=context.micro.tokens,
         checkpointing=context.micro.checkpointing,
-        length=plan.length.full,
-        longest=plan.length.longest if plan.length.is_searched else None,
         keep="best" if plan.length.keeps_best else "last",
         epoch_tokens=context.sizes.epoch_tokens,
         max_length=context.choices.max_length,
@@ -38,8 +38,7 @@ def describe(prepared: Prepared) -> Description:
         majority_baseline=context.has_majority_baseline,
         multimodal=base.is_multimodal,
         stop_tokens=[] if base.labels else wider_stops(base.model, context.stop_tokens),
-        validation_examples=len(context.held_out("validation")),
-        test_examples=len(context.held_out("test")),
+        **_planned(prepared),
     )
     return Description(
         metric=context.metric.label,
@@ -65,7 +64,40 @@ def sources(prepared: Prepared, params: Mapping[str, Any], length: int) -> list[
     return uses
 
 
-def announce(prepared: Prepared, described: Description) -> None:
+def with_plan(described: Description, prepared: Prepared) -> Description:
+    """After a change of the plan or of the holdout. No model is loaded for it."""
+    plan = prepared.plan
+    setup = described.setup.model_copy(update=_planned(prepared))
+    uses = sources(prepared, plan.space.default() or {}, plan.length.full)
+    return described.model_copy(update={"setup": setup, "sources": uses})
+
+
+def _planned(prepared: Prepared) -> dict[str, Any]:
+    context, length = prepared.context, prepared.plan.length
+    return {
+        "length": length.full,
+        "longest": length.longest if length.is_searched else None,
+        "validation_examples": len(context.held_out("validation")),
+        "test_examples": len(context.held_out("test")),
+    }
+
+
+def announce(candidates: Sequence[Candidate], charges: Sequence[float]) -> None:
+    """What several models have in common is said once."""
+    blocks = [_lines(candidate.prepared, candidate.described) for candidate in candidates]
+    study, lines = candidates[0].context.study, []
+    common = [line for line in blocks[0] if len(blocks) > 1 and all(line in block for block in blocks)]
+    for candidate, block, charge in zip(candidates, blocks, charges, strict=True):
+        if len(blocks) > 1:
+            counts = f"; a run counts as {charge:g}x" * (study.budget.unit == "runs" and charge > 1)
+            block[0] = ("Model", f"{block[0][1]}, {wording.amount(candidate.parameters)} parameters{counts}")
+        lines += [line for line in block if line not in common]
+    for index, (label, text) in enumerate(lines := lines + common):
+        gap = "\n" * (index > 0 and (label == "Model" or index == len(lines) - len(common)))
+        logger.info("%s%-9s %s", gap, "" if index and label == lines[index - 1][0] else label, text)
+
+
+def _lines(prepared: Prepared, described: Description) -> list[tuple[str, str]]:
     study, facts = prepared.context.study, described.setup
     entries = prepared.plan.space.describe()
     searched = [name for name, dimension in prepared.plan.space.dimensions.items() if dimension.width]
@@ -75,7 +107,7 @@ def announce(prepared: Prepared, described: Description) -> None:
     run, longest = (sizes.spelled(tokens) for tokens in (length.full, length.longest))
     tokens = f" ({length.full:,} tokens)" if sizes.known else ""
     on = f", an adapter on {facts.model}" if facts.adapter else ""
-    lines = [
+    return [
         ("Model", f"{study.model}{on}: {study.task} with {facts.method}"),
         ("Device", f"{facts.device}, {facts.dtype}, {layout}, {prepared.context.micro}"),
         *(("Data", _source_line(source)) for source in described.sources if source.role == "data"),
@@ -96,8 +128,6 @@ def announce(prepared: Prepared, described: Description) -> None:
         ("Fixed", ", ".join(fixed) or "nothing"),
         ("Out", str(study.out)),
     ]
-    for index, (label, text) in enumerate(lines):
-        logger.info("%-9s %s", "" if index and label == lines[index - 1][0] else label, text)
 
 
 def _source_line(source: SourceUse) -> str:

@@ -1,16 +1,22 @@
 """`run --dry-run`: the time, memory and disk that a study should take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
 from rich.filesize import decimal
 
-from tunestream.finetune.plan import STEPS, budget_in_runs
-from tunestream.finetune.preparation import Prepared, longest_example
-from tunestream.finetune.search import anytime, pause_cost
+from tunestream.config.study import Study
+from tunestream.finetune.candidate import Candidate
+from tunestream.finetune.cost import pause_cost
+from tunestream.finetune.plan import STEPS
+from tunestream.finetune.preparation import longest_example
+from tunestream.finetune.search import anytime, space_of
+from tunestream.finetune.several import runs_in_budget
 from tunestream.search.anytime import AnytimeScheduler
-from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.history import Segment, StepBudget, TrialHistory
+from tunestream.search.model_selection import MODEL
 from tunestream.search.policies import make_policy
 from tunestream.train.memory import Footprint
 
@@ -42,50 +48,63 @@ class Estimate:
 _UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
 
 
-def estimate(prepared: Prepared, started_seconds: float) -> Estimate:
-    context, cost = prepared.context, prepared.cost
-    assert cost
-    study, base, run_seconds = (
-        context.study,
-        context.base,
-        prepared.plan.length.full * cost.throughput.training,
-    )
-    fixed = started_seconds + cost.pause + cost.after_search(prepared.plan.length.full)
-    timed = study.budget.unit == "seconds"
+def estimate(study: Study, candidates: Sequence[Candidate], started_seconds: float) -> Estimate:
+    """Of several models, the largest is taken to win."""
+    costs = {c.name: c.prepared.cost for c in candidates if c.prepared.cost}
+    run_seconds = {
+        c.name: c.prepared.plan.length.full * costs[c.name].throughput.training for c in candidates
+    }
+    largest = max(candidates, key=lambda candidate: candidate.parameters)
+    context, plan, cost = largest.context, largest.prepared.plan, costs[largest.name]
+    fixed = started_seconds + sum(each.pause for each in costs.values()) + cost.after_search(plan.length.full)
+    timed, base = study.budget.unit == "seconds", context.base
     runs = (
-        max(1.0, (study.budget.amount - fixed) / run_seconds)
+        max(1.0, (study.budget.amount - fixed) / run_seconds[largest.name])
         if timed
-        else budget_in_runs(study, context.sizes, prepared.plan.length)
+        else runs_in_budget(candidates)
     )
-    trials, pauses, spent = _rehearse(prepared, runs, charged=timed)
+    trials, segments, scale = _rehearse(study, candidates, runs, charged=timed)
+    work = sum(
+        (segment.stop - segment.start) / STEPS * run_seconds[name] + costs[name].pause
+        for segment in segments
+        for name in [segment.params.get(MODEL)]
+    )
     # On a CPU, local workers share the cores that were just measured.
     parallel = study.workers if study.ray or base.device.type != "cpu" else 1
-    footprint = Footprint.of(base, prepared.plan.highest_rank, prepared.plan.copies)
+    footprint = Footprint.of(base, plan.highest_rank, plan.copies)
+    others = context.loaded.besides(context) if context.loaded else 0
     process = psutil.Process().memory_info().rss if base.device.type == "cpu" else 0
     checkpoints = min(trials * footprint.checkpoint, study.checkpoint_limit or math.inf)
+    seconds = fixed + scale * work / parallel
     return Estimate(
-        seconds=fixed + (spent * run_seconds + pauses * cost.pause) / parallel,
+        seconds=study.budget.amount if timed and study.other_models else seconds,
         tokens_per_second=1 / cost.throughput.training,
         trials=trials,
-        memory=max(process, footprint.peak(context.micro, longest_example(context))),
+        memory=max(process, others + footprint.peak(context.micro, longest_example(context))),
         disk=int(checkpoints) + (footprint.model if base.direct else footprint.trained),
     )
 
 
-def _rehearse(prepared: Prepared, runs: float, *, charged: bool) -> tuple[int, int, float]:
-    """Trials, segments and runs spent, from the policy itself on made-up curves."""
-    study, cost, scale = prepared.context.study, pause_cost(prepared), max(1.0, runs / _MOST_RUNS_REHEARSED)
-    policy = make_policy(study.policy, prepared.plan.space, steps=STEPS, seed=study.seed)
-    scheduler = AnytimeScheduler(policy, rules) if (rules := anytime(prepared)) else policy
-    total, spent, pauses = runs / scale * STEPS + cost * charged, 0, 0
+def _rehearse(
+    study: Study, candidates: Sequence[Candidate], runs: float, *, charged: bool
+) -> tuple[int, list[Segment], float]:
+    """From the policy itself on made-up curves: the trials, the segments, and how many each stands for."""
+    first, space, scale = candidates[0].prepared, space_of(candidates), max(1.0, runs / _MOST_RUNS_REHEARSED)
+    cost, sizes = pause_cost(first.context, first.plan.length), {c.name: c.parameters for c in candidates}
+    policy = make_policy(study.policy, space, steps=STEPS, seed=study.seed)
+    scheduler = (
+        AnytimeScheduler(policy, rules) if (rules := anytime(study, candidates, scored=False)) else policy
+    )
+    total = left = runs / scale * STEPS + cost * charged
     trials: list[TrialHistory] = []
-    while segment := scheduler.decide(
-        trials, StepBudget(total, total - spent - pauses * cost * charged, cost, charged)
-    ):
+    segments = []
+    while segment := scheduler.decide(trials, StepBudget(total, left, cost, charged)):
         if segment.trial == len(trials):
             trials.append(TrialHistory(segment.trial, segment.params))
-        distance = float(abs(prepared.plan.space.encode(segment.params) - 0.6).sum())
-        trials[segment.trial].curve.append((segment.stop, distance + 1 / segment.stop))
+        distance = float(abs(space.encode(segment.params) - 0.6).sum())
+        behind = sum(size > sizes[segment.params.get(MODEL)] for size in sizes.values()) * space.width
+        trials[segment.trial].curve.append((segment.stop, behind + distance + 1 / segment.stop))
         trials[segment.trial].state = "finished" if segment.stop >= STEPS else "paused"
-        spent, pauses = spent + segment.stop - segment.start, pauses + 1
-    return round(len(trials) * scale), round(pauses * scale), spent / STEPS * scale
+        left -= segment.stop - segment.start + cost * charged
+        segments.append(segment)
+    return round(len(trials) * scale), segments, scale

@@ -40,6 +40,11 @@ class FineTuningFacts(Facts):
     untrained = Fact[Assessment | None](None)
     screening = Fact[Screening | None](None)
     startup_seconds = Fact[float | None](None)
+    models = Fact[list[str] | None](None)
+    """Their names, in a study of several. Each has the facts above, and the study has its leader's."""
+    text_columns = Fact[dict[str, str] | None](None)
+    unshared = Fact[list[int] | None](None)
+    """The held-out groups that not every model can read."""
     concluded_for = Fact[list[Any] | None](None)
 
     def __init__(self, database: Database, device: str = "") -> None:

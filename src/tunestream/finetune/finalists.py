@@ -4,12 +4,13 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
 from tunestream.config.units import Budget
+from tunestream.finetune.candidate import Candidate, candidate_of
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.kept import Kept, KeptWeights
@@ -47,13 +48,11 @@ class Finalist:
 class Repeats(ExitStack):
     """Each repeat is a study of one run under repeats/, so it survives a kill as the search does."""
 
-    def __init__(
-        self, context: TrainingContext, folder: StudyFolder, untrained: Assessment, progress: bool
-    ) -> None:
+    def __init__(self, candidates: Sequence[Candidate], folder: StudyFolder, progress: bool) -> None:
         super().__init__()
         assert folder.path
         self._root = folder.path / "repeats"
-        self._context, self._untrained, self._progress = context, untrained, progress
+        self._candidates, self._progress = candidates, progress
         self._done: dict[str, Finalist | None] = {}
         self.tokens = 0
 
@@ -62,16 +61,16 @@ class Repeats(ExitStack):
         shape = length.full if length == RunLength.exactly(length.full) else vars(length)
         key = hashlib.sha256(json.dumps([params, shape, seed], sort_keys=True).encode()).hexdigest()[:12]
         if key not in self._done:
-            study, metric = self._context.study, self._context.metric
-            logger.info(
-                "Training the %s again: %s, seed %d.", name, self._context.sizes.spelled(length.full), seed
-            )
-            ranking = ranking_for(self._context, self._untrained)
+            candidate = candidate_of(self._candidates, params)
+            context, study, metric = candidate.context, candidate.context.study, candidate.context.metric
+            logger.info("Training the %s again: %s, seed %d.", name, context.sizes.spelled(length.full), seed)
+            ranking = ranking_for(candidate)
             folder = self.enter_context(StudyFolder(self._root / key, plain=True))
             if study.ray:
-                self._context.unload()
+                for each in self._candidates:
+                    each.context.unload()
             drive(
-                FineTuning(self._context, length, ranking, self._untrained),
+                FineTuning(context, length, ranking, candidate.untrained),
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),
                 folder,
                 Settings(

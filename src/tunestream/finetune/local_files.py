@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tunestream.config.functions import package_of
 from tunestream.config.study import Study
 
-_PLACES = ("model", "chat_template", "path", "filter", "transform", "generator", "name")
+_PLACES = ("model", "other_models", "chat_template", "path", "filter", "transform", "generator", "name")
 
 
 def local_files(study: Study) -> list[Path]:
@@ -48,5 +48,5 @@ def _with_places(value: Any, change: Callable[[str], str], key: str = "") -> Any
     if isinstance(value, BaseModel):
         return value.model_copy(update={name: _with_places(item, change, name) for name, item in value})
     if isinstance(value, list):
-        return [_with_places(item, change) for item in value]
+        return [_with_places(item, change, key) for item in value]
     return change(value) if key in _PLACES and isinstance(value, str) and os.path.isabs(value) else value

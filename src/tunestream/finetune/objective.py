@@ -14,7 +14,7 @@ from tunestream.finetune.kept import ScoredRun
 from tunestream.finetune.local_files import local_files, relocated
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.search.ranking import Ranking
-from tunestream.store.trial_result import CURVE, DIVERGED_LATE, HISTORY, KEPT_STEP, TRAINING
+from tunestream.store.trial_result import CURVE, DIVERGED_LATE, GUARD_RISE, HISTORY, KEPT_STEP, TRAINING
 from tunestream.train.device import tuned_cpu
 from tunestream.workers.trial import Trial
 
@@ -59,6 +59,8 @@ class FineTuning:
         found: dict[str, Any] = dict(scored.kept.assessment)
         if trial.stop < trial.total_steps:
             del found["counts"]  # They are large, and the verdict reads them from the checkpoint.
+        if "guard" in found:
+            found[GUARD_RISE] = found["guard"] - self.untrained["guard"]
         value: float = found.pop("value")
         trial.record(**found, **{KEPT_STEP: self._step_at(scored.kept.mark)})
         return value
@@ -105,7 +107,7 @@ class FineTuning:
 
     def relocate(self, mapping: dict[Path, Path]) -> None:
         old = self.context
-        self.context = TrainingContext(relocated(old.study, mapping), old.choices, None)
+        self.context = TrainingContext(relocated(old.study, mapping), old.choices, None, old.loaded)
 
 
 class _Segment:

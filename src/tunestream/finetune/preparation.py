@@ -39,6 +39,8 @@ class Prepared:
     plan: Plan
     cost: CostModel | None
     """Where time was measured: under a time budget, and in a dry run."""
+    replan: Callable[[int], Plan]
+    """For a shorter full run."""
 
 
 def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
@@ -144,12 +146,12 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     if cost and study.budget.unit == "seconds":
         choices.sample_tokens = cost.sample_tokens_within(study.budget.amount)
     if cost and study.budget.unit == "seconds" and not stored:
-        length = _fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
+        length = fit_to_time(cost, study.budget.amount - folder.seconds, chosen)
         if length != chosen.length.full:
             chosen = new_plan(length)
             choices.priors = chosen.priors
     facts.plan, facts.held_out_share = chosen, choices.held_out_share
-    return Prepared(context, chosen, cost)
+    return Prepared(context, chosen, cost, new_plan)
 
 
 def _warn_of_a_new_head(context: TrainingContext) -> None:
@@ -161,7 +163,7 @@ def _warn_of_a_new_head(context: TrainingContext) -> None:
         )
 
 
-def _fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
+def fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
     context, budget = cost.context, cost.context.study.budget
     length = wanted = chosen.length.full
     before = len(context.held_out("validation")), len(context.held_out("test"))
@@ -218,12 +220,29 @@ def _free_memory(context: TrainingContext, model_bytes: int) -> int:
     """For one worker, with its model loaded. The driver's own copy makes way for the workers."""
     from tunestream.train.device import free_memory
 
-    return (free_memory(context.base.device) + model_bytes) // _sharing(context) - model_bytes
+    held = model_bytes + (context.loaded.besides(context) if context.loaded else 0)
+    return (free_memory(context.base.device) + held) // _sharing(context) - model_bytes
+
+
+def worker_memory(context: TrainingContext) -> int:
+    """Before any model is loaded."""
+    from tunestream.train.device import choose_device, free_memory
+
+    return free_memory(choose_device(context.study.device)) // _sharing(context)
+
+
+def spare_memory(prepared: Prepared, room: int) -> int:
+    """What a worker with so much `room` has for the weights of models while it trains this one."""
+    from tunestream.train.memory import Footprint
+
+    context, chosen = prepared.context, prepared.plan
+    footprint = Footprint.of(context.base, chosen.highest_rank, chosen.copies)
+    return int(0.7 * room) - (footprint.peak(context.micro, longest_example(context)) - footprint.model)
 
 
 def _sharing(context: TrainingContext) -> int:
     """The workers on one device."""
-    from tunestream.train.device import device_count
+    from tunestream.train.device import choose_device, device_count
 
-    devices = device_count() if context.base.device.type == "cuda" else 1
+    devices = device_count() if choose_device(context.study.device).type == "cuda" else 1
     return 1 if context.study.ray else math.ceil(context.study.workers / devices)

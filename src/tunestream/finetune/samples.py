@@ -1,6 +1,7 @@
 """A few held-out prompts, answered by each finalist, for the report."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 from tunestream.data.examples import Example
@@ -34,10 +35,16 @@ class Samples:
         self._examples = [example for _, example in sorted(ranked, key=lambda pair: pair[0])[:_COUNT]]
         self._latest: list[Answer] = []
 
-    def answers(self) -> list[str | None]:
-        """Of the model as it stands."""
-        found = illustrations(self._context, self._examples, self._context.choices.sample_tokens)
-        self._latest = found or self._latest
+    def answers(self, context: TrainingContext) -> list[str | None]:
+        """Of the context's model as it stands. Another of the study's models has its own tokens."""
+        examples = self._examples
+        if context is not self._context:
+            own, other = (_by_place(each) for each in (self._context, context))
+            places = {id(example): place for place, example in own.items()}
+            examples = [other[place] for example in examples if (place := places[id(example)]) in other]
+        is_whole = len(examples) == len(self._examples)
+        found = illustrations(context, examples, context.choices.sample_tokens) if is_whole else []
+        self._latest = self._latest or found
         return [answer.text for answer in found] or [None] * len(self._examples)
 
     def side_by_side(self, answers: dict[str, list[str | None]]) -> list[dict[str, Any]]:
@@ -49,3 +56,13 @@ class Samples:
             }
             for index, answer in enumerate(self._latest)
         ]
+
+
+def _by_place(context: TrainingContext) -> dict[tuple[str, int, int], Example]:
+    """The held-out examples by source, group and place in the group."""
+    found, seen = {}, Counter[tuple[str, int]]()
+    for examples in (context.held_out("test") or context.held_out("validation")).examples.values():
+        for example in examples:
+            seen[key := (example.source, example.group)] += 1
+            found[*key, seen[key]] = example
+    return found

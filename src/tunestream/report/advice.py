@@ -7,7 +7,16 @@ from itertools import pairwise
 from tunestream import wording
 from tunestream.report import importance, tables
 from tunestream.store.records import Conclusion, Gain
-from tunestream.store.result import Result, TrialResult, conclusion_of, description_of, ranking_of, scores_of
+from tunestream.store.result import (
+    Result,
+    TrialResult,
+    conclusion_of,
+    description_of,
+    models_of,
+    ranking_of,
+    runs_spent,
+    scores_of,
+)
 from tunestream.store.trial_result import CURVE
 
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
@@ -43,6 +52,7 @@ def advise(
     return [
         *_worse_than_base(result, conclusion),
         *(room_to_gain or _levelled_off(result, prompts)),
+        *_unfinished_models(result),
         *_small_validation(result, prompts, in_validation),
         *_failures(result),
         *_slow_data(result),
@@ -77,7 +87,7 @@ def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
         return
     found = []
     for name, side in importance.at_edges(result).items():
-        entry = result.space[name]
+        entry = importance.winners_space(result)[name]
         choices = entry.get("choices") or [entry["low"], entry["high"]]
         end = choices[0 if side == "low" else -1]
         if (name, end) not in _NATURAL_ENDS and importances.get(name, 1) >= _LEAST_IMPORTANCE:
@@ -151,7 +161,9 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
 def _levelled_off(result: Result, prompts: int | None) -> Iterator[str]:
     """Where the best was as good as reached long before the end, and later finalists agree with it."""
     ranking, best = ranking_of(result), result.best.value
-    scored = [(done, ranking.gain(best, done.value)) for done in result.segments if done.value is not None]
+    model = result.best.params.get("model") if models_of(result) else None
+    own = [s for s in result.segments if not model or result.trials[s.trial].params["model"] == model]
+    scored = [(done, ranking.gain(best, done.value)) for done in own if done.value is not None]
     noise = _noise(result, best, prompts)
     if result.metric not in _SHARES:  # The metric's zero may be arbitrary, so the trials' spread caps it.
         noise = min(noise, max(0.0, sorted(gap for _, gap in scored)[3 * len(scored) // 4] / 20))
@@ -159,12 +171,14 @@ def _levelled_off(result: Result, prompts: int | None) -> Iterator[str]:
     first = next(index for index, (_, gap) in enumerate(ended) if gap <= noise)
     spent = sum(done.cost for done in result.segments[: result.segments.index(ended[first][0]) + 1])
     # Along the rate alone, finalists that do worse have bracketed the best.
-    brackets = description_of(result) and len(importance.searched(result)) == 1
+    brackets = description_of(result) and len(importance.searched(result)) == 1 + bool(model)
     agreeing = {done.trial for done, gap in ended[first:] if gap <= noise or brackets}
     if len(agreeing) >= 3 and spent <= 0.6 * result.steps_spent:
+        total = runs_spent(result)
         yield (
-            f"More budget is unlikely to gain anything beyond noise: after {spent / result.steps:.1f}x "
-            f"of the {result.steps_spent / result.steps:.1f}x spent, the "
+            "More budget is unlikely to gain anything beyond noise: "
+            f"after {total * spent / result.steps_spent:.1f}x "
+            f"of the {total:.1f}x spent, the "
             f"{wording.metric_name(result.metric)} was already within {noise:.2g} of the best."
         )
 
@@ -186,6 +200,19 @@ def _place(result: Result, step: int) -> str:
 
 def _length(result: Result, steps: int) -> str:
     return f'train.length="{_place(result, steps)}"' if description_of(result) else f"steps={steps}"
+
+
+def _unfinished_models(result: Result) -> Iterator[str]:
+    waiting = [
+        wording.printable(model.name)
+        for model in models_of(result)
+        if all(t.state == "paused" for t in result.trials if t.params["model"] == model.name)
+    ]
+    if waiting:
+        yield (
+            f"The budget had no full run for {wording.listed(waiting)}, and a short run may mislead. "
+            "Run the same command with a larger budget."
+        )
 
 
 def _small_validation(result: Result, prompts: int | None, gain: Gain | None) -> Iterator[str]:

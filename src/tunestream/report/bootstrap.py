@@ -23,12 +23,12 @@ def count_groups(scores: Scores) -> int:
 
 
 def paired_gain(pairs: Sequence[tuple[Scores, Scores]], ranking: Ranking, seed: int) -> Gain:
-    """The mean gain of each pair's first model over its second. All were scored on the same examples.
+    """The mean gain of each pair's first model over its second. All were scored on the same rows.
 
     Whole groups are drawn, within each source, and every model is scored on the same draw.
     """
-    groups = _Groups(pairs[0][0])
     value = float(np.mean([ranking.gain(ours.value, theirs.value) for ours, theirs in pairs]))
+    groups = _Groups(pairs[0][0])
     totals = [(groups.totals(ours), groups.totals(theirs)) for ours, theirs in pairs]
     differing = groups.count_differing(totals)
     if max(groups.sizes) < 2:
@@ -69,13 +69,14 @@ class _Groups:
             before = len(numbers)
             self.group_of[name] = np.array([numbers.setdefault(g, len(numbers)) for g in hashes.tolist()])
             self.sizes.append(len(numbers) - before)
-        self.count = len(numbers)
+        self.count, self._numbers = len(numbers), numbers
 
     def totals(self, scores: Scores) -> dict[str, Array]:
-        """By source, a row for each group."""
+        """By source, a row for each group. Another tokenizer may have cut a group into other examples."""
         totals = {name: np.zeros((self.count, counts.shape[1])) for name, counts in scores.counts.items()}
         for name, counts in scores.counts.items():
-            np.add.at(totals[name], self.group_of[name], counts)
+            rows = np.array([self._numbers.get(group, -1) for group in scores.groups[name].tolist()])
+            np.add.at(totals[name], rows[rows >= 0], counts[rows >= 0])
         return totals
 
     def count_differing(self, totals: Sequence[tuple[dict[str, Array], dict[str, Array]]]) -> int:

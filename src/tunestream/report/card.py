@@ -9,7 +9,7 @@ from typing import Any
 from tunestream import wording
 from tunestream.report import tables
 from tunestream.report.loading import is_adapter, loading_code
-from tunestream.report.sentence import verdict_of
+from tunestream.report.sentence import choice_of_model, verdict_of
 from tunestream.store.records import (
     Description,
 )
@@ -72,6 +72,7 @@ def _front_matter(described: Description, adapter: bool) -> str:
 
 def _scores(result: Result, described: Description) -> Iterator[str]:
     yield "## Scores"
+    yield _text(choice_of_model(result))
     yield _text(verdict_of(result)[1])
     yield _table(tables.titled(result, tables.scores(result)))
     split, sources = tables.by_source(result)

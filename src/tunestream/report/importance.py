@@ -7,14 +7,33 @@ from tunestream import wording
 from tunestream.search import importance
 from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
-from tunestream.store.result import Result, conclusion_of, ranking_of, stored_params
+from tunestream.store.result import (
+    Result,
+    conclusion_of,
+    description_of,
+    models_of,
+    ranking_of,
+    stored_params,
+)
 from tunestream.store.trial_result import search_curve
 
 
 def searched(result: Result) -> list[str]:
     """The parameters that are not fixed."""
-    entries = (result.space or {}).items()
-    return [name for name, entry in entries if "choices" not in entry or len(entry["choices"]) > 1]
+    return _open(_space(result))
+
+
+def _open(space: dict[str, Any]) -> list[str]:
+    return [name for name, entry in space.items() if "choices" not in entry or len(entry["choices"]) > 1]
+
+
+def _space(result: Result) -> dict[str, Any]:
+    """Without what varies only because each of several base models has its own default."""
+    space, described = result.space or {}, description_of(result)
+    if not described or not described.models:
+        return space
+    left = {*_open(space)} - {"model", *(name for model in described.models for name in _open(model.space))}
+    return {name: entry for name, entry in space.items() if name not in left}
 
 
 def key(value: Any) -> str:
@@ -23,11 +42,11 @@ def key(value: Any) -> str:
 
 
 def _history(result: Result) -> tuple[Space, list[TrialHistory]]:
-    space, ranking = Space.parse(result.space), ranking_of(result)
+    space, ranking = Space.parse(_space(result)), ranking_of(result)
     return space, [
         TrialHistory(
             trial.number,
-            space.from_json(params),
+            space.from_json({name: value for name, value in params.items() if name in space.dimensions}),
             trial.state,
             [point for point in ranking.losses(search_curve(trial)) if point[0] <= result.steps],
         )
@@ -68,5 +87,11 @@ def mixture_findings(result: Result) -> str:
 
 
 def at_edges(result: Result) -> dict[str, str]:
-    space = Space.parse(result.space)
-    return dict(importance.at_edges(space, space.from_json(stored_params(result)[result.best.trial])))
+    space, params = Space.parse(winners_space(result)), stored_params(result)[result.best.trial]
+    own = {name: value for name, value in params.items() if name in space.dimensions}
+    return dict(importance.at_edges(space, space.from_json(own)))
+
+
+def winners_space(result: Result) -> dict[str, Any]:
+    """Each of several base models has ranges of its own."""
+    return dict(models[0].space if (models := models_of(result)) else result.space)

@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from tunestream.config.models import each_model
 from tunestream.config.study import Study
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, Tokens
 from tunestream.data.tokenising import Encoder
 from tunestream.tasks import task_of
+from tunestream.train.common_holdout import plan_holding_out, text_columns, with_whole_texts
 from tunestream.train.tokenizer import load_tokenizer, max_length_for
 
 _MEASURED = 1000
@@ -34,10 +36,13 @@ class Lengths:
 class Inspection:
     """A context manager, which on leaving warns of all that was skipped or changed."""
 
-    def __init__(self, study: Study) -> None:
-        self.study = study
+    def __init__(self, study: Study, name: str | None = None, plan: dict[str, Any] | None = None) -> None:
+        """`name` is that of the model, in a study of several."""
+        self.study, self._model = study, {"model": name} if name else {}
         self.encoder = Encoder(load_tokenizer(study), task_of(study).reads, max_length_for(study))
-        self.corpus = Corpus(study.data, study.validation, study.test, encoder=self.encoder, seed=study.seed)
+        self.corpus = Corpus(
+            study.data, study.validation, study.test, encoder=self.encoder, seed=study.seed, plan=plan
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -49,10 +54,8 @@ class Inspection:
 
     def json_lines(self, limit: int | None) -> Iterator[str]:
         for row, split, example in self.corpus.in_file_order(limit):
-            yield (
-                json.dumps({"source": example.source, "row": row, "split": split} | self._body(example))
-                + "\n"
-            )
+            place = {"source": example.source, "row": row, "split": split}
+            yield json.dumps(self._model | place | self._body(example)) + "\n"
 
     def lengths(self) -> dict[tuple[str, str], Lengths]:
         """By role and name."""
@@ -105,6 +108,20 @@ class Inspection:
 
     def _decode(self, ids: list[int]) -> str:
         return str(self.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def inspections(study: Study) -> Iterator[Inspection]:
+    """One for each model, all with the first one's holdout."""
+    if not study.other_models:
+        yield Inspection(study)
+        return
+    with Inspection(study).corpus as corpus:
+        columns, held_out = text_columns(corpus), None
+    for name, own in each_model(with_whole_texts(study, columns)).items():
+        with Inspection(own).corpus as corpus:
+            held_out = corpus.plan()["held_out"] if held_out is None else held_out
+            plan = plan_holding_out(corpus, held_out)
+        yield Inspection(own, name, plan)
 
 
 def _switches(tokens: Tokens) -> list[int]:

@@ -114,7 +114,9 @@ def _cell(trial: Standing, name: str) -> str:
     if isinstance(value, dict) and wording.is_mixture(value):
         return "/".join(f"{100 * part:.0f}" for part in value.values())
     text = wording.setting(value)
-    return text if len(text) <= 24 else f"{text[:21]}..."
+    if len(text) <= 24:
+        return text
+    return f"...{text[-21:]}" if "/" in text else f"{text[:21]}..."  # Paths and Hub ids differ at the end.
 
 
 def _width(column: list[str]) -> int:

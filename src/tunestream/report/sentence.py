@@ -3,7 +3,7 @@
 from tunestream import wording
 from tunestream.report import tables
 from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
-from tunestream.store.result import Result, conclusion_of, ranking_of, unmet_requirement
+from tunestream.store.result import Result, conclusion_of, models_of, ranking_of, unmet_requirement
 
 Verdict = tuple[VerdictOutcome, str]
 
@@ -32,6 +32,17 @@ def verdict_of(result: Result) -> Verdict:
         text += unmet and f"; but {unmet}"
     text = f"{lead[result.status]}: {text}" if result.status in lead else text[0].upper() + text[1:]
     return "untested" if best else "none", f"{text}."
+
+
+def choice_of_model(result: Result) -> str:
+    """Empty unless the study has several base models, and a best trial."""
+    if not (models := models_of(result)) or not result.best:
+        return ""
+    winner, first = (wording.printable(result[name].params["model"]) for name in ("best", "default"))
+    text = (
+        f"{winner} {'is the best of' if result.status == 'finished' else 'leads'} the {len(models)} models."
+    )
+    return text if winner == first else f"{text} The default is that of {first}, the first in the list."
 
 
 def verdict(result: Result, conclusion: Conclusion) -> Verdict:

@@ -10,7 +10,7 @@ from tunestream import wording
 from tunestream.report import importance, tables
 from tunestream.report.advice import advice_of
 from tunestream.report.loading import is_adapter, loading_code
-from tunestream.report.sentence import verdict_of
+from tunestream.report.sentence import choice_of_model, verdict_of
 from tunestream.store.result import Result, conclusion_of, description_of
 
 _STYLES = {"real": "bold green", "worse": "bold red", "none": "bold red", "unconfirmed": "bold yellow"}
@@ -20,7 +20,11 @@ def print_summary(result: Result) -> None:
     """Only a terminal gets wrapped sentences, and commands are never wrapped, so they can be copied."""
     console = Console(highlight=False, force_jupyter=False, soft_wrap=True)
     outcome, verdict = verdict_of(result)
-    for block in (_side_by_side(result), _aligned(tables.confirmations(result))):
+    for block in (
+        _aligned(tables.models(result)),
+        _side_by_side(result),
+        _aligned(tables.confirmations(result)),
+    ):
         if block:
             console.print(Text("\n").join([Text(), *block]))
     console.print()
@@ -28,6 +32,8 @@ def print_summary(result: Result) -> None:
         described = description_of(result)
         length = wording.length(final.length, described.known_epoch if described else None)
         _say(console, Text(f"The default and the best were trained again for {length}."))
+    if choice := choice_of_model(result):
+        _say(console, Text(choice))
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
     for line in filter(None, [importance.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)

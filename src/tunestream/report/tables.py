@@ -6,11 +6,13 @@ import numpy as np
 
 from tunestream import wording
 from tunestream.report import importance
+from tunestream.store.models import table as models_table
 from tunestream.store.records import MODELS, ClassReport, ModelName, SourceUse
 from tunestream.store.result import (
     Result,
     conclusion_of,
     description_of,
+    models_of,
     ranking_of,
     scores_of,
     stored_params,
@@ -92,7 +94,9 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
     table = [["", *numbers]]
     if description_of(result):
         table.append(["length", *(trained_length(result, name) for name in numbers)])
-    for name in list(result.space) if fixed else importance.searched(result) or list(result.space):
+    searched = importance.searched(result)
+    differing = [n for n in result.space if n in searched or columns[0].get(n) != columns[-1].get(n)]
+    for name in list(result.space) if fixed else differing or list(result.space):
         if sources := result.space[name].get("mixture"):
             for source in sources:
                 shares = (wording.share(c[name][source]) if name in c else "-" for c in columns)
@@ -101,6 +105,10 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
             values = (wording.setting(column[name]) if name in column else "-" for column in columns)
             table.append([wording.printable(name), *values])
     return table if len(table) > 1 else []
+
+
+def models(result: Result) -> Table:
+    return models_table(models_of(result), result.metric)
 
 
 def confirmations(result: Result) -> Table:

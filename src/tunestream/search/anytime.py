@@ -4,8 +4,9 @@ A policy searches the space with full runs. Around it, this decides how long the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from tunestream.search.rate_probes import RateProbes
 
 _SLOWEST = 0.25
 """A trial that needs over four times the leader's steps for the same score is not trained on."""
+
+
+class Scheduler(Protocol):
+    def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None: ...
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,17 @@ class Anytime:
     """The learning rate's name, where it alone is searched: `RateProbes` then come first."""
     untrained: float | None = None
     """The value that every trial starts from."""
+    forks: bool = True
+    """Whether the default stays as one full run, for the verdict, and trains on as a trial of its own."""
+    scheduler: Callable[[Policy], Scheduler] | None = None
+    """Makes the one that decides in place of these rules, as among several base models."""
 
 
 class AnytimeScheduler:
     def __init__(self, policy: Policy, anytime: Anytime) -> None:
         self._policy, self._steps, self._longest = policy, policy.steps, anytime.longest
-        self._rate = anytime.rate
+        self._rate, self._forks = anytime.rate, anytime.forks and policy.has_default
+        self._instead = anytime.scheduler and anytime.scheduler(policy)
         self._probes = (
             RateProbes(policy.space, anytime.rate, policy.steps, anytime.untrained) if anytime.rate else None
         )
@@ -42,6 +52,8 @@ class AnytimeScheduler:
 
     def decide(self, trials: Sequence[TrialHistory], budget: StepBudget) -> Segment | None:
         """A pure function of the history and the budget, as a policy's is."""
+        if self._instead:
+            return self._instead.decide(trials, budget)
         steps, trials = self._steps, [_with_its_start(trial, trials, self._steps) for trial in trials]
         finished = [trial for trial in trials if trial.state == "finished"]
         leader = min(finished, key=lambda trial: trial.curve[-1][1], default=None)
@@ -116,8 +128,7 @@ class AnytimeScheduler:
             if room < max(self._steps / 10, budget.pause_cost / 2):  # Too little to pay for its evaluation.
                 return None
             stop = trial.step + room
-        # The default stays as one full run, for the verdict. Its longer self is a trial of its own.
-        number = len(trials) if trial.number == 0 and self._policy.has_default else trial.number
+        number = len(trials) if trial.number == 0 and self._forks else trial.number
         return Segment(number, trial.params, trial.step, stop)
 
 

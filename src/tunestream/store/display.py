@@ -32,7 +32,7 @@ def summary(
     counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
     lines = [f"Study {values['status']}: {counted(len(trials), 'trial')}{f' ({counts})' if counts else ''}"]
     if values["budget"]:
-        runs = values["steps_spent"] / values["steps"]
+        runs = values["runs"]
         lines.append(f"Spent {runs:.3g}x in {values['seconds'] or 0:.0f}s, of a budget of {values['budget']}")
     if conclusion.final:
         lines.append(
@@ -64,17 +64,19 @@ def table(trials: Sequence[TrialResult], metric: str) -> list[list[str]]:
     return [["trial", "state", "step", metric, *names], *body] if body else []
 
 
-def as_text(lines: list[str], cells: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligned = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join(lines + ([""] if aligned else []) + aligned)
+def as_text(lines: list[str], *tables: list[list[str]]) -> str:
+    for cells in filter(None, tables):
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = [*lines, "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)]
+    return "\n".join(lines)
 
 
-def as_html(lines: list[str], cells: list[list[str]]) -> str:
+def as_html(lines: list[str], *tables: list[list[str]]) -> str:
+    def html_row(row: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
     body = "".join(
-        "<tr>"
-        + "".join(f"<t{'d' if i else 'h'}>{escape(cell)}</t{'d' if i else 'h'}>" for cell in row)
-        + "</tr>"
-        for i, row in enumerate(cells)
+        f"<table>{html_row(head, 'th')}{''.join(html_row(row, 'td') for row in rows)}</table>"
+        for head, *rows in filter(None, tables)
     )
-    return f"<div><p>{'<br>'.join(map(escape, lines))}</p><table>{body}</table></div>"
+    return f"<div><p>{'<br>'.join(map(escape, lines))}</p>{body}</div>"

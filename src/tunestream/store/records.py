@@ -93,6 +93,30 @@ class SourceUse(Record):
     """For a training source, its share of a run and how often that run reads it."""
 
 
+class ListedModel(Record):
+    """One base model of a study of several."""
+
+    name: str
+    """The value of its trials' `model`."""
+    model: str
+    parameters: int
+    charge: float
+    """What one of its runs takes from a budget in runs."""
+    base: float | None
+    """Its validation score before training."""
+    space: dict[str, Any]
+
+
+class ModelStanding(ListedModel):
+    trial: int | None
+    validation: float | None
+    """Its best trial, and that trial's score."""
+    trials: int
+    runs: float
+    tokens_per_second: float | None
+    """In training."""
+
+
 class Description(Record):
     """What is known before the first trial."""
 
@@ -105,6 +129,8 @@ class Description(Record):
     versions: dict[str, str]
     base: ModelScores = ModelScores()
     startup_seconds: float = 0.0
+    models: list[ListedModel] = []
+    """In a study of several. All else here is then the leading model's."""
 
     @property
     def known_epoch(self) -> int | None:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from tunestream.errors import InputError
 from tunestream.search.ranking import Ranking, parse_requirements
-from tunestream.store import checkpoint, display
+from tunestream.store import checkpoint, display, models
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import COUNTERS, FORMAT, Database, counters_in, scalars
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import check_format, is_in_use
-from tunestream.store.records import Conclusion, Description, ModelName, ModelScores
+from tunestream.store.records import Conclusion, Description, ModelName, ModelScores, ModelStanding
 from tunestream.store.requirements import unmet
+from tunestream.store.trial_result import GUARD_RISE, kept_step
 from tunestream.store.trial_result import TrialResult as TrialResult
-from tunestream.store.trial_result import kept_step
 
 if TYPE_CHECKING:
     import pandas
@@ -52,6 +52,10 @@ class Result:
             self._plain = facts.plain is not False
             self._description, self._conclusion = facts.description, facts.conclusion or Conclusion()
             self._values = self._summarise(facts, [counters for *_, counters in database.running()])
+            if standings := models_of(self):
+                self._values["models"] = [JsonObject(standing.as_json()) for standing in standings]
+                if not self._conclusion.base:  # The leader may have changed since the study was described.
+                    self._values["base"]["validation"] = standings[0].base
             self._values["seconds"] = facts.seconds if seconds is None else seconds
             # After its search, a fine-tuning study with a winner still owes a verdict and best/.
             owing = self._description and self.best and self._conclusion.verdict_seconds is None
@@ -170,14 +174,14 @@ class Result:
         checkpoint.load(self._best_checkpoint, objects, plain=False, partly=True)
 
     def __repr__(self) -> str:
-        return display.as_text(self._summary(), self._leaders(5))
+        return display.as_text(self._summary(), models.table(models_of(self), self.metric), self._leaders(5))
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._summary(), self._leaders(10))
+        return display.as_html(self._summary(), models.table(models_of(self), self.metric), self._leaders(10))
 
     def _summary(self) -> list[str]:
         lines = display.summary(
-            self._values,
+            self._values | {"runs": runs_spent(self)},
             self.trials,
             self._conclusion,
             self._description.known_epoch if self._description else None,
@@ -203,6 +207,22 @@ def conclusion_of(result: Result) -> Conclusion:
 
 def ranking_of(result: Result) -> Ranking:
     return Ranking(result.direction or "minimize", require=parse_requirements(result.get("require", {})))
+
+
+def models_of(result: Result) -> list[ModelStanding]:
+    """Empty unless the study has several base models."""
+    if not (described := result._description) or not described.models:
+        return []
+    guard = described.study.get("guard")
+    ranking = Ranking(result.direction or "minimize", {GUARD_RISE: guard["tolerance"]} if guard else {})
+    best = result.best and result.best.trial
+    return models.standings(described.models, result.trials, ranking, best, result.steps or 1)
+
+
+def runs_spent(result: Result) -> float:
+    """Of the budget, in which the run of a large model among several counts for more than one."""
+    extra = sum(model.runs * (model.charge - 1) for model in models_of(result))
+    return float(result.steps_spent / (result.steps or 1) + extra)
 
 
 def unmet_requirement(result: Result) -> str:

@@ -8,6 +8,8 @@ from tunestream.store.database import SegmentResult
 
 # The records of a trial that may keep an earlier checkpoint. Built-in fine-tuning scores inside segments too.
 CURVE, HISTORY, KEPT_STEP = "tunestream.curve", "tunestream.history", "kept_step"
+GUARD_RISE = "guard_rise"
+"""The record of how far the guard's loss lies above the base model's."""
 DIVERGED_LATE = "Diverged after its kept checkpoint."
 TRAINING = {"loss": "train_loss", "grad_norm": "grad_norm", "learning_rate": "lr"}
 """The series of a history, and the names of the records that hold their latest values."""

@@ -120,6 +120,16 @@ def is_decoder(study: Study) -> bool:
     return decoder
 
 
+def parameter_count(study: Study) -> int:
+    """From the configuration alone, and without an output layer."""
+    import torch
+    from transformers import AutoModel
+
+    with explained(study.model), torch.device("meta"):
+        model = AutoModel.from_config(load_config(study), trust_remote_code=study.trust_remote_code)
+    return int(model.num_parameters())
+
+
 def is_multimodal(config: Any) -> bool:
     """Whether its text decoder lies beside a vision or an audio tower."""
     from transformers.models.auto import modeling_auto as kinds

@@ -10,15 +10,17 @@ from tunestream.report.card import public_name
 from tunestream.report.html import bar_plots
 from tunestream.report.html.confusion import confusion_plot
 from tunestream.report.html.figure import Figure
+from tunestream.report.html.model_plots import model_plots
 from tunestream.report.html.run_axis import RunAxis
 from tunestream.report.html.training_plots import training_plots
 from tunestream.report.html.trial_plots import TrialPlots, kind_of
 from tunestream.report.loading import loading_code
-from tunestream.report.sentence import interval, verdict_of
+from tunestream.report.sentence import choice_of_model, interval, verdict_of
 from tunestream.store.result import (
     Result,
     conclusion_of,
     description_of,
+    models_of,
     ranked_trials,
     ranking_of,
     stored_params,
@@ -46,6 +48,8 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "outcome": outcome,
         "verdict": verdict,
         "cards": _cards(result),
+        "models": tables.models(result),
+        "choice": choice_of_model(result),
         "gain": _gain(result),
         "advice": advice_of(result, importances),
         "findings": importance.mixture_findings(result),
@@ -87,6 +91,7 @@ def _figures(
         "budget": plots.against_budget(),
         "curves": plots.curves() if result.steps > 1 else None,
         **training_plots(result),
+        **model_plots(result),
         "confusion": confusion_plot(report) if (report := conclusion_of(result).classes) else None,
         "importance": bar_plots.importances(importances),
         "mixture": bar_plots.mixture(result),
@@ -101,7 +106,8 @@ def _facts(result: Result) -> list[str]:
     facts = []
     if described := description_of(result):
         setup = described.setup
-        facts += [public_name(setup.model), f"{described.task} with {setup.method}"]
+        names = [model.name for model in described.models] or [public_name(setup.model)]
+        facts += [", ".join(names), f"{described.task} with {setup.method}"]
         facts.append(f"{wording.length(setup.length, described.known_epoch)} a full run")
     elif result.steps:
         facts.append(f"{wording.counted(result.steps, 'step')} a run")
@@ -134,7 +140,8 @@ def _about(result: Result, name: str) -> str:
         start = "the given adapter" if described and described.setup.adapter else "untrained"
         return "the majority class" if tables.has_majority_baseline(result) else start
     length = tables.trained_length(result, "best" if name == "best" else "default")
-    return f"trial {result[name].trial}" + ("" if length == "-" else f", {length}")
+    model = f"{result[name].params['model']}, " if models_of(result) else ""
+    return f"{model}trial {result[name].trial}" + ("" if length == "-" else f", {length}")
 
 
 def _gain(result: Result) -> dict[str, Any] | None:

@@ -19,7 +19,15 @@ from tunestream.report.html.figure import (
     tick_label,
 )
 from tunestream.report.html.run_axis import RunAxis
-from tunestream.store.result import Result, TrialResult, description_of, ranking_of, scores_of, stored_params
+from tunestream.store.result import (
+    Result,
+    TrialResult,
+    description_of,
+    models_of,
+    ranking_of,
+    scores_of,
+    stored_params,
+)
 
 _KINDS = ("paused", "finished", "default", "best")
 """In the order of drawing. Each is also the name of a colour."""
@@ -46,6 +54,11 @@ class TrialPlots:
         self._shrink = 1.0 if len(result.trials) < 300 else 0.6
         self._default = result.default and result.default.value
         self._base = scores_of(result, "base").validation
+        self._bases: dict[str | None, float | None] = {m.name: m.base for m in models_of(result)}
+        self._bases = self._bases or {None: self._base}
+
+    def _model_of(self, trial: TrialResult) -> str | None:
+        return None if None in self._bases else trial.params["model"]
 
     def _scale(self, values: Sequence[float | None], *keep: float | None) -> ScoreScale:
         scores, kept = [v for v in values if v is not None], [v for v in keep if v is not None]
@@ -118,9 +131,10 @@ class TrialPlots:
         trials, steps = self._result.trials, self._result.steps
         values = [value for trial in trials for _, value in trial.curve]
         finalists = [t for t, kind in zip(trials, self._kinds, strict=True) if kind in _SYMBOLS]
-        scale = self._scale(values, self._base, *(trial.value for trial in finalists))
-        # Every trial starts as the base model.
-        origin = [] if self._base is None else [(0, self._base, None)]
+        scale = self._scale(values, *self._bases.values(), *(trial.value for trial in finalists))
+        # Every trial starts as its base model.
+        origins = {name: [(0, base, None)] for name, base in self._bases.items() if base is not None}
+        origin = [point for points in origins.values() for point in points]
         by_kind: dict[str, list[Any]] = {kind: [] for kind in ("failed", "diverged", *_KINDS)}
         for trial, kind in zip(trials, self._kinds, strict=True):
             points = [
@@ -132,7 +146,9 @@ class TrialPlots:
                 for step, value in trial.curve
                 if step > 0
             ]
-            by_kind[kind] += [*origin, *points, (None, None, None)] if points else []
+            by_kind[kind] += (
+                [*origins.get(self._model_of(trial), ()), *points, (None, None, None)] if points else []
+            )
         traces = [self._curve(kind, points) for kind, points in by_kind.items()]
         first = min((step for trial in trials for step, _ in trial.curve if step > 0), default=steps)
         is_log = steps >= 10 * first and not origin

@@ -1,0 +1,103 @@
+"""The sharing of a budget among base models, on made-up curves."""
+
+import math
+from itertools import groupby
+
+import pytest
+
+from tunestream.search.anytime import Anytime, AnytimeScheduler
+from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.model_selection import Contestant, ModelSelection
+from tunestream.search.policies import make_policy
+from tunestream.search.space import Space
+
+SPACE = Space.parse({"lr": {"low": 1e-4, "high": 1e-2, "log": True, "prior": 1e-3}})
+
+
+def curve(floor, start=1.0, best_rate=1e-3):
+    return lambda rate, step: floor + start * step**-0.5 + 0.2 * math.log10(rate / best_rate) ** 2
+
+
+def selection(curves, charges=None, side_by_side=False):
+    models = [
+        Contestant(
+            name,
+            AnytimeScheduler(
+                make_policy("auto", SPACE, steps=100, seed=0), Anytime(800, rate="lr", forks=not index)
+            ),
+            SPACE.default(),
+            (charges or {}).get(name, 1),
+            pause_cost=5,
+        )
+        for index, name in enumerate(curves)
+    ]
+    return ModelSelection(models, (15, 100), 0.01, side_by_side)
+
+
+def search(curves, *budgets, workers=1, charges=None):
+    """The segments in the order of their start, and the trials. Each decision is made by a new scheduler."""
+    trials, segments, running = [], [], []
+    for total in budgets:
+        while True:
+            budget = StepBudget(total, total - sum(s.stop - s.start for s in segments), 5, False, workers)
+            scheduler = selection(curves, charges, workers > 1)
+            if len(running) < workers and (segment := scheduler.decide(trials, budget)):
+                if segment.trial == len(trials):
+                    assert not segment.start or segment.params == trials[0].params  # Only trial 0 is copied.
+                    trials.append(TrialHistory(segment.trial, segment.params))
+                assert trials[segment.trial].params == segment.params and not trials[segment.trial].running_to
+                trials[segment.trial].running_to = segment.stop
+                segments.append(segment)
+                running.append(segment)
+            elif running:
+                trial = trials[running.pop(0).trial]
+                stop, trial.running_to = trial.running_to, None
+                value = curves[trial.params["model"]](trial.params["lr"], stop)
+                trial.state = "diverged" if value is None else "finished" if stop >= 100 else "paused"
+                trial.curve += [] if value is None else [(stop, value)]
+            else:
+                break
+    return segments, trials
+
+
+def steps_of(segments, model):
+    return sum(s.stop - s.start for s in segments if s.params["model"] == model)
+
+
+def winner(trials):
+    return min((t for t in trials if t.curve), key=lambda trial: trial.curve[-1][1]).params["model"]
+
+
+APART = {"poor": curve(3), "good": curve(1), "fair": curve(2)}
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("budgets", [[150], [250], [400], [1000], [250, 1000], [3000]])
+def test_the_budget_is_kept_the_default_finished_and_the_best_model_found(budgets, workers):
+    segments, trials = search(APART, *budgets, workers=workers)
+    assert 0.8 * budgets[-1] <= sum(s.stop - s.start for s in segments) <= budgets[-1]
+    assert (trials[0].params["model"], trials[0].step, winner(trials)) == ("poor", 100, "good")
+    assert steps_of(segments, "poor") == 100 and steps_of(segments, "fair") <= 100
+
+
+def test_a_model_that_only_tuning_shows_to_be_the_best_is_found():
+    curves = {"steady": curve(1), "late": curve(0.9, 2, best_rate=3e-3), "poor": curve(3)}
+    assert curves["late"](1e-3, 100) > curves["steady"](1e-3, 100)
+    segments, trials = search(curves, 1000)
+    assert winner(trials) == "late" and steps_of(segments, "late") > steps_of(segments, "steady") > 100
+
+
+def test_a_model_whose_default_diverges_is_tried_at_other_rates():
+    curves = {"poor": curve(3), "touchy": lambda rate, step: curve(1)(rate, step) if rate < 9e-4 else None}
+    assert winner(search(curves, 1000)[1]) == "touchy"
+
+
+def test_a_large_model_pays_its_charge():
+    segments, _ = search(APART, 1000, charges={"good": 2})
+    assert 350 <= steps_of(segments, "good") <= (1000 - 200) / 2
+
+
+def test_one_worker_seldom_changes_its_model():
+    segments, _ = search({name: curve(1 + index / 1000) for index, name in enumerate("abcd")}, 4000)
+    turns = [name for name, _ in groupby(segment.params["model"] for segment in segments)]
+    assert max(map(turns.count, "abcd")) <= 4 and len(segments) > 3 * len(turns)
