@@ -212,7 +212,9 @@ def test_a_workers_copy_with_a_guard_a_mixture_and_repeats(folders, tmp_path, mo
     result = run(study | {"try": {"model": "taught", "learning_rate": 0.0123}})
     assert result.best.params["model"] == "taught" and result.guard.default is None
     assert [t.params["model"] for t in result.trials if t.params["learning_rate"] == 0.0123] == ["taught"]
-    assert len({json.dumps(t.params["mixture"]) for t in result.trials}) > 1 and result.confirm.gain.value > 0
+    assert (
+        len({json.dumps(t.params["mixture"]) for t in result.trials}) > 1 and result.confirm.gain["value"] > 0
+    )
     assert "failed" not in {trial.state for trial in result.trials}
 
 

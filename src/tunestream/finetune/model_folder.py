@@ -32,10 +32,15 @@ class _ModelDatabase(Database):
         )
 
 
+def database_of(database: Database, model: str | None) -> Database:
+    """With the facts of this one of several models. `model` is a trial's value of that parameter, if any."""
+    return database if model is None else _ModelDatabase(database, model)
+
+
 def folder_of(folder: StudyFolder, model: str) -> StudyFolder:
     """It shares the lock and the connection, and is never closed."""
     view = copy.copy(folder)
-    view.database = _ModelDatabase(folder.database, model)
+    view.database = database_of(folder.database, model)
     view.facts = StudyFacts(view.database)
     return view
 

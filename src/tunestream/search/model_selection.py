@@ -1,7 +1,7 @@
 """Shares a budget among base models, each with a space and a scheduler of its own.
 
 Every model's default gets a short run and then a full one. The models that tuning could still bring to
-the top are tuned, and the best of those gets the rest. docs/study-file.md explains it.
+the top are tuned, and the one that promises most gets the rest. docs/study-file.md explains it.
 """
 
 import math
@@ -47,10 +47,21 @@ class _Standing:
     def is_running(self) -> bool:
         return any(trial.running_to for trial in self.trials)
 
-    @property
-    def best(self) -> float:
-        sound = (t for t in self.trials if t.curve and t.state in ("paused", "finished"))
-        return min((trial.curve[-1][1] for trial in sound), default=math.inf)
+    def projected(self, full: int, room: float) -> float:
+        """Its best value. One that still falls past a `full` run is carried on for `room` steps."""
+        sound = [trial for trial in self.trials if trial.curve and trial.state in ("paused", "finished")]
+        if not (best := min(sound, key=lambda trial: trial.curve[-1][1], default=None)):
+            return math.inf
+        step, value = best.curve[-1]
+        curve = self.trials[0].curve + best.curve if best.params == self.trials[0].params else best.curve
+        earlier = [
+            point for point in curve if full <= point[0] <= step - full / 2 and point[1] < BEHIND_ALL / 2
+        ]
+        if best.stopped or not earlier:
+            return value
+        # Learning curves are nearly straight against the logarithm of the step.
+        before, then = max(earlier)
+        return value - (then - value) * math.log(1 + room / step) / math.log(step / before)
 
     def default_at(self, step: int) -> float:
         """Its loss by then, whatever a guard says of it: another rate may keep to that."""
@@ -122,25 +133,15 @@ class ModelSelection:
         finalists = self._finalists(standings, total)
         yield [(first, None), *((s, self._default_run(s, full, left)) for s in finalists if s is not first)]
         contenders = self._contenders([first, *(s for s in finalists if s is not first)])
-        yield from self._round(contenders, 1 / 2, budget, left)
-        # Half of the tuning is done, so half of the hope is left.
-        to_beat = min((standing.best for standing in contenders), default=math.inf)
-        close = [s for s in contenders if s.best - self._hope(s) / 2 <= to_beat]
-        yield from self._round(close, 3 / 4, budget, left)
-        for standing in sorted(contenders, key=lambda standing: standing.best):
+        if len(contenders) > 1:  # Equal runs, on half of what there is for tuning.
+            spare = left + sum(max(0, s.spent - full) * s.model.charge for s in contenders)
+            length = full + spare / 2 / sum(standing.model.charge for standing in contenders)
+            for group in [contenders] if self.side_by_side else [[each] for each in contenders]:
+                yield [
+                    (s, self._tuning(s, budget, min(length - s.spent, left / s.model.charge))) for s in group
+                ]
+        for standing in sorted(contenders, key=lambda s: s.projected(full, left / s.model.charge)):
             yield [(standing, self._tuning(standing, budget, left / standing.model.charge))]
-
-    def _round(
-        self, standings: list[_Standing], share: float, budget: StepBudget, left: float
-    ) -> Iterator[_Stage]:
-        """Equal runs for these models, until they have had this share of what there is for their tuning."""
-        if len(standings) < 2:
-            return
-        full = self.stops[-1]
-        spare = left + sum(max(0, s.spent - full) * s.model.charge for s in standings)
-        length = full + share * spare / sum(standing.model.charge for standing in standings)
-        for group in [standings] if self.side_by_side else [[each] for each in standings]:
-            yield [(s, self._tuning(s, budget, min(length - s.spent, left / s.model.charge))) for s in group]
 
     def _hope(self, standing: _Standing) -> float:
         """What tuning may gain over its default."""
