@@ -36,8 +36,8 @@ def prompts(monkeypatch, tokenizer):
     return found
 
 
-def test_a_pipe_is_a_conversation_in_the_studys_templates(good, chat, prompts, tokenizer):
-    out, err = chat(good, f"{SKY}\r\n{SKY}\n\n{SKY}")
+def test_a_conversation_goes_through_the_studys_templates(good, chat, prompts, tokenizer):
+    out, err = chat(good, f"{SKY}\r\n{SKY}\n\n{SKY}", "--history")
     first, _, anew = out.splitlines()
     assert re.fullmatch(r"It is \w+\.", first) and anew == first and "Say: {asked}" in err
     turns = [("system", "Be brief."), ("user", f"Say: {SKY}"), ("assistant", first), ("user", f"Say: {SKY}")]
@@ -49,14 +49,23 @@ def test_a_pipe_is_a_conversation_in_the_studys_templates(good, chat, prompts, t
 
 
 def test_the_oldest_turns_make_room_and_an_endless_message_is_skipped(good, chat, prompts):
-    out, err = chat(good, f"{'x' * 500}\n{'y' * 500}\n{'z' * 2000}\n", "--system", "Other.")
+    out, err = chat(good, f"{'x' * 500}\n{'y' * 500}\n{'z' * 2000}\n", "--system", "Other.", "--history")
     assert len(out.splitlines()) == 3 and "The message is skipped" in err
     assert ["x" * 9 in prompt for prompt in prompts] == [True, False] and "Other." in prompts[1]
 
 
+def test_lines_from_a_pipe_stand_alone_and_typed_ones_do_not(good, chat, prompts, command, monkeypatch):
+    chat(good, f"{SKY}\n{SKY}\n")
+    assert prompts[0] == prompts[1]
+    monkeypatch.setattr("sys.stdin", typed := io.StringIO(f"{SKY}\n{SKY}\n"))
+    typed.isatty = lambda: True
+    out, err = command("chat", good.path)
+    assert out.startswith("> It is") and "Ctrl-D" in err and prompts[3].startswith(prompts[2] + "It is")
+
+
 def test_an_answer_is_written_as_it_comes(good):
     pieces = []
-    open_session(StoredStudy(good.path), None).reply(SKY, pieces.append)
+    open_session(StoredStudy(good.path)).reply(SKY, pieces.append)
     assert pieces[:2] == ["It", " is"] and pieces[-1] == "."
 
 

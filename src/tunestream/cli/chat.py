@@ -16,11 +16,17 @@ logger = logging.getLogger("tunestream")
 def chat(
     folder: Folder,
     system: Annotated[str | None, Option(help="The system prompt. Default: the study's.")] = None,
+    history: Annotated[
+        bool | None,
+        Option(
+            help="Whether earlier turns count. Default: in a terminal, if the model has seen conversations."
+        ),
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Talk to a study's model, or see a classifier's likeliest classes.
 
-    Each line is a message, typed or from a pipe. An empty line starts a new conversation.
+    Each line is a message, typed or from a pipe. With history, an empty line starts a new conversation.
     """
     from tunestream.inference.stored_study import StoredStudy
 
@@ -29,7 +35,7 @@ def chat(
     from tunestream.data.shapes.items import Unusable
     from tunestream.inference.chat import open_session
 
-    session = open_session(study, system)
+    session = open_session(study, system, history if is_typed else bool(history))
     for note in [*session.notes(), *[session.usage] * is_typed]:
         logger.info(wording.printable(note))
     for message in _typed() if is_typed else _piped():

@@ -16,6 +16,7 @@ from tunestream.data.shapes.fields import Template
 from tunestream.data.shapes.items import Chat, Item, Labelled, Turn, Unusable
 from tunestream.data.tokenising import Encoder
 from tunestream.data.tokenising.pieces import DraftExample
+from tunestream.data.tokenising.plain import with_plain_template
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.train.device import without_cudnn
 
@@ -53,8 +54,9 @@ class Session(ABC):
         return self._template({self._template.paths[0]: message}) if self._template else message
 
 
-def open_session(study: StoredStudy, system: str | None) -> Session:
-    return Classifying(study) if study.task.classifies() else Conversation(study, system)
+def open_session(study: StoredStudy, system: str | None = None, history: bool | None = None) -> Session:
+    """`history` says whether earlier turns count. By default they do, if the model has seen conversations."""
+    return Classifying(study) if study.task.classifies() else Conversation(study, system, history)
 
 
 class Classifying(Session):
@@ -85,15 +87,29 @@ class Classifying(Session):
 class Conversation(Session):
     """Greedy, as the study's scores are. A model of plain text continues each message instead."""
 
-    def __init__(self, study: StoredStudy, system: str | None) -> None:
+    def __init__(self, study: StoredStudy, system: str | None, history: bool | None) -> None:
         super().__init__(study, "prompt")
         config = self._model.model.config.get_text_config()
         self._positions = getattr(config, "max_position_embeddings", None) or 8 * study.setup.max_length
         self._most_tokens = study.metric.max_new_tokens or study.setup.max_length
         room = self._positions - min(self._most_tokens, self._positions // 4)
         self._encoder = Encoder(self._tokenizer, max_length=room)
-        self.remembers, self._continues = study.has_chats, not study.has_chats
-        start = "An empty line starts a new conversation" if self.remembers else "Type the start of a text"
+        self._continues = not study.has_chats
+        if history is None:
+            shapes = [use.shape for use in study.described.sources if use.role == "data"]
+            template, plain = (
+                self._encoder.tokenizer.chat_template,
+                with_plain_template(self._tokenizer, False),
+            )
+            is_plain = str(template).endswith(plain.chat_template)
+            history = not is_plain or any("messages in" in shape for shape in shapes)
+        self.remembers = history and not self._continues
+        start = (
+            "An empty line starts a new conversation"
+            if history
+            else "Each message stands alone (see --history)"
+        )
+        start = "Type the start of a text" if self._continues else start
         self.usage = f"{start}. Ctrl-C stops an answer, and Ctrl-D leaves."
         self._system = _shared_system(study) if system is None else system
         own = self._model.model.generation_config.eos_token_id
@@ -128,7 +144,8 @@ class Conversation(Session):
                 stopping_criteria=StoppingCriteriaList([stream]),
             )
         stream.flush()
-        self._turns += [asked, Turn("assistant", stream.text.strip())]
+        if self.remembers:
+            self._turns += [asked, Turn("assistant", stream.text.strip())]
         if not stream.has_ended and not self._continues:
             write(f" [cut at {settings.max_new_tokens:,} tokens]")
 
