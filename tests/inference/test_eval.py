@@ -182,3 +182,16 @@ def test_a_study_of_the_release_is_scored_compared_and_exported_as_it_was_stored
     command("export", folder, "--trial", stored.best.trial)
     exported, best = (load_file(folder / name / "adapter_model.safetensors") for name in ("trial-0", "best"))
     torch.testing.assert_close(exported, best, rtol=0, atol=0)
+
+
+def test_an_adapter_trained_further_is_scored_beside_the_one_it_began_from(weak, trained, project, command):
+    further = trained("further", "new.jsonl", model=str(weak.path / "best"))
+    found, before = (
+        command("eval", r.path, "--data", project / "train.jsonl", "--json")[0] for r in (further, weak)
+    )
+    assert found["base"] == before["metrics"] != found["metrics"] and found["trained_examples"] == 120
+    to = Path(command("export", further.path, "--trial", 0)[0].strip())
+    exported, best = (
+        load_file(folder / "adapter_model.safetensors") for folder in (to, further.path / "best")
+    )
+    torch.testing.assert_close(exported, best, rtol=0, atol=0)

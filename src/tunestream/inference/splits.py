@@ -5,12 +5,14 @@ import math
 from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tunestream.data.examples import Example
 from tunestream.data.shards.reader import Mode
 from tunestream.errors import InputError
 from tunestream.inference.reading import Rows, StudyReader
+from tunestream.inference.stored_study import StoredStudy
 
 logger = logging.getLogger("tunestream")
 
@@ -55,8 +57,24 @@ class Splits:
         return set(self._held_out.get("test", ()))
 
     def trained(self, examples: Iterable[Example]) -> set[int]:
-        """Those of their groups that the training data has."""
-        wanted = {example.group for example in examples}.difference(*self._held_out.values())
+        """Those of their groups that its training data has, or that of a study whose model it began from."""
+        groups = {example.group for example in examples}
+        return set().union(*(splits._in_training_data(groups) for splits in self._lineage))
+
+    @cached_property
+    def _lineage(self) -> list["Splits"]:
+        found = {self._study.path.resolve(): self}
+        study = self._study
+        while (folder := Path(study.base_name).parent).is_absolute() and folder.resolve() not in found:
+            try:
+                study = StoredStudy(folder, trust_remote_code=study.is_trusted, finished=False)
+                found[folder.resolve()] = Splits(StudyReader(study, study.task.reads, study.setup.max_length))
+            except InputError:  # As a rule it is no study.
+                break
+        return list(found.values())
+
+    def _in_training_data(self, groups: set[int]) -> set[int]:
+        wanted = groups.difference(*self._held_out.values())
         found: set[int] = set()
         for stored in self._unchanged_sources if wanted else ():
             rows = self.reader.read_own(stored, wanted, SCANNED_BYTES)

@@ -37,7 +37,7 @@ class StoredStudy:
         is_best = folder.absolute().name == "best" and (folder.absolute().parent / "study.db").is_file()
         self.result = result = load(folder.absolute().parent if is_best else folder)
         assert result.path
-        self.path = result.path
+        self.path, self.is_trusted = result.path, trust_remote_code
         self.name = wording.printable(wording.short_path(result.path))
         described = description_of(result)
         self.best = best_folder(result) if finished or not described else result.path / "best"
