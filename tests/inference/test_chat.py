@@ -79,9 +79,11 @@ def test_half_a_character_and_a_spelled_ending_are_never_written(tokenizer):
     assert "".join(pieces) == "語\n## é" and ended == [False] * (len(ids) - 1) + [True]
 
 
-def test_a_model_of_plain_text_continues_it(trained, chat, prompts):
-    result = trained("plain", reading={"text": "{asked}"}, train={"max_length": 16})
-    assert chat(result, "Question 0\n")[0].startswith("Question 0") and prompts[-1] == "Question 0"
+def test_a_model_of_plain_text_continues_it_and_its_code_needs_trust(trained, chat, prompts, command):
+    result = trained("plain", reading={"text": "{asked}"}, train={"max_length": 16}, trust_remote_code=True)
+    assert "add --trust-remote-code" in command("chat", result.path, status=2)[1]
+    out, _ = chat(result, "Question 0\n", "--trust-remote-code")
+    assert out.startswith("Question 0") and prompts[-1] == "Question 0"
 
 
 def test_a_classifier_gives_its_likeliest_classes(classifier, chat, project):

@@ -109,8 +109,10 @@ def test_what_does_not_fit_is_left_out_and_said(weak, project, tmp_path, command
     assert '--prompt "{x}"' in err.replace("'", '"') and "Say: {asked}" in err
 
 
-def test_training_rows_are_pointed_out_and_each_source_has_a_line(weak, project, command):
+def test_training_rows_are_pointed_out_and_each_source_has_a_line(weak, project, command, monkeypatch):
+    monkeypatch.setattr("tunestream.inference.progress.SECONDS_BETWEEN_LINES", 0)
     out, err = command("eval", weak.path, "--data", project / "train.jsonl", project / "new.jsonl")
+    assert "loss: 100% after" in err and "Reading train: 100%" in err
     assert "120 of these 170 examples" in err and "170 examples of train and new" in out
     assert [line.split()[0] for line in out.strip().splitlines()[:4]] == ["base", "loss", "train", "new"]
 

@@ -41,4 +41,7 @@ def compare(
 
     first, second = (StoredStudy(folder, trust_remote_code=trust_remote_code) for folder in (a, b))
     found = comparison.compare(first, second, sources, metric or [])
-    print_json(found.as_json()) if as_json else print_comparison(found)
+    if as_json:
+        print_json(found.as_json())
+    else:
+        print_comparison(found)

@@ -64,7 +64,10 @@ def eval(
 
     study = StoredStudy(folder, trust_remote_code=trust_remote_code)
     found = evaluate(study, sources, metric or [], predictions and predictions.expanduser())
-    print_json(found.as_json()) if as_json else print_evaluation(found)
+    if as_json:
+        print_json(found.as_json())
+    else:
+        print_evaluation(found)
 
 
 def new_sources(data: list[str] | None, more: list[str] | None, **templates: str | None) -> "list[Source]":

@@ -122,9 +122,11 @@ def merge_adapter(described: Description, folder: Path, origin: Path | None = No
     if Path(name).is_absolute() and not Path(name).is_dir():
         other_fix = f", or correct base_model_name_or_path in {origin}" if origin else ""
         raise InputError(f"The base model is no longer in {name}.\nPut it back{other_fix}.")
-    from peft import PeftModel
-
     from tunestream.train.pretrained import quietly
+    from tunestream.train.quantisation import preload_bitsandbytes
+
+    preload_bitsandbytes()
+    from peft import PeftModel
 
     base = _load_base(name, described.setup, bool(described.study.get("trust_remote_code")))
     merged = PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload(

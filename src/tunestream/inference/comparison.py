@@ -112,7 +112,7 @@ def compare(a: StoredStudy, b: StoredStudy, sources: Sequence[Source], names: Se
 
 def _metrics(a: StoredStudy, b: StoredStudy, names: Sequence[str]) -> list[Metric]:
     """Unless they are named, the metric that both were tuned for. The loss is always among them."""
-    shared = [b.metric.label] if a.metric.label == b.metric.label else []
+    shared = b.usable_metric() if a.metric.label == b.metric.label and not names else []
     usual = b.task.metrics if b.task.classifies() else ["loss"]
     wanted = [*(names or shared), *usual]
     if not b.task.classifies() and a.tokenizer.get_vocab() != b.tokenizer.get_vocab():

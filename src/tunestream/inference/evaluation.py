@@ -79,7 +79,7 @@ def evaluate(
     """Without `names`, in the study's metric. The loss is always among them."""
     usual = study.task.metrics if study.task.classifies() else ["loss"]
     metrics = list(
-        {m.label: m for m in map(study.metric_named, [*(names or [study.metric.label]), *usual])}.values()
+        {m.label: m for m in map(study.metric_named, [*(names or study.usable_metric()), *usual])}.values()
     )
     if predictions:
         _check_destination(predictions, study, sources)

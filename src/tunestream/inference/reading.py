@@ -23,7 +23,7 @@ from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.vocabulary import Tokenised
 from tunestream.errors import InputError
 from tunestream.inference.progress import progress
-from tunestream.inference.stored_study import StoredStudy
+from tunestream.inference.stored_study import PLAIN_TEXT, StoredStudy
 
 logger = logging.getLogger("tunestream")
 
@@ -78,15 +78,12 @@ class StudyReader:
 
     def read_new(self, given: Source) -> Rows:
         """All of it, with a line on how it was read and a warning for each bad row."""
-        source, unfit = self._fitted(given)
+        source, misfit = self._fitted(given)
         with closing(source):
             rows = _scan(source, judged=True)
             logger.info(f"{source.name}: {source.shape}; {wording.counted(len(rows.all()), 'example')}")
-            if unfit:
-                logger.warning(
-                    f"{source.name} is read without the {wording.listed(unfit)} that {self.study.name} gave "
-                    f"its data, which {'do' if unfit[1:] else 'does'} not fit it."
-                )
+            if misfit:
+                logger.warning(misfit)
             source.bad_rows.report()
         return rows
 
@@ -106,15 +103,22 @@ class StudyReader:
         with closing(self._fitted(Source.parse(origin))[0]) as source:
             return _scan(source, places=theirs.examples, most_bytes=most_bytes)
 
-    def _fitted(self, given: Source) -> tuple[TokenisedSource, list[str]]:
-        """And the keys that had to be left out."""
-        own, errors = given.model_dump(exclude_defaults=True), []
+    def _fitted(self, given: Source) -> tuple[TokenisedSource, str | None]:
+        """And a warning, if keys had to be left out."""
+        own, errors = given.model_dump(exclude_defaults=True), list[InputError]()
         for settings, unfit in self._ways(given):
             try:
                 loading = {"load": settings.get("load", {}) | given.load}
-                return TokenisedSource(Source.parse(settings | own | loading), self.encoder), unfit
+                source = TokenisedSource(Source.parse(settings | own | loading), self.encoder)
             except InputError as error:
                 errors.append(error)
+                continue
+            if not unfit:
+                return source, None
+            return source, (
+                f"{given.name} is read without the {wording.listed(unfit)} that {self.study.name} gave its "
+                f"own data. {str(errors[0]).splitlines()[0]}"
+            )
         shapes = dict.fromkeys(use.shape for use in self.study.described.sources)
         was_read = f"\n{self.study.name} read its own data as {' and as '.join(shapes)}."
         raise InputError(f"{errors[-1]}{was_read if 'column' in str(errors[-1]) else ''}") from None
@@ -160,7 +164,12 @@ def _scan(
                 rows.whole = False
                 break
             size += records.nbytes
-            encoded = source.encode(records, groups) if places is None else _encode(source, records, places)
+            if places is not None:
+                encoded = _encode(source, records, places)
+            elif source.shape.startswith(PLAIN_TEXT):  # All of it must be tokenised, so the cache pays.
+                encoded = source.load(shard)
+            else:
+                encoded = source.encode(records, groups)
             if judged:
                 source.count_bad_rows(shard, encoded)
             seen.append(encoded.places)

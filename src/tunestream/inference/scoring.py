@@ -112,7 +112,8 @@ class Scorer:
         with self._evaluator(model, "loss") as evaluator:
             losses = evaluator.score(held_out, Metric(name="loss"), None).counts
         if answers or any(metric.generates for metric in metrics):
-            given = [m.max_new_tokens for m in (*metrics, self._study.metric) if m.max_new_tokens]
+            asking = [metric for metric in metrics if metric.generates] or [self._study.metric]
+            given = [metric.max_new_tokens for metric in asking if metric.max_new_tokens]
             most_tokens = max(given or map(answer_room, sources.values()))
             with self._evaluator(model, "answers") as evaluator:
                 found.answers = {name: evaluator.answers(each, most_tokens) for name, each in sources.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunestream.data.examples import Example
 from tunestream.data.shards.reader import Mode
-from tunestream.errors import InputError
+from tunestream.errors import InputError, TunestreamError
 from tunestream.inference.reading import Rows, StudyReader
 from tunestream.inference.stored_study import StoredStudy
 
@@ -18,6 +18,8 @@ logger = logging.getLogger("tunestream")
 
 SCANNED_BYTES = 64 << 20
 """Of each training source, in looking for overlap. A stream's holdout lies within its first few."""
+_UNSIZED_BYTES = 8 << 20
+"""A generator may be slow, and may never end."""
 
 
 class Splits:
@@ -30,6 +32,7 @@ class Splits:
         """Otherwise its test set is held out of its data."""
         self.faults: list[str] = []
         """Why some of the test rows can't be read."""
+        self._said: set[str] = set()
 
     @cached_property
     def test_rows(self) -> list[Rows]:
@@ -45,10 +48,10 @@ class Splits:
 
     def bytes_to_search(self, name: str) -> float:
         """For the test rows of a source."""
-        modes = self._study.splits.get("modes", {})
-        is_streamed = modes.get(f"test/{name}", modes.get(f"data/{name}")) == Mode.STREAMED
-        is_unsized = any(use.name == name and not use.sized for use in self._study.described.sources)
-        return SCANNED_BYTES if is_streamed or is_unsized else math.inf
+        if any(use.name == name and not use.sized for use in self._study.described.sources):
+            return _UNSIZED_BYTES
+        mode = self._study.splits.get("modes", {}).get(f"{'test' if self.is_given else 'data'}/{name}")
+        return SCANNED_BYTES if mode == Mode.STREAMED else math.inf
 
     @cached_property
     def test_groups(self) -> set[int]:
@@ -76,29 +79,29 @@ class Splits:
     def _in_training_data(self, groups: set[int]) -> set[int]:
         wanted = groups.difference(*self._held_out.values())
         found: set[int] = set()
-        for stored in self._unchanged_sources if wanted else ():
-            rows = self.reader.read_own(stored, wanted, SCANNED_BYTES)
+        for stored in self._study.sources("data") if wanted else ():
+            name = stored["name"]
+            try:
+                if cause := self._why_unknown(stored):
+                    self._say_unknown(name, cause)
+                    continue
+                rows = self.reader.read_own(stored, wanted, SCANNED_BYTES)
+            except TunestreamError:
+                self._say_unknown(name, "it can no longer be read")
+                continue
             found |= wanted & {example.group for example in rows.all()}
             if not rows.whole:
-                self._say_unchecked(f"all but {SCANNED_BYTES >> 20} MB of {stored['name']}", "it is large")
+                self._say_unknown(f"all but {SCANNED_BYTES >> 20} MB of {name}", "it is large")
         return found
 
-    @cached_property
-    def _unchanged_sources(self) -> list[dict[str, Any]]:
+    def _why_unknown(self, stored: dict[str, Any]) -> str | None:
         """A row that was added since the study was not trained on."""
-        found = []
-        for stored in self._study.sources("data"):
-            try:
-                with closing(self.reader.open_own(stored)) as source:
-                    fingerprint = source.reader.fingerprint()
-            except InputError:
-                self._say_unchecked(stored["name"], "it can no longer be read")
-                continue
-            if fingerprint == self._study.identity["content"].get(f"data/{stored['name']}"):
-                found.append(stored)
-            else:
-                self._say_unchecked(stored["name"], "it has changed since")
-        return found
+        if not (before := self._study.identity["content"].get(f"data/{stored['name']}")):
+            return "it was no file"
+        with closing(self.reader.open_own(stored)) as source:
+            return None if source.reader.fingerprint() == before else "it has changed since"
 
-    def _say_unchecked(self, what: str, cause: str) -> None:
-        logger.info(f"Overlap with {what}, the training data of {self._study.name}, is unknown: {cause}.")
+    def _say_unknown(self, what: str, cause: str) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            logger.info(f"Overlap with {what}, the training data of {self._study.name}, is unknown: {cause}.")

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tunestream")
 
+PLAIN_TEXT = "plain text"
+"""How the shape of such a source begins."""
 MOVED = "If the project has moved, run the study's command again in its new place, which trains nothing."
 
 
@@ -109,7 +111,7 @@ class StoredStudy:
     def has_chats(self) -> bool:
         """Whether it was trained through the chat template."""
         shapes = [use.shape for use in self.described.sources if use.role == "data"]
-        return not self.task.classifies() and not all(shape.startswith("plain text") for shape in shapes)
+        return not self.task.classifies() and not all(shape.startswith(PLAIN_TEXT) for shape in shapes)
 
     @property
     def has_majority_baseline(self) -> bool:
@@ -147,10 +149,18 @@ class StoredStudy:
             model.forward.separator = pair_separator(self.tokenizer)
         return model
 
+    def usable_metric(self) -> list[str]:
+        """The name of its own, unless that is a function which can't be had."""
+        try:
+            return [self.metric_named(self.metric.label).label]
+        except InputError as error:
+            logger.warning(f"The metric of {self.name} is left out. {str(error).splitlines()[0]}")
+            return []
+
     def metric_named(self, name: str) -> Metric:
         """With its direction. The study's own keeps its pattern, and lends the others its answers' length."""
         own, metric = self.metric, Metric.parse(name)
-        if metric.name in (own.name, own.label):
+        if name == own.label or metric.name == own.name:
             metric = own
         elif metric.generates:
             metric = metric.model_copy(update={"max_new_tokens": own.max_new_tokens})

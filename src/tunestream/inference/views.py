@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
@@ -19,11 +19,11 @@ _LONGEST_SETTING = 60
 def print_evaluation(found: Evaluation) -> None:
     base, several = found.base, len(found.rows) > 1
     rival = "majority class" if found.study.has_majority_baseline else "base"
-    table = [["", rival, "tuned", "gain", "95% interval", ""] if base else ["", "tuned", ""]]
+    table = [["", rival, "tuned", "gain", "95% interval"] if base else ["", "tuned"]]
     for metric in found.metrics:
         models = [model.scores[metric.label] for model in (base, found.best) if model]
         gain = _gain(found.gains[metric.label]) if base else []
-        table.append([_name(metric), *(wording.score(s.value) for s in models), *gain, _better(metric)])
+        table.append([_titled(metric), *(wording.score(s.value) for s in models), *gain])
         for name in models[0].counts if several else ():
             table.append([f"  {name}", *(wording.score(s.by_source()[name]) for s in models)])
     _print_table(table)
@@ -33,13 +33,14 @@ def print_evaluation(found: Evaluation) -> None:
 
 def print_comparison(found: Comparison) -> None:
     a, b = (study.name for study in found.studies)
-    table = [["", a, b, "gain", "95% interval", ""]]
+    table = [["", a, b, "gain", "95% interval"]]
     for metric in found.metrics:
         values = (wording.score(values[metric.label]) for values in found.values)
-        table.append([_name(metric), *values, *_gain(found.gains[metric.label]), _better(metric)])
-    if found.differences:
-        table += [[""], *([key, *map(_setting, pair)] for key, pair in found.differences.items())]
+        table.append([_titled(metric), *values, *_gain(found.gains[metric.label])])
     _print_table(table)
+    if found.differences:
+        rows = [[key, *map(_setting, pair)] for key, pair in found.differences.items()]
+        _print_table([["what differed", a, b], *rows], "left")
     examples = wording.counted(
         sum(found.examples.values()), "test example" if found.on_test_set else "example"
     )
@@ -68,8 +69,8 @@ def _name(metric: Metric) -> str:
     return wording.metric_name(metric.label)
 
 
-def _better(metric: Metric) -> str:
-    return f"{'lower' if metric.direction == 'minimize' else 'higher'} is better"
+def _titled(metric: Metric) -> str:
+    return _name(metric) + " (lower is better)" * (metric.direction == "minimize")
 
 
 def _gain(gain: Gain) -> list[str]:
@@ -82,13 +83,11 @@ def _setting(value: Any) -> str:
     return text if len(text) <= _LONGEST_SETTING else f"{text[: _LONGEST_SETTING - 23]}...{text[-20:]}"
 
 
-def _print_table(rows: list[list[str]]) -> None:
+def _print_table(rows: list[list[str]], justify: JustifyMethod = "right") -> None:
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 3), header_style="dim")
-    for index, title in enumerate(rows[0]):
-        is_note = index and not title
-        table.add_column(
-            Text(title), justify="right" if title else "left", style="dim" if is_note else "", overflow="fold"
-        )
+    table.add_column(rows[0][0], no_wrap=True)
+    for title in rows[0][1:]:
+        table.add_column(Text(title), justify=justify, overflow="fold")
     for row in rows[1:]:
         table.add_row(*(Text(wording.printable(cell)) for cell in row))
     console = Console(highlight=False, force_jupyter=False)
