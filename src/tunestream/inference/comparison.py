@@ -15,7 +15,7 @@ from tunestream.inference.pairing import Pair, Paired, pairs_of
 from tunestream.inference.reading import StudyReader
 from tunestream.inference.recipes import recipe_differences
 from tunestream.inference.splits import Splits
-from tunestream.inference.stored_study import MOVED, StoredStudy
+from tunestream.inference.stored_study import StoredStudy
 from tunestream.report.bootstrap import paired_gain
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import Gain
@@ -164,5 +164,5 @@ def _nothing_in_common(splits: list[Splits], has_data: bool) -> InputError:
     command = ["tunestream", "compare", *(wording.short_path(study.path) for study in (a, b))]
     fix = f"Compare them on rows that neither was trained on: {shlex.join(command)} --data FILE"
     if faults := [fault for split in splits for fault in split.faults]:
-        return InputError(f"The test rows can't be read: {faults[0]}\n{MOVED}\n{fix}")
+        return InputError(f"The test rows can't be read: {faults[0]}\n{fix}")
     return InputError(f"{a.name} and {b.name} have no test example in common.\n{fix}")

@@ -12,7 +12,7 @@ from tunestream.data.examples import Example
 from tunestream.data.shards.reader import Mode
 from tunestream.errors import InputError, TunestreamError
 from tunestream.inference.reading import Rows, StudyReader
-from tunestream.inference.stored_study import StoredStudy
+from tunestream.inference.stored_study import MOVED, StoredStudy
 
 logger = logging.getLogger("tunestream")
 
@@ -43,7 +43,7 @@ class Splits:
             try:
                 found.append(self.reader.read_own(stored, groups, self.bytes_to_search(stored["name"])))
             except InputError as error:
-                self.faults.append(str(error).partition("\n")[0])
+                self.faults.append(str(error).splitlines()[0] + f"\n{MOVED}" * ("path" in stored))
         return found
 
     def bytes_to_search(self, name: str) -> float:
