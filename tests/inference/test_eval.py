@@ -133,7 +133,11 @@ def test_a_classifier_is_scored_beside_the_majority_class(classifier, project, t
 
 
 def test_preferences_are_measured_against_the_base_model(dpo, project, tmp_path, command):
-    found, _ = command("eval", dpo.path, "--data", project / "pairs-new.jsonl", "--json")
+    file = tmp_path / "p.jsonl"
+    found, _ = command(
+        "eval", dpo.path, "--data", project / "pairs-new.jsonl", "--predictions", file, "--json"
+    )
+    assert {(line["rejected"], line["score"]) for line in lines(file)} == {("No.", 1)}
     assert (found["base"]["preference_accuracy"], found["metrics"]["preference_accuracy"]) == (0.5, 1)
     swapped = ["--chosen", "{rejected}", "--rejected", "{chosen}", "--json"]
     assert (

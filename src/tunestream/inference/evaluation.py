@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,8 +57,10 @@ class Evaluation:
         }
 
     def predictions(self) -> Iterator[dict[str, Any]]:
+        from tunestream.train.generation import reference_text
+
         for rows in self.rows:
-            name = rows.source.name
+            name, examples = rows.source.name, rows.all()
             numbers = [rows.numbers[place] for place, found in rows.examples.items() for _ in found]
             scores = {metric: found.by_example(name).tolist() for metric, found in self.best.scores.items()}
             for index, answer in enumerate(self.best.answers[name]):
@@ -66,6 +68,10 @@ class Evaluation:
                 line |= {"reference": answer.reference, "answer": answer.text}
                 line |= {"score": scores[self.metrics[0].label][index]}
                 line |= {"scores": {metric: values[index] for metric, values in scores.items()}}
+                if rejected := examples[index].rejected:
+                    line["rejected"] = reference_text(
+                        self.study.tokenizer, replace(examples[index], tokens=rejected)
+                    )
                 if self.best.confidence:
                     line["confidence"] = self.best.confidence[name][index]
                 if self.base and self.base.answers and not self.study.has_majority_baseline:
