@@ -1,7 +1,9 @@
 """`tunestream compare`."""
 
+import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 from tiny import CHATML, save_tiny_model
@@ -93,3 +95,17 @@ def test_other_tasks_compare_where_they_share_a_metric(weak, dpo, classifier, pr
         found["a"]["metrics"] == pytest.approx(classifier.best.metrics, rel=1e-3) and not found["differences"]
     )
     assert "is a classifier" in command("compare", weak.path, classifier.path, status=2)[1]
+
+
+def test_a_study_of_several_models_is_that_of_its_winner(
+    weak, trained, bytewise, model_folder, project, command
+):
+    result = trained("models", model=[bytewise, str(model_folder)], budget="2x")
+    assert result.setup.model == str(model_folder) and result.best.trial != 0
+    found, _ = command("compare", weak.path, result.path, "--metric", "bits_per_byte", "--json")
+    assert found["b"]["value"] == pytest.approx(result.best.test) and "model" not in found["differences"]
+    found, _ = command("eval", result.path, "--data", project / "new.jsonl", "--json")
+    assert found["base_model"] == str(model_folder) and found["gain"]["bits_per_byte"]["low"] > 0
+    loser = Path(command("export", result.path, "--trial", 0)[0].strip())
+    assert json.loads((loser / "adapter_config.json").read_text())["base_model_name_or_path"] == bytewise
+    assert len(PreTrainedTokenizerFast.from_pretrained(loser)) == 259

@@ -37,7 +37,7 @@ def export(
         from tunestream.inference.stored_study import StoredStudy
         from tunestream.inference.trial import export_trial
 
-        study = StoredStudy(folder, trust_remote_code=trust_remote_code, finished=False)
+        study = StoredStudy(folder, trust_remote_code=trust_remote_code, trial=trial)
         print(export_trial(study, trial, to, merge=merge))
     elif merge or to:
         from tunestream.export.model import export_model

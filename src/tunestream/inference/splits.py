@@ -70,7 +70,7 @@ class Splits:
         study = self._study
         while (folder := Path(study.base_name).parent).is_absolute() and folder.resolve() not in found:
             try:
-                study = StoredStudy(folder, trust_remote_code=study.is_trusted, finished=False)
+                study = StoredStudy(folder, trust_remote_code=study.is_trusted, trial=0)
                 found[folder.resolve()] = Splits(StudyReader(study, study.task.reads, study.setup.max_length))
             except InputError:  # As a rule it is no study.
                 break

@@ -16,6 +16,8 @@ from tunestream.errors import InputError, suggest
 from tunestream.export.model import best_folder, check_trust
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.identity import model_identity
+from tunestream.finetune.model_folder import database_of
+from tunestream.search.model_selection import MODEL
 from tunestream.store.database import Database
 from tunestream.store.facts import StudyFacts
 from tunestream.store.result import description_of, load
@@ -35,21 +37,26 @@ MOVED = "If the project has moved, run the study's command again in its new plac
 
 
 class StoredStudy:
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False, finished: bool = True) -> None:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False, trial: int | None = None) -> None:
+        """With a `trial`, the study needn't be finished, and of several base models it is that trial's."""
         is_best = folder.absolute().name == "best" and (folder.absolute().parent / "study.db").is_file()
         self.result = result = load(folder.absolute().parent if is_best else folder)
         assert result.path
-        self.path, self.is_trusted = result.path, trust_remote_code
+        self.path, self.is_trusted, self._is_of_a_trial = result.path, trust_remote_code, trial is not None
         self.name = wording.printable(wording.short_path(result.path))
-        described = description_of(result)
-        self.best = best_folder(result) if finished or not described else result.path / "best"
+        self.best = (
+            result.path / "best" if self._is_of_a_trial and description_of(result) else best_folder(result)
+        )
+        params = next((found.params for found in result.trials if found.number == trial), {})
+        with closing(Database(result.path / "study.db")) as whole:
+            database = database_of(whole, params.get(MODEL))
+            facts, own = StudyFacts(database), FineTuningFacts(database)
+            described, self.identity = facts.description, facts.identity
+            self.splits: dict[str, Any] = own.splits or {}
+            self.priors, self.trained_tokens = own.plan.priors if own.plan else {}, own.trained_tokens or []
         assert described
         check_trust(described, trust_remote_code)
         self.described, self.setup, self.task = described, described.setup, task_named(described.task)
-        with closing(Database(result.path / "study.db")) as database:
-            facts = FineTuningFacts(database)
-            self.splits: dict[str, Any] = facts.splits or {}
-            self.identity = StudyFacts(database).identity
 
     @property
     def metric(self) -> Metric:
@@ -64,7 +71,9 @@ class StoredStudy:
     def _under_adapter(self) -> str | None:
         """The model that the adapter in best/ names, where a user may have corrected the path."""
         file = self.best / "adapter_config.json"
-        return json.loads(file.read_bytes())["base_model_name_or_path"] if file.is_file() else None
+        if self._is_of_a_trial or not file.is_file():
+            return None
+        return str(json.loads(file.read_bytes())["base_model_name_or_path"])
 
     def sources(self, *roles: str) -> list[dict[str, Any]]:
         """As the study file gave them. One that was an object in Python has no path."""
@@ -91,7 +100,11 @@ class StoredStudy:
 
     @cached_property
     def _base_settings(self) -> Study | None:
-        return self.base_settings("qlora" if self.setup.method == "qlora" else "lora")
+        study = self.base_settings("qlora" if self.setup.method == "qlora" else "lora")
+        files = self.identity.get("model", {}).get("files")
+        if study and files and files != model_identity(study, None)["model"].get("files"):
+            logger.warning(f"The base model in {study.model} has changed since {self.name} was trained.")
+        return study
 
     @property
     def _best_settings(self) -> Study:
@@ -125,10 +138,6 @@ class StoredStudy:
         if not (study := self._base_settings):
             logger.warning(f"The base model is no longer in {self.base_name}, so it is not scored. {MOVED}")
             return None
-        if (files := self.identity.get("model", {}).get("files")) and (
-            files != model_identity(study, None)["model"].get("files")
-        ):
-            logger.warning(f"The base model in {study.model} has changed since {self.name} was trained.")
         return self._load(study)
 
     def load_best(self) -> "BaseModel":

@@ -10,10 +10,10 @@ from tunestream import wording
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.errors import InputError
 from tunestream.export.model import merge_adapter, staged
-from tunestream.finetune.facts import FineTuningFacts
 from tunestream.inference.stored_study import MOVED, StoredStudy
 from tunestream.report.card import public_name
 from tunestream.report.loading import is_adapter, loading_code
+from tunestream.search.model_selection import MODEL
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
@@ -29,10 +29,10 @@ def export_trial(study: StoredStudy, number: int, to: Path | None, *, merge: boo
     saved = _checkpoint(study, number)
     merge = merge and is_adapter(study.described)
     own = study.path / f"trial-{number}{'-merged' * merge}"
-    facts = _facts(study, number)
+    facts, metric = _facts(study, number), wording.metric_name(study.result.metric)
     to = (to or own).expanduser().absolute()
     with staged(to, own, "trial.json", f"{json.dumps(facts, indent=2)}\n".encode()) as new:
-        logger.info(f"Writing trial {number}, with {facts['metric']} {wording.score(facts['validation'])}.")
+        logger.info(f"Writing trial {number}, with validation {metric} {wording.score(facts['validation'])}.")
         _save(study, number, saved, new)
         if merge:
             merge_adapter(study.described, new)
@@ -69,7 +69,7 @@ def _facts(study: StoredStudy, number: int) -> dict[str, Any]:
     return {
         "trial": number,
         "model": public_name(study.base_name),
-        "params": {k: v for k, v in stored_params(result)[number].items() if k != "model"},
+        "params": {k: v for k, v in stored_params(result)[number].items() if k != MODEL},
         "length": wording.length(tokens, study.described.known_epoch),
         "metric": result.metric,
         "validation": trial.value,
@@ -88,9 +88,6 @@ def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder:
     setup, given = study.setup, study.described.study
     if not (settings := study.base_settings(setup.method, given.get("train", {}).get("lora_targets"))):
         raise InputError(f"The base model is no longer in {study.base_name}. Put it back.\n{MOVED}")
-    with closing(Database(study.path / "study.db")) as database:
-        facts = FineTuningFacts(database)
-        priors, tokens = facts.plan.priors if facts.plan else {}, facts.trained_tokens or []
     base = BaseModel(
         settings,
         setup.labels,
@@ -98,9 +95,9 @@ def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder:
         as_released="reading" not in study.splits,
         dtype=setup.dtype,
     )
-    base.train_rows_of(tokens)
+    base.train_rows_of(study.trained_tokens)
     encoder = Encoder(study.tokenizer, study.task.reads, setup.max_length)
-    hparams = Hyperparameters.of(priors | stored_params(study.result)[number])
+    hparams = Hyperparameters.of(study.priors | stored_params(study.result)[number])
     with Weights(base, hparams, settings.seed) as weights:
         checkpoint.load(saved, {"run": KeptWeights(weights)}, plain=True, partly=True)
         save_model(
