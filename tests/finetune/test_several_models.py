@@ -144,10 +144,8 @@ def test_status_report_and_export_show_every_model(done, tmp_path, capsys):
     page, figures = describe(result)
     assert page["choice"].startswith("taught is the best of the 2 models. The default is that of bytes")
     for plot, measure in (("model-size", "parameters"), ("model-speed", "tokens_per_second")):
-        [trace] = figures[plot]["data"]
-        assert (trace["x"], trace["y"]) == tuple(
-            [m[key] for m in result.models] for key in (measure, "validation")
-        )
+        points = [(*trace["x"], *trace["y"]) for trace in figures[plot]["data"]]
+        assert points == [(model[measure], model.validation) for model in result.models[::-1]]
     assert all(sample["default"] is not None for sample in result.samples)
     storage = f"sqlite:///{tmp_path}/trials.db"
     assert (

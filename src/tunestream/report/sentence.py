@@ -80,7 +80,8 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             "for the default, but on the validation set, which chose it."
         )
     gain = conclusion.gain
-    outcome, text = _over_default(gain, metric)
+    changes_model = models_of(result) and result.best.params["model"] != result.default.params["model"]
+    outcome, text = _over_default(gain, metric, "another model and tuning" if changes_model else "tuning")
     if conclusion.confirm and outcome != "worse":
         return _with_other_seeds(gain, outcome, text, metric, conclusion.confirm)
     return outcome, f"{text}."
@@ -102,12 +103,12 @@ def _comparison(gain: Gain, metric: str, subject: str, rival: str) -> str:
     return f"{subject} trails {rival} by {size} ({interval(behind)})"
 
 
-def _over_default(gain: Gain, metric: str) -> Verdict:
+def _over_default(gain: Gain, metric: str, cause: str) -> Verdict:
     comparison = _comparison(gain, metric, "the winner", "the default")
     if gain.is_real:
-        return "real", f"The gain from tuning is real: {comparison}"
+        return "real", f"The gain from {cause} is real: {comparison}"
     if gain.is_harm:
-        return "worse", f"Tuning did not help: {comparison}, which is more than noise"
+        return "worse", f"{cause.capitalize()} did not help: {comparison}, which is more than noise"
     return "noise", f"The {'gain' if gain.value > 0 else 'difference'} is within noise: {comparison}"
 
 

@@ -4,7 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 
 from tunestream import wording
-from tunestream.report.html.figure import Figure, ScoreScale, axis, figure, literal, log_axis, tick_label
+from tunestream.report.html.figure import (
+    Figure,
+    ScoreScale,
+    Trace,
+    axis,
+    figure,
+    literal,
+    log_axis,
+    tick_label,
+)
 from tunestream.store.records import ModelStanding
 from tunestream.store.result import Result, models_of, ranking_of
 
@@ -25,26 +34,33 @@ def model_plots(result: Result) -> dict[str, Figure]:
 
 def _plot(result: Result, title: str, points: Sequence[tuple[float, ModelStanding]]) -> Figure:
     places, scores = [x for x, _ in points], [model.validation or 0.0 for _, model in points]
-    wins = [bool(result.best) and model.trial == result.best.trial for _, model in points]
-    trace = {
-        "type": "scatter",
-        "mode": "markers+text",
-        "x": places,
-        "y": scores,
-        "text": [tick_label(model.name.removesuffix("/best").rpartition("/")[2]) for _, model in points],
-        "textposition": "top center",
-        "cliponaxis": False,
-        "hovertext": [f"{literal(model.name)}: {wording.score(model.validation)}" for _, model in points],
-        "hoverinfo": "text",
-        "marker": {
-            "color": ["--best" if is_best else "--finished" for is_best in wins],
-            "symbol": ["star" if is_best else "circle" for is_best in wins],
-            "size": [15 if is_best else 10 for is_best in wins],
-        },
-    }
+    traces = [
+        _trace(kind, [(x, model) for x, model in points if _kind(result, model) == kind])
+        for kind in ("finished", "best")
+    ]
     low, high = min(places) / 2, max(places) * 2
     x_axis = axis(title, **log_axis(low, high), range=[math.log10(low), math.log10(high)])
     if "tickvals" in x_axis:
         x_axis["ticktext"] = [wording.amount(tick) for tick in x_axis["tickvals"]]
     scale = ScoreScale.around([], maximize=ranking_of(result).maximizes, keep=scores)
-    return figure([trace], x_axis, scale.axis(wording.metric_name(result.metric)), showlegend=False)
+    return figure(traces, x_axis, scale.axis(wording.metric_name(result.metric)), showlegend=False)
+
+
+def _kind(result: Result, model: ModelStanding) -> str:
+    return "best" if result.best and model.trial == result.best.trial else "finished"
+
+
+def _trace(kind: str, points: Sequence[tuple[float, ModelStanding]]) -> Trace:
+    look = {"symbol": "star", "size": 15} if kind == "best" else {"size": 10}
+    return {
+        "type": "scatter",
+        "mode": "markers+text",
+        "x": [x for x, _ in points],
+        "y": [model.validation for _, model in points],
+        "text": [tick_label(model.name.removesuffix("/best").rpartition("/")[2]) for _, model in points],
+        "textposition": "top center",
+        "cliponaxis": False,
+        "hovertext": [f"{literal(model.name)}: {wording.score(model.validation)}" for _, model in points],
+        "hoverinfo": "text",
+        "marker": {"color": f"--{kind}", **look},
+    }

@@ -97,7 +97,9 @@ class TrialPlots:
 
     def against_budget(self) -> Figure:
         result, loss = self._result, self._ranking.loss
-        spent = [cost / result.steps for cost in accumulate(segment.cost for segment in result.segments)]
+        charges: dict[str | None, float] = {model.name: model.charge for model in models_of(result)}
+        costs = (s.cost * charges.get(self._model_of(result.trials[s.trial]), 1) for s in result.segments)
+        spent = [cost / result.steps for cost in accumulate(costs)]
         points = []
         leaders: list[tuple[float, float]] = []
         for x, segment in zip(spent, result.segments, strict=True):
