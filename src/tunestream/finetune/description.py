@@ -94,7 +94,8 @@ def announce(candidates: Sequence[Candidate], charges: Sequence[float]) -> None:
         lines += [line for line in block if line not in common]
     for index, (label, text) in enumerate(lines := lines + common):
         gap = "\n" * (index > 0 and (label == "Model" or index == len(lines) - len(common)))
-        logger.info("%s%-9s %s", gap, "" if index and label == lines[index - 1][0] else label, text)
+        is_repeat = index and not gap and label == lines[index - 1][0]
+        logger.info("%s%-9s %s", gap, "" if is_repeat else label, text)
 
 
 def _lines(prepared: Prepared, described: Description) -> list[tuple[str, str]]:
