@@ -178,6 +178,17 @@ def test_an_interrupted_study_with_room_for_one_model_ends_as_an_unbroken_one(
     assert len({held for _, held in loads[1:]}) == 1
 
 
+def test_a_timeout_leaves_the_memory_to_the_worker_and_changes_no_score(done, folders, tmp_path, monkeypatch):
+    def drive_without_a_model(objective, *rest):
+        assert not any("base" in vars(each.context) for each in objective.objectives.values())
+        drive(objective, *rest)
+
+    monkeypatch.setattr(search, "drive", drive_without_a_model)
+    result = run(study_of(folders, tmp_path, timeout="10m"))
+    assert outline(result)[1] == outline(done[1])[1]
+    assert result.best.test == pytest.approx(done[1].best.test, rel=1e-4)
+
+
 def test_a_larger_budget_a_wider_space_and_another_model_extend_it(
     done, copied, folders, model_folder, capsys
 ):

@@ -76,7 +76,7 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, *
             observers[-1] = several.ChargedProgress(
                 observers[-1], charges, settings.budget.amount * STEPS, extra
             )
-    if study.workers > 1 or study.ray:
+    if study.workers > 1 or study.ray or study.timeout:  # Other processes train, with their own copies.
         for candidate in candidates:
             candidate.context.unload()
     drive(objective, space_of(candidates), folder, settings, observers)
