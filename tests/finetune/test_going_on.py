@@ -1,10 +1,11 @@
 """After a first study: a wider space in the same folder, and new data in another."""
 
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from studies import small_study
+from studies import small_study, write_study
 from tiny import colour_rows, write_jsonl
 
 import tunestream
@@ -64,6 +65,19 @@ def test_a_higher_longest_length_lets_the_leader_train_on(model_folder, tmp_path
     assert [max(trial.step for trial in result.trials) for result in (before, after)] == [200, 300]
     with pytest.raises(InputError, match=r"search\.length changed"):
         tunestream.run(study | {"search": {"length": lengths}}, progress=False)
+
+
+def test_new_data_is_refused_with_a_command_that_starts_from_the_winner(first, study, capsys):
+    write_jsonl(Path("new set.jsonl"), colour_rows(9, seed=3))
+    file = write_study(study, Path("study.yaml"))
+    assert main(["run", file, "--test", "new set.jsonl", "--out", "out", "--budget", "2x"]) == 2
+    said = capsys.readouterr().err
+    assert f"The test set changed from {study['test']} to new set.jsonl." in said
+    assert "`tunestream eval out --data 'new set.jsonl'`" in said
+    program, *arguments = shlex.split(said.splitlines()[-1])
+    assert program == "tunestream" and main(arguments) == 0
+    assert first[1].best.params in [trial.params for trial in tunestream.load("out-2").trials]
+    assert "start_from: the winner of out" in capsys.readouterr().err
 
 
 def test_default_ranges_give_way_to_the_earlier_winner(study, tmp_path):

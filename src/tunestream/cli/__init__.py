@@ -15,6 +15,7 @@ import typer
 
 import tunestream
 from tunestream.errors import InputError, TunestreamError
+from tunestream.refusal import ChangedStudyError
 
 COMMANDS = (
     *("run", "sweep", "inspect", "init", "status", "report"),
@@ -84,6 +85,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ChangedStudyError as error:
+        print(
+            f"error: {error.for_command(sys.argv[1:] if arguments is None else arguments)}", file=sys.stderr
+        )
+        return 2
     except TunestreamError as error:
         with suppress(OSError):
             print(f"error: {error}", file=sys.stderr)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 if TYPE_CHECKING:
     from tunestream.config.study import Study
@@ -69,8 +70,12 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
     files = [argument for argument in settings or [] if not is_override(argument)]
     if len(files) > 1:
         raise InputError(
-            f'Expected one study file, but got "{files[0]}" and "{files[1]}".\n'
+            f'Expected one study file, but got "{redact(files[0])}" and "{redact(files[1])}".\n'
             "Give each source its own --data, and quote globs and values with spaces: 'train.length=2 epochs'"
+        )
+    if files and "://" in files[0]:
+        raise InputError(
+            f"{redact(files[0])} is a URL, and a study file must be local. Data goes after --data."
         )
     flags = {key: value for key, value in flags.items() if value not in (None, [])}
     if isinstance(models := flags.get("model"), list) and len(models) == 1:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from pydantic_core import ErrorDetails
 
 from tunestream.errors import InputError, suggest
+from tunestream.urls import redact
 
 
 def _refuse_booleans(value: Any) -> Any:
@@ -68,5 +69,5 @@ def _describe(details: ErrorDetails) -> str:
         message = str(details["ctx"]["error"])
     else:
         expected = details["msg"].replace("Input should", "it should")
-        message = f"got {details['input']!r}, but {expected[0].lower()}{expected[1:]}."
+        message = f"got {redact(repr(details['input']))}, but {expected[0].lower()}{expected[1:]}."
     return f"{place}: {message}" if place else message

@@ -13,6 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from tunestream.config.functions import Function
 from tunestream.config.section import Section
 from tunestream.errors import InputError
+from tunestream.urls import redact as redact
 
 
 class Source(Section):
@@ -79,12 +80,6 @@ def _is_dataset(value: object) -> bool:
     """A `datasets` object, or a generator that is already running."""
     from_datasets = any(kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
     return from_datasets or hasattr(value, "__next__")
-
-
-def redact(text: str) -> str:
-    """`text` without the user, password and query of any URL in it, where credentials travel."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
 def parse_sources(values: Any) -> list[Source]:

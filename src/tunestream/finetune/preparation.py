@@ -17,7 +17,12 @@ from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.going_on import agree_on_settings, widened, with_earlier_winner
-from tunestream.finetune.identity import model_identity, settings_identity, without_new_encodings
+from tunestream.finetune.identity import (
+    model_identity,
+    settings_identity,
+    with_stored_names,
+    without_new_encodings,
+)
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spelled_ending
 from tunestream.store.folder import StudyFolder
@@ -44,6 +49,7 @@ class Prepared:
 
 
 def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
+    study = with_stored_names(study, folder.facts.description)
     facts, identity = FineTuningFacts(folder.database), settings_identity(study)
     is_released = facts.splits and "modes" not in facts.splits
     identity = without_new_encodings(identity, folder.facts.identity) if is_released else identity
