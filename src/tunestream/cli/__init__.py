@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -29,9 +28,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in COMMANDS:
-    if find_spec(f"{__name__}.{_name}"):
-        _module = import_module(f"{__name__}.{_name}")
-        app.command(_name, cls=getattr(_module, "Command", None))(getattr(_module, _name))
+    _module = import_module(f"{__name__}.{_name}")
+    app.command(_name, cls=getattr(_module, "Command", None))(getattr(_module, _name))
 
 
 def _show_version(wanted: bool) -> None:

@@ -13,9 +13,10 @@ from ruamel.yaml.error import YAMLError
 
 from tunestream.config.functions import anchor
 from tunestream.config.overrides import apply_overrides
-from tunestream.config.source import Source, redact
+from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]
 

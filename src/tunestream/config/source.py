@@ -13,7 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from tunestream.config.functions import Function
 from tunestream.config.section import Section
 from tunestream.errors import InputError
-from tunestream.urls import redact as redact
+from tunestream.urls import redact
 
 
 class Source(Section):

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunestream.config.source import redact
 from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.report.findings import ROLES, Findings, Found
 from tunestream.tasks import TASKS
+from tunestream.urls import redact
 
 EXAMPLE_PATH = "train.jsonl"
 _COMMENT_COLUMN = 34

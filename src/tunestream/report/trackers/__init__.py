@@ -6,13 +6,13 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
-from tunestream.config.source import redact
 from tunestream.errors import InputError, suggest
 from tunestream.report.trackers.mlflow import MLflow
 from tunestream.report.trackers.tensorboard import TensorBoard
 from tunestream.report.trackers.tracker import Tracker
 from tunestream.report.trackers.wandb import WeightsAndBiases
 from tunestream.store.result import Result
+from tunestream.urls import redact
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from tunestream.config.source import redact
 from tunestream.errors import InputError, TunestreamError, import_extra
+from tunestream.urls import redact
 from tunestream.workers import resources
 
 _LOOPBACK_ENV = {
