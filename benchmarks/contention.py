@@ -3,12 +3,16 @@
 usage: contention.py MODEL DATA [EXAMPLES [SPINS ...]]      the spins are values of GOMP_SPINCOUNT
 """
 
+import itertools
 import os
 import subprocess
 import sys
+from statistics import median
 from types import SimpleNamespace
 
 from training import in_fresh_process
+
+ROUNDS = 3
 
 
 def speed(options):
@@ -19,18 +23,22 @@ def speed(options):
 
 def main(model, data, examples="64", *spins):
     options = SimpleNamespace(model=model, data=data, task="sft", examples=int(examples), batch_size=8)
-    for spin in spins or ("300000", "ours"):  # The first is OpenMP's default.
+    spins = spins or ("300000", "ours")  # The first is OpenMP's default.
+    idle, beside = {spin: [] for spin in spins}, {spin: [] for spin in spins}
+    for _, spin in itertools.product(range(ROUNDS), spins):
         os.environ.pop("GOMP_SPINCOUNT", None)
         os.environ.update({} if spin == "ours" else {"GOMP_SPINCOUNT": spin})
-        idle = in_fresh_process(speed, options)
+        idle[spin].append(in_fresh_process(speed, options))
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
             try:
-                beside = in_fresh_process(speed, options)
+                beside[spin].append(in_fresh_process(speed, options))
             finally:
                 busy.kill()
+    for spin in spins:
+        alone, shared = median(idle[spin]), median(beside[spin])
         print(
-            f"spin {spin}: {idle:,.0f} tokens/s idle, and {idle / beside:.2f} times as long beside one",
-            flush=True,
+            f"spin {spin}: {alone:,.0f} tokens/s idle ({min(idle[spin]):,.0f} to {max(idle[spin]):,.0f}), "
+            f"and {alone / shared:.2f} times as long beside one"
         )
 
 
