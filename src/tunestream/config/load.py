@@ -4,6 +4,7 @@ import glob
 import io
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tunestream.config.functions import anchor
 from tunestream.config.overrides import apply_overrides
 from tunestream.config.source import Source
 from tunestream.config.study import Study
+from tunestream.config.trainers import trainer_of
 from tunestream.errors import InputError
 from tunestream.urls import redact
 
@@ -55,6 +57,16 @@ def _read(file: Path) -> dict[str, Any]:
     values = read_yaml(file, "study file", "Data files go after --data, and settings are written key=value.")
     if not isinstance(values, dict):
         raise InputError(f"{file} holds no study. It needs keys such as `model:` and `data:`.")
+    if trainer := trainer_of(values):
+        raise InputError(
+            f"{file} is a configuration of {trainer}, not a study file. Turn it into one with:\n"
+            f"  tunestream init --from {shlex.quote(str(file))}\n"
+            f"Or tune it as it is, with {trainer} as the trainer: see tunestream sweep --help"
+        )
+    if "command" in values:
+        raise InputError(
+            f"{file} describes a sweep. Start it with: tunestream sweep {shlex.quote(str(file))}"
+        )
     return values
 
 

@@ -1,0 +1,76 @@
+"""The study file that `tunestream init --from` writes."""
+
+import copy
+import glob
+import os
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunestream.config.load import read_yaml, to_yaml
+from tunestream.config.source import redact
+from tunestream.config.study import Study
+from tunestream.config.trainers import convert, trainer_of
+from tunestream.errors import InputError
+
+
+def converted_study(
+    config: Path, to: Path, flags: Mapping[str, Any], templates: Mapping[str, str]
+) -> tuple[str, int]:
+    """Its text, and how many keys it lists as not carried over. `flags` replace the configuration's."""
+    values = read_yaml(config, "configuration")
+    if not (trainer := trainer_of(values)):
+        raise InputError(
+            f"{config} is no configuration of TRL (model_name_or_path), Axolotl (base_model) or torchtune "
+            "(model._component_).\nTo tune another trainer's, use tunestream sweep."
+        )
+    conversion = convert(values, trainer)
+    study = conversion.study | dict(flags)
+    study = {key: value for key, value in study.items() if value or (key, value) == ("seed", 0)}
+    for key, example in (("model", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("data", "train.jsonl")):
+        if key not in study:
+            raise InputError(f"{config} names no {key} that can be carried over. Add --{key} {example}")
+    for key in study.keys() & {"model", "chat_template"}:
+        study[key] = _from_the_study(str(study[key]), config, to)
+    for role in study.keys() & {"data", "validation", "test"}:
+        sources = [source if isinstance(source, dict) else {"path": source} for source in study[role]]
+        study[role] = [_moved(source, config, to) | dict(templates) for source in sources]
+    if (rate := study["train"].pop("learning_rate", None)) is not None:
+        study["search"] = {"learning_rate": {"prior": rate}}
+    study["budget"] = "10x"
+    Study.parse(study)
+    lines = [
+        f"# From the {trainer} configuration {config.name!r}. What it leaves out takes the defaults.",
+        "# Paths are relative to this file. A value under train is fixed: move it to search to tune it.",
+        *(
+            ["# The configuration's learning rate is tried first, and the verdict compares with it."]
+            if rate
+            else []
+        ),
+        "",
+        to_yaml(study),
+    ]
+    left = conversion.left()
+    lines += ["# Not carried over:"] * bool(left)
+    for reason, keys in left.items():
+        text = "".join(each if each.isprintable() else " " for each in f"{', '.join(keys)}: {reason}.")
+        lines += textwrap.wrap(
+            text, 110, initial_indent="# - ", subsequent_indent="#   ", break_long_words=False
+        )
+    return "\n".join(lines).rstrip() + "\n", sum(map(len, left.values()))
+
+
+def _moved(source: dict[str, Any], config: Path, to: Path) -> dict[str, Any]:
+    moved = source | {"path": _from_the_study(source["path"], config, to)}
+    return copy.deepcopy(moved)  # Sources that share an object would be written with YAML anchors.
+
+
+def _from_the_study(path: str, config: Path, to: Path) -> str:
+    """A trainer's paths are relative to where it runs, which may also be beside its configuration."""
+    if "://" in path or os.path.isabs(path):
+        return redact(path)
+    for folder in (Path(), config.parent):
+        if os.path.exists(folder / path) or glob.glob(path, root_dir=folder):
+            return os.path.relpath(folder / path, to.parent)
+    return path
