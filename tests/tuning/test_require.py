@@ -30,6 +30,15 @@ def test_the_winner_is_the_best_trial_that_keeps_to_it(settings, at_the_end):
     assert result.best.value == max(kept) and any(t.params["x"] > 0.4 for t in result.trials)
 
 
+def test_a_value_that_grows_with_training_does_not_blind_the_search():
+    def growing(trial):
+        trial.record(accuracy=trial.stop / trial.total_steps)
+        return -abs(objective(trial) + 1 / trial.stop - 0.3)
+
+    required, free = (tune(growing, require=require) for require in ({"accuracy": ">= 0.9"}, None))
+    assert required.best.params == free.best.params == pytest.approx({"x": 0.3}, abs=0.03)
+
+
 def test_the_search_closes_in_on_the_bound():
     assert 0.33 < tune().best.params["x"] <= 0.4
 

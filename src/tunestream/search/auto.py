@@ -42,6 +42,7 @@ class Decision:
         self.runs = state.total / (state.steps + state.pause)
         self.first, self.top = state.first, len(state.milestones) - 1
         self.early, self.final = self.table.values[:, state.first], self.table.values[:, self.top]
+        self.failed = self.table.failed
         self.full_runs = self.table.attempted >= state.steps
         self.finalists = self.full_runs.copy()
         """The full runs that the search chose: all but the default."""
@@ -101,7 +102,7 @@ class Decision:
     def safe_run(self) -> Segment | None:
         """Where every full run has failed: a laggard unlike those, and at the last chance the most unlike."""
         state, table = self.state, self.table
-        all_failed = self.full_runs.any() and table.failed[self.full_runs].all()
+        all_failed = self.full_runs.any() and self.failed[self.full_runs].all()
         if not (all_failed and len(rows := self.finishable_laggards())):
             return None
         scaled = self.policy.space.features(table.points) * self.forecast.model.kernel.scales

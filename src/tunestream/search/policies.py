@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tunestream.search.auto import Auto
 from tunestream.search.baselines import Asha, Grid, Random
 from tunestream.search.history import Params, TrialHistory, progress_key
 from tunestream.search.policy import Policy
 from tunestream.search.space import Space
+from tunestream.search.stop_or_go import AutoOrStopOrGo
 
-POLICIES: dict[str, type[Policy]] = {"auto": Auto, "random": Random, "grid": Grid, "asha": Asha}
+POLICIES: dict[str, type[Policy]] = {"auto": AutoOrStopOrGo, "random": Random, "grid": Grid, "asha": Asha}
 
 
 def make_policy(

@@ -15,10 +15,18 @@ def milestones(steps: int) -> tuple[int, ...]:
     return tuple(sorted({first, round((first * steps) ** 0.5), steps}))
 
 
+def free_milestones(steps: int) -> tuple[int, ...]:
+    """For a run that is scored at every step anyway, so that a rung costs nothing."""
+    first = max(1, round(_FIRST * steps))
+    return tuple(sorted({round(first * (steps / first) ** (rung / 3)) for rung in range(4)}))
+
+
 def lowest_rung(rungs: Sequence[int], budget: StepBudget) -> int:
     """When evaluation is expensive, trials pause less often."""
     if budget.charged_pause > rungs[-1]:  # Stopping early would save less than half of a trial's time.
         return len(rungs) - 1
+    if budget.restarts:  # Only a start costs, and a later rung would not spare it.
+        return 0
     # A budget in runs doesn't pay for evaluations, so they must stay a small part of the time.
     return int(
         len(rungs) > 2 and budget.pause_cost > rungs[0] * (1.5 if budget.pauses_are_charged else 1 / 3)

@@ -7,6 +7,7 @@ from statistics import median_low
 
 from tunestream.search.history import Segment, StepBudget
 from tunestream.search.policies import least_promising
+from tunestream.search.rungs import free_milestones
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.settings import Settings, check_seconds
@@ -22,6 +23,7 @@ class RunBudget:
         self._total = math.floor(settings.budget.amount * settings.steps + 1e-6)
 
     def in_steps(self, workers: int) -> StepBudget:
+        self._state.expect_a_decision(workers)
         left = self._total - self._state.spent - self._state.promised
         pause, restarts = self._settings.pause_cost, self._settings.restarts
         return StepBudget(self._total, max(0, left), pause, False, workers, restarts=restarts)
@@ -105,6 +107,7 @@ class TimeBudget:
 
     def in_steps(self, workers: int) -> StepBudget:
         steps, state, restarts = self._settings.steps, self._state, self._settings.restarts
+        state.expect_a_decision(workers)
         if self._step is None:
             total: float = 10 * steps * workers
             return StepBudget(total, total - state.promised, 0.0, True, workers, restarts=restarts)
@@ -120,6 +123,9 @@ class TimeBudget:
     def adjust(self, segment: Segment | None) -> Segment | None:
         """The policy's segment while there is time. A study with no result finishes a trial even without."""
         steps, state = self._settings.steps, self._state
+        if segment and self._step is None and self._settings.restarts and not segment.start:
+            # Two reports give a pace.
+            return replace(segment, stop=min(steps, max(2, free_milestones(steps)[0])))
         if segment and self._step is None:  # A few steps to learn the pace, and to refuse a hopeless budget.
             return replace(segment, stop=min(segment.stop, segment.start + max(2, steps // 50)))
         paused = least_promising(state.trials) if state.leader is None else []

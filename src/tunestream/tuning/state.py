@@ -4,9 +4,10 @@ import shutil
 import tempfile
 from collections import Counter
 
+from tunestream.search.early_breaches import EarlyBreaches
 from tunestream.search.history import Segment, TrialHistory, with_point
 from tunestream.search.policies import least_promising
-from tunestream.search.rungs import milestones
+from tunestream.search.rungs import free_milestones
 from tunestream.search.space import Space
 from tunestream.store.checkpoint import Checkpoint
 from tunestream.store.checkpoint_store import earlier_slot
@@ -33,6 +34,7 @@ class StudyState:
         self.running: dict[int, Segment] = {}
         self.saved_counters: dict[int, dict[str, float]] = {}
         """What running segments had counted at their last save."""
+        self._breaches = EarlyBreaches(self.trials) if settings.ranking.require else None
         for segment in (segments := self._database.segments()):
             self._apply(segment)
         for number, start, stop, counters in self._database.running():
@@ -72,13 +74,14 @@ class StudyState:
         self.trials[segment.trial].running_to = segment.stop
 
     def _hold(self, number: int | None) -> None:
-        """A worker keeps its last trial until its next job, which is ours to choose if no other is idle."""
-        if self._held is not None:
+        if self._held is not None and self._held != number:
             self.trials[self._held].resumable = False
-        self._held = None
-        if number is not None:
-            is_next = len(self.running) == self._settings.workers - 1 and not self._settings.ray
-            self._held, self.trials[number].resumable = number, is_next
+        self._held = number
+
+    def expect_a_decision(self, workers: int) -> None:
+        """A worker holds its last trial until its next job. It surely gets that job if no other is idle."""
+        if self._held is not None:
+            self.trials[self._held].resumable = workers - len(self.running) == 1
 
     def _apply(self, segment: SegmentResult) -> None:
         trial = self.trials[segment.trial]
@@ -90,10 +93,11 @@ class StudyState:
             ranking, paused = self._settings.ranking, segment.state == "paused"
             value = ranking.sort_key(segment.value, segment.records, paused=paused)
             for step, passed in segment.records.get(CURVE, ()) if self._settings.restarts else ():
-                if step in milestones(self._settings.steps):  # It needn't pause on a rung to be seen there.
-                    key = ranking.sort_key(passed, segment.records, paused=paused)
-                    trial.curve = with_point(trial.curve, step, key)
+                if step in free_milestones(self._settings.steps):  # It needn't pause to be seen on a rung.
+                    trial.curve = with_point(trial.curve, step, ranking.loss(passed))
             trial.curve = with_point(trial.curve, segment.stop, value)
+            if self._breaches:
+                self._breaches.note(trial)
             if constraints := ranking.constraints(segment.records, paused=paused):
                 trial.constrained = ranking.loss(segment.value), constraints
             if segment.state == "finished" and (
