@@ -79,9 +79,11 @@ def test_a_driver_that_is_stopped_leaves_nothing_and_resumes(script, number, wor
 
 
 def test_neither_a_stopped_nor_a_finished_trial_leaves_a_process(script, sweep):
-    entries = ["x={choices: [0, 1], prior: 0}"]
-    body = STUBBORN.replace('print("loss: 2")', 'print("loss: 9" if x else "loss: 2")')
-    result = sweep(
-        "--steps 2 --budget 2.5x --policy asha --timeout 3", [*script(body), "--x", "{x}"], entries
-    )
-    assert result.best.trial == 0 and result.trials[1].state != "finished" and not survivors()
+    body = STUBBORN.replace('print("loss: 2")', 'print("loss:", 2 + x)') + 'print("loss: 1\\n" * 8)'
+    result = sweep("--steps 10 --budget 1.5x", [*script(body), "--x", "{x}"], ["x=[0, 1]"])
+    assert sorted(trial.step for trial in result.trials) == [1, 10] and not survivors()
+
+
+def test_a_timeout_ends_the_tree(script, sweep, capsys):
+    sweep("--budget 1x --timeout 1", [*script(STUBBORN), "--x", "{x}"], ["x=1"], status=1)
+    assert "timeout" in capsys.readouterr().err and not survivors()

@@ -41,7 +41,7 @@ def test_a_script_is_tuned_and_pays_for_each_start(script, sweep, capsys):
     assert result.trials[result.best.trial].curve == [(n, (x - 0.3) ** 2 + 1 / n) for n in range(1, 11)]
 
     starts = Counter(f"start {result.trials[s.trial].params['x']}" for s in result.segments if not s.start)
-    assert starts == Counter(notes()) and max(starts.values()) > 1
+    assert starts == Counter(notes())
     assert result.steps_spent == sum(s.stop - s.start for s in result.segments) <= 60
     went_on = [(a, b) for a, b in zip(result.segments, result.segments[1:], strict=False) if b.start]
     assert went_on and all((a.trial, a.stop) == (b.trial, b.start) for a, b in went_on)
@@ -61,7 +61,22 @@ def test_the_same_command_resumes_and_another_is_refused(script, sweep, capsys):
     assert len(notes()) == 1
     assert len(sweep("--steps 10 --budget 3x", command).trials) > 2
     sweep("--steps 10", [*command, "--y", "1"], status=2)
-    assert "command: was" in capsys.readouterr().err
+    assert "command changed" in capsys.readouterr().err
+    sweep("--steps 10 --metric latency_ms", command, status=2)
+    assert "from loss to latency_ms" in capsys.readouterr().err
+
+
+def test_a_trial_that_is_wanted_back_runs_from_its_start_in_an_empty_folder(script, sweep):
+    command = [
+        *script(
+            "assert not os.path.exists(given['--out'] + '/a')\nos.mkdir(given['--out'] + '/a')" + WHOLE_RUNS
+        ),
+        *X,
+        *OUT,
+    ]
+    result = sweep("--steps 10 --budget 9x", command, ["x={choices: [0.3, 0.5, 0.7]}"])
+    assert [trial.state for trial in result.trials] == ["finished"] * 3
+    assert len(notes()) > 3 and result.steps_spent == 30 + len(notes()) - 3
 
 
 def test_a_script_that_resumes_trains_no_step_twice(script, sweep):
@@ -106,9 +121,15 @@ def test_a_run_counts_with_its_last_report_whatever_steps_says(script, sweep, ca
 
 def test_a_weak_trial_is_ended_while_it_runs_though_python_buffers(script, sweep, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    body = "for epoch in range(10):\n print('loss:', x)\n time.sleep(600 * (x > 0 and epoch == 1))"
+    body = "for epoch in range(10):\n print('loss:', x)\n time.sleep(600 * (x > 0 and epoch == 0))"
     result = sweep("--steps 10 --budget 1.5x", [*script(body), *X], ["x=[0, 1]"])
-    assert sorted((t.params["x"], t.step) for t in result.trials) == [(0, 10), (1, 2)]
+    assert sorted((t.params["x"], t.step) for t in result.trials) == [(0, 10), (1, 1)]
+
+
+def test_the_score_may_be_a_mean_and_a_long_curve_is_thinned(script, sweep):
+    command = [*script("for step in range(1, 1001): print('loss:', step)"), *X]
+    result = sweep("--steps 1000 --average 3", command, ["x=0"])
+    assert result.best.value == 999 and 100 <= len(result.trials[0].curve) < 105
 
 
 def test_trials_fail_and_diverge_alone(script, sweep, capsys):
@@ -118,6 +139,24 @@ def test_trials_fail_and_diverge_alone(script, sweep, capsys):
     assert [trial.state for trial in trials] == ["finished", "diverged", "failed", "failed"]
     assert trials[2].cause.endswith("exited with status 1: MemoryError: too large")
     assert "MemoryError: too large" in capsys.readouterr().err
+
+
+def test_an_outage_stops_the_study_and_its_check_leaves_the_trials_folder_alone(script, sweep, capsys):
+    body = "if os.path.exists('notes'): sys.exit('no server')\nnote(x)\nprint('loss=1')\n"
+    body += "os.mkdir(given['--out'] + '/model')"
+    sweep("--budget 5x", [*script(body), *X, *OUT], status=1)
+    assert "worked before" in capsys.readouterr().err and Path("study/trials/0/model").exists()
+    assert "no server" not in Path("study/trials/0/output.log").read_text()
+
+
+def test_each_trial_sees_its_share_of_the_gpus(script, sweep, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    sweep(
+        "--gpus-per-trial 2",
+        [*script("note(os.environ['CUDA_VISIBLE_DEVICES'])\nprint('loss=1')"), *X],
+        ["x=0"],
+    )
+    assert notes() == ["4,5"]
 
 
 def test_a_broken_script_stops_the_study_and_once_mended_starts_afresh(script, sweep, capsys):

@@ -57,6 +57,10 @@ def sweep(
     tensorboard: Annotated[
         str | None, Option(metavar="DIR", help="Read it from the event files here.", rich_help_panel=_FINDING)
     ] = None,
+    average: Annotated[
+        int | None,
+        Option(metavar="N", help="Score by the mean of the last N reports.", rich_help_panel=_FINDING),
+    ] = None,
     policy: Annotated[
         str | None, Option(help="auto, random, grid, asha, or an Optuna sampler.", rich_help_panel=_SEARCH)
     ] = None,
@@ -80,7 +84,7 @@ def sweep(
         command=context.meta["command"], metric=metric, maximize=maximize or None, steps=steps, budget=budget,
         out=out, workers=workers, gpus_per_trial=gpus_per_trial, timeout=timeout, require=require,
         config=config, pattern=pattern, tensorboard=tensorboard, policy=policy, seed=seed,
-        start_from=start_from, ray=ray, trackers=trackers,
+        start_from=start_from, average=average, ray=ray, trackers=trackers,
     )  # fmt: skip
     files = [entry for entry in entries or [] if "=" not in entry]
     if len(files) > 1:

@@ -14,6 +14,7 @@ from ruamel.yaml.error import YAMLError
 from tunestream.config.load import read_yaml
 from tunestream.config.section import Section, Whole
 from tunestream.config.study import Seconds, Text, WrittenBudget
+from tunestream.config.trainers import trainer_of
 from tunestream.config.units import Budget
 from tunestream.errors import InputError, suggest
 
@@ -36,6 +37,8 @@ class Sweep(Section):
     """A folder of event files, to read in place of the output."""
     steps: Whole | None = Field(default=None, ge=1)
     """How many times a full run reports the metric. Without it, every trial runs to its end."""
+    average: Whole = Field(default=1, ge=1)
+    """The score is the mean of so many latest reports."""
     require: dict[str, Any] = Field(default_factory=dict)
     config: Text | None = None
     """The YAML or JSON file of which each trial gets a copy."""
@@ -142,6 +145,10 @@ def load_sweep(file: Path | None, search: Mapping[str, Any], flags: Mapping[str,
     values = {} if file is None else read_yaml(file, "sweep file", "The command goes after --.")
     if not isinstance(values, dict):
         raise InputError(f"{file} holds no sweep. It needs keys such as `command:` and `search:`.")
+    if trainer := trainer_of(values):
+        raise InputError(
+            f"{file} is a configuration of {trainer}, not a sweep file. Name it in the command, after --."
+        )
     if file:
         values = ({} if "command" in flags else {"cwd": "."}) | values
         for key in values.keys() & {"cwd", "config", "out", "start_from", "files"}:

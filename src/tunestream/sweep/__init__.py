@@ -100,8 +100,10 @@ def _prepare(sweep: Sweep, space: Space) -> tuple[CommandTemplate, Settings]:
 def _agree(folder: StudyFolder, sweep: Sweep, template: CommandTemplate) -> None:
     if folder.facts.identity and "command" not in folder.facts.identity:
         raise InputError(f"{folder.path} holds a study made by tune(). Choose another folder with --out.")
-    identity = sweep.model_dump(include={"command", "env", "metric", "pattern", "tensorboard"})
-    folder.agree(identity | {"config": template.config and template.config.leaves})
+    identity = sweep.model_dump(include={"command", "env", "pattern", "tensorboard", "average"})
+    folder.agree(
+        identity | {"metric": {"name": sweep.metric}, "config": template.config and template.config.leaves}
+    )
 
 
 def _hand_over(folder: StudyFolder, template: CommandTemplate, space: Space, settings: Settings) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tunestream.config.sweep import Sweep
 from tunestream.errors import InputError
+from tunestream.search.rungs import free_milestones
 from tunestream.store.database import COUNTERS
 from tunestream.store.trial_result import CURVE, KEPT_STEP
 from tunestream.sweep.command import CommandTemplate
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE = 120
 """Seconds without a study's first report, after which the metric's name may be wrong."""
-_MOST_RECORDS = 20
+_MOST_RECORDS, _MOST_POINTS = 20, 100
 
 
 class CommandObjective:
@@ -71,13 +72,12 @@ class CommandObjective:
             if not self._wait(trial, run, step + 1):
                 break
             if not math.isfinite(run.reports[step].value):
-                return self._conclude(trial, run, run.reports[trial.start : step + 1], step + 1)
+                return self._conclude(trial, run, step + 1, step + 1)
         step = trial._step
         if step < trial.total_steps and len(run.reports) >= step:
-            if not self._sweep.ray:
-                run.tree.freeze()
-                self._frozen_at = trial.number, step
-            return self._conclude(trial, run, run.reports[trial.start : step], step)
+            run.tree.freeze()
+            self._frozen_at = trial.number, step
+            return self._conclude(trial, run, step, step)
         self._wait_for_the_end(trial, run)
         self._check_reported(run)
         self._check_count(len(run.reports))
@@ -85,7 +85,7 @@ class CommandObjective:
         trial._step = step = max(trial.start, min(len(run.reports), trial.total_steps))
         if step < trial.total_steps:
             trial._finish_early(f"The command ended after {counted(len(run.reports), 'report')}.")
-        return self._conclude(trial, run, [*run.reports[trial.start : step - 1], run.reports[-1]], step)
+        return self._conclude(trial, run, len(run.reports), step)
 
     def _resume(self, trial: Trial, folder: Path) -> float:
         """For a command that saves in its folder and exits at {trial.stop}."""
@@ -100,9 +100,9 @@ class CommandObjective:
         for step in steps:
             count = step + 1 - saved["step"]
             if self._wait(trial, run, count) and not math.isfinite(run.reports[count - 1].value):
-                return self._conclude(trial, run, run.reports[:count], step + 1)
+                return self._conclude(trial, run, count, step + 1)
         if trial.stop < stop and not run.has_ended:  # Time is up, and it will go on from its last save.
-            return self._conclude(trial, run, run.reports, trial.stop)
+            return self._conclude(trial, run, len(run.reports), trial.stop)
         self._wait_for_the_end(trial, run)
         if saved["step"] and not run.reports:  # It had saved at the stop when the study was killed.
             run = self._start(trial, folder, 0)
@@ -113,7 +113,7 @@ class CommandObjective:
                 "The command reports more often than {trial.stop} allows. Does it resume, and stop there?"
             )
         trial._step = trial.stop = saved["step"] = stop
-        return self._conclude(trial, run, run.reports, stop)
+        return self._conclude(trial, run, len(run.reports), stop)
 
     def _start(self, trial: Trial, folder: Path, start: int) -> Run:
         self.close()
@@ -135,13 +135,13 @@ class CommandObjective:
         """Whether the run makes so many reports."""
         began = told_at = time.monotonic()
         while len(run.reports) < count and not run.has_ended:
-            run.read()
-            if (now := time.monotonic()) - told_at >= 1:
-                told_at = now
-                trial._listener(Stepped(trial.number, max(trial.start, trial._step - 1), {}))
-                if now - began >= _PATIENCE and self._sweep.steps and not (self._has_reported or run.reports):
-                    metric, logs = self._sweep.metric, short_path(self._trials)
-                    self._warn(f"No {metric} yet; the logs are in {logs}. {run.names(metric)}", "silence")
+            if not run.read() or (now := time.monotonic()) - told_at < 1:
+                continue
+            told_at = now  # Output is a sign of life.
+            trial._listener(Stepped(trial.number, max(trial.start, trial._step - 1), {}))
+            if now - began >= _PATIENCE and self._sweep.steps and not (self._has_reported or run.reports):
+                metric, logs = self._sweep.metric, short_path(self._trials)
+                self._warn(f"No {metric} yet; the logs are in {logs}. {run.names(metric)}", "silence")
         self._has_reported |= bool(run.reports)
         if len(run.reports) < count and run.tree.status:
             trial._step = max(trial.start, trial._step - (count < math.inf))
@@ -164,26 +164,36 @@ class CommandObjective:
         elif steps and not steps <= count <= steps + 1:  # A last evaluation often follows the training.
             self._warn(f"{reported}, and --steps is {steps}. Its last report counts.", "count")
 
-    def _conclude(self, trial: Trial, run: Run, reports: list[Report], step: int) -> float:
-        """`reports` are the segment's, the last of them at `step`."""
-        last, curve = reports[-1], zip(range(step, trial.start, -1), reversed(reports), strict=False)
-        others = [name for name in last.others if name not in (*COUNTERS, "folder", self._sweep.metric)]
+    def _conclude(self, trial: Trial, run: Run, count: int, step: int) -> float:
+        """The run's first `count` reports have brought the trial to `step`."""
+        values = [report.value for report in run.reports[:count]]
+        last, sweep = run.reports[count - 1], self._sweep
+
+        def score(count: int) -> float:
+            window = values[max(0, count - sweep.average) : count]
+            return sum(window) / len(window)
+
+        others = [name for name in last.others if name not in (*COUNTERS, "folder", sweep.metric)]
         records: dict[str, Any] = {name: last.others[name] for name in others[:_MOST_RECORDS]}
-        records |= {name: last.others[name] for name in self._sweep.require if name in last.others}
+        records |= {name: last.others[name] for name in sweep.require if name in last.others}
+        if sweep.metric in sweep.require:
+            records[sweep.metric] = score(count)
         if run.has_ended and not self._frozen_at:
-            records |= run.required
-            for name in (
-                self._sweep.require.keys() - {*records, self._sweep.metric}
-                if step == trial.total_steps
-                else ()
-            ):
+            records |= {name: value for name, value in run.required.items() if name != sweep.metric}
+            for name in sweep.require.keys() - records.keys() if step == trial.total_steps else ():
                 self._warn(f"A run ended without reporting {name}, so it can't win. {run.names(name)}", name)
-        if self._sweep.metric in self._sweep.require:
-            records[self._sweep.metric] = last.value
-        points = [(at, report.value) for at, report in curve if math.isfinite(report.value)]
-        trial.record(**records | {CURVE: points[::-1], KEPT_STEP: step})
+        # A command that resumes counts its reports from where it stood.
+        before = step - count if self._template.resumes else 0
+        rungs, every = free_milestones(trial.total_steps), math.ceil(trial.total_steps / _MOST_POINTS)
+        passed = [
+            at
+            for at in range(max(trial.start, before) + 1, min(step, before + count))
+            if at in rungs or not at % every
+        ]
+        points = [*((at, score(at - before)) for at in passed), (step, score(count))]
+        trial.record(**records | {CURVE: [p for p in points if math.isfinite(p[1])], KEPT_STEP: step})
         _time_the_steps(trial, run.reports)
-        return last.value
+        return score(count)
 
     def _warn(self, message: str, topic: str | None = None) -> None:
         if (topic := topic or message) not in self._warned:

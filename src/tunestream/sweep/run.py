@@ -56,8 +56,8 @@ class Run:
         with self._log.open("a", encoding="utf-8", errors="backslashreplace", newline="") as log:
             log.write(text)
 
-    def read(self) -> None:
-        """What has come since the last call, or comes within a moment."""
+    def read(self) -> bool:
+        """What has come since the last call, or comes within a moment. False if nothing was printed."""
         pieces = list(self.tree.read(_QUIET))
         for stream, text in pieces:
             self._write(text)
@@ -72,6 +72,7 @@ class Run:
         if self._can_read_events and is_wanted and is_due:
             self._events.read()
             self._events_read_at = time.monotonic()
+        return bool(pieces)
 
     def failure(self) -> CommandError:
         """Its last line is what a warning or the report quotes."""
