@@ -1,6 +1,7 @@
 """The sharing of a budget among base models, on made-up curves."""
 
 import math
+from heapq import heappop, heappush
 from itertools import groupby
 
 import pytest
@@ -35,8 +36,11 @@ def selection(curves, charges=None, side_by_side=False):
 
 
 def search(curves, *budgets, workers=1, charges=None):
-    """The segments in the order of their start, and the trials. Each decision is made by a new scheduler."""
-    trials, segments, running = [], [], []
+    """The segments in the order of their start, the trials, and the time taken at one step a tick.
+
+    Each decision is made by a new scheduler.
+    """
+    trials, segments, running, now = [], [], [], 0
     for total in budgets:
         while True:
             budget = StepBudget(total, total - sum(s.stop - s.start for s in segments), 5, False, workers)
@@ -48,16 +52,17 @@ def search(curves, *budgets, workers=1, charges=None):
                 assert trials[segment.trial].params == segment.params and not trials[segment.trial].running_to
                 trials[segment.trial].running_to = segment.stop
                 segments.append(segment)
-                running.append(segment)
+                heappush(running, (now + segment.stop - segment.start, segment.trial))
             elif running:
-                trial = trials[running.pop(0).trial]
+                now, number = heappop(running)
+                trial = trials[number]
                 stop, trial.running_to = trial.running_to, None
                 value = curves[trial.params["model"]](trial.params["lr"], stop)
                 trial.state = "diverged" if value is None else "finished" if stop >= 100 else "paused"
                 trial.curve += [] if value is None else [(stop, value)]
             else:
                 break
-    return segments, trials
+    return segments, trials, now
 
 
 def steps_of(segments, model):
@@ -74,7 +79,7 @@ APART = {"poor": curve(3), "good": curve(1), "fair": curve(2)}
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("budgets", [[150], [250], [400], [1000], [250, 1000], [3000]])
 def test_the_budget_is_kept_the_default_finished_and_the_best_model_found(budgets, workers):
-    segments, trials = search(APART, *budgets, workers=workers)
+    segments, trials, _ = search(APART, *budgets, workers=workers)
     assert 0.8 * budgets[-1] <= sum(s.stop - s.start for s in segments) <= budgets[-1]
     assert (trials[0].params["model"], trials[0].step, winner(trials)) == ("poor", 100, "good")
     assert steps_of(segments, "poor") == 100 and steps_of(segments, "fair") <= 100
@@ -83,7 +88,7 @@ def test_the_budget_is_kept_the_default_finished_and_the_best_model_found(budget
 def test_a_model_that_only_tuning_shows_to_be_the_best_is_found():
     curves = {"steady": curve(1), "late": curve(0.9, 2, best_rate=3e-3), "poor": curve(3)}
     assert curves["late"](1e-3, 100) > curves["steady"](1e-3, 100)
-    segments, trials = search(curves, 1000)
+    segments, trials, _ = search(curves, 1000)
     assert winner(trials) == "late" and steps_of(segments, "late") > steps_of(segments, "steady") > 100
 
 
@@ -93,11 +98,22 @@ def test_a_model_whose_default_diverges_is_tried_at_other_rates():
 
 
 def test_a_large_model_pays_its_charge():
-    segments, _ = search(APART, 1000, charges={"good": 2})
+    segments, *_ = search(APART, 1000, charges={"good": 2})
     assert 350 <= steps_of(segments, "good") <= (1000 - 200) / 2
 
 
 def test_one_worker_seldom_changes_its_model():
-    segments, _ = search({name: curve(1 + index / 1000) for index, name in enumerate("abcd")}, 4000)
+    segments, *_ = search({name: curve(1 + index / 1000) for index, name in enumerate("abcd")}, 4000)
     turns = [name for name, _ in groupby(segment.params["model"] for segment in segments)]
     assert max(map(turns.count, "abcd")) <= 4 and len(segments) > 3 * len(turns)
+
+
+@pytest.mark.parametrize("best_first", [True, False])
+@pytest.mark.parametrize("gap", [0.001, 1])
+def test_several_workers_are_kept_busy_whichever_model_leads(gap, best_first):
+    curves = {name: curve(1 + gap * index) for index, name in enumerate("abc")}
+    segments, trials, taken = search(
+        curves if best_first else dict(reversed(curves.items())), 3000, workers=3
+    )
+    assert taken < 0.65 * sum(s.stop - s.start for s in segments)
+    assert gap < 1 or winner(trials) == "a"

@@ -47,6 +47,10 @@ class _Standing:
     def is_running(self) -> bool:
         return any(trial.running_to for trial in self.trials)
 
+    def is_on_its_way(self, step: int) -> bool:
+        """Whether its default is running, and has yet to be scored at `step`."""
+        return any(trial.running_to and trial.step < step for trial in self.trials[:1])
+
     def projected(self, full: int, room: float) -> float:
         """Its best value. One that still falls past a `full` run is carried on for `room` steps."""
         sound = [trial for trial in self.trials if trial.curve and trial.state in ("paused", "finished")]
@@ -69,7 +73,8 @@ class _Standing:
         return values[-1] - BEHIND_ALL * (values[-1] > BEHIND_ALL / 2) if values else math.inf
 
 
-_Stage = list[tuple[_Standing, Segment | None]]
+_Stage = list[tuple[_Standing, Segment | None, bool]]
+"""For each of its models: the next segment, and whether one of this stage is running."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +93,13 @@ class ModelSelection:
         standings = [self._standing(model, trials) for model in self.models]
         left = self._left(standings, budget)
         for stage in self._stages(standings, budget, left):
-            for standing, segment in stage:
+            for standing, segment, _ in stage:
                 if segment:
                     number = [*standing.numbers, len(trials)][segment.trial]
                     return replace(
                         segment, trial=number, params={MODEL: standing.model.name} | segment.params
                     )
-            if any(standing.is_running for standing, _ in stage):
+            if any(is_running for *_, is_running in stage):
                 return None
         return None
 
@@ -122,26 +127,29 @@ class ModelSelection:
         """Each has the next segments of some models, and ends before the next stage begins."""
         short, full = self.stops[-2:]
         first, *others = standings
-        default = self._default_run(first, full, math.inf)
-        # The others need not wait for the end of the default, but they are ranked against its short run.
-        is_awaited = bool(default) or first.trials[0].step < short
-        yield [(first, default)] * is_awaited + [
-            (standing, self._default_run(standing, short, left - self._owed(first))) for standing in others
-        ]
         total = left + sum(standing.spent * standing.model.charge for standing in standings)
         left -= self._owed(first)
-        finalists = self._finalists(standings, total)
-        yield [(first, None), *((s, self._default_run(s, full, left)) for s in finalists if s is not first)]
-        contenders = self._contenders([first, *(s for s in finalists if s is not first)])
+        # The others need not wait for the end of the default, but they are ranked against its short run.
+        yield [
+            (first, self._default_run(first, full, math.inf), first.is_on_its_way(short)),
+            *((s, self._default_run(s, short, left), s.is_on_its_way(short)) for s in others),
+        ]
+        finalists = [first, *(s for s in self._finalists(standings, total) if s is not first)]
+        yield [(s, self._default_run(s, full, left), s.is_on_its_way(full)) for s in finalists]
+        contenders = self._contenders(finalists)
         if len(contenders) > 1:  # Equal runs, on half of what there is for tuning.
             spare = left + sum(max(0, s.spent - full) * s.model.charge for s in contenders)
             length = full + spare / 2 / sum(standing.model.charge for standing in contenders)
             for group in [contenders] if self.side_by_side else [[each] for each in contenders]:
+                rooms = [(s, min(length - s.spent, left / s.model.charge)) for s in group]
                 yield [
-                    (s, self._tuning(s, budget, min(length - s.spent, left / s.model.charge))) for s in group
+                    (s, self._tuning(s, budget, room), s.is_running and s.spent <= length + 1e-6)
+                    for s, room in rooms
                 ]
         for standing in sorted(contenders, key=lambda s: s.projected(full, left / s.model.charge)):
-            yield [(standing, self._tuning(standing, budget, left / standing.model.charge))]
+            yield [
+                (standing, self._tuning(standing, budget, left / standing.model.charge), standing.is_running)
+            ]
 
     def _hope(self, standing: _Standing) -> float:
         """What tuning may gain over its default."""
