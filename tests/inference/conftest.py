@@ -70,6 +70,8 @@ def command(capsys):
         capsys.readouterr()
         found, (out, err) = main(list(map(str, arguments))), capsys.readouterr()
         assert found == status, err
-        return json.loads(out) if "--json" in arguments and not status else out, err
+        if "--json" not in arguments or status:
+            return out, err
+        return list(map(json.loads, out.splitlines())) if arguments[0] == "chat" else json.loads(out), err
 
     return run

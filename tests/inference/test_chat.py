@@ -63,6 +63,14 @@ def test_lines_from_a_pipe_stand_alone_and_typed_ones_do_not(good, chat, prompts
     assert out.startswith("> It is") and "Ctrl-D" in err and prompts[3].startswith(prompts[2] + "It is")
 
 
+def test_json_has_a_line_for_each_message(good, chat):
+    said = chat(good, SKY)[0].removesuffix("\n")
+    assert chat(good, f"{SKY}\n\n{'z' * 2000}\n", "--json")[0] == [
+        {"message": SKY, "answer": said, "cut": False},
+        {"message": "z" * 2000, "answer": None},
+    ]
+
+
 def test_an_answer_is_written_as_it_comes(good):
     pieces = []
     open_session(StoredStudy(good.path)).reply(SKY, pieces.append)
@@ -91,4 +99,9 @@ def test_a_classifier_gives_its_likeliest_classes(classifier, chat, project):
     expected = pipeline("text-classification", str(classifier.path / "best"), top_k=3)(texts)
     assert chat(classifier, "\n".join(texts))[0].splitlines() == [
         "   ".join(f"{found['label']} {found['score']:.1%}" for found in three) for three in expected
+    ]
+    [line], three = chat(classifier, texts[0], "--json")[0], expected[0]
+    assert line["answer"] == three[0]["label"] and sum(line["classes"].values()) == pytest.approx(1)
+    assert list(line["classes"].items())[:3] == [
+        (found["label"], pytest.approx(found["score"], abs=1e-3)) for found in three
     ]

@@ -1,9 +1,10 @@
+import json
 import logging
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -22,6 +23,9 @@ def chat(
             help="Whether earlier turns count. Default: in a terminal, if the model has seen conversations."
         ),
     ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print a JSON object for each message, one a line.")
+    ] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Talk to a study's model, or see a classifier's likeliest classes.
@@ -44,13 +48,16 @@ def chat(
             if is_typed and session.remembers:
                 logger.info("A new conversation.")
             continue
+        reply: dict[str, Any] = {"answer": None}
         try:
-            session.reply(message, _write)
+            reply = session.reply(message, (lambda _: None) if as_json else _write)
         except Unusable as fault:
             logger.warning(f"The message is skipped: {fault}.")
         except KeyboardInterrupt:
             if not is_typed:
                 raise
+        if as_json:
+            _write(json.dumps({"message": message} | reply))
         _write("\n\n" if is_typed else "\n")
 
 

@@ -40,8 +40,9 @@ class Session(ABC):
         self._turns: list[Turn] = []
 
     @abstractmethod
-    def reply(self, message: str, write: Write) -> None:
-        """A message that can't be answered raises `Unusable`, and the session goes on."""
+    def reply(self, message: str, write: Write) -> dict[str, Any]:
+        """Writes the answer as it comes, and returns it as JSON data. A message that can't be answered
+        raises `Unusable`, and the session goes on."""
 
     def notes(self) -> list[str]:
         """What it adds to each message."""
@@ -68,7 +69,7 @@ class Classifying(Session):
         self.usage = f"Type {text} to see the likeliest classes. Ctrl-D leaves."
 
     @torch.no_grad()
-    def reply(self, message: str, write: Write) -> None:
+    def reply(self, message: str, write: Write) -> dict[str, Any]:
         text, _, second = message.partition("\t") if self._takes_pairs else (message, "", "")
         if self._takes_pairs and not second:
             raise Unusable("this model classifies pairs, so put a tab between two texts")
@@ -77,11 +78,9 @@ class Classifying(Session):
             logger.warning(f"Only the first {self._encoder.max_length:,} tokens are classified.")
         with self._model.running():
             shares_C = self._model.class_logits([np.array(example.ids, np.int32)])[0].softmax(0)
-        shares, numbers = shares_C.topk(min(_CLASSES_SHOWN, len(shares_C)))
-        labels = [wording.printable(self._model.labels[number]) for number in numbers.tolist()]
-        write(
-            "   ".join(f"{label} {share:.1%}" for label, share in zip(labels, shares.tolist(), strict=True))
-        )
+        ranked = sorted(zip(self._model.labels, shares_C.tolist(), strict=True), key=lambda pair: -pair[1])
+        write("   ".join(f"{wording.printable(name)} {share:.1%}" for name, share in ranked[:_CLASSES_SHOWN]))
+        return {"answer": ranked[0][0], "classes": dict(ranked)}
 
 
 class Conversation(Session):
@@ -120,7 +119,7 @@ class Conversation(Session):
     def notes(self) -> list[str]:
         return super().notes() + ([f'The system prompt is "{self._system}".'] if self._system else [])
 
-    def reply(self, message: str, write: Write) -> None:
+    def reply(self, message: str, write: Write) -> dict[str, Any]:
         asked = Turn("user", self._filled(message))
         ids = self._opening(message) if self._continues else self._prompt(asked)
         stream = _Stream(self._encoder.tokenizer, ids, self._stops, self._endings, write)
@@ -148,6 +147,7 @@ class Conversation(Session):
             self._turns += [asked, Turn("assistant", stream.text.strip())]
         if not stream.has_ended and not self._continues:
             write(f" [cut at {settings.max_new_tokens:,} tokens]")
+        return {"answer": stream.text, "cut": not stream.has_ended}
 
     def _opening(self, text: str) -> list[int]:
         vocabulary = self._encoder.vocabulary
