@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -52,6 +54,34 @@ def test_without_a_checkpoint_the_trials_that_have_one_are_named(weak, folder, c
         assert words in err and f"loss: {weak.best.trial} ({weak.best.value:.3f})" in err
     next((folder / "checkpoints").glob(f"trial-{weak.best.trial}-*")).write_bytes(b"half")
     assert "damaged" in command("export", folder, "--trial", weak.best.trial, status=2)[1]
+
+
+WATCHING_IMPORTS = """
+import json, sys
+from tunestream.cli import main
+
+def watch(event, details):
+    if event == "import" and details[0] == "bitsandbytes":
+        print("kernels hidden:", sys.modules.get("kernels", 0) is None)
+
+sys.addaudithook(watch)
+sys.exit(max(map(main, json.loads(sys.argv[1]))))
+"""
+
+
+def test_no_command_lets_bitsandbytes_fetch_a_kernel(folder, project):
+    """It would as it is imported, which happens once a process. Only the last command needs it."""
+    data = ["--data", str(project / "new.jsonl")]
+    commands = [["eval", str(folder), *data], ["export", str(folder), "--trial", "0"]]
+    commands += [["export", str(folder), "--merge"]]
+    done = subprocess.run(
+        [sys.executable, "-c", WATCHING_IMPORTS, json.dumps(commands)],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "Merging the adapter" in done.stderr, done.stderr
+    assert {line for line in done.stdout.splitlines() if "hidden" in line} == {"kernels hidden: True"}
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs a process to kill.")

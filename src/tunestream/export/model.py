@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunestream import wording
 from tunestream.errors import InputError
 from tunestream.report.card import model_card
 from tunestream.store.disk import follow_umask, naming_a_full_disk
@@ -18,6 +20,8 @@ from tunestream.store.result import (
     conclusion_of,
     description_of,
 )
+
+logger = logging.getLogger("tunestream")
 
 _STAGING = ".export-"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -122,6 +126,7 @@ def merge_adapter(described: Description, folder: Path, origin: Path | None = No
     if Path(name).is_absolute() and not Path(name).is_dir():
         other_fix = f", or correct base_model_name_or_path in {origin}" if origin else ""
         raise InputError(f"The base model is no longer in {name}.\nPut it back{other_fix}.")
+    logger.info(f"Merging the adapter into {wording.printable(name)}.")
     from tunestream.train.pretrained import quietly
     from tunestream.train.quantisation import preload_bitsandbytes
 

@@ -18,7 +18,7 @@ from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
 from tunestream.store.result import ranked_trials, stored_params
-from tunestream.store.trial_result import kept_step
+from tunestream.store.trial_result import TrialResult, kept_step
 
 logger = logging.getLogger("tunestream")
 
@@ -56,11 +56,16 @@ def _checkpoint(study: StoredStudy, number: int) -> checkpoint.Checkpoint:
         fault = f"Trial {number} {state}, so it has no checkpoint."
     else:
         fault = f"Trial {number} has no checkpoint: a study keeps only those that it may need again."
-    others = [f"{trial.number} ({wording.score(trial.value)})" for trial in held if trial.number != number]
+    others = [_listed(trial) for trial in held if trial.number != number]
     more = f" and {len(others) - _MOST_LISTED} more" if others[_MOST_LISTED:] else ""
     metric, listing = wording.metric_name(result.metric), ", ".join(others[:_MOST_LISTED]) + more
     fix = f"These have one, with their validation {metric}: {listing}" if others else "No other trial has one"
     raise InputError(f"{fault}\n{fix}.")
+
+
+def _listed(trial: TrialResult) -> str:
+    model = f", {wording.printable(trial.params[MODEL])}" if MODEL in trial.params else ""
+    return f"{trial.number} ({wording.score(trial.value)}{model})"
 
 
 def _facts(study: StoredStudy, number: int) -> dict[str, Any]:
@@ -68,7 +73,8 @@ def _facts(study: StoredStudy, number: int) -> dict[str, Any]:
     tokens = setup.length * kept_step(trial) / result.steps
     return {
         "trial": number,
-        "model": public_name(study.base_name),
+        "model": public_name(setup.model),
+        **({"adapter": public_name(setup.adapter)} if setup.adapter else {}),
         "params": {k: v for k, v in stored_params(result)[number].items() if k != MODEL},
         "length": wording.length(tokens, study.described.known_epoch),
         "metric": result.metric,
