@@ -93,8 +93,17 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+_SPELLINGS = {
+    "macro_f1": "macro F1",
+    "chrf": "chrF",
+    "bleu": "BLEU",
+    "rouge_l": "ROUGE-L",
+    "valid_json": "valid JSON",
+}
+
+
 def metric_name(metric: str | None) -> str:
-    return "macro F1" if metric == "macro_f1" else printable(metric or "value").replace("_", " ")
+    return _SPELLINGS.get(metric or "") or printable(metric or "value").replace("_", " ")
 
 
 def short_path(path: Path) -> str:

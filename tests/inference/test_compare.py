@@ -44,7 +44,7 @@ def test_the_common_test_set_gives_the_studies_own_scores_and_the_gain_of_b(weak
     assert not found["differences"].keys() & {"model", "data", "prompt", "seed"}
     assert command("compare", good.path, weak.path, "--json")[0]["gain"]["value"] == -gain["value"]
     out, _ = command("compare", good.path, weak.path, "--metric", "chrf")
-    assert "/good is better: it beats" in out and "in chrf" in out and "15 test examples" in out
+    assert "/good is better: it beats" in out and "in chrF" in out and "15 test examples" in out
 
 
 def test_a_study_that_was_trained_on_the_others_test_rows_is_pointed_out(weak, trained, project, command):
@@ -109,3 +109,4 @@ def test_a_study_of_several_models_is_that_of_its_winner(
     loser = Path(command("export", result.path, "--trial", 0)[0].strip())
     assert json.loads((loser / "adapter_config.json").read_text())["base_model_name_or_path"] == bytewise
     assert len(PreTrainedTokenizerFast.from_pretrained(loser)) == 259
+    assert ", bytewise)" in command("export", result.path, "--trial", 99, status=2)[1]
