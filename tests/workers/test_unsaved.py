@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import SGDRegressor
+from sklearn.preprocessing import StandardScaler
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import tunestream
@@ -20,7 +21,7 @@ def warnings_of(caplog):
     def paused(objective, stops=(1, 4, 10, 12)):
         saved = None
         for stop in stops:
-            outcome = execute(objective, Job(0, {}, 0, stop, 12, saved), print)
+            outcome = execute(objective, Job(0, {}, 0, stop, stops[-1], saved), print)
             assert outcome.value is not None, outcome.cause
             saved = outcome.checkpoint
         assert not _global_optimizer_pre_hooks
@@ -106,6 +107,14 @@ def forgets_a_head(trial):
     return loss
 
 
+def forgets_an_optimiser_that_accumulates(trial):
+    net, opt = build()
+    for step in trial.steps(net=net):
+        if step % 5 == 4:
+            update(net, opt)
+    return 0.0
+
+
 def hides_them_in_a_pair(trial):
     pair = build()
     for _ in trial.steps(log=[]):
@@ -127,6 +136,27 @@ def hides_them_in_a_pair(trial):
 def test_other_state_that_starts_over_is_noticed(objective, words, warnings_of):
     [warning] = warnings_of(objective)
     assert words in warning
+
+
+def test_an_optimiser_that_updates_seldom_is_watched_long_enough(warnings_of):
+    [warning] = warnings_of(forgets_an_optimiser_that_accumulates, stops=(10, 20, 30))
+    assert "starts `opt` over" in warning
+
+
+def offsets_its_schedule(trial):
+    net, opt = build()
+    decay = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 1 / (1 + trial.start + step))
+    for _ in trial.steps(net=net, opt=opt):
+        loss = update(net, opt)
+        decay.step()
+    return loss
+
+
+def scales_each_batch(trial):
+    fitted, scaler = SGDRegressor(), StandardScaler()
+    for _ in trial.steps(fitted=fitted):
+        fitted.partial_fit(scaler.fit_transform(X.numpy()), np.ones(8))
+    return 0.0
 
 
 def saves_by_hand(trial):
@@ -181,6 +211,8 @@ def has_no_state(trial):
         passing("net opt decay"),
         passing("net opt decay", every=5),
         passing("net decay", torch.optim.SGD),
+        offsets_its_schedule,
+        scales_each_batch,
         saves_by_hand,
         has_an_inner_loop,
         resets_a_scratch_model,

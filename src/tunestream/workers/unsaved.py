@@ -5,6 +5,7 @@ on. State that changed in one segment, and starts the next just as it started th
 So an objective that saves in a way of its own is never warned.
 """
 
+import dis
 import logging
 import sys
 import threading
@@ -12,8 +13,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
-from types import FrameType
+from functools import lru_cache
+from itertools import islice, pairwise
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ Samples = dict[str, tuple[Any, Any]]
 """Of each watched thing: as the loop started, and as it ended."""
 
 _WATCHED_STEPS = 4
-"""Of a segment. The later ones run with no hook."""
+"""Of a segment's steps that update. The later ones run with no hook."""
 _PARTS, _VALUES, _MOST_OBJECTS = 8, 16, 10_000
 _WARNED = "warned of"
 _last_warned: dict[str, int] = {}
@@ -60,13 +62,14 @@ class UnsavedState:
         self._before: Samples = {}
         self._ended: Samples | None = None
         self._hook: Any = None
+        self._updating_steps: set[int] = set()
         self._steps, self._thread = 0, threading.get_ident()
 
     def begin(self, before: Samples) -> None:
         """`before` has the `samples()` of the trial's last segment."""
         self._before = before
         for name, value in self._variables.items():
-            if hasattr(type(value), "partial_fit") and "partial_fit" in self._frame.f_code.co_names:
+            if hasattr(type(value), "partial_fit") and name in _partially_fitted(self._frame.f_code):
                 self._watch_variable(name, value, lambda fitted: len(getattr(fitted, "__dict__", ())))
             elif any(value is item for item in self._passed.values()) and _sample(value):
                 self._watch_variable(name, value, _sample)
@@ -82,7 +85,7 @@ class UnsavedState:
             for name, value in self._variables.items():
                 if name not in self._watched and not np.isscalar(value) and _sample(value):
                     self._watch_variable(name, value, _sample)
-        if self._steps == _WATCHED_STEPS and self._hook:
+        if len(self._updating_steps) == _WATCHED_STEPS and self._hook:
             self._hook.remove()
 
     def samples(self) -> Samples:
@@ -134,6 +137,7 @@ class UnsavedState:
             return
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
+        self._updating_steps.add(self._steps)
         for number, (known, step) in enumerate(self._optimisers):
             if known() is optimiser:
                 if step < self._steps:  # It outlasts a step, unlike the optimiser of an inner loop.
@@ -155,7 +159,7 @@ class UnsavedState:
             *(("model", weight, _sample) for weight in weights[:1] + _spread(weights)),
             ("optimizer", optimiser, lambda live: any(live.state.values())),
             *[
-                ("scheduler", value, lambda live: getattr(live, "last_epoch", None))
+                ("scheduler", value, _sample_schedule)
                 for value in self._variables.values()
                 if isinstance(value, LRScheduler) and getattr(value, "optimizer", None) is optimiser
             ][-1:],  # One that chains others is made after them.
@@ -164,6 +168,18 @@ class UnsavedState:
             key = f"{len(self._optimisers)} {type(optimiser).__name__} {name} {index}"
             self._watched[key] = _Watched(name, weakref.ref(value), sampler, builds_up=False)
         self._optimisers.append((weakref.ref(optimiser), self._steps))
+
+
+@lru_cache(maxsize=8)
+def _partially_fitted(code: CodeType) -> set[str]:
+    """The variables on which this code calls `partial_fit`. A scaler may have it and not use it."""
+    loads = (one.argval for one, then in pairwise(dis.get_instructions(code)) if then.argval == "partial_fit")
+    return {loaded[-1] if isinstance(loaded, tuple) else loaded for loaded in loads}
+
+
+def _sample_schedule(scheduler: Any) -> Any:
+    """With its rates, since one that is built from `trial.start` counts from 0 and is right."""
+    return getattr(scheduler, "last_epoch", None), _sample(getattr(scheduler, "_last_lr", ()))
 
 
 def _spread(items: Sequence[Any]) -> list[Any]:
