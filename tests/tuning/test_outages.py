@@ -1,5 +1,6 @@
 """Faults that last a while, and failures that are the trial's own."""
 
+import asyncio
 import ctypes
 import errno
 import os
@@ -8,14 +9,16 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
-from objectives import STEPS, history, tune, unbroken_value, walk
+from objectives import SPACE, STEPS, history, tune, unbroken_value, wait_until, walk
 
 import tunestream
 from tunestream import TunestreamError
+from tunestream.workers import interrupts
 
 
 def failed(result):
@@ -57,6 +60,25 @@ def test_an_outage_stops_several_workers_too(tmp_path):
     with pytest.raises(TunestreamError, match="worked before"):
         tune(needing(data, "before", 4), out=out, workers=2)
     assert not failed(tunestream.load(out))
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_an_outage_of_one_choice_stops_the_study_too(where, tmp_path):
+    space, seen = SPACE | {"data": {"choices": ["a", "b"], "prior": "a"}}, set()
+
+    def objective(trial, is_gone=True):
+        value = walk(trial) if where == "after" else None
+        if trial.params["data"] == "b":
+            if is_gone and len(seen) >= 2:
+                raise FileNotFoundError("b")
+            seen.add(trial.number)
+        return (value or walk(trial)) - (trial.params["data"] == "b")
+
+    with pytest.raises(TunestreamError, match="worked before"):
+        tune(objective, space, out=tmp_path)
+    assert not failed(tunestream.load(tmp_path))
+    mended = partial(objective, is_gone=False)
+    assert history(tune(mended, space, out=tmp_path)) == history(tune(mended, space))
 
 
 def test_a_passing_fault_leaves_no_trace():
@@ -118,6 +140,7 @@ def test_a_check_leaves_the_winners_own_files_as_they_were(tmp_path):
     "error",
     [
         SystemExit(0),
+        asyncio.CancelledError(),
         RuntimeError("unable to write to file </torch_1_2>: No space left on device (28)"),
         OSError(errno.ENOSPC, "No space left on device"),
         OSError(errno.ENOSPC, "No space left on device", "/dev/shm/torch_1"),
@@ -188,7 +211,7 @@ def test_a_slot_whose_workers_always_fail_is_retired(fault, monkeypatch, caplog)
     assert caplog.text.count("Worker 0 fails what worked before") == 1
 
 
-def test_a_trial_that_spoils_its_worker_fails_alone():
+def test_a_trial_that_spoils_its_worker_fails_alone(monkeypatch):
     def objective(trial):
         if trial.number == 2 or os.environ.get("SPOILT"):
             os.environ["SPOILT"] = "1"
@@ -196,6 +219,9 @@ def test_a_trial_that_spoils_its_worker_fails_alone():
         return walk(trial)
 
     assert failed(tune(objective, timeout=60)) == [2]
+    monkeypatch.setenv("SPOILT", "")
+    with pytest.raises(TunestreamError, match=r"spoiled this process.*set a timeout"):
+        tune(objective)
 
 
 def test_a_hang_in_native_code_fails_its_trial_at_the_timeout():
@@ -222,6 +248,17 @@ def test_an_objective_that_cannot_be_pickled_is_interrupted_in_place():
         return walk(trial)
 
     assert history(tune(objective, timeout=1)) == history(tune()) and not hangs
+
+
+def test_an_objective_that_outlasts_its_interruptions_is_reported(monkeypatch, caplog):
+    monkeypatch.setattr(interrupts, "_CLEAN_UP_SECONDS", 0.01)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # As if it were in native code.
+    try:
+        with interrupts.interrupting_when(lambda: True):
+            wait_until(lambda: "cannot be interrupted" in caplog.text)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    assert len(caplog.messages) == 1
 
 
 def test_a_time_budget_ends_a_hang_with_one_worker(tmp_path, caplog):

@@ -14,7 +14,7 @@ from tunestream.errors import InputError, TunestreamError
 from tunestream.search.history import State
 from tunestream.store import randomness
 from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full, naming_a_full_disk
-from tunestream.workers.interrupts import raise_if_interrupted
+from tunestream.workers.interrupts import Overdue, raise_if_interrupted
 from tunestream.workers.messages import Damaged, Job, Listener, Outcome, Started
 from tunestream.workers.trial import MisuseError, Trial
 
@@ -41,11 +41,11 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
             trial._end_loop()
             raise_if_interrupted()
         return _finish_segment(trial, _as_number(returned))
-    except (InputError, DiskFullError):
+    except (InputError, DiskFullError, KeyboardInterrupt, Overdue):
         raise
     except MisuseError as error:
         return _outcome(trial, "failed", cause=str(error), kind=str(error), misuse=True)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # A panic in Rust code, or a cancelled asyncio task, is no Exception.
         _raise_if_it_stops_the_study(error)
         # Only text is kept: the traceback's frames hold the model, and the next trial needs its memory.
         origin = traceback.extract_tb(error.__traceback__)[-1]

@@ -3,12 +3,16 @@
 A library may catch KeyboardInterrupt, as scikit-learn's MLPs do, and the study must stop all the same.
 """
 
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+logger = logging.getLogger(__name__)
+
+_CLEAN_UP_SECONDS = 5.0
 _interrupted = threading.Event()
 
 
@@ -56,11 +60,17 @@ def interrupting_when(is_overdue: Callable[[], bool]) -> Iterator[None]:
             raise Overdue
 
     def watch() -> None:
+        signals = 0
         while not done.wait(0.1):
             if is_overdue():
                 # A signal also ends a sleep or a blocked read. Programs leave this one alone, unlike SIGALRM.
                 signal.pthread_kill(main, signal.SIGURG)
-                done.wait(5)  # For the objective's own clean-up.
+                signals += 1
+                if not done.wait(_CLEAN_UP_SECONDS) and signals == 2:
+                    logger.warning(
+                        "The objective's time is up, but it cannot be interrupted, as in native code. To go "
+                        "past it, kill this process, and resume with a timeout and an objective that pickles."
+                    )
 
     before = signal.signal(signal.SIGURG, interrupt)
     threading.Thread(target=watch, daemon=True).start()

@@ -12,6 +12,7 @@ from functools import partial
 
 from tunestream.errors import TunestreamError
 from tunestream.workers.dispatch import TIMEOUT, Dispatcher
+from tunestream.workers.inline import InlineWorker
 from tunestream.workers.messages import Again, Event, Job, Listener, Lost, Outcome, Workers
 
 logger = logging.getLogger(__name__)
@@ -33,12 +34,14 @@ class _Failure:
 
 
 class Supervisor:
-    """`check_for` takes a failed job and the step that it reached. It is None until one has worked."""
+    """`check_for` takes a failed job, the step that it reached, and whether a check has passed for it
+    before. It is None until one has worked.
+    """
 
     def __init__(
         self,
         workers: Workers,
-        check_for: Callable[[Job, int], Job | None],
+        check_for: Callable[[Job, int, bool], Job | None],
         patience: Callable[[], float] | None = None,
     ) -> None:
         self._workers, self._check_for = workers, check_for
@@ -90,7 +93,7 @@ class Supervisor:
         self._dispatcher.assign(self._reserved())
 
     def _settle_early(self, listener: Listener) -> bool:
-        can_check = self._check_for(self._early[0].job, 0) is not None
+        can_check = self._check_for(self._early[0].job, 0, False) is not None
         if not can_check and (self._dispatcher.running or self._workers.starting):
             return False
         early, self._early = self._early, []
@@ -121,7 +124,8 @@ class Supervisor:
         slot, job, event = failure.slot, failure.job, failure.event
         self._failed_on[job.trial].append(slot)
         self._in_a_row[slot] += 1
-        failure.check = self._check_for(job, event.step if isinstance(event, Outcome) else 0)
+        step = event.step if isinstance(event, Outcome) else 0
+        failure.check = self._check_for(job, step, job.trial in self._blamed)
         is_plain = isinstance(event, Outcome) and (event.kind != TIMEOUT or failure.check is not None)
         is_alone = len({*self._workers.slots, *self._workers.starting}) == 1
         is_known = isinstance(event, Outcome) and event.kind in self._own_kinds and not job.checkpoint
@@ -158,10 +162,14 @@ class Supervisor:
             self._workers.replace(slot)
             return
         if not {*self._workers.slots, *self._workers.starting} - {slot}:
+            advice = (
+                "\nIf a trial has spoiled this process, as a CUDA error does, set a timeout: the objective "
+                "then runs in a process that can be replaced."
+            ) * isinstance(self._workers, InlineWorker)
             raise TunestreamError(
                 f"The study has stopped, because trial {event.trial} worked before and now fails too:\n\n"
                 f"{event.cause}\n\nNo trial is charged for this. Mend the cause, then run the same command: "
-                "a study with a folder goes on where it stopped."
+                f"a study with a folder goes on where it stopped.{advice}"
             )
         logger.warning(
             "Worker %s fails what worked before, also when replaced. It is retired for %d minutes. %s",
