@@ -50,6 +50,12 @@ def test_good_trials_go_on_at_once_and_the_default_never_pauses():
     assert result.best.value < 1.01
 
 
+@pytest.mark.parametrize("policy", ["auto", "asha"])
+def test_a_report_from_before_the_training_decides_nothing(policy):
+    result, _ = study(8, lambda params, share: bowl(params, share) if share > 0.1 else 20, policy=policy)
+    assert sum(trial.step == 1 for trial in result.trials) <= 2 and result.best.value < 1.05
+
+
 def test_curves_that_cross_are_noticed():
     result, _ = study(10, lambda params, share: params["x"] * (share - 0.6))
     assert result.best.params["x"] < 0.3

@@ -12,7 +12,7 @@ from tunestream.search.dimensions import Array
 from tunestream.search.history import Params, Segment, StepBudget, TrialHistory, progress_key
 from tunestream.search.history_table import HistoryTable, point_key
 from tunestream.search.mixture import Mixture
-from tunestream.search.rungs import free_milestones, lowest_rung, milestones
+from tunestream.search.rungs import lowest_rung, milestones, telling_milestones
 from tunestream.search.space import Space
 
 MAX_SEGMENTS = 8
@@ -129,8 +129,8 @@ class Policy(ABC):
         return _ensure_a_finished_trial(state, segment)
 
     def _state(self, trials: Sequence[TrialHistory], budget: StepBudget) -> SearchState:
-        if budget.restarts and self._table.milestones != free_milestones(self.steps):
-            self._table = HistoryTable(self.space, free_milestones(self.steps))
+        if budget.restarts and self._table.milestones != (rungs := telling_milestones(self.steps, trials)):
+            self._table = HistoryTable(self.space, rungs)
         table, first = self._table.update(trials), self.lowest_rung(budget)
         pause = budget.charged_pause
         total, left = budget.total, budget.left

@@ -1,9 +1,11 @@
 """Where trials pause, and how many of them each of those rungs gets."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
+from math import isclose
 
-from tunestream.search.history import StepBudget
+from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.ranking import BEHIND_ALL
 
 _FIRST = 0.04
 """Of a full run."""
@@ -19,6 +21,24 @@ def free_milestones(steps: int) -> tuple[int, ...]:
     """For a run that is scored at every step anyway, so that a rung costs nothing."""
     first = max(1, round(_FIRST * steps))
     return tuple(sorted({round(first * (steps / first) ** (rung / 3)) for rung in range(4)}))
+
+
+def telling_milestones(steps: int, trials: Sequence[TrialHistory]) -> tuple[int, ...]:
+    """Without those where the first trials all score alike, as when a script evaluates before it trains."""
+    rungs = free_milestones(steps)
+    while len(rungs) > 1:
+        values = list(
+            islice((value for trial in trials for step, value in trial.curve if step == rungs[0]), 8)
+        )
+        # Not equality: another batch size rounds the same model's loss differently.
+        if (
+            len(values) < 2
+            or max(values) > BEHIND_ALL / 2
+            or not isclose(min(values), max(values), rel_tol=1e-3)
+        ):
+            break
+        rungs = rungs[1:]
+    return rungs
 
 
 def lowest_rung(rungs: Sequence[int], budget: StepBudget) -> int:

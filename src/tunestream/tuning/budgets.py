@@ -115,7 +115,8 @@ class TimeBudget:
         # The winner's steps can't be shared out, so only one worker's worth of the end counts.
         ahead = serial + (workers - 1) * max(0.0, serial - steps)
         pause = (self._pause + self._driver_seconds * workers) / self._step
-        total = state.spent + pause * sum(len(trial.curve) for trial in state.trials) + ahead
+        paid = len(state.trials) if restarts else sum(len(trial.curve) for trial in state.trials)
+        total = state.spent + pause * paid + ahead
         return StepBudget(
             total, max(0.0, ahead - state.promised), pause, True, workers, self._paces(self._step), restarts
         )
