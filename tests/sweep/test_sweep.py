@@ -52,6 +52,7 @@ def test_a_script_is_tuned_and_pays_for_each_start(script, sweep, capsys):
     repeated = subprocess.run(printed.splitlines()[-1], shell=True, capture_output=True, text=True)
     assert f"loss: {result.best.value}" in repeated.stdout
     assert Path(f"study/repeats/{result.best.trial}/model").exists()
+    assert subprocess.check_output(["sh", "repeat.sh"], cwd="study", text=True) == repeated.stdout
 
 
 def test_the_same_command_resumes_and_another_is_refused(script, sweep, capsys):

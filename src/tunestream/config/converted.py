@@ -41,7 +41,7 @@ def converted_study(
     study["budget"] = "10x"
     Study.parse(study)
     lines = [
-        f"# From the {trainer} configuration {config.name!r}. What it leaves out takes the defaults.",
+        f"# From the {trainer} configuration {config.name!r}. The rest takes tunestream's defaults.",
         "# Paths are relative to this file. A value under train is fixed: move it to search to tune it.",
         *(
             ["# The configuration's learning rate is tried first, and the verdict compares with it."]

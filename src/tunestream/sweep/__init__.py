@@ -2,10 +2,10 @@
 
 import logging
 import os
+import shlex
 import shutil
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from tunestream.config.sweep import Sweep
 from tunestream.errors import InputError, import_extra
@@ -13,7 +13,6 @@ from tunestream.report.html import write_report
 from tunestream.report.observers import check_trackers, log_result, observers_for
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
-from tunestream.store.facts import Fact, Facts
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
 from tunestream.sweep.command import CommandTemplate
@@ -24,11 +23,6 @@ from tunestream.wording import printable, short_path
 logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 1.0
-
-
-class SweepFacts(Facts):
-    winner = Fact[dict[str, Any]]({})
-    """Its `trial` and `folder`, and the `command` that repeats it."""
 
 
 def run_sweep(sweep: Sweep, *, started: float | None = None) -> tuple[Result, list[str]]:
@@ -116,7 +110,7 @@ def _hand_over(folder: StudyFolder, template: CommandTemplate, space: Space, set
     own = {"folder": str(fresh), "number": best.trial, "seed": settings.seed, "start": 0}
     own |= {"stop": settings.steps, "total_steps": settings.steps}
     command = str(template.prepare(template.values(space.from_json(best.params), own)))
-    SweepFacts(folder.database).winner = {"trial": best.trial, "folder": str(home), "command": command}
+    (folder.path / "repeat.sh").write_bytes(os.fsencode(f"cd {shlex.quote(os.getcwd())} && {command}\n"))
     lines = ["", f"The winner's folder: {printable(short_path(home))}"]
     if not template.uses_folder:
         lines += ["It holds no model unless the command saves to {trial.folder}."]

@@ -20,7 +20,7 @@ _REASONS = {
         "train_on_input|_only_loss|roles_to_train|train_on_eo|chat_template|prompt_template"
     ),
     "The study pauses, scores, logs and saves by itself": (
-        "output_dir|log|eval|save|report_to|wandb|run_name|resume|load_best|metric_for_best|profiler"
+        "output_dir|log(?!it)|eval|save|report_to|wandb|run_name|resume|load_best|metric_for_best|profiler"
         r"|^checkpointer\.|prepared_path|early_stopping"
     ),
     "How to compute it is chosen for you": (
