@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.config.load import read_yaml, to_yaml
-from tunestream.config.source import redact
 from tunestream.config.study import Study
 from tunestream.config.trainers import convert, trainer_of
 from tunestream.errors import InputError
+from tunestream.urls import redact
 
 
 def converted_study(
