@@ -127,6 +127,14 @@ def test_a_weak_trial_is_ended_while_it_runs_though_python_buffers(script, sweep
     assert sorted((t.params["x"], t.step) for t in result.trials) == [(0, 10), (1, 1)]
 
 
+def test_start_up_is_not_taken_for_a_slow_first_step(script, sweep):
+    """A time budget would find such a trial too slow to finish."""
+    body = "time.sleep(0.2)\nprint('loss=1')\nif not os.path.exists('notes'):"
+    body += "\n note(x)\n time.sleep(5)"
+    first = sweep("--steps 10 --budget 1.1x", [*script(body + WHOLE_RUNS), *X]).segments[0]
+    assert first.stop == 1 and first.seconds - first.loop_seconds >= 0.2
+
+
 def test_the_score_may_be_a_mean_and_a_long_curve_is_thinned(script, sweep):
     command = [*script("for step in range(1, 1001): print('loss:', step)"), *X]
     result = sweep("--steps 1000 --average 3", command, ["x=0"])

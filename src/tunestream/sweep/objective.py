@@ -35,6 +35,7 @@ class CommandObjective:
         self._run: Run | None = None
         self._frozen_at: tuple[int, int] | None = None
         """The trial and step of a command that waits for the search's decision."""
+        self._step_seconds = 0.0
         self._warned: set[str] = set()
 
     def files(self) -> list[Path]:
@@ -192,20 +193,20 @@ class CommandObjective:
         ]
         points = [*((at, score(at - before)) for at in passed), (step, score(count))]
         trial.record(**records | {CURVE: [p for p in points if math.isfinite(p[1])], KEPT_STEP: step})
-        _time_the_steps(trial, run.reports)
+        self._time_the_steps(trial, run.reports)
         return score(count)
+
+    def _time_the_steps(self, trial: Trial, reports: list[Report]) -> None:
+        """A time budget must tell start-up from the first step, which is taken to be like the others."""
+        times = [report.at for report in reports if report.at >= trial._began]
+        if len(times) > 1:
+            self._step_seconds = (times[-1] - times[0]) / (len(times) - 1)
+        if times and len(times) == len(reports) and trial.total_steps > 1:
+            trial._end_loop()
+            trial._loop_began = max(trial._loop_began, min(times[0], trial._loop_ended) - self._step_seconds)
+            trial._fastest_step = min(trial._fastest_step, self._step_seconds)
 
     def _warn(self, message: str, topic: str | None = None) -> None:
         if (topic := topic or message) not in self._warned:
             self._warned.add(topic)
             logger.warning("%s", message)
-
-
-def _time_the_steps(trial: Trial, reports: list[Report]) -> None:
-    """A time budget must tell start-up from the first step, which is taken to be like the others."""
-    times = [report.at for report in reports if report.at >= trial._began]
-    if len(times) > 1:
-        trial._end_loop()
-        step = (times[-1] - times[0]) / (len(times) - 1)
-        trial._loop_began = max(trial._loop_began, min(times[0] - step, trial._loop_ended))
-        trial._fastest_step = min(trial._fastest_step, step)
