@@ -1,6 +1,7 @@
 """`tunestream eval`, checked against the study's own scores and against plain transformers."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -115,6 +116,15 @@ def test_training_rows_are_pointed_out_and_each_source_has_a_line(weak, project,
     assert "loss: 100% after" in err and "Reading train: 100%" in err
     assert "120 of these 170 examples" in err and "170 examples of train and new" in out
     assert [line.split()[0] for line in out.strip().splitlines()[:4]] == ["base", "loss", "train", "new"]
+
+
+def test_progress_moves_within_a_batch_of_answers(good, project, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("tunestream.inference.progress.SECONDS_BETWEEN_LINES", 0)
+    err = command("eval", good.path, "--data", project / "new.jsonl", "--predictions", tmp_path / "p.jsonl")[
+        1
+    ]
+    shares = [int(share) for share in re.findall(r"answers: (\d+)%", err)]
+    assert shares == sorted(shares) and 0 < shares[0] < shares[1] < shares[-1] == 100
 
 
 def test_a_classifier_is_scored_beside_the_majority_class(classifier, project, tmp_path, command):

@@ -14,7 +14,7 @@ SECONDS_BETWEEN_LINES = 10.0
 
 
 @contextmanager
-def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int | None) -> Iterator[Callable[[float], None]]:
     """It yields a function that is told how much more of `total` is done."""
     console, title = Console(stderr=True), wording.printable(title)
     if sys.stderr.isatty() and console.is_interactive:
@@ -25,10 +25,10 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
             task = bar.add_task(title, total=total)
             yield lambda more: bar.advance(task, more)
         return
-    done, began = 0, time.monotonic()
+    done, began = 0.0, time.monotonic()
     printed = began
 
-    def advance(more: int) -> None:
+    def advance(more: float) -> None:
         nonlocal done, printed
         done += more
         if (now := time.monotonic()) - printed >= SECONDS_BETWEEN_LINES:

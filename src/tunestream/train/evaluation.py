@@ -33,8 +33,8 @@ class Evaluator:
     task: Task
     tokenizer: Any
     micro: MicroBatching
-    advance: Callable[[int], None] = lambda examples: None
-    """Told how many more examples are done."""
+    advance: Callable[[float], None] = lambda examples: None
+    """Told how many more examples are done. A batch of answers is slow, so it counts token by token."""
 
     @torch.no_grad()
     def score(self, held_out: HeldOut, metric: Metric, weights: Weights | None) -> Scores:
@@ -80,9 +80,11 @@ class Evaluator:
         def attempt() -> None:
             # A cached token takes far less memory than one that waits for a backward pass.
             for part in MicroBatching(8 * self.micro.tokens).cut(distinct, packed=False):
-                said = generate(self.task.base, self.tokenizer, [distinct[i] for i in part], most_tokens)
+                advance = partial(self._advance_by_share, sum(times[asked[i][0]] for i in part))
+                said = generate(
+                    self.task.base, self.tokenizer, [distinct[i] for i in part], most_tokens, advance
+                )
                 found.update(zip((asked[i][0] for i in part), said, strict=True))
-                self.advance(sum(times[asked[i][0]] for i in part))
 
         self.micro.fitting(distinct, attempt)
         return [
@@ -91,6 +93,9 @@ class Evaluator:
             else found[prompt]
             for prompt, example in zip(prompts, examples, strict=True)
         ]
+
+    def _advance_by_share(self, examples: int, share: float) -> None:
+        self.advance(share * examples)
 
     def _count(self, examples: Sequence[Example], metric: Metric, weights: Weights | None) -> Counts:
         base, name = self.task.base, "loss" if metric.label == "bits_per_byte" else metric.label

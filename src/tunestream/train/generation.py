@@ -1,13 +1,13 @@
 """Answers to held-out prompts: greedy text, or the likeliest label."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from tunestream.data.examples import Example, Tokens
 from tunestream.train.base_model import BaseModel
@@ -53,12 +53,29 @@ def _text(tokenizer: Any, ids: Sequence[int] | Ids, stops: list[int]) -> str:
     return str(tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
+@dataclass
+class _EachToken(LogitsProcessor):
+    notify: Callable[[], None]
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self.notify()
+        return scores
+
+
 @torch.no_grad()
-def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Answer]:
+def generate(
+    base: BaseModel,
+    tokenizer: Any,
+    examples: Sequence[Example],
+    most_tokens: int,
+    advance: Callable[[float], None] = lambda share: None,
+) -> list[Answer]:
+    """`advance` is told how much more of the work is done, in shares that sum to 1."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     if base.labels:
         with base.running():
             classes = base.class_logits([example.tokens.ids for example in examples]).argmax(1).tolist()
+        advance(1)
         return [
             Answer(
                 decode(example.tokens.ids, skip_special_tokens=True), str(example.label), base.labels[said]
@@ -70,7 +87,10 @@ def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_
     positions = getattr(base.model.config.get_text_config(), "max_position_embeddings", None)
     if positions and width + most_tokens > positions and len({len(prompt) for prompt in prompts}) > 1:
         # A long prompt must not use up the room of its neighbours' answers.
-        return [answer for one in examples for answer in generate(base, tokenizer, [one], most_tokens)]
+        return [
+            generate(base, tokenizer, [one], most_tokens, lambda share: advance(share / len(examples)))[0]
+            for one in examples
+        ]
     stops = _stops(tokenizer, (int(ids[-1]) for ids in references))
     real_BL = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])
     ids_BL = np.zeros(real_BL.shape, np.int64)
@@ -91,7 +111,9 @@ def generate(base: BaseModel, tokenizer: Any, examples: Sequence[Example], most_
             to_device(ids_BL, base.device),
             attention_mask=to_device(real_BL.astype(np.int64), base.device),
             generation_config=settings,
+            logits_processor=LogitsProcessorList([_EachToken(lambda: advance(1 / most_tokens))]),
         )
+    advance(1 - (written_BL.shape[1] - width) / most_tokens)
     text = partial(_text, tokenizer, stops=stops)
     return [
         Answer(decode(prompt), text(reference), text(written))
