@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -61,6 +62,13 @@ def test_lines_from_a_pipe_stand_alone_and_typed_ones_do_not(good, chat, prompts
     typed.isatty = lambda: True
     out, err = command("chat", good.path)
     assert out.startswith("> It is") and "Ctrl-D" in err and prompts[3].startswith(prompts[2] + "It is")
+
+
+def test_ctrl_c_at_the_prompt_keeps_the_conversation(good, prompts, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[SKY, KeyboardInterrupt, SKY, EOFError]))
+    command("chat", good.path)
+    assert prompts[1].startswith(prompts[0] + "It is")
 
 
 def test_json_has_a_line_for_each_message(good, chat):

@@ -65,9 +65,19 @@ def _typed() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  It gives input() its editing keys and its history.
     with suppress(EOFError):
-        while (line := input("> ")).strip() not in ("/exit", "/quit", "/bye"):
+        while (line := _ask()).strip() not in ("/exit", "/quit", "/bye"):
             yield line
     print()
+
+
+def _ask() -> str:
+    """A Ctrl-C that was meant for an answer may come just after it, and must not cost the conversation."""
+    while True:
+        try:
+            return input("> ")
+        except KeyboardInterrupt:
+            print()
+            logger.info("Ctrl-D leaves.")
 
 
 def _piped() -> Iterator[str]:
