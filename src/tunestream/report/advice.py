@@ -97,7 +97,8 @@ def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
         opening = "A best value lies at the edge of its range"
         yield (
             f"{opening if len(found) == 1 else 'Best values lie at the edge of their ranges'}: "
-            f"{wording.listed(found)}. Search further out in a new study, with start_from set to this one."
+            f"{wording.listed(found)}. Search further out: with a wider range and a larger budget, "
+            "this study goes on and keeps its trials."
         )
 
 
