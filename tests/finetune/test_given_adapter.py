@@ -76,6 +76,8 @@ def test_a_studys_model_goes_on_where_it_ended_and_can_be_merged_and_replayed(mo
     config = json.loads((second.path / "best/adapter_config.json").read_text())
     assert (config["r"], config["base_model_name_or_path"]) == (3, str(model_folder))
     assert tunestream.run(study, progress=False).best == second.best
+    for file in ("report.html", "best/README.md"):
+        assert f"from the adapter {first.path.name}/best" in (second.path / file).read_text()
     assert main(["run", str(second.path / "best/study.yaml"), "--out", str(tmp_path / "replay")]) == 0
     assert tunestream.load(tmp_path / "replay").best.test == pytest.approx(second.best.test, rel=1e-6)
     examples = inspected(study, tmp_path, capsys, "test")

@@ -51,10 +51,11 @@ def model_card(result: Result, *, merged: bool = False) -> str:
 
 
 def public_name(path: str) -> str:
-    """A Hub id or a URL without its secrets; of a local path, only the last part."""
+    """A Hub id or a URL without its secrets; of a local path, only the last part, or a study's name."""
     if "://" in path or _HUB_ID.fullmatch(path):
         return redact(path)
-    return (PureWindowsPath if "\\" in path else PurePosixPath)(path).name
+    local = (PureWindowsPath if "\\" in path else PurePosixPath)(path)
+    return f"{local.parent.name}/best" if local.name == "best" and local.parent.name else local.name
 
 
 def _front_matter(described: Description, adapter: bool) -> str:

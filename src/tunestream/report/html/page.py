@@ -106,7 +106,8 @@ def _facts(result: Result) -> list[str]:
     facts = []
     if described := description_of(result):
         setup = described.setup
-        names = [model.name for model in described.models] or [public_name(setup.model)]
+        start = f" from the adapter {public_name(setup.adapter)}" if setup.adapter else ""
+        names = [model.name for model in described.models] or [public_name(setup.model) + start]
         facts += [", ".join(names), f"{described.task} with {setup.method}"]
         facts.append(f"{wording.length(setup.length, described.known_epoch)} a full run")
     elif result.steps:
