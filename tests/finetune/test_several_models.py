@@ -23,7 +23,9 @@ from tunestream.config.load import load_study
 from tunestream.config.models import each_model
 from tunestream.finetune import candidates, search
 from tunestream.finetune.objective import FineTuning
+from tunestream.report import summary, tables
 from tunestream.report.html.page import describe
+from tunestream.store.result import models_of
 from tunestream.train.base_model import BaseModel
 from tunestream.tuning.driver import drive
 
@@ -153,6 +155,18 @@ def test_status_report_and_export_show_every_model(done, tmp_path, capsys):
     )
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "m").config.model_type == "llama"
     assert optuna.load_study(study_name="out", storage=storage).best_params["model"] == "taught"
+
+
+def test_the_summary_of_hub_models_fits_80_columns(done, capsys, monkeypatch):
+    result = done[1]
+    ids = ["HuggingFaceTB/SmolLM2-135M-Instruct", "one/gpt2", "another/gpt2"]
+    listed = [models_of(result)[0].model_copy(update={"name": name}) for name in ids]
+    for module in (summary, tables):
+        monkeypatch.setattr(module, "models_of", lambda _: listed)
+    summary.print_summary(result)
+    lines = capsys.readouterr().out.splitlines()[1:5]
+    assert [line.split()[0] for line in lines[1:]] == ["SmolLM2-135M-Instruct", *ids[1:]]
+    assert lines[0].startswith("bits per byte by model") and max(map(len, lines)) <= 80
 
 
 def test_an_interrupted_study_with_room_for_one_model_ends_as_an_unbroken_one(

@@ -11,7 +11,8 @@ from tunestream.report import importance, tables
 from tunestream.report.advice import advice_of
 from tunestream.report.loading import is_adapter, loading_code
 from tunestream.report.sentence import choice_of_model, verdict_of
-from tunestream.store.result import Result, conclusion_of, description_of
+from tunestream.store.models import short_names
+from tunestream.store.result import Result, conclusion_of, description_of, models_of
 
 _STYLES = {"real": "bold green", "worse": "bold red", "none": "bold red", "unconfirmed": "bold yellow"}
 
@@ -21,7 +22,7 @@ def print_summary(result: Result) -> None:
     console = Console(highlight=False, force_jupyter=False, soft_wrap=True)
     outcome, verdict = verdict_of(result)
     for block in (
-        _aligned(tables.models(result)),
+        _aligned(_shortened(result, tables.models(result))),
         _side_by_side(result),
         _aligned(tables.confirmations(result)),
     ):
@@ -54,9 +55,15 @@ def _encodable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def _shortened(result: Result, table: tables.Table) -> tables.Table:
+    """Whole Hub ids would not fit 80 columns."""
+    names = {wording.printable(k): wording.printable(v) for k, v in short_names(models_of(result)).items()}
+    return [[names.get(cell, cell) for cell in row] for row in table]
+
+
 def _side_by_side(result: Result) -> list[Text]:
     """Scores and winning values in one table, so that each model has one column."""
-    scores, recipe = tables.scores(result), tables.recipe(result)
+    scores, recipe = tables.scores(result), _shortened(result, tables.recipe(result))
     if not scores:
         return []
     head, table = scores[0], list(scores)

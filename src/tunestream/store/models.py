@@ -59,12 +59,18 @@ def table(models: Sequence[ModelStanding], metric: str) -> list[list[str]]:
         for model in models
     ]
     head = [
-        "model",
+        f"{wording.metric_name(metric)} by model",
         "parameters",
         "tokens/s",
         "trials",
         "runs",
         "base",
-        f"best {wording.metric_name(metric)}",
+        "best",
     ]
     return [head, *rows] if rows else []
+
+
+def short_names(models: Sequence[ModelStanding]) -> dict[str, str]:
+    """By name: without the Hub's owner, where that still tells the models apart."""
+    short = [m.name if m.name.endswith("/best") else m.name.rpartition("/")[2] for m in models]
+    return {m.name: name if short.count(name) == 1 else m.name for m, name in zip(models, short, strict=True)}

@@ -1,7 +1,7 @@
 """Each base model's best score against its size and against its speed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tunestream import wording
 from tunestream.report.html.figure import (
@@ -14,6 +14,7 @@ from tunestream.report.html.figure import (
     log_axis,
     tick_label,
 )
+from tunestream.store.models import short_names
 from tunestream.store.records import ModelStanding
 from tunestream.store.result import Result, models_of, ranking_of
 
@@ -34,8 +35,9 @@ def model_plots(result: Result) -> dict[str, Figure]:
 
 def _plot(result: Result, title: str, points: Sequence[tuple[float, ModelStanding]]) -> Figure:
     places, scores = [x for x, _ in points], [model.validation or 0.0 for _, model in points]
+    names = short_names(models_of(result))
     traces = [
-        _trace(kind, [(x, model) for x, model in points if _kind(result, model) == kind])
+        _trace(kind, [(x, model) for x, model in points if _kind(result, model) == kind], names)
         for kind in ("finished", "best")
     ]
     low, high = min(places) / 2, max(places) * 2
@@ -50,14 +52,14 @@ def _kind(result: Result, model: ModelStanding) -> str:
     return "best" if result.best and model.trial == result.best.trial else "finished"
 
 
-def _trace(kind: str, points: Sequence[tuple[float, ModelStanding]]) -> Trace:
+def _trace(kind: str, points: Sequence[tuple[float, ModelStanding]], names: Mapping[str, str]) -> Trace:
     look = {"symbol": "star", "size": 15} if kind == "best" else {"size": 10}
     return {
         "type": "scatter",
         "mode": "markers+text",
         "x": [x for x, _ in points],
         "y": [model.validation for _, model in points],
-        "text": [tick_label(model.name.removesuffix("/best").rpartition("/")[2]) for _, model in points],
+        "text": [tick_label(names[model.name]) for _, model in points],
         "textposition": "top center",
         "cliponaxis": False,
         "hovertext": [f"{literal(model.name)}: {wording.score(model.validation)}" for _, model in points],
