@@ -130,7 +130,7 @@ def test_a_weak_trial_is_ended_while_it_runs_though_python_buffers(script, sweep
 def test_start_up_is_not_taken_for_a_slow_first_step(script, sweep):
     """A time budget would find such a trial too slow to finish."""
     body = "time.sleep(0.2)\nprint('loss=1')\nif not os.path.exists('notes'):"
-    body += "\n note(x)\n time.sleep(5)"
+    body += "\n note(x)\n time.sleep(0.3)"
     first = sweep("--steps 10 --budget 1.1x", [*script(body + WHOLE_RUNS), *X]).segments[0]
     assert first.stop == 1 and first.seconds - first.loop_seconds >= 0.2
 

@@ -28,9 +28,9 @@ class StopOrGo(Decision):
         super().__init__(policy, state)
         self.failed = self.full_runs & (self.failed | np.isinf(self.final))
         """Also those that broke a requirement, which a script often measures only at its end."""
-        # Where a start is slow, few trials fit, and the model must still choose most of them.
+        # Half of the budget goes into starts. Where few fit, the model must still choose two in three.
         starts = state.total / (state.milestones[self.first] + state.pause)
-        self.design_size = min(self.design_size, max(_ONE_IN, int(starts / 3)))
+        self.design_size = min(self.design_size, max(_ONE_IN, int(starts / 6)))
 
     @property
     def is_late(self) -> bool:
