@@ -48,6 +48,7 @@ def test_a_study_keeps_and_shows_no_credentials(server, model_folder, cache_fold
     url = f"{server.url}/test.jsonl?hush"
     for misuse in ([url], [url, url], ["--model", "a", f"data.path=['{url}']"]):
         assert main(["run", *misuse]) == 2
+    assert main(["run", "--model", url, "--data", url]) == 2
     said = "".join(capfd.readouterr())
     assert f"to {server.url}/my rows.jsonl." in said and "start_from=out" in said and "hush" not in said
     paths = [*Path().rglob("*"), *cache_folder.rglob("*")]

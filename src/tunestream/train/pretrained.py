@@ -11,6 +11,7 @@ from typing import Any
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError, TunestreamError
+from tunestream.urls import redact
 
 # With any of these, a LoRA adapter computes something else, or belongs on a changed base model.
 _OTHER_LORAS = (
@@ -84,7 +85,7 @@ def _is_path(model: str) -> bool:
 def _is_folder(model: str) -> bool:
     """Otherwise it may be a Hub id."""
     if _is_path(model) and not os.path.isdir(model):
-        raise InputError(f'model: "{model}" is no folder. Give a model\'s folder, or a Hub id.')
+        raise InputError(f'model: "{redact(model)}" is no folder. Give a model\'s folder, or a Hub id.')
     return os.path.isdir(model)
 
 
