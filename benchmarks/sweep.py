@@ -62,7 +62,8 @@ def since(before):
 def with_tpe(script, space, seed):
     before, study = clocks(), optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     study.optimize(lambda t: score(script, {k: t.suggest_float(k, **v) for k, v in space.items()}), CALLS)
-    return {"score": study.best_value, **since(before), "trials": CALLS}
+    halfway = min(trial.value for trial in study.trials[: CALLS // 2] if trial.value is not None)
+    return {"score": study.best_value, "halfway": halfway, **since(before), "trials": CALLS}
 
 
 def with_sweep(script, steps, space, seed, seconds):

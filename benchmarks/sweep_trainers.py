@@ -42,7 +42,7 @@ def prepare():
         write_jsonl(Path("data", f"{split}.jsonl"), colour_rows(rows, seed))
 
 
-def check(steps, saved, printed, average=1):
+def check(steps, saved, printed, average=1, within=1e-3):
     """The winner has every report and its model, others were stopped, and its command repeats it."""
     result = tunestream.load("study")
     best = result.trials[result.best.trial]
@@ -54,7 +54,7 @@ def check(steps, saved, printed, average=1):
             assert not (process.cwd() == os.getcwd() and "study/trials" in " ".join(process.cmdline()))
     output = subprocess.check_output(["sh", "study/repeat.sh"], stderr=subprocess.STDOUT, text=True)
     again = mean(map(float, [value for value, _ in groupby(re.findall(printed, output))][-average:]))
-    assert abs(again - result.best.value) < 1e-3, again
+    assert abs(again - result.best.value) < within, again
     print(
         f"Steps of the trials: {[t.step for t in result.trials]}. Best {best.value:.4f}, again {again:.4f}."
     )
@@ -130,10 +130,12 @@ def axolotl(program):
         "gradient_accumulation_steps": 1,
     }
     config |= {"max_steps": 30, "bf16": False, "optimizer": "adamw_torch", "dataset_num_proc": 1}
+    config |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")}  # They need a GPU.
     YAML().dump(config, Path("lora.yml"))
     options = "--metric eval_loss --steps 11 --budget 1.2x --out study"
     call(f"sweep 'learning_rate={RATE}' {options} -- axolotl train lora.yml")
-    check(11, "adapter_model.safetensors", r"'eval_loss': '?([\d.]+)")
+    # Axolotl seeds nothing before it draws the adapter's first weights.
+    check(11, "adapter_model.safetensors", r"'eval_loss': '?([\d.]+)", within=0.05)
     carry_over("lora.yml")
 
 
