@@ -108,7 +108,7 @@ def check_study(model, scratch):
     assert result.best.test < result.base.test and main(["export", str(out), "--merge"]) == 0
     with Inspection(load_study(study)) as inspection:
         examples = [e.tokens for found in inspection.corpus.held_out("test").values() for e in found]
-    merged = AutoModelForCausalLM.from_pretrained(out / "merged").to(device())
+    merged = AutoModelForCausalLM.from_pretrained(out / "merged", use_kernels=False).to(device())
     with torch.no_grad():
         loss = merged(**{key: value.to(device()) for key, value in padded(examples).items()}).loss.item()
     assert abs(loss - result.best.test) < 0.02 + 0.02 * loss, (loss, result.best.test)

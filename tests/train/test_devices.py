@@ -3,16 +3,23 @@
 import gc
 import json
 
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from studies import small_study
-from tiny import save_tiny_model
+from tiny import colour_rows, save_tiny_model, write_jsonl
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, shaken
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+    dynamic_module_utils,
+)
 
 import tunestream
 from tunestream.cli import main
@@ -20,17 +27,19 @@ from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import load_study
 from tunestream.errors import InputError
 from tunestream.finetune import search
+from tunestream.tasks.classify import Classification
 from tunestream.tasks.dpo import DirectPreference
 from tunestream.tasks.sft import Supervised
 from tunestream.train import precision, varlen
 from tunestream.train.base_model import BaseModel
-from tunestream.train.device import choose_device
+from tunestream.train.device import choose_device, same_draws_on_mps
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.memory import Footprint, saved_bytes
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.native import library
 from tunestream.train.prefix_tree import PrefixTree
-from tunestream.train.quantisation import four_bit
+from tunestream.train.quantisation import preload_bitsandbytes
+from tunestream.train.saving import save_model
 from tunestream.train.weights import Weights
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 256}
@@ -165,24 +174,38 @@ def test_qlora_says_that_fused_experts_stay_whole(tmp_path, caplog):
     assert "can't quantise this model's fused experts" in caplog.text
 
 
-def test_a_quantised_checkpoint_is_adapted_and_merged_and_refused_under_full(tmp_path, tokenizer):
-    whole, folder = (
-        save_tiny_model(tmp_path / "whole", hidden_size=64, num_key_value_heads=4),
-        tmp_path / "base",
+def save_quantised(tmp_path, tokenizer, bits, spared=None):
+    preload_bitsandbytes()
+    whole = save_tiny_model(tmp_path / "whole", hidden_size=64, num_key_value_heads=4)
+    settings = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=spared)
+    model = AutoModelForCausalLM.from_pretrained(whole, quantization_config=settings, device_map={"": "cpu"})
+    model.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
     )
-    options = {"quantization_config": four_bit(torch.float32), "device_map": {"": "cpu"}}
-    AutoModelForCausalLM.from_pretrained(whole, **options).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("bits", "method"), [(4, "lora"), (8, "qlora")])
+def test_a_quantised_checkpoint_is_adapted_scored_and_merged_and_refused_under_full(
+    tmp_path, tokenizer, capsys, bits, method
+):
+    folder = save_quantised(tmp_path, tokenizer, bits)
     with pytest.raises(InputError, match=r"train\.method=qlora"):
         network_for(folder, method="full")
-    for method in ("lora", "qlora"):
-        study = small_study(
-            folder, tmp_path / method, budget="1x", train={"method": method, "length": "300 tokens"}
-        )
-        result = tunestream.run(study, progress=False)
-        assert main(["export", str(result.path), "--merge"]) == 0
-        merged = AutoModelForCausalLM.from_pretrained(result.path / "merged")
-        assert all(weight.is_floating_point() for weight in merged.parameters())
+    test, train = write_jsonl(tmp_path / "test.jsonl", colour_rows(4, seed=9)), {"method": method}
+    study = small_study(folder, tmp_path, budget="1x", test=test, train=train | {"length": "300 tokens"})
+    result = tunestream.run(study, progress=False)
+    assert main(["eval", str(result.path), "--data", str(test), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["metrics"]["loss"] == pytest.approx(result.best.test, rel=1e-3)
+    assert main(["export", str(result.path), "--merge"]) == 0
+    merged = AutoModelForCausalLM.from_pretrained(result.path / "merged")
+    assert all(weight.is_floating_point() for weight in merged.parameters())
 
 
 def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
@@ -197,11 +220,7 @@ def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
     def stored_as(method):
-        config = json.loads((folder / "config.json").read_text()) | {
-            "quantization_config": {"quant_method": method}
-        }
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
+        return edit_config(folder, quantization_config={"quant_method": method})
 
     network = network_for(stored_as("mxfp4"))
     with shaken(network) as adapters:
@@ -211,3 +230,72 @@ def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
         network_for(folder, method="qlora")
     with pytest.raises(InputError, match="unquantised model"):
         network_for(stored_as("awq"))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_checkpoint_takes_a_classifiers_new_head(tmp_path, tokenizer, bits):
+    # A published checkpoint lists the layers to spare, and `score` is not among them.
+    folder, labels = save_quantised(tmp_path, tokenizer, bits, ["lm_head"]), ["red", "green"]
+    network, examples = network_for(folder, labels), random_examples(3, labels=labels)
+    with shaken(network) as weights:
+        accumulate_gradient(Classification(network), weights, examples, MicroBatching(1000))
+        assert gradients(weights)["score.weight"].any()
+        with torch.no_grad(), network.running():
+            expected = network.class_logits([examples[0].tokens.ids])
+        save_model(
+            weights, type(tokenizer).from_pretrained(folder), tmp_path / "out", model="", revision=None
+        )
+    saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    found = saved(torch.tensor(examples[0].tokens.ids[None]).long()).logits
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.01)
+
+
+def test_a_kernel_that_config_json_names_is_not_fetched(tmp_path, monkeypatch):
+    folder = save_tiny_model(tmp_path / "base", "mixtral", **EXPERTS)
+    edit_config(folder, attn_implementation="flash_attention_2", experts_implementation="sonicmoe")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(precision, "half_dtype", lambda _: torch.bfloat16)
+    study = small_study(folder, tmp_path, budget="1x", train={"length": "300 tokens"})
+    assert main(["export", str(tunestream.run(study, progress=False).path), "--merge"]) == 0
+    assert network_for(folder).model.config._attn_implementation == "sdpa"
+
+
+def test_bitsandbytes_fetches_no_kernel_on_a_new_mac(monkeypatch):
+    preload_bitsandbytes()
+    import kernels
+    from bitsandbytes.backends.mps import ops
+
+    monkeypatch.setattr(ops, "_kernel_load_failed", False)
+    monkeypatch.setattr(kernels, "get_kernel", lambda *_, **__: "downloaded")
+    preload_bitsandbytes()
+    assert ops._get_kernel() is None
+
+
+def test_the_probe_takes_a_model_whose_own_code_offers_no_bare_model(tmp_path, monkeypatch):
+    folder = save_tiny_model(tmp_path / "base")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    edit_config(
+        folder, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    )
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(precision, "half_dtype", lambda _: torch.bfloat16)
+    study = load_study({"model": folder, "data": "unused.jsonl", "trust_remote_code": True})
+    sequences = [example.tokens.ids for example in random_examples(2)]
+    assert precision.choose_dtype(study, torch.device("cpu"), sequences) == "bfloat16"
+
+
+def test_checkpointing_on_mps_repeats_the_dropout_masks(monkeypatch):
+    # The CPU's generator stands for that of MPS, which PyTorch doesn't rewind.
+    monkeypatch.setattr(torch.mps, "get_rng_state", torch.get_rng_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", torch.set_rng_state)
+    x = torch.ones(100, requires_grad=True)
+    options = {"use_reentrant": False, "preserve_rng_state": False, "context_fn": same_draws_on_mps}
+    dropped = checkpoint(F.dropout, x, **options)
+    torch.rand(1)
+    latest = torch.get_rng_state()
+    dropped.sum().backward()
+    assert x.grad.equal(dropped) and torch.get_rng_state().equal(latest)

@@ -40,7 +40,7 @@ def tiny(tmp_path, architecture):
 
 def as_peft(weights, tokenizer, base, **loading):
     save_model(weights, tokenizer, base.parent / "saved", model=str(base), revision=None)
-    model = AutoModelForCausalLM.from_pretrained(base, **loading)
+    model = AutoModelForCausalLM.from_pretrained(base, use_kernels=False, **loading)
     return PeftModel.from_pretrained(model, base.parent / "saved", is_trainable=True)
 
 

@@ -151,15 +151,15 @@ def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
     import torch
     from transformers import AutoConfig
 
-    from tunestream.train.pretrained import explained, language_model_class
+    from tunestream.train.pretrained import explained, language_model_class, with_built_in_kernels
     from tunestream.train.quantisation import quantisation_options
 
     dtype = getattr(torch, setup.dtype)
     hub: dict[str, Any] = {"revision": setup.revision, "trust_remote_code": trust_remote_code}
     with explained(name):
-        config = AutoConfig.from_pretrained(name, **hub)
+        config = with_built_in_kernels(AutoConfig.from_pretrained(name, **hub))
         options = quantisation_options(config, setup.method, dtype, torch.device("cpu"))
         model = language_model_class(setup.multimodal).from_pretrained(
-            name, dtype=dtype, use_kernels=False, **hub, **options
+            name, config=config, dtype=dtype, use_kernels=False, **hub, **options
         )
         return model.dequantize() if "device_map" in options else model

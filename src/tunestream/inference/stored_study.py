@@ -146,12 +146,14 @@ class StoredStudy:
     def _load(self, study: Study) -> "BaseModel":
         from tunestream.train.base_model import BaseModel
         from tunestream.train.device import choose_device
+        from tunestream.train.targets import is_quantised
 
         setup = self.setup
         was_on_gpu = choose_device(study.device).type == "cpu" and setup.device != "cpu"
         dtype = "float32" if was_on_gpu else setup.dtype
         model = BaseModel(study, setup.labels, keeps_head=True, as_released=not setup.multimodal, dtype=dtype)
-        if model.given and model.method == "lora" and dtype == "float32":  # Elsewhere merging would round.
+        # Elsewhere merging would round.
+        if model.given and dtype == "float32" and not any(map(is_quantised, model.targets.values())):
             model.given.merge()
             model.given = None
         if self.splits.get("text_pairs") and not model.forward.causal:

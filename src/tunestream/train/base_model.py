@@ -31,7 +31,7 @@ from tunestream.train.pretrained import (
     weight_options,
     without_adapter,
 )
-from tunestream.train.quantisation import quantisation_options, warn_of_whole_experts
+from tunestream.train.quantisation import quantisation_options, stored_method, warn_of_whole_experts
 from tunestream.train.targets import find_targets, typical_weight
 from tunestream.train.token_rows import TokenRows
 from tunestream.train.tokenizer import max_length_for
@@ -202,7 +202,8 @@ def _load(
             config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = "single_label_classification"
         options["ignore_mismatched_sizes"] = True
-    spared = _classifier_parts(config) if labels and study.train.method == "qlora" else None
+    is_quantised = study.train.method == "qlora" or stored_method(config)
+    spared = _classifier_parts(config, study.trust_remote_code) if labels and is_quantised else None
     options |= quantisation_options(config, study.train.method, dtype, device, spared)
     kind: Any = AutoModelForSequenceClassification if labels else language_model_class(multimodal)
     stored = torch.float32 if study.train.method == "full" else dtype
@@ -261,10 +262,10 @@ def _renew_head(model: Any, missing: set[str], classes: int, seed: int) -> set[s
     return {f"{name}.{part}" for part, _ in layer.named_parameters()}
 
 
-def _classifier_parts(config: Any) -> list[str]:
+def _classifier_parts(config: Any, trust_remote_code: bool) -> list[str]:
     """They are trained, so they can't be quantised."""
     with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(config)
+        model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
     return [name for name, part in model.named_children() if part is not model.base_model] + ["pooler"]
 
 

@@ -5,7 +5,7 @@ import gc
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,22 @@ def free_memory(device: torch.device) -> int:
 def without_cudnn() -> AbstractContextManager[Any]:
     """Its attention builds a plan for each new shape, and nearly every batch has one."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def same_draws_on_mps() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A checkpoint's `context_fn`. PyTorch rewinds no MPS generator, so dropout would draw other masks."""
+    first = torch.mps.get_rng_state()
+
+    @contextmanager
+    def rewound() -> Iterator[None]:
+        latest = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(first)
+        try:
+            yield
+        finally:
+            torch.mps.set_rng_state(latest)
+
+    return nullcontext(), rewound()
 
 
 def release_memory() -> None:

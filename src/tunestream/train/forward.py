@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from tunestream.train import attention
-from tunestream.train.device import is_out_of_memory, to_device, without_cudnn
+from tunestream.train.device import is_out_of_memory, same_draws_on_mps, to_device, without_cudnn
 from tunestream.train.fused import find_fused
 from tunestream.train.prefix_tree import Ids, Places, PrefixTree
 
@@ -74,7 +74,10 @@ class Padded:
         """Hold this from a forward pass to the end of its backward pass, which may repeat layers."""
         # transformers' own switch works in training mode only, and dpo trains with dropout off.
         layers = list(layers_of(self.model)) if checkpointing else []
-        with without_cudnn(), _wrapped(dict.fromkeys(layers, partial(checkpoint, use_reentrant=False))):
+        repeated = partial(checkpoint, use_reentrant=False)
+        if self.model.device.type == "mps":
+            repeated = partial(repeated, context_fn=same_draws_on_mps)
+        with without_cudnn(), _wrapped(dict.fromkeys(layers, repeated)):
             yield
 
 

@@ -1,18 +1,25 @@
 """The number type of `dtype: auto`: 16 bits where the device is fast in them and the model can bear them."""
 
+import copy
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModel
 
 from tunestream.config.study import Study
 from tunestream.train.device import free_memory, half_dtype, release_memory
 from tunestream.train.forward import Padded
 from tunestream.train.prefix_tree import Ids
-from tunestream.train.pretrained import explained, is_decoder, load_config, weight_options
+from tunestream.train.pretrained import (
+    explained,
+    is_decoder,
+    load_config,
+    parameter_count,
+    trunk_class,
+    weight_options,
+)
+from tunestream.train.quantisation import stored_method
 
 logger = logging.getLogger("tunestream")
 
@@ -24,10 +31,8 @@ _PROBED_TOKENS = 256
 def choose_dtype(study: Study, device: torch.device, sequences: Sequence[Ids]) -> str:
     if (half := half_dtype(device)) is None:
         return "float32"
-    name, config = str(half).removeprefix("torch."), load_config(study)
-    with explained(study.model), torch.device("meta"):
-        size = AutoModel.from_config(config, trust_remote_code=study.trust_remote_code).num_parameters()
-    if getattr(config, "quantization_config", None) or 4 * size > 0.6 * free_memory(device):
+    name = str(half).removeprefix("torch.")
+    if stored_method(load_config(study)) or 4 * parameter_count(study) > 0.6 * free_memory(device):
         return name  # It could not train in float32.
     error = rounding_error(study, device, half, sequences)
     release_memory()
@@ -40,8 +45,9 @@ def choose_dtype(study: Study, device: torch.device, sequences: Sequence[Ids]) -
 @torch.no_grad()
 def rounding_error(study: Study, device: torch.device, half: torch.dtype, sequences: Sequence[Ids]) -> float:
     """How far `half` moves the last hidden states, against how far they lie apart. An overflow gives inf."""
+    options = weight_options(study) | {"config": copy.deepcopy(load_config(study)), "dtype": torch.float32}
     with explained(study.model):
-        model: Any = AutoModel.from_pretrained(study.model, dtype=torch.float32, **weight_options(study))
+        model = trunk_class(study).from_pretrained(study.model, **options)
     forward, known = Padded(model.to(device).eval(), is_decoder(study)), model.get_input_embeddings()
     sequences = [ids[:_PROBED_TOKENS] % known.num_embeddings for ids in sequences]
     wanted = [np.arange(len(ids)) for ids in sequences]

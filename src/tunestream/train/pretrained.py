@@ -1,5 +1,6 @@
 """Find a model's files, and explain what is wrong when they can't be had."""
 
+import copy
 import glob
 import json
 import os
@@ -19,6 +20,7 @@ _OTHER_LORAS = (
     *("arrow_config", "kasa_config", "megatron_config"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_BUILT_IN = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 
 
 def adapter_file(study: Study) -> str | None:
@@ -104,7 +106,16 @@ def _load_config(model: str, revision: str | None, trust_remote_code: bool, _sta
     from transformers import AutoConfig
 
     with explained(model):
-        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+    return with_built_in_kernels(config)
+
+
+def with_built_in_kernels(config: Any) -> Any:
+    """For a config.json that names FlashAttention, say, transformers would download a kernel and run it."""
+    for setting in ("_attn_implementation", "_experts_implementation"):
+        if any(getattr(part, setting) not in _BUILT_IN for part in (config, config.get_text_config())):
+            setattr(config, setting, None)
+    return config
 
 
 def is_decoder(study: Study) -> bool:
@@ -124,11 +135,20 @@ def is_decoder(study: Study) -> bool:
 def parameter_count(study: Study) -> int:
     """From the configuration alone, and without an output layer."""
     import torch
-    from transformers import AutoModel
 
+    config = copy.deepcopy(load_config(study))
     with explained(study.model), torch.device("meta"):
-        model = AutoModel.from_config(load_config(study), trust_remote_code=study.trust_remote_code)
-    return int(model.num_parameters())
+        model = trunk_class(study).from_config(config, trust_remote_code=study.trust_remote_code)
+    return int(model.base_model.num_parameters())
+
+
+def trunk_class(study: Study) -> Any:
+    """It loads the model without a head, unless the model's own code offers it only with one."""
+    import transformers
+
+    offered = getattr(load_config(study), "auto_map", {}) if study.trust_remote_code else {}
+    names = ("AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification")
+    return getattr(transformers, next((name for name in names if name in offered), names[0]))
 
 
 def is_multimodal(config: Any) -> bool:

@@ -17,9 +17,15 @@ _UNPACKED_AT_LOADING = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def preload_bitsandbytes() -> None:
-    """On some CPUs, importing it downloads a kernel from the Hub and runs it. peft imports it if it can."""
-    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
-        return
+    """Without the kernels that it would download from the Hub and run. peft imports it if it can."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+        _import_without_kernels()
+    if on_mps := sys.modules.get("bitsandbytes.backends.mps.ops"):  # From macOS 26, at the first use.
+        vars(on_mps)["_kernel_load_failed"] = True
+
+
+def _import_without_kernels() -> None:
+    """On some CPUs the download is part of the import."""
     kernels = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -44,8 +50,13 @@ def four_bit(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
 
 def stored_method(config: Any) -> str | None:
     """How the checkpoint is quantised, if it is."""
-    stored = getattr(config, "quantization_config", None)
-    return stored and str(stored.get("quant_method", "bitsandbytes"))
+    stored = _stored_settings(config)
+    return str(stored.get("quant_method", "bitsandbytes")) if stored else None
+
+
+def _stored_settings(config: Any) -> dict[str, Any]:
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next(filter(None, found), {})
 
 
 def quantisation_options(
@@ -71,6 +82,8 @@ def quantisation_options(
     if stored:
         preload_bitsandbytes()
         import_extra("bitsandbytes", "qlora", "A quantised model")
+        if spared and (skipped := _stored_settings(config).get("llm_int8_skip_modules")):
+            skipped.extend(spared)  # A list made for the language model doesn't name a classifier's new head.
         return {"device_map": {"": device}}
     if method == "qlora":
         return {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}

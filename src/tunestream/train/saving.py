@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.hub import cached_file
 
 from tunestream.train.pretrained import quietly
-from tunestream.train.targets import matches, plain_weight
+from tunestream.train.targets import is_quantised, matches, plain_weight
 from tunestream.train.weights import Weights
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -107,7 +107,7 @@ def _save_classifier(weights: Weights, tokenizer: Any, folder: Path) -> None:
         whole = type(model)(config)
     state = model.state_dict() | {f"{name}.weight": a.merged_weight() for name, a in weights.adapters.items()}
     for name, layer in model.named_modules():
-        if hasattr(getattr(layer, "weight", None), "quant_state") and name not in weights.adapters:
+        if is_quantised(layer) and name not in weights.adapters:
             state[f"{name}.weight"] = plain_weight(layer)
     whole.load_state_dict(
         {name: state[name].to("cpu", copy=True) for name in whole.state_dict()}, assign=True

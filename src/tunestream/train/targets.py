@@ -44,13 +44,18 @@ def features(layer: Any) -> tuple[int, int]:
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
+def is_quantised(layer: Any) -> bool:
+    """By bitsandbytes, to 4 or to 8 bits."""
+    return any(hasattr(getattr(layer, "weight", None), scales) for scales in ("quant_state", "SCB"))
+
+
 def plain_weight(layer: Any) -> Tensor:
     """The layer's weight, unpacked if it is quantised."""
     weight: Tensor = layer.weight
-    if hasattr(weight, "quant_state"):
-        from bitsandbytes.functional import dequantize_4bit
+    if is_quantised(layer):
+        from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
-        weight = dequantize_4bit(weight.data, weight.quant_state)
+        weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
     return weight
 
 
