@@ -111,11 +111,22 @@ def test_the_reference_of_one_model_does_not_serve_another(tmp_path):
             assert task.counts(pairs, "preference_accuracy")[:, 0].tolist() == [0.5, 0.5]
 
 
-def test_a_short_convolution_before_any_attention_is_not_packed(tmp_path):
-    layers = {"layer_types": ["full_attention", "conv"], "conv_L_cache": 2}
-    assert not network_for(
-        save_tiny_model(tmp_path, "lfm2", initializer_range=0.2, **layers)
-    ).forward.is_packed
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_short_convolution_is_not_packed_even_where_it_leaks_less_than_rounding(tmp_path, dtype):
+    folder = save_tiny_model(tmp_path, "lfm2", layer_types=["full_attention", "conv"], conv_L_cache=2)
+    assert not network_for(folder, dtype=dtype).forward.is_packed
+
+
+def test_a_deep_model_is_packed_although_two_kernels_round_differently(tmp_path, monkeypatch):
+    def in_float32(query, key, value, *others, **named):
+        exact = flash_attention_as_documented(query.float(), key.float(), value.float(), *others, **named)
+        return exact.to(value.dtype)
+
+    monkeypatch.setattr(varlen, "serves", lambda *_: True)
+    monkeypatch.setattr(varlen, "varlen_attn", in_float32)
+    # Each layer has the gain of one of Llama 3.1 8B's with random weights.
+    folder = save_tiny_model(tmp_path, num_hidden_layers=32, initializer_range=0.02 * (4096 / 32) ** 0.5)
+    assert network_for(folder, dtype="bfloat16").forward.is_packed
 
 
 def test_no_kernel_from_the_hub_is_swapped_in_unasked(model_folder):
@@ -142,6 +153,18 @@ def test_the_probe_keeps_a_fragile_model_in_float32_and_the_study_keeps_its_type
     result = tunestream.run(study | {"budget": "2x"}, progress=False)
     assert result.setup.dtype == chosen
     assert load_study(result.path / "best/study.yaml").train.dtype in (chosen, "auto" * (chosen == "float32"))
+
+
+def test_a_model_that_overflows_in_float16_is_refused_with_a_type_that_works(tmp_path):
+    folder = save_tiny_model(tmp_path / "base")
+    weights = load_file(folder / "model.safetensors")
+    weights |= {name: 2000 * weight for name, weight in weights.items() if "mlp" in name}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    study = small_study(folder, tmp_path, budget="1x", train={"length": "300 tokens", "dtype": "float16"})
+    with pytest.raises(InputError, match=r"train\.dtype=bfloat16"):
+        tunestream.run(study, progress=False)
+    study["train"]["dtype"] = "bfloat16"
+    assert tunestream.run(study, progress=False).verdict
 
 
 def test_the_driver_holds_no_model_while_workers_train(model_folder, tmp_path, monkeypatch):

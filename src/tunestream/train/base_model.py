@@ -94,6 +94,8 @@ class BaseModel:
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         causal = is_decoder(study)
         with self.autocast():
+            if self.dtype == torch.float16:
+                _refuse_overflow(self.model, causal)
             self.forward = choose_forward(self.model, causal, max_length_for(study), self.dtype)
             self.head = None if self.labels else _checked_head(self.model, self.dtype)
         if self.head is None and not self.labels:
@@ -267,6 +269,17 @@ def _classifier_parts(config: Any, trust_remote_code: bool) -> list[str]:
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
     return [name for name, part in model.named_children() if part is not model.base_model] + ["pooler"]
+
+
+@torch.no_grad()
+def _refuse_overflow(model: Any, causal: bool) -> None:
+    """Every trial would diverge, whatever its learning rate."""
+    sequences = probe_sequences(model)[:1]
+    if not Padded(model, causal).hidden(sequences, [np.arange(len(sequences[0]))]).isfinite().all():
+        raise InputError(
+            "train.dtype: this model's activations overflow in float16.\n"
+            "Use train.dtype=bfloat16, which is slower on a GPU that emulates it, or float32."
+        )
 
 
 @torch.no_grad()

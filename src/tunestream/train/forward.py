@@ -18,6 +18,8 @@ from tunestream.train.prefix_tree import Ids, Places, PrefixTree
 
 # What follows attention in a layer, and treats each position alone.
 _FEED_FORWARD = ("mlp", "ffn", "feed_forward")
+_MOST_ROUNDING = 0.2
+"""Through 32 layers with random weights, two bfloat16 attention kernels differ by 0.05 to 0.08."""
 
 
 class Padded:
@@ -168,10 +170,13 @@ def probe_sequences(model: Any) -> list[Ids]:
 
 def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     """Whether each row differs by no more than rounding in `dtype` explains."""
+    return _largest_error(ours, theirs) < (2e-3 if dtype == torch.float32 else 5e-2)
+
+
+def _largest_error(ours: Tensor, theirs: Tensor) -> float:
     if ours.shape != theirs.shape:
-        return False
-    errors = (ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)
-    return bool(errors.max() < (2e-3 if dtype == torch.float32 else 5e-2))
+        return torch.inf
+    return float(((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)).max())
 
 
 @torch.no_grad()
@@ -181,7 +186,7 @@ def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype
     if not model.is_backend_compatible():
         return padded
 
-    # A short convolution leaks into a sequence's first positions alone. Leaving some out tries `_where_read`.
+    # Leaving some positions out tries `_where_read`.
     wanted = [np.r_[:2, len(ids) // 2 : len(ids)] for ids in sequences]
 
     def outputs(forward: Padded) -> Tensor:
@@ -190,14 +195,43 @@ def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype
                 return forward.class_logits(sequences)
             return forward.hidden(sequences, wanted)
 
+    def is_rounding(ours: Tensor, theirs: Tensor) -> bool:
+        """A deep model magnifies rounding. See how far, by moving its embeddings in their last bit."""
+        nudge = 1 + torch.finfo(dtype).eps
+        with model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded * nudge):
+            noise = _largest_error(outputs(padded), theirs)
+        return _largest_error(ours, theirs) < min(2 * noise, _MOST_ROUNDING)
+
     try:
         packed = Packed(model, causal)
-        same = agree(outputs(packed), outputs(padded), dtype)
+        ours, theirs = outputs(packed), outputs(padded)
+        is_close = agree(ours, theirs, dtype) or is_rounding(ours, theirs)
+        same = is_close and not _leaks(packed, sequences[-2:])
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return padded
     return packed if same and not _hides_a_window(model, packed, max_length) else padded
+
+
+@torch.enable_grad()
+def _leaks(packed: Packed, sequences: Sequence[Ids]) -> bool:
+    """Whether a sequence depends on more tokens than its own. Rounding can hide that in the outputs, but
+    without a leak the gradient at all other tokens is exactly zero."""
+    zeros: list[Tensor] = []
+    own = len(sequences[-1])
+
+    def watched(_: nn.Module, __: Any, embedded_BTD: Tensor) -> Tensor:
+        zeros.append(torch.zeros_like(embedded_BTD, requires_grad=True))
+        return embedded_BTD + zeros[-1]
+
+    with packed.running(), packed.model.get_input_embeddings().register_forward_hook(watched):
+        if packed.causal:
+            outputs = packed.hidden(sequences, [np.arange(len(ids)) for ids in sequences])[-own:]
+        else:
+            outputs = packed.class_logits(sequences)[-1:]
+        [gradient_BTD] = torch.autograd.grad(outputs[:, 0].sum(), zeros[:1])
+    return int((gradient_BTD.abs() > 0).any(-1).sum()) > own
 
 
 def _hides_a_window(model: Any, packed: Packed, max_length: int) -> bool:
