@@ -208,7 +208,7 @@ def test_an_adapter_trained_further_is_scored_beside_the_one_it_began_from(weak,
     assert found["base"] == before["metrics"] != found["metrics"] and found["trained_examples"] == 120
     to = Path(command("export", further.path, "--trial", 0)[0].strip())
     facts = json.loads((to / "trial.json").read_text())
-    assert (facts["model"], facts["adapter"]) == (Path(weak.setup.model).name, "best")
+    assert (facts["model"], facts["adapter"]) == (Path(weak.setup.model).name, "weak/best")
     exported, best = (
         load_file(folder / "adapter_model.safetensors") for folder in (to, further.path / "best")
     )
