@@ -68,6 +68,11 @@ def staged(to: Path, own: Path, mark: str, content: bytes) -> Iterator[Path]:
 
 def best_folder(result: Result) -> Path:
     assert result.path
+    if (result.path / "repeat.sh").is_file() and result.best:
+        raise InputError(
+            f"{result.path} is a sweep, whose models are as its command saved them.\n"
+            f"The winner's folder is {result.path / 'trials' / str(result.best.trial)}."
+        )
     if result.metric and not description_of(result):
         raise InputError(
             f"{result.path} was made by tune(), which keeps your own objects and no model folder.\n"

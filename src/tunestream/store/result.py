@@ -74,7 +74,7 @@ class Result:
         values: dict[str, Any] = {
             "format": FORMAT,
             "status": None,
-            "metric": None if self._plain else "value",
+            "metric": None if self._plain else search.get("metric", {}).get("name", "value"),
             "direction": search.get("direction"),
             "base": JsonObject(validation=None, test=None),
             "default": self._entry(facts.default),
