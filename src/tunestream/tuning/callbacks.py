@@ -31,6 +31,7 @@ class Callbacks:
         self._observers = list(observers)
         self._state, self._space, self._settings, self._folder = state, space, settings, folder
         self._began, self._spent_before = time.monotonic(), state.spent
+        self._first_progress: tuple[float, float] | None = None
         self._told_at = -1.0
         self._tokens = 0.0
         self._live: dict[int, Stepped] = {}
@@ -54,6 +55,14 @@ class Callbacks:
                 if not survives(observer, partial(observer.update, progress)):
                     self._observers.remove(observer)
 
+    def _time_for(self, steps: float, done: float, elapsed: float) -> float | None:
+        """At the pace since the first step, which waited for the workers to start."""
+        if not self._first_progress:
+            self._first_progress = (done, elapsed) if done > self._spent_before else None
+            return None
+        before, then = self._first_progress
+        return steps * (elapsed - then) / (done - before) if done > before else None
+
     def _snapshot(self, last: SegmentResult | None) -> Progress:
         state, budget, seconds = self._state, self._settings.budget, self._folder.seconds
         elapsed = max(time.monotonic() - self._began, 1e-9)
@@ -64,8 +73,7 @@ class Callbacks:
         else:
             total = budget.amount * self._settings.steps
             done = state.spent + sum(max(0, event.step - state.running[event.trial].start) for event in live)
-            fresh = done - self._spent_before
-            used, left = done / total, max(0.0, total - done) * elapsed / fresh if fresh else None
+            used, left = done / total, self._time_for(max(0.0, total - done), done, elapsed)
         tokens = self._tokens + sum(counters_in(event.records).get("tokens", 0) for event in live)
         scored = (trial for trial in state.trials if trial.curve and trial.state in ("paused", "finished"))
         leaders = heapq.nsmallest(
