@@ -310,3 +310,11 @@ def test_names_are_short_and_distinct_and_the_schema_takes_a_list(capsys):
     assert list(each_model(load_study(values))) == ["org/name", "x/model", "y/model", "first/best", "other"]
     assert main(["schema"]) == 0
     jsonschema.validate(values, json.loads(capsys.readouterr().out))
+
+
+def test_an_earlier_winner_on_the_losing_model_is_tried(folders, tmp_path, caplog):
+    keys = {"model": folders[0], "budget": "1x", "train": {"learning_rate": 1.23e-3}}
+    earlier = run(study_of(folders, tmp_path / "earlier", **keys))
+    result = run(study_of(folders, tmp_path / "next", budget="3x", start_from=str(earlier.path)))
+    tried = [(trial.params["model"], trial.params["learning_rate"]) for trial in result.trials]
+    assert tried.count(("bytes", 1.23e-3)) == 1 and "the budget ended before" not in caplog.text

@@ -19,7 +19,7 @@ def curve(floor, start=1.0, best_rate=1e-3):
     return lambda rate, step: floor + start * step**-0.5 + 0.2 * math.log10(rate / best_rate) ** 2
 
 
-def selection(curves, charges=None, side_by_side=False):
+def selection(curves, charges=None, side_by_side=False, winners=None):
     models = [
         Contestant(
             name,
@@ -29,13 +29,14 @@ def selection(curves, charges=None, side_by_side=False):
             SPACE.default(),
             (charges or {}).get(name, 1),
             pause_cost=5,
+            earlier_winner=(winners or {}).get(name),
         )
         for index, name in enumerate(curves)
     ]
     return ModelSelection(models, (15, 100), 0.01, side_by_side)
 
 
-def search(curves, *budgets, workers=1, charges=None):
+def search(curves, *budgets, workers=1, charges=None, winners=None):
     """The segments in the order of their start, the trials, and the time taken at one step a tick.
 
     Each decision is made by a new scheduler.
@@ -44,7 +45,7 @@ def search(curves, *budgets, workers=1, charges=None):
     for total in budgets:
         while True:
             budget = StepBudget(total, total - sum(s.stop - s.start for s in segments), 5, False, workers)
-            scheduler = selection(curves, charges, workers > 1)
+            scheduler = selection(curves, charges, workers > 1, winners)
             if len(running) < workers and (segment := scheduler.decide(trials, budget)):
                 if segment.trial == len(trials):
                     assert not segment.start or segment.params == trials[0].params  # Only trial 0 is copied.
@@ -117,3 +118,12 @@ def test_several_workers_are_kept_busy_whichever_model_leads(gap, best_first):
     )
     assert taken < 0.65 * sum(s.stop - s.start for s in segments)
     assert gap < 1 or winner(trials) == "a"
+
+
+@pytest.mark.parametrize("budget", [300, 1000])
+@pytest.mark.parametrize("model", ["weak", "strong"])
+def test_the_winner_of_an_earlier_study_is_tried_once_on_whichever_model(model, budget):
+    curves, earlier = {"weak": curve(2), "strong": curve(1)}, {"lr": 2.5e-3}
+    _, trials, _ = search(curves, budget, charges={"strong": 1.7}, winners={model: earlier})
+    assert [trial.params for trial in trials].count({"model": model} | earlier) == 1
+    assert winner(trials) == "strong"

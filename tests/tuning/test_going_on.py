@@ -144,3 +144,10 @@ def test_an_unfinished_study_gives_its_leading_trial(tmp_path, caplog):
     [record] = caplog.records
     assert record.levelname == "INFO" and "leading trial" in record.message
     assert "is this study's default" in record.message
+
+
+def test_a_winner_that_the_budget_did_not_reach_is_owned_up_to(earlier, caplog):
+    tune(start_from=earlier.path, budget="2x")
+    assert "the budget ended before" not in caplog.text
+    tune(start_from=earlier.path, budget="1x")
+    assert "the budget ended before the earlier winner was tried" in caplog.text

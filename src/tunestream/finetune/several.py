@@ -113,6 +113,7 @@ def selection(
     rules: Sequence[Anytime | None],
     first: Sequence[Params],
     joint: Policy,
+    earlier_winner: Sequence[Params],
 ) -> ModelSelection:
     """`rules` are each model's own, and `first` is for all. `joint` has what `start_from` brought."""
     models, dearest = [], max(pause_cost(c.context, c.prepared.plan.length) for c in candidates)
@@ -144,6 +145,7 @@ def selection(
                 space.complete({}),
                 charge,
                 pause_cost(context, candidate.prepared.plan.length),
+                earlier_winner=next((_own(candidate, params) for params in earlier_winner), None),
                 is_asked_for=len(context.study.try_first)
                 > sum(MODEL not in each for each in study.try_first),
             )

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tunestream.search.history import Segment, StepBudget, TrialHistory
+from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
 from tunestream.search.policy import Policy
 from tunestream.search.rate_probes import RateProbes
 
@@ -35,15 +35,16 @@ class Anytime:
     """The value that every trial starts from."""
     forks: bool = True
     """Whether the default stays as one full run, for the verdict, and trains on as a trial of its own."""
-    scheduler: Callable[[Policy], Scheduler] | None = None
-    """Makes the one that decides in place of these rules, as among several base models."""
+    scheduler: Callable[[Policy, Sequence[Params]], Scheduler] | None = None
+    """Makes the one that decides in place of these rules, as among several base models.
+    It gets the policy, and the winner of `start_from` if there is one."""
 
 
 class AnytimeScheduler:
-    def __init__(self, policy: Policy, anytime: Anytime) -> None:
+    def __init__(self, policy: Policy, anytime: Anytime, earlier_winner: Sequence[Params] = ()) -> None:
         self._policy, self._steps, self._longest = policy, policy.steps, anytime.longest
         self._rate, self._forks = anytime.rate, anytime.forks and policy.has_default
-        self._instead = anytime.scheduler and anytime.scheduler(policy)
+        self._instead = anytime.scheduler and anytime.scheduler(policy, earlier_winner)
         self._probes = (
             RateProbes(policy.space, anytime.rate, policy.steps, anytime.untrained) if anytime.rate else None
         )

@@ -30,6 +30,8 @@ class Contestant:
     pause_cost: float
     is_asked_for: bool = False
     """Whether the user gave configurations for it alone, so that it is tuned wherever it stands."""
+    earlier_winner: Params | None = None
+    """That of `start_from`, if it is of this model. It gets a short run right after the defaults'."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ class ModelSelection:
             (first, self._default_run(first, full, math.inf), first.is_on_its_way(short)),
             *((s, self._default_run(s, short, left), s.is_on_its_way(short)) for s in others),
         ]
+        yield [(s, self._earlier_winners_run(s, left), False) for s in standings]
         finalists = [first, *(s for s in self._finalists(standings, total) if s is not first)]
         yield [(s, self._default_run(s, full, left), s.is_on_its_way(full)) for s in finalists]
         contenders = self._contenders(finalists)
@@ -171,6 +174,12 @@ class ModelSelection:
         stop = int(min(stop, start + left / standing.model.charge + 1e-6))
         is_worth_a_score = stop in self.stops or stop - trial.step >= self.stops[-1] / 10
         return Segment(0, trial.params, start, stop) if stop > trial.step and is_worth_a_score else None
+
+    def _earlier_winners_run(self, standing: _Standing, left: float) -> Segment | None:
+        params, short, trials = standing.model.earlier_winner, self.stops[-2], standing.trials
+        if params is None or not trials or short * standing.model.charge > left + 1e-6:
+            return None
+        return None if any(t.params == params for t in trials) else Segment(len(trials), params, 0, short)
 
     def _finalists(self, standings: list[_Standing], total: float) -> list[_Standing]:
         """The best short run first. The others get a full run while they take half the budget at most."""

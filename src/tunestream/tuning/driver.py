@@ -28,7 +28,7 @@ from tunestream.tuning.failures import Failures
 from tunestream.tuning.going_on import agree_on_search
 from tunestream.tuning.settings import Settings, check_first
 from tunestream.tuning.state import StudyState
-from tunestream.tuning.warm_start import earlier_trials, earlier_winner
+from tunestream.tuning.warm_start import earlier_trials, earlier_winner, warn_if_untried
 from tunestream.workers import start_workers
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
@@ -76,13 +76,14 @@ class _Driver:
             if "space" in folder.facts.identity:
                 folder.facts.identity = {"require": {}} | folder.facts.identity
             identity["require"] = require
-        space = agree_on_search(folder, space, identity, settings)
+        self.space = space = agree_on_search(folder, space, identity, settings)
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
-        first += earlier_winner(folder, space, settings)
+        self.earlier_winner = winner = earlier_winner(folder, space, settings)
+        first += winner
         policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
         scheduler = LatePauses(policy) if settings.keep == "best" else policy
-        self.policy = AnytimeScheduler(policy, settings.anytime) if settings.anytime else scheduler
+        self.policy = AnytimeScheduler(policy, settings.anytime, winner) if settings.anytime else scheduler
         self.state = state = StudyState(folder, space, settings)
         timed = settings.budget.unit == "seconds"
         self.budget = TimeBudget(state, settings, folder) if timed else RunBudget(state, settings)
@@ -110,6 +111,8 @@ class _Driver:
             self.failures.explain_no_winner()
         elif self.state.best is None and self.settings.ranking.require:
             self.failures.explain_unmet(self.settings.ranking.require)
+        if self.earlier_winner:
+            warn_if_untried(self.earlier_winner[0], self.state.trials, self.space)
         if self.state.is_over_the_limit():
             logger.warning(
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."

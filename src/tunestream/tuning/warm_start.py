@@ -2,10 +2,12 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tunestream import wording
 from tunestream.errors import InputError
@@ -37,6 +39,12 @@ def earlier_winner(folder: StudyFolder, space: Space, settings: Settings) -> lis
     """To try first. `earlier_trials` has copied it."""
     winner = None if settings.start_from is None else folder.facts.earlier_winner
     return [] if winner is None else [space.from_json(winner)]
+
+
+def warn_if_untried(winner: Params, trials: Sequence[TrialHistory], space: Space) -> None:
+    wanted = space.encode(space.complete(winner))
+    if not any(np.allclose(space.encode(trial.params), wanted) for trial in trials):
+        logger.warning("start_from: the budget ended before the earlier winner was tried. Raise the budget.")
 
 
 def load_earlier(folder: str | os.PathLike[str]) -> Result:
