@@ -106,7 +106,7 @@ def test_attention_and_its_gradients_over_shared_openings(lengths, width, groups
     sequences = [np.int32([*range(shared), *[100 + i] * own]) for i, (shared, own) in enumerate(lengths)]
     layout = PrefixTree(sequences, causal=causal, span_tokens=10_000)
     inputs = [torch.randn(len(layout.ids), heads, width, requires_grad=True) for heads in (2 * groups, 2, 2)]
-    ours = kernels.attention(*inputs, Packing(layout).pieces, 0.3)
+    ours = kernels.attention(*inputs, Packing(layout, inputs[0].device).pieces, 0.3)
     theirs = F.scaled_dot_product_attention(
         *(x.double().transpose(0, 1) for x in inputs),
         torch.from_numpy(layout.visible(layout.spans[0], None)),
