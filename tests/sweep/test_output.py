@@ -35,6 +35,14 @@ def reports(text, metric="val_loss", pattern=None):
         "best val_loss: 7, val_loss: 0.25",
         "step 10 | val_loss 0.25",
         "val_loss:0.25\r",
+        "val_loss\t0.25",
+        "|    val_loss    | 0.25     |",
+        "│ val_loss │ 0.25 │",
+        "val_loss: [0.25]",
+        "val_loss: tensor([[ 0.25]])",
+        "min val_loss: 7, val_loss: 0.25",
+        "val_loss 0.25\nBEST  val_loss: 7",
+        "val_loss: 0.25\nSaved val_loss=0.2.ckpt",
     ],
 )
 def test_a_report_is_found(line):
@@ -46,6 +54,31 @@ def test_names_may_have_spaces_slashes_and_dots():
     assert reports("eval/loss: 1,234.5\n", "eval/loss") == [1234.5]
     assert reports('{"train": {"loss": 1}, "val": {"loss": -2}}\n', "val.loss") == [-2]
     assert reports("acc: 93.5%", "acc") == [93.5]
+
+
+def test_a_whole_number_needs_a_sign_that_it_is_a_value():
+    assert reports("acc 85%\n| acc | 90 |\nthe acc 3 epochs ago\n", "acc") == [85, 90]
+
+
+def test_a_summary_does_not_replace_the_reports_that_it_repeats():
+    assert reports("val_loss 0.5\nval_loss 0.4\nFinal val_loss: 0.4\n") == [0.5, 0.4]
+
+
+def test_each_epoch_of_keras_counts_though_its_value_is_equal():
+    bar = "".join(f"\r{step}/3 ━━ 0s 5ms/step - loss: 0.{step}\b\b\b" for step in (1, 2))
+    text = "".join(
+        f"Epoch {epoch}/4\n{bar}\r3/3 ━━ 1s {pace}/step - loss: 0.3 - val_loss: {value}\n"
+        for epoch, (pace, value) in enumerate([("2s", 0.5), ("9ms", 0.4), ("900us", 0.4), ("1s", 0.4)])
+    )
+    assert reports(text) == [0.5, 0.4, 0.4, 0.4]
+
+
+def test_lightnings_bar_repeats_its_value_around_the_validation_bar():
+    def epoch(before, after):
+        validation = f"\n\rValidation 1/2\x1b[A\rEpoch 100% val_loss={before}\n\rValidation 2/2\x1b[A"
+        return f"\rEpoch 0% val_loss={before}{validation}\rEpoch 100% val_loss={after}"
+
+    assert reports(epoch("", 0.5) + epoch(0.5, 0.4) + epoch(0.4, 0.3) + "\n") == [0.5, 0.4, 0.3]
 
 
 def test_a_pattern_finds_what_has_no_name():
