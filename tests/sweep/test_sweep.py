@@ -10,6 +10,8 @@ import yaml
 
 import tunestream
 from tunestream.cli import main
+from tunestream.sweep.config_file import ConfigFile
+from tunestream.wording import flat
 
 WHOLE_RUNS = """
 note(f"start {x}")
@@ -89,7 +91,7 @@ def test_a_script_that_resumes_trains_no_step_twice(script, sweep):
 
 
 @pytest.mark.parametrize("fault", ["lost", "ahead"])
-def test_a_folder_that_is_lost_or_ahead_of_the_study_is_trained_again(script, sweep, fault):
+def test_a_folder_that_is_lost_or_ahead_of_the_study_is_trained_again(script, sweep, capsys, fault):
     command, entries = [*script(RESUMING), *X, *OUT, "--stop", "{trial.stop}"], ["x=[0.1, 0.2, 0.9]"]
     paused = [t for t in sweep("--steps 10 --budget 1.5x", command, entries).trials if t.state == "paused"]
     for trial in paused:
@@ -99,6 +101,7 @@ def test_a_folder_that_is_lost_or_ahead_of_the_study_is_trained_again(script, sw
     assert paused and [t.value for t in result.trials] == [
         (t.params["x"] - 0.3) ** 2 + 0.1 for t in result.trials
     ]
+    assert "more often" not in capsys.readouterr().err
 
 
 def test_the_winner_keeps_to_a_requirement(script, sweep):
@@ -240,6 +243,41 @@ def test_values_go_into_a_copy_of_the_configuration(script, sweep, capsys, suffi
     sweep("", command, entries, status=2)
 
 
+@pytest.mark.parametrize(
+    ("settings", "changed"),
+    [
+        ({"rate": 5}, {"rate": 5, "base.opt.lr": 5, "same.opt.lr": 5, "merged.opt.lr": 5}),
+        ({"base.opt.lr": 5}, {"base.opt.lr": 5, "same.opt.lr": 5, "merged.opt.lr": 5}),
+        ({"same.opt.lr": 5, "merged.opt.lr": 6}, {"same.opt.lr": 5, "merged.opt.lr": 6}),
+        ({"same.size": 5, "base.size": 6}, {"same.size": 5, "base.size": 6, "merged.size": 6}),
+    ],
+)
+def test_aliases_follow_their_anchor_and_not_each_other(tmp_path, settings, changed):
+    text = "rate: &r 0.1\nbase: &b {opt: {lr: *r}, size: 1}\nsame: *b\nmerged: {<<: *b, own: 1}\n"
+    (tmp_path / "a.yaml").write_text(text)
+    copy = ConfigFile(tmp_path / "a.yaml").copy(settings, {})
+    assert flat(yaml.safe_load(copy)) == flat(yaml.safe_load(text)) | changed
+
+
+def test_a_placeholder_in_yaml_needs_no_quotes(tmp_path):
+    (tmp_path / "a.yaml").write_bytes(b"\xef\xbb\xbfrate: {lr} # mine\r\nopt:\r\n  lr:\r\n")
+    copy = ConfigFile(tmp_path / "a.yaml").copy({}, {"lr": 1e-5})
+    assert yaml.safe_load(copy) == {"rate": 1e-5, "opt": {"lr": None}}
+
+
+def test_argparse_takes_a_switch_and_a_small_negative_number(script, sweep):
+    command = script("""
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--amp", action="store_true")
+    parser.add_argument("--shift", type=float)
+    given = parser.parse_args()
+    print(f"loss: {given.amp + given.shift}")
+    """)
+    result = sweep("--policy grid", [*command, "{amp}", "--shift", "{y}"], ["amp=[--amp, '']", "y=-1e-5"])
+    assert sorted(trial.value for trial in result.trials) == [-1e-5, 1 - 1e-5]
+
+
 def test_a_sweep_file_runs_beside_itself(script, monkeypatch, tmp_path):
     script("print('it is', x + float(os.environ['Y']), 'in 3 ms')")
     Path("sweep.yaml").write_text(f"""
@@ -264,6 +302,9 @@ def test_a_sweep_file_runs_beside_itself(script, monkeypatch, tmp_path):
         ("--metric m -- true", "No parameter"),
         ("x=[1,2] -- true {x}", "No metric"),
         ("x=[1,2] --metric m python train.py", "Put -- before"),
+        ("x=[1,2] --metric m python train.py --x {x}", "put -- before"),
+        ("x=1 x=2 --metric m -- true {x}", "given twice"),
+        ("x=[1,2] --metric m -- true {x:.2e}", "but has {x:.2e}"),
         ("x=low:1 x=high:2 --metric m -- true {x}", "with the quotes"),
         ("x=1,2 --metric m -- true {x}", "x=[1,2]"),
         ("rate=[1,2] --metric m -- true {rat}", "no place for rate, but has {rat}"),

@@ -1,7 +1,7 @@
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Context, Option
 from typer.core import TyperCommand
@@ -17,7 +17,14 @@ class Command(TyperCommand):
         """The parser drops the --, which alone tells the command from the parameters."""
         end = args.index("--") if "--" in args else len(args)
         ctx.meta["command"] = args[end + 1 :]
-        return super().parse_args(ctx, args[:end])
+        try:
+            return super().parse_args(ctx, args[:end])
+        except Exception as error:
+            # typer has its own copy of click's errors, and doesn't export this one.
+            if type(error).__name__ != "NoSuchOption" or end < len(args):
+                raise
+            said = cast(Any, error).format_message()
+            raise InputError(f"{said}\nIf it is your command's option, put -- before the command.") from None
 
 
 def sweep(
@@ -92,9 +99,14 @@ def sweep(
             f'Expected one sweep file, but got "{files[0]}" and "{files[1]}".\n'
             "Put -- before the command, and quote each parameter: 'lr={low: 1e-5, high: 1e-2, log: true}'"
         )
+    search: dict[str, Any] = {}
+    for name, entry in (parse_entry(entry) for entry in entries or [] if "=" in entry):
+        if name in search:
+            raise InputError(f"{name} is given twice. Give it once, with all its choices: '{name}=[8, 16]'")
+        search[name] = entry
     described = load_sweep(
         Path(files[0]) if files else None,
-        dict(parse_entry(entry) for entry in entries or [] if "=" in entry),
+        search,
         {key: value for key, value in flags.items() if value not in (None, [])},
     )
     try:

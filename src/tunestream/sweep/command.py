@@ -47,6 +47,7 @@ class CommandTemplate:
         if not os.path.isdir(self._cwd):
             raise InputError(f"cwd: {self._cwd} is no folder. Name the one in which the command runs.")
         self._parameters = space.names
+        self._switches = {f"{{{name}}}" for name, entry in sweep.search.items() if _is_switch(entry)}
         self._words = [*self._arguments, *self._variables.values()]
         example = space.complete({})
         self._named = self._names_in([*self._words, sweep.tensorboard or ""])
@@ -122,7 +123,9 @@ class CommandTemplate:
                 f"Both {found[0].path} and {found[1].path} have keys to set. Choose one with --config."
             )
         if needed and not found:
-            close = get_close_matches(needed[0], self._named - {*self._parameters}, n=1)
+            others = [name for word in self._words for name in names_in(word) if name not in self._parameters]
+            close = [name for name in others if name.startswith(f"{needed[0]}:")]  # As in an f-string.
+            close = close or get_close_matches(needed[0], others, n=1)
             raise InputError(
                 f"The command has no place for {needed[0]}{f', but has {{{close[0]}}}' if close else ''}.\n"
                 f"Write {{{needed[0]}}} where its value goes. To add it as a key to a configuration that "
@@ -170,6 +173,8 @@ class CommandTemplate:
 
         arguments: list[str] = []
         for before, word in zip(["", *self._arguments], self._arguments, strict=False):
+            if word in self._switches and not values.get(word[1:-1]):
+                continue
             if not absent & self._names_in([word]):
                 arguments.append(filled(word))
             elif word.startswith("{") and re.fullmatch(r"--?[A-Za-z][\w.-]*", before):
@@ -187,6 +192,13 @@ class CommandTemplate:
         copy = Path(values["trial.folder"], f"trial{self.config.path.suffix}")
         copy.write_text(self.config.copy(settings, values), encoding="utf-8")
         return str(copy)
+
+
+def _is_switch(entry: Any) -> bool:
+    """Whether its choices are flags, such as --amp, and perhaps none."""
+    choices = entry.get("choices") if isinstance(entry, dict) else entry
+    given = [choice for choice in choices if choice not in ("", None)] if isinstance(choices, list) else []
+    return bool(given) and all(re.match(r"--?[A-Za-z]", str(choice)) for choice in given)
 
 
 def _path_in(word: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
@@ -67,8 +68,9 @@ class ConfigFile:
         _yaml().dump(root, text := io.StringIO())
         return text.getvalue()
 
-    def _set(self, node: Any, key: str, value: Any) -> None:
-        parts = _parts(key)
+    def _set(self, root: Any, key: str, value: Any) -> None:
+        """As an edit of the text would: aliases follow their anchor, and an anchor doesn't follow them."""
+        node, parts = root, _parts(key)
         while parts:
             place: Any = parts.pop(0)
             if isinstance(node, dict):
@@ -81,10 +83,27 @@ class ConfigFile:
                 place = int(place)
             else:
                 raise InputError(f'{key}: in {self.path}, {node!r} has no "{place}". Check the key.')
-            if parts:
-                node = node[place]
-            else:
-                node[place] = value
+            old = node.get(place) if isinstance(node, dict) else node[place]
+            places = list(_places_of(old, root)) if hasattr(old, "anchor") else []
+            is_alias = bool(places) and not (places[0][0] is node and places[0][1] == place)
+            if not parts:
+                for holder, name in places if places and not is_alias else [(node, place)]:
+                    holder[name] = value
+                return
+            if is_alias and isinstance(old, CommentedMap | CommentedSeq):
+                node[place] = type(old)(old)
+                node[place].yaml_set_ctag(old.tag)
+            node = node[place]
+
+
+def _children(node: Any) -> list[tuple[Any, Any]]:
+    return list(node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ())
+
+
+def _places_of(value: Any, node: Any) -> Iterator[tuple[Any, Any]]:
+    """Each collection that holds this very object, and its key there. The first is its anchor's."""
+    for name, child in _children(node):
+        yield from [(node, name)] if child is value else _places_of(value, child)
 
 
 def _parts(key: str) -> list[str]:
@@ -92,8 +111,11 @@ def _parts(key: str) -> list[str]:
 
 
 def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(node, dict | list) and node:
-        for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+    children = _children(node)
+    if key and [(type(name), value) for name, value in children] == [(str, None)] and node.fa.flow_style():
+        yield key, f"{{{children[0][0]}}}"  # YAML reads an unquoted {lr} as a mapping.
+    elif children:
+        for name, value in children:
             yield from _leaves(value, f"{key}.{name}" if key else str(name))
     else:
         yield key, node

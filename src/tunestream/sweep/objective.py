@@ -108,11 +108,11 @@ class CommandObjective:
         if saved["step"] and not run.reports:  # It had saved at the stop when the study was killed.
             run = self._start(trial, folder, 0)
             self._wait_for_the_end(trial, run)
-        self._check_reported(run)
-        if saved["step"] and len(run.reports) > stop - saved["step"] + 1:
+        elif saved["step"] and len(run.reports) > stop - saved["step"] + 1:
             self._warn(
                 "The command reports more often than {trial.stop} allows. Does it resume, and stop there?"
             )
+        self._check_reported(run)
         trial._step = trial.stop = saved["step"] = stop
         return self._conclude(trial, run, len(run.reports), stop)
 

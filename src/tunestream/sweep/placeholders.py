@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 OWN = tuple(f"trial.{name}" for name in ("folder", "number", "seed", "start", "stop", "total_steps"))
@@ -14,6 +15,8 @@ def names_in(text: str) -> list[str]:
 
 
 def spell(value: Any) -> str:
+    if isinstance(value, float) and -1 < value < 0:  # argparse takes -1e-05 for a flag.
+        return format(Decimal(str(value)), "f")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
