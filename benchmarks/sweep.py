@@ -1,6 +1,6 @@
 """`tunestream sweep` beside Optuna's TPE, on one unmodified script and one thread. For Linux.
 
-usage: sweep.py DATA digits|intents [SEED ...]
+usage: sweep.py DATA digits|intents|intents-wide [SEED ...]
 
 TPE calls the script to its end 20 times. The sweep then gets half of TPE's wall time as its budget, and pays
 for its own start and report. The winner's score is checked by running the script again.
@@ -29,7 +29,8 @@ def log(low, high):
 
 
 def job(name, data):
-    script = [sys.executable, str(Path(__file__).parent / "scripts" / f"{name}.py")]
+    script = [sys.executable, str(Path(__file__).parent / "scripts" / f"{name.removesuffix('-wide')}.py")]
+    script += ["--width=256"] * name.endswith("-wide")
     if name == "digits":
         space = {"lr": log(1e-4, 1.0), "momentum": {"low": 0.0, "high": 0.99}, "alpha": log(1e-6, 1.0)}
         return script, 10, space | {"noise": {"low": 0.0, "high": 0.5}}

@@ -13,6 +13,7 @@ parser.add_argument("--weight-decay", type=float, default=0.01)
 parser.add_argument("--dropout", type=float, default=0.1)
 parser.add_argument("--word-dropout", type=float, default=0.0)
 parser.add_argument("--init", type=float, default=0.1, help="The scale of the first embeddings.")
+parser.add_argument("--width", type=int, default=64)
 options = parser.parse_args()
 
 with open(options.data, newline="", encoding="utf-8") as file:
@@ -25,7 +26,7 @@ for bag, text in zip(bags, texts, strict=True):
     bag[text] = True
 validation, training = np.split(rng.permutation(len(rows)), [2000])
 
-shapes = ((len(words), 64), options.init), ((64, len(classes)), 0.1)
+shapes = ((len(words), options.width), options.init), ((options.width, len(classes)), 0.1)
 weights = embedding, head = [scale * rng.standard_normal(shape, np.float32) for shape, scale in shapes]
 means, squares = ([np.zeros_like(weight) for weight in weights] for _ in range(2))
 
