@@ -15,7 +15,7 @@ import time
 
 from commands import command, read_rows, study
 from jobs import VALIDATION_ROWS, study_of
-from training import in_fresh_process
+from training import in_peer_process
 
 PARTS = {"fifth": 5, "tenth": 10, "fifteenth": 15, "thirtieth": 30}
 MICRO_BATCH = 2  # The peer's fastest on a CPU: see training.py.
@@ -124,7 +124,7 @@ def measure(folder, results, job, *seeds):
             json.loads(line) for line in command("inspect", *data, "--rows", "all", "--json").splitlines()
         ]
         for seed in map(int, seeds or range(3)):
-            sides = {"peer": in_fresh_process(peer_search, keys["model"], examples, seed, time.time())}
+            sides = {"peer": in_peer_process(peer_search, keys["model"], examples, seed, time.time())}
             seconds = sides["peer"]["seconds"]
             budgets = {name: f"{seconds // part:.0f}s" for name, part in PARTS.items()}
             sides |= {name: ours(data, seed, budget) for name, budget in budgets.items()}

@@ -9,10 +9,12 @@ and after a warm-up. The peer runs in several set-ups, and the fastest counts. L
 import argparse
 import itertools
 import multiprocessing
+import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 
@@ -34,6 +36,12 @@ def peak_gigabytes():
 def in_fresh_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def in_peer_process(function, *arguments):
+    """With OpenMP's own spin. Unpickling our examples imports tunestream, which would shorten it."""
+    with patch.dict(os.environ, GOMP_SPINCOUNT="300000"):
+        return in_fresh_process(function, *arguments)
 
 
 def ours(options):
@@ -115,12 +123,12 @@ def main():
     for setup in peer_setups(options.task, options.batch_size):
         if options.micro_batch not in (None, setup["micro_batch"]):
             continue
-        tried.append((*in_fresh_process(peer, options, examples, labels, setup), setup))
+        tried.append((*in_peer_process(peer, options, examples, labels, setup), setup))
         print("  peer {:8,.0f} tokens/s {:5.2f} GB  {}".format(*tried[-1]), flush=True)
     peer_speed, peer_memory, setup = max(tried, key=lambda found: found[0])
     for _ in range(options.rounds):
         speed = max(speed, in_fresh_process(ours, options)[0])
-        peer_speed = max(peer_speed, in_fresh_process(peer, options, examples, labels, setup)[0])
+        peer_speed = max(peer_speed, in_peer_process(peer, options, examples, labels, setup)[0])
     print(f"best of {options.rounds + 1}: ours {speed:,.0f}, peer {peer_speed:,.0f} tokens/s")
     print(f"{speed / peer_speed:.2f} times the peer's speed, in {memory / peer_memory:.0%} of its memory")
     print(f"{speed / most:.0%} of the limit of {most:,.0f} tokens/s at {rate / 1e9:.0f} GFLOP/s")

@@ -18,7 +18,7 @@ __all__ = ["InputError", "Result", "Trial", "TunestreamError", "load", "run", "s
 # OpenMP's threads spin while they wait for each other, and beside a busy process they spin away the time of
 # the one that they wait for. It reads this as torch is imported.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 # Imported on first use: torch and transformers take seconds, and `tunestream --help` needs neither.
 _HOMES = {
