@@ -11,6 +11,8 @@ from studies import inspected, plain_loss, small_study
 from tiny import write_jsonl
 
 import tunestream
+from tunestream.finetune.objective import FineTuning
+from tunestream.finetune.plan import STEPS
 from tunestream.tasks.sft import Supervised
 
 
@@ -92,7 +94,10 @@ def test_the_same_budget_trains_nothing_more_and_a_larger_one_trains_on(searched
 
 def test_a_trial_that_fails_while_it_trains_on_keeps_what_it_had(searched, tmp_path, monkeypatch):
     study, result = searched
-    monkeypatch.setattr(Supervised, "summed_loss", lambda *_: 1 / 0)
+    train = FineTuning.__call__
+    monkeypatch.setattr(
+        FineTuning, "__call__", lambda self, trial: 1 / 0 if trial.start >= STEPS else train(self, trial)
+    )
     later = run(study | {"out": shutil.copytree(result.path, tmp_path / "copy"), "budget": "5x"})
     assert later.best.test == result.best.test and "ZeroDivisionError" in later.trials[later.best.trial].cause
 
