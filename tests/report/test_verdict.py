@@ -64,6 +64,13 @@ def test_a_default_that_wins_gains_nothing_and_is_compared_with_the_base(others,
     assert words in sections["verdict"] and "beats the base model by 1.0" in sections["verdict"]
 
 
+def test_a_winner_behind_the_base_model_is_owned_up_to():
+    found = {"base": model(-1, 1), "default": model(0, 2), "best": model(-0.2, 3)}
+    sentence = verdict(test=found)["verdict"]
+    assert "is real" in sentence and "; but the winner trails the base model by 0.80" in sentence
+    assert "base model" not in verdict()["verdict"]
+
+
 def test_there_is_no_gain_over_a_default_that_diverged():
     found = {"base": model(1, 1), "best": model(0)}
     sections = verdict(curves=[{40: None}, {100: 2.0}], validation=found, test=found)

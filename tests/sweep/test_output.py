@@ -56,6 +56,10 @@ def test_names_may_have_spaces_slashes_and_dots():
     assert reports("acc: 93.5%", "acc") == [93.5]
 
 
+def test_a_decimal_comma_is_not_read_as_a_whole_number():
+    assert reports("acc: 0,25\nacc: 93,5\nacc=7,loss=1\nacc: 8, 9\nacc=0.5,3\n", "acc") == [7, 8, 0.5]
+
+
 def test_a_whole_number_needs_a_sign_that_it_is_a_value():
     assert reports("acc 85%\n| acc | 90 |\nthe acc 3 epochs ago\n", "acc") == [85, 90]
 

@@ -151,6 +151,7 @@ def test_trials_fail_and_diverge_alone(script, sweep, capsys):
     trials = sorted(result.trials, key=lambda trial: trial.params["x"])
     assert [trial.state for trial in trials] == ["finished", "diverged", "failed", "failed"]
     assert trials[2].cause.endswith("exited with status 1: MemoryError: too large")
+    assert "objective.py" not in trials[2].cause
     assert "MemoryError: too large" in capsys.readouterr().err
 
 

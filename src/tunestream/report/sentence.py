@@ -47,6 +47,10 @@ def choice_of_model(result: Result) -> str:
 
 def verdict(result: Result, conclusion: Conclusion) -> Verdict:
     outcome, text = _on_the_metric(result, conclusion)
+    over_base = conclusion.gain_over_base
+    if outcome in ("real", "noise", "unconfirmed", "worse") and over_base and over_base.value < 0:
+        metric = wording.metric_name(result.metric)
+        text = f"{text.removesuffix('.')}{_over_base(result, conclusion, metric, 'but the winner')}."
     guard = conclusion.guard
     if not guard or guard.default is None or result.default.trial == result.best.trial:
         return outcome, text

@@ -16,7 +16,8 @@ from tunestream.wording import flat
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _BREAKS = re.compile(r"(\r*\n|[\r\b]+)")
 _START = r"(?<![\w/@])(?<!\w[.-])"
-_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+"
+_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d++(?!,\d))(?:\.\d*)?|\.\d+"
+"""Not 0,25, which may be one number or two."""
 _NUMBER = rf"(?P<number>[-+]?(?:(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}})?|(?i:nan|inf(?:inity)?)\b))"
 _WRAPPED = rf"""(?:[\w.]+\(\[*\s*|["']|\[(?=[^,\s]+\]))?{_NUMBER}"""
 """Also '0.3', [0.3], tensor(0.3) and np.float64(0.3)."""

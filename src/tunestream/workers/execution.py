@@ -52,6 +52,8 @@ def _call(objective: Objective, trial: Trial) -> Outcome:
         kind = f"{type(error).__name__} {origin.filename}:{origin.lineno} {getattr(error, 'kind', '')}"
         frames = error.__traceback__ and error.__traceback__.tb_next
         cause = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        if isinstance(error, TunestreamError):  # As for a swept command: our frames would only hide its own.
+            cause = str(error)
         if isinstance(error, SystemExit):
             cause += " (The objective called sys.exit(). It must return its score.)"
         # A lone surrogate, as from an undecodable file name, cannot be written to a UTF-8 log.
