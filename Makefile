@@ -8,7 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.product
 	$(BIN)/tunestream run demo/study.yaml
 
+# Many tests start Python anew, and where it writes no bytecode each would compile the package again.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
 
 # It uses the Python that it is given as it is, since a node with a GPU may have no network.

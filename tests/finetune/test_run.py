@@ -203,7 +203,7 @@ def test_a_failed_default_is_not_trained_again_and_costs_no_verdict(model_folder
 
     def fail_at_the_default_rank(task, examples, hparams):
         if hparams.lora_rank == 64:
-            raise MemoryError
+            raise RuntimeError("This rank doesn't work.")
         return loss(task, examples, hparams)
 
     monkeypatch.setattr(Supervised, "summed_loss", fail_at_the_default_rank)

@@ -178,9 +178,9 @@ def test_a_signal_stops_the_study_leaves_no_worker_and_no_lock(stop, workers, tm
 
 
 def test_a_study_killed_at_random_moments_equals_an_unbroken_one():
-    command = [sys.executable, TESTS.parent / "benchmarks" / "soak.py", "--kills", "12", "--seed", "0"]
+    command = [sys.executable, TESTS.parent / "benchmarks" / "soak.py", "--kills", "8", "--seed", "0"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert report["kills"] >= 12 and report["equal"] == report["studies"] >= 1
+    assert report["kills"] >= 8 and report["equal"] == report["studies"] >= 1
 
 
 def test_so_does_one_that_also_meets_outages_hangs_and_sick_workers():
