@@ -3,6 +3,8 @@
 import pytest
 
 from tunestream.config.units import Budget
+from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.policies import make_policy
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
@@ -45,15 +47,30 @@ def test_every_step_is_paid_for_and_a_winner_is_finished(policy, steps, runs):
 
 def test_good_trials_go_on_at_once_and_the_default_never_pauses():
     result, _ = study(10, space={name: entry | {"prior": 0.9} for name, entry in SPACE.items()})
-    assert (result.segments[0].stop, len(result.trials) > 20) == (10, True)
+    assert (result.segments[0].stop, len(result.trials) > 15) == (10, True)
     assert result.steps_spent - sum(trial.step for trial in result.trials) <= 5
     assert result.best.value < 1.01
 
 
 @pytest.mark.parametrize("policy", ["auto", "asha"])
 def test_a_report_from_before_the_training_decides_nothing(policy):
-    result, _ = study(8, lambda params, share: bowl(params, share) if share > 0.1 else 20, policy=policy)
-    assert sum(trial.step == 1 for trial in result.trials) <= 2 and result.best.value < 1.05
+    result, _ = study(8, lambda params, share: bowl(params, share) if share > 0.2 else 20, policy=policy)
+    assert sum(trial.step == 2 for trial in result.trials) <= 2 and result.best.value < 1.05
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_ends_of_a_range_are_left_out_at_first_and_reached_where_they_are_best(seed):
+    result, _ = study(10, lambda params, share: params["x"] - params["y"] + 1 / share, seed=seed)
+    assert all(0.17 < value < 0.83 for trial in result.trials[:8] for value in trial.params.values())
+    assert result.best.params["x"] < 0.05 and result.best.params["y"] > 0.95
+
+
+def test_many_workers_all_get_a_trial_before_any_has_reported():
+    policy, trials = make_policy("auto", Space.parse(SPACE), steps=10, seed=0), []
+    for number in range(32):
+        segment = policy.decide(trials, StepBudget(500, 500 - 2 * number, workers=32, restarts=True))
+        trials.append(TrialHistory(number, segment.params, state="running", running_to=segment.stop))
+    assert len({trial.params["x"] for trial in trials}) == 32
 
 
 def test_curves_that_cross_are_noticed():

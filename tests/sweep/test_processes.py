@@ -79,9 +79,9 @@ def test_a_driver_that_is_stopped_leaves_nothing_and_resumes(script, number, wor
 
 
 def test_neither_a_stopped_nor_a_finished_trial_leaves_a_process(script, sweep):
-    body = STUBBORN.replace('print("loss: 2")', 'print("loss:", 2 + x)') + 'print("loss: 1\\n" * 8)'
+    body = STUBBORN.replace('print("loss: 2")', 'print(f"loss: {2 + x}\\n" * 2)') + 'print("loss: 1\\n" * 7)'
     result = sweep("--steps 10 --budget 1.5x", [*script(body), "--x", "{x}"], ["x=[0, 1]"])
-    assert sorted(trial.step for trial in result.trials) == [1, 10] and not survivors()
+    assert sorted(trial.step for trial in result.trials) == [2, 10] and not survivors()
 
 
 def test_a_timeout_ends_the_tree(script, sweep, capsys):

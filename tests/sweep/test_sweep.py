@@ -80,7 +80,7 @@ def test_a_trial_that_is_wanted_back_runs_from_its_start_in_an_empty_folder(scri
     ]
     result = sweep("--steps 10 --budget 9x", command, ["x={choices: [0.3, 0.5, 0.7]}"])
     assert [trial.state for trial in result.trials] == ["finished"] * 3
-    assert len(notes()) > 3 and result.steps_spent == 30 + len(notes()) - 3
+    assert len(notes()) > 3 and result.steps_spent == 30 + 2 * (len(notes()) - 3)
 
 
 def test_a_script_that_resumes_trains_no_step_twice(script, sweep):
@@ -126,17 +126,17 @@ def test_a_run_counts_with_its_last_report_whatever_steps_says(script, sweep, ca
 
 def test_a_weak_trial_is_ended_while_it_runs_though_python_buffers(script, sweep, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    body = "for epoch in range(10):\n print('loss:', x)\n time.sleep(600 * (x > 0 and epoch == 0))"
+    body = "for epoch in range(10):\n print('loss:', x)\n time.sleep(600 * (x > 0 and epoch == 1))"
     result = sweep("--steps 10 --budget 1.5x", [*script(body), *X], ["x=[0, 1]"])
-    assert sorted((t.params["x"], t.step) for t in result.trials) == [(0, 10), (1, 1)]
+    assert sorted((t.params["x"], t.step) for t in result.trials) == [(0, 10), (1, 2)]
 
 
 def test_start_up_is_not_taken_for_a_slow_first_step(script, sweep):
     """A time budget would find such a trial too slow to finish."""
     body = "time.sleep(0.2)\nprint('loss=1')\nif not os.path.exists('notes'):"
     body += "\n note(x)\n time.sleep(0.3)"
-    first = sweep("--steps 10 --budget 1.1x", [*script(body + WHOLE_RUNS), *X]).segments[0]
-    assert first.stop == 1 and first.seconds - first.loop_seconds >= 0.2
+    first = sweep("--steps 10 --budget 1.2x", [*script(body + WHOLE_RUNS), *X]).segments[0]
+    assert first.stop == 2 and first.seconds - first.loop_seconds >= 0.2
 
 
 def test_the_score_may_be_a_mean_and_a_long_curve_is_thinned(script, sweep):

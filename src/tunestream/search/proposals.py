@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tunestream.search.dimensions import NO_PRIOR, Array
+from tunestream.search.dimensions import NO_PRIOR, Array, Range
 from tunestream.search.forecast import Forecast
 from tunestream.search.gaussian_process import Posterior, PriorMean
 from tunestream.search.history import Params, TrialHistory, progress_key
@@ -41,8 +41,8 @@ def random_untried(space: Space, table: HistoryTable, seed: int) -> Params | Non
     return first_untried(space, table, map(space.encode, space.product())) if space.is_finite else None
 
 
-def _expected_improvement(final: Posterior, best: float) -> Array:
-    std = 0.7 * final.std  # With few runs, the full uncertainty would send most of them to the corners.
+def _expected_improvement(final: Posterior, best: float, optimism: float) -> Array:
+    std = optimism * final.std
     z = (best - final.mean) / std
     below = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in z.tolist()])
     return np.asarray(std * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)))
@@ -54,10 +54,11 @@ class Proposer:
     def __init__(self, space: Space, seed: int, earlier: Sequence[TrialHistory], given: Set[bytes]) -> None:
         """`given` has the keys of the default and of the other configurations that were asked for."""
         self._space, self._seed, self._given = space, seed, given
-        self._has_prior, self._is_share = np.zeros((2, space.width), bool)
+        self._has_prior, self._is_share, self._is_range = np.zeros((3, space.width), bool)
         for name, dimension in space.dimensions.items():
             self._has_prior[space.columns[name]] = dimension.prior is not NO_PRIOR
             self._is_share[space.columns[name]] = isinstance(dimension, Mixture)
+            self._is_range[space.columns[name]] = isinstance(dimension, Range)
         self._earlier: Forecast | None = None
         self._earlier_best: list[Array] = []
         if space.width and any(trial.curve for trial in earlier):
@@ -89,9 +90,18 @@ class Proposer:
         typical = ((self._uniform(64, generator(self._seed, 3)) - centre) ** 2 @ self._has_prior).mean() or 1
         return lambda points: (points - centre) ** 2 @ self._has_prior / typical
 
-    def from_design(self, table: HistoryTable) -> Params | None:
-        rng = generator(self._seed, 1)
-        points = self._toward(self.centre(table), self._design, rng)
+    def middle_is_best(self, points: Array) -> Array:
+        """A prior mean where there is no other: people set a range around the values that they expect."""
+        return np.asarray(12 * (points - 0.5) ** 2 @ self._is_range / max(1, self._is_range.sum()))
+
+    def from_design(self, table: HistoryTable, margin: float = 0) -> Params | None:
+        """It leaves out a `margin` at both ends of each range that has no prior."""
+        rng, points = generator(self._seed, 1), self._design
+        if margin:
+            points = self._space.snap(
+                points + margin * (self._is_range & ~self._has_prior) * (1 - 2 * points)
+            )
+        points = self._toward(self.centre(table), points, rng)
         if self._earlier:  # It chooses two in three, not all: it may have had another task.
             for row in (row for row in range(DESIGN_SIZE) if row % 3):
                 pool = self._uniform(16, rng)
@@ -117,12 +127,24 @@ class Proposer:
         """For a short trial: the most hopeful of a few candidates, away from those already tried."""
         rng = generator(self._seed, 4, len(table))
         candidates = self._toward(self.centre(table), self._uniform(8, rng), rng)
-        if near_leaders:
+        if near_leaders and len(forecast.rows):
             leaders = table.points[forecast.best_first()[:5]]
             candidates = np.concatenate([candidates, self._neighbours(leaders, 32, 0.45, rng)])
         final, optimism = forecast.model.posterior(candidates), 2.5 if near_leaders else 1.0
         bound = final.mean - optimism * final.std + 2 * forecast.crowding(candidates, table.points)
         return self._first_untried(table, candidates[np.argsort(bound, kind="stable")])
+
+    def to_screen(self, table: HistoryTable, forecast: Forecast) -> Params | None:
+        """For a trial that is ended early if it is bad, so that a bold guess costs little."""
+        rng = generator(self._seed, 6, len(table))
+        if not len(forecast.rows):
+            return self.from_design(table)
+        best = forecast.of_trials(forecast.rows).mean.min()
+        neighbours = self._neighbours(table.points[forecast.best_first()[:3]], 256, 0.35, rng)
+        candidates = np.concatenate([self._uniform(64, rng), neighbours])
+        worth = _expected_improvement(forecast.model.posterior(candidates), best, 4)
+        worth *= np.exp(-3 * forecast.crowding(candidates, table.points[table.running]))
+        return self._first_untried(table, candidates[np.argsort(-worth, kind="stable")])
 
     def to_improve(self, table: HistoryTable, forecast: Forecast) -> Params | None:
         """For a full run: the highest expected improvement, by a random search that narrows."""
@@ -135,7 +157,8 @@ class Proposer:
         leaders = table.points[forecast.rows[np.argsort(known, kind="stable")[:3]]]
         new = np.concatenate([self._uniform(128, rng), self._neighbours(leaders, 64, 0.15, rng)])
         for reach in (0.1, 0.03, 0.01, 0.003, 0):
-            improvement = _expected_improvement(forecast.model.posterior(new), known.min())
+            # With few runs, the full uncertainty would send most of them to the corners.
+            improvement = _expected_improvement(forecast.model.posterior(new), known.min(), 0.7)
             candidates = np.concatenate([candidates, new])
             worth = np.concatenate([worth, improvement * np.exp(-3 * forecast.crowding(new, running))])
             order = np.argsort(-worth, kind="stable")

@@ -9,18 +9,22 @@ from tunestream.search.ranking import BEHIND_ALL
 
 _FIRST = 0.04
 """Of a full run."""
+_FIRST_FOR_GOOD = 0.15
+"""Before that, scores favour high learning rates and short warm-ups. A paused trial can wait that out."""
 
 
 def milestones(steps: int) -> tuple[int, ...]:
     """The step of each rung, evenly spaced on a log scale. A single step says too little to rank by."""
-    first = max(2 if steps >= 10 else 1, round(_FIRST * steps))
+    return _from(max(2 if steps >= 10 else 1, round(_FIRST * steps)), steps)
+
+
+def _from(first: int, steps: int) -> tuple[int, ...]:
     return tuple(sorted({first, round((first * steps) ** 0.5), steps}))
 
 
 def free_milestones(steps: int) -> tuple[int, ...]:
-    """For a run that is scored at every step anyway, so that a rung costs nothing."""
-    first = max(1, round(_FIRST * steps))
-    return tuple(sorted({round(first * (steps / first) ** (rung / 3)) for rung in range(4)}))
+    """For a run that is scored at every step anyway, and is ended for good on a rung."""
+    return _from(max(1, round(_FIRST_FOR_GOOD * steps)), steps)
 
 
 def telling_milestones(steps: int, trials: Sequence[TrialHistory]) -> tuple[int, ...]:

@@ -3,14 +3,22 @@
 This is the stopping variant of asynchronous successive halving, with the model choosing the trials.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from tunestream.search.auto import Auto, Decision
+from tunestream.search.forecast import Forecast
 from tunestream.search.history import Params, Segment
 from tunestream.search.policy import SearchState
 
 _ONE_IN = 4
 """Of the trials on a rung go on."""
+_DESIGN_SIZE = 8
+_MARGIN = 0.175
+"""Of a range. So few trials are wasted on its ends, where the model can still go later."""
+_RUNS_FOR_A_BLIND_CONTROL = 15
+"""With fewer, a control run needs a sign that early scores mislead: a laggard must start again."""
 
 
 class AutoOrStopOrGo(Auto):
@@ -28,9 +36,24 @@ class StopOrGo(Decision):
         super().__init__(policy, state)
         self.failed = self.full_runs & (self.failed | np.isinf(self.final))
         """Also those that broke a requirement, which a script often measures only at its end."""
-        # Half of the budget goes into starts. Where few fit, the model must still choose two in three.
+        # Over half of the budget goes into starts. Where few fit, the model must still choose most of them.
         starts = state.total / (state.milestones[self.first] + state.pause)
-        self.design_size = min(self.design_size, max(_ONE_IN, int(starts / 6)))
+        self.design_size = min(self.design_size, _DESIGN_SIZE, max(_ONE_IN, int(starts / 4)))
+        self.owes_control &= self.runs >= _RUNS_FOR_A_BLIND_CONTROL or self.finalists_swapped_places()
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        proposer = self.policy.proposer
+        prior_mean = proposer.prior_mean(self.table) or proposer.middle_is_best
+        return Forecast(self.policy.space, self.table, self.first, prior_mean)
+
+    def finalists_swapped_places(self) -> bool:
+        """Whether most pairs of full runs have ended in the opposite order to that on the first rung."""
+        rows = np.isfinite(self.early) & np.isfinite(self.final)
+        early, final = (
+            np.sign(np.subtract.outer(each[rows], each[rows])) for each in (self.early, self.final)
+        )
+        return bool(np.vdot(early, final) < 0)
 
     @property
     def is_late(self) -> bool:
@@ -71,7 +94,7 @@ class StopOrGo(Decision):
     def _new_trial(self) -> Segment | None:
         proposer, table = self.policy.proposer, self.table
         if len(table) < self.design_size:
-            params = proposer.from_design(table)
+            params = proposer.from_design(table, _MARGIN)
         else:
-            params = proposer.to_explore(table, self.forecast, near_leaders=True)
+            params = proposer.to_screen(table, self.forecast)
         return None if params is None else self.state.start(params, self.state.milestones[self.first])
