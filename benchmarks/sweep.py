@@ -1,6 +1,6 @@
 """`tunestream sweep` beside Optuna's TPE, on one unmodified script and one thread. For Linux.
 
-usage: sweep.py DATA digits|intents|intents-wide [SEED ...]
+usage: sweep.py DATA digits|intents|intents-wide|characters|finetune [SEED ...]
 
 TPE calls the script to its end 20 times. The sweep then gets half of TPE's wall time as its budget, and pays
 for its own start and report. The winner's score is checked by running the script again.
@@ -34,6 +34,13 @@ def job(name, data):
     if name == "digits":
         space = {"lr": log(1e-4, 1.0), "momentum": {"low": 0.0, "high": 0.99}, "alpha": log(1e-6, 1.0)}
         return script, 10, space | {"noise": {"low": 0.0, "high": 0.5}}
+    shares = {"dropout": {"low": 0.0, "high": 0.5}, "warmup": {"low": 0.0, "high": 0.3}}
+    if name == "characters":
+        space = {"lr": log(1e-4, 0.1), "weight-decay": log(1e-4, 1.0), "clip": log(0.01, 10.0)}
+        return [*script, str(Path(data, "prose", "northanger-abbey.txt"))], 10, space | shares
+    if name == "finetune":
+        space = {"lr": log(1e-5, 0.01), "alpha": log(4.0, 128.0)}
+        return [*script, str(Path(data, "e2e", "devset.csv"))], 10, space | shares
     space = {"lr": log(1e-4, 0.1), "weight-decay": log(1e-4, 1.0), "init": log(0.01, 1.0)}
     space |= {"dropout": {"low": 0.0, "high": 0.7}, "word-dropout": {"low": 0.0, "high": 0.5}}
     return [*script, str(Path(data, "banking77", "train.csv"))], 20, space
