@@ -65,10 +65,11 @@ def test_the_ends_of_a_range_are_left_out_at_first_and_reached_where_they_are_be
     assert result.best.params["x"] < 0.05 and result.best.params["y"] > 0.95
 
 
-def test_many_workers_all_get_a_trial_before_any_has_reported():
+@pytest.mark.parametrize("total", [100, 500])
+def test_many_workers_all_get_a_trial_before_any_has_reported(total):
     policy, trials = make_policy("auto", Space.parse(SPACE), steps=10, seed=0), []
     for number in range(32):
-        segment = policy.decide(trials, StepBudget(500, 500 - 2 * number, workers=32, restarts=True))
+        segment = policy.decide(trials, StepBudget(total, total - 2 * number, workers=32, restarts=True))
         trials.append(TrialHistory(number, segment.params, state="running", running_to=segment.stop))
     assert len({trial.params["x"] for trial in trials}) == 32
 

@@ -17,8 +17,8 @@ _ONE_IN = 4
 _DESIGN_SIZE = 8
 _MARGIN = 0.175
 """Of a range. So few trials are wasted on its ends, where the model can still go later."""
-_RUNS_FOR_A_BLIND_CONTROL = 15
-"""With fewer, a control run needs a sign that early scores mislead: a laggard must start again."""
+_AMPLE_RUNS = 15
+"""Such a budget affords a control run without a sign that early scores mislead, and trials spread widely."""
 
 
 class AutoOrStopOrGo(Auto):
@@ -39,7 +39,7 @@ class StopOrGo(Decision):
         # Over half of the budget goes into starts. Where few fit, the model must still choose most of them.
         starts = state.total / (state.milestones[self.first] + state.pause)
         self.design_size = min(self.design_size, _DESIGN_SIZE, max(_ONE_IN, int(starts / 4)))
-        self.owes_control &= self.runs >= _RUNS_FOR_A_BLIND_CONTROL or self.finalists_swapped_places()
+        self.owes_control &= self.runs >= _AMPLE_RUNS or self.finalists_swapped_places()
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -95,6 +95,8 @@ class StopOrGo(Decision):
         proposer, table = self.policy.proposer, self.table
         if len(table) < self.design_size:
             params = proposer.from_design(table, _MARGIN)
+        elif self.runs >= _AMPLE_RUNS:
+            params = proposer.to_explore(table, self.forecast, near_leaders=True)
         else:
             params = proposer.to_screen(table, self.forecast)
         return None if params is None else self.state.start(params, self.state.milestones[self.first])
