@@ -4,8 +4,8 @@ usage: search.py CURVES STUDIES [METHOD:BUDGET,BUDGET ...] [--suites NAME,NAME] 
 
 CURVES is the folder that holds regret.py and its data. The suites are deberta, lcbench, taskset and recipes,
 and nmtlc's lora-last and lora-best. They leave out the tasks that the policy was developed on, which are
-deberta-dev, lcbench-dev and taskset-dev. The methods are regret.py's, and those of search_priced.py,
-search_restarts.py and search_ablations.py. Each suite gets about STUDIES studies for each method and budget.
+deberta-dev, lcbench-dev and taskset-dev. The methods are regret.py's, and those of search_priced.py and
+search_ablations.py. Each suite gets about STUDIES studies for each method and budget.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import search_ablations
 import search_priced
-import search_restarts
 from search_lora import lora_suites
 from search_recipes import recipe_tasks
 
@@ -104,9 +103,7 @@ def main() -> None:
     sys.path.append(str(arguments.curves))
     import regret
 
-    regret.METHODS |= (
-        search_priced.methods(regret) | search_restarts.methods(regret) | search_ablations.METHODS
-    )
+    regret.METHODS |= search_priced.methods(regret) | search_ablations.METHODS
     suites = load_suites(regret, arguments.curves, arguments.suites.split(","))
     results = measure(regret, suites, arguments.methods, arguments.studies, arguments.keep)
     for (suite, method, budget), regrets in results.items():

@@ -1,4 +1,9 @@
-"""Methods for regret.py that pay for each evaluation: 3% of a run, as with 50 rows held out of 550."""
+"""Methods for regret.py that pay for each evaluation: 3% of a run, as with 50 rows held out of 550.
+
+The trials of the `restarts` methods can't resume, as in a sweep, and pay for each start instead.
+"""
+
+from functools import partial
 
 import numpy as np
 
@@ -9,15 +14,18 @@ from tunestream.search.space import Space
 PRICE = 0.03
 
 
-def policy(task, budget, seed, price=PRICE):
-    """The policy alone, as a time budget drives it."""
+def policy(task, budget, seed, price=PRICE, restarts=False):
+    """The policy alone, as a time budget drives it. With `restarts`, each run of it includes a start."""
     auto, trials = make_policy("auto", Space.parse(task.space), steps=task.steps, seed=seed), []
-    left = total = budget * task.steps
-    while segment := auto.decide(trials, StepBudget(total, left, price * task.steps, True)):
+    cost = price * task.steps
+    left = total = budget * (task.steps + cost * restarts)
+    while segment := auto.decide(trials, StepBudget(total, left, cost, True, restarts=restarts)):
         if segment.trial == len(trials):
             trials.append(TrialHistory(segment.trial, segment.params))
+        for trial in trials if restarts else ():
+            trial.resumable = trial.number == segment.trial
         trial, value = trials[segment.trial], task.value(segment.params, segment.stop)
-        left -= segment.stop - segment.start + price * task.steps
+        left -= segment.stop - segment.start + (0 if restarts and segment.start else cost)
         trial.curve += [(segment.stop, value)] if np.isfinite(value) else []
         trial.state = ("paused", "finished")[segment.stop == task.steps] if np.isfinite(value) else "diverged"
     assert left > -1e-6
@@ -64,4 +72,11 @@ def methods(regret) -> dict:
                 study.tell(trial, value)
                 best = min(best, value)
 
-    return {"priced": policy, "priced-halving": halving, "priced-asha": asha}
+    return {
+        "priced": policy,
+        "priced-halving": halving,
+        "priced-asha": asha,
+        "restarts-5": partial(policy, price=0.05, restarts=True),
+        "restarts-20": partial(policy, price=0.2, restarts=True),
+        "optuna-whole": lambda *study: regret.with_optuna(*study, lambda pruners: pruners.NopPruner()),
+    }

@@ -41,6 +41,12 @@ def random_untried(space: Space, table: HistoryTable, seed: int) -> Params | Non
     return first_untried(space, table, map(space.encode, space.product())) if space.is_finite else None
 
 
+def _leaders(forecast: Forecast) -> tuple[Array, float]:
+    """The points of the three trials that should end best, and the first one's expected score."""
+    known = forecast.of_trials(forecast.rows).mean
+    return forecast.points[forecast.rows[np.argsort(known, kind="stable")[:3]]], known.min()
+
+
 def _expected_improvement(final: Posterior, best: float, optimism: float) -> Array:
     std = optimism * final.std
     z = (best - final.mean) / std
@@ -139,8 +145,8 @@ class Proposer:
         rng = generator(self._seed, 6, len(table))
         if not len(forecast.rows):
             return self.from_design(table)
-        best = forecast.of_trials(forecast.rows).mean.min()
-        neighbours = self._neighbours(table.points[forecast.best_first()[:3]], 256, 0.35, rng)
+        leaders, best = _leaders(forecast)
+        neighbours = self._neighbours(leaders, 256, 0.35, rng)
         candidates = np.concatenate([self._uniform(64, rng), neighbours])
         worth = _expected_improvement(forecast.model.posterior(candidates), best, 4)
         worth *= np.exp(-3 * forecast.crowding(candidates, table.points[table.running]))
@@ -151,14 +157,13 @@ class Proposer:
         rng = generator(self._seed, 5, len(table))
         if not len(forecast.rows):
             return self.from_design(table)
-        known = forecast.of_trials(forecast.rows).mean
+        leaders, best = _leaders(forecast)
         running = table.points[table.running]
         candidates, worth = np.empty((0, self._space.width)), np.empty(0)
-        leaders = table.points[forecast.rows[np.argsort(known, kind="stable")[:3]]]
         new = np.concatenate([self._uniform(128, rng), self._neighbours(leaders, 64, 0.15, rng)])
         for reach in (0.1, 0.03, 0.01, 0.003, 0):
             # With few runs, the full uncertainty would send most of them to the corners.
-            improvement = _expected_improvement(forecast.model.posterior(new), known.min(), 0.7)
+            improvement = _expected_improvement(forecast.model.posterior(new), best, 0.7)
             candidates = np.concatenate([candidates, new])
             worth = np.concatenate([worth, improvement * np.exp(-3 * forecast.crowding(new, running))])
             order = np.argsort(-worth, kind="stable")
