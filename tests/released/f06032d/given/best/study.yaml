@@ -1,0 +1,37 @@
+# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER
+model: /tmp/tmpqu6rmsy7/f06032d/decoder
+data:
+  - path: /tmp/tmpqu6rmsy7/f06032d/asked.jsonl
+    name: asked
+    prompt: '{ask}'
+    completion: '{say}'
+    system: It is.
+validation:
+  - path: /tmp/tmpqu6rmsy7/f06032d/dev.jsonl
+    name: dev
+test:
+  - path: /tmp/tmpqu6rmsy7/f06032d/exam.jsonl
+    name: exam
+train:
+  lora_rank: 2
+  lora_targets:
+    - q_proj
+    - v_proj
+  length: 1.549 epochs
+  schedule_length: 1 epoch
+  keep: last
+  max_length: 96
+  learning_rate: 0.003
+  batch_size: 2
+  weight_decay: 0.0
+  warmup: 0.05
+  schedule: constant
+  weight_averaging: 0.25
+  optimizer: adamw
+  adam_beta1: 0.5
+  adam_beta2: 0.95
+  max_grad_norm: 1.0
+  lora_alpha: 32.0
+  lora_dropout: 0.0
+  lora_variant: plain
+budget: 1x
