@@ -89,15 +89,15 @@ def test_a_moved_study_goes_on(tmp_path):
 @pytest.mark.parametrize(
     "upgrade",
     [
-        lambda out: run_sql(out / "study.db", "PRAGMA user_version = 2"),
-        lambda out: (out / "result.json").write_text(json.dumps({"format": 2})),
+        lambda out: run_sql(out / "study.db", "PRAGMA user_version = 3"),
+        lambda out: (out / "result.json").write_text(json.dumps({"format": 3})),
     ],
 )
 def test_a_newer_format_is_refused(upgrade, tmp_path):
     tune(out=tmp_path)
     upgrade(tmp_path)
     for opening in (tunestream.load, lambda out: tune(out=out)):
-        with pytest.raises(InputError, match="format 2, from a newer tunestream"):
+        with pytest.raises(InputError, match="format 3, from a newer tunestream"):
             opening(tmp_path)
 
 

@@ -24,7 +24,7 @@ def eventful(trial):
 def test_result_json_has_the_keys_of_the_contract_and_null_for_what_does_not_exist(tmp_path):
     result = tune(eventful, out=tmp_path)
     stored = strict((tmp_path / "result.json").read_text())
-    assert stored.keys() >= KEYS and stored["format"] == 1
+    assert stored.keys() >= KEYS and stored["format"] == 2
     assert stored["base"] == {"validation": None, "test": None}
     assert stored["gain"] is stored["tokens"] is stored["default"]["validation"] is None
     assert stored["best"].items() >= {"trial": result.best.trial, "validation": result.best.value}.items()

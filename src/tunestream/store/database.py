@@ -13,7 +13,7 @@ from tunestream.errors import InputError, TunestreamError
 from tunestream.search.history import State
 from tunestream.store.disk import DiskFullError, disk_full_error
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION_ID = int.from_bytes(b"tune")
 _TABLES = f"""
 BEGIN;
@@ -181,6 +181,10 @@ class Database:
         except BaseException:
             self._connection.rollback()
             raise
+
+    @property
+    def format(self) -> int:
+        return int(self.execute("PRAGMA user_version")[0][0])
 
     def put(self, key: str, value: Any) -> None:
         self.execute("REPLACE INTO facts VALUES (?, ?)", key, json.dumps(value))

@@ -12,7 +12,7 @@ from tunestream.errors import InputError
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.store import checkpoint, display, models
 from tunestream.store.checkpoint_store import CheckpointStore
-from tunestream.store.database import COUNTERS, FORMAT, Database, counters_in, scalars
+from tunestream.store.database import COUNTERS, Database, counters_in, scalars
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import check_format, is_in_use
 from tunestream.store.records import Conclusion, Description, ModelName, ModelScores, ModelStanding
@@ -72,7 +72,7 @@ class Result:
         for counters in [counters_in(segment.records) for segment in self.segments] + unended:
             totals.update(counters)
         values: dict[str, Any] = {
-            "format": FORMAT,
+            "format": facts.database.format,
             "status": None,
             "metric": None if self._plain else search.get("metric", {}).get("name", "value"),
             "direction": search.get("direction"),
