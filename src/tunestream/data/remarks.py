@@ -27,6 +27,8 @@ UNUSED_COLUMN, UNUSED_FIELD = "unused column:", "unused field:"
 UNUSED_RATING, NO_FLAG = "unused rating:", "unused, with no flag:"
 CHANGED = "changed:"
 """No warning: release 0.1.0 gave the row other tokens, so its studies can't go on with it."""
+CHANGED_IN_2 = "changed in 2:"
+"""No warning: likewise for studies whose store has format 1, and those before them."""
 TEXT_PAIRS = CHANGED + "both texts of a pair are read"
 
 _RAISE = "Raise train.max_length to keep more."
