@@ -38,9 +38,9 @@ def as_json(value: Any) -> Any:
     return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
-def _key(data: Any) -> float | str:
-    """Equal for 1 and 1.0, but not for 1 and True."""
-    return data if is_number(data) else json.dumps(data, sort_keys=True)
+def json_key(data: Any) -> str:
+    """For comparing JSON data. Unlike `==`, it tells 1, 1.0 and True apart."""
+    return json.dumps(data, sort_keys=True)
 
 
 @dataclass(kw_only=True)
@@ -194,26 +194,42 @@ class Choice(Dimension):
     @cached_property
     def labels(self) -> list[Any]:
         """The choices as JSON data. Two objects of one name, such as lambdas, get their positions too."""
-        labels = [as_json(choice) for choice in self.choices]
-        keys = [_key(label) for label in labels]
+        labels = [self._label(choice) for choice in self.choices]
+        keys = [json_key(label) for label in labels]
         alike = len(set(keys)) < len(keys)
         return [
             f"{label} #{index + 1}" if alike and keys.count(keys[index]) > 1 else label
             for index, label in enumerate(labels)
         ]
 
+    @property
+    def has_namesakes(self) -> bool:
+        return self.labels != list(map(self._label, self.choices))
+
     @cached_property
-    def _positions(self) -> dict[float | str, int]:
-        return {_key(label): index for index, label in enumerate(self.labels)}
+    def _lists(self) -> set[str]:
+        return {json_key(as_json(choice)) for choice in self.choices if isinstance(choice, list)}
+
+    def _label(self, value: Any) -> Any:
+        """JSON has no tuples, so one that stands beside its list is spelled out."""
+        label = as_json(value)
+        return str(tuple(label)) if isinstance(value, tuple) and json_key(label) in self._lists else label
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {json_key(label): index for index, label in enumerate(self.labels)}
 
     def index(self, value: Any) -> int:
-        """The position of a choice, given as itself or as its label."""
+        """The position of a choice, given as itself or as its label. 1 finds 1.0 if there is no 1."""
         for index, choice in enumerate(self.choices):
             if choice is value:
                 return index
-        if (position := self._positions.get(_key(as_json(value)))) is None:
-            raise InputError(f"{value!r} is not among {self.labels}.")
-        return position
+        if (position := self._positions.get(json_key(self._label(value)))) is not None:
+            return position
+        for index, choice in enumerate(self.choices):
+            if is_number(value) and is_number(choice) and choice == value:
+                return index
+        raise InputError(f"{value!r} is not among {self.labels}.")
 
     def check(self, value: Any) -> Any:
         return self.choices[self.index(value)]

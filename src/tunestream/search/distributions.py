@@ -18,8 +18,10 @@ def to_optuna(space: Space, params: Params) -> tuple[dict[str, Any], dict[str, A
         distributions |= distributions_of(name, dimension)
         if isinstance(dimension, Mixture):
             values |= {f"{name}.{source}": share for source, share in value.items()}
+        elif isinstance(dimension, Choice):
+            values[name] = distributions[name].choices[dimension.index(value)]
         else:
-            values[name] = _scalar(dimension.to_json(value))
+            values[name] = value
     return values, distributions
 
 
@@ -54,7 +56,7 @@ def distributions_of(name: str, dimension: Dimension) -> dict[str, Any]:
     if isinstance(dimension, Mixture):
         return {f"{name}.{source}": FloatDistribution(0, 1) for source in dimension.sources}
     if isinstance(dimension, Choice):
-        return {name: CategoricalDistribution([_scalar(label) for label in dimension.labels])}
+        return {name: CategoricalDistribution(_categories(dimension))}
     assert isinstance(dimension, Range)
     # Optuna warns of a high that is off the steps, and allows no step on a log scale.
     low, high, log = dimension.low, dimension.nearest(dimension.high), dimension.log
@@ -64,5 +66,7 @@ def distributions_of(name: str, dimension: Dimension) -> dict[str, Any]:
     return {name: FloatDistribution(low, high, log, step)}
 
 
-def _scalar(label: Any) -> Any:
-    return json.dumps(label) if isinstance(label, list | dict) else label
+def _categories(dimension: Choice) -> list[Any]:
+    """Optuna finds a choice by `==`, so where 1, 1.0 or True stand side by side, all are spelled out."""
+    scalars = [json.dumps(label) if isinstance(label, list | dict) else label for label in dimension.labels]
+    return scalars if len(set(scalars)) == len(scalars) else list(map(repr, dimension.labels))

@@ -101,17 +101,16 @@ def _choice(entry: Mapping[str, Any]) -> Dimension:
         given = sorted(given, key=lambda choice: str(as_json(choice)))
     choices = _distinct([item.item() if isinstance(item, np.generic) else item for item in given])
     numbers = all(map(is_number, choices))
-    ordered = _flag(entry, "ordered", numbers) and len(choices) > 1
+    # Where 1 stands beside 1.0, they mean different things, and are no neighbours.
+    ordered = _flag(entry, "ordered", numbers and len(set(choices)) == len(choices)) and len(choices) > 1
     return Choice(sorted(choices) if numbers and ordered else choices, ordered)
 
 
 def _distinct(choices: Sequence[Any]) -> list[Any]:
     def identity(choice: Any) -> Any:
-        if is_number(choice):
-            return choice
         if isinstance(choice, list | tuple):
-            return ("items", *map(identity, choice))
-        return (type(choice), choice if isinstance(choice, str) else id(choice))
+            return (type(choice), *map(identity, choice))
+        return (type(choice), choice if isinstance(choice, str) or is_number(choice) else id(choice))
 
     return list({identity(choice): choice for choice in choices}.values())
 

@@ -91,14 +91,15 @@ class OptunaSampler(WholeRuns):
     def _replay(self, trials: Sequence[TrialHistory], number: int, fallback: Params) -> None:
         asked, params = (None, None) if number < len(self.given) else self._ask_for_a_new_one(trials)
         real = trials[number].params if number < len(trials) else fallback if params is None else params
-        if asked is None or params != real:
+        key = point_key(self.space.encode(real))
+        if asked is None or params is None or point_key(self.space.encode(params)) != key:
             if asked is not None:
                 self._tell(asked, None)
             self._study.enqueue_trial(to_optuna(self.space, real)[0])
             asked = self._study.ask()
             suggest_params(self.space, asked)
         self._asked.append((asked, real))
-        self._numbers[point_key(self.space.encode(real))] = number
+        self._numbers[key] = number
         self._open.append(number)
 
     def _ask_for_a_new_one(self, trials: Sequence[TrialHistory]) -> tuple[optuna.Trial | None, Params | None]:

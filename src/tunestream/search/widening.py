@@ -7,7 +7,7 @@ from typing import Any
 
 from tunestream import wording
 from tunestream.errors import InputError
-from tunestream.search.dimensions import NO_PRIOR, Choice, Dimension, Range, as_json
+from tunestream.search.dimensions import NO_PRIOR, Choice, Dimension, Range, json_key
 from tunestream.search.history import Params
 from tunestream.search.mixture import Mixture
 from tunestream.search.space import Space
@@ -37,7 +37,7 @@ class Widening:
         found = []
         for name, dimension in self.space.dimensions.items():
             before = self._before(name)
-            if before is None or before.describe() != dimension.describe():
+            if before is None or not _same(before, dimension):
                 found.append(f"{name} {spelled(dimension)} ({f'was {spelled(before)}' if before else 'new'})")
         return found
 
@@ -51,9 +51,9 @@ class Widening:
             before, now = self._before(name), self._new.dimensions.get(name)
             if now is None:
                 yield f"{name} is no longer in the space."
-            elif before is None or before.describe() == now.describe():
+            elif before is None or _same(before, now):
                 continue
-            elif isinstance(now, Choice) and now.labels != as_json(now.choices):
+            elif isinstance(now, Choice) and now.has_namesakes:
                 yield f"The choices of {name} changed, and those of one name cannot be told apart."
             elif not _holds(now, before):
                 loss = ", which leaves out part of what was searched" if before.width else ""
@@ -97,7 +97,13 @@ class Widening:
                 )
 
 
+def _same(one: Dimension, other: Dimension) -> bool:
+    return json_key(one.describe()) == json_key(other.describe())
+
+
 def _holds(wide: Dimension, narrow: Dimension) -> bool:
+    if isinstance(narrow, Choice) and isinstance(wide, Choice) and narrow.width:
+        return set(map(json_key, narrow.labels)) <= set(map(json_key, wide.labels))
     if isinstance(narrow, Mixture):
         return isinstance(wide, Mixture) and set(narrow.sources) <= set(wide.sources)
     values = narrow.values

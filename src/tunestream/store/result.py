@@ -157,7 +157,13 @@ class Result:
         import pandas
 
         rows = display.rows(self.trials)
-        return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=display.FIXED_COLUMNS)
+        frame = pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=display.FIXED_COLUMNS)
+        for name, entry in (self.space or {}).items():
+            numbers = [choice for choice in entry.get("choices", ()) if isinstance(choice, int | float)]
+            column = f"params.{name}" if name in display.FIXED_COLUMNS else name
+            if len(set(numbers)) < len(numbers):  # A column of floats would make 1 and 1.0 the same.
+                frame[column] = pandas.Series([row.get(column) for row in rows], dtype=object)
+        return frame
 
     def restore(self, **objects: Any) -> None:
         """Load the best trial's state into objects built as the objective built them. It unpickles."""

@@ -1,10 +1,10 @@
 """Going on with a stored study, in the same space or in a wider one."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from tunestream import wording
+from tunestream.search.dimensions import json_key
 from tunestream.search.space import Space
 from tunestream.search.widening import Widening
 from tunestream.store.folder import StudyFolder
@@ -19,7 +19,7 @@ def agree_on_search(
     rest = {key: value for key, value in identity.items() if key != "space"}
     stored = folder.facts.identity.get("space")
     with folder.database.transaction():
-        if stored not in (None, json.loads(json.dumps(space.describe()))):
+        if stored is not None and json_key(stored) != json_key(space.describe()):
             widening = Widening(Space.parse(stored), space, folder.database.trials())
             if faults := widening.faults + folder.differences(rest):
                 raise folder.changed(faults, teaches=bool(stored.keys() & set(space.names)))
