@@ -7,6 +7,7 @@ from tiny import write_jsonl
 
 from tunestream.config.source import parse_sources
 from tunestream.data.corpus import Corpus
+from tunestream.data.migration.groups import grouping_of
 from tunestream.data.tokenising import Encoder
 
 # A little more than the rows that a study reads whole. See docs/data.md.
@@ -45,4 +46,6 @@ def plain(items):
 
 def corpus_of(data, tokenizer, validation=(), test=(), task="sft", max_length=1024, seed=0, plan=None):
     roles = [parse_sources(sources) if sources else [] for sources in (data, validation, test)]
-    return Corpus(*roles, encoder=Encoder(tokenizer, task, max_length), seed=seed, plan=plan)
+    return Corpus(
+        *roles, encoder=Encoder(tokenizer, task, max_length, grouping_of(plan)), seed=seed, plan=plan
+    )

@@ -392,11 +392,10 @@ def test_a_joined_conversation_takes_its_group_from_its_messages(tokenizer):
 
 
 def test_prompts_differ_in_group_by_their_words_alone(tokenizer):
-    prompts = ["a\nb", " a\r\nb\n", "a b"]
-    first, second, third = Outcome(tokenizer, [{"prompt": p, "completion": A} for p in prompts]).groups
-    assert first == second != third
-    assert Outcome(tokenizer, [{"text": "a b", "label": 1}], "classify").groups == [third]
-    assert Outcome(tokenizer, [{"messages": [user("a b"), assistant(A), *CHAT]}]).groups == [third]
+    twins = ["a\nb", " a\r\nb\n", "A  b?", "ａ b。", "a, b …"]
+    others = ["a c", "1.5 + 2", "15 + 2", "15 - 2"]
+    groups = Outcome(tokenizer, [{"prompt": p, "completion": A} for p in twins + others]).groups
+    assert len(set(groups[: len(twins)])) == 1 and len(set(groups)) == 1 + len(others)
 
 
 def test_under_one_fixed_prompt_the_answers_decide_the_split(tokenizer):

@@ -45,7 +45,7 @@ def make_plan(surveys: Sequence[Survey], splits: Sequence[str], excluded: Collec
         "held_out": held_out,
         "sizes": {survey.name: _training_size(survey, held) for survey in surveys},
         "labels": sorted(counts),
-        "reading": 2,
+        "reading": 3,
         "text_pairs": remarks.TEXT_PAIRS in noted,
     }
 

@@ -14,6 +14,7 @@ from tunestream.config.study import Study
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, ExampleKind
 from tunestream.data.labels import listed
+from tunestream.data.migration.groups import grouping_of
 from tunestream.data.migration.reading import changed_since_release
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
@@ -83,7 +84,8 @@ class TrainingContext:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length)
+        group_of = grouping_of(self.choices.splits)
+        return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length, group_of)
 
     @property
     def corpus(self) -> Corpus:
@@ -123,7 +125,9 @@ class TrainingContext:
     def guard_corpus(self) -> Corpus | None:
         if not (guard := self.study.guard):
             return None
-        encoder = Encoder(self.encoder.tokenizer, Supervised.reads, self.choices.max_length)
+        encoder = Encoder(
+            self.encoder.tokenizer, Supervised.reads, self.choices.max_length, self.encoder.group_of
+        )
         corpus = Corpus(
             self.study.data,
             guard.data,

@@ -1,8 +1,9 @@
 """The hash that decides an example's split. It depends on the words alone: not on shape or model."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from xxhash import xxh3_64_intdigest
 
@@ -14,12 +15,15 @@ _GREETING = re.compile(
 )
 _LONGEST_GREETING = 32
 _MIN_CHATS, _STOCK_SHARE = 8, 0.8
+_PUNCTUATION = re.compile(r"[.,:;!?¡¿。、،؛؟۔।॥።։](?!\d)")
+
+Grouping = Callable[[str], int]
 
 
 def group_of(text: str) -> int:
-    if "\r" in text:
-        text = text.replace("\r\n", "\n")
-    return xxh3_64_intdigest(text.strip().encode())
+    """Case, spacing and the punctuation that ends a clause don't count. A template may go on after it."""
+    words = _PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).casefold()).split()
+    return xxh3_64_intdigest("".join(words).encode())
 
 
 def prompt_of(turns: Sequence[Turn], stock: Container[str] = ()) -> str:

@@ -18,7 +18,7 @@ from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.detection import TEMPLATE_KEYS, Detector
 from tunestream.data.shapes.evidence import Evidence, evidence_of
 from tunestream.data.shapes.fields import Column, Record, Template, column_of
-from tunestream.data.shapes.groups import group_of, prompt_of, stock_turns
+from tunestream.data.shapes.groups import Grouping, group_of, prompt_of, stock_turns
 from tunestream.data.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Turn, Unusable
 from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, TextLayout
 from tunestream.data.shapes.messages import messages_in
@@ -31,10 +31,12 @@ _MOST_LAYOUTS = 256
 class Shape:
     """Each row is read by its own columns, so a key that appears late, or a file unlike the first, works."""
 
-    def __init__(self, source: Source, kind: ExampleKind, sample: Sequence[Row]) -> None:
+    def __init__(
+        self, source: Source, kind: ExampleKind, sample: Sequence[Row], group_of: Grouping = group_of
+    ) -> None:
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
         columns = ColumnNames(dict.fromkeys(name for row in records for name in row))
-        self._source, self._kind = source, kind
+        self._source, self._kind, self._group_of = source, kind, group_of
         self._layout_for = lru_cache(maxsize=_MOST_LAYOUTS)(self._detect)
         self._unused: dict[tuple[int, tuple[str, ...]], tuple[Layout, Unused]] = {}
         try:
@@ -85,11 +87,11 @@ class Shape:
             return item, self._given_group(self._group, row)
         if isinstance(item, Chat):
             words = item.turns[-1].content if self._by_answer else prompt_of(item.turns, self._stock)
-            return item, group_of(words)
+            return item, self._group_of(words)
         if isinstance(item, Preference):
-            return item, group_of(prompt_of(item.prompt, self._stock))
+            return item, self._group_of(prompt_of(item.prompt, self._stock))
         if isinstance(item, Labelled):
-            return item, group_of(f"{item.text}\n\n{item.text_pair}" if item.text_pair else item.text)
+            return item, self._group_of(f"{item.text}\n\n{item.text_pair}" if item.text_pair else item.text)
         return item, None
 
     def _unused_by(self, layout: Layout, row: Record, item: Item) -> Unused:
@@ -142,7 +144,7 @@ class Shape:
             row = {**messages[0], **row}
         if is_blank(text := as_text(template(row))):
             raise Unusable(f"the group {template} is empty")
-        return group_of(text)
+        return self._group_of(text)
 
 
 def _chat_columns(names: tuple[str, ...]) -> list[str]:

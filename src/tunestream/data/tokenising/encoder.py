@@ -1,6 +1,7 @@
 """Rows to examples, for one tokenizer, kind of example and `max_length`."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,8 @@ from tunestream.data.encoded import Encoded
 from tunestream.data.examples import ExampleKind
 from tunestream.data.rows import BadRow, Row
 from tunestream.data.shapes import Shape
-from tunestream.data.shapes.items import Chat, Item, NotToLearn, Preference, Text, Turn, Unusable
+from tunestream.data.shapes.groups import Grouping, group_of
+from tunestream.data.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Text, Turn, Unusable
 from tunestream.data.tokenising.chats import ChatEncoder
 from tunestream.data.tokenising.pieces import Draft, ShardBuilder
 from tunestream.data.tokenising.plain import with_plain_template
@@ -22,15 +24,19 @@ from tunestream.data.tokenising.texts import TextEncoder
 from tunestream.data.tokenising.vocabulary import vocabulary_of
 
 # Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
-VERSION = 3
+VERSION = 4
 _FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
 
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, kind: ExampleKind = ExampleKind.COMPLETION, max_length: int = 1024
+        self,
+        tokenizer: Any,
+        kind: ExampleKind = ExampleKind.COMPLETION,
+        max_length: int = 1024,
+        group_of: Grouping = group_of,
     ) -> None:
-        self.kind, self.max_length = ExampleKind(kind), max_length
+        self.kind, self.max_length, self.group_of = ExampleKind(kind), max_length, group_of
         self.vocabulary = vocabulary_of(tokenizer)
         self.has_plain_template = bool(
             kind != ExampleKind.LABELLED and not tokenizer.chat_template and tokenizer.eos_token
@@ -41,7 +47,7 @@ class Encoder:
         """The one to save with the model: it has the chat template that is trained on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.tokenizer, self.kind, self.max_length)
+        return Encoder, (self.tokenizer, self.kind, self.max_length, self.group_of)
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> "SourceEncoder":
         """Finds the source's shape from its first rows, or raises InputError."""
@@ -54,6 +60,7 @@ class Encoder:
         # Some templates write today's date.
         today = Renderer(self.tokenizer).attempt([Turn("user", "?")]) if "strftime" in str(template) else ""
         parts = [self.vocabulary.identity, template, today, self.kind.value, self.max_length]
+        parts += [self.group_of.__name__] * (self.group_of is not group_of)
         return xxh3_128_hexdigest(ascii(parts).encode())
 
     def draft(self, item: Item, noted: list[str]) -> Draft:
@@ -75,7 +82,7 @@ class Encoder:
 
     @cached_property
     def _texts(self) -> TextEncoder:
-        return TextEncoder(self.vocabulary, self.max_length)
+        return TextEncoder(self.vocabulary, self.max_length, self.group_of)
 
 
 class SourceEncoder:
@@ -83,7 +90,7 @@ class SourceEncoder:
 
     def __init__(self, encoder: Encoder, source: Source, sample: Sequence[Row]) -> None:
         self._encoder = encoder
-        self._shape = Shape(source, encoder.kind, sample)
+        self._shape = Shape(source, encoder.kind, sample, encoder.group_of)
         self.shape = self._shape.description
         self.identity = xxh3_128_hexdigest(ascii([VERSION, encoder.identity, self._shape.identity]).encode())
         """A hash of all that decides which tokens a row gives."""
@@ -121,6 +128,13 @@ class SourceEncoder:
             if noted:
                 builder.note(index, noted)
         return builder.build()
+
+    def labels(self, rows: Sequence[Row]) -> Iterator[str]:
+        """Of the rows that give a labelled text. None of them is tokenised."""
+        for row in rows:
+            with suppress(NotToLearn, *_FAULTS):
+                if isinstance(row, Mapping) and isinstance(item := self._shape.read(row, [])[0], Labelled):
+                    yield item.label
 
     def _draft(self, row: Mapping[str, Any] | BadRow, noted: list[str]) -> tuple[int | None, Draft]:
         if isinstance(row, BadRow):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tunestream.data import remarks
-from tunestream.data.shapes.groups import group_of
+from tunestream.data.shapes.groups import Grouping
 from tunestream.data.shapes.items import Labelled, Parts, Passage, Text, Unusable
 from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
@@ -18,8 +18,8 @@ _BREAKS = [
 
 
 class TextEncoder:
-    def __init__(self, vocabulary: Vocabulary, max_length: int) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, max_length: int, group_of: Grouping) -> None:
+        self._vocabulary, self._group_of = vocabulary, group_of
         self._before = vocabulary.before
         self._end = vocabulary.after or ([] if vocabulary.eos_id is None else [vocabulary.eos_id])
         self._wrapping = [
@@ -110,7 +110,7 @@ class TextEncoder:
             if masked:
                 runs = [(at, at + 1) for at in range(1, len(passage)) if at + shift not in masked]
             if len(passage) > 1 and runs:
-                yield DraftExample(passage, runs, group_of(text[position:following]))
+                yield DraftExample(passage, runs, self._group_of(text[position:following]))
             start, position = stop, following
 
     def _cut(self, text: str, tokens: Tokenised, start: int, total: int) -> int:
