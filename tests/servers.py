@@ -20,7 +20,7 @@ class WebServer(ThreadingHTTPServer):
         self.faults, self.requests, self.bytes_sent = [], [], 0
         self.status = None
         """If set, the answer to every request."""
-        self.authorization = None
+        self.authorization, self.has_etags = None, True
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
     def answer(self, path):
@@ -76,7 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = 401, b""
         if server.status or isinstance(fault, int):
             status, body, headers = server.status or fault, b"", {}
-        headers["ETag"] = f'"{hash(body) & 0xFFFFFFFF:x}"'
+        if server.has_etags:
+            headers["ETag"] = f'"{hash(body) & 0xFFFFFFFF:x}"'
         asked = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if status == 200 and asked and server.ranges:
             start, stop = int(asked[1]), min(int(asked[2] or len(body)) + 1, len(body))

@@ -1,22 +1,19 @@
-"""The cache notices all that decides a source's rows."""
+"""What tells a source's data and functions from any others."""
 
-import dataclasses
-import functools
 import gzip
 import io
 import json
-import logging
 import os
 import re
-import subprocess
 import sys
-import threading
 
+import datasets
 import pandas as pd
 import pytest
 from readers import jsonl, numbered, read, reader_of, save
 
-from tunestream.data.reading.identity import identify
+from tunestream.data.content import checked, start_hashing
+from tunestream.data.reading import objects
 from tunestream.errors import InputError
 
 ROWS = numbered(3000)
@@ -104,7 +101,7 @@ def digest_after(tmp_path, monkeypatch):
         for name, code in MODULES.items():
             save(tmp_path / name, code.replace(old, new))
         try:
-            return reader_of(path, transform=f"{tmp_path}/steps.py:change").steps.identity
+            return reader_of(path, transform=f"{tmp_path}/steps.py:change").fingerprint()
         finally:
             for name in [name for name in sys.modules if re.fullmatch("wording|late|steps_.{12}", name)]:
                 del sys.modules[name]
@@ -114,29 +111,15 @@ def digest_after(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "edit",
-    [
-        ('"!"', '"?"'),
-        ("a+", "b+"),
-        ("upper", "lower"),
-        ("* 2", "* 3"),
-        ("times=1", "times=2"),
-        ('"Hi"', '"Ho"'),
-        ('"y"', '"z"'),
-        ('"m"', '"n"'),
-        ("one", "two"),
-    ],
+    [("upper", "lower"), ("* 2", "* 3"), ("times=1", "times=2"), ('"Hi"', '"Ho"'), ('"m"', '"n"')],
     ids=str,
 )
-def test_an_edit_to_anything_that_a_transform_reaches_is_noticed(digest_after, edit):
-    assert digest_after() == digest_after() is not None
-    assert digest_after(*edit) not in (digest_after(), None)
+def test_an_edit_to_any_function_that_a_transform_reaches_changes_the_fingerprint(digest_after, edit):
+    assert digest_after() == digest_after("SUFFIX = ", "SEED = 3\nSUFFIX = ") != digest_after(*edit)
 
 
-def test_a_variable_that_it_reads_counts_and_unrelated_code_does_not(digest_after, monkeypatch):
-    before = digest_after()
-    assert digest_after("SUFFIX = ", "SEED = 3\nSUFFIX = ") == before
-    monkeypatch.setenv("TONE", "dry")
-    assert digest_after() != before
+def test_the_fingerprint_of_a_transform_stays_as_studies_have_stored_it(digest_after):
+    assert digest_after() == "e535d2c4f8fe4f3310b482083b819b37"
 
 
 def test_datasets_would_miss_an_edit_to_an_imported_function(tmp_path, monkeypatch):
@@ -144,49 +127,20 @@ def test_datasets_would_miss_an_edit_to_an_imported_function(tmp_path, monkeypat
 
     monkeypatch.syspath_prepend(save(tmp_path / "imported.py", "def change(row): return 1").parent)
     change = __import__("imported").change
-    theirs, ours = Hasher.hash(change), identify(change)
+    before = Hasher.hash(change)
     change.__code__ = change.__code__.replace(co_consts=(None, 2))
-    assert Hasher.hash(change) == theirs and identify(change) != ours
+    assert Hasher.hash(change) == before
 
 
-def test_closures_partials_and_objects_count_by_their_values():
-    @dataclasses.dataclass
-    class Prefix:
-        text: str
-
-        def __call__(self, row):
-            logging.getLogger("mine").debug("%s", json.dumps(row))
-            return {"text": self.text}
-
-    def closure(text):
-        return lambda row: {"text": text}
-
-    for make in (
-        Prefix,
-        closure,
-        lambda text: functools.partial(dict, text=text),
-        lambda text: Prefix(text).__call__,
-    ):
-        assert identify(make("a")) == identify(make("a")) != identify(make("b"))
-
-
-def test_a_function_that_holds_something_opaque_has_no_identity(tmp_path):
-    lock = threading.Lock()
-    path = save(tmp_path / "a.jsonl", jsonl(ROWS[:3]))
-    assert reader_of(path, filter=lambda row: not lock.locked()).steps.identity is None
-
-
-def test_identity_is_the_same_in_another_process():
-    code = (
-        "from tunestream.data.reading.identity import identify\n"
-        "WORDS = {'a', 'b', 'c', 'd', ('e', 1)}\n"
-        "print(identify(lambda row: row in WORDS or row in {'x', 'y', 'z'}))"
-    )
-    found = {
-        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed})
-        for seed in "12"
-    }
-    assert len(found) == 1 and b"None" not in found.pop()
+def test_every_row_of_a_long_dataset_is_hashed(monkeypatch):
+    monkeypatch.setattr(objects, "_HASHED_BATCHES", 2)
+    monkeypatch.setattr(objects, "_HASHED_ROWS", 512)
+    stored = start_hashing(reader_of(datasets.Dataset.from_list(ROWS)))()
+    pieces = [datasets.Dataset.from_list(rows) for rows in (ROWS[:1], ROWS[:777], ROWS[777:])]
+    assert checked("a", reader_of(datasets.concatenate_datasets(pieces).skip(1)), stored, None) == stored
+    edited = datasets.Dataset.from_list([*ROWS[:300], ROWS[0], *ROWS[301:]])
+    with pytest.raises(InputError, match="The data of a has changed"):
+        checked("a", reader_of(edited), stored, None)
 
 
 def test_fingerprints_stay_as_studies_have_stored_them(tmp_path):

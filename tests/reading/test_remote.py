@@ -14,7 +14,8 @@ import pytest
 from readers import ROWS, jsonl, numbered, places, read, reader_of, rows_by_shard, rows_in
 from servers import Hub, WebServer, running
 
-from tunestream.data.reading import remote, retries
+from tunestream.data.content import checked, start_hashing
+from tunestream.data.reading import fingerprints, remote, retries
 from tunestream.data.shards import reader as modes
 from tunestream.errors import InputError, TunestreamError
 
@@ -122,6 +123,19 @@ def test_an_edited_object_is_read_again(server):
     assert rows_in(before) == MANY and before.digest()
     server.files["rows.jsonl"] = server.files["rows.jsonl"].replace(b"Answer 7000", b"answer 7000")
     assert read(url)[7000]["completion"] == "answer 7000." and reader_of(url).digest() != before.digest()
+
+
+def test_an_edit_of_the_same_size_is_noticed_where_the_server_marks_no_version(server, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_WHOLE_DOWNLOAD_BYTES", 1000)
+    url, server.has_etags = f"{server.url}/rows.jsonl", False
+    before = reader_of(url)
+    assert rows_in(before) == MANY
+    stored = start_hashing(before)()
+    assert checked("rows", reader_of(url), stored, None) == stored
+    server.files["rows.jsonl"] = server.files["rows.jsonl"].replace(b"Answer 7000", b"answer 7000")
+    assert read(url)[7000]["completion"] == "answer 7000." and reader_of(url).digest() == before.digest()
+    with pytest.raises(InputError, match="The data of rows has changed"):
+        checked("rows", reader_of(url), stored, None)
 
 
 def test_a_stream_that_comes_back_with_other_bytes_is_refused():

@@ -4,6 +4,8 @@ import gc
 import multiprocessing
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import datasets
@@ -126,6 +128,39 @@ def test_an_edited_transform_is_noticed(tmp_path, tokenizer):
     assert tags(data, tokenizer) == ["x1"]
     edit_in_place(module, b"x1", b"y2")
     assert tags(data, tokenizer) == ["y2"]
+
+
+@pytest.mark.parametrize("kind", ["file", "variable", "database"])
+def test_an_edit_of_what_a_transform_reads_is_noticed(kind, tmp_path, tokenizer, tokenised_rows, monkeypatch):
+    def database(statement, *values):
+        with closing(sqlite3.connect(tmp_path / "tags.db")) as connection, connection:
+            return connection.execute(statement, values).fetchall()
+
+    def store(tag):
+        (tmp_path / f"{kind}.txt").write_text(tag)
+        monkeypatch.setenv(kind.upper(), tag)
+        database("insert into tags values (?)", tag)
+
+    look_up = {
+        "file": lambda: (tmp_path / f"{kind}.txt").read_text(),
+        "variable": lambda: os.environ[kind.upper()],
+        "database": lambda: database("select tag from tags")[-1][0],
+    }[kind]
+    database("create table tags (tag)")
+    source = {"path": numbered_file(tmp_path, 2), "transform": lambda row: row | {"prompt": f"[{look_up()}]"}}
+    for tag in ("x1", "y2", "x1"):
+        store(tag)
+        assert tags(stream(source, tokenizer=tokenizer, epochs=1), tokenizer) == [tag] * 2
+    assert sum(tokenised_rows) == 4
+
+
+def test_a_transform_may_return_another_shape_or_an_object_that_cannot_be_pickled(tmp_path, tokenizer):
+    answer = {"text": "[x1]"}
+    source = {"path": numbered_file(tmp_path, 1), "transform": lambda row: answer}
+    assert tags(stream(source, tokenizer=tokenizer, epochs=1), tokenizer) == ["x1"]
+    for tag in ("y2", "z3"):
+        answer = {"prompt": f"[{tag}]", "completion": "Yes.", "id": lambda: None}
+        assert tags(stream(source, tokenizer=tokenizer, epochs=1), tokenizer) == [tag]
 
 
 @pytest.mark.parametrize("change", ["prompt", "system", "max_length", "chat template", "vocabulary"])

@@ -143,7 +143,16 @@ def test_a_moved_file_and_a_transform_that_keeps_notes_still_resume(tmp_path, to
     moved = (tmp_path / "a.jsonl").rename(tmp_path / "moved.jsonl")
     other = stream({"path": moved, "name": "a", "transform": transform}, tokenizer=tokenizer)
     other.load_state_dict(state)
-    assert plain(take(other, 9)) == rest and "changed since the state was saved" in caplog.text
+    assert plain(take(other, 9)) == rest and not caplog.messages
+
+
+def test_a_state_is_refused_once_the_filter_keeps_other_rows(tmp_path, tokenizer):
+    banned = {"[a7]"}
+    source = {"path": numbered_file(tmp_path, 40), "filter": lambda row: row["prompt"] not in banned}
+    take(data := stream(source, tokenizer=tokenizer), 5)
+    banned.add("[a30]")
+    with pytest.raises(InputError, match="filter or transform of a returns other rows"):
+        stream(source, tokenizer=tokenizer).load_state_dict(json.loads(json.dumps(data.state_dict())))
 
 
 def test_a_state_keeps_its_mode_and_warns_of_a_large_file_that_was_written_since(

@@ -36,6 +36,7 @@ logger = logging.getLogger("tunestream")
 
 _COLUMNS = ("input_ids", "labels", "position_ids")
 _SIZE_SAMPLE = Extent(1, 1)
+_CHECKED_SHARDS = 4
 
 _Items = Generator[Item, None, None]
 _open_iterators: WeakSet[_Items] = WeakSet()
@@ -143,8 +144,8 @@ class Stream(IterableDataset[Item]):
                 _release(sources)
             for source, saved in zip(sources, progress["sources"], strict=True):
                 now = _identity(source)
-                if now["functions"] != saved["functions"]:
-                    logger.warning(f"The functions of {source.name} changed since the state was saved.")
+                if saved.pop("functions", None):
+                    logger.warning(f"The state is too old to check the functions of {source.name} against.")
                 elif now["times"] != saved["times"]:
                     logger.warning(f"{source.name} was copied or edited since the state was saved.")
         self._resume_from, self._latest = progress, _ProgressTracker(progress)
@@ -184,7 +185,7 @@ class Stream(IterableDataset[Item]):
                 state=position["mark"] if position and settings.pack else position or None,
             )
             last = Packer(mix, settings.max_length, position or None) if settings.pack else mix
-            tracker.follow(lambda: fixed | {"position": last.state()})
+            tracker.follow(lambda: fixed | {"position": last.state(), "outputs": _outputs(sources)})
             yield from packs_as_items(last) if isinstance(last, Packer) else examples_as_items(last)
         except GeneratorExit:
             for source in sources if may_block() else ():
@@ -240,6 +241,12 @@ class Stream(IterableDataset[Item]):
                 raise InputError(
                     f"The state is of other data than {source.name}: its rows, templates or tokenizer "
                     "differ.\nPut them back as they were, or start from the beginning."
+                )
+            if start and not source.reader.gives(start.get("outputs", {}).get(source.name, {})):
+                _release(sources)
+                raise InputError(
+                    f"The filter or transform of {source.name} returns other rows than when the state was "
+                    "saved.\nUndo the change to it or to what it reads, or start from the beginning."
                 )
         return sources
 
@@ -314,10 +321,14 @@ def _identity(source: TokenisedSource) -> dict[str, Any]:
     is_hashed = reader.mode == Mode.PREPARED
     return {
         "data": key_of(source.data_identity, is_hashed and reader.digest()),
-        "functions": reader.steps.identity,
         "times": None if is_hashed else key_of(reader.stamp),
         "mode": reader.mode.value,
     }
+
+
+def _outputs(sources: list[TokenisedSource]) -> dict[str, dict[str, str]]:
+    noted = {source.name: list(source.reader.outputs.copy().items()) for source in sources}
+    return {name: dict(outputs[:_CHECKED_SHARDS]) for name, outputs in noted.items() if outputs}
 
 
 def _estimate_tokens(source: TokenisedSource) -> int | None:

@@ -1,9 +1,12 @@
 """A source as shards of tokens: from memory, else from the cache, else read and tokenised just now."""
 
+import io
 import os
+import pickle
 import threading
+import uuid
 import weakref
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,11 +15,12 @@ from functools import cache, cached_property
 import datasets
 import numpy as np
 import pyarrow as pa
+import xxhash
 from datasets.table import InMemoryTable
 
 from tunestream.config.source import Source
 from tunestream.data.bad_rows import BadRowLog
-from tunestream.data.cache.entry import CacheEntry, key_of
+from tunestream.data.cache.entry import key_of
 from tunestream.data.cache.tokens import from_table, to_table
 from tunestream.data.encoded import Encoded
 from tunestream.data.garbage_collection import collections_paused
@@ -28,6 +32,8 @@ from tunestream.data.tokenising import VERSION, Encoder, SourceEncoder
 
 ShardId = tuple[int, int]
 """A window, and a shard's number in it."""
+
+Placed = list[tuple[int, Row]]
 
 SHARDS_IN_MEMORY = 32
 """Of each source, in front of the cache on disk."""
@@ -45,10 +51,19 @@ def _tokenising_slots(process: int) -> threading.Semaphore:
     return threading.Semaphore(2)
 
 
-def _close(reader: Reader, store: CacheEntry, owner: int) -> None:
+def _close(reader: Reader, owner: int) -> None:
     if os.getpid() == owner:  # A forked child shares the files and sockets, but has none of the threads.
         reader.close()
-        store.close()
+
+
+def _digest_of_rows(rows: Placed) -> str:
+    pickler = pickle.Pickler(data := io.BytesIO())
+    pickler.fast = True  # Or the bytes would depend on which equal strings are one object.
+    try:
+        pickler.dump(rows)
+    except Exception:  # Users' objects may raise anything when asked for their state.
+        return uuid.uuid4().hex
+    return xxhash.xxh3_128_hexdigest(data.getbuffer())
 
 
 class TokenisedSource:
@@ -64,12 +79,12 @@ class TokenisedSource:
         self._encoder, self._warns_at_once = encoder, warns_at_once
         self._memory: OrderedDict[ShardId, Future[Encoded]] = OrderedDict()
         self._memory_lock = threading.Lock()
-        # Users' functions need not be thread-safe, and parsing holds the GIL anyway.
-        self._rows_lock = threading.RLock()
-        self._head_rows: dict[int, Row] = {}
-        self._store = reader.entry if reader.steps.identity is not None else CacheEntry(None, source.name)
+        self._encoder_lock = threading.Lock()
+        self._names: dict[str, str] = {}
+        """In the cache, of each shard that the source's functions have been run on."""
+        self._store = reader.entry
         # Also at exit, where a Parquet iterator that is still open would hang the process.
-        self.close = weakref.finalize(self, _close, reader, self._store, os.getpid())
+        self.close = weakref.finalize(self, _close, reader, os.getpid())
         try:
             self._open()
         except BaseException:
@@ -82,14 +97,14 @@ class TokenisedSource:
             raise self.bad_rows.empty()
         settings = source.model_dump(exclude=_NOT_IN_KEY, exclude_none=True)
         self.data_identity = key_of(encoder.identity, settings, reader.origin.fingerprint())
-        """Without the source's functions, whose hash even a counter in one changes."""
-        self.identity = key_of(VERSION, self.data_identity, reader.steps.identity)
-        # The shape is remembered with the rows that showed it, so a warm cache transforms no row at all.
+        self.identity = key_of(VERSION, self.data_identity)
+        # The shape is remembered with the rows that showed it, unless a function has a say in them.
         name = key_of(self.identity, reader.head_digest(_HEAD_RECORDS * _ENOUGH_TABLES))
-        self._found: dict[str, str] = self._store.get_note(name)
+        self._found: dict[str, str] = {} if reader.steps.any else self._store.get_note(name)
         if not self._found:
             self._found = {"shape": self.encoder.shape, "tokens": self.encoder.identity}
-            self._store.put_note(name, self._found)
+            if not reader.steps.any:
+                self._store.put_note(name, self._found)
         self._store.describe(tokenizer=encoder.tokenizer.name_or_path, max_length=encoder.max_length)
 
     @property
@@ -103,7 +118,7 @@ class TokenisedSource:
 
     @property
     def encoder(self) -> SourceEncoder:
-        with self._rows_lock:
+        with self._encoder_lock:
             return self._source_encoder
 
     def window(self, number: int) -> Window:
@@ -118,7 +133,7 @@ class TokenisedSource:
                 self._memory.popitem(last=False)
         if held is mine:
             try:
-                mine.set_result(self.cached(*self.reader.windows.shard(*shard)))
+                mine.set_result(self.cached(*self.reader.windows.shard(*shard), shard))
             except BaseException as error:
                 with self._memory_lock:
                     self._memory.pop(shard, None)
@@ -129,11 +144,20 @@ class TokenisedSource:
         """With two threads, one parses while the other is in the tokenizer."""
         return map_in_threads(self.load, shards, 2)
 
-    def cached(self, digest: str, records: Callable[[], pa.Table]) -> Encoded:
-        name = key_of(self.identity, self._found["tokens"], digest)
-        if (stored := self._store.get(f"{name}-0")) is not None:
+    def cached(self, digest: str, records: Callable[[], pa.Table], shard: ShardId | None = None) -> Encoded:
+        """Where there is a filter or transform, tokens are keyed by the rows that it returns."""
+        name, has_steps = key_of(self.identity, self._found["tokens"], digest), self.reader.steps.any
+        known = self._names.get(digest) if has_steps else name
+        if known and (stored := self._store.get(f"{known}-0")) is not None:
             return from_table(stored.data.table)
-        table = self._tokenised(records(), name)
+        placed = self.reader.rows(table := records())
+        if has_steps:
+            if shard:
+                self.reader.note_output(*shard, placed)
+            name = self._names[digest] = key_of(name, _digest_of_rows(placed))
+            if (stored := self._store.get(f"{name}-0")) is not None:
+                return from_table(stored.data.table)
+        table = self._tokenised(table, placed, name)
         self._store.put(name, [table].copy, table.nbytes + 4096)
         return from_table(table)
 
@@ -145,8 +169,10 @@ class TokenisedSource:
 
     def encode(self, records: pa.Table, only: Container[int] | None = None) -> Encoded:
         """With `only`, a row of another group is not tokenised."""
-        with self._rows_lock:
-            encoder, placed = self.encoder, self.reader.rows(records, self._head_rows)
+        return self._encoded(self.reader.rows(records), only)
+
+    def _encoded(self, placed: Placed, only: Container[int] | None = None) -> Encoded:
+        encoder = self.encoder
         with _tokenising_slots(os.getpid()), collections_paused():
             encoded = encoder.encode([row for _, row in placed], only)
         return replace(encoded, places=np.array([place for place, _ in placed], np.int64))
@@ -164,14 +190,14 @@ class TokenisedSource:
         if self._warns_at_once:
             self.bad_rows.log_bad_rows(near_only=True)
 
-    def _tokenised(self, records: pa.Table, name: str) -> pa.Table:
+    def _tokenised(self, records: pa.Table, placed: Placed, name: str) -> pa.Table:
         """By the lazy `map`. The other draws a progress bar, scans the cache's folder and resets the
         process's umask, for each shard and from a background thread."""
         if not len(records):
-            return to_table(self.encode(records))
+            return to_table(self._encoded(placed))
         shard = datasets.Dataset(InMemoryTable(records), fingerprint=name).to_iterable_dataset()
         mapped = shard.with_format("arrow").map(
-            lambda batch: to_table(self.encode(batch)), batched=True, batch_size=None
+            lambda _: to_table(self._encoded(placed)), batched=True, batch_size=None
         )
         return pa.concat_tables(mapped.iter(1 << 30))
 
@@ -181,10 +207,7 @@ class TokenisedSource:
         good: list[Row] = []
         bad_rows = BadRowLog(self.source, self.reader.locate)
         for number, records in enumerate(self.reader.in_order(_HEAD_RECORDS)):
-            placed = self.reader.rows(records)
-            if number < _ENOUGH_TABLES:
-                uses = Counter(place for place, _ in placed)
-                self._head_rows |= {place: row for place, row in placed if uses[place] == 1}
+            placed = self.reader.rows(records, keep=number < _ENOUGH_TABLES)
             good += [row for _, row in placed if isinstance(row, Mapping)]
             if len(good) >= _ENOUGH_ROWS or (good and number + 1 >= _ENOUGH_TABLES):
                 break

@@ -5,6 +5,7 @@ library, on no path, and on no constant that may be tuned.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import xxhash
 from tunestream.data.reading.files import File
 
 _PLACES, _PLACE_BYTES, _BATCH_ROWS = 64, 16 << 10, 256
-_WHOLE_BYTES, _WHOLE_DOWNLOAD_BYTES = 64 << 20, 8 << 20
+_WHOLE_BYTES, _WHOLE_DOWNLOAD_BYTES, _SECOND_DOWNLOAD_BYTES = 64 << 20, 8 << 20, 256 << 20
 
 
 def of_files(files: Sequence[File], whole_bytes: float = _WHOLE_BYTES) -> str:
@@ -21,7 +22,7 @@ def of_files(files: Sequence[File], whole_bytes: float = _WHOLE_BYTES) -> str:
     remote = files[0].remote
     sizes = [file.size for file in files]
     state = xxhash.xxh3_128(repr(sizes).encode())
-    if None not in sizes and sum(filter(None, sizes)) <= (_WHOLE_DOWNLOAD_BYTES if remote else whole_bytes):
+    if fits(files) if remote else sum(filter(None, sizes)) <= whole_bytes:
         for file in files:
             for chunk in file.chunks():
                 state.update(chunk)
@@ -40,6 +41,40 @@ def of_files(files: Sequence[File], whole_bytes: float = _WHOLE_BYTES) -> str:
 def of_content(files: Sequence[File]) -> str:
     """Every byte of local files. A large remote source has its sizes, its ETags and a few samples."""
     return of_files(files, float("inf"))
+
+
+def fits(files: Sequence[File]) -> bool:
+    """Whether remote files are small enough to be hashed whole."""
+    sizes = [file.size for file in files]
+    return None not in sizes and sum(filter(None, sizes)) <= _WHOLE_DOWNLOAD_BYTES
+
+
+def of_download(files: Sequence[File]) -> str | None:
+    """Of large remote files that have no ETags: their bytes, and past a limit their dates."""
+    if not files[0].remote or fits(files) or all(file.version for file in files):
+        return None
+    state, size = xxhash.xxh3_128(), 0
+    for chunk in (chunk for file in files for chunk in file.chunks()):
+        state.update(chunk[: _SECOND_DOWNLOAD_BYTES - size])
+        if (size := size + len(chunk)) > _SECOND_DOWNLOAD_BYTES:
+            state.update(repr([file.stamp() for file in files]).encode())
+            break
+    return state.hexdigest()
+
+
+def of_output(rows: Sequence[Any]) -> str:
+    """Of what a source's functions returned."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return sorted(([str(key), plain(item)] for key, item in value.items()), key=lambda pair: pair[0])
+        if isinstance(value, list | tuple) or hasattr(value, "tolist"):
+            return plain(value.tolist()) if hasattr(value, "tolist") else list(map(plain, value))
+        if isinstance(value, set | frozenset):
+            return sorted(map(str, value))
+        return value if isinstance(value, str) else re.sub(r" at 0x\w+", "", str(value))
+
+    return digest_of(json.dumps([plain(row) if isinstance(row, Mapping) else None for row in rows]))[:16]
 
 
 def of_rows(length: int, take: Callable[[int, int], Mapping[str, list[Any]]], most: int = _PLACES) -> str:

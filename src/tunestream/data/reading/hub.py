@@ -111,5 +111,5 @@ def _streamed_by(builder: Any, splits: list[str], files: Sequence[File], source:
 
     size = None if None in sizes else sum(filter(None, sizes))
     variant = repr((builder.hash, builder.config.name, splits))
-    digest = partial(fingerprints.of_content, files)
-    return Origin(len(shards), part, format, size, files, variant=variant, digest=digest)
+    digest, remainder = partial(fingerprints.of_content, files), partial(fingerprints.of_download, files)
+    return Origin(len(shards), part, format, size, files, variant=variant, digest=digest, remainder=remainder)

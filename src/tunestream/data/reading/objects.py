@@ -17,11 +17,11 @@ import pyarrow as pa
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
 from tunestream.data.reading.files import ForkSafeLock, remove_with
-from tunestream.data.reading.fingerprints import of_rows
+from tunestream.data.reading.fingerprints import digest_of, of_rows
 from tunestream.data.reading.json_rows import as_row
 from tunestream.data.reading.loaders import BATCH_ROWS, Tables
 from tunestream.data.reading.origin import Origin
-from tunestream.data.reading.records import Kind, Part, by_line, generated, records_of
+from tunestream.data.reading.records import Kind, Part, by_line, digest_of_table, generated, records_of
 from tunestream.data.reading.splits import choose_split
 from tunestream.data.reading.tables import as_records
 from tunestream.data.scalars import ClassIndex
@@ -29,8 +29,8 @@ from tunestream.errors import InputError, TunestreamError
 from tunestream.urls import redact
 
 _BATCH_ROWS = 64
-_HASHED_BATCHES = 4096
-"""Of a `Dataset`: a million rows."""
+_HASHED_BATCHES, _HASHED_ROWS = 4096, 1 << 20
+"""Of a `Dataset`, hashed as JSON. A longer one is also hashed whole, as Arrow, which is quicker."""
 
 
 def open_generator(source: Source) -> Origin:
@@ -59,7 +59,14 @@ def open_object(value: Any, name: str, split: str | None) -> Origin:
     ):  # After `with_transform`, what is stored doesn't say what the rows are.
         return Origin.of(part, dataset=value)
     hashed = partial(of_rows, len(value), lambda start, stop: stored[start:stop].to_pydict())
-    return Origin.of(part, dataset=value, fingerprint=hashed, digest=partial(hashed, _HASHED_BATCHES))
+
+    def remainder() -> str | None:
+        # `take` copies, so that the bytes don't depend on how the table is sliced.
+        copies = (table.take(np.arange(len(table))) for table in stored.iter(16 * BATCH_ROWS))
+        return digest_of(*map(digest_of_table, copies)) if len(value) > _HASHED_ROWS else None
+
+    digest = partial(hashed, _HASHED_BATCHES)
+    return Origin.of(part, dataset=value, fingerprint=hashed, digest=digest, remainder=remainder)
 
 
 def records_at(dataset: datasets.Dataset, indices: Any) -> pa.Table:

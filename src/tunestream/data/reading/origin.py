@@ -33,6 +33,8 @@ class Origin:
     """Cheap, as it samples a large source. Studies of every release store it."""
     digest: Callable[[], str | None] = lambda: None
     """Of all the content, as far as that can be had without a download."""
+    remainder: Callable[[], str | None] = lambda: None
+    """Of the content that `digest` leaves out, if there is any."""
 
     @classmethod
     def of(cls, part: Part, **known: Any) -> "Origin":
@@ -79,6 +81,7 @@ def of_files(files: Sequence[File], open_file: Callable[[File], Part]) -> Origin
         filled,
         fingerprint=fingerprint,
         digest=lambda: fingerprints.of_content(filled),
+        remainder=lambda: fingerprints.of_download(filled),
     )
 
 

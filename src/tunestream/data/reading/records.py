@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import rows_in_line
@@ -89,6 +90,13 @@ def generated(records: Callable[[], Iterable[tuple[int, Kind, bytes]]], rows: in
 def shifted(tables: Tables, offset: int) -> Tables:
     for table in tables:
         yield table.set_column(0, "place", pa.array(table["place"].to_numpy() + offset))
+
+
+def digest_of_table(table: pa.Table) -> str:
+    state = xxhash.xxh3_128(str(table.schema.types).encode(errors="replace"))
+    for batch in table.combine_chunks().to_batches():
+        state.update(batch.serialize())
+    return state.hexdigest()
 
 
 def rows_of(table: pa.Table) -> list[list[Row]]:

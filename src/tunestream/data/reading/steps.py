@@ -5,7 +5,7 @@ from typing import Any
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
-from tunestream.data.reading.identity import identify, wording_of
+from tunestream.data.reading.source_code import of_source_code
 from tunestream.data.rows import BadRow, Row
 from tunestream.errors import InputError
 from tunestream.urls import redact
@@ -16,10 +16,9 @@ class Steps:
         self.filter = None if source.filter is None else load_function(source.filter)
         self.transform = None if source.transform is None else load_function(source.transform)
         self.any = self.filter is not None or self.transform is not None
-        self.identity = identify((self.filter, self.transform)) if self.any else ""
 
     def fingerprint(self) -> str:
-        return wording_of((self.filter, self.transform)) if self.any else ""
+        return of_source_code((self.filter, self.transform)) if self.any else ""
 
     def apply(self, row: Row, locate: Callable[[int], str], place: int) -> Row:
         if row is None or isinstance(row, BadRow):

@@ -1,7 +1,7 @@
 """A source of any kind behind one interface: its mode, its shards, and their rows."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from enum import StrEnum
 from functools import cache, partial
@@ -13,18 +13,18 @@ from tunestream.config.source import Source
 from tunestream.data.cache.entry import CacheEntry, key_of
 from tunestream.data.reading import conversations, faults
 from tunestream.data.reading.detection import suffix_of
-from tunestream.data.reading.fingerprints import digest_of, of_files
-from tunestream.data.reading.identity import identify
+from tunestream.data.reading.files import ForkSafeLock
+from tunestream.data.reading.fingerprints import digest_of, fits, of_files, of_output
 from tunestream.data.reading.loaders import Tables, from_generator
 from tunestream.data.reading.objects import open_generator, open_object
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.origin import Origin
 from tunestream.data.reading.paths import open_path
-from tunestream.data.reading.records import rows_of, shifted
+from tunestream.data.reading.records import digest_of_table, rows_of, shifted
 from tunestream.data.reading.steps import Steps
 from tunestream.data.rows import FILE_STRIDE, Row
 from tunestream.data.shards.saved import FILE_WINDOWS, UNSIZED_WINDOWS, SavedWindows
-from tunestream.data.shards.seekable import DatasetRows, Ranges, digest_of_table, has_ranges
+from tunestream.data.shards.seekable import DatasetRows, Ranges, has_ranges
 from tunestream.data.shards.windows import Windows
 from tunestream.urls import redact
 
@@ -35,6 +35,7 @@ _VERSION = 1
 PREPARED_BYTES, PREPARED_DOWNLOAD_BYTES = 2 << 30, 256 << 20
 RANGES_BYTES, RANGES_DOWNLOAD_BYTES = 64 << 20, 8 << 20
 INTERLEAVED = 16
+_NOTED_OUTPUTS = 32
 _NOT_IN_KEY = {"storage_options", "token", "data_files", "data_dir", "cache_dir"}
 
 
@@ -56,11 +57,15 @@ class Reader:
         self.format, self._name = origin.format, redact(source.path or source.name)
         self.stamp = self._last_seen = origin.stamp()
         """Of the content that `digest` stands for."""
-        self.digest = cache(origin.digest)
+        self.digest, self.remainder = cache(origin.digest), cache(origin.remainder)
+        self.outputs: dict[str, str] = {}
+        """Hashes of what its filter and transform made of the first shards that were read, by number."""
+        self._kept: dict[int, Row] = {}
+        self._lock = ForkSafeLock()  # Users' functions need not be thread-safe.
         self.conversation = source.conversation or conversations.evident_column(source, self._first_records)
         self.mode = self._mode(mode)
-        load = identify({key: value for key, value in source.load.items() if key not in _NOT_IN_KEY})
-        content = self._content() if load else None
+        load = ascii({key: value for key, value in source.load.items() if key not in _NOT_IN_KEY})
+        content = None if " at 0x" in load else self._content()  # Such as a function, whose code can change.
         self.entry = CacheEntry(key_of(_VERSION, content) if content else None, self._name)
         suffixes = sorted({suffix_of(file.name) for file in origin.files})
         reading = [origin.format, origin.variant, suffixes, sorted(options.wanted), passage_bytes]
@@ -85,21 +90,34 @@ class Reader:
             return self._key
         return digest_of_table(next(self.windows.in_order(rows)))
 
-    def rows(self, records: pa.Table, known: dict[int, Row] | None = None) -> list[tuple[int, Row]]:
-        """Filtered and transformed, each after its place. Those in `known` are taken out of it instead."""
+    def rows(self, records: pa.Table, keep: bool = False) -> list[tuple[int, Row]]:
+        """Filtered and transformed, each after its place. With `keep`, their next use calls no function."""
 
         def step(place: int, row: Row) -> Row:
-            return self.steps.apply(row, self.locate, place)
+            row = self._kept.pop(place) if place in self._kept else self.steps.apply(row, self.locate, place)
+            if keep and self.steps.any:
+                self._kept[place] = row
+            return row
 
         places = records["place"].to_pylist()
-        rows = [(place, row) for place, found in zip(places, rows_of(records), strict=True) for row in found]
-        if self.conversation:
-            return conversations.joined(rows, self.conversation, step)
-        if not self.steps.any:
-            return rows
-        return [
-            (place, known.pop(place) if known and place in known else step(place, row)) for place, row in rows
-        ]
+        with self._lock:
+            rows = [(at, row) for at, found in zip(places, rows_of(records), strict=True) for row in found]
+            if self.conversation:
+                return conversations.joined(rows, self.conversation, step)
+            return [(place, step(place, row)) for place, row in rows] if self.steps.any else rows
+
+    def note_output(self, window: int, shard: int, rows: list[tuple[int, Row]]) -> None:
+        if not window and len(self.outputs) < _NOTED_OUTPUTS and str(shard) not in self.outputs:
+            self.outputs[str(shard)] = of_output([row for _, row in rows])
+
+    def gives(self, outputs: Mapping[str, str]) -> bool:
+        """Whether its functions still return what an earlier reader noted. That can't be told from their
+        code: they may read a file, a variable, a database or a service."""
+        for shard in outputs:
+            if shard not in self.outputs and int(shard) < self.windows.window(0).shards:
+                rows = self.rows(self.windows.shard(0, int(shard)).records(), keep=True)
+                self.outputs[shard] = of_output([row for _, row in rows])
+        return all(self.outputs.get(shard) == digest for shard, digest in outputs.items())
 
     def accept(self, stamp: list[list[Any]]) -> None:
         """The files' times have moved, and their content is known to be the same."""
@@ -142,6 +160,8 @@ class Reader:
             return self.origin.fingerprint()
         if self.mode == Mode.PREPARED and not self.origin.remote:
             return self.digest()
+        if self.origin.remote and not all(stamp[1] for stamp in self.stamp) and not fits(self.origin.files):
+            return None  # Its server gives neither an ETag nor a date, so an edit would not show.
         return of_files(self.origin.files), self.stamp
 
     def _windows(self, name: str) -> Windows:

@@ -16,7 +16,7 @@ from tunestream.data.reading.json_lines import JSON_LINES, check_end
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG, SAMPLE_BYTES
 from tunestream.data.reading.objects import records_at
 from tunestream.data.reading.origin import OPENED_AT_ONCE, Origin
-from tunestream.data.reading.records import Kind, records_of
+from tunestream.data.reading.records import Kind, digest_of_table, records_of
 from tunestream.data.reading.text import UTF8, undecodable
 from tunestream.data.rows import FILE_STRIDE
 from tunestream.data.shards.windows import Shard, Window, spread
@@ -156,10 +156,3 @@ class DatasetRows:
 
     def close(self) -> None:
         """The dataset is the caller's."""
-
-
-def digest_of_table(table: pa.Table) -> str:
-    state = xxhash.xxh3_128(str(table.schema.types).encode(errors="replace"))
-    for batch in table.combine_chunks().to_batches():
-        state.update(batch.serialize())
-    return state.hexdigest()

@@ -1,12 +1,12 @@
-"""A hash of what a user's function does: its code, and all the code and values that it reaches.
+"""A hash of the source text of a user's function, and of all the user's functions that it reaches.
 
-`datasets` hashes an imported function by its name, and so misses an edit. This goes by the objects in
-memory, which are what will run.
+Studies store it, so which functions count must never change.
 """
 
 import dis
 import inspect
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -14,35 +14,21 @@ from contextlib import suppress
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, EllipsisType, FunctionType, MappingProxyType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import xxhash
 
-_LARGEST_FILE = 64 << 20
-_READS = {"open", "read_text", "read_bytes", "read_csv", "read_json", "load", "loadtxt"}
-_WRITES = {"write", "write_text", "write_bytes", "writelines", "print", "dump", "touch"}
+_SCALARS = (NoneType, bool, int, float, complex, EllipsisType, bytes, bytearray)
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "_abc_impl", "__firstlineno__"}
 _BOOKKEEPING |= {"__slotnames__", "__dataclass_fields__", "__dataclass_params__", "__annotations__"}
 
 
-def identify(value: Any) -> str | None:
-    """None if it reaches something whose state can't be seen, such as a connection."""
+def of_source_code(value: Any) -> str:
     walk = _Walk()
-    try:
+    with suppress(Exception):  # Users' objects may raise anything when asked for their state.
         walk.add(value)
-        walk.add_surroundings()
-    except Exception:  # Users' objects may raise anything when asked for their state.
-        return None
-    return walk.state.hexdigest()
-
-
-def wording_of(value: Any) -> str:
-    """A hash of the source text of the user's functions that it reaches, the same under any Python."""
-    walk = _Walk()
-    with suppress(Exception):
-        walk.add(value)
-        walk.add_surroundings()
+        walk.add_attributes()
     texts = set()
     for function in walk.functions:
         with suppress(OSError, TypeError, SyntaxError):
@@ -52,49 +38,30 @@ def wording_of(value: Any) -> str:
 
 class _Walk:
     def __init__(self) -> None:
-        self.state = xxhash.xxh3_128(sys.version.encode())
-        self.seen: dict[int, tuple[int, Any]] = {}  # Holds each object, so that no id is reused.
+        self.seen: dict[int, Any] = {}  # Holds each object, so that no id is reused.
         self.names: set[str] = set()
-        self.strings: set[str] = set()
         self.functions: list[FunctionType] = []
         self.modules: dict[str, ModuleType] = {}
 
-    def note(self, *words: object) -> None:
-        self.state.update(ascii(words).encode())
-
     def add(self, value: Any) -> None:
-        if value is None or type(value) in (bool, int, float, complex, str, type(...)):
-            self.note(value)
-            if isinstance(value, str) and len(value) < 512:
-                self.strings.add(value)
-        elif type(value) in (bytes, bytearray):
-            self.note(xxhash.xxh3_128_hexdigest(value))
-        elif type(value) is tuple:
-            self.add_all("tuple", value)
-        elif id(value) in self.seen:
-            self.note("again", self.seen[id(value)][0])
-        else:
-            self.seen[id(value)] = len(self.seen), value
-            self.add_all(type(value).__name__, self.contents(value))
-
-    def add_all(self, kind: str, values: Any) -> None:
-        self.note(kind)
-        for value in values:
-            self.add(value)
-        self.note("end")
+        if type(value) is str:
+            self.names.add(value)
+        elif type(value) not in _SCALARS and id(value) not in self.seen:
+            self.seen[id(value)] = value
+            for item in self.contents(value):
+                self.add(item)
 
     def contents(self, value: Any) -> Any:
         match value:
-            case set() | frozenset():  # Their order differs between processes.
-                return sorted(value, key=lambda item: item if type(item) is str else identify(item) or "")
-            case list() if type(value) is list:
+            case set() | frozenset():
+                return value
+            case list() | tuple() if type(value) in (list, tuple):
                 return value
             case dict() | MappingProxyType() if type(value) in (dict, MappingProxyType):
                 return list(value.items())
             case CodeType():
                 self.names.update(value.co_names)
-                shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable
-                return value.co_code, value.co_consts, value.co_names, value.co_varnames, shape
+                return value.co_consts, value.co_varnames
             case FunctionType():
                 return self.function(value)
             case MethodType():
@@ -102,7 +69,7 @@ class _Walk:
             case ModuleType():
                 if not _is_installed(value):
                     self.modules[value.__name__] = value
-                return _release(value)
+                return (value.__name__,)
             case type():
                 if _is_installed(module := sys.modules.get(value.__module__)):
                     return value.__qualname__, module
@@ -142,36 +109,22 @@ class _Walk:
             return (getattr(value, "__qualname__", ""),)
         if hasattr(type(value), "cache_info"):
             return (value.__wrapped__,)
-        reduced = (
-            value.__reduce_ex__(4) if type(value).__name__ != "Pattern" else (value.pattern, value.flags)
-        )
+        reduced = (value.pattern,) if isinstance(value, re.Pattern) else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return reduced, sys.modules.get(getattr(value, "__module__", None) or "")
         return type(value), *(list(item) if isinstance(item, Iterator) else item for item in reduced)
 
-    def add_surroundings(self) -> None:
-        """What the code reaches by name: attributes of the user's modules, variables and files."""
+    def add_attributes(self) -> None:
+        """Those of the user's modules that the code names."""
         done: set[tuple[str, str]] = set()
         while wanted := sorted(
-            {
-                (module, name)
-                for module in self.modules
-                for name in (self.names | self.strings) & vars(self.modules[module]).keys()
-                if not name.startswith("__")
-            }
-            - done
+            (module, name)
+            for module in self.modules
+            for name in self.names & vars(self.modules[module]).keys()
+            if not name.startswith("__") and (module, name) not in done
         ):
             done.update(wanted)
-            self.add_all("attributes", [(name, vars(self.modules[module])[name]) for module, name in wanted])
-        if self.names & {"environ", "getenv"}:
-            self.note(sorted((name, os.environ[name]) for name in self.strings & set(os.environ)))
-        # A file that the code writes, such as a log, says nothing of what it returns.
-        if self.names & _READS and not self.names & _WRITES:
-            folders = {"", *(os.path.dirname(function.__code__.co_filename) for function in self.functions)}
-            paths = {os.path.join(folder, name) for folder in folders for name in self.strings}
-            self.note(
-                sorted(_content(path) for path in paths if os.path.isfile(path) and not path.endswith(".py"))
-            )
+            self.add([vars(self.modules[module])[name] for module, name in wanted])
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -205,17 +158,3 @@ def _is_installed(module: ModuleType | None) -> bool:
     if file is None:
         return module.__name__.partition(".")[0] in sys.stdlib_module_names
     return file.startswith(_library_folders()) or "site-packages" in file
-
-
-def _release(module: ModuleType) -> tuple[str, ...]:
-    """A module by its version and its file, since attributes can be reached by computed names."""
-    package = sys.modules.get(module.__name__.partition(".")[0])
-    file = getattr(module, "__file__", None) or ""
-    source = _content(file) if file.endswith(".py") and os.path.isfile(file) else ""
-    return module.__name__, str(getattr(package, "__version__", "")), source
-
-
-def _content(path: str) -> str:
-    if os.path.getsize(path) > _LARGEST_FILE:
-        raise ValueError(f"{path} is too large to hash")
-    return xxhash.xxh3_128_hexdigest(Path(path).read_bytes())
