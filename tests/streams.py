@@ -44,8 +44,11 @@ def plain(items):
     ]
 
 
-def corpus_of(data, tokenizer, validation=(), test=(), task="sft", max_length=1024, seed=0, plan=None):
+def corpus_of(data, tokenizer, validation=(), test=(), task="sft", max_length=1024, seed=0, **more):
     roles = [parse_sources(sources) if sources else [] for sources in (data, validation, test)]
     return Corpus(
-        *roles, encoder=Encoder(tokenizer, task, max_length, grouping_of(plan)), seed=seed, plan=plan
+        *roles,
+        encoder=Encoder(tokenizer, task, max_length, grouping_of(more.get("plan"))),
+        seed=seed,
+        **more,
     )

@@ -2,11 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
-from itertools import count
 
 import pytest
 from streams import (
-    SAMPLED_GIVEN_OR_LABELLED_ROWS,
     SAMPLED_TRAINING_ROWS,
     corpus_of,
     numbered_file,
@@ -104,16 +102,6 @@ def test_shares_follow_weights_or_else_sizes_and_repeats_follow_from_them(tmp_pa
         corpus_of({"path": a, "weight": 0}, tokenizer)
 
 
-def test_an_endless_generator_makes_a_corpus_and_the_user_hears_what_an_epoch_is(tokenizer, caplog):
-    def endless():
-        return ({"prompt": f"[a{number}]", "completion": "Yes."} for number in count())
-
-    with corpus_of(endless, tokenizer) as corpus:
-        corpus.report()
-        assert corpus.held_out("validation") and corpus.epoch_tokens()["endless"] > 0
-    assert "size of endless is unknown" in caplog.text
-
-
 def test_file_order_numbers_records_from_one_and_counts_those_that_gave_nothing(tmp_path, tokenizer):
     rows = numbered_rows(700)
     rows[1] = {"prompt": "Why?", "completion": ""}
@@ -147,17 +135,6 @@ def test_labels_and_rejected_sides_survive_the_cache(task, tmp_path, tokenizer):
             seen.append([(one.label, one.rejected and one.rejected.labels().tolist()) for one in examples])
             assert sum(map(len, examples)) == corpus.epoch_tokens()["a"]
     assert seen[0] == seen[1] and all(label or rejected for label, rejected in seen[0])
-
-
-def test_a_label_that_the_sample_missed_is_left_out_with_a_warning(tmp_path, tokenizer, caplog):
-    rows = [
-        {"text": str(i), "label": f"rare{i}" if i % 100 == 0 else "common"}
-        for i in range(SAMPLED_GIVEN_OR_LABELLED_ROWS)
-    ]
-    with corpus_of(write_jsonl(tmp_path / "a.jsonl", rows), tokenizer, task="classify") as corpus:
-        assert {one.label for one in take(corpus.training({"a": 1}), 4000)} <= set(corpus.labels())
-        corpus.report()
-    assert "Examples labelled rare" in caplog.text
 
 
 def test_a_corpus_needs_no_torch():

@@ -125,25 +125,67 @@ def test_splits_share_no_hash_and_leave_every_source_something_to_train_on(sourc
 
 
 @pytest.mark.parametrize(("given", "other"), [("validation", "test"), ("test", "validation")])
-def test_a_given_set_is_used_whole_and_its_overlap_with_training_reported(
-    given, other, tmp_path, tokenizer, caplog
-):
-    mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(300) + numbered_rows(600, "b"))
+def test_a_given_set_is_used_whole_and_kept_out_of_training(given, other, tmp_path, tokenizer, caplog):
+    twins = [row | {"prompt": f" {row['prompt'].upper()}?"} for row in numbered_rows(300)]
+    mine = write_jsonl(tmp_path / "mine.jsonl", twins + numbered_rows(600, "b"))
     with corpus_of(numbered_file(tmp_path, 400), tokenizer, **{given: mine}) as corpus:
         corpus.report()
         corpus.report()
-        assert len(held(corpus, given)) == 900 and len(held(corpus, other)) == 40
-        assert not {one.group for one in held(corpus, given)} & {one.group for one in held(corpus, other)}
+        assert len(held(corpus, given)) == 900 and len(held(corpus, other)) == 10
+        trained = take(corpus.training({"a": 1}), 90)
+        assert len({one.group for one in trained + held(corpus, given) + held(corpus, other)}) == 1000
+        assert corpus.epoch_examples() == {"a": 90} and corpus.epoch_tokens() == {"a": sum(map(len, trained))}
+        assert Counter(split for _, split, _ in corpus.in_file_order()) == {
+            "train": 90,
+            given: 900,
+            other: 10,
+        }
     [message] = caplog.messages
-    assert f"{given} data overlaps" in message and ": 300 of its 900" in message
+    assert message.startswith("300 of the examples of a") and f"in the {given} data" in message
 
 
-def test_overlap_beyond_the_sample_is_reported_once_training_meets_it(tmp_path, tokenizer, caplog):
+def test_a_given_set_is_kept_out_beyond_the_sample_too(tmp_path, tokenizer):
     mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(SAMPLED_TRAINING_ROWS)[::625])
     with corpus_of(numbered_file(tmp_path, SAMPLED_TRAINING_ROWS), tokenizer, validation=mine) as corpus:
-        take(corpus.training({"a": 1}), SAMPLED_TRAINING_ROWS)
+        trained = {one.group for one in take(corpus.training({"a": 1}), SAMPLED_TRAINING_ROWS)}
+        assert len(trained) == SAMPLED_TRAINING_ROWS - 40 - len(held(corpus, "test"))
+        assert trained.isdisjoint(one.group for one in held(corpus, "validation"))
+
+
+def test_a_given_row_is_kept_out_of_a_source_that_is_grouped_by_a_column(tmp_path, tokenizer):
+    rows = [row | {"shop": number % 25} for number, row in enumerate(numbered_rows(100))]
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", rows), "group": "shop"}
+    mine = write_jsonl(tmp_path / "mine.jsonl", numbered_rows(10))
+    with corpus_of(source, tokenizer, validation=mine) as corpus:
+        trained = {one.tokens.ids.tobytes() for one in take(corpus.training({"a": 1}), 200)}
+        assert trained.isdisjoint(one.tokens.ids.tobytes() for one in held(corpus, "validation"))
+        assert len(trained) == 90 - len(held(corpus, "test"))
+
+
+def test_training_data_that_is_all_in_a_given_set_is_refused(tmp_path, tokenizer):
+    with pytest.raises(InputError, match="Every prompt of a is also in the validation or test data"):
+        corpus_of(path := numbered_file(tmp_path, 30), tokenizer, validation=path)
+
+
+@pytest.mark.parametrize("shared", [20, 30])
+def test_validation_rows_do_not_count_in_the_test(shared, tmp_path, tokenizer, caplog):
+    sets = {"validation": numbered_rows(shared, "b"), "test": numbered_rows(30, "b")}
+    paths = {split: write_jsonl(tmp_path / f"{split}.jsonl", rows) for split, rows in sets.items()}
+    with corpus_of(numbered_file(tmp_path, 50), tokenizer, **paths) as corpus:
+        assert (len(held(corpus, "validation")), len(held(corpus, "test"))) == (shared, 30 - shared)
         corpus.report()
-    assert "at least 40 of its 40" in caplog.text
+    assert f"{shared} of the 30 test examples" in caplog.text
+
+
+def test_prompts_that_differ_in_case_spacing_or_punctuation_share_a_split(tmp_path, tokenizer):
+    prompts = [
+        form.format(i) for i in range(200) for form in ("Where is {} ?", "where  is {}", "WHERE IS {}.")
+    ]
+    rows = [{"ask": prompt, "completion": "Here."} for prompt in prompts]
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", rows), "prompt": "Q: {ask}\nA:"}
+    with corpus_of(source, tokenizer) as corpus:
+        splits = [split for _, split, _ in corpus.in_file_order()]
+    assert splits[::3] == splits[1::3] == splits[2::3] and splits.count("test") == 60
 
 
 def test_a_huge_given_set_is_sampled_and_the_user_told(tmp_path, tokenizer, caplog):

@@ -82,6 +82,8 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             path = _absolute(values[key], folder)
             if key in ("out", "start_from") or os.path.exists(path):
                 values[key] = path
+    if isinstance(models := values.get("model"), list | tuple):
+        values["model"] = [_anchored({"model": model}, folder)["model"] for model in models]
     metric = values.get("metric")
     if isinstance(metric, str):
         values["metric"] = anchor(metric, folder)

@@ -155,6 +155,13 @@ class Study(Section):
         return self
 
     @property
+    def is_counted_in_epochs(self) -> bool:
+        """Whether a run's length follows from the size of the data."""
+        bounds = self.length_range or LengthRange()
+        full = self.train.length or bounds.low or bounds.high
+        return not full or any(length and length.unit == "epochs" for length in (full, self.final_length))
+
+    @property
     def length_range(self) -> LengthRange | None:
         try:
             return None if self.search.get("length") is None else LengthRange.parse(self.search["length"])

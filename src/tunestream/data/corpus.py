@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, cast
@@ -13,11 +14,13 @@ import numpy as np
 
 from tunestream.config.source import Source
 from tunestream.data.cache.entry import key_of
+from tunestream.data.census import Census
 from tunestream.data.content import checked, start_hashing
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
-from tunestream.data.labels import doubts, unscored
+from tunestream.data.labels import doubts, listed, unscored
+from tunestream.data.migration.groups import exact_group_of
 from tunestream.data.migration.holdout import released_samples
 from tunestream.data.migration.reading import refuse_changed_rows
 from tunestream.data.overlap import Overlap
@@ -67,14 +70,16 @@ class Corpus:
         plan: Mapping[str, Any] | None = None,
         is_guard: bool = False,
         folder: Path | None = None,
+        census: Census | None = None,
     ) -> None:
         """A guard's corpus has the study's plan, and the guard's data as `validation`."""
         self.names = [source.name for source in data]
         self._seed, self._is_guard, self._folder = seed, is_guard, folder
         roles = {"data": data, "validation": validation or (), "test": test or ()}
-        self._sources = Sources(roles, encoder, {} if is_guard else (plan or {}).get("modes", {}))
+        modes = {} if is_guard else (plan or {}).get("modes", {})
+        self._sources = Sources(roles, encoder, modes, census if census and not plan else Census())
+        self._is_format_1 = encoder.group_of is exact_group_of
         self._scored: dict[str, list[Survey]] = {}
-        self._overlaps: dict[str, Overlap] = {}
         self._streams: WeakSet[ExampleStream] = WeakSet()
         self._unknown_labels: set[str] = set()
         self._reported: set[str] = set()
@@ -127,10 +132,10 @@ class Corpus:
 
     def check_reading(self) -> None:
         """As far as the samples show. The other rows are checked before they are trained on."""
-        roles = dict.fromkeys(role for role, _ in self._own.values()) if self.is_released else ()
+        roles = dict.fromkeys(role for role, _ in self._own.values()) if self._is_format_1 else ()
         for samples in (self._sources.surveyed, self._scored_samples):
             for sample in (sample for role in roles for sample in samples(role)):
-                refuse_changed_rows(sample.name, sample.shards, self._folder)
+                refuse_changed_rows(sample.name, sample.shards, self._plan, self._folder)
 
     def check_unchanged(self) -> None:
         """Cheap while the files' times stand."""
@@ -176,7 +181,10 @@ class Corpus:
     def held_out(self, split: str) -> dict[str, list[Example]]:
         """By source. A source that has none is left out."""
         if given := self._scored_samples(split):
-            return {sample.name: sample.sampled() for sample in given}
+            # A stored study of format 1 trained on what its test set shares with the training data.
+            seen = self._overlap(*("validation", "data")[: 1 + self._is_format_1] if split == "test" else ())
+            unseen = {sample.name: [e for e in sample.sampled() if e not in seen] for sample in given}
+            return {name: found for name, found in unseen.items() if found}
         samples, groups = self._scored_samples("data"), set(self._plan["held_out"][split])
         limit = quota(split, len(samples))
         held = {
@@ -193,7 +201,7 @@ class Corpus:
         return held
 
     def held_out_weights(self, split: str) -> dict[str, float]:
-        names = [name for _, name in self._sources.in_use(split)] or list(self.held_out(split))
+        names = list(self.held_out(split))
         weights = [
             source.weight if (source := self._sources.sources.get((split, name))) else None for name in names
         ]
@@ -206,7 +214,8 @@ class Corpus:
                 f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
             )
         sources = map_in_threads(self._sources.open, [("data", name) for name in names])
-        shuffles = [Shuffle(source, self._trainable, self._seed, Rank(), None) for source in sources]
+        trainable = partial(self._trainable, self._kept_out)
+        shuffles = [Shuffle(source, trainable, self._seed, Rank(), None) for source in sources]
         stream = ExampleStream(shuffles, [shares[name] for name in names], self._split_of)
         self._streams.add(stream)
         return stream
@@ -221,11 +230,8 @@ class Corpus:
 
     def report(self) -> None:
         """Log every warning that has not been logged yet."""
-        self._compare_given()
         for source in self._sources.opened():
             source.bad_rows.report()
-        for overlap in self._overlaps.values():
-            overlap.report(seen_all=all(sample.whole for sample in self._sources.surveyed("data")))
         for caveat in self._caveats():
             if caveat not in self._reported:
                 self._reported.add(caveat)
@@ -245,10 +251,9 @@ class Corpus:
 
     def _make_plan(self) -> SplitPlan:
         self._sources.surveyed(*ROLES)
-        self._compare_given()
-        given = {group for overlap in self._overlaps.values() for group in overlap.groups}
         splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
-        plan = make_plan(self._sources.surveyed("data"), splits, given)
+        plan = make_plan(self._sources.surveyed("data"), splits, self._kept_out, self._sources.labels())
+        plan["reading"] -= self._is_format_1
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._unhashed_samples()
         return plan
@@ -272,49 +277,55 @@ class Corpus:
             self._scored[role] = released_samples(list(samples), self._sources.extent(role), groups)
         return self._scored[role]
 
-    def _compare_given(self) -> None:
-        for split in MAX_EXAMPLES:
-            if self._sources.in_use(split) and split not in self._overlaps:
-                groups = sum((sample.groups() for sample in self._sources.surveyed(split)), Counter[int]())
-                self._overlaps[split] = overlap = Overlap(split, groups)
-                for sample in self._sources.surveyed("data"):
-                    overlap.add(sample.name, sample.groups())
+    def _overlap(self, *roles: str) -> Overlap:
+        return Overlap(shard for sample in self._sources.surveyed(*roles) for shard in sample.shards)
 
-    def _look_for_overlap(self, name: str, groups: list[int]) -> None:
-        for overlap in list(self._overlaps.values()):
-            overlap.add(name, groups)
+    @cached_property
+    def _kept_out(self) -> Overlap:
+        """The examples of the sets that the user gave, which are never trained on."""
+        return Overlap(()) if self._is_format_1 else self._overlap(*MAX_EXAMPLES)
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
         def numbered() -> Iterator[tuple[int, Example]]:
             first_row = 1
             for encoded in self._sources.open((role, name)).in_order():
-                if role == "data":
-                    self._look_for_overlap(name, encoded.groups.tolist())
                 for index, row in enumerate(encoded.rows.tolist()):
                     yield first_row + row, encoded.example(index, name)
                 first_row += len(encoded.places)
 
         sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
+        used_elsewhere = (
+            self._kept_out if role == "data" else self._overlap(*["validation"] * (role == "test"))
+        )
         for row, example in sample.numbered() if sample.whole else numbered():
-            yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
+            if example not in used_elsewhere:
+                yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
 
-    def _trainable(self, name: str, encoded: Encoded) -> list[Draw]:
-        if self.is_released:
-            refuse_changed_rows(name, [encoded], self._folder)
-        held, labels = self._split_of, set(self._plan["labels"])
+    def _trainable(self, kept_out: Overlap, name: str, encoded: Encoded) -> list[Draw]:
+        refuse_changed_rows(name, [encoded], self._plan, self._folder)
         groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
-        self._look_for_overlap(name, groups)
-        kept = [index for index, group in enumerate(groups) if group not in held]
-        if encoded.labels and (unknown := set(encoded.labels) - labels):
+        kept = [
+            i for i in np.flatnonzero(~kept_out.mask(encoded)).tolist() if groups[i] not in self._split_of
+        ]
+        if encoded.labels and (unknown := set(encoded.labels).difference(self._plan["labels"])):
+            if not self._is_format_1:
+                raise InputError(
+                    f"{name} has no known end, and its first rows lack the classes {listed(sorted(unknown))}."
+                    "\nSave its rows to a file, or add a small source that has a row of every class."
+                )
             self._unknown_labels |= unknown
-            kept = [index for index in kept if encoded.labels[index] in labels]
+            kept = [index for index in kept if encoded.labels[index] not in unknown]
         return [(lengths[index], encoded, index, name) for index in kept]
 
     def _summary(self, role: str, name: str) -> SourceSummary:
         source = self._sources.open((role, name))
         sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
         scored = next(sample for sample in self._scored_samples(role) if sample.name == name)
-        splits = {role: len(scored.sampled())} if role != "data" else {"train": self.epoch_examples()[name]}
+        splits = (
+            {"train": self.epoch_examples()[name]}
+            if role == "data"
+            else {role: len(self.held_out(role).get(name, ()))}
+        )
         if role == "data":
             splits |= {
                 split: len(scored.sampled(set(held))) for split, held in self._plan["held_out"].items()
@@ -343,12 +354,30 @@ class Corpus:
                         f"{key.partition('/')[2]} gives other rows than when the study began, so new scores "
                         "may not compare with the stored ones. It must give the same rows each time."
                     )
+        if not self._is_guard:
+            yield from self._overlap_caveats()
         if self._plan["labels"] and not self._is_guard:
             yield from self._label_caveats()
         if unknown := sorted(self._unknown_labels):
             yield (
-                f"Examples labelled {', '.join(unknown[:10])} are left out: they were not in the sample "
-                "that fixed the classes. To keep them, put such rows in a small source of their own."
+                f"Examples labelled {listed(unknown)} are left out, since the study keeps the classes that "
+                "it began with. A new study would have them all."
+            )
+
+    def _overlap_caveats(self) -> Iterator[str]:
+        fate = "This study began by training on them." if self._is_format_1 else "They are not trained on."
+        for split in filter(self._sources.in_use, MAX_EXAMPLES):
+            given = self._overlap(split)
+            for sample in self._sources.surveyed("data"):
+                if count := len(sample.matching(given)):
+                    some = f"{'' if sample.whole else 'At least '}{count:,} of the examples of {sample.name}"
+                    yield f"{some} have a prompt that is also in the {split} data. {fate}"
+        total = sum(sample.groups().total() for sample in self._scored_samples("test"))
+        if total and (left := sum(map(len, self.held_out("test").values()))) < total:
+            fix = "" if left else " For a verdict, give other rows as `test`, or none to have them held out."
+            yield (
+                f"{total - left:,} of the {total:,} test examples are also used to choose or train the "
+                f"model, so they don't count in the test.{fix}"
             )
 
     def _label_caveats(self) -> Iterator[str]:

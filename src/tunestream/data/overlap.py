@@ -1,31 +1,34 @@
-"""Prompts that the user's own validation or test data shares with the training data."""
+"""Find one set's examples in another, such as those of a given test set in the training data."""
 
-import logging
-from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 
-logger = logging.getLogger("tunestream")
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from tunestream.data.encoded import Encoded
+from tunestream.data.examples import Example
 
 
 class Overlap:
-    def __init__(self, split: str, groups: Counter[int]) -> None:
-        self.groups = groups
-        """How many of the split's examples have each prompt."""
-        self._split = split
-        self._shared: dict[str, set[int]] = {}
-        self._reported = 0
+    """Examples match by their group or by their tokens, since two sources may be grouped differently."""
 
-    def add(self, source: str, groups: Iterable[int]) -> None:
-        if shared := self.groups.keys() & groups:
-            self._shared.setdefault(source, set()).update(shared)
+    def __init__(self, shards: Iterable[Encoded]) -> None:
+        self._hashes: set[int] = set()
+        for shard in shards:
+            self._hashes.update(shard.groups.tolist(), _token_hashes(shard))
 
-    def report(self, seen_all: bool) -> None:
-        shared = dict(self._shared)  # Loading threads may be adding to it.
-        examples = sum(self.groups[group] for group in set().union(*shared.values()))
-        if examples > self._reported:
-            self._reported = examples
-            logger.warning(
-                f"The {self._split} data overlaps the training data: {'' if seen_all else 'at least '}"
-                f"{examples:,} of its {self.groups.total():,} examples have a prompt that is also in "
-                f"{', '.join(sorted(shared))}. That flatters the score: take them out of one side."
-            )
+    def __contains__(self, example: Example) -> bool:
+        ids = np.concatenate([side.ids for side in (example.tokens, example.rejected) if side])
+        return example.group in self._hashes or xxh3_64_intdigest(ids.data) in self._hashes
+
+    def mask(self, shard: Encoded) -> NDArray[np.bool_]:
+        if not self._hashes:
+            return np.zeros(len(shard), np.bool_)
+        pairs = zip(shard.groups.tolist(), _token_hashes(shard), strict=True)
+        return np.array([not self._hashes.isdisjoint(pair) for pair in pairs], np.bool_)
+
+
+def _token_hashes(shard: Encoded) -> list[int]:
+    return [xxh3_64_intdigest(shard.ids[a:b].data) for a, b in pairwise(shard.offsets.tolist())]

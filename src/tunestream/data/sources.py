@@ -1,9 +1,13 @@
 """A study's sources by role, each opened and surveyed when first needed."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from tunestream.config.source import Source
+from tunestream.data.census import Census, count_bytes, count_labels, has_an_end
 from tunestream.data.examples import ExampleKind
+from tunestream.data.shards.reader import Mode
 from tunestream.data.survey import Extent, Survey, survey
 from tunestream.data.threads import map_in_threads
 from tunestream.data.tokenised import TokenisedSource
@@ -19,10 +23,14 @@ _TRAINING_SURVEY, _LABEL_SURVEY, _GIVEN_SURVEY = Extent(6, 2), Extent(32, 16), E
 
 class Sources:
     def __init__(
-        self, roles: Mapping[str, Sequence[Source]], encoder: Encoder, modes: Mapping[str, str]
+        self,
+        roles: Mapping[str, Sequence[Source]],
+        encoder: Encoder,
+        modes: Mapping[str, str],
+        census: Census,
     ) -> None:
         self.sources = {(role, source.name): source for role, sources in roles.items() for source in sources}
-        self._encoder, self._modes = encoder, modes
+        self._encoder, self._modes, self._census = encoder, modes, census
         self._opened: dict[Key, TokenisedSource] = {}
         self._surveys: dict[Key, Survey] = {}
         for role, sources in roles.items():
@@ -34,9 +42,13 @@ class Sources:
 
     def open(self, key: Key) -> TokenisedSource:
         if key not in self._opened:
-            self._opened[key] = TokenisedSource(
-                self.sources[key], self._encoder, mode=self._modes.get("/".join(key))
-            )
+            opening = partial(TokenisedSource, self.sources[key], self._encoder)
+            self._opened[key] = source = opening(mode=self._modes.get("/".join(key)))
+            is_unsized = source.reader.origin.size is None and not source.window(0).last
+            seconds = self._census.seconds
+            if key[0] == "data" and is_unsized and seconds and has_an_end(source, seconds):
+                source.close()
+                self._opened[key] = opening(mode=Mode.PREPARED)
         return self._opened[key]
 
     def opened(self) -> list[TokenisedSource]:
@@ -45,9 +57,32 @@ class Sources:
     def surveyed(self, *roles: str) -> list[Survey]:
         keys = self.in_use(*roles)
         new = [key for key in keys if key not in self._surveys]
-        found = map_in_threads(lambda key: survey(self.open(key), self.extent(key[0])), new)
+        found = map_in_threads(self._survey, new)
         self._surveys.update(zip(new, found, strict=True))
         return [self._surveys[key] for key in keys]
+
+    def _survey(self, key: Key) -> Survey:
+        source = self.open(key)
+        is_streamed_file = source.reader.origin.size and not source.window(0).last
+        is_counted = key[0] == "data" and self._census.sizes and is_streamed_file
+        return survey(source, self.extent(key[0]), count_bytes(source) if is_counted else None)
+
+    def labels(self) -> set[str]:
+        """Of the training data."""
+        found: set[str] = set()
+        for key, sample in zip(self.in_use("data"), self.surveyed("data"), strict=True):
+            sampled = {label for _, label in sample.labelled()}
+            is_counted = self._census.classes and sample.sized and not sample.whole
+            counts = count_labels(self.open(key)) if is_counted else Counter[str]()
+            if sum(counts[label] for label in counts.keys() - sampled) > 0.1 * counts.total() and (
+                not sample.everywhere
+            ):
+                raise InputError(
+                    f"{sample.name} is sorted by class, and too large to be shuffled in its format.\n"
+                    "Shuffle its rows, or store it as uncompressed JSON Lines."
+                )
+            found |= sampled | counts.keys()
+        return found
 
     def caveats(self, holds_out: bool) -> Iterator[str]:
         """Where a sample falls short of its source."""
@@ -56,11 +91,6 @@ class Sources:
                 where = "all over it" if sample.everywhere else "its start"
                 used = sample.groups().total()
                 yield f"{name} is too large to score whole, so {role} uses {used:,} examples from {where}."
-            elif not sample.sized:
-                yield (
-                    f"The size of {name} is unknown, so only its first {sample.tokens:,} tokens count as an "
-                    "epoch. To train on more of it, give train.length in tokens."
-                )
             elif not sample.everywhere and holds_out:
                 yield (
                     f"{name} is streamed, so it is shuffled a stretch at a time and held out from its start. "

@@ -1,13 +1,16 @@
 """What a study works out about its data once, and stores: splits, sizes and labels."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from typing import NotRequired, TypedDict
 
 from tunestream.data import remarks
 from tunestream.data.content import Content
+from tunestream.data.examples import Example
 from tunestream.data.holdout import choose_holdout
+from tunestream.data.overlap import Overlap
 from tunestream.data.survey import Survey
+from tunestream.errors import InputError
 
 
 class Size(TypedDict):
@@ -33,27 +36,39 @@ class SplitPlan(TypedDict):
     text_pairs: NotRequired[bool]
 
 
-def make_plan(surveys: Sequence[Survey], splits: Sequence[str], excluded: Collection[int]) -> SplitPlan:
+def make_plan(
+    surveys: Sequence[Survey], splits: Sequence[str], given: Overlap, labels: Set[str]
+) -> SplitPlan:
+    """`given` has the examples of the user's own validation and test sets."""
     labelled = sorted(pair for survey in surveys for pair in survey.labelled())
     counts = Counter(label for _, label in labelled)
     # A group with several labels stands for its rarest.
     classes = dict(sorted(labelled, key=lambda pair: -counts[pair[1]]))
-    held_out = choose_holdout({survey.name: survey.groups() for survey in surveys}, splits, excluded, classes)
+    shared = {survey.name: survey.matching(given) for survey in surveys}
+    groups = {s.name: s.groups() - Counter(example.group for example in shared[s.name]) for s in surveys}
+    if emptied := [name for name, left in groups.items() if not left]:
+        raise InputError(
+            f"Every prompt of {emptied[0]} is also in the validation or test data, so none is left to train "
+            "on.\nLeave out `validation` and `test`, and they are held out for you. If rows with one prompt "
+            "are independent, name a column that tells them apart as the source's `group`."
+        )
+    excluded = {example.group for found in shared.values() for example in found}
+    held_out = choose_holdout(groups, splits, excluded, classes)
     held = {group for groups in held_out.values() for group in groups}
     noted = {kind for survey in surveys for shard in survey.shards for _, kind in shard.remarks}
     return {
         "held_out": held_out,
-        "sizes": {survey.name: _training_size(survey, held) for survey in surveys},
-        "labels": sorted(counts),
+        "sizes": {survey.name: _training_size(survey, held, shared[survey.name]) for survey in surveys},
+        "labels": sorted(labels),
         "reading": 3,
         "text_pairs": remarks.TEXT_PAIRS in noted,
     }
 
 
-def _training_size(survey: Survey, held: set[int]) -> Size:
+def _training_size(survey: Survey, held: set[int], shared: list[Example]) -> Size:
     lengths = [len(example) for example in survey.sampled(held)]
     return {
-        "examples": survey.examples - len(lengths),
-        "tokens": survey.tokens - sum(lengths),
+        "examples": survey.examples - len(lengths) - round(survey.scale * len(shared)),
+        "tokens": survey.tokens - sum(lengths) - round(survey.scale * sum(map(len, shared))),
         "known": survey.sized,
     }

@@ -9,6 +9,7 @@ import numpy as np
 
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
+from tunestream.data.overlap import Overlap
 from tunestream.data.tokenised import TokenisedSource
 
 _ROWS_PER_MB = 4096
@@ -49,6 +50,10 @@ class Survey:
             first += len(shard.places)
         return ((row, self.shards[at].example(index, self.name)) for row, at, index in sorted(found))
 
+    def matching(self, overlap: Overlap) -> list[Example]:
+        found = ((shard, np.flatnonzero(overlap.mask(shard)).tolist()) for shard in self.shards)
+        return [shard.example(index, self.name) for shard, indices in found for index in indices]
+
     def groups(self) -> Counter[int]:
         return Counter(group for shard in self.shards for group in shard.groups.tolist())
 
@@ -70,7 +75,9 @@ class Survey:
         return round(self.scale * sum(len(shard.ids) for shard in self.shards))
 
 
-def survey(source: TokenisedSource, extent: Extent) -> Survey:
+def survey(source: TokenisedSource, extent: Extent, size: int | None = None) -> Survey:
+    """`size` is that of all its records in bytes, where they were counted."""
+    size = size or source.reader.origin.size
     windows = [source.window(0)]
 
     def megabytes() -> float:
@@ -92,9 +99,8 @@ def survey(source: TokenisedSource, extent: Extent) -> Survey:
         # A narrow filter may keep nothing of a sample, so double the sample until it has an example.
         if whole:
             raise source.bad_rows.empty()
-        return survey(source, Extent(2 * extent.whole, 2 * extent.sample))
-    size = None if everywhere else source.reader.origin.size
-    unread = max(1, size / sum(window.size for window in windows)) if size else 1
+        return survey(source, Extent(2 * extent.whole, 2 * extent.sample), size)
+    unread = max(1, size / sum(window.size for window in windows)) if size and not everywhere else 1
     return Survey(
         source.name, shards, whole, everywhere or bool(size), everywhere, unread * len(known) / wanted
     )

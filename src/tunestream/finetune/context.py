@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
+from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, ExampleKind
 from tunestream.data.labels import listed
@@ -70,6 +71,8 @@ class TrainingContext:
         """`loaded` is shared by the contexts of a study of several models."""
         self.study, self.choices, self.folder, self.loaded = study, choices, folder, loaded
         self.task, self.metric = task_of(study), metric_of(study)
+        self.follows: dict[str, Any] | None = None
+        """Of a model that joins others, their plan of the splits."""
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
         self._heads: dict[str, Any] = {}
@@ -84,7 +87,7 @@ class TrainingContext:
 
     @cached_property
     def encoder(self) -> Encoder:
-        group_of = grouping_of(self.choices.splits)
+        group_of = grouping_of(self.choices.splits or self.follows)
         return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length, group_of)
 
     @property
@@ -108,6 +111,7 @@ class TrainingContext:
                 seed=seed,
                 plan=plan,
                 folder=self.folder,
+                census=Census.of(study, classifies=self.task.classifies()),
             )
             self._corpora[seed] = self._open.enter_context(corpus)
             self.choices.splits = corpus.plan()

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+from tunestream import wording
 from tunestream.config.defaults import Scale
 from tunestream.config.study import Study
 from tunestream.data.examples import ExampleKind
@@ -93,6 +94,8 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
         context.held_out(split)
     for corpus in context.corpora:
         corpus.report()
+    if not (facts.plan or sizes.known) and study.is_counted_in_epochs:
+        _refuse_epochs(context)
     length = stored.length if (stored := facts.plan) else run_length(study, sizes)
     for tokens in (length.schedule, final_length(study, sizes)):
         if tokens and tokens < 2 * sizes.example_tokens and tokens < sizes.epoch_tokens:
@@ -114,6 +117,17 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
         facts.splits = context.corpus.plan()
 
     return store_hashes
+
+
+def _refuse_epochs(context: TrainingContext) -> None:
+    """Of data with no known end. A time budget sets a length of its own, unless one is given."""
+    study, sizes = context.study, context.corpus.plan()["sizes"]
+    if study.budget.unit != "seconds" or study.train.length or study.length_range or study.final_length:
+        endless = wording.listed([name for name, size in sizes.items() if not size["known"]])
+        raise InputError(
+            f"No end was found in {endless}, so the data has no epoch.\n"
+            'Give the lengths in tokens, as in "train.length=5M tokens", or save the rows to a file.'
+        )
 
 
 def _check_unchanged(study: Study, stored: RunLength, folder: StudyFolder) -> None:

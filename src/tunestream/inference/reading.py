@@ -16,6 +16,8 @@ from tunestream import wording
 from tunestream.config.source import Source
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example, ExampleKind
+from tunestream.data.migration.groups import grouping_of
+from tunestream.data.shapes.groups import Grouping
 from tunestream.data.shapes.items import Item, Labelled
 from tunestream.data.tokenised import TokenisedSource
 from tunestream.data.tokenising import Encoder
@@ -54,8 +56,8 @@ class Rows:
 class TextKeepingEncoder(Encoder):
     """An encoder's tokenizer loses case and spacing, so its tokens don't give a classified text back."""
 
-    def __init__(self, tokenizer: Any, kind: ExampleKind, max_length: int) -> None:
-        super().__init__(tokenizer, kind, max_length)
+    def __init__(self, tokenizer: Any, kind: ExampleKind, max_length: int, group_of: Grouping) -> None:
+        super().__init__(tokenizer, kind, max_length, group_of)
         self._originals: dict[tuple[int, ...], str] = {}
 
     def draft(self, item: Item, noted: list[str]) -> Draft:
@@ -74,7 +76,10 @@ class TextKeepingEncoder(Encoder):
 
 class StudyReader:
     def __init__(self, study: StoredStudy, kind: ExampleKind, max_length: int) -> None:
-        self.study, self.encoder = study, TextKeepingEncoder(study.tokenizer, kind, max_length)
+        self.study, self.encoder = (
+            study,
+            TextKeepingEncoder(study.tokenizer, kind, max_length, grouping_of(study.splits)),
+        )
 
     def read_new(self, given: Source) -> Rows:
         """All of it, with a line on how it was read and a warning for each bad row."""

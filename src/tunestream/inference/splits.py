@@ -3,12 +3,13 @@
 import logging
 import math
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tunestream.data.examples import Example
+from tunestream.data.migration.groups import is_format_1
 from tunestream.data.shards.reader import Mode
 from tunestream.errors import InputError, TunestreamError
 from tunestream.inference.reading import Rows, StudyReader
@@ -56,8 +57,17 @@ class Splits:
     @cached_property
     def test_groups(self) -> set[int]:
         if self.is_given:
-            return {example.group for rows in self.test_rows for example in rows.all()}
+            return {e.group for rows in self.test_rows for e in rows.all()} - self._given_groups("validation")
         return set(self._held_out.get("test", ()))
+
+    def _given_groups(self, role: str) -> set[int]:
+        """Of the study's own validation or test set, if that is still as it was."""
+        found: set[int] = set()
+        for stored in self._study.sources(role):
+            with suppress(TunestreamError):
+                if not self._why_unknown(role, stored):
+                    found |= {e.group for e in self.reader.read_own(stored, None, SCANNED_BYTES).all()}
+        return found
 
     def trained(self, examples: Iterable[Example]) -> set[int]:
         """Those of their groups that its training data has, or that of a study whose model it began from."""
@@ -82,7 +92,7 @@ class Splits:
         for stored in self._study.sources("data") if wanted else ():
             name = stored["name"]
             try:
-                if cause := self._why_unknown(stored):
+                if cause := self._why_unknown("data", stored):
                     self._say_unknown(name, cause)
                     continue
                 rows = self.reader.read_own(stored, wanted, SCANNED_BYTES)
@@ -92,11 +102,13 @@ class Splits:
             found |= wanted & {example.group for example in rows.all()}
             if not rows.whole:
                 self._say_unknown(f"all but {SCANNED_BYTES >> 20} MB of {name}", "it is large")
+        if found and not is_format_1(self._study.splits):
+            found -= self._given_groups("validation") | self._given_groups("test")
         return found
 
-    def _why_unknown(self, stored: dict[str, Any]) -> str | None:
+    def _why_unknown(self, role: str, stored: dict[str, Any]) -> str | None:
         """A row that was added since the study was not trained on."""
-        if not (before := self._study.identity["content"].get(f"data/{stored['name']}")):
+        if not (before := self._study.identity["content"].get(f"{role}/{stored['name']}")):
             return "it was no file"
         with closing(self.reader.open_own(stored)) as source:
             return None if source.reader.fingerprint() == before else "it has changed since"

@@ -1,16 +1,15 @@
 """What can be learned about a study before it is written down: its task, its sources' shapes and sizes."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from tunestream.config.source import Source
 from tunestream.config.study import Study
+from tunestream.data.first_rows import first_rows
 from tunestream.data.rows import Row
 from tunestream.data.shapes import Shape, UnknownShape, likely_kind
-from tunestream.data.shards import Reader
 from tunestream.errors import InputError
 from tunestream.report.inspection import Inspection
 from tunestream.report.inspection_view import lengths_in_words, size_in_words
@@ -19,8 +18,6 @@ from tunestream.tasks import all_tasks, task_of
 logger = logging.getLogger("tunestream")
 
 ROLES = ("data", "validation", "test")
-_ENOUGH_ROWS = 32
-_MOST_TABLES = 32
 
 
 @dataclass
@@ -50,7 +47,7 @@ class Findings:
         if has_model and has_data and not any(found.guesses for found in everything):
             self._count_tokens(study.model_copy(update={"task": self.task.name}))
 
-    def _note_shape(self, found: Found, rows: list[Row]) -> None:
+    def _note_shape(self, found: Found, rows: Sequence[Row]) -> None:
         try:
             found.notes.append(f"Read as: {Shape(found.source, self.task.reads, rows).description}")
         except UnknownShape as unknown:
@@ -72,17 +69,10 @@ class Findings:
                 ]
 
 
-def _sample(found: Found) -> list[Row]:
-    with closing(Reader(found.source)) as reader:
-        rows: list[Row] = []
-        for records in islice(reader.in_order(2 * _ENOUGH_ROWS), _MOST_TABLES):
-            rows += [row for _, row in reader.rows(records) if isinstance(row, Mapping)]
-            if len(rows) >= _ENOUGH_ROWS:
-                break
-        if not rows:
-            raise InputError(
-                f"{found.source.name} is empty, or its first rows can't be read. Check the file."
-            )
-        columns = dict.fromkeys(str(name) for row in rows if isinstance(row, Mapping) for name in row)
-        found.notes += [f"Format: {reader.format}", f"Columns: {', '.join(islice(columns, 40))}"]
+def _sample(found: Found) -> Sequence[Row]:
+    rows, format = first_rows(found.source)
+    if not rows:
+        raise InputError(f"{found.source.name} is empty, or its first rows can't be read. Check the file.")
+    columns = dict.fromkeys(str(name) for row in rows for name in row)
+    found.notes += [f"Format: {format}", f"Columns: {', '.join(islice(columns, 40))}"]
     return rows

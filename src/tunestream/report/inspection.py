@@ -10,8 +10,10 @@ import numpy as np
 
 from tunestream.config.models import each_model
 from tunestream.config.study import Study
+from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, Tokens
+from tunestream.data.inheritance import with_inherited_templates
 from tunestream.data.tokenising import Encoder
 from tunestream.tasks import task_of
 from tunestream.train.common_holdout import plan_holding_out, text_columns, with_whole_texts
@@ -40,8 +42,16 @@ class Inspection:
         """`name` is that of the model, in a study of several."""
         self.study, self._model = study, {"model": name} if name else {}
         self.encoder = Encoder(load_tokenizer(study), task_of(study).reads, max_length_for(study))
+        # Only what decides the splits.
+        census = Census(Census.of(study, classifies=task_of(study).classifies()).seconds)
         self.corpus = Corpus(
-            study.data, study.validation, study.test, encoder=self.encoder, seed=study.seed, plan=plan
+            study.data,
+            study.validation,
+            study.test,
+            encoder=self.encoder,
+            seed=study.seed,
+            plan=plan,
+            census=census,
         )
 
     def __enter__(self) -> Self:
@@ -112,6 +122,7 @@ class Inspection:
 
 def inspections(study: Study) -> Iterator[Inspection]:
     """One for each model, all with the first one's holdout."""
+    study = with_inherited_templates(study)
     if not study.other_models:
         yield Inspection(study)
         return
