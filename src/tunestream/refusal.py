@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from tunestream import wording
+from tunestream.credentials import hide_words
 from tunestream.errors import InputError
 from tunestream.urls import redact
 
@@ -36,7 +37,9 @@ class ChangedStudyError(InputError):
             return self._with("", "")
         flags = [word for key, value in self._way.items() for word in (f"--{key.replace('_', '-')}", value)]
         way = self._settings if arguments[0] == "run" else flags
-        if any(redact(argument) != argument or _CREDENTIALS.search(argument) for argument in arguments):
+        if hide_words(arguments) != list(arguments) or any(
+            redact(word) != word or _CREDENTIALS.search(word) for word in arguments
+        ):
             return self._with("add", shlex.join(way))
         end = arguments.index("--") if "--" in arguments else len(arguments)
         kept = [

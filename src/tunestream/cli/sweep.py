@@ -7,7 +7,9 @@ from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
 from tunestream.cli import arguments
+from tunestream.credentials import Credentials
 from tunestream.errors import InputError
+from tunestream.refusal import ChangedStudyError
 
 _FINDING, _SEARCH = "Finding the metric", "The search"
 
@@ -37,7 +39,9 @@ def sweep(
         ),
     ] = None,
     metric: Annotated[str | None, Option(metavar="NAME", help="The value that the command reports.")] = None,
-    maximize: Annotated[bool, Option("--maximize", help="Higher is better.")] = False,
+    maximize: Annotated[
+        bool | None, Option("--maximize/--minimize", help="Needed unless the metric's name makes it plain.")
+    ] = None,
     steps: Annotated[
         int | None,
         Option(help="How many times a full run reports the metric. With it, weak trials stop early."),
@@ -85,35 +89,35 @@ def sweep(
     tunestream sweep 'lr={low: 1e-5, high: 1e-2, log: true}' --metric val_loss --steps 10 -- python train.py --lr {lr}
     """  # noqa: E501
     started = time.monotonic()
-    from tunestream.config.sweep import load_sweep, parse_entry
+    from tunestream.config.sweep import load_sweep
 
     flags = dict(  # noqa: C408
-        command=context.meta["command"], metric=metric, maximize=maximize or None, steps=steps, budget=budget,
+        command=context.meta["command"], metric=metric, maximize=maximize, steps=steps, budget=budget,
         out=out, workers=workers, gpus_per_trial=gpus_per_trial, timeout=timeout, require=require,
         config=config, pattern=pattern, tensorboard=tensorboard, policy=policy, seed=seed,
         start_from=start_from, average=average, ray=ray, trackers=trackers,
     )  # fmt: skip
     files = [entry for entry in entries or [] if "=" not in entry]
-    if len(files) > 1:
-        raise InputError(
-            f'Expected one sweep file, but got "{files[0]}" and "{files[1]}".\n'
-            "Put -- before the command, and quote each parameter: 'lr={low: 1e-5, high: 1e-2, log: true}'"
-        )
-    search: dict[str, Any] = {}
-    for name, entry in (parse_entry(entry) for entry in entries or [] if "=" in entry):
-        if name in search:
-            raise InputError(f"{name} is given twice. Give it once, with all its choices: '{name}=[8, 16]'")
-        search[name] = entry
-    described = load_sweep(
-        Path(files[0]) if files else None,
-        search,
-        {key: value for key, value in flags.items() if value not in (None, [])},
-    )
     try:
+        if len(files) > 1:
+            raise InputError(
+                f'Expected one sweep file, but got "{files[0]}" and "{files[1]}".\n'
+                "Put -- before the command, and quote each parameter: 'lr={low: 1e-5, high: 1e-2, log: true}'"
+            )
+        described = load_sweep(
+            Path(files[0]) if files else None,
+            [entry for entry in entries or [] if "=" in entry],
+            {key: value for key, value in flags.items() if value not in (None, [])},
+        )
         from tunestream.report.summary import print_summary
         from tunestream.sweep import run_sweep
 
         result, lines = run_sweep(described, started=started)
+    except ChangedStudyError:
+        raise
+    except InputError as error:  # It may quote the command.
+        given = Credentials([*(entries or []), *context.meta["command"]], ())
+        raise InputError(given.hide(str(error))) from None
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise

@@ -3,11 +3,11 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -30,7 +30,8 @@ class Sweep(Section):
     """Each parameter's range or choices."""
     metric: Text
     """The name under which the command reports its score."""
-    maximize: bool = False
+    maximize: bool | None = None
+    """Default: as the metric's name makes plain."""
     pattern: str | None = None
     """A regular expression whose group is the score, for output that doesn't name it."""
     tensorboard: Text | None = None
@@ -59,9 +60,22 @@ class Sweep(Section):
     """For Ray's nodes, besides the files that the command names."""
     trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = Field(default_factory=list)
 
+    _booleans: dict[str, list[str]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def booleans(self) -> dict[str, list[str]]:
+        """The words for false and true, of each parameter that was written with True or TRUE."""
+        return self._booleans
+
     @classmethod
     def advice_for(cls, unknown_key: str) -> str:
-        renamed = {"space": "search", "parameters": "search", "direction": "maximize", "program": "command"}
+        renamed = {
+            "space": "search",
+            "parameters": "search",
+            "direction": "maximize",
+            "minimize": "maximize",
+            "program": "command",
+        }
         return suggest(renamed.get(unknown_key, unknown_key), cls.known_keys())
 
     @field_validator("command", mode="before")
@@ -114,9 +128,9 @@ class Sweep(Section):
 
 def _as_typed(value: Any) -> str:
     """YAML reads an unquoted {lr} as a mapping."""
-    if isinstance(value, dict) and list(value.values()) == [None]:
+    if isinstance(value, dict) and list(value.values()) in ([None], [""]):
         return f"{{{next(iter(value))}}}"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value)
 
 
 def parse_entry(argument: str) -> tuple[str, Any]:
@@ -140,7 +154,17 @@ def parse_entry(argument: str) -> tuple[str, Any]:
     return name, entry if is_collection or text == "null" or isinstance(entry, int | float | str) else text
 
 
-def load_sweep(file: Path | None, search: Mapping[str, Any], flags: Mapping[str, Any]) -> Sweep:
+def _booleans(entry: Any, written: Any) -> list[str]:
+    """`written` is the entry with each value as its text."""
+    if isinstance(entry, bool):
+        return next((words for words in (["False", "True"], ["FALSE", "TRUE"]) if written in words), [])
+    if isinstance(entry, dict) and isinstance(written, dict):
+        return _booleans(entry.get("choices"), written.get("choices"))
+    pairs = zip(entry, written, strict=True) if isinstance(entry, list) and isinstance(written, list) else ()
+    return next(filter(None, (_booleans(*pair) for pair in pairs)), [])
+
+
+def load_sweep(file: Path | None, entries: Sequence[str], flags: Mapping[str, Any]) -> Sweep:
     """A file's paths are relative to it, and its command runs beside it."""
     values = {} if file is None else read_yaml(file, "sweep file", "The command goes after --.")
     if not isinstance(values, dict):
@@ -149,13 +173,27 @@ def load_sweep(file: Path | None, search: Mapping[str, Any], flags: Mapping[str,
         raise InputError(
             f"{file} is a configuration of {trainer}, not a sweep file. Name it in the command, after --."
         )
+    as_text, written = YAML(typ="base", pure=True), {}
     if file:
+        texts = read_yaml(file, "sweep file", yaml=as_text) or {}
+        written = texts["search"] if isinstance(texts.get("search"), dict) else {}
+        if isinstance(values.get("command"), list):
+            values["command"] = texts.get("command", values["command"])
+        if isinstance(env := values.get("env"), dict):
+            values["env"] = {name: texts.get("env", {}).get(name, value) for name, value in env.items()}
         values = ({} if "command" in flags else {"cwd": "."}) | values
         for key in values.keys() & {"cwd", "config", "out", "start_from", "files"}:
             values[key] = _beside(file, values[key])
     values |= dict(flags)
+    search: dict[str, Any] = {}
+    for argument in entries:
+        name, entry = parse_entry(argument)
+        if name in search:
+            raise InputError(f"{name} is given twice. Give it once, with all its choices: '{name}=[8, 16]'")
+        search[name] = entry
+        written[name] = entry if isinstance(entry, str) else as_text.load(argument.partition("=")[2])
     if isinstance(given := values.get("search") or {}, dict):
-        values["search"] = given | dict(search)
+        values["search"] = given | search
     for key, problem in (
         ("command", "No command was given. Put it last, after --"),
         ("search", "No parameter was given. Write each as NAME=ENTRY, in quotes"),
@@ -163,7 +201,10 @@ def load_sweep(file: Path | None, search: Mapping[str, Any], flags: Mapping[str,
     ):
         if not values.get(key):
             raise InputError(f"{problem}:\n  {_EXAMPLE}")
-    return Sweep.parse(values)
+    sweep = Sweep.parse(values)
+    spelled = {name: _booleans(entry, written.get(name)) for name, entry in sweep.search.items()}
+    sweep.booleans.update({name: words for name, words in spelled.items() if words})
+    return sweep
 
 
 def _beside(file: Path, path: Any) -> Any:

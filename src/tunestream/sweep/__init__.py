@@ -5,9 +5,12 @@ import os
 import shlex
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tunestream.config.sweep import Sweep
+from tunestream.credentials import HIDDEN, hide, hide_words
 from tunestream.errors import InputError, import_extra
 from tunestream.report.html import write_report
 from tunestream.report.observers import check_trackers, log_result, observers_for
@@ -16,6 +19,10 @@ from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
 from tunestream.sweep.command import CommandTemplate
+from tunestream.sweep.config_file import hidden_leaves
+from tunestream.sweep.direction import direction_of
+from tunestream.sweep.files import CONFIGS, SCRIPTS, StoredFiles
+from tunestream.sweep.series import UNCLEAR
 from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
 from tunestream.wording import printable, short_path
@@ -37,20 +44,32 @@ def run_sweep(sweep: Sweep, *, started: float | None = None) -> tuple[Result, li
     with StudyFolder(sweep.out or Path("runs", f"sweep-{template.name}"), started=started) as folder:
         assert folder.path
         trials = folder.path / "trials"
-        _agree(folder, sweep, template)
         wait_for_all(trials)
+        direction = direction_of(sweep, folder.facts.identity.get("direction"))
+        settings = replace(settings, ranking=replace(settings.ranking, direction=direction))
+        has_reported = any(segment.value is not None for segment in folder.database.segments())
+        _agree(folder, sweep, template)
+        files = StoredFiles(folder, template.inputs(), sweep.cwd, has_reported)
         if folder.database.is_empty():  # The logs of a start that achieved nothing.
             shutil.rmtree(trials, ignore_errors=True)
         if template.config:
             logger.info("Each trial gets a copy of %s.", template.config.path)
         logger.info("Each trial's folder and log are in %s.", short_path(trials))
-        has_reported = any(segment.value is not None for segment in folder.database.segments())
         observers = observers_for(sweep.trackers, folder.path, terminal=True, metric=sweep.metric)
+        kept: tuple[str, ...] = SCRIPTS
         try:
-            with closing(CommandObjective(sweep, template, trials, has_reported=has_reported)) as objective:
+            objective = CommandObjective(sweep, template, trials, files.digests, has_reported=has_reported)
+            with closing(objective):
                 drive(objective, space, folder, settings, observers)
+        except InputError as error:
+            kept += CONFIGS  # The refusal may be of an edit.
+            states = {segment.state for segment in folder.database.segments()}
+            if str(error).startswith(UNCLEAR) and "finished" not in states:  # Its scores mean nothing.
+                folder.database.clear("trials", "running", "segments", "checkpoints")
+            raise
         finally:
             wait_for_all(trials)
+            files.settle(template.inputs(), kept)
         lines = _hand_over(folder, template, space, settings)
         result = folder.write_result()
         write_report(result)
@@ -72,13 +91,12 @@ def _prepare(sweep: Sweep, space: Space) -> tuple[CommandTemplate, Settings]:
                 f"Trials that run at once would all write their events to {sweep.tensorboard}.\n"
                 "Have the command write them to {trial.folder}, and give that as --tensorboard."
             )
-    direction = "maximize" if sweep.maximize else "minimize"
     return template, Settings(
         steps=sweep.steps or 1,
         budget=sweep.budget,
         reserve_seconds=min(_REPORT_SECONDS, 0.1 * sweep.budget.amount),
         seed=sweep.seed,
-        ranking=Ranking(direction, require=parse_requirements(sweep.require)),
+        ranking=Ranking(require=parse_requirements(sweep.require)),
         workers=sweep.workers,
         gpus_per_trial=sweep.gpus_per_trial,
         timeout=sweep.timeout,
@@ -92,12 +110,24 @@ def _prepare(sweep: Sweep, space: Space) -> tuple[CommandTemplate, Settings]:
 
 
 def _agree(folder: StudyFolder, sweep: Sweep, template: CommandTemplate) -> None:
-    if folder.facts.identity and "command" not in folder.facts.identity:
-        raise InputError(f"{folder.path} holds a study made by tune(). Choose another folder with --out.")
+    if stored := folder.facts.identity:
+        if "command" not in stored:
+            raise InputError(f"{folder.path} holds a study made by tune(). Choose another folder with --out.")
+        if "booleans" not in stored:  # Format 1 kept credentials, and passed every value as JSON.
+            folder.facts.identity = stored = _without_credentials(stored) | {"booleans": None}
+        if stored["booleans"] is None:
+            template.booleans = None
     identity = sweep.model_dump(include={"command", "env", "pattern", "tensorboard", "average"})
-    folder.agree(
-        identity | {"metric": {"name": sweep.metric}, "config": template.config and template.config.leaves}
-    )
+    identity |= {"metric": {"name": sweep.metric}, "config": template.config and template.config.leaves}
+    folder.agree(_without_credentials(identity) | {"booleans": template.booleans})
+
+
+def _without_credentials(identity: dict[str, Any]) -> dict[str, Any]:
+    return identity | {
+        "command": hide_words(identity["command"]),
+        "env": {name: hide(value, name) for name, value in identity["env"].items()},
+        "config": identity["config"] and identity["config"] | hidden_leaves(identity["config"]),
+    }
 
 
 def _hand_over(folder: StudyFolder, template: CommandTemplate, space: Space, settings: Settings) -> list[str]:
@@ -109,9 +139,13 @@ def _hand_over(folder: StudyFolder, template: CommandTemplate, space: Space, set
         fresh.mkdir(parents=True, exist_ok=True)
     own = {"folder": str(fresh), "number": best.trial, "seed": settings.seed, "start": 0}
     own |= {"stop": settings.steps, "total_steps": settings.steps}
-    command = str(template.prepare(template.values(space.from_json(best.params), own)))
+    command = str(template.prepare(template.values(space.from_json(best.params), own), to_run=False))
     (folder.path / "repeat.sh").write_bytes(os.fsencode(f"cd {shlex.quote(os.getcwd())} && {command}\n"))
     lines = ["", f"The winner's folder: {printable(short_path(home))}"]
     if not template.uses_folder:
         lines += ["It holds no model unless the command saves to {trial.folder}."]
+    if template.config and template.config.hidden:
+        lines += [
+            f"The configuration in {printable(short_path(fresh))} has {HIDDEN} for credentials. Fill them in."
+        ]
     return [*lines, "To repeat the winner:", f"    {command}"]

@@ -5,7 +5,8 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -13,16 +14,20 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.config.sweep import Sweep
+from tunestream.credentials import Credentials, hide, hide_words
 from tunestream.errors import InputError, suggest
 from tunestream.search.space import Space
 from tunestream.sweep.config_file import SUFFIXES, ConfigFile
-from tunestream.sweep.placeholders import OWN, fill, names_in
+from tunestream.sweep.files import CONFIGS, SCRIPTS, files_behind
+from tunestream.sweep.placeholders import OWN, fill, names_in, spell
 from tunestream.wording import flat
 
 logger = logging.getLogger(__name__)
 
 _OUTPUT_KEY = "output_dir"
 """Where TRL, Axolotl and torchtune save."""
+_SAVES = re.compile(r"--?(out|save|dump|export|write)")
+_FLAG = r"--?[A-Za-z][\w.-]*"
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,29 @@ class Invocation:
     arguments: list[str]
     variables: dict[str, str]
     cwd: str
+    private: Path | None = None
+    """A copy of the configuration that holds credentials, to be removed after the run."""
 
     def __str__(self) -> str:
-        """For a shell."""
-        variables = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        line = " ".join([*variables, shlex.join(self.arguments)])
+        """For a shell, which takes each credential from a variable."""
+        names: dict[str, str] = {}
+
+        def variable(name: str, value: str) -> str:
+            name = re.sub(r"\W", "_", name).lstrip("_0123456789").upper()
+            names.setdefault(value, f"{name}_{len(names) + 1}" if name in names.values() else name)
+            return f"\0{names[value]}\0"
+
+        def quoted(word: str) -> str:
+            parts = enumerate(word.split("\0"))
+            return (
+                "".join(f'"${{{part}:?}}"' if at % 2 else shlex.quote(part) for at, part in parts if part)
+                or "''"
+            )
+
+        variables = [
+            f"{name}={quoted(hide(value, name, variable))}" for name, value in self.variables.items()
+        ]
+        line = " ".join([*variables, *map(quoted, hide_words(self.arguments, variable))])
         return line if self.cwd == "." else f"(cd {shlex.quote(self.cwd)} && {line})"
 
 
@@ -47,6 +70,14 @@ class CommandTemplate:
         if not os.path.isdir(self._cwd):
             raise InputError(f"cwd: {self._cwd} is no folder. Name the one in which the command runs.")
         self._parameters = space.names
+        self.booleans: Mapping[str, Sequence[str]] | None = sweep.booleans
+        """The words for false and true, by parameter. None in a study that passes every value as JSON."""
+        for name, entry in sweep.search.items():
+            if any(hide(text, name) != text for text in _texts(entry)):
+                raise InputError(
+                    f"{name} holds a token or a password, and a study stores its parameters.\n"
+                    "Write the credential in the command, or set it in the environment."
+                )
         self._switches = {f"{{{name}}}" for name, entry in sweep.search.items() if _is_switch(entry)}
         self._words = [*self._arguments, *self._variables.values()]
         example = space.complete({})
@@ -72,6 +103,7 @@ class CommandTemplate:
                 raise InputError(f"There is no placeholder {{{name}}}. {suggest(name, OWN)}")
         if not sweep.ray:
             self._check_program()
+        self._search = sweep.search
 
     @property
     def resumes(self) -> bool:
@@ -91,6 +123,30 @@ class CommandTemplate:
         """Those that it names by a relative path."""
         words = [word for word in self._words if not os.path.isabs(_path_in(word))]
         return [Path(path) for word in words if os.path.isfile(path := self._locate(word))]
+
+    def inputs(self) -> list[str]:
+        """The files that it may read, but for the configuration of which trials get a copy."""
+        program, *words = self._words
+        words = [
+            word
+            for before, word in zip(self._words, words, strict=False)
+            if not (word.endswith(SCRIPTS) and _SAVES.match(word if "=" in word else before))
+        ]
+        words += [program] * (program.endswith(SCRIPTS) or (os.sep in program and not os.path.isabs(program)))
+        for name, entry in self._search.items():
+            words += [fill(w, {name: text}) for w in words if name in names_in(w) for text in _texts(entry)]
+        words += [part for word in words if " " in word for part in word.split()]  # As for sh -c.
+        files = files_behind(map(_path_in, words), self._cwd)
+        return [file for file in files if not (self.config and os.path.samefile(file, self.config.path))]
+
+    def credentials(self, files: Iterable[str]) -> Credentials:
+        """Those that the command has, also through this process's environment."""
+        leaves = self.config.leaves if self.config else {}
+        named = [*self._variables.items(), *os.environ.items(), *((k, spell(v)) for k, v in leaves.items())]
+        for file in (file for file in files if file.endswith((*CONFIGS, ".json", ".env"))):
+            with suppress(OSError), open(file, encoding="utf-8", errors="replace") as opened:
+                named.append(("", opened.read(2**16)))
+        return Credentials(self._arguments, named)
 
     def _names_in(self, texts: list[str]) -> set[str]:
         """With "mixture" for {mixture.web}."""
@@ -161,37 +217,63 @@ class CommandTemplate:
         filled = {name: fill(v, values) if isinstance(v, str) else v for name, v in params.items()}
         return values | flat(filled) | filled
 
-    def prepare(self, values: Mapping[str, Any]) -> Invocation:
-        """Writes the copy of the configuration. A parameter that doesn't apply takes its flag with it."""
+    def prepare(self, values: Mapping[str, Any], *, to_run: bool = True) -> Invocation:
+        """Writes the copy of the configuration. A null or absent parameter takes its flag with it."""
         absent = {name for name in self._parameters if name not in values}
-        copy = self._write_config(values)
+        copy, private = self._write_config(values, to_run)
+        booleans = {name: (self.booleans or {}).get(name, ("false", "true")) for name in values}
+        texts = {name: spell(value, booleans[name]) for name, value in values.items()}
+        typed = {} if self.booleans is None else {f"{{{name}}}": value for name, value in values.items()}
 
         def filled(word: str) -> str:
             if self.config and os.path.realpath(self._locate(word)) == os.path.realpath(self.config.path):
-                return word.removesuffix(_path_in(word)) + copy
-            return fill(word, values)
+                return word.removesuffix(_path_in(word)) + str(private or copy)
+            return fill(word, texts)
+
+        def is_left_out(word: str, takes_no_null: object) -> bool:
+            return bool(absent & self._names_in([word]) or (takes_no_null and typed.get(word, "") is None))
 
         arguments: list[str] = []
         for before, word in zip(["", *self._arguments], self._arguments, strict=False):
+            follows_flag, value = re.fullmatch(_FLAG, before), re.sub(f"^{_FLAG}=", "", word)
             if word in self._switches and not values.get(word[1:-1]):
                 continue
-            if not absent & self._names_in([word]):
+            if is_left_out(value, follows_flag or value != word):
+                if word.startswith("{") and follows_flag:
+                    arguments.pop()
+            elif isinstance(items := typed.get(word), list):
+                arguments += [spell(item, booleans[word[1:-1]]) for item in items]
+            else:
                 arguments.append(filled(word))
-            elif word.startswith("{") and re.fullmatch(r"--?[A-Za-z][\w.-]*", before):
-                arguments.pop()
-        variables = {k: filled(v) for k, v in self._variables.items() if not absent & self._names_in([v])}
-        return Invocation(arguments, variables, self._cwd)
+        variables = {name: filled(v) for name, v in self._variables.items() if not is_left_out(v, True)}
+        return Invocation(arguments, variables, self._cwd, private)
 
-    def _write_config(self, values: Mapping[str, Any]) -> str:
+    def _write_config(self, values: Mapping[str, Any], to_run: bool) -> tuple[Path | None, Path | None]:
+        """The copy in the trial's folder, and a private one if that had to leave out credentials."""
         if not self.config:
-            return ""
+            return None, None
         settings = {key: values[key] for key in self._keys if key in values}
         if self._moves_output:
             settings[_OUTPUT_KEY] = values["trial.folder"]
         # Trainers save a config.json of their own there.
         copy = Path(values["trial.folder"], f"trial{self.config.path.suffix}")
-        copy.write_text(self.config.copy(settings, values), encoding="utf-8")
-        return str(copy)
+        hidden = {key: fill(text, values) for key, text in self.config.hidden.items()}
+        text, public = self.config.copy(settings, values), self.config.copy(hidden | settings, values)
+        public = re.sub(r"(?m)(?:^| )#.*", lambda comment: hide(comment[0]), public)
+        copy.write_text(public, encoding="utf-8")
+        if public == text or not to_run:
+            return copy, None
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=copy.suffix, delete=False) as file:
+            file.write(text)
+        return copy, Path(file.name)
+
+
+def _texts(entry: Any) -> Iterator[str]:
+    """Those among a parameter's values."""
+    if isinstance(entry, str):
+        yield entry
+    for item in entry.values() if isinstance(entry, dict) else entry if isinstance(entry, list) else ():
+        yield from _texts(item)
 
 
 def _is_switch(entry: Any) -> bool:

@@ -13,8 +13,9 @@ from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from tunestream.config.load import read_yaml
+from tunestream.credentials import hide
 from tunestream.errors import InputError
-from tunestream.sweep.placeholders import fill, names_in
+from tunestream.sweep.placeholders import fill, names_in, spell
 
 SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -45,6 +46,7 @@ class ConfigFile:
         self._text = path.read_bytes()
         self.leaves: dict[str, Any] = json.loads(json.dumps(dict(_leaves(values)), default=str))
         """Each value by its dotted key."""
+        self.hidden = hidden_leaves(self.leaves)
 
     def has(self, key: str) -> bool:
         key = ".".join(_parts(key))
@@ -94,6 +96,11 @@ class ConfigFile:
                 node[place] = type(old)(old)
                 node[place].yaml_set_ctag(old.tag)
             node = node[place]
+
+
+def hidden_leaves(leaves: Mapping[str, Any]) -> dict[str, str]:
+    """Those that hold credentials, without them."""
+    return {key: text for key, value in leaves.items() if (text := hide(spell(value), key)) != spell(value)}
 
 
 def _children(node: Any) -> list[tuple[Any, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunestream.sweep.output import Report
+from tunestream.sweep.series import Report
 
 _FILES = "*tfevents*"
 
@@ -16,6 +16,8 @@ class Events:
         self._earlier = set(folder.rglob(_FILES))
         self._loaders: dict[Path, Any] = {}
         self.reports: list[Report] = []
+        self.folders: set[str] = set()
+        """Those in which the metric was found."""
         self.required: dict[str, float] = {}
         self.seen: Counter[str] = Counter()
 
@@ -35,6 +37,7 @@ class Events:
                         self.required[name] = value
                     if name == self._metric:
                         self.reports.append(Report(value, dict(self.required)))
+                        self.folders.add(file.parent.name)
                 self.seen[tag] += 1
 
     def _scalars(self, file: Path) -> Iterator[tuple[str, float]]:

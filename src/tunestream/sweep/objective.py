@@ -14,10 +14,11 @@ from tunestream.search.rungs import free_milestones
 from tunestream.store.database import COUNTERS
 from tunestream.store.trial_result import CURVE, KEPT_STEP
 from tunestream.sweep.command import CommandTemplate
-from tunestream.sweep.output import Report
+from tunestream.sweep.files import CONFIGS, SCRIPTS, edited
 from tunestream.sweep.placeholders import fill
 from tunestream.sweep.run import LOG, CommandError, Run
-from tunestream.wording import counted, short_path
+from tunestream.sweep.series import Report, unclear
+from tunestream.wording import counted, listed, short_path
 from tunestream.workers.messages import Stepped
 from tunestream.workers.trial import Trial
 
@@ -29,9 +30,19 @@ _MOST_RECORDS, _MOST_POINTS = 20, 100
 
 
 class CommandObjective:
-    def __init__(self, sweep: Sweep, template: CommandTemplate, trials: Path, *, has_reported: bool) -> None:
+    def __init__(
+        self,
+        sweep: Sweep,
+        template: CommandTemplate,
+        trials: Path,
+        digests: dict[str, str],
+        *,
+        has_reported: bool,
+    ) -> None:
         self._sweep, self._template, self._trials = sweep, template, trials
         self._has_reported = has_reported
+        self._digests = {} if sweep.ray else digests  # A node's copies have other paths.
+        self._watched = [file for file in self._digests if file.endswith(SCRIPTS)]
         self._run: Run | None = None
         self._frozen_at: tuple[int, int] | None = None
         """The trial and step of a command that waits for the search's decision."""
@@ -44,7 +55,7 @@ class CommandObjective:
     def close(self) -> None:
         run, self._run, self._frozen_at = self._run, None, None
         if run:
-            run.tree.end()
+            run.end()
 
     def __call__(self, trial: Trial) -> float:
         is_check = getattr(trial._job, "is_check", False)
@@ -81,6 +92,12 @@ class CommandObjective:
             return self._conclude(trial, run, step, step)
         self._wait_for_the_end(trial, run)
         self._check_reported(run)
+        if not trial.number and len(run.reports) == 1 and trial.total_steps > 2 and run.example:
+            metric = self._sweep.metric
+            raise unclear(
+                f"--steps is {trial.total_steps}, but only this line gave {metric}:\n    {run.example}\n"
+                f"If it is the score, leave out --steps. Otherwise change --metric. {run.names(metric)}"
+            )
         self._check_count(len(run.reports))
         # A run that stops by itself is a finished trial, and pays for the steps that it made.
         trial._step = step = max(trial.start, min(len(run.reports), trial.total_steps))
@@ -118,6 +135,11 @@ class CommandObjective:
 
     def _start(self, trial: Trial, folder: Path, start: int) -> Run:
         self.close()
+        if files := edited({file: self._digests[file] for file in self._watched}):
+            raise InputError(
+                f"{listed(files)} changed during the sweep, so its trials would not be comparable.\n"
+                "Undo the change and run the same command to go on, or start a new study with --out."
+            )
         folder.mkdir(parents=True, exist_ok=True)
         # A script that finds a checkpoint may resume from it, and its reports would be miscounted.
         for path in () if start else folder.iterdir():
@@ -129,7 +151,13 @@ class CommandObjective:
         own |= {"start": start, "stop": trial.stop, "total_steps": trial.total_steps}
         values, events = self._template.values(trial.params, own), self._sweep.tensorboard
         place = Path(self._sweep.cwd, fill(events, values)) if events else None
-        self._run = Run(self._template.prepare(values), folder, self._sweep, place)
+        self._run = Run(
+            self._template.prepare(values),
+            folder,
+            self._sweep,
+            place,
+            self._template.credentials(self._digests),
+        )
         return self._run
 
     def _wait(self, trial: Trial, run: Run, count: float) -> bool:
@@ -151,6 +179,9 @@ class CommandObjective:
 
     def _wait_for_the_end(self, trial: Trial, run: Run) -> None:
         self._wait(trial, run, math.inf)
+        # A configuration that a whole run has left alone is not one that the command writes.
+        if configs := {file: digest for file, digest in self._digests.items() if file.endswith(CONFIGS)}:
+            self._watched = sorted({*self._watched, *configs.keys() - edited(configs)})
 
     def _check_reported(self, run: Run) -> None:
         if not run.reports:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -14,9 +14,17 @@ def names_in(text: str) -> list[str]:
     return _PLACEHOLDER.findall(text)
 
 
-def spell(value: Any) -> str:
+def spell(value: Any, booleans: Sequence[str] = ("false", "true")) -> str:
+    if isinstance(value, bool):
+        return booleans[value]
     if isinstance(value, float) and -1 < value < 0:  # argparse takes -1e-05 for a flag.
         return format(Decimal(str(value)), "f")
+    if isinstance(value, list):
+        items = (
+            json.dumps(v, ensure_ascii=False) if isinstance(v, str | float) else spell(v, booleans)
+            for v in value
+        )
+        return f"[{', '.join(items)}]"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -7,11 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tunestream.config.sweep import Sweep
+from tunestream.credentials import Credentials
 from tunestream.errors import TunestreamError, suggest
 from tunestream.sweep.command import Invocation
 from tunestream.sweep.events import Events
-from tunestream.sweep.output import Output, Report
+from tunestream.sweep.output import Output
 from tunestream.sweep.process import ProcessTree
+from tunestream.sweep.series import Report, question, unclear
 from tunestream.wording import printable, short_path
 
 LOG = "output.log"
@@ -30,10 +32,20 @@ class CommandError(TunestreamError):
 
 
 class Run:
-    def __init__(self, invocation: Invocation, folder: Path, sweep: Sweep, events: Path | None) -> None:
+    def __init__(
+        self,
+        invocation: Invocation,
+        folder: Path,
+        sweep: Sweep,
+        events: Path | None,
+        credentials: Credentials,
+    ) -> None:
         """With `events`, the metric is read from that folder alone."""
         self._sweep, self._log, self._only_events = sweep, folder / LOG, events is not None
-        self._output = Output(sweep.metric, sweep.pattern, list(sweep.require))
+        self._invocation, self._credentials = invocation, credentials
+        self._unlogged = ["", ""]
+        """Each stream's unfinished line, which may end in half a token."""
+        self._output = Output(sweep.metric, sweep.pattern, list(sweep.require), credentials.hide)
         self._events = Events(events or folder, sweep.metric, list(sweep.require))
         self._can_read_events, self._events_read_at = bool(find_spec("tensorboard")), time.monotonic()
         self._write(f"$ {invocation}\n")
@@ -51,6 +63,12 @@ class Run:
     def has_ended(self) -> bool:
         return self.tree.status is not None
 
+    def end(self) -> None:
+        self.tree.end()
+        self._write(self._credentials.hide("\n".join(filter(None, self._unlogged))))
+        if self._invocation.private:
+            self._invocation.private.unlink(missing_ok=True)
+
     def _write(self, text: str) -> None:
         self._log.parent.mkdir(exist_ok=True)  # Some scripts begin by removing their output folder.
         with self._log.open("a", encoding="utf-8", errors="backslashreplace", newline="") as log:
@@ -60,19 +78,45 @@ class Run:
         """What has come since the last call, or comes within a moment. False if nothing was printed."""
         pieces = list(self.tree.read(_QUIET))
         for stream, text in pieces:
-            self._write(text)
+            waiting = self._unlogged[stream] + text
+            end = 1 + max(map(waiting.rfind, "\r\n"))
+            self._unlogged[stream] = waiting[end:]
+            self._write(self._credentials.hide(waiting[:end]))
             self._output.feed(stream, text)
         if self.has_ended:
             self._output.close()
         elif not pieces:
             self._output.settle()
         lacking = self._sweep.require.keys() - self._output.required.keys()
-        is_wanted = self._only_events or lacking or not self._output.reports
+        is_wanted = self._only_events or lacking or not self._output.reports or self.has_ended
         is_due = self.has_ended or time.monotonic() - self._events_read_at >= _SECONDS_BETWEEN_EVENT_READS
         if self._can_read_events and is_wanted and is_due:
             self._events.read()
             self._events_read_at = time.monotonic()
+        if self.has_ended or not pieces:
+            self._refuse_doubt()
         return bool(pieces)
+
+    def _refuse_doubt(self) -> None:
+        metric, is_whole = self._sweep.metric, self.tree.status == 0
+        printed, logged = [] if self._only_events else self._output.reports, self._events.reports
+        if not printed and len(self._events.folders) > 1:
+            options = [f"    --metric {printable(name)}/{metric}" for name in sorted(self._events.folders)]
+            raise unclear("\n".join([f"Several series fit {metric}. Choose one:", *options]))
+        if not printed or self._sweep.pattern:
+            return
+        if candidates := self._output.candidates.in_doubt(has_ended=is_whole):
+            raise unclear(question(metric, candidates))
+        if is_whole and len(printed) == 1 < len(logged) and not any(map(printed[0].agrees, logged)):
+            raise unclear(
+                f"The command printed {metric} once, and wrote other values of it to event files.\n"
+                "Choose those with --tensorboard '{trial.folder}', or the printed one with --pattern."
+            )
+
+    @property
+    def example(self) -> str:
+        """The first line that gave the metric."""
+        return printable(main.line.strip()) if (main := self._output.candidates.main) else ""
 
     def failure(self) -> CommandError:
         """Its last line is what a warning or the report quotes."""
