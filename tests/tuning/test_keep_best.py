@@ -29,6 +29,30 @@ def test_the_best_pause_of_all_wins_and_is_restored(tmp_path, settings, stored):
     assert result.steps_spent <= 5 * 60 and max(len(trial.segments) for trial in result.trials) <= 8
 
 
+@pytest.mark.parametrize("breaks_down", [False, True])
+def test_the_records_are_those_of_the_kept_pause(tmp_path, breaks_down):
+    def objective(trial):
+        trial.record(value_seen=(value := overfits(trial)), at=trial.stop, **{f"past_{trial.stop}": True})
+        return math.nan if breaks_down and trial.stop > 40 else value
+
+    for result in (tune(objective, out=tmp_path), tunestream.load(tmp_path)):
+        frame = result.to_pandas()
+        assert list(frame["value_seen"]) == list(frame["value"])
+        assert list(frame["at"]) == list(frame["kept_step"]) != list(frame["step"])
+        assert result.trials[0].records["at"] == 21 and "past_30" not in result.trials[0].records
+
+
+@pytest.mark.parametrize("first_recorded", [0, 30])
+def test_a_requirement_is_judged_at_the_kept_pause(first_recorded):
+    def objective(trial):
+        if trial.stop >= first_recorded:
+            trial.record(at=trial.stop)
+        return overfits(trial)
+
+    result = tune(objective, "1x", require={"at": ">= 25"})
+    assert result.trials[0].records["at"] == 30 and restored(result) == 60
+
+
 def test_by_default_only_the_end_counts():
     assert tune(keep="last").best.value >= 1.2
 

@@ -47,8 +47,9 @@ class Result:
             self.segments = database.segments()
             """All of them, in the order that they ended."""
             self.trials = [TrialResult(number, dict(params)) for number, params in enumerate(self._params)]
+            keeps_best = facts.identity.get("keep") == "best"
             for segment in self.segments:
-                self.trials[segment.trial]._add(segment)
+                self.trials[segment.trial]._add(segment, keeps_best=keeps_best)
             self._plain = facts.plain is not False
             self._description, self._conclusion = facts.description, facts.conclusion or Conclusion()
             self._values = self._summarise(facts, [counters for *_, counters in database.running()])

@@ -24,7 +24,7 @@ class TrialResult:
     """(steps done, value) at each evaluation. The value is None where it diverged."""
     cause: str | None = None
     records: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The latest value of each name given to `trial.record()`."""
+    """The latest value of each name given to `trial.record()`; with `keep="best"`, as of the kept pause."""
     segments: list[SegmentResult] = field(default_factory=list, repr=False)
 
     @property
@@ -44,10 +44,15 @@ class TrialResult:
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
 
-    def _add(self, segment: SegmentResult) -> None:
+    def _add(self, segment: SegmentResult, *, keeps_best: bool = False) -> None:
         self.state, self.cause = segment.state, segment.cause
         self.segments.append(segment)
-        self.records |= segment.records
+        if not keeps_best:
+            self.records |= segment.records
+        elif segment.records[CURVE] == [[segment.records[KEPT_STEP], segment.value]]:
+            self.records = {name: value for done in self.segments for name, value in done.records.items()}
+        else:
+            self.records[CURVE] = segment.records[CURVE]
         for step, value in segment.records.get(CURVE, ()):
             self.curve = with_point(self.curve, step, value)
         if segment.state == "diverged" or (segment.state != "failed" and CURVE not in segment.records):

@@ -25,12 +25,13 @@ def with_its_best(state: StudyState, result: SegmentResult, ranking: Ranking) ->
     if before is None or before.value is None:
         return replace(result, records=records)
     lost = state.checkpoints.get(result.trial) and not state.checkpoints.get(earlier_slot(result.trial))
-    paused = result.state == "paused"
-    kept = ranking.sort_key(before.value, before.records, paused=paused)
-    if lost or (result.value is not None and ranking.sort_key(result.value, records, paused=paused) < kept):
+    # A pause that lacks a required value can never win, so it counts as a breach here.
+    kept = ranking.sort_key(before.value, before.records)
+    if lost or (result.value is not None and ranking.sort_key(result.value, records) < kept):
         return replace(result, records=records)
-    records |= ranking.required(before.records)
-    records[KEPT_STEP] = before.records.get(KEPT_STEP, before.stop)
     if result.value is None:
         result = replace(result, state="finished", cause=result.cause or DIVERGED_LATE)
+        records = {name: value for name, value in records.items() if name not in ranking.required(records)}
+    records |= ranking.required(before.records)
+    records[KEPT_STEP] = before.records.get(KEPT_STEP, before.stop)
     return replace(result, value=before.value, records=records)
