@@ -30,6 +30,16 @@ def test_the_winner_is_the_best_trial_that_keeps_to_it(settings, at_the_end):
     assert result.best.value == max(kept) and any(t.params["x"] > 0.4 for t in result.trials)
 
 
+@pytest.mark.parametrize("scale", [2.0**40, -(2.0**40), 2.0**-40])
+@pytest.mark.parametrize("settings", [{}, {"steps": 1}, {"keep": "best"}, {"policy": "asha"}], ids=str)
+def test_the_metrics_size_changes_nothing(scale, settings):
+    direction = "maximize" if scale > 0 else "minimize"
+    scaled = tune(lambda trial: scale * objective(trial), direction=direction, budget="5x", **settings)
+    plain = tune(budget="5x", **settings)
+    assert [(t.params, t.step) for t in scaled.trials] == [(t.params, t.step) for t in plain.trials]
+    assert scaled.best.params == plain.best.params and scaled.best.params["x"] <= 0.4
+
+
 def test_a_value_that_grows_with_training_does_not_blind_the_search():
     def growing(trial):
         trial.record(accuracy=trial.stop / trial.total_steps)

@@ -10,7 +10,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import RunLength
 from tunestream.report.bootstrap import paired_gain
-from tunestream.search.ranking import Ranking
+from tunestream.search.ranking import Ranking, SortKey
 from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.loop import Run
 from tunestream.train.weights import Weights
@@ -59,7 +59,7 @@ class ScoredRun:
         elif self._has_turned(mark, found, kept):
             self.stop_cause = "Stopped early: its score no longer improved."
 
-    def _sort_key(self, found: Assessment) -> float:
+    def _sort_key(self, found: Assessment) -> SortKey:
         return self._ranking.sort_key(found["value"], found)
 
     def _has_turned(self, mark: int, found: Assessment, kept: Kept) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
 from tunestream.search.policy import Policy
+from tunestream.search.ranking import SortKey
 from tunestream.search.rate_probes import RateProbes
 
 _SLOWEST = 0.25
@@ -57,7 +58,7 @@ class AnytimeScheduler:
             return self._instead.decide(trials, budget)
         steps, trials = self._steps, [_with_its_start(trial, trials, self._steps) for trial in trials]
         finished = [trial for trial in trials if trial.state == "finished"]
-        leader = min(finished, key=lambda trial: trial.curve[-1][1], default=None)
+        leader = min(finished, key=lambda trial: trial.key, default=None)
         extended = sum(max(0, (trial.running_to or trial.step) - steps) for trial in trials)
         reserve = self._reserve(budget, leader, extended)
         part = replace(budget, total=budget.total - extended - reserve, left=max(0, budget.left - reserve))
@@ -85,7 +86,7 @@ class AnytimeScheduler:
         """The steps that the policy must leave for training past a full run."""
         steps = self._steps
         if leader and (leader.stopped or leader.step >= self._longest):
-            return max(0, _step_reaching(leader, leader.curve[-1][1]) - steps)  # For a rival to catch up.
+            return max(0, _step_reaching(leader, leader.key) - steps)  # For a rival to catch up.
         spare = budget.total - steps
         wanted = min(spare / 3, spare - steps - 2 * budget.charged_pause)
         return max(0, min(wanted, self._longest - steps) - extended)
@@ -99,18 +100,18 @@ class AnytimeScheduler:
         is_forked = any(_is_fork(trial, trials) for trial in trials)
 
         def speed(trial: TrialHistory) -> float:
-            return 1 if trial is leader else _step_reaching(leader, trial.curve[-1][1]) / trial.step
+            return 1 if trial is leader else _step_reaching(leader, trial.key) / trial.step
 
         def reach(trial: TrialHistory) -> int:
             return min(self._longest, trial.step + room)
 
-        to_beat = _step_reaching(leader, leader.curve[-1][1])
+        to_beat = _step_reaching(leader, leader.key)
         able = [
             trial
             for trial in rivals
             if trial.curve and trial.resumable and not trial.stopped and trial.running_to is None
             if trial.step < self._longest and not (trial.number == 0 and is_forked)
-            if trial is leader or len(trial.curve) < 2 or trial.curve[-1][1] < trial.curve[-2][1]
+            if trial is leader or len(trial.curve) < 2 or trial.key < trial.key_at(trial.curve[-2][0])
             # A slower start is often a lower rate, which may end better.
             if max(1, speed(trial)) * reach(trial) >= to_beat and speed(trial) >= _SLOWEST
         ]
@@ -141,7 +142,8 @@ def _with_its_start(trial: TrialHistory, trials: Sequence[TrialHistory], steps: 
     """The default's longer self has the default's curve before its own."""
     if (trial.curve[0][0] if trial.curve else trial.running_to or 0) < steps or not _is_fork(trial, trials):
         return trial
-    return replace(trial, state="finished", curve=trials[0].curve + trial.curve)
+    curve, breaches = trials[0].curve + trial.curve, trials[0].breaches | trial.breaches
+    return replace(trial, state="finished", curve=curve, breaches=breaches)
 
 
 def _as_a_full_run(trial: TrialHistory, steps: int) -> TrialHistory:
@@ -150,12 +152,16 @@ def _as_a_full_run(trial: TrialHistory, steps: int) -> TrialHistory:
         return trial
     curve = [point for point in trial.curve if point[0] <= steps] or trial.curve[:1]
     before = [point for point in curve if point[0] < steps]
-    return replace(trial, curve=[*before, (steps, curve[-1][1])], running_to=None)
+    breaches = trial.breaches | {steps} if curve[-1][0] in trial.breaches else trial.breaches
+    return replace(trial, curve=[*before, (steps, curve[-1][1])], breaches=breaches, running_to=None)
 
 
-def _step_reaching(trial: TrialHistory, value: float) -> float:
-    """When its curve, straight against the logarithm of the step, first came down to `value`."""
-    steps, values = np.array(trial.curve).T
+def _step_reaching(trial: TrialHistory, key: SortKey) -> float:
+    """When its curve, straight against the logarithm of the step, first came down to `key`."""
+    is_breach, value = key
+    if is_breach != (trial.step in trial.breaches):
+        return 0.0 if is_breach else math.inf
+    steps, values = np.array([point for point in trial.curve if (point[0] in trial.breaches) == is_breach]).T
     if value < values.min():
         return math.inf
     if not (after := int((values <= value).argmax())):

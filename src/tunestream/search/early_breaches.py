@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from tunestream.search.history import TrialHistory
-from tunestream.search.ranking import BEHIND_ALL
 
 
 class EarlyBreaches:
@@ -11,23 +10,22 @@ class EarlyBreaches:
 
     def __init__(self, trials: Sequence[TrialHistory]) -> None:
         self._trials = trials
-        self._losses: dict[int, dict[int, float]] = {}
-        """Of the pauses that were in breach, by trial and step."""
+        self._pauses: dict[int, set[int]] = {}
+        """The steps of each trial's pauses that were in breach."""
         self._one_kept = self._one_recovered = False
 
     def note(self, trial: TrialHistory) -> None:
-        """After a segment, whose value is the last of the curve. It rewrites the curves."""
-        counted, (stop, last) = self._count, trial.curve[-1]
-        losses = self._losses.setdefault(trial.number, {})
-        losses.pop(stop, None)
-        if last < BEHIND_ALL / 2:
+        """After a segment, whose value is the last of the curve. It rewrites the trials' `breaches`."""
+        counted, pauses = self._count, self._pauses.setdefault(trial.number, set())
+        pauses.discard(trial.step)
+        if trial.step not in trial.breaches:
             self._one_kept |= trial.state == "paused"
-            self._one_recovered |= bool(losses)
+            self._one_recovered |= bool(pauses)
         elif trial.state == "paused":
-            losses[stop] = last - BEHIND_ALL
+            pauses.add(trial.step)
         for each in [trial] if counted == self._count else self._trials:
-            early, behind = self._losses.get(each.number, {}), BEHIND_ALL * self._count
-            each.curve = [(step, early[step] + behind if step in early else key) for step, key in each.curve]
+            early = self._pauses.get(each.number, set())
+            each.breaches = each.breaches | early if self._count else each.breaches - early
 
     @property
     def _count(self) -> bool:

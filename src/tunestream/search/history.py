@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from tunestream.search.ranking import SortKey
+
 Params = dict[str, Any]
 State = Literal["paused", "finished", "diverged", "failed"]
 Value = TypeVar("Value")
@@ -21,24 +23,35 @@ class TrialHistory:
     params: Params
     state: State = "paused"
     curve: list[tuple[int, float]] = field(default_factory=list)
-    """(steps done, value) after each segment. A value is the `Ranking`'s sort key: lower is better."""
+    """(steps done, loss) after each segment. Lower is better."""
     running_to: int | None = None
     """Where its running segment stops, if it has one."""
     resumable: bool = True
     """False once its checkpoint is gone: to go on, it must first be trained again from step 0."""
     stopped: bool = False
     """It finished early, or is not worth training further."""
-    constrained: tuple[float, dict[str, float]] | None = None
-    """In a study with limits, its latest loss and constraints, which the sort key folds into one number."""
+    breaches: frozenset[int] = frozenset()
+    """The steps of its curve at which it broke a limit."""
+    constraints: dict[str, float] = field(default_factory=dict)
+    """How far its latest records lie beyond each limit."""
 
     @property
     def step(self) -> int:
         return self.curve[-1][0] if self.curve else 0
 
+    def key_at(self, step: int) -> SortKey:
+        """Behind all others where it has no score at that step."""
+        loss = dict(self.curve).get(step)
+        return (True, math.inf) if loss is None else (step in self.breaches, loss)
 
-def progress_key(trial: TrialHistory) -> tuple[int, float]:
+    @property
+    def key(self) -> SortKey:
+        return self.key_at(self.step)
+
+
+def progress_key(trial: TrialHistory) -> tuple[int, SortKey]:
     """A sort key: lower for a trial that is further along, and then for one with a better value."""
-    return -trial.step, trial.curve[-1][1] if trial.curve else math.inf
+    return -trial.step, trial.key
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ import numpy as np
 
 from tunestream.search.dimensions import Array
 from tunestream.search.history import TrialHistory
-from tunestream.search.ranking import BEHIND_ALL
 from tunestream.search.space import Space
 
-_FIELDS = attrgetter("state", "running_to", "resumable", "curve", "params")
+_FIELDS = attrgetter("state", "running_to", "resumable", "curve", "breaches", "params")
 
 
 def point_key(point: Array) -> bytes:
@@ -80,12 +79,15 @@ class HistoryTable:
             trial.running_to,
             trial.resumable,
             list(trial.curve),
+            trial.breaches,
             trial.params,
         )
-        curve = [point for point in trial.curve if point[0] > 0 and math.isfinite(point[1])]
+        curve = [
+            (step, math.inf if step in trial.breaches else loss)  # To break a limit is as bad as to fail.
+            for step, loss in trial.curve
+            if step > 0 and math.isfinite(loss)
+        ]
         self.values[row] = [_value_at(curve, milestone) for milestone in self.milestones]
-        if trial.constrained:  # To break a limit is as bad as to fail.
-            self.values[row, self.values[row] > BEHIND_ALL / 2] = math.inf
         self.step[row] = trial.step
         self.scheduled[row] = trial.running_to or trial.step
         self.start[row] = trial.step if trial.resumable else 0
@@ -104,6 +106,8 @@ def _value_at(curve: list[tuple[int, float]], milestone: int) -> float:
         return curve[after][1]
     if not 0 < after < len(curve):
         return math.nan
-    # Learning curves are nearly straight against the logarithm of the step.
     (early, low), (late, high) = curve[after - 1], curve[after]
+    if math.inf in (low, high):
+        return math.inf
+    # Learning curves are nearly straight against the logarithm of the step.
     return low + (high - low) * math.log(milestone / early) / math.log(late / early)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tunestream.search.anytime import Scheduler
 from tunestream.search.history import Params, Segment, StepBudget, TrialHistory
-from tunestream.search.ranking import BEHIND_ALL
+from tunestream.search.ranking import SortKey
 
 MODEL = "model"
 """The parameter that names a trial's model."""
@@ -53,26 +53,28 @@ class _Standing:
         """Whether its default is running, and has yet to be scored at `step`."""
         return any(trial.running_to and trial.step < step for trial in self.trials[:1])
 
-    def projected(self, full: int, room: float) -> float:
+    def projected(self, full: int, room: float) -> SortKey:
         """Its best value. One that still falls past a `full` run is carried on for `room` steps."""
         sound = [trial for trial in self.trials if trial.curve and trial.state in ("paused", "finished")]
-        if not (best := min(sound, key=lambda trial: trial.curve[-1][1], default=None)):
-            return math.inf
+        if not (best := min(sound, key=lambda trial: trial.key, default=None)):
+            return True, math.inf
         step, value = best.curve[-1]
-        curve = self.trials[0].curve + best.curve if best.params == self.trials[0].params else best.curve
         earlier = [
-            point for point in curve if full <= point[0] <= step - full / 2 and point[1] < BEHIND_ALL / 2
+            (done, loss)
+            for trial in ([self.trials[0], best] if best.params == self.trials[0].params else [best])
+            for done, loss in trial.curve
+            if full <= done <= step - full / 2 and done not in trial.breaches
         ]
-        if best.stopped or not earlier:
-            return value
+        if best.stopped or not earlier or step in best.breaches:
+            return best.key
         # Learning curves are nearly straight against the logarithm of the step.
         before, then = max(earlier)
-        return value - (then - value) * math.log(1 + room / step) / math.log(step / before)
+        return False, value - (then - value) * math.log(1 + room / step) / math.log(step / before)
 
     def default_at(self, step: int) -> float:
         """Its loss by then, whatever a guard says of it: another rate may keep to that."""
         values = [value for done, value in self.trials[0].curve if done <= step] if self.trials else []
-        return values[-1] - BEHIND_ALL * (values[-1] > BEHIND_ALL / 2) if values else math.inf
+        return values[-1] if values else math.inf
 
 
 _Stage = list[tuple[_Standing, Segment | None, bool]]

@@ -10,7 +10,8 @@ from typing import Any
 
 from tunestream.errors import InputError, suggest
 
-BEHIND_ALL = 1e9
+SortKey = tuple[bool, float]
+"""Whether a result breaks a limit, and its loss. Lower is better."""
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,8 @@ class Ranking:
     def admits(self, records: Mapping[str, Any], *, paused: bool = False) -> bool:
         return all(excess <= 0 for excess in self.constraints(records, paused=paused).values())
 
-    def sort_key(self, value: float, records: Mapping[str, Any], *, paused: bool = False) -> float:
-        """The loss. One that breaks a limit sorts behind all that keep to it, and in order among its like."""
-        return self.loss(value) + (0 if self.admits(records, paused=paused) else BEHIND_ALL)
+    def sort_key(self, value: float, records: Mapping[str, Any], *, paused: bool = False) -> SortKey:
+        return not self.admits(records, paused=paused), self.loss(value)
 
     def required(self, records: Mapping[str, Any]) -> dict[str, Any]:
         return {rule.name: records[rule.name] for rule in self.require if rule.name in records}

@@ -42,7 +42,7 @@ class RateProbes:
             return Segment(0, default.params, start, steps) if steps - start <= budget.left or pause else None
         if probe not in dict(default.curve):
             return None
-        best = min((t for t in trials if t.state == "finished"), key=lambda trial: trial.curve[-1][1])
+        best = min((t for t in trials if t.state == "finished"), key=lambda trial: trial.key)
         lower = self._lower_run(best, trials)
         if lower and self._has_levelled_off(best) and (room := int(budget.left - pause)) >= steps / 2:
             return Segment(lower.trial, lower.params, lower.start, min(steps, lower.start + room))
@@ -77,7 +77,7 @@ class RateProbes:
     def _next_probe(self, trials: Sequence[TrialHistory], cost: float, spare: float) -> Segment | None:
         """`cost` is that of all the trials but the default, with this one."""
         probed = (t for t in trials if self.length in dict(t.curve) or t.state in ("diverged", "failed"))
-        values = {self._rate(trial): dict(trial.curve).get(self.length, math.inf) for trial in probed}
+        values = {self._rate(trial): trial.key_at(self.length) for trial in probed}
         prior = self._rate(trials[0])
         best = min(values, key=lambda rate: (values[rate], abs(math.log(rate / prior))))
         above = min((rate for rate in values if rate > best), default=None)
@@ -104,4 +104,6 @@ class RateProbes:
         early, end = dict(trial.curve).get(self.length), trial.curve[-1][1]
         if early is None or self._untrained is None:
             return False
+        if trial.breaches:  # It has gone as far as the guard allows, unless it has come back within it.
+            return trial.step in trial.breaches
         return end >= self._untrained or early - end < _LEVELLED * (self._untrained - end)

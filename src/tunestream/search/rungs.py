@@ -5,7 +5,6 @@ from itertools import accumulate, islice
 from math import isclose
 
 from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.ranking import BEHIND_ALL
 
 _FIRST = 0.04
 """Of a full run."""
@@ -35,11 +34,8 @@ def telling_milestones(steps: int, trials: Sequence[TrialHistory]) -> tuple[int,
             islice((value for trial in trials for step, value in trial.curve if step == rungs[0]), 8)
         )
         # Not equality: another batch size rounds the same model's loss differently.
-        if (
-            len(values) < 2
-            or max(values) > BEHIND_ALL / 2
-            or not isclose(min(values), max(values), rel_tol=1e-3)
-        ):
+        is_breached = any(rungs[0] in trial.breaches for trial in trials)
+        if len(values) < 2 or is_breached or not isclose(min(values), max(values), rel_tol=1e-3):
             break
         rungs = rungs[1:]
     return rungs

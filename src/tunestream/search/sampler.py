@@ -122,10 +122,9 @@ class OptunaSampler(WholeRuns):
             if trial is None or trial.state == "paused":
                 self._study.tell(asked, state=TrialState.FAIL)
             elif trial.state == "finished":
-                loss, constraints = trial.constrained or (trial.curve[-1][1], {})
-                for name, excess in constraints.items():
+                for name, excess in trial.constraints.items():
                     asked.set_constraint(name, min(excess, sys.float_info.max))
-                self._study.tell(asked, loss)
+                self._study.tell(asked, trial.curve[-1][1])
             else:  # Samplers ignore a failed trial, but learn from a pruned one.
                 self._study.tell(asked, state=TrialState.PRUNED)
 

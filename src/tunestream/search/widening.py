@@ -102,7 +102,7 @@ def _same(one: Dimension, other: Dimension) -> bool:
 
 
 def _holds(wide: Dimension, narrow: Dimension) -> bool:
-    if isinstance(narrow, Choice) and isinstance(wide, Choice) and narrow.width:
+    if isinstance(narrow, Choice) and isinstance(wide, Choice) and (narrow.width or not wide.width):
         return set(map(json_key, narrow.labels)) <= set(map(json_key, wide.labels))
     if isinstance(narrow, Mixture):
         return isinstance(wide, Mixture) and set(narrow.sources) <= set(wide.sources)

@@ -77,7 +77,7 @@ class Callbacks:
         tokens = self._tokens + sum(counters_in(event.records).get("tokens", 0) for event in live)
         scored = (trial for trial in state.trials if trial.curve and trial.state in ("paused", "finished"))
         leaders = heapq.nsmallest(
-            5, scored, key=lambda trial: (-min(trial.step, self._settings.steps), trial.curve[-1][1])
+            5, scored, key=lambda trial: (-min(trial.step, self._settings.steps), trial.key)
         )
         return Progress(
             budget=self._settings.label,

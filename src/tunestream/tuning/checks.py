@@ -22,7 +22,7 @@ def check_for(state: StudyState, failed: Job, step: int, is_repeat: bool) -> Job
 
     def unfitness(trial: TrialHistory) -> tuple[float, ...]:
         is_running = trial.number in state.running
-        value = trial.number == state.leader, is_running, -trial.curve[-1][1]
+        value = trial.number == state.leader, is_running, not trial.key[0], -trial.key[1]
         if not is_repeat:
             return trial.step < stop, *value
         is_elsewhere = is_running and trial.number != failed.trial

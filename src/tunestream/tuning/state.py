@@ -91,17 +91,18 @@ class StudyState:
         self.spent += segment.cost
         if segment.value is not None:
             ranking, paused = self._settings.ranking, segment.state == "paused"
-            value = ranking.sort_key(segment.value, segment.records, paused=paused)
+            is_breach, loss = ranking.sort_key(segment.value, segment.records, paused=paused)
             for step, passed in segment.records.get(CURVE, ()) if self._settings.restarts else ():
                 if step in free_milestones(self._settings.steps):  # It needn't pause to be seen on a rung.
                     trial.curve = with_point(trial.curve, step, ranking.loss(passed))
-            trial.curve = with_point(trial.curve, segment.stop, value)
+            trial.curve = with_point(trial.curve, segment.stop, loss)
+            earlier = frozenset(step for step in trial.breaches if step < segment.stop)
+            trial.breaches = earlier | {segment.stop} if is_breach else earlier
             if self._breaches:
                 self._breaches.note(trial)
-            if constraints := ranking.constraints(segment.records, paused=paused):
-                trial.constrained = ranking.loss(segment.value), constraints
+            trial.constraints = ranking.constraints(segment.records, paused=paused)
             if segment.state == "finished" and (
-                self.leader is None or value < self.trials[self.leader].curve[-1][1]
+                self.leader is None or trial.key < self.trials[self.leader].key
             ):
                 self.leader = segment.trial
 
@@ -179,7 +180,7 @@ class StudyState:
         else:
             trained = [n for n in numbers if self.latest[n].records.get("tokens")]
         rivals = trained if self.leader is None else [self.leader, *trained]
-        best = min(rivals, key=lambda n: self.trials[n].curve[-1][1], default=self.leader)
+        best = min(rivals, key=lambda n: self.trials[n].key, default=self.leader)
         return None if best is None or best == self.leader else self.latest[best]
 
     def keep_to_the_limit(self) -> None:
@@ -190,7 +191,7 @@ class StudyState:
             return
         spared = {self.default, self.leader, *self.running}
         finished = [t.number for t in self.trials if t.state == "finished" and t.number not in spared]
-        finished.sort(key=lambda number: -self.trials[number].curve[-1][1])
+        finished.sort(key=lambda number: self.trials[number].key, reverse=True)
         paused = [n for n in least_promising(self.trials) if self.checkpoints.get(n) and n != self.default]
         for number in [*finished, *paused[:-1]]:  # The last is the likely winner.
             if self.checkpoints.size <= room:
