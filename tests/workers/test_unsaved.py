@@ -1,4 +1,4 @@
-"""An objective that forgets to pass some of its state is warned, and no other is."""
+"""An objective that forgets to pass some of its state is refused, and no other is."""
 
 import copy
 
@@ -17,15 +17,19 @@ X = torch.linspace(-1, 1, 24).reshape(8, 3)
 
 
 @pytest.fixture
-def warnings_of(caplog):
+def refusals_of():
     def paused(objective, stops=(1, 4, 10, 12)):
         saved = None
         for stop in stops:
-            outcome = execute(objective, Job(0, {}, 0, stop, stops[-1], saved), print)
+            try:
+                outcome = execute(objective, Job(0, {}, 0, stop, stops[-1], saved), print)
+            except tunestream.InputError as error:
+                return [str(error)]
+            finally:
+                assert not _global_optimizer_pre_hooks
             assert outcome.value is not None, outcome.cause
             saved = outcome.checkpoint
-        assert not _global_optimizer_pre_hooks
-        return caplog.messages
+        return []
 
     return paused
 
@@ -65,10 +69,10 @@ def passing(names, optimiser=torch.optim.Adam, every=1):
         ("", "`net`, `opt` and `decay`"),
     ],
 )
-def test_what_is_forgotten_is_named_with_the_call_to_make(passed, missing, warnings_of):
-    [warning] = warnings_of(passing(passed))
-    assert f"starts {missing} over" in warning
-    assert all(f"{name}={name}" in warning for name in ("net", "opt", "decay"))
+def test_what_is_forgotten_is_named_with_the_call_to_make(passed, missing, refusals_of):
+    [refusal] = refusals_of(passing(passed))
+    assert f"starts {missing} over" in refusal
+    assert all(f"{name}={name}" in refusal for name in ("net", "opt", "decay"))
 
 
 def forgets_an_estimator(trial):
@@ -133,14 +137,14 @@ def hides_them_in_a_pair(trial):
         (hides_them_in_a_pair, "`model` and `optimizer`"),
     ],
 )
-def test_other_state_that_starts_over_is_noticed(objective, words, warnings_of):
-    [warning] = warnings_of(objective)
-    assert words in warning
+def test_other_state_that_starts_over_is_noticed(objective, words, refusals_of):
+    [refusal] = refusals_of(objective)
+    assert words in refusal
 
 
-def test_an_optimiser_that_updates_seldom_is_watched_long_enough(warnings_of):
-    [warning] = warnings_of(forgets_an_optimiser_that_accumulates, stops=(10, 20, 30))
-    assert "starts `opt` over" in warning
+def test_an_optimiser_that_updates_seldom_is_watched_long_enough(refusals_of):
+    [refusal] = refusals_of(forgets_an_optimiser_that_accumulates, stops=(10, 20, 30))
+    assert "starts `opt` over" in refusal
 
 
 def offsets_its_schedule(trial):
@@ -220,12 +224,13 @@ def has_no_state(trial):
         has_no_state,
     ],
 )
-def test_a_sound_objective_is_not_warned(objective, warnings_of):
-    assert warnings_of(objective) == []
+def test_a_sound_objective_is_not_refused(objective, refusals_of):
+    assert refusals_of(objective) == []
 
 
-def test_each_study_is_warned_once(caplog):
-    for count in (1, 2):
-        space = {"x": {"low": 0.0, "high": 1.0, "prior": 0.5}}
-        tunestream.tune(passing("net decay"), space, steps=20, budget="5x")
-        assert len(caplog.messages) == count
+def test_the_study_has_no_winner_however_often_it_is_run(tmp_path):
+    space = {"x": {"low": 0.0, "high": 1.0, "prior": 0.5}}
+    for _ in range(2):
+        with pytest.raises(tunestream.InputError, match="starts `opt` over"):
+            tunestream.tune(passing("net decay"), space, steps=20, budget="5x", out=tmp_path)
+        assert tunestream.load(tmp_path).best is None

@@ -104,6 +104,8 @@ def _as_number(returned: Any) -> float:
 
 
 def _finish_segment(trial: Trial, value: float) -> Outcome:
+    if trial._unsaved and trial._unsaved.fault:
+        raise InputError(trial._unsaved.fault)
     if trial._objects is None and trial.total_steps == 1:
         trial._step = 1
     if not math.isfinite(value):

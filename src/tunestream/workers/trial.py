@@ -63,7 +63,7 @@ class Trial:
             objects.check(name, value)
         self._objects = state
         if not self._job.plain and self.stop - self.start < self.total_steps:
-            self._unsaved = UnsavedState(self.number, state, sys._getframe(1))
+            self._unsaved = UnsavedState(state, sys._getframe(1))
         saved = self._job.checkpoint
         return self._loop(checkpoint.load(saved, state, plain=self._job.plain) if saved else None)
 

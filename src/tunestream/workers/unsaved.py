@@ -2,11 +2,10 @@
 
 Each segment takes a sample of such state as its loop starts and as it ends, and the checkpoint carries them
 on. State that changed in one segment, and starts the next just as it started that one, was not restored.
-So an objective that saves in a way of its own is never warned.
+So an objective that saves in a way of its own is never refused.
 """
 
 import dis
-import logging
 import sys
 import threading
 import weakref
@@ -22,16 +21,12 @@ import numpy as np
 
 from tunestream import wording
 
-logger = logging.getLogger(__name__)
-
 Samples = dict[str, tuple[Any, Any]]
 """Of each watched thing: as the loop started, and as it ended."""
 
 _WATCHED_STEPS = 4
 """Of a segment's steps that update. The later ones run with no hook."""
 _PARTS, _VALUES, _MOST_OBJECTS = 8, 16, 10_000
-_WARNED = "warned of"
-_last_warned: dict[str, int] = {}
 
 
 @dataclass
@@ -54,8 +49,10 @@ class _Watched:
 class UnsavedState:
     """For one segment. `frame` is the objective's, which has just called `trial.steps(**passed)`."""
 
-    def __init__(self, trial: int, passed: Mapping[str, Any], frame: FrameType) -> None:
-        self._trial, self._passed, self._frame = trial, passed, frame
+    def __init__(self, passed: Mapping[str, Any], frame: FrameType) -> None:
+        self._passed, self._frame = passed, frame
+        self.fault: str | None = None
+        """Once the loop has ended, what started over and how to mend it."""
         self._variables = dict(frame.f_locals)
         self._watched: dict[str, _Watched] = {}
         self._optimisers: list[tuple[weakref.ref[Any], int]] = []
@@ -104,10 +101,8 @@ class UnsavedState:
         # To reset what was passed is the objective's own wish.
         saved = set(_reachable(self._passed)) if restarted else set()
         if missing := [self._name(w.holder(), w.name) for w in restarted if id(w.holder()) not in saved]:
-            if _WARNED not in self._before:
-                passed = {key: self._name(value, key) for key, value in self._passed.items()}
-                _warn(self._trial, list(dict.fromkeys(missing)), passed)
-            self._ended[_WARNED] = None, None
+            passed = {key: self._name(value, key) for key, value in self._passed.items()}
+            self.fault = _describe(list(dict.fromkeys(missing)), passed)
         self._watched, self._variables = {}, {}
         del self._frame
 
@@ -214,7 +209,7 @@ def _reachable(passed: Mapping[str, Any]) -> Iterator[int]:
                 waiting += getattr(value, "__dict__", {}).values()
 
 
-def _warn(trial: int, missing: list[str], passed: dict[str, str]) -> None:
+def _describe(missing: list[str], passed: dict[str, str]) -> str:
     """`passed` has the variable of each name that `trial.steps()` got."""
     call = ", ".join([*(f"{key}={name}" for key, name in passed.items()), *(f"{n}={n}" for n in missing)])
     fix = f"Pass all that changes in training: trial.steps({call})."
@@ -223,10 +218,7 @@ def _warn(trial: int, missing: list[str], passed: dict[str, str]) -> None:
             "trial.steps() saves the object that it was given, and the loop puts another in its place. "
             f'Change {replaced} in place, or keep it in a dict that you pass: state["{replaced}"] = ...'
         )
-    message = (
+    return (
         f"The objective starts {wording.listed([f'`{name}`' for name in missing])} over after each pause, "
-        f"so its scores are wrong.\n{fix}\nThen start a new study."
+        f"so its scores would be wrong.\n{fix}\nThen start a new study."
     )
-    if trial <= _last_warned.get(message, trial):  # Not for every trial, but again in the next study.
-        _last_warned[message] = trial
-        logger.warning("%s", message)
