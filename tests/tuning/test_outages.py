@@ -18,7 +18,6 @@ from objectives import SPACE, STEPS, history, tune, unbroken_value, wait_until, 
 
 import tunestream
 from tunestream import TunestreamError
-from tunestream.workers import interrupts
 
 
 def failed(result):
@@ -250,17 +249,6 @@ def test_an_objective_that_cannot_be_pickled_is_interrupted_in_place():
     assert history(tune(objective, timeout=1)) == history(tune()) and not hangs
 
 
-def test_an_objective_that_outlasts_its_interruptions_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr(interrupts, "_CLEAN_UP_SECONDS", 0.01)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # As if it were in native code.
-    try:
-        with interrupts.interrupting_when(lambda: True):
-            wait_until(lambda: "cannot be interrupted" in caplog.text)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    assert len(caplog.messages) == 1
-
-
 def test_a_time_budget_ends_a_hang_with_one_worker(tmp_path, caplog):
     def objective(trial):
         if trial.number == 1:
@@ -270,3 +258,55 @@ def test_a_time_budget_ends_a_hang_with_one_worker(tmp_path, caplog):
     result = tune(objective, budget="2s", out=tmp_path)
     assert result.best.trial == 0 and not failed(result)
     assert "trial 1 seems to hang" in caplog.text
+
+
+def deadlock(library=ctypes.CDLL):
+    """No signal ends it."""
+    libc, mutex = library(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+
+def test_it_ends_a_hang_in_native_code_and_the_objective_keeps_the_callers_variables():
+    lock, calls = threading.Lock(), []
+
+    def objective(trial):
+        with lock:
+            calls.append(trial.number)
+        if trial.number == 2:
+            deadlock()
+        return walk(trial)
+
+    assert tune(objective, budget="1s").best and calls[-1] == 2
+
+
+FREEZING = """
+import ctypes, sys
+from objectives import tune, walk
+from tuning.test_outages import deadlock
+tune(lambda trial: deadlock(ctypes.PyDLL) if trial.number == 2 else walk(trial), budget="1s", out=sys.argv[1])
+"""
+
+
+def test_a_hang_that_holds_the_interpreters_lock_ends_the_process_and_shows_where(tmp_path):
+    command = [sys.executable, "-c", FREEZING, tmp_path]
+    ended = subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300
+    )
+    assert ended.returncode == 1 and "in deadlock" in ended.stderr
+    assert tunestream.load(tmp_path).trials[0].state == "finished"
+
+
+def test_ctrl_c_stops_an_objective_under_a_time_budget():
+    cleaned = threading.Event()
+
+    def objective(trial):
+        try:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            wait_until(lambda: False)
+        finally:
+            cleaned.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        tune(objective, budget="1h")
+    assert cleaned.wait(60)

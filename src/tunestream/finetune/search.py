@@ -79,7 +79,9 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, *
     if study.workers > 1 or study.ray or study.timeout:  # Other processes train, with their own copies.
         for candidate in candidates:
             candidate.context.unload()
-    drive(objective, space_of(candidates), folder, settings, observers)
+    if drive(objective, space_of(candidates), folder, settings, observers):
+        for candidate in candidates:  # The segment that hangs may still have its adapter on the model.
+            candidate.context.unload()
 
 
 def space_of(candidates: Sequence[Candidate]) -> Space:

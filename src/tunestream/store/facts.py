@@ -40,6 +40,8 @@ class StudyFacts(Facts):
     """The host and process that opened it last."""
     identity = Fact[dict[str, Any]]({})
     """What must stay the same for it to go on."""
+    code = Fact[str | None](None, key="objective_code")
+    """For `tune()`, the hash of the objective with which its scores were last seen to hold."""
     seconds = Fact[float | None](None)
     budget = Fact[str | None](None)
     default = Fact[int | None](None)

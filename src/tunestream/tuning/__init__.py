@@ -13,6 +13,7 @@ from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
+from tunestream.tuning.code_digest import code_digest
 from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
 from tunestream.workers.trial import Trial
@@ -29,7 +30,7 @@ def tune(
     steps: int,
     budget: str,
     seed: int = 0,
-    direction: str = "minimize",
+    direction: str | None = None,
     out: str | os.PathLike[str] | None = None,
     workers: int = 1,
     policy: Any = "auto",
@@ -53,7 +54,7 @@ def tune(
         steps: The length of one full run; 1 for a function that runs in one piece.
         budget: Full runs ("10x") or a time ("30m").
         seed: Decides the search, and `trial.seed`.
-        direction: "minimize" or "maximize".
+        direction: "minimize" or "maximize". Without one it minimises, and refuses scores that rise.
         out: The study's folder. The same call resumes it, and a larger budget extends it.
         workers: With more than one, segments run in other processes.
         policy: "auto", "random", "grid", "asha", or an Optuna sampler.
@@ -77,7 +78,9 @@ def tune(
         steps=steps,
         budget=limit,
         seed=seed,
-        ranking=Ranking(direction, require=parse_requirements(require or {})),
+        ranking=Ranking(direction or "minimize", require=parse_requirements(require or {})),
+        direction_is_assumed=direction is None,
+        code=None if out is None else code_digest(objective),
         timeout=None if timeout is None else parse_timeout(timeout),
         workers=workers,
         ray=ray,

@@ -14,6 +14,9 @@ from tunestream.tuning.settings import Settings, check_seconds
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
 
+SPARE_RUNS = 3
+"""How far a study goes past its budget while every finalist has failed."""
+
 
 class RunBudget:
     """It reads no clock, so the study's decisions repeat exactly."""
@@ -33,7 +36,11 @@ class RunBudget:
 
     def may_repeat(self) -> bool:
         """Whether the segments that an earlier command left running still fit."""
-        return self._state.spent + self._state.promised <= self._total
+        spare = SPARE_RUNS * self._settings.steps if self._state.has_only_failures else 0
+        return self._state.spent + self._state.promised <= self._total + spare
+
+    def has_a_spare_run(self) -> bool:
+        return self._state.spent <= self._total + (SPARE_RUNS - 1) * self._settings.steps
 
     def loop_seconds(self) -> float | None:
         return None
@@ -140,6 +147,9 @@ class TimeBudget:
 
     def may_repeat(self) -> bool:
         return self._seconds_left > 0 or self._state.leader is None
+
+    def has_a_spare_run(self) -> bool:
+        return self._seconds_left > -(SPARE_RUNS - 1) * self._settings.steps * (self._step or 0)
 
     def loop_seconds(self) -> float | None:
         """When a job's loop is cut short. Never before a trial has finished: there would be no result."""

@@ -13,6 +13,7 @@ from tunestream.errors import InputError
 from tunestream.report.progress import Observer
 from tunestream.search.anytime import AnytimeScheduler
 from tunestream.search.history import Segment
+from tunestream.search.last_resort import safest_trial
 from tunestream.search.late_pauses import LatePauses
 from tunestream.search.policies import make_policy
 from tunestream.search.space import Space
@@ -24,12 +25,14 @@ from tunestream.tuning.best_pause import set_aside, with_its_best
 from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.checks import check_for
-from tunestream.tuning.failures import Failures
+from tunestream.tuning.edits import check_edit, is_edited
+from tunestream.tuning.failures import ALIKE, Failures
 from tunestream.tuning.going_on import agree_on_search
 from tunestream.tuning.settings import Settings, check_first
 from tunestream.tuning.state import StudyState
 from tunestream.tuning.warm_start import earlier_trials, earlier_winner, warn_if_untried
 from tunestream.workers import start_workers
+from tunestream.workers.dispatch import Dispatcher, Patience
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
 from tunestream.workers.messages import Damaged, Event, Job, Outcome, Saved, Stepped, Workers
@@ -44,8 +47,11 @@ def drive(
     folder: StudyFolder,
     settings: Settings,
     observers: Sequence[Observer] = (),
-) -> None:
-    """Run the study in `folder` until its budget is spent. The observers are closed at the end."""
+) -> bool:
+    """Run the study in `folder` until its budget is spent. The observers are closed at the end.
+
+    Returns whether a segment that hangs was left behind.
+    """
     with ExitStack() as stack:
         for observer in observers:
             stack.callback(survives, observer, observer.close)
@@ -62,6 +68,7 @@ def drive(
             killable=bool(settings.timeout),
         )
         driver.run(stack.enter_context(closing(workers)))
+    return driver.is_stalled
 
 
 class _Driver:
@@ -94,18 +101,24 @@ class _Driver:
         self.active: dict[int, dict[str, float]] = {}
         """The trials that workers have, with what their segments had counted before this attempt."""
         self.own_seconds = 0.0
-        self.changed = True
+        self.changed, self.is_stalled = True, False
+        self.paused_may_win = settings.keep == "best" or (
+            settings.anytime and settings.anytime.paused_may_win
+        )
 
     def run(self, workers: Workers) -> None:
         self._prepare()
+        self._check_direction()
         try:
             patience = self._patience if self.settings.budget.unit == "seconds" else None
+            if is_edited(self.folder, self.settings):
+                self._check_edit(Dispatcher(workers, patience))
             self._search(Supervisor(workers, partial(check_for, self.state), patience))
         except InputError:
             if not self.state.latest and not self.state.checkpoints.size:
                 self.state.forget_everything()
             raise
-        if self.settings.keep == "best" or (self.settings.anytime and self.settings.anytime.paused_may_win):
+        if self.paused_may_win:
             self._finish_a_paused_winner()
         if self.state.leader is None:
             self.failures.explain_no_winner()
@@ -118,6 +131,16 @@ class _Driver:
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
             )
         self.folder.facts.ended = True
+
+    def _check_edit(self, dispatcher: Dispatcher) -> None:
+        """Only where new trials would compete with the old: a finished study runs nothing."""
+        if self.repeats or self._decide(self.settings.workers):
+            check_edit(self.state, self.space, self.folder, self.settings, dispatcher)
+        else:
+            logger.warning(
+                "The objective has changed, and the budget is spent, so this is the result of its earlier "
+                "version. To tune it as it is now, give a new folder."
+            )
 
     def _finish_a_paused_winner(self) -> None:
         """It ends where it stands, at no cost."""
@@ -159,6 +182,7 @@ class _Driver:
                 return
             workers.wait(self._hear, 0.1)
             if workers.is_stalled:
+                self.is_stalled = True
                 trials = ", ".join(map(str, sorted(self.active)))
                 logger.warning(
                     "The time is up, and trial %s seems to hang. Set a timeout to go past it.", trials
@@ -170,25 +194,41 @@ class _Driver:
         """Whether a finished trial is getting back the checkpoint that the result needs."""
         return not {*self.active, *self.repeats} <= self.state.running.keys()
 
-    def _patience(self) -> float:
-        """Once a time budget is spent, the silence that ends the study. Longer with no result yet."""
+    def _patience(self) -> Patience:
+        """A study with no result yet waits longer."""
         budget = self.settings.budget.amount
-        if self.folder.seconds < budget - self.settings.reserve_seconds or self._is_retraining():
-            return math.inf
-        return max(budget, 5.0) if self.state.leader is None else 2.0
+        left = budget - self.settings.reserve_seconds - self.folder.seconds
+        silence = max(budget, 5.0) if self.state.leader is None else 2.0
+        return Patience(left, math.inf if self._is_retraining() else silence, max(budget, 10.0))
 
     def _next(self, capacity: int) -> int | None:
         if self.repeats:
             return self.repeats.popleft()
         began = time.monotonic()
-        segment = self.budget.adjust(self.policy.decide(self.state.trials, self.budget.in_steps(capacity)))
-        if segment is None:
+        if (segment := self._decide(capacity)) is None:
             return None
         if self.settings.keep == "best":
             set_aside(self.state, segment)
         self.state.start(segment)
         self.own_seconds += time.monotonic() - began
         return segment.trial
+
+    def _decide(self, capacity: int) -> Segment | None:
+        segment = self.policy.decide(self.state.trials, self.budget.in_steps(capacity))
+        return self.budget.adjust(segment) or self._last_resort()
+
+    def _last_resort(self) -> Segment | None:
+        """A full run past the budget, where the study would end with no winner."""
+        state = self.state
+        if state.running or not state.has_only_failures or not self.budget.has_a_spare_run():
+            return None
+        if self.paused_may_win and state.paused_winner():
+            return None
+        trial = safest_trial(self.space, state.trials, self.settings.seed)
+        if trial is None or (not trial.curve and len(state.trials) >= ALIKE):  # Nothing seems to work.
+            return None
+        logger.warning("Every finalist has failed, so trial %d is trained past the budget.", trial.number)
+        return Segment(trial.number, trial.params, trial.step if trial.resumable else 0, self.settings.steps)
 
     def _job(self, number: int) -> Job:
         state, settings = self.state, self.settings
@@ -271,6 +311,12 @@ class _Driver:
         self.budget.observe(result, outcome, self.own_seconds + time.monotonic() - began)
         self.own_seconds = 0.0
         self.failures.note(outcome)
+        if segment.start:
+            self._check_direction()
+
+    def _check_direction(self) -> None:
+        if self.settings.direction_is_assumed:
+            self.failures.refuse_rising_scores()
 
 
 def _add(counters: dict[str, float], more: dict[str, float]) -> dict[str, float]:

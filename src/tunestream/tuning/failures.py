@@ -27,6 +27,19 @@ class Failures:
         if outcome.misuse and self._state.leader is None:
             raise InputError(outcome.cause)
 
+    def refuse_rising_scores(self) -> None:
+        """A loss may rise in some trials. Where nearly all rise and never fall, it is no loss."""
+        curves = [[loss for _, loss in trial.curve] for trial in self._state.trials if trial.curve[1:]]
+        fell = sum(min(curve) < curve[0] for curve in curves)
+        rose = [curve for curve in curves if min(curve) == curve[0] < curve[-1]]
+        if len(rose) >= 3 * (fell + 1):
+            raise InputError(
+                f"The score rises with training, as from {rose[0][0]:.4g} to {rose[0][-1]:.4g}, "
+                "and tune() looks for the lowest.\n"
+                'If higher is better, pass direction="maximize", and a new folder if you gave one. '
+                'If lower is better, pass direction="minimize".'
+            )
+
     def note(self, outcome: Outcome) -> None:
         if outcome.state != "failed":
             return

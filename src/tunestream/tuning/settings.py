@@ -47,6 +47,10 @@ class Settings:
     """With "best", the driver keeps each trial's best pause. An `anytime` objective keeps its own."""
     restarts: bool = False
     """The objective can't resume: a paused trial goes on as its worker's next job, or else from step 0."""
+    code: str | None = None
+    """A hash of the objective's code. Where it has changed, stored trials must score as they did."""
+    direction_is_assumed: bool = False
+    """The user gave none, so scores that grow worse with training stop the study."""
     epochs: float | None = None
     """Of one full run, for showing progress."""
     checkpoint_limit: int | None = None

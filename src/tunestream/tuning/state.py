@@ -65,6 +65,11 @@ class StudyState:
         return self.leader if admitted else None
 
     @property
+    def has_only_failures(self) -> bool:
+        """Whether trials have ended, and none of them well."""
+        return self.leader is None and any(trial.state in ("diverged", "failed") for trial in self.trials)
+
+    @property
     def promised(self) -> int:
         """The steps of the running segments."""
         return sum(segment.stop - segment.start for segment in self.running.values())

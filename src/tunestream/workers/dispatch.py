@@ -1,13 +1,12 @@
 """Which worker runs which job, and for how long it may."""
 
+import faulthandler
 import math
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 
 from tunestream.workers.inline import InlineWorker
-from tunestream.workers.interrupts import Overdue, interrupting_when
 from tunestream.workers.messages import Event, Job, Outcome, Saved, Started, Stepped, Workers
 
 TIMEOUT = "timeout"
@@ -22,10 +21,19 @@ class _Running:
     """Both clocks start when the objective is called: a new worker's imports don't count."""
 
 
-class Dispatcher:
-    """`patience` gives the seconds of silence after which to give up, and is None where that never comes."""
+@dataclass(frozen=True)
+class Patience:
+    """Under a time budget, in seconds."""
 
-    def __init__(self, workers: Workers, patience: Callable[[], float] | None) -> None:
+    left: float
+    silence: float
+    """Once none is left, so long without a word from the workers ends the study."""
+    frozen: float
+    """Once none is left, so long without a turn for the driver ends the process."""
+
+
+class Dispatcher:
+    def __init__(self, workers: Workers, patience: Callable[[], Patience] | None) -> None:
         self.workers, self._patience = workers, patience
         self.running: dict[str, _Running] = {}
         self.is_stalled = False
@@ -33,7 +41,6 @@ class Dispatcher:
         self._queue: list[tuple[Job, Collection[str]]] = []
         self._last_trial: dict[str, int] = {}
         self._longest_silence = 0.0
-        self._is_listening = False
 
     def free(self, reserved: Collection[str]) -> list[str]:
         return [slot for slot in self.workers.slots if slot not in self.running and slot not in reserved]
@@ -60,7 +67,6 @@ class Dispatcher:
 
     def wait(self, listener: Callable[[str, Job, Event], None], seconds: float) -> None:
         def hear(slot: str, event: Event) -> None:
-            self._is_listening = True  # It writes to the store, which must not be interrupted.
             running, now = self.running[slot], time.monotonic()
             self._longest_silence = max(self._longest_silence, now - running.heard_at)
             running.heard_at = now
@@ -68,14 +74,16 @@ class Dispatcher:
                 running.deadline = now + (running.job.timeout or math.inf)
             elif isinstance(event, Stepped | Saved):
                 listener(slot, running.job, event)
-            elif now <= running.deadline or not isinstance(self.workers, InlineWorker):
+            else:
                 listener(slot, self.running.pop(slot).job, event)
-            self._is_listening = False
 
         is_limited = self._patience or any(running.job.timeout for running in self.running.values())
         if is_limited and isinstance(self.workers, InlineWorker):
-            with suppress(Overdue), interrupting_when(self._is_overdue):
-                self.workers.wait(hear, seconds)
+            try:
+                self.workers.wait(hear, seconds, self._is_overdue)
+            finally:
+                if self._patience:
+                    faulthandler.cancel_dump_traceback_later()
         else:
             self.workers.wait(hear, seconds)
         for slot in self._late():
@@ -92,7 +100,17 @@ class Dispatcher:
         """A slow evaluation is no hang, so the silence must be far longer than any before."""
         heard_at = max((running.heard_at for running in list(self.running.values())), default=math.inf)
         silence = time.monotonic() - heard_at
-        return self._patience is not None and silence > max(3 * self._longest_silence, self._patience())
+        patience = self._patience and self._patience()
+        return bool(patience and patience.left <= 0 and silence > self._allowed(patience.silence))
+
+    def _allowed(self, silence: float) -> float:
+        return max(3 * self._longest_silence, silence)
 
     def _is_overdue(self) -> bool:
-        return not self._is_listening and bool(self._late() or self._is_silent())
+        """Asked again and again while the objective runs in this process."""
+        if self._patience:
+            # Native code that holds the interpreter's lock stops this thread too, but not faulthandler's.
+            patience = self._patience()
+            seconds = max(patience.left, 0) + self._allowed(patience.frozen)
+            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+        return bool(self._late() or self._is_silent())

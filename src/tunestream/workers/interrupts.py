@@ -3,16 +3,12 @@
 A library may catch KeyboardInterrupt, as scikit-learn's MLPs do, and the study must stop all the same.
 """
 
-import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-logger = logging.getLogger(__name__)
-
-_CLEAN_UP_SECONDS = 5.0
 _interrupted = threading.Event()
 
 
@@ -45,37 +41,3 @@ def stopping_on_signals() -> Iterator[None]:
 
 class Overdue(BaseException):
     """Raised inside an objective whose time is up. Like KeyboardInterrupt, it passes `except Exception`."""
-
-
-@contextmanager
-def interrupting_when(is_overdue: Callable[[], bool]) -> Iterator[None]:
-    """Raises Overdue inside. Only the main thread on Linux or macOS can be interrupted."""
-    if not hasattr(signal, "SIGURG") or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    done, main = threading.Event(), threading.get_ident()
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        if not done.is_set() and is_overdue():
-            raise Overdue
-
-    def watch() -> None:
-        signals = 0
-        while not done.wait(0.1):
-            if is_overdue():
-                # A signal also ends a sleep or a blocked read. Programs leave this one alone, unlike SIGALRM.
-                signal.pthread_kill(main, signal.SIGURG)
-                signals += 1
-                if not done.wait(_CLEAN_UP_SECONDS) and signals == 2:
-                    logger.warning(
-                        "The objective's time is up, but it cannot be interrupted, as in native code. To go "
-                        "past it, kill this process, and resume with a timeout and an objective that pickles."
-                    )
-
-    before = signal.signal(signal.SIGURG, interrupt)
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-        signal.signal(signal.SIGURG, before or signal.SIG_DFL)

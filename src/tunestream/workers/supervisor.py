@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tunestream.errors import TunestreamError
-from tunestream.workers.dispatch import TIMEOUT, Dispatcher
+from tunestream.workers.dispatch import TIMEOUT, Dispatcher, Patience
 from tunestream.workers.inline import InlineWorker
 from tunestream.workers.messages import Again, Event, Job, Listener, Lost, Outcome, Workers
 
@@ -42,7 +42,7 @@ class Supervisor:
         self,
         workers: Workers,
         check_for: Callable[[Job, int, bool], Job | None],
-        patience: Callable[[], float] | None = None,
+        patience: Callable[[], Patience] | None = None,
     ) -> None:
         self._workers, self._check_for = workers, check_for
         self._dispatcher = Dispatcher(workers, patience)
