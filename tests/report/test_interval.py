@@ -125,3 +125,31 @@ def test_macro_f1_is_computed_anew_in_each_resample():
     best, default = (f1_score(truth, labels, average="macro") for labels in said)
     assert gain.value == pytest.approx(best - default)
     assert 0.05 < gain.value - gain.low < 0.15 and 0.05 < gain.high - gain.value < 0.15
+
+
+def test_macro_f1_takes_three_numbers_an_example_however_many_classes_there_are():
+    import torch
+    from sklearn.metrics import f1_score
+
+    from tunestream.tasks.classify import counts_of
+
+    rng, classes = np.random.default_rng(0), 300
+    true = rng.integers(classes, size=400)
+    guesses = [
+        np.where(rng.random(400) < share, true, rng.integers(classes, size=400)) for share in (0.8, 0.5)
+    ]
+    one_hot = np.eye(classes)
+    short = [counts_of(torch.tensor(one_hot[said]), torch.tensor(true), "macro_f1") for said in guesses]
+    whole = [
+        np.hstack([2 * one_hot[said] * one_hot[true], one_hot[said] + one_hot[true]]) for said in guesses
+    ]
+
+    def gain(*counts):
+        pair = tuple(Scores("macro_f1", {"a": rows}, {"a": np.arange(400) // 2}, {}) for rows in counts)
+        found = paired_gain([pair], Ranking("maximize"), 0)
+        return pytest.approx([found.value, found.low, found.high])
+
+    ours, theirs = (f1_score(true, said, average="macro") for said in guesses)
+    assert short[0].shape == (400, 3) and gain(*short).expected[0] == pytest.approx(ours - theirs)
+    # Format 1 stored a column for each class.
+    assert gain(*short).expected == gain(*whole) and gain(short[0], whole[1]).expected == gain(*whole)

@@ -32,6 +32,7 @@ class Metric(Section):
     """The longest generated answer. Default: a quarter more than the longest reference."""
     direction: Direction | None = None
     """For your own function. Default: maximize."""
+    _is_format_1: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -59,6 +60,16 @@ class Metric(Section):
         if not self.generates and (self.pattern or self.max_new_tokens):
             raise ValueError(f"{self.name} generates no answers. Drop pattern and max_new_tokens.")
         return self
+
+    def as_format_1(self) -> Self:
+        """As studies of that format were scored: each row against its own reference, in English words."""
+        metric = self.model_copy()
+        metric._is_format_1 = True
+        return metric
+
+    @property
+    def is_format_1(self) -> bool:
+        return self._is_format_1
 
     @property
     def is_custom(self) -> bool:

@@ -1,5 +1,6 @@
 """A classifier's held-out predictions: all of its metrics from one pass, its confusion and its mistakes."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from tunestream.tasks.classify import Classification, counts_of
 from tunestream.train.scores import Scores
 
 _MOST_MISTAKES = 10
+_MOST_IN_A_MATRIX = 200
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,8 @@ class Predictions:
         return cls(context, split, {name: context.evaluator.class_logits(found) for name, found in sources})
 
     def _classes(self, examples: list[Example]) -> NDArray[np.int64]:
-        return np.array(
-            [self.context.base.labels.index(str(example.label)) for example in examples], np.int64
-        )
+        numbers = {label: number for number, label in enumerate(self.context.base.labels)}
+        return np.array([numbers[str(example.label)] for example in examples], np.int64)
 
     def scores(self, metric: str) -> Scores:
         held_out = self.context.held_out(self.split)
@@ -49,8 +50,9 @@ class Predictions:
         labels, tokenizer = self.context.base.labels, self.context.encoder.tokenizer
         examples = [e for found in self.context.held_out(self.split).examples.values() for e in found]
         confidence_N, said_N = (t.numpy() for t in torch.cat(list(self.logits.values())).softmax(1).max(1))
-        true_N, confusion = self._classes(examples), np.zeros((len(labels), len(labels)), int)
-        np.add.at(confusion, (true_N, said_N), 1)
+        true_N, numbers = self._classes(examples), range(len(labels))
+        cells = Counter(zip(true_N.tolist(), said_N.tolist(), strict=True))
+        is_small = len(labels) <= _MOST_IN_A_MATRIX
         wrong = [
             index for index in np.argsort(-confidence_N, kind="stable") if said_N[index] != true_N[index]
         ]
@@ -63,4 +65,10 @@ class Predictions:
             )
             for index in wrong[:_MOST_MISTAKES]
         ]
-        return ClassReport(split=self.split, labels=labels, confusion=confusion.tolist(), mistakes=mistakes)
+        return ClassReport(
+            split=self.split,
+            labels=labels,
+            confusion=[[cells[true, said] for said in numbers] for true in numbers] if is_small else None,
+            counts=[[*place, count] for place, count in sorted(cells.items())],
+            mistakes=mistakes,
+        )

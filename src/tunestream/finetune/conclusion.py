@@ -64,6 +64,7 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, *, progress: 
         samples = Samples(context)
         with context.untrained():
             evaluated = {"base": _evaluate(context, None, winner.untrained, samples)}
+            log_shares_C = context.base.label_log_shares
         evaluated["best"] = _evaluate_kept(context, finalists["best"], samples, wins=True)
         if default := finalists.get("default"):
             same = default == finalists["best"]
@@ -87,6 +88,8 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, *, progress: 
         )
         if classes := evaluated["best"].classes:
             conclusion.classes = classes
+        if log_shares_C is not None:
+            conclusion.class_shares = log_shares_C.exp().tolist()
         if worst := evaluated["best"].worst:
             conclusion.worst = worst
         if study.guard:

@@ -5,7 +5,8 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.samples import illustrations
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import ScoredExample, WorstExamples
-from tunestream.train.generation import answer_room, split_at_answer
+from tunestream.train.generation import answer_room
+from tunestream.train.references import split_at_answer
 from tunestream.train.scores import Scores
 
 _COUNT = 8

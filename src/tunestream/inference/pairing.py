@@ -50,4 +50,4 @@ class Paired:
             starts = np.cumsum([0, *(len(pair[side]) for pair in pairs[:-1])])
             counts[name] = np.add.reduceat(scores.counts[name], starts)
             groups[name] = np.array([pair[0][0].group for pair in pairs], np.uint64)
-        return replace(scores, counts=counts, groups=groups)
+        return replace(scores, counts=counts, groups=groups, counted_in={})

@@ -17,15 +17,17 @@ from tunestream.data.labels import listed
 from tunestream.errors import InputError, suggest
 from tunestream.inference.progress import progress
 from tunestream.inference.reading import StudyReader
+from tunestream.store.result import conclusion_of
 from tunestream.tasks.classify import counts_of
 from tunestream.tasks.dpo import DirectPreference, win_counts
 from tunestream.tasks.sft import Supervised
 from tunestream.train.base_model import BaseModel
 from tunestream.train.device import free_memory, release_memory, tuned_cpu
-from tunestream.train.evaluation import Evaluator, in_bits_per_byte, judge_for
+from tunestream.train.evaluation import Evaluator, in_bits_per_byte, judged
 from tunestream.train.generation import Answer, answer_room
 from tunestream.train.memory import Footprint
 from tunestream.train.microbatch import MicroBatching
+from tunestream.train.references import require_references
 from tunestream.train.scores import HeldOut, Scores
 
 logger = logging.getLogger("tunestream")
@@ -56,7 +58,10 @@ class Scorer:
         self._study, self._encoder = reader.study, reader.encoder
         self._held_out, self._metrics = held_out, metrics
         self._classes = list(classes or self._study.setup.labels)
+        self._numbers = {label: number for number, label in enumerate(self._classes)}
         self._check_labels()
+        for metric in metrics:
+            require_references(held_out.examples, metric)
 
     def _check_labels(self) -> None:
         known = self._study.setup.labels
@@ -92,10 +97,13 @@ class Scorer:
             release_memory()
 
     def _majority(self) -> Scored:
-        """The best guess that doesn't read the text: these examples' own shares of the classes."""
+        """The classes' shares in training. Format 1 stored none, so there these examples' own stand in."""
         sources = self._held_out.examples
         counts = Counter(example.label for found in sources.values() for example in found)
-        log_shares_C = (torch.tensor([counts[label] for label in self._classes]) / counts.total()).log()
+        shares_C = torch.tensor(
+            conclusion_of(self._study.result).class_shares or [counts[label] for label in self._classes]
+        )
+        log_shares_C = (shares_C / shares_C.sum()).log()
         return self._classified({n: log_shares_C.expand(len(found), -1) for n, found in sources.items()})
 
     def _score(
@@ -107,7 +115,7 @@ class Scorer:
                 own = {name: evaluator.class_logits(examples) for name, examples in sources.items()}
             logits = {name: torch.full((len(own[name]), len(self._classes)), -torch.inf) for name in own}
             for name in own:
-                logits[name][:, [self._classes.index(label) for label in model.labels]] = own[name]
+                logits[name][:, [self._numbers[label] for label in model.labels]] = own[name]
             return self._classified(logits)
         with self._evaluator(model, "loss") as evaluator:
             losses = evaluator.score(held_out, Metric(name="loss"), None).counts
@@ -119,7 +127,7 @@ class Scorer:
                 found.answers = {name: evaluator.answers(each, most_tokens) for name, each in sources.items()}
         for metric in metrics:
             if metric.generates:
-                found.scores[metric.label] = self._judged(metric, found.answers)
+                found.scores[metric.label] = judged(held_out, metric, found.answers)
                 continue
             counts = losses
             if metric.name == "bits_per_byte":
@@ -141,7 +149,7 @@ class Scorer:
 
     def _classified(self, logits: dict[str, torch.Tensor]) -> Scored:
         found, sources, classes = Scored(), self._held_out.examples, self._classes
-        true = {n: torch.tensor([classes.index(str(e.label)) for e in each]) for n, each in sources.items()}
+        true = {n: torch.tensor([self._numbers[str(e.label)] for e in each]) for n, each in sources.items()}
         for name, examples in sources.items():
             found.confidence[name], said = (column.tolist() for column in logits[name].softmax(1).max(1))
             found.answers[name] = [
@@ -150,17 +158,13 @@ class Scorer:
             ]
         for metric in self._metrics:
             found.scores[metric.label] = (
-                self._judged(metric, found.answers)
+                judged(self._held_out, metric, found.answers)
                 if metric.generates
                 else self._held_out.scores(
                     metric, {n: counts_of(logits[n], true[n], metric.label) for n in true}
                 )
             )
         return found
-
-    def _judged(self, metric: Metric, answers: dict[str, list[Answer]]) -> Scores:
-        judge = judge_for(metric)
-        return self._held_out.scores(metric, {name: list(map(judge, each)) for name, each in answers.items()})
 
     @contextmanager
     def _evaluator(self, model: BaseModel, title: str) -> Iterator[Evaluator]:

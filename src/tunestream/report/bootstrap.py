@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,16 +72,20 @@ class _Groups:
             self.sizes.append(len(numbers) - before)
         self.count, self._numbers = len(numbers), numbers
 
-    def totals(self, scores: Scores) -> dict[str, Array]:
+    def totals(self, scores: Scores) -> dict[str, Any]:
         """By source, a row for each group. Another tokenizer may have cut a group into other examples."""
-        totals = {name: np.zeros((self.count, counts.shape[1])) for name, counts in scores.counts.items()}
-        for name, counts in scores.counts.items():
+        from scipy.sparse import csr_array
+
+        totals = {}
+        for name in scores.counts:
             rows = np.array([self._numbers.get(group, -1) for group in scores.groups[name].tolist()])
-            np.add.at(totals[name], rows[rows >= 0], counts[rows >= 0])
+            known = np.flatnonzero(rows >= 0)
+            members = csr_array((np.ones(len(known)), (rows[known], known)), shape=(self.count, len(rows)))
+            totals[name] = members @ scores.terms(name)
         return totals
 
     def count_differing(self, totals: Sequence[tuple[dict[str, Array], dict[str, Array]]]) -> int:
-        differs = [(ours[name] != theirs[name]).any(1) for ours, theirs in totals for name in ours]
+        differs = [np.ravel(abs(ours[n] - theirs[n]).sum(1)) != 0 for ours, theirs in totals for n in ours]
         return int(np.any(differs, axis=0).sum())
 
     def draw(self, resamples: int, rng: np.random.Generator) -> Array:
@@ -103,7 +108,8 @@ def _resample(
     """The difference in each resample: over all sources, and as a row for each source."""
     names = list(scores.counts)
     subsets = [names, *([name] for name in names)] if len(names) > 1 else [names]
-    at_once = max(1, min(RESAMPLES, 2_000_000 // groups.count))
+    widest = max(groups.count, *(total.shape[1] for total in totals[0][0].values()))
+    at_once = max(1, min(RESAMPLES, 2_000_000 // widest))
     parts = []
     for _ in range(math.ceil(RESAMPLES / at_once)):
         times = groups.draw(at_once, rng)

@@ -126,10 +126,11 @@ def confirmations(result: Result) -> Table:
 
 def classes(report: ClassReport) -> Table:
     """The weakest first."""
-    confusion, rows = np.array(report.confusion), []
-    for label, right, true, said in zip(
-        report.labels, confusion.diagonal(), confusion.sum(1), confusion.sum(0), strict=True
-    ):
+    cells, totals, rows = report.cells, np.zeros((2, len(report.labels)), int), []
+    for place, count in cells.items():
+        totals[(0, 1), place] += count
+    for number, label in enumerate(report.labels):
+        right, (true, said) = cells.get((number, number), 0), totals[:, number]
         if true or said:
             shares = (wording.share(right / count) if count else "-" for count in (said, true))
             f1 = 2 * right / (true + said)

@@ -179,10 +179,18 @@ class ClassReport(Record):
 
     split: str
     labels: list[str]
-    confusion: list[list[int]]
-    """A row for each true class, and a column for each predicted one."""
+    confusion: list[list[int]] | None
+    """A row for each true class, and a column for each predicted one. None where there are many."""
+    counts: list[list[int]] = []
+    """The matrix without its zeros: a true class, a predicted one, and how many examples."""
     mistakes: list[Mistake]
     """The most confident ones."""
+
+    @property
+    def cells(self) -> dict[tuple[int, int], int]:
+        """By true and predicted class. Format 1 stored only `confusion`."""
+        whole = ([i, j, n] for i, row in enumerate(self.confusion or ()) for j, n in enumerate(row) if n)
+        return {(true, said): count for true, said, count in self.counts or whole}
 
 
 class ScoredExample(Record):
@@ -210,6 +218,8 @@ class Conclusion(Record):
     data_wait_share: float = 0.0
     repeat_tokens: int = 0
     classes: ClassReport | None = None
+    class_shares: list[float] | None = None
+    """In the training data, where they stand for the base model."""
     guard: GuardLosses | None = None
     final: FinalRuns | None = None
     base: ModelScores | None = None

@@ -75,8 +75,8 @@ def counts_of(logits_BC: Tensor, classes_B: Tensor, metric: str) -> NDArray[np.f
     import torch.nn.functional as F
 
     if metric == "macro_f1":
-        said, true = (F.one_hot(c, logits_BC.shape[1]).numpy() for c in (logits_BC.argmax(1), classes_B))
-        return np.hstack([2 * said * true, said + true]).astype(np.float64)
+        classes = np.full(len(classes_B), logits_BC.shape[1], np.float64)
+        return np.column_stack([logits_BC.argmax(1).numpy(), classes_B.numpy(), classes])
     if metric == "accuracy":
         values_B = logits_BC.argmax(1) == classes_B
     else:

@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,11 +18,12 @@ from tunestream.config.functions import load_function
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
 from tunestream.errors import InputError
-from tunestream.train.generation import Answer, answer_room, generate, reference_text, split_at_answer
+from tunestream.train.generation import Answer, answer_room, generate, reference_text
 from tunestream.train.microbatch import MicroBatching
+from tunestream.train.references import require_references, rows_scored_together, split_at_answer
 from tunestream.train.scores import HeldOut, Scores
 from tunestream.train.task import Task
-from tunestream.train.text_metrics import TEXT_METRICS
+from tunestream.train.text_metrics import FORMAT_1_METRICS, TEXT_METRICS
 from tunestream.train.weights import Weights
 
 Counts = NDArray[np.float64]
@@ -41,11 +42,10 @@ class Evaluator:
         """`weights` are those attached to the base model just now."""
         sources = held_out.examples
         if metric.generates:
+            require_references(sources, metric)
             most_tokens = metric.max_new_tokens or max(map(answer_room, sources.values()))
-            judge = judge_for(metric)
-            return held_out.scores(
-                metric,
-                {n: list(map(judge, self.answers(found, most_tokens))) for n, found in sources.items()},
+            return judged(
+                held_out, metric, {n: self.answers(each, most_tokens) for n, each in sources.items()}
             )
         counts = {
             name: self.micro.fitting(found, partial(self._count, found, metric, weights))
@@ -126,15 +126,25 @@ def in_bits_per_byte(loss_counts: Counts, examples: Sequence[Example], tokenizer
     return np.column_stack([loss_counts[:, 0] / math.log(2), [len(text.encode()) for text in texts]])
 
 
-def judge_for(metric: Metric) -> Callable[[Answer], list[float]]:
-    """A function from one generated answer to its row of counts."""
+def judged(held_out: HeldOut, metric: Metric, answers: Mapping[str, Sequence[Answer]]) -> Scores:
+    judge, counts = _judge_for(metric), {}
+    for name, each in answers.items():
+        together = rows_scored_together(held_out.examples[name], metric)
+        expected = [_expected(metric, answer) for answer in each]
+        found = {rows[0]: rows for rows in together}
+        scored = {first: judge(each[first], [expected[row] for row in rows]) for first, rows in found.items()}
+        counts[name] = [scored[rows[0]] for rows in together]
+    return held_out.scores(metric, counts)
+
+
+def _judge_for(metric: Metric) -> Callable[[Answer, list[str]], list[float]]:
+    """A function from one generated answer and its references to its row of counts."""
     extract = partial(_extract, metric.pattern)
     if metric.name == "exact_match":
-        return lambda answer: [extract(answer.text) == _expected(metric, answer), 1]
+        return lambda answer, references: [extract(answer.text) in references, 1]
     if not metric.is_custom:
-        return lambda answer: TEXT_METRICS[metric.label](
-            extract(answer.text) or "", _expected(metric, answer)
-        )
+        built_in = (FORMAT_1_METRICS if metric.is_format_1 else TEXT_METRICS)[metric.label]
+        return lambda answer, references: built_in(extract(answer.text) or "", references)
     function = load_function(metric.name)
     signature = inspect.signature(function)
     takes_prompt = "prompt" in signature.parameters
@@ -145,11 +155,11 @@ def judge_for(metric: Metric) -> Callable[[Answer], list[float]]:
             f"metric: {metric.label}{signature} must take (answer, reference), and may take `prompt` too."
         ) from None
 
-    def judge(answer: Answer) -> list[float]:
+    def judge(answer: Answer, references: list[str]) -> list[float]:
         named = {"prompt": answer.prompt} if takes_prompt else {}
         said = extract(answer.text) or ""
         try:
-            value = function(said, _expected(metric, answer), **named)
+            value = function(said, references[0], **named)
         except Exception as error:
             raise InputError(
                 f"metric: {metric.label} raised {type(error).__name__}: {error}\nThe answer was "

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from tunestream.data.examples import Example, Tokens
+from tunestream.data.examples import Example
 from tunestream.train.base_model import BaseModel
 from tunestream.train.device import to_device, without_cudnn
 from tunestream.train.prefix_tree import Ids
+from tunestream.train.references import split_at_answer
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,6 @@ class Answer:
     prompt: str
     reference: str
     text: str
-
-
-def split_at_answer(tokens: Tokens) -> tuple[Ids, Ids]:
-    """The last trained run, and all before it. Plain text is cut in the middle."""
-    stop = int(np.flatnonzero(tokens.trained)[-1]) + 1
-    start = int(np.flatnonzero(~tokens.trained[:stop])[-1]) + 1
-    start = max(1, stop // 2) if start == 1 else start
-    return tokens.ids[:start], tokens.ids[start:stop]
 
 
 def answer_room(examples: Iterable[Example]) -> int:

@@ -21,7 +21,8 @@ def in_head_order(classes: Sequence[str], labels: Sequence[str]) -> list[str] | 
         (range(len(classes)), as_number),
     ]
     for known, key in ways:
-        places = {known.index(key(label)): label for label in labels if key(label) in known}
+        numbers = {name: number for number, name in reversed(list(enumerate(known)))}
+        places = {numbers[key(label)]: label for label in labels if key(label) in numbers}
         if len(places) == len(labels):
             return [places.get(index, name) for index, name in enumerate(classes)]
     return None

@@ -21,7 +21,8 @@ def fit_head(base: BaseModel, examples: Sequence[Example], micro: MicroBatching)
     """The weight and the bias of `base.new_head`. The bias is zero where the layer has none."""
     assert base.new_head
     features_ND = micro.fitting(examples, lambda: _features(base, examples, micro))
-    classes_N = torch.tensor([base.labels.index(str(example.label)) for example in examples])
+    numbers = {label: number for number, label in enumerate(base.labels)}
+    classes_N = torch.tensor([numbers[str(example.label)] for example in examples])
     has_bias = base.new_head.bias is not None
     mean_D = features_ND.mean(0)
     spread = (features_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)

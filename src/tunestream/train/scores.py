@@ -1,8 +1,9 @@
 """A held-out set, and a model's scores on it, kept by example so that they can be resampled."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example
 from tunestream.data.holdout import stratified
+from tunestream.train.references import rows_scored_together
 from tunestream.train.text_metrics import CORPUS_LEVEL, from_statistics
 
 
@@ -19,12 +21,30 @@ class Scores:
     counts: dict[str, NDArray[np.float64]]
     """By source, one row an example: some numerators, then as many denominators.
 
-    Every metric is the mean of the ratios of their totals. Loss has one (summed loss over trained tokens);
-    macro F1 has one a class. BLEU and chrF differ: see `CORPUS_LEVEL`.
+    Every metric is the mean of the ratios of their totals. Loss has one (summed loss over trained tokens).
+    BLEU and chrF differ: see `CORPUS_LEVEL`. So does macro F1: see `terms`.
     """
     groups: dict[str, NDArray[np.uint64]]
     """By source, each example's group. Examples of one group are not independent."""
     weights: dict[str, float]
+    counted_in: dict[str, list[int]] = field(default_factory=dict)
+    """By source, the row that holds each example's counts. A prompt with several references counts once."""
+
+    def terms(self, source: str) -> Any:
+        """The matrix whose column totals give the metric.
+
+        Macro F1 has a ratio for each class, so its matrix is sparse, and its counts are only the predicted
+        class, the true one and the number of classes. Format 1 stored the whole matrix.
+        """
+        counts = self.counts[source]
+        if self.metric != "macro_f1" or counts.shape[1] != 3:
+            return counts
+        from scipy.sparse import csr_array
+
+        said, true, classes = counts.astype(np.int64).T
+        values = np.concatenate([2.0 * (said == true), np.ones(2 * len(counts))])
+        places = np.tile(np.arange(len(counts)), 3), np.concatenate([true, classes + said, classes + true])
+        return csr_array((values, places), shape=(len(counts), 2 * classes[0]))
 
     def value_of(self, totals: dict[str, NDArray[np.float64]]) -> NDArray[np.float64]:
         """The metric from column totals by source. Leading axes, such as resamples, are kept."""
@@ -36,15 +56,18 @@ class Scores:
 
     @property
     def value(self) -> float:
-        return float(self.value_of({name: counts.sum(0) for name, counts in self.counts.items()}))
+        return float(self.value_of({name: self.terms(name).sum(0) for name in self.counts}))
 
     def by_source(self) -> dict[str, float]:
-        return {name: float(self.value_of({name: counts.sum(0)})) for name, counts in self.counts.items()}
+        return {name: float(self.value_of({name: self.terms(name).sum(0)})) for name in self.counts}
 
     def by_example(self, source: str) -> NDArray[np.float64]:
+        counts = self.counts[source][self.counted_in.get(source, slice(None))]
         if self.metric in CORPUS_LEVEL:
-            return from_statistics(self.metric, self.counts[source], sentence=True)
-        return self.value_of({source: self.counts[source]})
+            return from_statistics(self.metric, counts, sentence=True)
+        if self.metric == "macro_f1":
+            return np.asarray(counts[:, 0] == counts[:, 1], np.float64)
+        return self.value_of({source: counts})
 
 
 def _mean_ratio(totals: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -85,9 +108,14 @@ class HeldOut:
         return HeldOut(kept, self.weights)
 
     def scores(self, metric: Metric, counts: Mapping[str, ArrayLike]) -> Scores:
+        kept = {name: np.array(rows, np.float64) for name, rows in counts.items()}
+        counted_in = {n: [rows[0] for rows in rows_scored_together(self.examples[n], metric)] for n in kept}
+        for name, rows in kept.items():
+            rows[np.arange(len(rows)) != counted_in[name]] = 0
         return Scores(
             "custom" if metric.is_custom else metric.label,
-            {name: np.asarray(rows, np.float64) for name, rows in counts.items()},
+            kept,
             {name: np.array([e.group for e in found], np.uint64) for name, found in self.examples.items()},
             self.weights,
+            counted_in,
         )

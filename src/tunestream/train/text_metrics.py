@@ -1,15 +1,23 @@
 """The built-in metrics of a generated answer. Each gives one row of counts: see `Scores`."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import orjson
+import regex
 from numpy.typing import NDArray
 
-logger = logging.getLogger("tunestream")
+TextMetric = Callable[[str, Sequence[str]], list[float]]
+"""Of an answer and its references."""
+
+# Chinese, Japanese, Tibetan, the scripts of South East Asia, and full-width punctuation.
+_WITHOUT_SPACES = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}\u3000-\u30ff\uff00-\uffef]"
+)
+_WORD = regex.compile(r"(?V1)[[\p{L}\p{M}\p{Nd}]--\p{Variation_Selector}]+")
 
 CORPUS_LEVEL = ("bleu", "chrf")
 """Their rows are sacrebleu's n-gram statistics, which are summed before a score is computed."""
@@ -22,9 +30,17 @@ def _sacrebleu(name: str, sentence: bool = False) -> Any:
     return BLEU(effective_order=sentence) if name == "bleu" else CHRF()
 
 
-def _statistics(name: str, answer: str, reference: str) -> list[float]:
+def _spaced(text: str) -> str:
+    """In a script without spaces each character is a word, as in sacrebleu's `zh` and `char` tokenizers."""
+    return str(_WITHOUT_SPACES.sub(r" \g<0> ", text))
+
+
+def _statistics(
+    name: str, spaced: Callable[[str], str], answer: str, references: Sequence[str]
+) -> list[float]:
     # sacrebleu has no public call for chrF's statistics. Its own significance tests use these two.
-    return list(_sacrebleu(name)._extract_corpus_statistics([answer], [[reference]])[0])
+    streams = [[spaced(reference)] for reference in references]
+    return list(_sacrebleu(name)._extract_corpus_statistics([spaced(answer)], streams)[0])
 
 
 def from_statistics(name: str, totals: NDArray[np.float64], *, sentence: bool = False) -> NDArray[np.float64]:
@@ -33,27 +49,18 @@ def from_statistics(name: str, totals: NDArray[np.float64], *, sentence: bool = 
     return np.apply_along_axis(lambda row: float(compute(row.tolist()).score), -1, totals)
 
 
-@cache
-def _rouge() -> Any:
-    from rouge_score import rouge_scorer, tokenizers
+def _rouge_l(word: Any, answer: str, references: Sequence[str]) -> list[float]:
+    from rouge_score.rouge_scorer import RougeScorer
 
-    # Left to choose its tokenizer, it logs a line, and so configures the root logger.
-    return rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizers.DefaultTokenizer())
-
-
-@cache
-def _warn_of_other_scripts() -> None:
-    logger.warning("rouge_l sees only a to z and digits, so it is blind to much of this text. Use chrf.")
+    # Its own tokenizer drops all but a to z and digits.
+    tokenizer = SimpleNamespace(tokenize=lambda text: word.findall(_spaced(text.lower())))
+    return [
+        RougeScorer(["rougeL"], tokenizer=tokenizer).score_multi(references, answer)["rougeL"].fmeasure,
+        1,
+    ]
 
 
-def _rouge_l(answer: str, reference: str) -> list[float]:
-    letters = [character.isascii() for character in reference if character.isalpha()]
-    if 2 * sum(letters) < len(letters):
-        _warn_of_other_scripts()
-    return [_rouge().score(reference, answer)["rougeL"].fmeasure, 1]
-
-
-def _valid_json(answer: str, reference: str) -> list[float]:
+def _valid_json(answer: str, references: Sequence[str]) -> list[float]:
     try:
         orjson.loads(answer)  # Python's own parser takes NaN, which is no JSON.
     except orjson.JSONDecodeError:
@@ -61,8 +68,13 @@ def _valid_json(answer: str, reference: str) -> list[float]:
     return [1, 1]
 
 
-TEXT_METRICS: dict[str, Callable[[str, str], list[float]]] = {
-    **{name: partial(_statistics, name) for name in CORPUS_LEVEL},
-    "rouge_l": _rouge_l,
+TEXT_METRICS: dict[str, TextMetric] = {
+    "bleu": partial(_statistics, "bleu", _spaced),
+    "chrf": partial(_statistics, "chrf", str),
+    "rouge_l": partial(_rouge_l, _WORD),
     "valid_json": _valid_json,
+}
+FORMAT_1_METRICS = TEXT_METRICS | {
+    "bleu": partial(_statistics, "bleu", str),
+    "rouge_l": partial(_rouge_l, regex.compile("[a-z0-9]+")),
 }

@@ -1,5 +1,7 @@
 """A classifier's confusion matrix."""
 
+from collections import Counter
+
 from tunestream.report.html.figure import Figure, axis, figure, literal, tick_label
 from tunestream.store.records import ClassReport
 
@@ -8,19 +10,22 @@ _MOST_CLASSES = 100
 
 def confusion_plot(report: ClassReport) -> Figure:
     """Of very many classes, those with the most mistakes."""
-    matrix = report.confusion
-    wrong = [sum(row) + sum(other[i] for other in matrix) - 2 * row[i] for i, row in enumerate(matrix)]
-    shown = sorted(sorted(range(len(matrix)), key=lambda i: -wrong[i])[:_MOST_CLASSES])
+    cells, wrong, sizes = Counter(report.cells), Counter[int](), Counter[int]()
+    for (true_class, said_class), count in cells.items():
+        sizes[true_class] += count
+        if true_class != said_class:
+            wrong.update({true_class: count, said_class: count})
+    shown = sorted(sorted(range(len(report.labels)), key=lambda i: -wrong[i])[:_MOST_CLASSES])
     places, names = list(range(len(shown))), [literal(report.labels[i]) for i in shown]
     trace = {
         "type": "heatmap",
         "x": places,
         "y": places,
-        "z": [[matrix[i][j] / sum(matrix[i]) if matrix[i][j] else None for j in shown] for i in shown],
-        "text": [[str(matrix[i][j] or "") for j in shown] for i in shown],
+        "z": [[cells[i, j] / sizes[i] if cells[i, j] else None for j in shown] for i in shown],
+        "text": [[str(cells[i, j] or "") for j in shown] for i in shown],
         "hovertext": [
             [
-                f"{true} as {said}: {matrix[i][j]}" if matrix[i][j] else ""
+                f"{true} as {said}: {cells[i, j]}" if cells[i, j] else ""
                 for j, said in zip(shown, names, strict=True)
             ]
             for i, true in zip(shown, names, strict=True)
