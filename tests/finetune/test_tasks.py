@@ -204,3 +204,15 @@ def test_a_users_metric_judges_labels_and_may_neither_raise_nor_change(model_fol
     judge.write_text("def score(answer, reference):\n    return 2 * (answer == reference)\n")
     with pytest.raises(tunestream.InputError, match="The code of the metric score changed"):
         run(study | {"metric": f"{judge}:score"})
+
+
+def test_of_many_classes_only_the_cells_that_occur_are_stored(model_folder, tmp_path):
+    rows = [{"text": f"Item {index}", "label": f"kind {index % 210}"} for index in range(840)]
+    study = {"model": str(model_folder), "data": str(write_jsonl(tmp_path / "rows.jsonl", rows))}
+    study |= {"task": "classify", "metric": "macro_f1", "budget": "1x", "out": tmp_path / "out"}
+    result = tunestream.run(
+        study | {"train": {"length": "500 tokens", "head_init": "random"}}, progress=False
+    )
+    true, said, sizes = np.array(result.classes["counts"]).T
+    assert result.classes["confusion"] is None and sizes.sum() == result.setup.test_examples
+    assert result.best.test == pytest.approx(f1_score(true, said, average="macro", sample_weight=sizes))

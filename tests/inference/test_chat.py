@@ -40,7 +40,7 @@ def prompts(monkeypatch, tokenizer):
 def test_a_conversation_goes_through_the_studys_templates(good, chat, prompts, tokenizer):
     out, err = chat(good, f"{SKY}\r\n{SKY}\n\n{SKY}", "--history")
     first, _, anew = out.splitlines()
-    assert re.fullmatch(r"It is \w+\.", first) and anew == first and "Say: {asked}" in err
+    assert re.fullmatch(r"It is \w+\.", first) and anew == first and "Say: {message}" in err
     turns = [("system", "Be brief."), ("user", f"Say: {SKY}"), ("assistant", first), ("user", f"Say: {SKY}")]
     messages = [{"role": role, "content": content} for role, content in turns]
     assert prompts == [

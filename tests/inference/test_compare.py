@@ -43,8 +43,9 @@ def test_the_common_test_set_gives_the_studies_own_scores_and_the_gain_of_b(weak
     assert found["differences"]["learning_rate"]["b"] == 0.01
     assert not found["differences"].keys() & {"model", "data", "prompt", "seed"}
     assert command("compare", good.path, weak.path, "--json")[0]["gain"]["value"] == -gain["value"]
-    out, _ = command("compare", good.path, weak.path, "--metric", "chrf")
-    assert "/good is better: it beats" in out and "in chrF" in out and "15 test examples" in out
+    out, _ = command("compare", good.path, weak.path, "--metric", "perplexity", "--metric", "chrf")
+    assert "/good is better: it beats" in out and "in perplexity" in out and "15 test examples" in out
+    assert "chrF" in out
 
 
 def test_a_study_that_was_trained_on_the_others_test_rows_is_pointed_out(weak, trained, project, command):
@@ -55,7 +56,9 @@ def test_a_study_that_was_trained_on_the_others_test_rows_is_pointed_out(weak, t
     found, _ = command("compare", weak.path, leaky.path, "--data", project / "new.jsonl", "--json")
     assert found["b"]["value"] == pytest.approx(leaky.best.test, rel=1e-5) and not found["warnings"]
     assert found["differences"]["prompt"] == {"a": "Say: {asked}", "b": "Other: {asked}"}
-    found, err = command("compare", weak.path, leaky.path, "--data", project / "train.jsonl", "--json")
+    found, err = command(
+        "compare", weak.path, leaky.path, "--data", project / "train.jsonl", "--keep-trained", "--json"
+    )
     assert "/weak was trained on 120 of the 150" in found["warnings"][0] and found["warnings"][1] in err
 
 
@@ -70,7 +73,7 @@ def test_studies_compare_after_their_file_has_grown_and_across_tokenizers(
     assert found["metric"] == "bits_per_byte" and 10 < found["examples"] <= 15 and not found["warnings"]
     assert found["differences"]["data"] == {"a": "growing (150 rows)", "b": "growing (170 rows)"}
     assert "it has changed since" in err
-    new = ["--data", project / "new.jsonl", "--json"]
+    new = ["--data", project / "new.jsonl", "--keep-trained", "--json"]
     found, size = command("compare", before.path, after.path, *new)[0], (project / "new.jsonl").read_text()
     size = sum(len(line.split('"')[-2]) for line in size.splitlines())
     loss = command("eval", after.path, *new)[0]["metrics"]["loss"]
@@ -107,6 +110,6 @@ def test_a_study_of_several_models_is_that_of_its_winner(
     found, _ = command("eval", result.path, "--data", project / "new.jsonl", "--json")
     assert found["base_model"] == str(model_folder) and found["gain"]["bits_per_byte"]["low"] > 0
     loser = Path(command("export", result.path, "--trial", 0)[0].strip())
-    assert json.loads((loser / "adapter_config.json").read_text())["base_model_name_or_path"] == bytewise
+    assert json.loads((loser / "adapter_config.json").read_text())["base_model_name_or_path"] == "./bytewise"
     assert len(PreTrainedTokenizerFast.from_pretrained(loser)) == 259
     assert ", bytewise)" in command("export", result.path, "--trial", 99, status=2)[1]

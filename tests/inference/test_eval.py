@@ -1,6 +1,7 @@
 """`tunestream eval`, checked against the study's own scores and against plain transformers."""
 
 import json
+import math
 import re
 import shutil
 import sqlite3
@@ -13,6 +14,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from report_studies import tuned
 from safetensors.torch import load_file
+from studies import inspected
 from tiny import colour_rows, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
@@ -83,12 +85,15 @@ def test_predictions_have_each_row_with_the_models_own_answer(good, project, tmp
         ids = prompt_ids(tokenizer, row)
         written = model.generate(torch.tensor([ids]), max_new_tokens=9)[0, len(ids) :]
         assert line["answer"] == tokenizer.decode(written, skip_special_tokens=True) != line["base_answer"]
-        assert line["score"] == sacrebleu.sentence_chrf(line["answer"], [row["said"]]).score
+        references = [other["said"] for other in rows if other["asked"] == row["asked"]]
+        assert line["score"] == sacrebleu.sentence_chrf(line["answer"], references).score
     answers, references = ([line[key] for line in said] for key in ("answer", "reference"))
+    # The last row gives the first one's prompt a second reference.
+    streams = [references[:20], [references[20], *[None] * 19]]
     assert (
-        found["metrics"]["chrf"] == sacrebleu.corpus_chrf(answers, [references]).score > found["base"]["chrf"]
+        found["metrics"]["chrf"] == sacrebleu.corpus_chrf(answers[:20], streams).score > found["base"]["chrf"]
     )
-    assert found["metrics"]["exact_match"] == sum(map(str.__eq__, answers, references)) / 21
+    assert found["metrics"]["exact_match"] == sum(map(str.__eq__, answers[:20], references)) / 20
     assert found["metrics"]["size"] == sum(map(len, answers)) / 21 and found["metrics"]["valid_json"] == 0
 
 
@@ -110,12 +115,70 @@ def test_what_does_not_fit_is_left_out_and_said(weak, project, tmp_path, command
     assert '--prompt "{x}"' in err.replace("'", '"') and "Say: {asked}" in err
 
 
-def test_training_rows_are_pointed_out_and_each_source_has_a_line(weak, project, command, monkeypatch):
+def test_training_rows_are_left_out_and_each_source_has_a_line(weak, project, command, monkeypatch):
     monkeypatch.setattr("tunestream.inference.progress.SECONDS_BETWEEN_LINES", 0)
     out, err = command("eval", weak.path, "--data", project / "train.jsonl", project / "new.jsonl")
     assert "loss: 100% after" in err and "Reading train: 100%" in err
-    assert "120 of these 170 examples" in err and "170 examples of train and new" in out
+    assert "120 of these 170 examples" in err and "50 examples of train and new" in out
     assert [line.split()[0] for line in out.strip().splitlines()[:4]] == ["base", "loss", "train", "new"]
+
+
+def test_rows_that_were_trained_on_are_scored_only_when_asked(weak, project, tmp_path, command, capsys):
+    rows = lines(project / "train.jsonl")
+    seen = [rows[example["row"] - 1] for example in inspected(weak.study, tmp_path, capsys, "train")[:5]]
+    old = write_jsonl(tmp_path / "old.jsonl", seen)
+    mixed = write_jsonl(tmp_path / "mixed.jsonl", seen + lines(project / "new.jsonl"))
+    found, new = (
+        command("eval", weak.path, "--data", f, "--json")[0] for f in (mixed, project / "new.jsonl")
+    )
+    assert found["metrics"] == new["metrics"] and (found["examples"], found["trained_examples"]) == (20, 5)
+    for arguments in (["eval", weak.path], ["compare", weak.path, weak.path]):
+        assert "--keep-trained" in command(*arguments, "--data", old, status=2)[1]
+        assert command(*arguments, "--data", old, "--keep-trained", "--json")[0]["examples"] == 5
+        assert command(*arguments, "--data", mixed, "--json")[0]["examples"] == 20
+
+
+@pytest.mark.parametrize("column", ["asked", "prompt", "question"])
+def test_rows_without_an_answer_are_not_scored(column, weak, project, tmp_path, command):
+    data = write_jsonl(tmp_path / "a.jsonl", [{column: row["asked"]} for row in lines(project / "new.jsonl")])
+    for arguments in (["eval", weak.path], ["compare", weak.path, weak.path]):
+        assert re.search(
+            "no (completion column|column with answers)", command(*arguments, "--data", data, status=2)[1]
+        )
+        as_text = [*arguments, "--data", data, "--text", f"{{{column}}}"]
+        assert "is read as plain text" in command(*as_text, "--metric", "chrf", status=2)[1]
+    assert command(*as_text, "--json")[0]["examples"] == 20
+
+
+def test_only_code_that_ones_own_study_ran_is_run_unasked(trained, project, tmp_path, command, monkeypatch):
+    code = "def same(row):\n    return row\n\ndef size(answer, reference):\n    return len(answer)\n"
+    marking = f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{code}"
+    for file in ("lib/installed_hook.py", "mine.py"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text(code)
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    reading = {"prompt": "{asked}", "completion": "{said}", "transform": "installed_hook:same"}
+    study = trained("hooked", reading=reading, metric=f"{tmp_path}/mine.py:size").path
+    data = ["--data", project / "new.jsonl"]
+    assert "size" in command("eval", study, *data, "--json")[0]["metrics"]
+
+    def is_refused():
+        commands = (["eval", study, *data], ["compare", study, study])
+        return all("--trust-remote-code" in command(*each, status=2)[1] for each in commands)
+
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("XDG_CACHE_HOME", str(tmp_path / "another user"))
+        assert is_refused()
+    with monkeypatch.context() as elsewhere:
+        (tmp_path / "installed_hook.py").write_text(marking)
+        elsewhere.chdir(tmp_path)
+        assert is_refused()
+    (tmp_path / "mine.py").write_text(marking)
+    assert is_refused()
+    command("export", study, "--trial", 0, "--merge")
+    assert not (tmp_path / "ran").exists()
+    command("eval", study, *data, "--trust-remote-code")
+    assert (tmp_path / "ran").exists()
 
 
 def test_progress_moves_within_a_batch_of_answers(good, project, tmp_path, command, monkeypatch):
@@ -137,7 +200,16 @@ def test_a_classifier_is_scored_beside_the_majority_class(classifier, project, t
         for row, said in zip(rows, expected, strict=True)
     ]
     assert found["metrics"]["accuracy"] == sum(p["answer"] == p["reference"] for p in lines(file)) / 20
-    assert found["base"]["accuracy"] == max(map(labels.count, labels)) / 20 and "macro_f1" in found["metrics"]
+    shares = dict(zip(classifier.setup.labels, classifier.class_shares, strict=True))
+    assert found["base"]["accuracy"] == labels.count(max(shares, key=shares.get)) / 20
+    same = write_jsonl(tmp_path / "same.jsonl", [row for row in rows if row["label"] == labels[0]])
+    # The guess is made from the training data, so it doesn't know that these are all of one class.
+    alike = command("eval", classifier.path, "--data", same, "--json")[0]["base"]
+    assert (
+        alike["loss"] == pytest.approx(-math.log(shares[labels[0]]))
+        and alike["loss"] > 1
+        and "macro_f1" in alike
+    )
     data = write_jsonl(tmp_path / "typo.jsonl", [*rows, {"text": "The sky?", "label": "bleu"}])
     assert 'Did you mean "blue"' in command("eval", classifier.path, "--data", data, status=2)[1]
 

@@ -22,7 +22,10 @@ def folder(weak, tmp_path):
     return shutil.copytree(weak.path, tmp_path / "study")
 
 
-def test_a_trial_that_lost_is_handed_over_with_its_own_score(trained, command, capsys, tmp_path):
+def test_a_trial_that_lost_is_handed_over_with_its_own_score(
+    trained, command, capsys, tmp_path, model_folder, monkeypatch
+):
+    monkeypatch.chdir(model_folder.parent)  # An exported adapter looks for a local base model here.
     result = trained("several", budget="2x", **{"try": {"learning_rate": 0.003}})
     loser = result.trials[result.default.trial]
     assert loser.value > result.best.value

@@ -9,8 +9,11 @@ import optuna
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from peft import PeftModel, get_peft_model_state_dict
 from report_studies import TEST_ROWS, fine_tuned, learning_curve, scripted, tuned
-from tiny import COLOURS, colour_rows, write_jsonl
+from safetensors.torch import load_file
+from tiny import CHATML, COLOURS, colour_rows, write_jsonl
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tunestream
 from tunestream.cli import main
@@ -58,6 +61,58 @@ def test_a_merged_model_stands_alone_and_scores_as_the_study_says(
     assert loss_on_the_test_rows(*loaded_by_its_card(merged, monkeypatch)) == expected
     assert not list(merged.glob("adapter*")) and "quantization" not in (merged / "config.json").read_text()
     assert export(result.path, "--merge") == (0 if method == "full" else 2)
+
+
+def weights_of(model):
+    return torch.cat([w.detach().flatten() for name, w in model.named_parameters() if "proj" in name])
+
+
+@pytest.mark.parametrize("train", [{}, {"lora_variant": "dora"}, {"method": "qlora"}, {"method": "full"}])
+def test_a_model_trained_in_16_bits_is_handed_over_with_its_update(
+    train, tmp_path, model_folder, monkeypatch
+):
+    train = train | {"dtype": "bfloat16", "learning_rate": 1e-5, "keep": "last", "length": "500 tokens"}
+    result = fine_tuned(tmp_path, model_folder, train=train, budget="1x")
+    assert export(result.path, "--merge") == 0
+    merged = weights_of(loaded_by_its_card(result.path / "merged", monkeypatch)[0])
+    rounded = merged.bfloat16().float()
+    assert merged.dtype == torch.float32 and (merged != rounded).float().mean() > 0.9
+    if "method" not in train:
+        base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16).float()
+        before = weights_of(base)
+        wanted = weights_of(PeftModel.from_pretrained(base, result.path / "best").merge_and_unload())
+        assert (merged - wanted).norm() < 0.01 * (wanted - before).norm()
+
+
+def test_a_classifier_trained_in_16_bits_keeps_its_update(tmp_path, model_folder):
+    rows = [{"text": row["prompt"], "label": row["completion"][6:-1]} for row in colour_rows(80)]
+    data = str(write_jsonl(tmp_path / "labels.jsonl", rows))
+    train = {"dtype": "bfloat16", "learning_rate": 1e-5, "keep": "last"}
+    result = fine_tuned(tmp_path, model_folder, data=data, task="classify", train=train, budget="1x")
+    before = weights_of(AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16))
+    after = weights_of(AutoModelForSequenceClassification.from_pretrained(result.path / "best"))
+    assert (after != before).float().mean() > 0.9
+
+
+def test_an_export_and_the_report_name_none_of_the_users_folders(tmp_path, model_folder, monkeypatch):
+    home = tmp_path / "secret client"
+    base = shutil.copytree(model_folder, home / "base")
+    (home / "own.py").write_text("def same(row):\n    return row\n")
+    (home / "chat.jinja").write_text(CHATML)
+    data = {"path": str(write_jsonl(home / "a.jsonl", colour_rows(40))), "transform": f"{home}/own.py:same"}
+    keys = {"data": data | {"system": "/no/think"}, "chat_template": str(home / "chat.jinja"), "budget": "1x"}
+    result = fine_tuned(home, base, **keys)
+    for name, flags in {"adapter": [], "merged": ["--merge"], "trial": ["--trial", 0]}.items():
+        assert export(result.path, "--to", tmp_path / "out" / name, *flags) == 0
+    files = [*tmp_path.glob("out/*/*"), result.path / "report.html", result.path / "best" / "README.md"]
+    assert [file for file in files if b"secret client" in file.read_bytes()] == []
+    adapter = tmp_path / "out" / "adapter"
+    for name in ("base", "own.py", "chat.jinja", "a.jsonl"):
+        (home / name).rename(adapter / name)
+    trained = load_file(adapter / "adapter_model.safetensors")
+    assert len(get_peft_model_state_dict(loaded_by_its_card(adapter, monkeypatch)[0])) == len(trained)
+    assert main(["run", "study.yaml", "--out", str(tmp_path / "again")]) == 0
+    torch.testing.assert_close(load_file(tmp_path / "again/best/adapter_model.safetensors"), trained)
 
 
 def test_a_classifiers_card_loads_it(tmp_path, model_folder, monkeypatch):
@@ -125,6 +180,7 @@ def test_the_card_gives_data_recipe_scores_and_versions_and_no_folder(study, mod
         ("openai/gsm8k", "openai/gsm8k"),
         ("/home/me/data/*.jsonl", "*.jsonl"),
         ("C:\\Users\\me\\a.csv", "a.csv"),
+        ("zip://a.csv::file:///home/me/all.zip", "zip://a.csv::all.zip"),
         ("https://me:secret@example.org/a.csv?token=secret", "https://example.org/a.csv"),
     ],
 )

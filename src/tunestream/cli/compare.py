@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tunestream.cli import arguments
-from tunestream.cli.eval import Json, More, TrustRemoteCode, new_sources, print_json
+from tunestream.cli.eval import Json, KeepTrained, More, TrustRemoteCode, new_sources, print_json
 
 
 def compare(
@@ -28,6 +28,7 @@ def compare(
     chosen: arguments.Chosen = None,
     rejected: arguments.Rejected = None,
     system: arguments.System = None,
+    keep_trained: KeepTrained = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Say which of two studies has the better model, and what differed in their recipes."""
@@ -40,7 +41,7 @@ def compare(
     from tunestream.inference.views import print_comparison
 
     first, second = (StoredStudy(folder, trust_remote_code=trust_remote_code) for folder in (a, b))
-    found = comparison.compare(first, second, sources, metric or [])
+    found = comparison.compare(first, second, sources, metric or [], keep_trained=keep_trained)
     if as_json:
         print_json(found.as_json())
     else:

@@ -20,8 +20,10 @@ More = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print the figures as one JSON object.")]
 TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Run the code that comes with the base model.")
+    bool,
+    Option("--trust-remote-code", help="Run the code that the study names, or that its base model brings."),
 ]
+KeepTrained = Annotated[bool, Option("--keep-trained", help="Also score rows that were trained on.")]
 
 
 def eval(
@@ -49,6 +51,7 @@ def eval(
     chosen: arguments.Chosen = None,
     rejected: arguments.Rejected = None,
     system: arguments.System = None,
+    keep_trained: KeepTrained = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Score a study's model on new data, beside its base model. The data is read as the study's was."""
@@ -63,7 +66,9 @@ def eval(
     from tunestream.inference.views import print_evaluation
 
     study = StoredStudy(folder, trust_remote_code=trust_remote_code)
-    found = evaluate(study, sources, metric or [], predictions and predictions.expanduser())
+    found = evaluate(
+        study, sources, metric or [], predictions and predictions.expanduser(), keep_trained=keep_trained
+    )
     if as_json:
         print_json(found.as_json())
     else:

@@ -1,8 +1,10 @@
 """A study's model as a folder of its own: a copy of best/, or merged into a stand-alone model."""
 
 import glob
+import hashlib
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from tunestream import wording
+from tunestream.config.load import read_yaml, to_yaml
+from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.errors import InputError
-from tunestream.report.card import model_card
+from tunestream.report.card import model_card, public_name, stand_in_for_base
+from tunestream.report.prompts import left_to_the_caller, prompts_of
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.records import Description, Setup
 from tunestream.store.result import (
@@ -20,6 +25,7 @@ from tunestream.store.result import (
     conclusion_of,
     description_of,
 )
+from tunestream.train.served_template import carry_prompts
 
 logger = logging.getLogger("tunestream")
 
@@ -33,14 +39,50 @@ def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_c
     merge = merge and (best / _ADAPTER_FILES[0]).is_file()  # Anything else is a whole model already.
     if merge:
         check_trust(described, trust_remote_code)
-    own, replay = best.with_name("merged"), (best / "study.yaml").read_bytes()
+    own, replay = best.with_name("merged"), _public_replay(best / "study.yaml")
     to = (to or own).expanduser().absolute()
     with staged(to, own, "study.yaml", replay) as new:
-        shutil.copytree(best, new, dirs_exist_ok=True)
+        shutil.copytree(best, new, dirs_exist_ok=True, ignore=shutil.ignore_patterns("study.yaml"))
         if merge:
             merge_adapter(described, new, best / _ADAPTER_FILES[0])
-            (new / "README.md").write_text(model_card(result, merged=True), encoding="utf-8")
+        hand_over(result, described, new)
+        (new / "README.md").write_text(model_card(result, merged=merge, exported=True), encoding="utf-8")
     return to
+
+
+def hand_over(result: Result, described: Description, folder: Path) -> None:
+    """Make a saved model fit for others: with the study's prompts, and without the user's folders."""
+    carry_prompts(folder, prompts_of(result, described)[0])
+    if left := left_to_the_caller(result, described):
+        logger.warning(
+            f"The exported model can't add the study's {' and '.join(left)} to a bare message. "
+            "Put in the words that its README.md lists, or it will answer worse than it scored."
+        )
+    if (file := folder / _ADAPTER_FILES[0]).is_file() and (base := stand_in_for_base(described)):
+        config = json.loads(file.read_bytes()) | {"base_model_name_or_path": base}
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        logger.info("The adapter doesn't say where its base model lies. Its README.md shows how to load it.")
+
+
+def _public_replay(file: Path) -> bytes:
+    """Its hash tells apart two studies that differ only in their folders."""
+    header = (
+        "# Trains the winner again, with the files that it names beside it: tunestream run study.yaml\n"
+        f"# Winner {hashlib.sha256(file.read_bytes()).hexdigest()[:16]}\n"
+    )
+    return (header + to_yaml(_without_folders(read_yaml(file, "study file", "")))).encode()
+
+
+def _without_folders(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_folders(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item, key) for item in value]
+    if not isinstance(value, str) or key in (*TEMPLATE_KEYS, "system", "pattern"):
+        return value
+    if key == "model" and os.path.isabs(value):
+        return f"./{public_name(value)}"
+    return public_name(value) or value if os.path.isabs(value) or key == "path" else value
 
 
 @contextmanager
@@ -126,7 +168,10 @@ def check_trust(described: Description, trust_remote_code: bool) -> None:
 
 
 def merge_adapter(described: Description, folder: Path, origin: Path | None = None) -> None:
-    """Replace the adapter in `folder` with a whole model. `origin` is the file that names its base model."""
+    """Replace the adapter in `folder` with a whole model. `origin` is the file that names its base model.
+
+    It is in float32, since much of an update is smaller than a step between two numbers of 16 bits.
+    """
     name = json.loads((folder / _ADAPTER_FILES[0]).read_text(encoding="utf-8"))["base_model_name_or_path"]
     if Path(name).is_absolute() and not Path(name).is_dir():
         other_fix = f", or correct base_model_name_or_path in {origin}" if origin else ""
@@ -138,7 +183,7 @@ def merge_adapter(described: Description, folder: Path, origin: Path | None = No
     preload_bitsandbytes()
     from peft import PeftModel
 
-    base = _load_base(name, described.setup, bool(described.study.get("trust_remote_code")))
+    base = _load_base(name, described.setup, bool(described.study.get("trust_remote_code"))).float()
     merged = PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload(
         safe_merge=True
     )

@@ -10,11 +10,13 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
 from tunestream.report.card import model_card
+from tunestream.report.prompts import prompts_of
 from tunestream.search.model_selection import MODEL
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.folder import StudyFolder
 from tunestream.train.pretrained import commit_of, without_adapter
 from tunestream.train.saving import save_model
+from tunestream.train.served_template import carry_prompts
 
 _REPLAYED = (
     *("model", "revision", "trust_remote_code", "hub_kernels", "chat_template", "task"),
@@ -40,8 +42,11 @@ def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder)
                 revision=revision,
                 stops=context.stop_tokens,
             )
+        result, described = folder.result(), folder.facts.description
+        assert described
+        carry_prompts(new, prompts_of(result, described)[0])
         follow_umask(new)
-        (new / "README.md").write_text(model_card(folder.result()), encoding="utf-8")
+        (new / "README.md").write_text(model_card(result), encoding="utf-8")
         replay = "# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER\n"
         if context.choices.held_out_share < 1 or context.choices.unscored:
             replay += (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tunestream.config.known_functions import remember_functions
 from tunestream.finetune.candidate import Candidate, candidate_of
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.model_folder import adopt
@@ -26,6 +27,7 @@ def publish(candidates: Sequence[Candidate], folder: StudyFolder) -> Candidate:
             facts.models = [str(candidate.name) for candidate in candidates]
             described.models = list(map(_listed, candidates, charges(candidates)))
         folder.facts.description = described
+    remember_functions(described.study)
     return leader
 
 

@@ -11,13 +11,12 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 
 from tunestream import wording
 from tunestream.data import remarks
-from tunestream.data.shapes.columns import ColumnNames
-from tunestream.data.shapes.fields import Template
 from tunestream.data.shapes.items import Chat, Item, Labelled, Turn, Unusable
 from tunestream.data.tokenising import Encoder
 from tunestream.data.tokenising.pieces import DraftExample
 from tunestream.data.tokenising.plain import with_plain_template
 from tunestream.inference.stored_study import StoredStudy
+from tunestream.report.prompts import prompts_of
 from tunestream.train.device import without_cudnn
 
 logger = logging.getLogger("tunestream")
@@ -33,10 +32,9 @@ class Session(ABC):
     remembers = False
     """Whether earlier messages count."""
 
-    def __init__(self, study: StoredStudy, *template_keys: str) -> None:
+    def __init__(self, study: StoredStudy) -> None:
         self._model, self._tokenizer = study.load_best(), study.tokenizer
-        self._template = _shared_template(study, template_keys)
-        """The study's, where it puts words of its own around a single column."""
+        self._prompts, self._left = prompts_of(study.result, study.described)
         self._turns: list[Turn] = []
 
     @abstractmethod
@@ -45,14 +43,16 @@ class Session(ABC):
         raises `Unusable`, and the session goes on."""
 
     def notes(self) -> list[str]:
-        """What it adds to each message."""
-        return [f"Each message is put into the study's template, {self._template}."] if self._template else []
+        """What it adds to each message, and what it can't."""
+        template = "{message}".join(self._prompts.pieces)
+        notes = [f'Each message is put into the study\'s template, "{template}".'] * any(self._prompts.pieces)
+        return notes + [
+            f"The study's {key} is not added, since a message alone can't fill it: {wording.listed(texts)}"
+            for key, texts in self._left.items()
+        ]
 
     def clear(self) -> None:
         self._turns.clear()
-
-    def _filled(self, message: str) -> str:
-        return self._template({self._template.paths[0]: message}) if self._template else message
 
 
 def open_session(study: StoredStudy, system: str | None = None, history: bool | None = None) -> Session:
@@ -62,7 +62,7 @@ def open_session(study: StoredStudy, system: str | None = None, history: bool | 
 
 class Classifying(Session):
     def __init__(self, study: StoredStudy) -> None:
-        super().__init__(study, "text", "prompt")
+        super().__init__(study)
         self._encoder = Encoder(self._tokenizer, study.task.reads, study.setup.max_length)
         self._takes_pairs = bool(study.splits.get("text_pairs"))
         text = "two texts with a tab between them" if self._takes_pairs else "a text"
@@ -73,7 +73,7 @@ class Classifying(Session):
         text, _, second = message.partition("\t") if self._takes_pairs else (message, "", "")
         if self._takes_pairs and not second:
             raise Unusable("this model classifies pairs, so put a tab between two texts")
-        [example], is_cut = _encoded(self._encoder, Labelled(self._filled(text), "", second))
+        [example], is_cut = _encoded(self._encoder, Labelled(self._prompts.filled(text), "", second))
         if is_cut:
             logger.warning(f"Only the first {self._encoder.max_length:,} tokens are classified.")
         with self._model.running():
@@ -87,7 +87,7 @@ class Conversation(Session):
     """Greedy, as the study's scores are. A model of plain text continues each message instead."""
 
     def __init__(self, study: StoredStudy, system: str | None, history: bool | None) -> None:
-        super().__init__(study, "prompt")
+        super().__init__(study)
         config = self._model.model.config.get_text_config()
         self._positions = getattr(config, "max_position_embeddings", None) or 8 * study.setup.max_length
         self._most_tokens = study.metric.max_new_tokens or study.setup.max_length
@@ -110,7 +110,9 @@ class Conversation(Session):
         )
         start = "Type the start of a text" if self._continues else start
         self.usage = f"{start}. Ctrl-C stops an answer, and Ctrl-D leaves."
-        self._system = _shared_system(study) if system is None else system
+        self._system = self._prompts.system if system is None else system
+        if system is not None:
+            self._left.pop("system", None)
         own = self._model.model.generation_config.eos_token_id
         self._endings = [] if self._continues else self._encoder.template.endings
         stops = {*(own if isinstance(own, list) else [own]), self._tokenizer.eos_token_id}
@@ -120,7 +122,7 @@ class Conversation(Session):
         return super().notes() + ([f'The system prompt is "{self._system}".'] if self._system else [])
 
     def reply(self, message: str, write: Write) -> dict[str, Any]:
-        asked = Turn("user", self._filled(message))
+        asked = Turn("user", self._prompts.filled(message))
         ids = self._opening(message) if self._continues else self._prompt(asked)
         stream = _Stream(self._encoder.tokenizer, ids, self._stops, self._endings, write)
         settings = GenerationConfig(
@@ -211,23 +213,3 @@ def _encoded(encoder: Encoder, item: Item) -> tuple[list[DraftExample], bool]:
     noted: list[str] = []
     texts, finish = encoder.draft(item, noted)
     return finish(encoder.vocabulary.encode(texts)), remarks.CUT in noted
-
-
-def _shared(study: StoredStudy, keys: tuple[str, ...]) -> str | None:
-    """The value that all training sources have."""
-    values = {next((source[key] for key in keys if key in source), None) for source in study.sources("data")}
-    return values.pop() if len(values) == 1 else None
-
-
-def _shared_template(study: StoredStudy, keys: tuple[str, ...]) -> Template | None:
-    template = Template(_shared(study, keys) or "", ColumnNames([]))
-    has_one_column = len(set(template.paths)) == 1
-    return template if has_one_column and template.template != f"{{{template.paths[0]}}}" else None
-
-
-def _shared_system(study: StoredStudy) -> str | None:
-    """One that is only a column's name can't be filled in."""
-    system = _shared(study, ("system",))
-    return (
-        None if system and system.startswith("{") and system.endswith("}") and " " not in system else system
-    )

@@ -11,6 +11,7 @@ from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.data.examples import ExampleKind
 from tunestream.errors import InputError
+from tunestream.inference.evaluation import all_trained
 from tunestream.inference.pairing import Pair, Paired, pairs_of
 from tunestream.inference.reading import StudyReader
 from tunestream.inference.recipes import recipe_differences
@@ -58,7 +59,14 @@ class Comparison:
         }
 
 
-def compare(a: StoredStudy, b: StoredStudy, sources: Sequence[Source], names: Sequence[str]) -> Comparison:
+def compare(
+    a: StoredStudy,
+    b: StoredStudy,
+    sources: Sequence[Source],
+    names: Sequence[str],
+    *,
+    keep_trained: bool = False,
+) -> Comparison:
     """Without `sources`, on the rows that both hold out as their test set."""
     if a.task.classifies() != b.task.classifies():
         classifier, other = (a, b) if a.task.classifies() else (b, a)
@@ -66,6 +74,8 @@ def compare(a: StoredStudy, b: StoredStudy, sources: Sequence[Source], names: Se
             f"{classifier.name} is a classifier and {other.name} writes text, so they share no metric.\n"
             "Score each with `tunestream eval`."
         )
+    for study in (a, b):
+        study.check_functions()
     metrics, warnings = _metrics(a, b, names), list[str]()
     needs_pairs = any(metric.name == "preference_accuracy" for metric in metrics)
     kind = a.task.reads if needs_pairs or a.task.classifies() else ExampleKind.COMPLETION
@@ -85,14 +95,18 @@ def compare(a: StoredStudy, b: StoredStudy, sources: Sequence[Source], names: Se
             warn(message)
     if not (paired := Paired({name: each for name, each in pairs.items() if each})):
         raise _nothing_in_common(splits, bool(sources))
+    whole = paired
     for side, split in enumerate(splits):
-        each = [pair[side] for source in paired.pairs.values() for pair in source]
+        each = [pair[side] for source in whole.pairs.values() for pair in source]
         groups = split.trained(example for examples in each for example in examples)
         if trained := sum(any(example.group in groups for example in examples) for examples in each):
             warn(
-                f"{split.reader.study.name} was trained on {trained:,} of the {len(paired):,} examples that "
-                "are compared, or on their prompts. That flatters it: compare on rows that neither has seen."
+                f"{split.reader.study.name} was trained on {trained:,} of the {len(whole):,} examples, or on "
+                f"their prompts. {'That flatters it' if keep_trained else 'They are left out'}."
             )
+            paired = paired if keep_trained else paired.without(groups, side)
+    if not paired:
+        raise all_trained((a, b))
     if needs_pairs and a.base_name != b.base_name:
         warn("Each model's preference accuracy is measured against its own base model, and those differ.")
     from tunestream.inference.scoring import Scorer

@@ -80,9 +80,15 @@ class Evaluation:
 
 
 def evaluate(
-    study: StoredStudy, sources: Sequence[Source], names: Sequence[str], predictions: Path | None
+    study: StoredStudy,
+    sources: Sequence[Source],
+    names: Sequence[str],
+    predictions: Path | None,
+    *,
+    keep_trained: bool = False,
 ) -> Evaluation:
     """Without `names`, in the study's metric. The loss is always among them."""
+    study.check_functions()
     usual = study.task.metrics if study.task.classifies() else ["loss"]
     metrics = list(
         {m.label: m for m in map(study.metric_named, [*(names or study.usable_metric()), *usual])}.values()
@@ -100,13 +106,18 @@ def evaluate(
     examples = [example for rows in found for example in rows.all()]
     groups = Splits(reader).trained(examples)
     if trained := sum(example.group in groups for example in examples):
+        found = found if keep_trained else [kept for rows in found if (kept := rows.without(groups)).examples]
+        if not found:
+            raise all_trained([study])
         logger.warning(
             f"{trained:,} of these {len(examples):,} examples have a prompt that is in the training data of "
-            f"{study.name}. That flatters its scores."
+            f"{study.name}. {'That flatters its scores' if keep_trained else 'They are left out'}."
         )
     from tunestream.inference.scoring import Scorer
 
-    held_out = HeldOut({rows.source.name: rows.all() for rows in found}, {s.name: 1.0 for s in sources})
+    held_out = HeldOut(
+        {rows.source.name: rows.all() for rows in found}, {rows.source.name: 1.0 for rows in found}
+    )
     scorer = Scorer(reader, held_out, metrics)
     base = scorer.base()
     best = scorer.best(base, answers=bool(predictions))
@@ -119,6 +130,13 @@ def evaluate(
     if predictions:
         write_whole(predictions, b"".join(orjson.dumps(line) + b"\n" for line in evaluation.predictions()))
     return evaluation
+
+
+def all_trained(studies: Sequence[StoredStudy]) -> InputError:
+    return InputError(
+        f"Every prompt here is in the training data of {' or '.join(study.name for study in studies)}, so a "
+        "score would flatter.\nGive new rows, or add --keep-trained to see the fit to these."
+    )
 
 
 def _read_without_pairs(

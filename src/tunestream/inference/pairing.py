@@ -39,6 +39,13 @@ class Paired:
     def __len__(self) -> int:
         return sum(map(len, self.pairs.values()))
 
+    def without(self, groups: set[int], side: int) -> "Paired":
+        kept = {
+            name: [pair for pair in pairs if groups.isdisjoint(example.group for example in pair[side])]
+            for name, pairs in self.pairs.items()
+        }
+        return Paired({name: pairs for name, pairs in kept.items() if pairs})
+
     def held_out(self, side: int) -> HeldOut:
         examples = {name: [e for pair in pairs for e in pair[side]] for name, pairs in self.pairs.items()}
         return HeldOut(examples, dict.fromkeys(examples, 1.0))

@@ -25,7 +25,8 @@ from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.vocabulary import Tokenised
 from tunestream.errors import InputError
 from tunestream.inference.progress import progress
-from tunestream.inference.stored_study import PLAIN_TEXT, StoredStudy
+from tunestream.inference.stored_study import StoredStudy
+from tunestream.store.records import PLAIN_TEXT
 
 logger = logging.getLogger("tunestream")
 
@@ -34,6 +35,10 @@ _DISPENSABLE = (
     *("transform", "text_pair", "text", "prompt"),
 )
 """A source's keys that new data may not fit. The earlier ones are the first to be left out."""
+_NO_ANSWERS = (
+    "Name one with --completion. To get the model's answers, pipe the prompts into `tunestream chat`. "
+    "To score the rows as plain text, name their column with --text."
+)
 _WHICH_FILES = ("data_files", "data_dir", "split", "name", "revision")
 
 
@@ -48,6 +53,10 @@ class Rows:
     """From 1."""
     whole: bool = True
     """Whether the source was read to its end."""
+
+    def without(self, groups: Container[int]) -> "Rows":
+        kept = {place: [e for e in found if e.group not in groups] for place, found in self.examples.items()}
+        return replace(self, examples={place: found for place, found in kept.items() if found})
 
     def all(self) -> list[Example]:
         return [example for found in self.examples.values() for example in found]
@@ -76,6 +85,7 @@ class TextKeepingEncoder(Encoder):
 
 class StudyReader:
     def __init__(self, study: StoredStudy, kind: ExampleKind, max_length: int) -> None:
+        study.check_functions()
         self.study, self.encoder = (
             study,
             TextKeepingEncoder(study.tokenizer, kind, max_length, grouping_of(study.splits)),
@@ -118,6 +128,10 @@ class StudyReader:
             except InputError as error:
                 errors.append(error)
                 continue
+            if self._lacks_answers(source):
+                source.close()
+                errors.append(InputError(f"{given.name} has no column with answers to score.\n{_NO_ANSWERS}"))
+                continue
             if not unfit:
                 return source, None
             return source, (
@@ -127,6 +141,12 @@ class StudyReader:
         shapes = dict.fromkeys(use.shape for use in self.study.described.sources)
         was_read = f"\n{self.study.name} read its own data as {' and as '.join(shapes)}."
         raise InputError(f"{errors[-1]}{was_read if 'column' in str(errors[-1]) else ''}") from None
+
+    def _lacks_answers(self, source: TokenisedSource) -> bool:
+        """A lone column is read as plain text. For a model of chats it rather holds prompts."""
+        is_text = source.source.text or source.shape.startswith(f'{PLAIN_TEXT} in "text"')
+        knows_text = any(use.is_plain_text for use in self.study.described.sources)
+        return source.shape.startswith(PLAIN_TEXT) and not is_text and not knows_text
 
     def _ways(self, given: Source) -> list[tuple[dict[str, Any], list[str]]]:
         """The study's sources as they are, the most particular first, and then with ever fewer keys."""

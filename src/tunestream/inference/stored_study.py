@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunestream import wording
 from tunestream.config.functions import load_function
+from tunestream.config.known_functions import unknown_functions
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError, suggest
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tunestream")
 
-PLAIN_TEXT = "plain text"
-"""How the shape of such a source begins."""
 MOVED = "If the project has moved, run the study's command again in its new place, which trains nothing."
 
 
@@ -57,6 +56,15 @@ class StoredStudy:
         assert described
         check_trust(described, trust_remote_code)
         self.described, self.setup, self.task = described, described.setup, task_named(described.task)
+
+    def check_functions(self) -> None:
+        """Before its data is read or its metric is used. A folder that one was sent may name any code."""
+        named = self.described.study | {"metric": self.metric.name}
+        if not self.is_trusted and (unknown := unknown_functions(named)):
+            raise InputError(
+                f"{self.name} would run {wording.printable(wording.listed(unknown))}, which no study of "
+                "yours has run as it is now.\nIf you trust that code, add --trust-remote-code."
+            )
 
     @property
     def metric(self) -> Metric:
@@ -123,8 +131,8 @@ class StoredStudy:
     @property
     def has_chats(self) -> bool:
         """Whether it was trained through the chat template."""
-        shapes = [use.shape for use in self.described.sources if use.role == "data"]
-        return not self.task.classifies() and not all(shape.startswith(PLAIN_TEXT) for shape in shapes)
+        uses = [use for use in self.described.sources if use.role == "data"]
+        return not self.task.classifies() and not all(use.is_plain_text for use in uses)
 
     @property
     def has_majority_baseline(self) -> bool:
@@ -141,16 +149,17 @@ class StoredStudy:
         return self._load(study)
 
     def load_best(self) -> "BaseModel":
-        return self._load(self._best_settings)
+        """A whole model is stored in float32, and 16 bits would round its update away."""
+        return self._load(self._best_settings, exact=not self._under_adapter)
 
-    def _load(self, study: Study) -> "BaseModel":
+    def _load(self, study: Study, *, exact: bool = False) -> "BaseModel":
         from tunestream.train.base_model import BaseModel
         from tunestream.train.device import choose_device
         from tunestream.train.targets import is_quantised
 
         setup = self.setup
         was_on_gpu = choose_device(study.device).type == "cpu" and setup.device != "cpu"
-        dtype = "float32" if was_on_gpu else setup.dtype
+        dtype = "float32" if was_on_gpu or exact else setup.dtype
         model = BaseModel(study, setup.labels, keeps_head=True, as_released=not setup.multimodal, dtype=dtype)
         # Elsewhere merging would round.
         if model.given and dtype == "float32" and not any(map(is_quantised, model.targets.values())):

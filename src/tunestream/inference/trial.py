@@ -9,10 +9,10 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.errors import InputError
-from tunestream.export.model import merge_adapter, staged
+from tunestream.export.model import hand_over, merge_adapter, staged
 from tunestream.inference.stored_study import MOVED, StoredStudy
-from tunestream.report.card import public_name
-from tunestream.report.loading import is_adapter, loading_code
+from tunestream.report.card import public_name, usage
+from tunestream.report.loading import is_adapter
 from tunestream.search.model_selection import MODEL
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
@@ -36,6 +36,7 @@ def export_trial(study: StoredStudy, number: int, to: Path | None, *, merge: boo
         _save(study, number, saved, new)
         if merge:
             merge_adapter(study.described, new)
+        hand_over(study.result, study.described, new)
         (new / "README.md").write_text(_card(study, facts, merge), encoding="utf-8")
     return to
 
@@ -122,6 +123,7 @@ def _card(study: StoredStudy, facts: dict[str, Any], merged: bool) -> str:
         f"# Trial {facts['trial']} of a tunestream study\n\n"
         f"It was trained for {facts['length']}, by {study.task.title}, and its validation {score}. "
         "`trial.json` has its base model and its hyperparameters. The licences of the base model and of the "
-        "data apply to it.\n\nIn this folder:\n\n"
-        f"```python\n{loading_code(study.described, '.', merged=merged)}\n```\n"
+        "data apply to it.\n\n"
+        + "\n\n".join(usage(study.result, study.described, merged=merged, exported=True))
+        + "\n"
     )

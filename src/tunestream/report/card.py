@@ -9,6 +9,7 @@ from typing import Any
 from tunestream import wording
 from tunestream.report import tables
 from tunestream.report.loading import is_adapter, loading_code
+from tunestream.report.prompts import left_to_the_caller, prompts_of
 from tunestream.report.sentence import choice_of_model, verdict_of
 from tunestream.store.records import (
     Description,
@@ -25,7 +26,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all weights trained"}
 
 
-def model_card(result: Result, *, merged: bool = False) -> str:
+def model_card(result: Result, *, merged: bool = False, exported: bool = False) -> str:
     described = description_of(result)
     assert described
     setup, adapter = described.setup, is_adapter(described) and not merged
@@ -39,8 +40,7 @@ def model_card(result: Result, *, merged: bool = False) -> str:
         f"{revision}, by {task_named(described.task).title} with {_METHODS[setup.method]}{origin}. "
         f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a "
         f"budget of {result.budget}. The licences of the base model and of the data apply to it.",
-        "## Use",
-        f"In this folder:\n\n```python\n{loading_code(described, '.', merged=merged)}\n```",
+        *usage(result, described, merged=merged, exported=exported),
         *_scores(result, described),
         *_data(result, described),
         *_recipe(result, described),
@@ -50,8 +50,33 @@ def model_card(result: Result, *, merged: bool = False) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def usage(result: Result, described: Description, *, merged: bool, exported: bool) -> Iterator[str]:
+    yield "## Use"
+    base = stand_in_for_base(described) if exported or described.setup.multimodal else None
+    if base and is_adapter(described) and not merged:
+        yield f"The base model was a local folder. Put the path of your copy in place of {_text(base)}."
+    yield f"In this folder:\n\n```python\n{loading_code(described, '.', merged=merged, base=base)}\n```"
+    prompts, left = prompts_of(result, described)[0], left_to_the_caller(result, described)
+    if prompts.system:
+        yield "The chat template adds the system prompt of training, where a request has none."
+    if any(prompts.pieces) and "text" not in left:
+        yield "The chat template puts each message into the prompt of training, so send it bare."
+    for key, templates in left.items():
+        yield f"**The model does not add the {key} template that it was trained with.** Fill it in yourself:"
+        yield "\n".join(f"    {json.dumps(template, ensure_ascii=False)}" for template in templates)
+
+
+def stand_in_for_base(described: Description) -> str | None:
+    """For the path of a local base model. A bare name would be taken for a model on the Hub."""
+    model = described.setup.model
+    return None if _HUB_ID.fullmatch(model) else f"./{public_name(model)}"
+
+
 def public_name(path: str) -> str:
     """A Hub id or a URL without its secrets; of a local path, only the last part, or a study's name."""
+    if "::" in path:
+        return "::".join(map(public_name, path.split("::")))
+    path = path.removeprefix("file://")
     if "://" in path or _HUB_ID.fullmatch(path):
         return redact(path)
     local = (PureWindowsPath if "\\" in path else PurePosixPath)(path)
@@ -119,7 +144,7 @@ def _recipe(result: Result, described: Description) -> Iterator[str]:
         "number type": setup.dtype,
     }
     yield _table([["setting", "value"], *([k, str(v)] for k, v in facts.items())])
-    yield "To train it again: `tunestream run study.yaml`."
+    yield "To train it again, see that `study.yaml` names your files, and run `tunestream run study.yaml`."
 
 
 def _text(text: str) -> str:

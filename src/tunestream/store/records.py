@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 ModelName = Literal["base", "default", "best"]
 MODELS: tuple[ModelName, ...] = ("base", "default", "best")
 VerdictOutcome = Literal["real", "noise", "worse", "unconfirmed", "default", "untested", "none"]
+PLAIN_TEXT = "plain text"
+"""How the shape of such a source begins."""
 
 
 class Record(BaseModel):
@@ -91,6 +93,10 @@ class SourceUse(Record):
     share: float | None = None
     passes: float | None = None
     """For a training source, its share of a run and how often that run reads it."""
+
+    @property
+    def is_plain_text(self) -> bool:
+        return self.shape.startswith(PLAIN_TEXT)
 
 
 class ListedModel(Record):

@@ -112,7 +112,7 @@ def _save_classifier(weights: Weights, tokenizer: Any, folder: Path) -> None:
     whole.load_state_dict(
         {name: state[name].to("cpu", copy=True) for name in whole.state_dict()}, assign=True
     )
-    whole.save_pretrained(folder)
+    whole.float().save_pretrained(folder)
 
 
 def _give_a_padding_token(tokenizer: Any, config: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.train.pretrained import adapter_file, explained, hub_options, load_config, without_adapter
+from tunestream.train.served_template import without_prompts
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -22,8 +23,7 @@ def load_tokenizer(study: Study) -> Any:
     # Without tokenizer files, transformers builds one that knows its special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"model: {study.model} has no tokenizer. Save one beside it with save_pretrained.")
-    if template:
-        tokenizer.chat_template = template
+    tokenizer.chat_template = without_prompts(template or tokenizer.chat_template)
     return tokenizer
 
 

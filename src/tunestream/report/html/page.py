@@ -1,12 +1,13 @@
 """What the page says: plain values for the template, which escapes them, and the figures by id."""
 
+import re
 from collections import Counter
 from typing import Any
 
 from tunestream import wording
 from tunestream.report import importance, tables
 from tunestream.report.advice import advice_of, gist
-from tunestream.report.card import public_name
+from tunestream.report.card import public_name, stand_in_for_base
 from tunestream.report.html import bar_plots
 from tunestream.report.html.confusion import confusion_plot
 from tunestream.report.html.figure import Figure
@@ -29,6 +30,9 @@ from tunestream.store.result import (
 Cell = tuple[str, float | None]
 """Its text, and the number to sort it by, if it has one."""
 
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])(/|[A-Z]:\\)([^'"/\\:,]+[/\\]+)+""")
+"""Those of a full path in an error."""
+
 
 def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     importances = importance.importances(result)
@@ -38,7 +42,8 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     outcome, verdict = verdict_of(result)
     described, conclusion, code = description_of(result), conclusion_of(result), ""
     if described and conclusion.verdict and result.path and (result.path / "best").is_dir():
-        code = loading_code(described, wording.short_path(result.path / "best"))
+        is_multimodal = described.setup.multimodal  # Only then do the lines name the base model.
+        code = loading_code(described, "best", base=stand_in_for_base(described) if is_multimodal else None)
     page = {
         "name": result.path.name if result.path else "study",
         "status": result.status,
@@ -203,7 +208,14 @@ def _trial_table(result: Result) -> dict[str, Any]:
             (wording.duration(seconds), round(seconds, 4)),
         ]
         kind = kind_of(result, trial) if trial.segments else "started"
-        rows.append({"number": trial.number, "kind": kind, "cause": gist(trial.cause), "cells": cells})
+        rows.append(
+            {
+                "number": trial.number,
+                "kind": kind,
+                "cause": _FOLDERS.sub("", gist(trial.cause)),
+                "cells": cells,
+            }
+        )
     titles = [name if source is None else f"{name}: {source}" for name, source in columns]
     return {
         "head": ["trial", "state", x.title, wording.metric_name(result.metric), *titles, "time"],

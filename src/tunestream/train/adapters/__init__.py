@@ -26,7 +26,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def merged_weight(self) -> Tensor:
-        """The weight with which the plain layer gives the same output."""
+        """The weight with which the plain layer gives the same output. In float32, to keep the update."""
 
     @abstractmethod
     def peft_options(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ class Dora(Lora):
 
     def _norms(self) -> Tensor:
         """Constants to the gradient, as in the paper."""
-        norms_O: Tensor = super().merged_weight().float().norm(dim=self._input_axis)
+        norms_O: Tensor = super().merged_weight().norm(dim=self._input_axis)
         return norms_O.clamp(min=torch.finfo().tiny)
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -34,7 +34,7 @@ class Dora(Lora):
 
     def merged_weight(self) -> Tensor:
         weight, gains_O = super().merged_weight(), self.magnitude.detach() / self._norms()
-        return (weight * gains_O.unsqueeze(self._input_axis)).to(weight.dtype)
+        return weight * gains_O.unsqueeze(self._input_axis)
 
 
 ADAPTER = Dora

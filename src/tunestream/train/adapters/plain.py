@@ -49,9 +49,9 @@ class Lora(Adapter):
         return output
 
     def merged_weight(self) -> Tensor:
-        weight = plain_weight(self.layer)
+        weight = plain_weight(self.layer).float()
         update_OI = (self.up @ self.down * self.scale).detach()
-        return (weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI)).to(weight.dtype)
+        return weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI)
 
 
 ADAPTER = Lora

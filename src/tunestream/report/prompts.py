@@ -1,0 +1,59 @@
+"""The `system` and `prompt` that a study trained with: what can be added to a bare message, and what not."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tunestream.data.shapes.columns import ColumnNames
+from tunestream.data.shapes.fields import Template
+from tunestream.store.records import Description
+from tunestream.store.result import Result, conclusion_of
+from tunestream.tasks import task_named
+from tunestream.train.served_template import Prompts
+
+_MESSAGE = "\ue000"
+
+
+def prompts_of(result: Result, described: Description) -> tuple[Prompts, dict[str, list[str]]]:
+    """And by key, the templates that a message alone can't fill: they differ, or need other columns."""
+    classifies = task_named(described.task).classifies()
+    names = {use.name for use in described.sources if use.role == "data" and not use.is_plain_text}
+    sources = [s for s in described.study["data"] if s["name"] in names and s.get("weight") != 0]
+    key = "text" if classifies else "prompt"
+    templates = [source.get(key) or source.get("prompt") or "" for source in sources]
+    systems = [] if classifies else [source.get("system") or "" for source in sources]
+    shown = [sample["prompt"] or "" for sample in conclusion_of(result).samples]
+    system, pieces = (
+        _shared([_constant(text, shown) for text in systems]),
+        _shared(list(map(_pieces, templates))),
+    )
+    left = {"system": systems if system is None else [], key: templates if pieces is None else []}
+    return (
+        Prompts(system or "", pieces or ("", "")),
+        {name: list(dict.fromkeys(filter(None, texts))) for name, texts in left.items() if any(texts)},
+    )
+
+
+def left_to_the_caller(result: Result, described: Description) -> dict[str, list[str]]:
+    """What a saved model doesn't add by itself. A classifier has no chat template to add anything."""
+    prompts, left = prompts_of(result, described)
+    if task_named(described.task).classifies() and any(prompts.pieces):
+        return {"text": ["{text}".join(prompts.pieces)]}
+    return left
+
+
+def _shared(values: Sequence[Any]) -> Any:
+    return values[0] if len(set(values)) == 1 else None
+
+
+def _constant(system: str, shown: Sequence[str]) -> str | None:
+    """A name in braces is filled in only if it is a column's. The prompts in the report show which it was."""
+    has_names = Template(system, ColumnNames([])).paths
+    return None if has_names and not any(system.strip() in prompt for prompt in shown) else system
+
+
+def _pieces(text: str) -> tuple[str, ...] | None:
+    """Without braces, it is a column's name."""
+    template = Template(text, ColumnNames([]))
+    if len(paths := set(template.paths)) > 1:
+        return None
+    return tuple(template(dict.fromkeys(paths, _MESSAGE)).split(_MESSAGE)) if paths else ("", "")
