@@ -93,9 +93,9 @@ def test_a_csv_cut_between_fields_is_cut_short(tmp_path):
         ),
         (b'\n<!DOCTYPE html>\n<html lang="en"><body>Sign in</body></html>', "is a saved web page"),
         (b"<!-- saved from url -->\n<html><head></head></html>", "is a saved web page"),
-        (b"404: Not Found", "is a server's error message"),
-        (b'{"error":"Invalid username or password."}\n', "is a server's error message"),
-        (b"%PDF-1.7\n", "is a PDF"),
+        (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "is a saved web page"),
+        (b"{\\rtf1\\ansi Hello}", "is an RTF document"),
+        (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", "is binary.*%PDF"),
         (random.Random(0).randbytes(5000), "damaged"),
         (bytes(5000), "damaged"),
     ],
@@ -107,9 +107,11 @@ def test_what_is_not_data_gets_its_own_message(tmp_path, name, content, cause):
         reader_of(save(tmp_path / name, content))
 
 
-def test_a_short_note_in_place_of_rows_is_not_trained_on(tmp_path):
-    with pytest.raises(InputError, match="starts with 'Moved here'"):
-        reader_of(save(tmp_path / "rows.jsonl", "Moved here"))
+@pytest.mark.parametrize("note", ["Moved here", "404: Not Found", '<div class="box">Sign in</div>'])
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.parquet"])
+def test_a_note_in_place_of_rows_is_quoted_and_not_trained_on(tmp_path, name, note):
+    with pytest.raises(InputError, match=rf"{name}.*{note[-7:]}"):
+        reader_of(save(tmp_path / name, note))
 
 
 def damage(data, rng):
@@ -156,11 +158,9 @@ def with_a_long_row(path, before, after, opener=open):
     return path
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_a_row_past_the_size_limit_is_skipped_in_little_memory(tmp_path, name):
     before, after = jsonl(ROWS) + b'{"a": "', b'"}\n' + jsonl(ROWS)
-    if name == "a.csv":
-        before, after = b"prompt,completion\n" + b"Why?,So.\n" * 2 + b"Why?,", b"\nWhy?,So.\n"
     opener = partial(gzip.open, compresslevel=1) if name.endswith("gz") else open
     path = with_a_long_row(tmp_path / name, before, after, opener)
     tracemalloc.start()
@@ -190,16 +190,20 @@ def test_a_quoted_field_of_many_lines_past_the_size_limit_is_refused(tmp_path, s
     path.unlink()
 
 
-def test_an_array_element_past_the_size_limit_is_refused(tmp_path):
-    path = with_a_long_row(tmp_path / "a.json", b'[{"a": 1},\n{"a": "', b'"}]')
-    with pytest.raises(InputError, match=r"a\.json, row 2: the row is longer than the limit of 32 MB"):
+@pytest.mark.parametrize(
+    ("name", "before", "after", "place"),
+    [
+        ("a.json", b'[{"a": 1},\n{"a": "', b'"}]', ", row 2"),
+        ("a.json", b'{"data": [{"a": 1},\n{"a": "', b'"}]}', ""),
+        ("a.json", b'{"a": "', b'"}', ""),
+        ("a.csv", b"prompt,completion\nWhy?,So.\nWhy?,", b"\nWhy?,So.\n", ":3"),
+    ],
+)
+def test_a_row_past_the_size_limit_is_refused_before_its_end_is_read(tmp_path, name, before, after, place):
+    path = with_a_long_row(tmp_path / f"{name}.gz", before, after, partial(gzip.open, compresslevel=1))
+    save(path, path.read_bytes()[: path.stat().st_size // 2])  # Reading on would find it cut short.
+    with pytest.raises(InputError, match=f"{name}.gz{place}: the row is longer than the limit of 32 MB"):
         read(path)
-    path.unlink()
-
-
-def test_part_of_a_web_page_is_no_table(tmp_path):
-    with pytest.raises(InputError, match="is a saved web page"):
-        reader_of(save(tmp_path / "rows.csv", '<div class="box">Sign in</div>\n<p>first</p>\n'))
 
 
 @pytest.mark.parametrize(

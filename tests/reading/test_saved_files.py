@@ -4,6 +4,7 @@ import datetime
 import io
 import json
 import pickle
+import re
 import zipfile
 from pathlib import Path
 
@@ -38,14 +39,7 @@ SAME_ROWS = {
     "empty last column.csv": CSV.replace("\n", ",\n"),
     "two files joined.csv": CSV.replace("007\n", f"007\n\ufeff{HEADER}\n"),
     "two files joined.jsonl": "\ufeff" + LINES.replace("}\n{", "}\n\ufeff{"),
-    "joined with no line break.jsonl": LINES.replace("}\n{", "}{", 1),
-    "dumped twice.jsonl": "".join(json.dumps(line) + "\n" for line in LINES.splitlines()),
     "two files joined.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:], indent=1),
-    "fenced.csv": f"```csv\n{CSV}```\n",
-    "fenced.jsonl": f"```jsonl\n{LINES}```\n",
-    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```",
-    "comment.json": "// Exported rows\n" + json.dumps(ROWS),
-    "trailing commas.json": json.dumps(ROWS).replace("}", ",}").replace("]", ",]"),
     "trailing commas.jsonl": LINES.replace("\n", ",\n"),
     "pandas columns.json": pd.DataFrame(ROWS).to_json(),
     "pandas index.json": pd.DataFrame(ROWS).to_json(orient="index"),
@@ -58,7 +52,8 @@ SAME_ROWS = {
     "lines.parquet": LINES,
     "array.jsonl": json.dumps(ROWS, indent=2),
     "table.txt": CSV,
-    "table.jsonl": CSV,
+    "wrapped.json": json.dumps({"code": 200, "message": "OK", "data": ROWS}),
+    "two arrays.json": json.dumps({"links": [{"rel": "next"}] * 99, "found": ROWS}),
     "table.xls": TSV,
     "tabs.csv": TSV,
     "commas.tsv": CSV,
@@ -70,6 +65,113 @@ SAME_ROWS = {
 @pytest.mark.parametrize("name", SAME_ROWS)
 def test_it_gives_the_rows_of_the_clean_file(tmp_path, name):
     assert read(save(tmp_path / name, SAME_ROWS[name])) == ROWS
+
+
+BROKEN = {
+    "joined.jsonl": (LINES.replace("}\n{", "}{", 1), ":1: .*a second row on the line"),
+    "dumped twice.jsonl": ("\n".join(map(json.dumps, LINES.splitlines())), ":1: .*json.dumps twice"),
+    "fenced.csv": (f"```csv\n{CSV}```\n", ":6: it has 1 field"),
+    "fenced.jsonl": (f"```jsonl\n{LINES}```\n", ":1: .*code fence"),
+    "fenced.txt": (f"```jsonl\n{LINES}```\n", ":1: .*code fence"),
+    "fenced.json": (f"```json\n{json.dumps(ROWS, indent=1)}\n```", ":1: .*code fence"),
+    "comment.json": ("// Exported rows\n" + json.dumps(ROWS), ":1: .*a comment"),
+    "commas.json": (json.dumps(ROWS, indent=1).replace("\n]", ",\n]"), ":14: .*a comma before the closing"),
+    "table.jsonl": (CSV, ":1: .*not valid JSON.*prompt,completion.*format: csv"),
+    "prose.csv": ("It was late.\nWe left, and so did they.\nIt rained, hard, all night.\n", ".*format: text"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_not_repaired_and_the_cause_is_named(tmp_path, name):
+    content, cause = BROKEN[name]
+    try:
+        told = ": ".join(next(iter(bad_rows(save(tmp_path / name, content)).items())))
+    except InputError as error:
+        told = str(error)
+    assert re.search(name + cause, told, re.DOTALL)
+
+
+def test_the_format_can_be_named(tmp_path):
+    assert read(save(tmp_path / "a.jsonl", CSV), load={"format": "csv"}) == ROWS
+    for content in (LINES, CSV, "<html>Hi</html>"):
+        assert read(save(tmp_path / "a.csv", content), load={"format": "text"}) == [{"text": content}]
+    with pytest.raises(InputError, match='Did you mean "jsonl"'):
+        read(tmp_path / "a.csv", load={"format": "jsonll"})
+
+
+@pytest.mark.parametrize(("alias", "key"), [("delimiter", "sep"), ("names", "column_names")])
+def test_an_alias_of_datasets_does_not_bring_in_its_type_inference(tmp_path, alias, key):
+    with pytest.raises(InputError, match=f"Write load.{key}"):
+        read(save(tmp_path / "a.csv", CSV), load={alias: ","})
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {**ROWS[0], "pages": [{"text": "One."}, {"text": "Two."}]},
+        {**ROWS[0], "data": [{"id": 1}]},
+        {"text": "Hi", "spans": [{"start": 0}]},
+    ],
+)
+def test_a_file_of_one_row_is_one_row(tmp_path, name, row):
+    assert read(save(tmp_path / name, jsonl([row]))) == [row]
+
+
+def test_a_line_of_json_lines_is_a_row_whatever_its_names(tmp_path):
+    for row in ({"frage": "Wo?", "belege": ROWS}, {"words": ["a", "b"], "tags": [0, 1]}):
+        assert read(save(tmp_path / "a.jsonl", jsonl([row]))) == [row]
+    assert read(save(tmp_path / "a.jsonl", jsonl([{"belege": ROWS}])), load={"field": "belege"}) == ROWS
+
+
+@pytest.mark.parametrize("value", [{"a": numbered(9), "b": ROWS}, {"text": "Hi", "b": [{"label": "x"}]}])
+def test_json_that_leaves_its_rows_open_is_refused(tmp_path, value):
+    with pytest.raises(InputError, match=r'"b".*load: \{field: '):
+        read(path := save(tmp_path / "a.json", json.dumps(value)))
+    assert read(path, load={"field": "b"}) == value["b"]
+
+
+def test_of_two_sheets_of_rows_neither_is_left_out_unasked(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        pd.DataFrame(numbered(9)).to_excel(book, sheet_name="May", index=False)
+        pd.DataFrame(ROWS).to_excel(book, sheet_name="June", index=False)
+    with pytest.raises(InputError, match='"May" or "June"'):
+        read(path)
+    assert read(path, load={"sheet": "June"}) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("header", "body"),
+    [
+        ("age,income,2020,2021", ["31,2020,2020,5", "45,900,7,8"]),
+        ("1,2,total", ["3,4,7", "1,1,2"]),
+        ("name,city,2020,2021", ["Ann,Oslo,3,4", "Bo,Rome,5,6"]),
+        ("country,2020-01,1/22/20", ["Peru,3,4"]),
+    ],
+)
+def test_a_header_may_hold_numbers(tmp_path, header, body):
+    rows = [dict(zip(header.split(","), line.split(","), strict=True)) for line in body]
+    assert read(save(tmp_path / "a.csv", "\n".join([header, *body]))) == rows
+
+
+@pytest.mark.parametrize(
+    "content", ["seats,12\ndoors,4\nwheels,6\n", "1,cat\n2,dog\n", "When did it sink?,1912\n"]
+)
+def test_a_first_row_of_words_and_numbers_like_the_others_is_a_row(tmp_path, content):
+    rows = [dict(zip(NUMBERED, line.split(","), strict=True)) for line in content.splitlines()]
+    assert read(save(tmp_path / "a.csv", content)) == rows
+
+
+def test_a_header_longer_than_the_sample(tmp_path):
+    row = {**ROWS[1], **{f"a rather long name {number:060}": "1" for number in range(4000)}}
+    assert read(save(tmp_path / "a.csv", table_of([row] * 2, "csv"))) == [row] * 2
+
+
+def test_pyarrow_would_drop_a_misplaced_quote_and_join_rows():
+    import pyarrow.csv
+
+    table = pyarrow.csv.read_csv(io.BytesIO(b'a,b\n"Say "so" now",1\n"open,2\n"three",3\n'))
+    assert table["a"].to_pylist() == ['Say so" now"', 'open,2\nthree"']
 
 
 PAIR, NUMBERED = ("prompt", "completion"), ("column1", "column2")
@@ -187,7 +289,26 @@ def test_another_script_in_a_legacy_encoding_is_guessed_aloud(tmp_path, caplog, 
     assert f"read as {encoding}" in caplog.text
 
 
-@pytest.mark.parametrize("line", ["Dove sei già stato?", "¿Dónde está?", "på søndag", "£5 – “so”", "20°C ±3"])
+@pytest.mark.parametrize("before", [0, 2000])
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1250", "Přívoz odjíždí každé ráno a cestující čekají u starého majáku."),
+        ("cp1250", "Prom odpływa każdego ranka, a pasażerowie czekają przy starej latarni."),
+        ("cp1254", "Vapur her sabah iskeleden kalkıyor, yolcular eski fenerin önünde bekleşiyor."),
+    ],
+    ids=["Czech", "Polish", "Turkish"],
+)
+def test_a_csv_as_excel_saves_it_in_europe(tmp_path, encoding, line, before):
+    rows = [*numbered(before), *[{"prompt": "Ferry?", "completion": line}] * 3]
+    content = pd.DataFrame(rows).to_csv(index=False, sep=";", lineterminator="\r\n")
+    assert read(save(tmp_path / "rows.csv", content.encode(encoding))) == rows
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["A naïve guess", "£5", "Dove sei già stato?", "¿Dónde está?", "på søndag", "£5 – “so”", "20°C ±3"],
+)
 def test_a_short_western_file_is_taken_for_no_other_script(tmp_path, line):
     content = f"prompt,completion\n{line},yes\n".encode("cp1252")
     assert read(save(tmp_path / "rows.csv", content)) == [{"prompt": line, "completion": "yes"}]

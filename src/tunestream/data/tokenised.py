@@ -12,11 +12,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, cached_property
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import xxhash
-from datasets.table import InMemoryTable
 
 from tunestream.config.source import Source
 from tunestream.data.bad_rows import BadRowLog
@@ -150,14 +148,14 @@ class TokenisedSource:
         known = self._names.get(digest) if has_steps else name
         if known and (stored := self._store.get(f"{known}-0")) is not None:
             return from_table(stored.data.table)
-        placed = self.reader.rows(table := records())
+        placed = self.reader.rows(records())
         if has_steps:
             if shard:
                 self.reader.note_output(*shard, placed)
             name = self._names[digest] = key_of(name, _digest_of_rows(placed))
             if (stored := self._store.get(f"{name}-0")) is not None:
                 return from_table(stored.data.table)
-        table = self._tokenised(table, placed, name)
+        table = to_table(self._encoded(placed))
         self._store.put(name, [table].copy, table.nbytes + 4096)
         return from_table(table)
 
@@ -189,17 +187,6 @@ class TokenisedSource:
                 raise self.bad_rows.broken()
         if self._warns_at_once:
             self.bad_rows.log_bad_rows(near_only=True)
-
-    def _tokenised(self, records: pa.Table, placed: Placed, name: str) -> pa.Table:
-        """By the lazy `map`. The other draws a progress bar, scans the cache's folder and resets the
-        process's umask, for each shard and from a background thread."""
-        if not len(records):
-            return to_table(self._encoded(placed))
-        shard = datasets.Dataset(InMemoryTable(records), fingerprint=name).to_iterable_dataset()
-        mapped = shard.with_format("arrow").map(
-            lambda _: to_table(self._encoded(placed)), batched=True, batch_size=None
-        )
-        return pa.concat_tables(mapped.iter(1 << 30))
 
     @cached_property
     def _source_encoder(self) -> SourceEncoder:

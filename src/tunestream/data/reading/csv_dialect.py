@@ -1,16 +1,17 @@
-"""How a table's lines divide into fields, found from a sample. The `csv` builder takes that as given."""
+"""How a table's lines divide into fields, found from a sample."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from tunestream.data.reading.headers import is_blank, usual_width
 from tunestream.data.reading.limits import ROW_BYTES
 
-csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_BYTES))
+csv.field_size_limit(max(csv.field_size_limit(), ROW_BYTES))
 
 Record = tuple[int, int, list[str] | None]
 """Its first line, the line after its last, and its fields, or None if a quote is amiss."""
@@ -25,24 +26,21 @@ class Dialect:
     padded: bool = False
     """Whether a space follows each separator."""
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """As both `csv` and the builder name them."""
+    def reader(self, lines: Iterable[str]) -> Any:
+        if self.quoting == "backslash":  # The parser's `escapechar` would also drop that of C:\temp.
+            unescape = partial(re.compile(r'\\(["\\])').sub, lambda found: '""' if found[1] == '"' else "\\")
+            lines = map(unescape, lines)
         quoting = csv.QUOTE_NONE if self.quoting == "literal" else csv.QUOTE_MINIMAL
-        return {"delimiter": self.separator, "skipinitialspace": self.padded, "quoting": quoting}
-
-    def unescaped(self, text: str) -> str:
-        """The parser's own `escapechar` would also drop the backslash of C:\\temp."""
-        if self.quoting != "backslash":
-            return text
-        return re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", text)
+        return csv.reader(
+            lines, delimiter=self.separator, skipinitialspace=self.padded, quoting=quoting, strict=True
+        )
 
     def split(self, line: str) -> list[str]:
         cells = line.rstrip("\r\n").split(self.separator)
         return [cell.lstrip(" ") for cell in cells] if self.padded else cells
 
     def records(self, lines: Iterable[str]) -> Iterator[Record]:
-        reader = csv.reader(map(self.unescaped, lines), strict=True, **self.options)
+        reader = self.reader(lines)
         while True:
             start = reader.line_num
             try:

@@ -1,16 +1,16 @@
-"""What a file holds, by its content. The name only settles what the content leaves open."""
+"""Which reader a file goes to: by the signature of a binary format, by `load.format`, or by its suffix."""
 
 import logging
 import re
 from bisect import bisect_left
 from collections import deque
 from dataclasses import replace
-from pathlib import PurePosixPath
+from posixpath import basename, splitext
 
 from tunestream.data.reading import faults
 from tunestream.data.reading.csv_files import open_table, sample_table
 from tunestream.data.reading.files import File, with_seeking
-from tunestream.data.reading.json_files import is_json, open_json
+from tunestream.data.reading.json_files import open_json
 from tunestream.data.reading.limits import SAMPLE_BYTES
 from tunestream.data.reading.loaders import Tables
 from tunestream.data.reading.options import Options
@@ -26,48 +26,41 @@ from tunestream.errors import InputError
 
 log = logging.getLogger("tunestream")
 
-_JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
-_TABLE = (".csv", ".tsv", ".tab", ".psv")
+_FORMATS = {
+    ".json": "json",
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".csv", ".psv"), "csv"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    ".md": "text",
+}
 _BINARY = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".xls", ".ods", ".zip")
 _TEXT = (".txt", ".text", ".md", ".rst")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-DATA_SUFFIXES = (*_JSON, *_TABLE, *_BINARY, *_TEXT, *_COMPRESSED)
+DATA_SUFFIXES = (*_FORMATS, *_BINARY, *_TEXT, *_COMPRESSED)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?|(config|dataset_infos?|dataset_dict)\.json|~\$.*",
     re.IGNORECASE,
 )
 _LAYERS = 4
-_WEB_PAGE = re.compile(
-    r"\s*(?:<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(?:!doctype\s+html|html|head|body)[\s>]",
-    re.IGNORECASE | re.DOTALL,
-)
-_PAGE_PART = re.compile(r"\s*<(?:div|script|meta|link|title|style|h1)[\s>]", re.IGNORECASE)
-_SERVER_ERROR = re.compile(
-    r"""\{\s*"(?:error|detail)"\s*:\s*"[^"]{,300}"\s*\}"""
-    r"|(?:40\d:? |entry |repository )?(?:not found|forbidden|unauthorized|invalid username or password)\.?",
-    re.IGNORECASE,
-)
-_CONTROL = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")
-_FOREIGN = {
-    rb"%PDF-": "a PDF document. Extract its text first",
-    rb"SQLite format 3\0": "an SQLite database. Export the table as CSV or JSON Lines",
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image. Point to a file of text or rows",
-    rb"Rar!\x1a|7z\xbc\xaf|(?s:.{257})ustar[\0 ][0 ]": "an archive other than zip. Unpack it first",
-    rb"\{\\rtf": "an RTF document. Save it as plain text",
-    rb"\x80[\x04\x05]\x95": "a Python pickle, which could run code. Save the rows as JSON Lines or Parquet",
-    rb"<\?xml[^>]*>\s*<Error>": "a server's error message in place of the data. Download it again",
+_LONGEST_HEADER = 4 << 20
+_JSON_ROWS = re.compile(r'\s*(?:(?:```|//).*\s+)*+(?:\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
+# These would pass for running text, or for a table of one column.
+_NO_DATA = {
+    r"version https://git-lfs": "a Git LFS pointer. Fetch the file with: git lfs pull",
+    r"(?i)\s*(<[?!][x-].*>\s*)?<(!doctype html|html|error)\b": 'a saved web page. Use the "raw" link',
+    r"\{\\rtf": "an RTF document. Save it as plain text",
 }
 
 
 def suffix_of(name: str) -> str:
     """The suffix that names the format: .jsonl for rows.JSONL.gz."""
-    path = PurePosixPath(name.lower())
-    return PurePosixPath(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
+    stem, suffix = splitext(name.lower())
+    return splitext(stem)[1] if suffix in _COMPRESSED else suffix
 
 
 def data_files_among(paths: list[str], name: str) -> list[str]:
     """Of a folder's or archive's files, those that hold data."""
-    named = [path for path in paths if not _NOT_DATA.fullmatch(PurePosixPath(path).name)]
+    named = [path for path in paths if not _NOT_DATA.fullmatch(basename(path))]
     data = [path for path in named if path.lower().endswith(DATA_SUFFIXES)]
     texts = [path for path in data if suffix_of(path) in _TEXT]
     if not 0 < len(texts) < len(data):
@@ -97,11 +90,11 @@ def open_file(file: File, options: Options, layers: int = _LAYERS) -> Part:
         return replace(open_parquet(file := with_seeking(file)), file=file)
     if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         return open_arrow(with_seeking(file) if head.startswith(b"A") else file, head)
-    for magic, what in _FOREIGN.items():
-        if re.match(magic, head):
-            raise InputError(f"{file.name} is {what}.")
     if (encoding := encoding_of(file, options.encoding)) is None:
-        raise _binary(file.name)
+        raise InputError(
+            f"{file.name} is binary or damaged, and in no known format: it starts with {head[:16]!r}. Use "
+            "JSON Lines, JSON, CSV, TSV, xlsx, Parquet, Arrow or text. If it is text, give its load.encoding."
+        )
     part = replace(_open_text(file, encoding, options), file=file, encoding=encoding)
     return _noting(part, name_of(encoding))
 
@@ -151,46 +144,26 @@ def _end_to_end(archive: Origin) -> Part:
 def _open_text(file: File, encoding: str, options: Options) -> Part:
     with reading(file, encoding) as text:
         head = text.read(SAMPLE_BYTES)
-    suffix = suffix_of(file.name)
-    _refuse_impostors(file.name, head, suffix)
-    if not options.separator and is_json(head, named_so=suffix in _JSON):
-        return open_json(file, head, encoding, options)
-    sample = sample_table(head, suffix, options)
-    is_table = options.separator or options.names or (sample.is_evident() and suffix != ".md")
-    if is_table or (suffix in _TABLE and (sample.header_line or sample.regularity >= 0.8)):
-        return open_table(file, head, encoding, sample)
-    if suffix in _BINARY or (suffix in _JSON and len(head) < 200):
-        raise InputError(
-            f"{file.name} is not what its name says: it starts with {head[:60].strip()!r}. Check the file."
-        )
-    if suffix in (*_JSON, *_TABLE):
-        log.warning("%s holds no rows, whatever its name says, so it is read as running text.", file.name)
-    return open_prose(file, encoding, options.passage_bytes)
-
-
-def _refuse_impostors(name: str, head: str, suffix: str) -> None:
+        if head.count("\n") + head.count("\r") < 4:  # A very wide table.
+            head += text.read(_LONGEST_HEADER)
     if not head.strip() and len(head) < SAMPLE_BYTES:
-        raise faults.empty(name)
-    if re.match(r"version https://(git-lfs|hawser)\.github\.com/spec/", head):
-        raise InputError(f"{name} is a Git LFS pointer, and not the data. Fetch the file with: git lfs pull")
-    if _SERVER_ERROR.fullmatch(head[:1000].strip()):
-        raise InputError(
-            f"{name} is a server's error message, and not the data: {head.strip()}\n"
-            "Check the address, sign in if need be, and download it again."
-        )
-    if _WEB_PAGE.match(head) or (suffix in (*_JSON, *_TABLE, *_BINARY) and _PAGE_PART.match(head)):
-        raise InputError(
-            f"{name} is a saved web page (HTML), and not the data. "
-            'Use the "raw" or "download" link, and sign in first if the site asks for it.'
-        )
-    if len(_CONTROL.findall(head[:4096])) > 4 + len(head[:4096]) // 25:
-        raise _binary(name)
-
-
-def _binary(name: str) -> InputError:
-    if (suffix := suffix_of(name)) in _BINARY:
-        return faults.damaged(name, f"it doesn't start as a {suffix} file does")
-    return InputError(
-        f"{name} is binary or damaged, and in no known format. Use JSON Lines, JSON, CSV, TSV, xlsx, "
-        "Parquet, Arrow or text. If it is text, name its encoding in the source's load.encoding."
-    )
+        raise faults.empty(file.name)
+    for start, what in () if options.format else _NO_DATA.items():
+        if re.match(start, head[:1000]):
+            raise InputError(f"{file.name} is {what}.")
+    suffix = suffix_of(file.name)
+    format = options.format or _FORMATS.get(suffix)
+    is_table = options.separator or options.names or options.format in ("csv", "tsv")
+    if not is_table and (format in ("json", "jsonl") or (not options.format and _JSON_ROWS.match(head))):
+        return open_json(file, head, encoding, options, says_lines=format != "json")
+    if is_table or format != "text":
+        sample = sample_table(head, "\t" if format == "tsv" else ",", options)
+        # Excel saves a table as .txt, a web shop as .xls, and a pipe or a URL may have no suffix.
+        if is_table or sample.is_evident() or (format and (sample.header_line or sample.regularity >= 0.8)):
+            return open_table(file, head, encoding, sample)
+        if format or suffix in _BINARY:
+            raise InputError(
+                f"{file.name} is not what its name says: it starts with {head.strip()[:60]!r}. Check the "
+                "file. For running text, give load: {format: text}, and for a table, its load.sep."
+            )
+    return open_prose(file, encoding, options.passage_bytes)

@@ -74,9 +74,8 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         return {"name": path, "type": "file", "size": None}
 
-    def open(self, path: str, mode: str = "rb", *_: Any, **__: Any) -> Any:
-        stream = _served[self._strip_protocol(path)].open()
-        return stream if "b" in mode else io.TextIOWrapper(stream, "utf-8")
+    def open(self, path: str, *_: Any, **__: Any) -> Any:
+        return _served[self._strip_protocol(path)].open()
 
 
 _served: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
@@ -107,6 +106,9 @@ class LocalFile(File):
             return open(self.path, "rb")
         except OSError as error:
             raise self._unreadable(error) from None
+
+    def read(self, start: int, stop: int) -> bytes:
+        return super().read(start, max(min(stop, self._size), start))  # Room is taken for all that is asked.
 
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"Cannot read {self.name}: {error.strerror}. Check the path and its permissions.")

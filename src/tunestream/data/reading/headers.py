@@ -10,6 +10,9 @@ from tunestream.data.rows import BadRow, Row
 
 Cells = Sequence[str]
 _ROWS_ABOVE_HEADER = 30
+_LETTER = re.compile(r"[^\W\d]")
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
+_DATE = re.compile(r"^(19|20)\d\d\b(?![.,]\d+$)|^\d\d?[./]\d\d?[./]\d+$")
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,8 @@ def find_columns(rows: Sequence[Cells], options: Options) -> tuple[int | None, C
     names = list(options.names or [cell.strip() for cell in header] or [""] * usual_width(body))
     if header and body and all(len(row) == len(names) + 1 and row[0].isdigit() and row[-1] for row in body):
         names.insert(0, "")  # R gives its row numbers no place in the header.
-    needed = len(names)
-    while needed > 1 and not names[needed - 1] and all(is_blank(row[needed - 1 :]) for row in body):
-        needed -= 1
+    ends = (number for row in (names, *body) for number, cell in enumerate(row, 1) if cell.strip())
+    needed = min(max(ends, default=1), len(names))
     return index, Columns(_distinct(names), needed, header)
 
 
@@ -115,16 +117,27 @@ def _filled(row: Cells) -> list[str]:
 
 
 def _are_names(row: Cells) -> bool:
+    """Short and no sentences. After the first, a year or a date may name a column too."""
     return all(
-        len(cell) <= 40 and len(cell.split()) <= 4 and re.search(r"[^\W\d]", cell) and cell[-1] not in "?!。"
-        for cell in _filled(row)
-    ) and not any(cell.endswith(".") and len(cell) > 5 for cell in _filled(row))
+        len(cell) <= 40
+        and len(cell.split()) <= 4
+        and (_LETTER.search(cell) or (number and _DATE.search(cell)))
+        and cell[-1] not in "?!。"
+        and not (cell.endswith(".") and len(cell) > 5)
+        for number, cell in enumerate(_filled(row))
+    )
 
 
 def _names_columns(row: Cells, body: Sequence[Cells], options: Options) -> bool:
+    body = [later for later in body if later != row and not is_blank(later)]
+    # A word above nothing but numbers is their name, whatever the other cells look like.
+    for name, *cells in zip(row, *body, strict=False) if len(body) > 1 else ():
+        if _LETTER.search(name) and all(map(_NUMBER.fullmatch, cells)):
+            if _are_names([cell for cell in row if _LETTER.search(cell)]):
+                return True
+            break
     # A value that comes again in its column, such as a label, is data.
-    for later in body:
-        if later != row and any(a.strip() and a == b for a, b in zip(row, later, strict=False)):
-            return False
+    if any(a.strip() and a == b for later in body for a, b in zip(row, later, strict=False)):
+        return False
     numbered = _filled(row) == [str(number) for number in range(len(_filled(row)))]  # By pandas.
     return bool(known_names(row, options)) or _are_names(row) or (numbered and len(row) > 1)

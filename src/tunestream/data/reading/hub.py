@@ -56,14 +56,15 @@ def open_by_builder(path: str, source: Source, options: Options) -> Origin:
 
 def open_with_options(addresses: Sequence[str], files: Sequence[File], source: Source) -> Origin:
     files[0].stamp()  # `datasets` would not say what the server answered.
-    kind = _BUILDERS.get(suffix_of(redact(addresses[0])), "text")
+    suffix = f".{source.load['format']}" if "format" in source.load else suffix_of(redact(addresses[0]))
+    kind = _BUILDERS.get(suffix, "text")
     escaped = [at if "://" in at else re.sub(r"[\[*?]", r"[\g<0>]", os.path.abspath(at)) for at in addresses]
     builder = _builder(kind, {**_passed_on(source), "data_files": escaped}, source.name)
     return _streamed_by(builder, ["train"], files, source)
 
 
 def _passed_on(source: Source, without: set[str] | None = None) -> dict[str, Any]:
-    ours = {"split", "streaming", *(without or ())}
+    ours = {"split", "streaming", "format", *(without or ())}
     return {key: value for key, value in source.load.items() if key not in ours}
 
 

@@ -1,16 +1,15 @@
-"""Which kind of JSON a file holds, and the rows of one that is not JSON Lines.
+"""Whether JSON is JSON Lines or one document, and the rows of a document.
 
-The `json` builder would read such a file whole and retype its text. So the standard `json` reads one
+The `json` builder would read a document whole and retype its text. So the standard `json` reads one
 of up to 32 MB, and ijson streams a larger one.
 """
 
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import ijson
@@ -18,8 +17,8 @@ import ijson
 from tunestream.data.reading import faults
 from tunestream.data.reading.files import Chunks, DerivedFile, File
 from tunestream.data.reading.json_lines import open_json_lines
-from tunestream.data.reading.json_rows import DECODER, REMARKS, parse_row, without_trailing_commas
-from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LONG
+from tunestream.data.reading.json_rows import DECODER, PADDING, invalid, parse_row
+from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LONG, SAMPLE_BYTES
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.records import Kind, Part, generated
 from tunestream.data.reading.text import as_utf8, reading
@@ -27,35 +26,34 @@ from tunestream.data.rows import BadRow
 from tunestream.data.shapes.cells import as_json
 from tunestream.errors import InputError, suggest
 
-log = logging.getLogger("tunestream")
-
 _WHOLE_BYTES = ROW_BYTES
-_GAP = re.compile(r"(?:[\s,\ufeff\x1a\0]|(?://|#|```)[^\r\n]*+)*+")
+_GAP = re.compile(rf"[{PADDING},]*+")
 _BUFFER_BYTES = 1 << 20
 """The parser starts a long string over with each buffer."""
-_INSIDE_A_ROW = {"history", "segments", "conversation", "choices", "options", "answers"}
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_ROLE = {"role", "from", "speaker"}
+_WRAPPERS = ("data", "rows", "texts")
 _WRAPPING_DEPTH = 4
 _EVENTS_SEARCHED = 200_000
 
-
-def is_json(head: str, named_so: bool) -> bool:
-    """A name that says JSON needs little evidence. Any other may be a text that starts with a bracket."""
-    start = _skip(head)
-    if named_so:
-        return head.startswith(("{", "["), start) or _share_of_rows(head, '{["') > 0.3
-    opens_rows = re.match(r'(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', head[start:])
-    return bool(opens_rows and "#" not in head[:start]) or _share_of_rows(head, "{") > 0.5
+_Rows = tuple[str, Callable[[], Iterable[Any]]]
+"""The format's name, and what gives the rows."""
 
 
-def open_json(file: File, head: str, encoding: str, options: Options) -> Part:
-    if _is_json_lines(head):
+def open_json(file: File, head: str, encoding: str, options: Options, says_lines: bool) -> Part:
+    """Either kind is often saved under the other's suffix, so that decides only for a file of one line."""
+    text, says_lines = head, says_lines and not options.field
+    if len(head) >= SAMPLE_BYTES and not _is_json_lines(head, says_lines):
+        with reading(file, encoding) as stream:
+            text = stream.read(_WHOLE_BYTES + 1)
+    if _is_json_lines(text, says_lines):
         return open_json_lines(file, encoding)
-    with reading(file, encoding) as stream:
-        text = stream.read(_WHOLE_BYTES + 1)
-    if _is_json_lines(text):  # Its first row is longer than the head.
-        return open_json_lines(file, encoding)
-    read = _whole if len(text) <= _WHOLE_BYTES else partial(_streamed, as_utf8(file, encoding))
-    format, rows = read(text, file.name, options)
+    if len(text) <= _WHOLE_BYTES:
+        format, rows = _whole(text, file.name, options)
+    else:
+        format, rows = _streamed(as_utf8(file, encoding), text.startswith("{", _skip(text)), options)
+
+    dump = as_json if len(text) <= _WHOLE_BYTES else _streamed_json
 
     def locate(number: int) -> str:
         return f"{file.name}, row {number}"
@@ -63,7 +61,7 @@ def open_json(file: File, head: str, encoding: str, options: Options) -> Part:
     def records() -> Iterator[tuple[int, Kind, bytes]]:
         for number, row in enumerate(rows(), 1):
             try:
-                data = as_json(row).encode(errors="backslashreplace")
+                data = dump(row).encode(errors="backslashreplace")
             except RecursionError:
                 yield number, Kind.BAD, ROW_TOO_DEEP.encode()
                 continue
@@ -78,48 +76,35 @@ def _skip(text: str, start: int = 0) -> int:
     return found.end() if (found := _GAP.match(text, start)) else start
 
 
-def _lines(head: str) -> list[str]:
-    lines = (found[0].rstrip() for found in islice(re.finditer(r"[^\r\n]+", head), 100))
-    return [line for line in lines if line and not line.startswith(REMARKS)]
-
-
-def _share_of_rows(head: str, openers: str) -> float:
-    lines = _lines(head)
-    return sum(line.lstrip()[:1] in openers and _is_row(line) for line in lines) / max(len(lines), 1)
-
-
-def _is_row(line: str) -> bool:
-    return not isinstance(parse_row(line.removesuffix(",")), BadRow)
-
-
-def _is_json_lines(head: str) -> bool:
-    start = _skip(head)
-    first_keys = re.split(r"[\[}]", head[start + 1 : start + 4096])[0]
-    if re.match(r"\[\s*\{", head[start : start + 99]) and not re.search(
-        r'(?i)"(role|from|speaker)"\s*:', first_keys
-    ):
-        return False  # An array of rows, even if more follow it.
-    lines = _lines(head)
-    if not head.startswith(("{", "["), start) or (len(lines) > 1 and _is_row(lines[0])):
+def _is_json_lines(text: str, says_lines: bool) -> bool:
+    start = text[(at := _skip(text)) : at + 4096]
+    first_keys = re.findall(r'"(\w+)"\s*:', re.split(r"[\[}]", start[1:])[0].lower())
+    if re.match(r"\[\s*\{", start) and not _ROLE.intersection(first_keys):
+        return False  # An array of rows and no chat, even if more follow it.
+    lines = [found[0].rstrip() for found in islice(re.finditer(r"[^\r\n]+", text), 100) if found[0].strip()]
+    if len(lines) < 2:
+        return says_lines and start.startswith(("{", '"'))
+    first = parse_row(lines[0].lstrip(PADDING).removesuffix(","))
+    if not isinstance(first, BadRow) or start.startswith('"{'):
         return True
     # The first row may be the bad one, but a document's first line leaves a bracket open for the next.
-    if len(lines) < 2 or lines[0].endswith(("{", "[", ",")):
-        return False
-    return 2 * sum(line[0] == "{" for line in lines[1:]) >= len(lines) - 1
+    return (
+        not lines[0].endswith(("{", "[", ","))
+        and 2 * sum(line[0] == "{" for line in lines[1:]) >= len(lines) - 1
+    )
 
 
-def _whole(text: str, name: str, options: Options) -> tuple[str, Callable[[], Iterable[Any]]]:
+def _whole(text: str, name: str, options: Options) -> _Rows:
     values = _values_in(text, name)
     if all(isinstance(value, list) for value in values):
         return "JSON array", lambda: (row for value in values for row in value)
     if any(not isinstance(value, dict) for value in values):
-        raise faults.damaged(name, "more follows the end of its JSON")
+        raise InputError(f"{name} holds JSON that is neither rows nor an array of them. Check the file.")
     if len(values) == 1:
         if not options.field and (table := _table_rows(values[0])):
             return "JSON table", lambda: table
         arrays = dict(_arrays_in(values[0]))
-        sizes = {path: len(json.dumps(array)) for path, array in arrays.items()}
-        if path := _array_of_rows(arrays, sizes, name, options):
+        if path := _array_of_rows(arrays, values[0], name, options):
             return f'JSON array under "{path}"', lambda: arrays[path]
     return "JSON objects", lambda: values
 
@@ -130,16 +115,12 @@ def _values_in(text: str, name: str) -> list[Any]:
         try:
             value, stop = DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            if (
-                text.startswith(("]", "}", ","), error.pos)
-                and (clean := without_trailing_commas(text)) != text
-            ):
-                return _values_in(clean, name)
-            if error.msg.startswith("Unterminated") or not re.search(r"[\]}]", text[error.pos :]):
+            is_open = error.pos > start and not re.search(r"[\]}]", text[error.pos :])
+            if is_open or error.msg.startswith("Unterminated"):
                 raise faults.cut_short(name, "its JSON never closes") from None
             raise InputError(
-                f"{name}:{error.lineno}: it is not valid JSON ({error.msg.removesuffix(' at')} at character "
-                f"{error.colno}). Mend it there."
+                f"{name}:{error.lineno}: {invalid(error)}: {text[error.pos : error.pos + 60]!r}\n"
+                "Mend it there. If the file has another format, name that, as in load: {format: csv}"
             ) from None
         except (RecursionError, ValueError) as error:
             cause = ROW_TOO_DEEP if isinstance(error, RecursionError) else "a number has thousands of digits"
@@ -149,70 +130,79 @@ def _values_in(text: str, name: str) -> list[Any]:
     return values
 
 
-def _streamed(file: File, text: str, name: str, options: Options) -> tuple[str, Callable[[], Iterable[Any]]]:
-    format, prefix = "JSON array", "item"
-    if text.startswith("{", _skip(text)):
-        format, prefix = "JSON objects", ""
-        path = options.field or _wrapped_array(file, options)
-        if path:
-            format, prefix = f'JSON array under "{path}"', f"{path}.item"
+def _streamed(file: File, is_object: bool, options: Options) -> _Rows:
+    format, prefix = ("JSON objects", "") if is_object else ("JSON array", "item")
+    if is_object and (path := options.field or _wrapped_array(file, options)):
+        format, prefix = f'JSON array under "{path}"', f"{path}.item"
 
     def rows() -> Iterator[Any]:
-        found = unread = 0
-
-        def chunks() -> Chunks:
-            nonlocal unread
-            for chunk in file.chunks():
-                # In a wrapper, other arrays may lie between the rows and the file's ends.
-                if (unread := unread + len(chunk)) > ROW_BYTES + 2 * _BUFFER_BYTES and "." not in prefix:
-                    raise InputError(f"{name}, row {found + 1}: {ROW_TOO_LONG}. Split it.")
-                yield chunk
-
-        for row in _parsed(DerivedFile(file, chunks, None), partial(ijson.items, prefix=prefix)):
-            found, unread = found + 1, 0
-            yield _respelled(row)
-        if not found and options.field:
-            raise InputError(f'{name} has no array "{options.field}". Check load.field.')
+        # A wrapper may have long arrays beside the rows, so there the limit is on the bytes between events.
+        if "." in prefix:
+            found = ijson.items(_parsed(file, ijson.parse), prefix)
+        else:
+            found = _parsed(file, partial(ijson.items, prefix=prefix), numbered=True)
+        if not (first := list(islice(found, 1))) and options.field:
+            raise InputError(f'{file.name} has no array "{options.field}". Check load.field.')
+        return chain(first, found)
 
     return format, rows
 
 
-def _parsed(file: File, parse: Callable[..., Iterator[Any]]) -> Iterator[Any]:
+def _parsed(file: File, parse: Callable[..., Iterator[Any]], numbered: bool = False) -> Iterator[Any]:
+    """Stops where the parser has given nothing for longer than a row may be."""
+    given = last = unused = 0
+
+    def chunks() -> Chunks:
+        nonlocal last, unused
+        for chunk in file.chunks():
+            last, unused = given, unused * (last == given) + len(chunk)
+            if unused > ROW_BYTES + 2 * _BUFFER_BYTES:
+                raise InputError(f"{file.name}{f', row {given + 1}' * numbered}: {ROW_TOO_LONG}. Split it.")
+            yield chunk
+
     try:
-        with file.open() as stream:
-            yield from parse(stream, multiple_values=True, buf_size=_BUFFER_BYTES)
+        with DerivedFile(file, chunks, None).open() as stream:
+            for found in parse(stream, multiple_values=True, buf_size=_BUFFER_BYTES):
+                given += 1
+                yield found
     except ijson.JSONError as error:
         if "premature EOF" in str(error):
             raise faults.cut_short(file.name, "its JSON never closes") from None
-        raise InputError(
-            f"{file.name} is not strict JSON, which a file over {_WHOLE_BYTES >> 20} MB must be: "
-            f"{' '.join(str(error).split()[:30])}\nMend it there, or save the rows as JSON Lines."
-        ) from None
+        words = " ".join(str(error).split()[:30])
+        raise InputError(f"{file.name} is not valid JSON: {words}\nMend it there.") from None
 
 
 def _wrapped_array(file: File, options: Options) -> str | None:
     """By the events of the whole file, unless it is soon clear: `train` may follow a large `test`."""
-    sizes: dict[str, int] = {}
+    arrays: dict[str, list[Any]] = {}
     inside = None
-    for number, (prefix, event, _) in enumerate(_parsed(file, ijson.parse)):
-        if inside is None and event == "start_array":
-            inside = prefix
-        elif inside is not None:
-            sizes[inside] = sizes.get(inside, 0) + 1
-            inside = None if (prefix, event) == (inside, "end_array") else inside
-        if number and (prefix, event) == ("", "start_map"):
-            return None  # Objects follow each other.
-        if number > _EVENTS_SEARCHED and inside in (options.split or "train", "data", "rows"):
-            break
-    if not sizes:
-        raise InputError(
-            f"{file.name} is one JSON object of over {_WHOLE_BYTES >> 20} MB, with no array of rows. Save it "
-            'as JSON Lines: in pandas, to_json(orient="records", lines=True).'
-        )
-    arrays = {
-        path: list(islice(_parsed(file, partial(ijson.items, prefix=f"{path}.item")), 1)) for path in sizes
-    }
-    return _array_of_rows(arrays, sizes, file.name, options)
+    for number, (prefix, event, value) in enumerate(_parsed(file, ijson.parse)):
+        if inside is None:
+            if number and (prefix, event) == ("", "start_map"):
+                return None  # Objects follow each other.
+            if event == "start_array":
+                arrays[inside := prefix] = []
+        elif (prefix, event) == (inside, "end_array"):
+            inside = None
+        elif not arrays[inside]:
+            arrays[inside].append({} if event == "start_map" else [] if event == "start_array" else value)
+        elif event == "map_key" and prefix == f"{inside}.item" and type(arrays[inside][0]) is dict:
+            arrays[inside][0][value] = None
+        if number > _EVENTS_SEARCHED and inside in (options.split or "train", *_WRAPPERS):
+            return inside
+    if path := _array_of_rows(arrays, {}, file.name, options):
+        return path
+    raise InputError(
+        f"{file.name} is one JSON object of over {_WHOLE_BYTES >> 20} MB, with no array of rows. Save it "
+        'as JSON Lines: in pandas, to_json(orient="records", lines=True).'
+    )
+
+
+def _streamed_json(row: Any) -> str:
+    try:
+        return _ENCODER.encode(row)
+    except TypeError:  # It holds a Decimal.
+        return as_json(_respelled(row))
 
 
 def _respelled(value: Any) -> Any:
@@ -234,31 +224,34 @@ def _arrays_in(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, l
 
 
 def _array_of_rows(
-    arrays: Mapping[str, list[Any]], sizes: Mapping[str, int], name: str, options: Options
+    arrays: Mapping[str, list[Any]], outer: Mapping[str, Any], name: str, options: Options
 ) -> str | None:
-    if options.field:
-        if options.field not in arrays:
-            raise InputError(f'{name} has no array "{options.field}". {suggest(options.field, arrays)}')
-        return options.field
-    if (options.split or "train") in arrays:
-        return options.split or "train"
-    firsts = {path: array[0] for path, array in arrays.items() if array}
-    if ".jsonl" in name and arrays.keys() & _INSIDE_A_ROW:
-        return None  # JSON Lines with one row.
-    for path in arrays:
-        first = firsts.get(path)
-        is_chat = isinstance(first, dict) and {"role", "from", "speaker"} & set(map(str.lower, first))
-        if path.lower() in options.wanted or (is_chat and options.knows(path.partition(".")[0])):
-            return None  # The object is itself a row.
-    tables = [path for path, first in firsts.items() if isinstance(first, dict | list)]
-    if not tables:
-        return next((path for path in arrays if path in ("data", "texts", "rows")), None)
-    chosen = max(tables, key=sizes.__getitem__)
-    if rivals := [path for path in tables if path != chosen and 10 * sizes[path] > sizes[chosen]]:
-        log.warning(
-            '%s: reading "%s", and not "%s". To choose, use load: {field: NAME}', name, chosen, rivals[0]
-        )
-    return chosen
+    """None if the object `outer`, which holds the arrays, is itself a row."""
+    if options.field and options.field not in arrays:
+        raise InputError(f'{name} has no array "{options.field}". {suggest(options.field, arrays)}')
+    if (named := options.field or options.split or "train") in arrays:
+        return named
+    firsts = {path: array[0] for path, array in arrays.items() if array and type(array[0]) in (dict, list)}
+    keys = {
+        path: set(map(str.lower, first)) if type(first) is dict else set() for path, first in firsts.items()
+    }
+    is_chat = any(keys[path] & _ROLE and options.knows(path.partition(".")[0]) for path in keys)
+    if is_chat or options.wanted.intersection(map(str.lower, arrays)):
+        return None
+    if not keys:
+        return next((path for path in arrays if path in _WRAPPERS), None)
+    known = {path: sum(map(options.knows, keys[path])) for path in keys}
+    own = sum(options.knows(key) for key in outer if key not in keys)
+    likely = [path for path in known if known[path]] or list(known)
+    if own > max(known.values()) and not (own == 1 and likely[0] in _WRAPPERS):
+        return None
+    if len(likely) == 1 and (not own or likely[0] in _WRAPPERS):
+        return likely[0]
+    choices = '" or "'.join(likely)
+    raise InputError(
+        f'{name}: the rows may be those under "{choices}", or the object may itself be one row. Name the '
+        f"array, as in load: {{field: {likely[0]}}}, or save the one row as a line of a .jsonl file."
+    )
 
 
 def _table_rows(value: dict[str, Any]) -> list[Any] | None:

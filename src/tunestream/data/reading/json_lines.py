@@ -1,17 +1,18 @@
-"""JSON Lines, through the `text` builder."""
+"""JSON Lines, as lines of text. Each is parsed only when its shard is tokenised."""
 
 import re
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
-import pyarrow.compute as pc
 
 from tunestream.data.reading import faults
-from tunestream.data.reading.files import CHUNK_BYTES, File
-from tunestream.data.reading.json_rows import STRING, rows_in_line
+from tunestream.data.reading.files import File
+from tunestream.data.reading.json_rows import rows_in_line
 from tunestream.data.reading.limits import ROW_TOO_DEEP, ROW_TOO_LONG
-from tunestream.data.reading.loaders import Tables, load_file, tables_of
+from tunestream.data.reading.loaders import BATCH_ROWS, Tables
 from tunestream.data.reading.records import Kind, Part, by_line, records_of
-from tunestream.data.reading.text import LONG_LINE, as_utf8_lines
+from tunestream.data.reading.text import lines_of
 from tunestream.data.rows import BadRow
 
 JSON_LINES = "JSON Lines"
@@ -19,14 +20,13 @@ JSON_LINES = "JSON Lines"
 
 def open_json_lines(file: File, encoding: str) -> Part:
     def tables() -> Tables:
-        lines, first = as_utf8_lines(file, encoding), 1
-        for table in tables_of(load_file("text", lines, keep_linebreaks=True, chunksize=CHUNK_BYTES)):
-            text = table["text"]
-            check_end(file.name, text[-1].as_py())
-            long = pc.equal(text, f"{LONG_LINE}\n")
-            kinds = np.where(long.to_numpy(), Kind.BAD, Kind.JSON)
-            yield records_of(np.arange(len(text)) + first, kinds, pc.if_else(long, ROW_TOO_LONG, text))
-            first += len(text)
+        with closing(lines_of(file, encoding, None)) as lines:
+            first = 1
+            while batch := list(islice(lines, BATCH_ROWS)):
+                check_end(file.name, batch[-1] or "")
+                kinds = [Kind.JSON if line else Kind.BAD for line in batch] if None in batch else Kind.JSON
+                data = [line or ROW_TOO_LONG for line in batch]
+                yield records_of(np.arange(first, first := first + len(batch)), kinds, data)
 
     return Part(JSON_LINES, file.size, tables, by_line(file.name))
 
@@ -36,6 +36,6 @@ def check_end(name: str, line: str) -> None:
     if line.endswith("\n") or not line.lstrip().startswith(("{", "[", '"')):
         return
     if isinstance(row := rows_in_line(line)[-1], BadRow) and row.reason != ROW_TOO_DEEP:
-        bare = re.sub(STRING, "", line)
+        bare = re.sub(r'"(?:[^"\\]++|\\.)*+"', "", line)
         if '"' in bare or bare.count("{") + bare.count("[") > bare.count("}") + bare.count("]"):
             raise faults.cut_short(name, "it ends in the middle of a row")

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from tunestream.data.reading.limits import NESTING, ROW_TOO_DEEP
@@ -14,41 +13,20 @@ from tunestream.data.scalars import Spelled
 DECODER = json.JSONDecoder(
     parse_float=Spelled, parse_constant=lambda name: None if name == "NaN" else Spelled(name), strict=False
 )
-STRING = r'"(?:[^"\\]++|\\.)*+"'
-REMARKS = ("//", "#", "```")
 # Files that were joined keep their byte-order marks, and DOS ends one with Ctrl-Z.
-_PADDING = " \t\r\n\ufeff\x1a\x1e\xa0"
+PADDING = " \t\r\n\ufeff\x1a\x1e\xa0"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_GAP = re.compile(r"[\s\ufeff]+")
-_TRAILING_COMMA = re.compile(rf"({STRING})|,(?=\s*+[\]}}])")
 
 
 def rows_in_line(line: str) -> list[Row]:
-    line = line.strip(_PADDING)
-    if not line or line.startswith(REMARKS):
-        return []
-    row = parse_row(line.removesuffix(","))
-    if isinstance(row, BadRow) and len(objects := _run_together(line)) > 1:
-        return list(map(parse_row, objects))
-    return [row]
-
-
-def without_trailing_commas(text: str) -> str:
-    return _TRAILING_COMMA.sub(r"\1", text)
-
-
-def _parse_value(text: str) -> Any:
-    try:
-        return DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        if text[error.pos : error.pos + 1] not in ("]", "}", ","):
-            raise
-        return DECODER.decode(without_trailing_commas(text))
+    """One, or none for a blank line."""
+    line = line.strip(PADDING)
+    return [parse_row(line.removesuffix(","))] if line else []
 
 
 def parse_row(text: str) -> Row:
     try:
-        value = _parse_value(text)
+        value = DECODER.decode(text)
         if text.count("{") + text.count("[") > NESTING and _too_deep(value):
             return BadRow(ROW_TOO_DEEP)
         if "\\u" in text and _SURROGATE.search(text):
@@ -58,23 +36,23 @@ def parse_row(text: str) -> Row:
     except UnicodeEncodeError:
         return BadRow("it holds half of a surrogate pair, as text cut inside an emoji does")
     except json.JSONDecodeError as error:
-        return BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})")
+        return BadRow(invalid(error))
     except ValueError:
         return BadRow("it holds a number with thousands of digits")
-    if type(value) is str and value.startswith('{"') and type(row := parse_row(value)) is dict:
-        return row  # It went through json.dumps twice.
+    if type(value) is str and value.startswith('{"') and type(parse_row(value)) is dict:
+        return BadRow("it is a row inside a string, as if it went through json.dumps twice")
     return value if type(value) is dict else as_row(value)
 
 
-def _run_together(text: str) -> list[str]:
-    """The objects of a line where files were joined with no line break between them, or else nothing."""
-    objects, start = [], 0
-    with suppress(ValueError, RecursionError):
-        while text.startswith("{", start):
-            stop = DECODER.raw_decode(text, start)[1]
-            objects.append(text[start:stop])
-            start = gap.end() if (gap := _GAP.match(text, stop)) else stop
-    return objects if start == len(text) else []
+def invalid(error: json.JSONDecodeError) -> str:
+    cause, text, at = error.msg.removesuffix(" at"), error.doc, error.pos
+    if text.startswith(("//", "/*", "#", "```"), at):
+        cause = "a comment or code fence"
+    elif text.startswith(("]", "}"), at) and text[:at].rstrip().endswith(","):
+        cause = "a comma before the closing bracket"
+    elif cause == "Extra data" and text.startswith("{", at):
+        cause = "a second row on the line"
+    return f"it is not valid JSON ({cause} at character {error.colno})"
 
 
 def as_row(value: Any) -> Row:

@@ -7,10 +7,13 @@ from typing import Any, Self
 
 from tunestream.config.source import Source
 from tunestream.data.shapes import is_known_column
-from tunestream.errors import InputError
+from tunestream.errors import InputError, suggest
 
 FINDING_KEYS = {"split", "storage_options", "token", "streaming", "data_files", "data_dir"}
-FORMAT_KEYS = {"encoding", "sep", "delimiter", "header", "names", "column_names", "field", "sheet"}
+FORMAT_KEYS = {"format", "encoding", "sep", "header", "column_names", "field", "sheet"}
+_FORMATS = ("jsonl", "json", "csv", "tsv", "text")
+_ALIASES = {"delimiter": "sep", "names": "column_names"}
+"""Passed on to `datasets`, they would bring its type inference with them."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Options:
     passage_bytes: int
     wanted: frozenset[str]
     """The columns that the source's templates and keys name, in lower case."""
+    format: str | None
     encoding: str | None
     separator: str | None
     header: int | bool | None
@@ -33,14 +37,19 @@ class Options:
         templates = (source.prompt, source.completion, source.chosen, source.rejected, source.text)
         fields = " ".join(filter(None, (*templates, source.label, source.system, source.group)))
         wanted = {*re.findall(r"\{([^{}.\[]+)", fields), source.conversation, source.group}
-        names = load.get("column_names") or load.get("names") or ()
+        for alias in load.keys() & _ALIASES:
+            raise InputError(f"{source.name}: load.{alias} is no option. Write load.{_ALIASES[alias]}.")
+        if (format := load.get("format")) not in (None, *_FORMATS):
+            raise InputError(f"{source.name}: load.format is {format!r}. {suggest(str(format), _FORMATS)}")
+        names = load.get("column_names") or ()
         if not isinstance(names, list | tuple):
             raise InputError(f"{source.name}: load.column_names is {names!r}. Give a list of names.")
         return cls(
             passage_bytes=passage_bytes,
             wanted=frozenset(name.strip().lower() for name in wanted if name),
+            format=format,
             encoding=_encoding(load.get("encoding"), source.name),
-            separator=_separator(load.get("sep") or load.get("delimiter"), source.name),
+            separator=_separator(load.get("sep"), source.name),
             header=_header(load.get("header", False if names else "infer"), source.name),
             names=tuple(map(str, names)),
             field=_text(load.get("field")),

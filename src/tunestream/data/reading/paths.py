@@ -83,7 +83,8 @@ def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
 def _outside_studies(pattern: str, root: str) -> list[str]:
     """The matches below `root`. A study's folder may lie among its data, and its results are no rows."""
     paths = glob.glob(pattern, root_dir=root, recursive=True)
-    folders = {folder for path in paths for folder in Path(path).parents if folder.name}
+    inner = map(Path, set(map(os.path.dirname, paths)))
+    folders = {folder for each in inner for folder in (each, *each.parents) if folder.name}
     studies = {folder for folder in folders if os.path.exists(Path(root, folder, "study.db"))}
     return sorted(path for path in paths if not studies or studies.isdisjoint(Path(path).parents))
 

@@ -29,8 +29,7 @@ _BREAKS = [
 
 def open_prose(file: File, encoding: str, passage_bytes: int) -> Part:
     def cleaned() -> Chunks:
-        with reading(file, encoding) as text:
-            text.reconfigure(newline=None)  # type: ignore[attr-defined]
+        with reading(file, encoding, newline=None) as text:
             while chunk := text.read(passage_bytes):
                 yield chunk.encode()
 

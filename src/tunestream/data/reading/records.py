@@ -5,7 +5,7 @@ in `row0`, `row1` and so on where files of several schemas were joined.
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import islice
@@ -18,7 +18,7 @@ import xxhash
 from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import rows_in_line
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG
-from tunestream.data.reading.loaders import BATCH_ROWS, Tables, from_generator
+from tunestream.data.reading.loaders import BATCH_ROWS, Tables
 from tunestream.data.rows import BadRow, Row
 from tunestream.data.scalars import ClassIndex, Spelled
 from tunestream.data.shapes import Passage
@@ -66,25 +66,22 @@ def by_line(name: str) -> Callable[[int], str]:
 
 def records_of(places: Any, kinds: Any, data: Any) -> pa.Table:
     """`kinds` is one for all, or one for each."""
-    kinds = pa.array(np.broadcast_to(kinds, len(places)).astype(np.int8))
-    data = data.cast(pa.large_binary()) if hasattr(data, "cast") else pa.array(data, pa.large_binary())
-    return pa.table([pa.array(places, pa.int64()), kinds, data], schema=SCHEMA)
+    kinds = pa.array(np.full(len(places), kinds, np.int8))
+    data = data if isinstance(data, pa.Array) else pa.array(data, pa.large_binary())
+    return pa.Table.from_arrays([pa.array(places, pa.int64()), kinds, data], schema=SCHEMA)
 
 
 def typed_records(table: pa.Table, places: Any) -> pa.Table:
-    return records_of(places, Kind.TYPED, pa.nulls(len(table))).append_column("row", table.to_struct_array())
+    return records_of(places, Kind.TYPED, pa.nulls(len(table)).cast(pa.large_binary())).append_column(
+        "row", table.to_struct_array()
+    )
 
 
 def generated(records: Callable[[], Iterable[tuple[int, Kind, bytes]]], rows: int = BATCH_ROWS) -> Tables:
-    """For a format that `datasets` has no builder for. `records` gives (place, kind, data)."""
-
-    def batches() -> Iterator[dict[str, Any]]:
-        """Given single rows, `datasets` would make an Arrow table of each."""
-        remaining = iter(records())
-        while batch := list(islice(remaining, rows)):
-            yield {"table": records_of(*map(list, zip(*batch, strict=True)))}
-
-    yield from (batch["table"][0] for batch in from_generator(batches).iter(1))
+    """`records` gives (place, kind, data)."""
+    remaining = iter(records())
+    while batch := list(islice(remaining, rows)):
+        yield records_of(*map(list, zip(*batch, strict=True)))
 
 
 def shifted(tables: Tables, offset: int) -> Tables:
@@ -100,7 +97,7 @@ def digest_of_table(table: pa.Table) -> str:
 
 
 def rows_of(table: pa.Table) -> list[list[Row]]:
-    """For each record. A line of JSON may hold no row, or several."""
+    """For each record. A blank line of JSON holds no row."""
     typed = [_typed_rows(table[name]) for name in table.column_names if name.startswith("row")]
     rows: list[list[Row]] = []
     for index, (kind, data) in enumerate(

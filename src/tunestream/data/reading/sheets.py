@@ -3,7 +3,6 @@
 import datetime
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -18,8 +17,6 @@ from tunestream.data.reading.options import Options
 from tunestream.data.reading.records import Kind, Part, by_line, generated
 from tunestream.data.rows import BadRow
 from tunestream.errors import InputError, suggest
-
-log = logging.getLogger("tunestream")
 
 Sheet = list[list[str]]
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,7})(\d{1,10})"[^<>/]{,200}>\s*<(?!/)')
@@ -133,11 +130,11 @@ def _choose(sheets: dict[str, Sheet], name: str, options: Options) -> str:
     }
     split = options.split or "train"
     title = max(sheets, key=lambda title: (title.lower() == split, known[title], len(sheets[title])))
-    if others := [other for other in sheets if other != title and known[other] >= known[title]]:
-        log.warning(
-            '%s: reading the sheet "%s", and not "%s". To choose, use load: {sheet: NAME}',
-            name,
-            title,
-            '" or "'.join(others),
+    rivals = [other for other in sheets if other != title and known[other] >= known[title]]
+    if rivals and title.lower() != split:
+        choices = '" or "'.join([title, *rivals])
+        raise InputError(
+            f'{name}: the rows may be in the sheet "{choices}". Name it, as in load: {{sheet: "{title}"}}. '
+            "To train on several, give the file once for each."
         )
     return title

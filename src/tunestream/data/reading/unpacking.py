@@ -5,13 +5,12 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
 
 import pyarrow as pa
-from datasets.utils.file_utils import xopen
+from fsspec.compression import compr
 
 from tunestream.data.reading import faults
 from tunestream.data.reading.files import CHUNK_BYTES, Chunks, DerivedFile, File
@@ -48,15 +47,14 @@ def decompressed(file: File, compression: str) -> File:
 
 
 def _inflate(file: File, compression: str) -> Chunks:
-    with _unpacking(file.name, compression), closing(_decompressor(file, compression)) as stream:
+    with _unpacking(file.name, compression), file.open() as stored:
+        # The zstd reader of fsspec takes a cut-off frame for the end of the data.
+        is_zstd = compression == "zstd"
+        stream = (
+            pa.CompressedInputStream(stored, "zstd") if is_zstd else compr[compression](stored, mode="rb")
+        )
         while chunk := stream.read(CHUNK_BYTES):
             yield chunk
-
-
-def _decompressor(file: File, compression: str) -> Any:
-    if compression == "zstd":  # The reader of `datasets` takes a cut-off frame for the end of the data.
-        return pa.CompressedInputStream(file.open(), "zstd")
-    return xopen(f"{compression}://rows::{file.url}", "rb")
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from tunestream.urls import redact
 
 logger = logging.getLogger("tunestream")
 
-_VERSION = 1
+_VERSION = 2
 """Part of every key in the cache. Raise it when the same bytes come to give other records or shards."""
 PREPARED_BYTES, PREPARED_DOWNLOAD_BYTES = 2 << 30, 256 << 20
 RANGES_BYTES, RANGES_DOWNLOAD_BYTES = 64 << 20, 8 << 20
