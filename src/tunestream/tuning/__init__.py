@@ -23,6 +23,13 @@ __all__ = ["tune"]
 _REPORT_SECONDS = 1.0
 
 
+class _Default(str):
+    """An argument's default, which `is` tells from the same word given by the caller."""
+
+
+_ASSUMED = _Default("minimize")
+
+
 def tune(
     objective: Callable[[Trial], Any],
     space: Mapping[str, Any],
@@ -30,7 +37,7 @@ def tune(
     steps: int,
     budget: str,
     seed: int = 0,
-    direction: str | None = None,
+    direction: str = _ASSUMED,
     out: str | os.PathLike[str] | None = None,
     workers: int = 1,
     policy: Any = "auto",
@@ -78,8 +85,8 @@ def tune(
         steps=steps,
         budget=limit,
         seed=seed,
-        ranking=Ranking(direction or "minimize", require=parse_requirements(require or {})),
-        direction_is_assumed=direction is None,
+        ranking=Ranking(str(direction), require=parse_requirements(require or {})),
+        direction_is_assumed=direction is _ASSUMED,
         code=None if out is None else code_digest(objective),
         timeout=None if timeout is None else parse_timeout(timeout),
         workers=workers,
