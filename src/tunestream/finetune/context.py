@@ -15,7 +15,7 @@ from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, ExampleKind
 from tunestream.data.labels import listed
-from tunestream.data.migration.groups import grouping_of
+from tunestream.data.migration.groups import grouping_of, is_format_1
 from tunestream.data.migration.reading import changed_since_release
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
@@ -71,6 +71,8 @@ class TrainingContext:
         """`loaded` is shared by the contexts of a study of several models."""
         self.study, self.choices, self.folder, self.loaded = study, choices, folder, loaded
         self.task, self.metric = task_of(study), metric_of(study)
+        if is_format_1(choices.splits):
+            self.metric = self.metric.as_format_1()
         self.follows: dict[str, Any] | None = None
         """Of a model that joins others, their plan of the splits."""
         self._open = ExitStack()
