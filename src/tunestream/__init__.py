@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from tunestream.errors import InputError, TunestreamError
 
 if TYPE_CHECKING:
+    from tunestream.api import run, tune
     from tunestream.data.stream import stream
-    from tunestream.finetune import run
     from tunestream.store.result import Result, load
-    from tunestream.tuning import tune
     from tunestream.workers.trial import Trial
 
 __all__ = ["InputError", "Result", "Trial", "TunestreamError", "load", "run", "stream", "tune"]
@@ -25,9 +24,9 @@ _HOMES = {
     "Result": "tunestream.store.result",
     "Trial": "tunestream.workers.trial",
     "load": "tunestream.store.result",
-    "run": "tunestream.finetune",
+    "run": "tunestream.api",
     "stream": "tunestream.data.stream",
-    "tune": "tunestream.tuning",
+    "tune": "tunestream.api",
 }
 
 

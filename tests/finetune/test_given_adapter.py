@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tunestream
 from tunestream.cli import main
-from tunestream.report.loading import loading_code
+from tunestream.export.loading import loading_code
 from tunestream.store.result import description_of
 
 QUICK = {"length": "600 tokens", "learning_rate": 0.01}

@@ -23,11 +23,12 @@ from tunestream.config.load import load_study
 from tunestream.config.models import each_model
 from tunestream.finetune import candidates, search
 from tunestream.finetune.objective import FineTuning
-from tunestream.report import summary, tables
+from tunestream.report import summary
 from tunestream.report.html.page import describe
 from tunestream.store.result import models_of
 from tunestream.train.base_model import BaseModel
 from tunestream.tuning.driver import drive
+from tunestream.verdict import tables
 
 
 @pytest.fixture(scope="module")

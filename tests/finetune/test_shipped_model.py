@@ -29,8 +29,8 @@ from transformers import (
 import tunestream
 from tunestream.cli import main
 from tunestream.config.hyperparameters import Hyperparameters
+from tunestream.export.loading import loading_code
 from tunestream.finetune.facts import FineTuningFacts
-from tunestream.report.loading import loading_code
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import description_of
 from tunestream.train.forward import Padded

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tunestream
 from tunestream.cli import main
-from tunestream.report.card import public_name
+from tunestream.export.card import public_name
 
 
 def export(folder, *arguments):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from report_studies import scores
 
-from tunestream.report import bootstrap
-from tunestream.report.bootstrap import paired_gain, with_seed_noise
 from tunestream.search.ranking import Ranking
 from tunestream.train.scores import Scores
+from tunestream.verdict import bootstrap
+from tunestream.verdict.bootstrap import paired_gain, with_seed_noise
 
 
 def losses(rng, prompts, answers=1, gain=0.05, noise=0.2):

@@ -1,5 +1,5 @@
 import tunestream
-from tunestream.report.advice import advice_of
+from tunestream.verdict.advice import advice_of
 
 
 def says_more_is_no_use(objective, width, budget):

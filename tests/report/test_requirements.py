@@ -5,8 +5,8 @@ import pytest
 import tunestream
 from tunestream.cli import main
 from tunestream.report.html.page import describe
-from tunestream.report.sentence import verdict_of
 from tunestream.report.summary import print_summary
+from tunestream.verdict.sentence import verdict_of
 
 
 def tuned(out, default, require):

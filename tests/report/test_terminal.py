@@ -12,9 +12,9 @@ from tunestream import wording
 from tunestream.report.lines import PlainLines
 from tunestream.report.live import LiveView
 from tunestream.report.observers import observers_for
-from tunestream.report.progress import Progress, Standing
 from tunestream.report.summary import print_summary
 from tunestream.store.database import SegmentResult
+from tunestream.tuning.events import Progress, Standing
 
 
 def standing(number, state, step, value):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from report_studies import scores, scripted, tuned
 
-from tunestream.report.sentence import verdict_of
-from tunestream.report.verdict import Confirmation, Evidence, draw_verdict
 from tunestream.store.records import Conclusion
+from tunestream.verdict import Confirmation, Evidence, draw_verdict
+from tunestream.verdict.sentence import verdict_of
 
 HARDNESS = np.random.default_rng(0).gamma(4, 0.5, 100)
 

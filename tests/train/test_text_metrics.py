@@ -15,11 +15,11 @@ import tunestream
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import Example, Tokens
 from tunestream.errors import InputError
-from tunestream.report.bootstrap import paired_gain
 from tunestream.search.ranking import Ranking
 from tunestream.train.evaluation import judged
 from tunestream.train.generation import Answer
 from tunestream.train.scores import HeldOut
+from tunestream.verdict.bootstrap import paired_gain
 
 REFERENCES = ["The ferry leaves at six, from pier 2.", "It is blue.", "Café au lait costs £3.", "No."] * 3
 ANSWERS = ["The ferry leaves at seven, from pier 2.", "It is blue.", "", "No"] * 3

@@ -38,13 +38,13 @@ def run(
         text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
     )  # fmt: skip
     try:
-        from tunestream import finetune
+        from tunestream import api, finetune
         from tunestream.report.summary import print_summary
 
         if dry_run:
             print(finetune.dry_run(study, started=started))
         else:
-            print_summary(finetune.run_study(study, started=started, progress=True))
+            print_summary(api.run_study(study, started=started, progress=True))
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise

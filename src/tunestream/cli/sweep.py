@@ -109,8 +109,8 @@ def sweep(
             [entry for entry in entries or [] if "=" in entry],
             {key: value for key, value in flags.items() if value not in (None, [])},
         )
+        from tunestream.api import run_sweep
         from tunestream.report.summary import print_summary
-        from tunestream.sweep import run_sweep
 
         result, lines = run_sweep(described, started=started)
     except ChangedStudyError:

@@ -16,8 +16,8 @@ from tunestream import wording
 from tunestream.config.load import read_yaml, to_yaml
 from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.errors import InputError
-from tunestream.report.card import model_card, public_name, stand_in_for_base
-from tunestream.report.prompts import left_to_the_caller, prompts_of
+from tunestream.export.card import model_card, public_name, stand_in_for_base
+from tunestream.export.prompts import left_to_the_caller, prompts_of
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.records import Description, Setup
 from tunestream.store.result import (

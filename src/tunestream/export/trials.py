@@ -12,12 +12,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tunestream import wording
 from tunestream.errors import InputError
-from tunestream.report.sentence import verdict_of
 from tunestream.search.importance import to_optuna
 from tunestream.search.space import Space
 from tunestream.store.database import scalars
 from tunestream.store.result import Result, TrialResult, ranking_of, stored_params
 from tunestream.urls import redact
+from tunestream.verdict.sentence import verdict_of
 
 _STATES = {
     "finished": TrialState.COMPLETE,

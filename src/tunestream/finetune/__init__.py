@@ -1,68 +1,50 @@
-"""run(): from a study to a trained model and a verdict."""
+"""Built-in fine-tuning: from a study to a trained model and a verdict."""
 
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunestream.config.load import StudyLike, load_study
 from tunestream.config.study import Study
 from tunestream.finetune.checks import check
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.local_files import local_files
-from tunestream.report.html import write_report
-from tunestream.report.observers import log_result
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import Conclusion
-from tunestream.store.result import Result
-from tunestream.workers.interrupts import stopping_on_signals
+from tunestream.tuning.events import Watch
 
 if TYPE_CHECKING:
     from tunestream.finetune.candidate import Candidate
     from tunestream.finetune.estimate import Estimate
 
 
-def run(study: StudyLike, *, progress: bool = True) -> Result:
-    """Tune a language model. The same call resumes the study, and a larger budget extends it.
-
-    Args:
-        study: A study file's path, or a dict with the same keys.
-        progress: Show the search on stderr.
-    """
-    started = time.monotonic()
-    return run_study(load_study(study), started=started, progress=progress)
+def checked(study: Study) -> Study:
+    """With its folder named. It raises the refusals that need no model and no row."""
+    check(study := _with_out(study))
+    return study
 
 
-def run_study(study: Study, *, started: float, progress: bool) -> Result:
-    study = _with_out(study)
-    check(study)
-    with stopping_on_signals(), StudyFolder(study.out, plain=True, started=started) as folder:
-        with _prepared(study, folder, timed=study.budget.unit == "seconds") as candidates:
-            from tunestream.finetune.conclusion import conclude
-            from tunestream.finetune.publishing import publish
-            from tunestream.finetune.search import search
+def fine_tune(study: Study, folder: StudyFolder, watch: Watch, watch_repeats: Watch) -> None:
+    with _prepared(study, folder, timed=study.budget.unit == "seconds") as candidates:
+        from tunestream.finetune.conclusion import conclude
+        from tunestream.finetune.publishing import publish
+        from tunestream.finetune.search import search
 
-            publish(candidates, folder)
-            search(study, candidates, folder, progress=progress)
-            winner = publish(candidates, folder).context
-            winner.check_data()
-            winner.corpus.report()
-            if not _is_concluded(study, folder):
-                conclude(candidates, folder, progress=progress)
-                FineTuningFacts(folder.database).concluded_for = _conclusion_inputs(study)
-        write_report(folder.write_result())
-        result = folder.write_result()  # Again, for the seconds that the report took.
-        log_result(study.trackers, result)
-        return result
+        publish(candidates, folder)
+        search(study, candidates, folder, watch)
+        winner = publish(candidates, folder).context
+        winner.check_data()
+        winner.corpus.report()
+        if not _is_concluded(study, folder):
+            conclude(candidates, folder, watch_repeats)
+            FineTuningFacts(folder.database).concluded_for = _conclusion_inputs(study)
 
 
 def dry_run(study: Study, *, started: float) -> "Estimate":
     """Reads the data, loads the model and times a few steps. Nothing is written to the study's folder."""
-    study = _with_out(study)
-    check(study)
+    study = checked(study)
     with (
         StudyFolder(None, plain=True, started=started) as folder,
         _prepared(study, folder, timed=True) as candidates,

@@ -6,11 +6,11 @@ from typing import Any
 from tunestream.config.defaults import Scale
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import plain_values, to_yaml
+from tunestream.export.card import model_card
+from tunestream.export.prompts import prompts_of
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
-from tunestream.report.card import model_card
-from tunestream.report.prompts import prompts_of
 from tunestream.search.model_selection import MODEL
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.folder import StudyFolder

@@ -10,7 +10,6 @@ from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.errors import InputError, no_such_file
 from tunestream.finetune.space import space_for
-from tunestream.report.observers import check_trackers
 from tunestream.search.policies import make_policy
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.settings import check_first, check_runs
@@ -39,7 +38,6 @@ def _check(study: Study) -> None:
         load_earlier(study.start_from)
     if study.metric and study.metric.is_custom:
         load_function(study.metric.name)
-    check_trackers(study.trackers)
     budget, length = study.budget, study.train.length
     check_runs(budget, str(budget))
     if budget.unit == "seconds" and budget.amount < _LEAST_SECONDS:

@@ -17,12 +17,13 @@ from tunestream.finetune.finalists import Finalist, Repeats
 from tunestream.finetune.plan import RunLength, final_length
 from tunestream.finetune.samples import Samples
 from tunestream.finetune.worst import worst_examples
-from tunestream.report.verdict import Confirmation, Evidence, draw_verdict
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import ClassReport, Conclusion, FinalRuns, GuardLosses, WorstExamples
 from tunestream.store.result import Result
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
+from tunestream.tuning.events import Watch
+from tunestream.verdict import Confirmation, Evidence, draw_verdict
 
 logger = logging.getLogger("tunestream")
 
@@ -40,7 +41,7 @@ class _Evaluation:
     worst: WorstExamples | None = None
 
 
-def conclude(candidates: Sequence[Candidate], folder: StudyFolder, *, progress: bool) -> None:
+def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch) -> None:
     """With several models, the base is the winner's, and the default that of the first in the list."""
     result, began = folder.result(), time.monotonic()
     if result.best is None:
@@ -54,7 +55,7 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, *, progress: 
     finalists = {n: Finalist(folder, e.trial, e.params, study.seed, lengths[n]) for n, e in entries.items()}
     final = final_length(study, context.sizes)
     final = None if final == lengths["best"].full and not lengths["best"].is_searched else final
-    with Repeats(candidates, folder, progress) as repeats:
+    with Repeats(candidates, folder, watch) as repeats:
         if final:
             for name, length in lengths.items():
                 tokens = final_length(study, contexts[name].sizes) or final

@@ -17,12 +17,12 @@ from tunestream.finetune.kept import Kept, KeptWeights
 from tunestream.finetune.objective import FineTuning
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.finetune.search import ranking_for
-from tunestream.report.observers import observers_for
 from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.train.weights import Weights
 from tunestream.tuning.driver import drive
+from tunestream.tuning.events import Watch
 from tunestream.tuning.settings import Settings
 
 logger = logging.getLogger("tunestream")
@@ -48,11 +48,11 @@ class Finalist:
 class Repeats(ExitStack):
     """Each repeat is a study of one run under repeats/, so it survives a kill as the search does."""
 
-    def __init__(self, candidates: Sequence[Candidate], folder: StudyFolder, progress: bool) -> None:
+    def __init__(self, candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch) -> None:
         super().__init__()
         assert folder.path
         self._root = folder.path / "repeats"
-        self._candidates, self._progress = candidates, progress
+        self._candidates, self._watch = candidates, watch
         self._done: dict[str, Finalist | None] = {}
         self.tokens = 0
 
@@ -76,7 +76,7 @@ class Repeats(ExitStack):
                 Settings(
                     STEPS, Budget(1, "runs"), seed=seed, ranking=Ranking(ranking.direction), ray=study.ray
                 ),
-                observers_for((), None, terminal=self._progress, metric=metric.label),
+                self._watch(metric.label),
             )
             result = folder.write_result()
             self.tokens += result.tokens or 0

@@ -9,11 +9,11 @@ from torch import Tensor
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import RunLength
-from tunestream.report.bootstrap import paired_gain
 from tunestream.search.ranking import Ranking, SortKey
 from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.loop import Run
 from tunestream.train.weights import Weights
+from tunestream.verdict.bootstrap import paired_gain
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from tunestream.finetune.cost import pause_cost
 from tunestream.finetune.objective import FineTuning
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.source_screening import screening
-from tunestream.report.observers import observers_for
 from tunestream.search.anytime import Anytime
 from tunestream.search.dimensions import Range
 from tunestream.search.history import Params
@@ -22,11 +21,12 @@ from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.trial_result import GUARD_RISE
 from tunestream.tuning.driver import drive
+from tunestream.tuning.events import Watch
 from tunestream.tuning.settings import Settings
 from tunestream.workers.execution import Objective
 
 
-def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, *, progress: bool) -> None:
+def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch) -> None:
     first, costs = candidates[0], [c.prepared.cost for c in candidates if c.prepared.cost]
     context, length, timed = first.context, first.prepared.plan.length, study.budget.unit == "seconds"
     reserve = max((cost.after_search(length.full) for cost in costs), default=0.0)
@@ -58,7 +58,7 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, *
         epochs=length.full / context.sizes.epoch_tokens if context.sizes.known else None,
         checkpoint_limit=study.checkpoint_limit,
     )
-    observers = observers_for(study.trackers, folder.path, terminal=progress, metric=context.metric.label)
+    observers = watch(context.metric.label)
     objectives = {
         str(c.name): FineTuning(c.context, c.prepared.plan.length, ranking_for(c), c.untrained)
         for c in candidates
@@ -69,7 +69,7 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, *
         if study.guard:  # Each model is held to its own start.
             ranking = replace(settings.ranking, limits={GUARD_RISE: study.guard.tolerance})
             settings = replace(settings, ranking=ranking)
-        if progress and not timed:  # The terminal's observer comes last.
+        if len(observers) > len(study.trackers) and not timed:  # The terminal's observer comes last.
             charges = dict(zip(objectives, several.charges(candidates), strict=True))
             models = [params[MODEL] for params in folder.database.trials()]
             extra = sum(done.cost * (charges[models[done.trial]] - 1) for done in folder.database.segments())

@@ -15,7 +15,6 @@ from tunestream.finetune.candidate import Candidate
 from tunestream.finetune.cost import pause_cost
 from tunestream.finetune.objective import FineTuning
 from tunestream.finetune.plan import STEPS, budget_in_runs
-from tunestream.report.progress import Observer, Progress
 from tunestream.search.anytime import Anytime, AnytimeScheduler
 from tunestream.search.history import Params, StepBudget, TrialHistory
 from tunestream.search.model_selection import MODEL, Contestant, ModelSelection
@@ -24,6 +23,7 @@ from tunestream.search.policy import Policy
 from tunestream.search.rate_probes import RateProbes
 from tunestream.search.rungs import lowest_rung, milestones
 from tunestream.search.space import Space
+from tunestream.tuning.events import Observer, Progress
 from tunestream.workers.trial import Trial
 
 _LOSS_NOISE = 0.01

@@ -15,8 +15,8 @@ from tunestream.data.shapes.items import Chat, Item, Labelled, Turn, Unusable
 from tunestream.data.tokenising import Encoder
 from tunestream.data.tokenising.pieces import DraftExample
 from tunestream.data.tokenising.plain import with_plain_template
+from tunestream.export.prompts import prompts_of
 from tunestream.inference.stored_study import StoredStudy
-from tunestream.report.prompts import prompts_of
 from tunestream.train.device import without_cudnn
 
 logger = logging.getLogger("tunestream")

@@ -17,9 +17,9 @@ from tunestream.inference.reading import StudyReader
 from tunestream.inference.recipes import recipe_differences
 from tunestream.inference.splits import Splits
 from tunestream.inference.stored_study import StoredStudy
-from tunestream.report.bootstrap import paired_gain
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import Gain
+from tunestream.verdict.bootstrap import paired_gain
 
 logger = logging.getLogger("tunestream")
 

@@ -16,11 +16,11 @@ from tunestream.errors import InputError
 from tunestream.inference.reading import Rows, StudyReader
 from tunestream.inference.splits import Splits
 from tunestream.inference.stored_study import StoredStudy
-from tunestream.report.bootstrap import paired_gain
 from tunestream.search.ranking import Ranking
 from tunestream.store.disk import write_whole
 from tunestream.store.records import Gain
 from tunestream.train.scores import HeldOut
+from tunestream.verdict.bootstrap import paired_gain
 
 if TYPE_CHECKING:
     from tunestream.inference.scoring import Scored

@@ -7,8 +7,8 @@ from tunestream import wording
 from tunestream.config.hyperparameters import TUNABLES, Hyperparameters
 from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.inference.stored_study import StoredStudy
-from tunestream.report import tables
 from tunestream.store.result import stored_params
+from tunestream.verdict import tables
 
 
 def recipe_differences(first: StoredStudy, second: StoredStudy) -> dict[str, tuple[Any, Any]]:

@@ -9,10 +9,10 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.errors import InputError
+from tunestream.export.card import public_name, usage
+from tunestream.export.loading import is_adapter
 from tunestream.export.model import hand_over, merge_adapter, staged
 from tunestream.inference.stored_study import MOVED, StoredStudy
-from tunestream.report.card import public_name, usage
-from tunestream.report.loading import is_adapter
 from tunestream.search.model_selection import MODEL
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore

@@ -10,8 +10,8 @@ from tunestream import wording
 from tunestream.config.scoring import Metric
 from tunestream.inference.comparison import Comparison
 from tunestream.inference.evaluation import Evaluation
-from tunestream.report.sentence import interval
 from tunestream.store.records import Gain
+from tunestream.verdict.sentence import interval
 
 _LONGEST_SETTING = 60
 

@@ -4,9 +4,9 @@ import math
 import sys
 
 from tunestream import wording
-from tunestream.report.progress import Progress, Standing
 from tunestream.store.database import SegmentResult
 from tunestream.store.trial_result import CURVE, KEPT_STEP
+from tunestream.tuning.events import Progress, Standing
 
 SHORTEST_GAP = 1.0
 """Seconds between the lines of segments that changed nothing, so that a quick objective floods no log."""

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tunestream import wording
 from tunestream.report.lines import closing_line, pace
-from tunestream.report.progress import Progress, Standing
+from tunestream.tuning.events import Progress, Standing
 
 _GAP = 2
 _MOST_RUNNING = 8

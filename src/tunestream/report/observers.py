@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunestream.report.lines import PlainLines
-from tunestream.report.progress import Observer
 from tunestream.report.trackers import check_trackers, log_result, make_tracker
+from tunestream.tuning.events import Observer
 
 __all__ = ["check_trackers", "log_result", "observers_for"]
 
 
 def observers_for(
-    trackers: Sequence[str], out: Path | None, *, terminal: bool, metric: str = "value"
+    trackers: Sequence[str], out: Path | None, terminal: bool, metric: str = "value"
 ) -> list[Observer]:
     """With `terminal`, progress goes to stderr: a live view where that can be redrawn, otherwise lines."""
     # Trackers come first, since one may ask the user to log in when it starts.

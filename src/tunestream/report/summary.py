@@ -7,12 +7,12 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream import wording
-from tunestream.report import importance, tables
-from tunestream.report.advice import advice_of
-from tunestream.report.loading import is_adapter, loading_code
-from tunestream.report.sentence import choice_of_model, verdict_of
+from tunestream.export.loading import is_adapter, loading_code
 from tunestream.store.models import short_names
 from tunestream.store.result import Result, conclusion_of, description_of, models_of
+from tunestream.verdict import importance, tables
+from tunestream.verdict.advice import advice_of
+from tunestream.verdict.sentence import choice_of_model, verdict_of
 
 _STYLES = {"real": "bold green", "worse": "bold red", "none": "bold red", "unconfirmed": "bold yellow"}
 

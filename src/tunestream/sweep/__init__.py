@@ -12,18 +12,16 @@ from typing import Any
 from tunestream.config.sweep import Sweep
 from tunestream.credentials import HIDDEN, hide, hide_words
 from tunestream.errors import InputError, import_extra
-from tunestream.report.html import write_report
-from tunestream.report.observers import check_trackers, log_result, observers_for
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.result import Result
 from tunestream.sweep.command import CommandTemplate
 from tunestream.sweep.config_file import hidden_leaves
 from tunestream.sweep.direction import direction_of
 from tunestream.sweep.files import CONFIGS, SCRIPTS, StoredFiles
 from tunestream.sweep.series import UNCLEAR
 from tunestream.tuning.driver import drive
+from tunestream.tuning.events import Watch
 from tunestream.tuning.settings import Settings
 from tunestream.wording import printable, short_path
 
@@ -32,16 +30,20 @@ logger = logging.getLogger(__name__)
 _REPORT_SECONDS = 1.0
 
 
-def run_sweep(sweep: Sweep, *, started: float | None = None) -> tuple[Result, list[str]]:
-    """The result, and the lines that hand the winner over."""
-    if os.name != "posix":
-        raise InputError("tunestream sweep needs Linux or macOS. On Windows, run it in WSL.")
-    from tunestream.sweep.objective import CommandObjective
-    from tunestream.sweep.process import wait_for_all
+class CommandSearch:
+    def __init__(self, sweep: Sweep) -> None:
+        if os.name != "posix":
+            raise InputError("tunestream sweep needs Linux or macOS. On Windows, run it in WSL.")
+        self._sweep, self._space = sweep, Space.parse(sweep.search)
+        self._template, self._settings = _prepare(sweep, self._space)
+        self.out = sweep.out or Path("runs", f"sweep-{self._template.name}")
 
-    space = Space.parse(sweep.search)
-    template, settings = _prepare(sweep, space)
-    with StudyFolder(sweep.out or Path("runs", f"sweep-{template.name}"), started=started) as folder:
+    def run(self, folder: StudyFolder, watch: Watch) -> list[str]:
+        """Returns the lines that hand the winner over."""
+        from tunestream.sweep.objective import CommandObjective
+        from tunestream.sweep.process import wait_for_all
+
+        sweep, space, template, settings = self._sweep, self._space, self._template, self._settings
         assert folder.path
         trials = folder.path / "trials"
         wait_for_all(trials)
@@ -55,7 +57,7 @@ def run_sweep(sweep: Sweep, *, started: float | None = None) -> tuple[Result, li
         if template.config:
             logger.info("Each trial gets a copy of %s.", template.config.path)
         logger.info("Each trial's folder and log are in %s.", short_path(trials))
-        observers = observers_for(sweep.trackers, folder.path, terminal=True, metric=sweep.metric)
+        observers = watch(sweep.metric)
         kept: tuple[str, ...] = SCRIPTS
         try:
             objective = CommandObjective(sweep, template, trials, files.digests, has_reported=has_reported)
@@ -70,16 +72,11 @@ def run_sweep(sweep: Sweep, *, started: float | None = None) -> tuple[Result, li
         finally:
             wait_for_all(trials)
             files.settle(template.inputs(), kept)
-        lines = _hand_over(folder, template, space, settings)
-        result = folder.write_result()
-        write_report(result)
-        log_result(sweep.trackers, result)
-    return result, lines
+        return _hand_over(folder, template, space, settings)
 
 
 def _prepare(sweep: Sweep, space: Space) -> tuple[CommandTemplate, Settings]:
     template = CommandTemplate(sweep, space)
-    check_trackers(sweep.trackers)
     if template.resumes and sweep.steps is None:
         raise InputError("{trial.stop} counts in reports of the metric. Give those of a full run as --steps.")
     if sweep.budget.unit == "tokens":

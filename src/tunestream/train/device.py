@@ -150,9 +150,10 @@ def _flush_denormals(on: bool) -> None:
 
 def _keep_freed_memory() -> None:
     """glibc returns large blocks to the system, so every step would fault all its activations in again."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(mmap_threshold, 32 << 20)
             mallopt(trim_threshold, 2**31 - 1)
+            mallopt(top_pad, 64 << 20)  # Or a thread other than the main one still drops its heaps.

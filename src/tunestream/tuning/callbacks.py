@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tunestream.report.progress import Observer, Progress, Standing
 from tunestream.search.history import TrialHistory
 from tunestream.search.space import Space
 from tunestream.store.database import SegmentResult, counters_in
 from tunestream.store.folder import StudyFolder
 from tunestream.store.trial_result import TRAINING
+from tunestream.tuning.events import Observer, Progress, Standing
 from tunestream.tuning.settings import Settings
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Stepped

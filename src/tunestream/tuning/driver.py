@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 
 from tunestream.errors import InputError
-from tunestream.report.progress import Observer
 from tunestream.search.anytime import AnytimeScheduler
 from tunestream.search.history import Segment
 from tunestream.search.last_resort import safest_trial
@@ -26,6 +25,7 @@ from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.checks import check_for
 from tunestream.tuning.edits import check_edit, is_edited
+from tunestream.tuning.events import Observer
 from tunestream.tuning.failures import ALIKE, Failures
 from tunestream.tuning.going_on import agree_on_search
 from tunestream.tuning.settings import Settings, check_first

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunestream import wording
-from tunestream.report import tables
 from tunestream.report.html.figure import Figure, axis, figure, literal, tick_label
 from tunestream.store.result import Result, conclusion_of, description_of, stored_params
+from tunestream.verdict import tables
 
 
 def _bars(series: Mapping[str, Mapping[str, tuple[float, str]]], colour: str | None = None) -> Figure:

@@ -5,9 +5,8 @@ from collections import Counter
 from typing import Any
 
 from tunestream import wording
-from tunestream.report import importance, tables
-from tunestream.report.advice import advice_of, gist
-from tunestream.report.card import public_name, stand_in_for_base
+from tunestream.export.card import public_name, stand_in_for_base
+from tunestream.export.loading import loading_code
 from tunestream.report.html import bar_plots
 from tunestream.report.html.confusion import confusion_plot
 from tunestream.report.html.figure import Figure
@@ -15,8 +14,6 @@ from tunestream.report.html.model_plots import model_plots
 from tunestream.report.html.run_axis import RunAxis
 from tunestream.report.html.training_plots import training_plots
 from tunestream.report.html.trial_plots import TrialPlots, kind_of
-from tunestream.report.loading import loading_code
-from tunestream.report.sentence import choice_of_model, interval, verdict_of
 from tunestream.store.result import (
     Result,
     conclusion_of,
@@ -26,6 +23,9 @@ from tunestream.store.result import (
     ranking_of,
     stored_params,
 )
+from tunestream.verdict import importance, tables
+from tunestream.verdict.advice import advice_of, gist
+from tunestream.verdict.sentence import choice_of_model, interval, verdict_of
 
 Cell = tuple[str, float | None]
 """Its text, and the number to sort it by, if it has one."""

@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any
 
 from tunestream import wording
-from tunestream.report import importance
 from tunestream.report.html.figure import (
     Figure,
     ScoreScale,
@@ -28,6 +27,7 @@ from tunestream.store.result import (
     scores_of,
     stored_params,
 )
+from tunestream.verdict import importance
 
 _KINDS = ("paused", "finished", "default", "best")
 """In the order of drawing. Each is also the name of a colour."""

@@ -5,10 +5,10 @@ import re
 import time
 from typing import Any
 
-from tunestream.report.progress import Progress
 from tunestream.report.trackers.tracker import Tracker, final_scores, winning_params
 from tunestream.store.database import SegmentResult
 from tunestream.store.result import Result, conclusion_of
+from tunestream.tuning.events import Progress
 
 _PARENT = "mlflow.parentRunId"
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tunestream.report.progress import Progress
 from tunestream.report.trackers.tracker import Tracker, final_scores
 from tunestream.store.database import SegmentResult
 from tunestream.store.result import Result
+from tunestream.tuning.events import Progress
 
 
 class TensorBoard(Tracker):

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from tunestream.report.progress import Progress
 from tunestream.store.database import SegmentResult
 from tunestream.store.disk import write_whole
 from tunestream.store.result import Result
 from tunestream.store.trial_result import HISTORY, TRAINING
+from tunestream.tuning.events import Progress
 from tunestream.wording import flat
 
 

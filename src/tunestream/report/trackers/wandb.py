@@ -6,10 +6,10 @@ Starting a run takes seconds, so trials are rows in the search's run and not run
 import os
 from typing import Any
 
-from tunestream.report.progress import Progress
 from tunestream.report.trackers.tracker import Tracker, final_scores, winning_params
 from tunestream.store.database import SegmentResult
 from tunestream.store.result import Result, conclusion_of
+from tunestream.tuning.events import Progress
 from tunestream.wording import flat
 
 

@@ -7,10 +7,8 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from tunestream import wording
-from tunestream.report import tables
-from tunestream.report.loading import is_adapter, loading_code
-from tunestream.report.prompts import left_to_the_caller, prompts_of
-from tunestream.report.sentence import choice_of_model, verdict_of
+from tunestream.export.loading import is_adapter, loading_code
+from tunestream.export.prompts import left_to_the_caller, prompts_of
 from tunestream.store.records import (
     Description,
 )
@@ -21,6 +19,8 @@ from tunestream.store.result import (
 )
 from tunestream.tasks import task_named
 from tunestream.urls import redact
+from tunestream.verdict import tables
+from tunestream.verdict.sentence import choice_of_model, verdict_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all weights trained"}

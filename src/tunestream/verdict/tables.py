@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from tunestream import wording
-from tunestream.report import importance
 from tunestream.store.models import table as models_table
 from tunestream.store.records import MODELS, ClassReport, ModelName, SourceUse
 from tunestream.store.result import (
@@ -17,6 +16,7 @@ from tunestream.store.result import (
     scores_of,
     stored_params,
 )
+from tunestream.verdict import importance
 
 Table = list[list[str]]
 

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from tunestream.report import advice, importance, sentence
-from tunestream.report.bootstrap import count_groups, paired_gain, with_seed_noise
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import (
     MODELS,
@@ -19,6 +17,8 @@ from tunestream.store.result import (
     ranking_of,
 )
 from tunestream.train.scores import Scores
+from tunestream.verdict import advice, importance, sentence
+from tunestream.verdict.bootstrap import count_groups, paired_gain, with_seed_noise
 
 
 @dataclass(frozen=True)

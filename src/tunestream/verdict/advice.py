@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from tunestream import wording
-from tunestream.report import importance, tables
 from tunestream.store.records import Conclusion, Gain
 from tunestream.store.result import (
     Result,
@@ -18,6 +17,7 @@ from tunestream.store.result import (
     scores_of,
 )
 from tunestream.store.trial_result import CURVE
+from tunestream.verdict import importance, tables
 
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
 _LEAST_IMPORTANCE = 0.02

@@ -1,6 +1,6 @@
 """What the driver tells those who watch a study."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -58,3 +58,7 @@ class Observer(Protocol):
     def update(self, progress: Progress) -> None: ...
 
     def close(self) -> None: ...
+
+
+Watch = Callable[[str], list[Observer]]
+"""Makes the observers of one search, given its metric's name."""

@@ -1,9 +1,9 @@
 """The verdict in one plain sentence, and in one word for programs."""
 
 from tunestream import wording
-from tunestream.report import tables
 from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
 from tunestream.store.result import Result, conclusion_of, models_of, ranking_of, unmet_requirement
+from tunestream.verdict import tables
 
 Verdict = tuple[VerdictOutcome, str]
 

@@ -1,0 +1,170 @@
+"""`run()`, `tune()` and a sweep: each opens a study's folder, attaches the observers, and reports."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunestream.config.units import Budget, parse_bytes, parse_timeout
+from tunestream.errors import InputError
+from tunestream.report.observers import check_trackers, log_result, observers_for
+from tunestream.search.ranking import Ranking, parse_requirements
+from tunestream.search.space import Space
+from tunestream.store.folder import StudyFolder
+from tunestream.store.result import Result
+from tunestream.tuning.code_digest import code_digest
+from tunestream.tuning.driver import drive
+from tunestream.tuning.settings import Settings
+from tunestream.workers.interrupts import stopping_on_signals
+from tunestream.workers.trial import Trial
+
+if TYPE_CHECKING:
+    from tunestream.config.load import StudyLike
+    from tunestream.config.study import Study
+    from tunestream.config.sweep import Sweep
+
+_REPORT_SECONDS = 1.0
+
+
+class _Default(str):
+    """An argument's default, which `is` tells from the same word given by the caller."""
+
+
+_ASSUMED = _Default("minimize")
+
+
+def run(study: "StudyLike", *, progress: bool = True) -> Result:
+    """Fine-tune a model, and search its settings. The same call resumes, and a larger budget extends.
+
+    Args:
+        study: A study file's path, or a dict with the same keys.
+        progress: Show the search on stderr.
+    """
+    started = time.monotonic()
+    from tunestream.config.load import load_study
+
+    return run_study(load_study(study), started=started, progress=progress)
+
+
+def run_study(study: "Study", *, started: float, progress: bool) -> Result:
+    from tunestream import finetune
+
+    study, trackers = finetune.checked(study), check_trackers(study.trackers)
+    with stopping_on_signals(), StudyFolder(study.out, plain=True, started=started) as folder:
+        of_search, of_repeats = (partial(observers_for, own, folder.path, progress) for own in (trackers, ()))
+        finetune.fine_tune(study, folder, of_search, of_repeats)
+        return _report(folder, trackers)
+
+
+def run_sweep(sweep: "Sweep", *, started: float | None = None) -> tuple[Result, list[str]]:
+    """The result, and the lines that hand the winner over."""
+    from tunestream.sweep import CommandSearch
+
+    search, trackers = CommandSearch(sweep), check_trackers(sweep.trackers)
+    with StudyFolder(search.out, started=started) as folder:
+        lines = search.run(folder, partial(observers_for, trackers, folder.path, True))
+        return _report(folder, trackers), lines
+
+
+def tune(
+    objective: Callable[[Trial], Any],
+    space: Mapping[str, Any],
+    *,
+    steps: int,
+    budget: str,
+    seed: int = 0,
+    direction: str = _ASSUMED,
+    out: str | os.PathLike[str] | None = None,
+    workers: int = 1,
+    policy: Any = "auto",
+    try_first: Sequence[Mapping[str, Any]] | Mapping[str, Any] = (),
+    start_from: str | os.PathLike[str] | None = None,
+    ray: str | None = None,
+    files: Sequence[str | os.PathLike[str]] = (),
+    checkpoint_limit: str | int | None = None,
+    trackers: Sequence[str] = (),
+    progress: bool | None = None,
+    keep: str = "last",
+    timeout: str | float | None = None,
+    require: Mapping[str, str | Sequence[str]] | None = None,
+) -> Result:
+    """Search `space` for the parameters with which `objective` ends best.
+
+    Args:
+        objective: Called once for each segment of a trial. It trains inside `trial.steps(...)` and
+            returns the metric.
+        space: Each parameter's range or choices: `{"lr": {"low": 1e-5, "high": 1e-2, "log": True}}`.
+        steps: The length of one full run; 1 for a function that runs in one piece.
+        budget: Full runs ("10x") or a time ("30m").
+        seed: Decides the search, and `trial.seed`.
+        direction: "minimize" or "maximize". Without one it minimises, and refuses scores that rise.
+        out: The study's folder. The same call resumes it, and a larger budget extends it.
+        workers: With more than one, segments run in other processes.
+        policy: "auto", "random", "grid", "asha", or an Optuna sampler.
+        try_first: Configurations to run first. Parameters that one leaves out take their priors.
+        start_from: An earlier study's folder, to learn from.
+        ray: The address of a Ray cluster, or "local".
+        files: For Ray, the files and folders that the objective opens by relative paths.
+        checkpoint_limit: The space for checkpoints, such as "20GB".
+        trackers: Any of "tensorboard", "mlflow" and "wandb".
+        progress: Show the search on stderr. Default: where that is a terminal.
+        keep: "last", or "best" to let a trial win with its score and checkpoint at any pause.
+        timeout: The longest that one segment may take, in seconds or as "10m". Its trial then fails.
+        require: What the winner must keep to, over values that trials record: `{"latency_ms": "<= 20"}`.
+    """
+    if not callable(objective):
+        raise InputError(
+            f"The objective is a {type(objective).__name__}. Pass a function that takes a trial."
+        )
+    parsed, limit = Space.parse(space), Budget.parse(budget)
+    settings = Settings(
+        steps=steps,
+        budget=limit,
+        seed=seed,
+        ranking=Ranking(str(direction), require=parse_requirements(require or {})),
+        direction_is_assumed=direction is _ASSUMED,
+        code=None if out is None else code_digest(objective),
+        timeout=None if timeout is None else parse_timeout(timeout),
+        workers=workers,
+        ray=ray,
+        files=_relative_paths(files),
+        policy=policy,
+        keep=keep,
+        first=[try_first] if isinstance(try_first, Mapping) else try_first or (),
+        start_from=start_from,
+        reserve_seconds=0.0 if out is None else min(_REPORT_SECONDS, 0.1 * limit.amount),
+        checkpoint_limit=None if checkpoint_limit is None else parse_bytes(checkpoint_limit),
+    )
+    trackers = check_trackers([trackers] if isinstance(trackers, str) else trackers)
+    terminal = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+    with StudyFolder(out) as folder:
+        drive(objective, parsed, folder, settings, observers_for(trackers, folder.path, terminal))
+        result = _report(folder, trackers)
+        if not folder.path and result.best and (saved := folder.checkpoints.kept(result.best.trial)):
+            result._best_checkpoint = saved.in_memory()  # The study's own copy ends with this call.
+    for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
+        trial.params.update(parsed.from_json(trial.params))
+    return result
+
+
+def _relative_paths(files: Any) -> list[Path]:
+    paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    if absolute := [path for path in paths if path.is_absolute()]:
+        raise InputError(
+            f"files: a node's copy of {absolute[0]} can't have that path.\n"
+            "Give it, and open it, by a path relative to the working folder."
+        )
+    return paths
+
+
+def _report(folder: StudyFolder, trackers: Sequence[str]) -> Result:
+    if folder.path:
+        from tunestream.report.html import write_report
+
+        write_report(folder.write_result())
+    result = folder.write_result()  # Again, for the seconds that the report took.
+    log_result(trackers, result)
+    return result
