@@ -173,7 +173,8 @@ def load_sweep(file: Path | None, entries: Sequence[str], flags: Mapping[str, An
         raise InputError(
             f"{file} is a configuration of {trainer}, not a sweep file. Name it in the command, after --."
         )
-    as_text, written: dict[Any, Any] = YAML(typ="base", pure=True), {}
+    as_text = YAML(typ="base", pure=True)
+    written: dict[Any, Any] = {}
     if file:
         texts = read_yaml(file, "sweep file", yaml=as_text) or {}
         written = texts["search"] if isinstance(texts.get("search"), dict) else {}
