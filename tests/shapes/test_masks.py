@@ -103,11 +103,13 @@ def test_no_template_that_trl_ships_trains_a_prompt_or_misses_an_answer(byte_lev
     for name in sorted(names):
         got = Outcome(with_template(byte_level, template(name)), rows, max_length=20_000)
         assert not got.skipped, name
-        trained = ["\0".join(runs) for runs in got.trained]
+        trained, texts = ["", ""], ["", ""]
+        for row, runs, text in zip(got.encoded.rows, got.trained, got.texts, strict=True):
+            trained[row], texts[row] = "\0".join([trained[row], *runs]), text
         assert re.findall("Obey|Ask|Say", trained[0]) == ["Say", "Say"], name
         assert re.findall("Ask|Looks up|Northquay|4417|Say", trained[1]) == ["Northquay", "Say"], name
-        assert all(words in got.texts[1] for words in ("Looks up", "4417")), name
-        assert "Obey" in got.texts[0], name
+        assert all(words in texts[1] for words in ("Looks up", "4417")), name
+        assert "Obey" in texts[0], name
 
 
 CONTENT = st.lists(
@@ -155,7 +157,7 @@ def test_plain_chats_are_not_rendered_one_by_one(tokenizer, monkeypatch):
     assert encoded.ids.tolist() == got.ids[0]
 
 
-def test_qwen3_trains_the_last_thought_and_the_earlier_answers_as_it_rewrites_them(byte_level):
+def test_qwen3_trains_each_thought_and_shows_earlier_answers_as_it_rewrites_them(byte_level):
     tokenizer = with_template(byte_level, template("qwen3"))
     messages = [
         CHAT[0],
@@ -164,15 +166,18 @@ def test_qwen3_trains_the_last_thought_and_the_earlier_answers_as_it_rewrites_th
         CHAT[3] | {"reasoning_content": "Then"},
     ]
     got = Outcome(tokenizer, [{"messages": messages}])
-    assert got.ids == [at_inference(tokenizer, messages)]
-    assert got.trained == [["Say one<|im_end|>", "<think>\nThen\n</think>\n\nSay two<|im_end|>"]]
-    assert got.remarks == {remarks.EARLIER_REASONING_DROPPED: 1}
+    assert got.ids == [at_inference(tokenizer, messages[:2]), at_inference(tokenizer, messages)]
+    assert got.trained == [
+        ["<think>\nFirst\n</think>\n\nSay one<|im_end|>"],
+        ["<think>\nThen\n</think>\n\nSay two<|im_end|>"],
+    ]
+    assert got.remarks == {remarks.BY_ANSWER: 1}
 
 
-def test_reasoning_that_a_template_drops_from_the_last_answer_is_remarked_on(byte_level):
-    row = {"prompt": "Ask", "completion": "<think>Hmm</think>Say"}
-    got = Outcome(with_template(byte_level, template("deepseek_r1_distill")), [row])
-    assert got.remarks == {remarks.REASONING_DROPPED: 1}
+def test_reasoning_that_a_template_has_no_place_for_is_remarked_on(byte_level):
+    row = {"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "Hmm"}]}
+    got = Outcome(with_template(byte_level, template("llama3")), [row])
+    assert (got.trained, got.remarks) == ([["Say one<|eot_id|>"]], {remarks.REASONING_DROPPED: 1})
 
 
 def test_a_header_that_swallows_the_spaces_after_it_is_not_trained():
@@ -193,7 +198,7 @@ def test_a_long_run_of_tool_calls_is_not_rendered_once_for_each(byte_level, monk
     )
     encoded = source.encode([{"messages": [CHAT[0], *TOOL_CHAT[1:3] * 50, CHAT[3]]}])
     assert tokenizer.decode(encoded.ids[encoded.trained]).count("</tool_call><|im_end|>") == 50
-    assert len(renders) == 2
+    assert len(renders) == 4  # With and without anchors, and the prompts of the first and last answers.
 
 
 def test_an_answer_that_repeats_the_prompt_or_a_header_is_still_found(tokenizer):

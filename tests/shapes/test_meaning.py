@@ -254,10 +254,12 @@ def test_plain_headers_are_markup_only_around_a_whole_prompt():
     ]
 
 
-def test_a_text_gets_no_second_end_and_other_markup_is_warned_of(tokenizer):
+def test_a_text_gets_no_second_end_and_a_prompt_in_another_template_is_a_bad_row(tokenizer):
     assert Outcome(tokenizer, [{"text": f"The tide turned.{END}\n"}]).texts == ["The tide turned." + END]
     outcome = Outcome(tokenizer, [{"prompt": "[INST] Pier? [/INST]", "completion": "Nine."}])
-    assert outcome.remarks == {remarks.FOREIGN_MARKUP: 1}
+    assert "another model's chat template" in outcome.skipped[0]
+    outcome = Outcome(tokenizer, [{"prompt": "[INST] means what?", "completion": "A request."}])
+    assert asked(outcome) == "[INST] means what?"
 
 
 def test_a_thought_that_the_prompt_opens_is_not_trained(tokenizer):
@@ -364,7 +366,7 @@ def test_the_advice_in_an_error_is_right_when_followed(inspect, row, task, wante
         (chat(user("Bird?") | {"attachment": "A note."}, assistant("A heron.")), '"attachment"'),
         (
             chat(user("1?"), assistant("A", reasoning_content="Hm."), user("2?"), assistant("B")),
-            "earlier answers",
+            "only the answers are trained",
         ),
     ],
 )

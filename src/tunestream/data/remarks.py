@@ -16,8 +16,7 @@ TOOLS_LEFT_OUT = "tools left out"
 SYSTEM_MOVED = "system moved"
 TURNS_JOINED = "turns joined"
 REASONING_DROPPED = "reasoning dropped"
-EARLIER_REASONING_DROPPED = "earlier reasoning dropped"
-FOREIGN_MARKUP = "foreign markup"
+BY_ANSWER = "by answer"
 RATED_BAD = "rated bad"
 ALL_MASKED = "all masked"
 MEDIA = "media"
@@ -38,8 +37,8 @@ _WORDS = {
     SPLIT: ("chat", "longer than max_length, split at the turns", "Later parts don't see the earlier turns."),
     SPECIAL_TOKENS: (
         "row",
-        "with special tokens inside the data",
-        "The model reads them as control tokens, not as text. Remove them unless you mean that.",
+        "with text that spells a special token, which is trained as text",
+        "Where you mean the token itself, write it in a template, such as --text or --prompt.",
     ),
     TOOLS_WRITTEN_OUT: (
         "chat",
@@ -59,18 +58,13 @@ _WORDS = {
     ),
     REASONING_DROPPED: (
         "chat",
-        "whose last answer has reasoning that the chat template drops",
-        "To train on it, set a chat_template that keeps it.",
+        "with reasoning, for which the chat template has no place, so only the answers are trained",
+        "To train on it, choose a thinking model, or join it to the answer with `transform`.",
     ),
-    EARLIER_REASONING_DROPPED: (
+    BY_ANSWER: (
         "chat",
-        "whose earlier answers have reasoning that the chat template drops, so they are trained without it",
-        "To train on it, give each answer a row that ends with it, or set a chat_template that keeps it.",
-    ),
-    FOREIGN_MARKUP: (
-        "row",
-        "with the markup of another model's chat template, which is trained as if it were the user's words",
-        "Store the bare messages, or set chat_template to the template that wrote them.",
+        "made into an example for each answer, since the chat template drops earlier reasoning or its tags",
+        "Each answer is trained on the prompt that it is served with, which takes more tokens.",
     ),
     RATED_BAD: (
         "row",

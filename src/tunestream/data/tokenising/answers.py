@@ -51,7 +51,7 @@ class AnswerFinder:
         header = prompt.partition(turns[-1].content)[2]
         return header, self.endings.shared_start(header, history.partition(turns[-1].content)[2])
 
-    def find(self, turns: Sequence[Turn], tools: Tools = (), noted: list[str] | None = None) -> Rendered:
+    def find(self, turns: Sequence[Turn], tools: Tools, noted: list[str]) -> Rendered:
         text = self._render(turns, tools)
         anchored = [_anchor(turn, index) for index, turn in enumerate(turns)]
         bare, places = _remove_anchors(self._render([each.turn for each in anchored], tools))
@@ -64,7 +64,7 @@ class AnswerFinder:
         spans: list[tuple[int, int]] = []
         for index, turn in enumerate(turns):
             if turn.trained:
-                start = self._start(text, anchored, places, index, tools, [] if noted is None else noted)
+                start = self._start(text, anchored, places, index, tools, noted)
                 stop = self._stop(text, anchored, places, index)
                 spans.append((max(start, spans[-1][1]) if spans else start, stop))
         user = next((i for i, turn in enumerate(turns) if turn.role == "user" and i in places), None)

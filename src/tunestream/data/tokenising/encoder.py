@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -13,18 +14,21 @@ from tunestream.data.encoded import Encoded
 from tunestream.data.examples import ExampleKind
 from tunestream.data.rows import BadRow, Row
 from tunestream.data.shapes import Shape
+from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.data.shapes.groups import Grouping, group_of
 from tunestream.data.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Text, Turn, Unusable
 from tunestream.data.tokenising.chats import ChatEncoder
+from tunestream.data.tokenising.escaping import Escaper
 from tunestream.data.tokenising.pieces import Draft, ShardBuilder
 from tunestream.data.tokenising.plain import with_plain_template
 from tunestream.data.tokenising.rendering import Renderer
 from tunestream.data.tokenising.template import ChatTemplate
 from tunestream.data.tokenising.texts import TextEncoder
 from tunestream.data.tokenising.vocabulary import vocabulary_of
+from tunestream.errors import InputError
 
 # Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
-VERSION = 4
+VERSION = 5
 _FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
 
 
@@ -35,7 +39,10 @@ class Encoder:
         kind: ExampleKind = ExampleKind.COMPLETION,
         max_length: int = 1024,
         group_of: Grouping = group_of,
+        today: datetime | None = None,
     ) -> None:
+        """`today` is the date for a chat template that writes one."""
+        self.today = today or datetime.now()
         self.kind, self.max_length, self.group_of = ExampleKind(kind), max_length, group_of
         self.vocabulary = vocabulary_of(tokenizer)
         self.has_plain_template = bool(
@@ -47,7 +54,7 @@ class Encoder:
         """The one to save with the model: it has the chat template that is trained on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.tokenizer, self.kind, self.max_length, self.group_of)
+        return Encoder, (self.tokenizer, self.kind, self.max_length, self.group_of, self.today)
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> "SourceEncoder":
         """Finds the source's shape from its first rows, or raises InputError."""
@@ -57,8 +64,7 @@ class Encoder:
     def identity(self) -> str:
         """A hash of all that decides tokens, apart from the source and `VERSION`. Stream states hold it."""
         template = self.tokenizer.chat_template
-        # Some templates write today's date.
-        today = Renderer(self.tokenizer).attempt([Turn("user", "?")]) if "strftime" in str(template) else ""
+        today = self._render.attempt([Turn("user", "?")]) if "strftime" in str(template) else ""
         parts = [self.vocabulary.identity, template, today, self.kind.value, self.max_length]
         parts += [self.group_of.__name__] * (self.group_of is not group_of)
         return xxh3_128_hexdigest(ascii(parts).encode())
@@ -74,22 +80,52 @@ class Encoder:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.vocabulary)
+        return ChatTemplate(self.tokenizer, self.vocabulary, self._render)
+
+    @cached_property
+    def escape(self) -> Escaper:
+        """`draft` applies it to all of an item's texts."""
+        tokens = self.vocabulary.special_tokens
+        if self.kind != ExampleKind.LABELLED:
+            with suppress(InputError):  # Plain text needs no template that works.
+                tokens = tokens | self.template.markup.between_turns
+        return Escaper(self.vocabulary.spellings, tokens)
+
+    def verbatim(self) -> "Encoder":
+        """A twin that escapes nothing, for a template with special tokens and values that are escaped."""
+        twin = object.__new__(type(self))
+        vars(twin).update(
+            (key, value) for key, value in vars(self).items() if key not in ("_chats", "_texts")
+        )
+        twin.escape = Escaper(self.vocabulary.spellings, ())
+        return twin
+
+    @cached_property
+    def _render(self) -> Renderer:
+        return Renderer(self.tokenizer, self.today)
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self.template, self.vocabulary, self.max_length)
+        return ChatEncoder(self.template, self.vocabulary, self.max_length, self.escape)
 
     @cached_property
     def _texts(self) -> TextEncoder:
-        return TextEncoder(self.vocabulary, self.max_length, self.group_of)
+        return TextEncoder(self.vocabulary, self.max_length, self.group_of, self.escape, self._is_chat)
+
+    def _is_chat(self, text: str) -> bool:
+        with suppress(InputError):
+            return self.template.markup.is_whole_chat(text)
+        return False
 
 
 class SourceEncoder:
     """Safe to use from several threads."""
 
     def __init__(self, encoder: Encoder, source: Source, sample: Sequence[Row]) -> None:
-        self._encoder = encoder
+        # A special token that the source's own templates spell is meant as one.
+        templates = "".join(getattr(source, key) or "" for key in (*TEMPLATE_KEYS, "system"))
+        self._escape = encoder.escape if templates and encoder.escape.pattern.search(templates) else None
+        self._encoder = encoder.verbatim() if self._escape else encoder
         self._shape = Shape(source, encoder.kind, sample, encoder.group_of)
         self.shape = self._shape.description
         self.identity = xxh3_128_hexdigest(ascii([VERSION, encoder.identity, self._shape.identity]).encode())
@@ -110,7 +146,8 @@ class SourceEncoder:
                 continue
             except _FAULTS as fault:
                 builder.skipped.append((index, _reason(fault)))
-                builder.note(index, [remark for remark in noted if remark.startswith(remarks.CHANGED)])
+                changes = (remarks.CHANGED, remarks.CHANGED_IN_2)
+                builder.note(index, [remark for remark in noted if remark.startswith(changes)])
                 continue
             if only is not None and group is not None and group not in only:
                 continue
@@ -139,7 +176,7 @@ class SourceEncoder:
     def _draft(self, row: Mapping[str, Any] | BadRow, noted: list[str]) -> tuple[int | None, Draft]:
         if isinstance(row, BadRow):
             raise Unusable(row.reason)
-        item, group = self._shape.read(row, noted)
+        item, group = self._shape.read(self._escape(row, noted) if self._escape else row, noted)
         draft = self._encoder.draft(item, noted)
         for text in draft[0]:
             if not text.isascii():

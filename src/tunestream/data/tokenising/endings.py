@@ -4,8 +4,8 @@ import re
 
 from tunestream.data.shapes.cells import common_length
 from tunestream.data.shapes.items import Call, Turn
+from tunestream.data.tokenising.escaping import any_of
 from tunestream.data.tokenising.rendering import Renderer
-from tunestream.data.tokenising.vocabulary import any_of
 
 # A template's markup need not be in the vocabulary, as when the user brings a template of their own.
 _MARKUP = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"

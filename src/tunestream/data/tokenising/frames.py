@@ -6,16 +6,16 @@ never for content that holds a string which the template looks for.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from jinja2 import Environment, TemplateSyntaxError, nodes
 
-from tunestream.data.shapes.items import Turn, Unusable
-from tunestream.data.tokenising.answers import AnswerFinder
+from tunestream.data import remarks
+from tunestream.data.shapes.items import Tools, Turn, Unusable
+from tunestream.data.tokenising.escaping import any_of
 from tunestream.data.tokenising.rendering import Rendered
-from tunestream.data.tokenising.vocabulary import any_of
 
 _SLOT = re.compile("\ufdd2([0-9]+)\ufdd3")
 _TEST_CONTENT = "Aa \"b\" 'c' \\ & <i> {d} {{e}} %s é 語\n\nf\r\ng\th  1.10 " * 400 + "z"
@@ -35,14 +35,18 @@ class _Slot(NamedTuple):
 class _Frame(NamedTuple):
     prefix: str
     slots: list[_Slot]
+    thinks: bool
+    noted: list[str]
 
 
 class Frames:
-    def __init__(self, finder: AnswerFinder, template: str, special_tokens: set[str]) -> None:
-        self._finder = finder
+    def __init__(
+        self, find: Callable[[Sequence[Turn], Tools, list[str]], Rendered], template: str, tags: set[str]
+    ) -> None:
+        self._find = find
         self._frame = lru_cache(maxsize=512)(self._learn)
         sought, self._compared = _strings_looked_for(template)
-        self._sought = any_of(sought | special_tokens | finder.prompt_markup)
+        self._sought = any_of(sought | tags)
         self._strips = False
         self._usable = self._agrees(_TEST_CONTENT)
         self._takes_padding = self._agrees_on_padding()
@@ -50,7 +54,7 @@ class Frames:
             self._strips = True
             self._takes_padding = self._strips = self._agrees_on_padding()
 
-    def render(self, turns: Sequence[Turn]) -> Rendered | None:
+    def render(self, turns: Sequence[Turn], noted: list[str]) -> Rendered | None:
         """None where the template itself must decide."""
         if not self._usable:
             return None
@@ -61,9 +65,9 @@ class Frames:
                 return None
             if not self._takes_padding and (content[0].isspace() or content[-1].isspace()):
                 return None
-        return self._fill(turns)
+        return self._fill(turns, noted)
 
-    def _fill(self, turns: Sequence[Turn]) -> Rendered | None:
+    def _fill(self, turns: Sequence[Turn], noted: list[str]) -> Rendered | None:
         frame = self._frame(*[turn[0] for turn in turns])
         if frame is None:
             return None
@@ -77,16 +81,20 @@ class Frames:
             elif not prefix_end and not spans and role == "user":
                 prefix_end = start
             text += literal
-        return Rendered(text, spans, prefix_end)
+        noted += frame.noted
+        return Rendered(text, spans, prefix_end, frame.thinks)
 
     def _learn(self, *roles: str) -> _Frame | None:
         turns = [Turn(role, f"\ufdd2{index}\ufdd3", role == "assistant") for index, role in enumerate(roles)]
+        noted: list[str] = []
         try:
-            text, spans, _ = self._finder.find(turns)
+            text, spans, _, thinks = self._find(turns, (), noted)
         except Unusable:
             return None
         matches = list(_SLOT.finditer(text))
-        if sorted(int(match[1]) for match in matches) != list(range(len(turns))):
+        if remarks.BY_ANSWER in noted or sorted(int(match[1]) for match in matches) != list(
+            range(len(turns))
+        ):
             return None
         span_of = dict(zip((i for i, turn in enumerate(turns) if turn.trained), spans, strict=True))
         prefix, *literals = _SLOT.split(text)[::2]
@@ -94,7 +102,7 @@ class Frames:
         for match, literal in zip(matches, literals, strict=True):
             start, stop = span_of.get(int(match[1]), match.span())
             slots.append(_Slot(int(match[1]), match.start() - start, stop - match.end(), literal))
-        return _Frame(prefix, slots)
+        return _Frame(prefix, slots, thinks, noted)
 
     def _agrees_on_padding(self) -> bool:
         return all(map(self._agrees, ("\n\n a \n", " \ta\n\n ")))
@@ -103,7 +111,7 @@ class Frames:
         for roles in _PROBED_ROLES:
             turns = [Turn(role, content, role == "assistant") for role in roles]
             try:
-                if (filled := self._fill(turns)) and filled[:2] != self._finder.find(turns)[:2]:
+                if (filled := self._fill(turns, [])) and filled[:2] != self._find(turns, (), [])[:2]:
                     return False
             except Unusable:
                 return False

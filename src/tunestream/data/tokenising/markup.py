@@ -4,13 +4,16 @@ import re
 from functools import cache
 
 from tunestream.data import remarks
-from tunestream.data.shapes.items import Turn
+from tunestream.data.shapes.items import Turn, Unusable
 from tunestream.data.tokenising.endings import Endings
 from tunestream.data.tokenising.rendering import Renderer
 
 _FOREIGN = (
     *("<|im_start|>", "<|start_header_id|>", "<|begin_of_text|>", "<start_of_turn>", "<|user|>"),
     *("<|system|>", "[INST]", "<s>[INST]", "<s> [INST]", "<bos><start_of_turn>"),
+)
+_FOREIGN_ANSWER = re.compile(
+    r"<\|im_start\|>assistant|assistant<\|end_header_id\|>|<start_of_turn>model|<\|assistant\|>|\[/INST\]"
 )
 _DATE = re.compile(r"\d\d [A-Z][a-z]{2} \d{4}|\d{4}-\d\d-\d\d")
 _SLOT, _THOUGHT = "\ufdd2", "<think>\n"
@@ -27,6 +30,7 @@ class Markup:
         between = re.search("(?s)Question(.*)Answer(.*)Further", text)
         # Some tokenizers call the token that opens every turn their BOS.
         self._bos = "" if not bos or (between and bos in between[1]) else bos
+        self.between_turns = self._markup_in(between[1] + between[2]) if between else set()
         headers = {}
         if between:
             headers = {"assistant": self._bare(between[1]), "user": self._bare(between[2])}
@@ -51,6 +55,13 @@ class Markup:
             text = text.lstrip().removeprefix(end)
         return text.strip()
 
+    def is_whole_chat(self, text: str) -> bool:
+        """Whether plain text is a chat that was saved with a template applied."""
+        if not text.lstrip().startswith(self._starts):
+            return False
+        roles = {match.lastgroup for match in self._header.finditer(text) if self._markup_in(match[0])}
+        return "assistant" in roles or bool(_FOREIGN_ANSWER.search(text))
+
     def unwrapped(self, turns: list[Turn], noted: list[str]) -> list[Turn]:
         for turn in turns:
             if turn.content.lstrip().startswith(self._starts) or turn.content.rstrip().endswith(self._ends):
@@ -69,9 +80,20 @@ class Markup:
                 begun = inside.pop().content if inside[-1].role == "assistant" else ""
                 found += inside
             else:
-                if turn.content.lstrip().startswith(_FOREIGN):
-                    noted.append(remarks.FOREIGN_MARKUP)
-                found.append(turn._replace(content=self._without_end(turn.content)))
+                is_foreign = turn.content.lstrip().startswith(_FOREIGN) and _FOREIGN_ANSWER.search(
+                    turn.content
+                )
+                if turn.role == "user" and is_foreign:
+                    noted.append(remarks.CHANGED_IN_2 + "a prompt in another model's template is left out")
+                    raise Unusable(
+                        "its prompt was saved with another model's chat template. Store the bare messages, "
+                        "or set chat_template to the template that wrote them"
+                    )
+                if self._without_end(turn.content) != turn.content:
+                    noted.append(
+                        remarks.CHANGED_IN_2 + "an end-of-turn token that ends a question stays text"
+                    )
+                found.append(turn)
         if found != turns:
             noted.append(_UNWRAPPED)
         return found

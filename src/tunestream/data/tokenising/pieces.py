@@ -47,8 +47,10 @@ class ShardBuilder:
     def note(self, row: int, noted: list[str]) -> None:
         """Cuts and drops count examples, and a row may give several. The other kinds count rows."""
         counted = (remarks.CUT, remarks.DROPPED, remarks.TOOLS_LEFT_OUT)
-        for index, kind in enumerate(noted):
-            if kind not in self._details and (kind in counted or kind not in noted[:index]):
+        seen: set[str] = set()
+        for kind in noted:
+            if kind not in self._details and (kind in counted or kind not in seen):
+                seen.add(kind)
                 self._remarks.append((row, kind))
                 if ":" in kind:
                     self._details.add(kind)

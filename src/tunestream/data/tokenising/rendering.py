@@ -1,11 +1,15 @@
 """Turns to text, through the tokenizer's own `apply_chat_template`."""
 
 import json
+import re
 from collections.abc import Sequence
-from functools import cached_property
+from datetime import datetime
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from tunestream.data.shapes.items import Call, Tools, Turn, Unusable
+
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Rendered(NamedTuple):
@@ -14,11 +18,14 @@ class Rendered(NamedTuple):
     """The characters of each trained turn, its end-of-turn token included."""
     prefix_end: int
     """How many characters come before the user's words. Many chats share them."""
+    thinks: bool = False
+    """Whether the template thinks. Its prompts may end in tags and line breaks that merge with an answer."""
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, today: datetime) -> None:
         self._tokenizer = tokenizer
+        self._dated = cache(partial(_DATE.sub, lambda call: f"{call[1]}{today.strftime(call[2])}{call[1]}"))
 
     def __call__(self, turns: Sequence[Turn], tools: Tools = (), *, prompting: bool = False) -> str:
         as_text = any(turn.calls for turn in turns) and self._takes_arguments_as_text
@@ -36,8 +43,10 @@ class Renderer:
 
     def _apply(self, messages: list[dict[str, Any]], tools: Tools, prompting: bool) -> str:
         try:
+            listed = list(tools) or None
+            template = self._dated(self._tokenizer.get_chat_template(tools=listed))
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=prompting
+                messages, listed, chat_template=template, tokenize=False, add_generation_prompt=prompting
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise Unusable(f"the chat template refuses it: {str(error)[:200]}") from None

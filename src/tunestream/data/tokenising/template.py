@@ -1,6 +1,5 @@
 """A model's chat template: which features it supports, and how to render any chat with it."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from tunestream.data.tokenising.answers import AnswerFinder
 from tunestream.data.tokenising.frames import Frames
 from tunestream.data.tokenising.markup import Markup
 from tunestream.data.tokenising.rendering import Rendered, Renderer
+from tunestream.data.tokenising.thinking import Thinking
 from tunestream.data.tokenising.vocabulary import Vocabulary
 from tunestream.errors import InputError
 
@@ -23,24 +23,24 @@ _TOOL = {
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, render: Renderer) -> None:
         if not tokenizer.chat_template:
             raise InputError(
                 "The tokenizer has neither a chat template nor an end-of-text token, so its model can't "
                 "learn to write answers.\nFor an encoder such as BERT, use --task classify."
             )
-        self._special = vocabulary.special_pattern
-        render = Renderer(tokenizer)
+        source = tokenizer.chat_template
+        source = "".join(source.values()) if isinstance(source, dict) else source
         try:
             self._finder = AnswerFinder(render, vocabulary.special_tokens, tokenizer.eos_token)
-            self._finder.find([_ASKED, _ANSWERED])
+            thinking = Thinking(render, self._finder, source)
+            self._find = thinking.find
+            self._find([_ASKED, _ANSWERED], (), [])
         except Unusable as error:
             raise InputError(
                 f"A plain question and answer can't be trained, for {error}.\nSet chat_template to another."
             ) from None
-        source = tokenizer.chat_template
-        source = "".join(source.values()) if isinstance(source, dict) else source
-        self._frames = Frames(self._finder, source, vocabulary.special_tokens)
+        self._frames = Frames(self._find, source, self._finder.prompt_markup | {thinking.closing})
         self.markup = Markup(render, self._finder.endings, tokenizer.bos_token, tokenizer.eos_token)
         self.endings = list(filter(None, (self._finder.endings.of_answers, self._finder.endings.of_calls)))
         self._takes_system = "Rules" in render.attempt([Turn("system", "Rules"), _ASKED, _ANSWERED])
@@ -59,25 +59,18 @@ class ChatTemplate:
         if (
             not tools
             and (self._takes_results or len(turns) == 2)
-            and (rendered := self._frames.render(turns))
+            and (rendered := self._frames.render(turns, noted))
         ):
             return _without_masked(rendered, turns)
-        if any(map(self._special.search, _texts(turns, tools))):
-            noted.append(remarks.SPECIAL_TOKENS)
         refusals = []
         for variant, listed, changes in self._variants(turns, tools):
             try:
-                rendered = (not listed and self._frames.render(variant)) or self._finder.find(
-                    variant, listed, changes
-                )
+                framed = None if listed else self._frames.render(variant, changes)
+                rendered = framed or self._find(variant, listed, changes)
             except Unusable as refusal:
                 refusals.append(refusal)
                 continue
             noted += changes
-            if _loses_reasoning(turns[-1], rendered):
-                noted.append(remarks.REASONING_DROPPED)
-            if any(turn.trained and _loses_reasoning(turn, rendered) for turn in turns[:-1]):
-                noted.append(remarks.EARLIER_REASONING_DROPPED)
             return _without_masked(rendered, variant)
         raise refusals[0]
 
@@ -106,21 +99,6 @@ class ChatTemplate:
         if not self._takes_system and any(turn.role == "system" for turn in turns):
             turns = rewrites.with_system_from_user(turns)
         return turns, tools, [*changes, remarks.SYSTEM_MOVED] if moves_system else changes
-
-
-def _texts(turns: list[Turn], tools: Tools) -> Iterator[str]:
-    for turn in turns:
-        yield turn.content
-        yield from (call.arguments for call in turn.calls)
-        yield from (turn.details or {}).values()
-    if tools:
-        yield json.dumps(tools, ensure_ascii=False, default=str)
-
-
-def _loses_reasoning(turn: Turn, rendered: Rendered) -> bool:
-    thought, closed, _ = turn.content.partition("</think>")
-    reasoning = (turn.details or {}).get("reasoning_content") or (thought if closed else "")
-    return reasoning.rpartition("<think>")[2].strip() not in rendered.text
 
 
 def _without_masked(rendered: Rendered, turns: list[Turn]) -> Rendered:

@@ -1,11 +1,12 @@
 """Plain text and labelled text to tokens. Plain text is split, and none of it is lost."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tunestream.data import remarks
 from tunestream.data.shapes.groups import Grouping
 from tunestream.data.shapes.items import Labelled, Parts, Passage, Text, Unusable
+from tunestream.data.tokenising.escaping import Escaper
 from tunestream.data.tokenising.pieces import Draft, DraftExample
 from tunestream.data.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
 from tunestream.errors import InputError
@@ -18,7 +19,15 @@ _BREAKS = [
 
 
 class TextEncoder:
-    def __init__(self, vocabulary: Vocabulary, max_length: int, group_of: Grouping) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        max_length: int,
+        group_of: Grouping,
+        escape: Escaper,
+        is_chat: Callable[[str], bool],
+    ) -> None:
+        self._escape, self._is_chat, self._unescaped = escape, is_chat, vocabulary.spellings.unescaped
         self._vocabulary, self._group_of = vocabulary, group_of
         self._before = vocabulary.before
         self._end = vocabulary.after or ([] if vocabulary.eos_id is None else [vocabulary.eos_id])
@@ -31,11 +40,9 @@ class TextEncoder:
             raise InputError(f"A max_length of {max_length} leaves no room for text. Raise it.")
 
     def draft_labelled(self, item: Labelled, noted: list[str]) -> Draft:
-        texts = [item.text, item.text_pair] if item.text_pair else [item.text]
-        for text in texts:
-            self._note_special_tokens(text, noted)
+        texts = [self._escape(text[: self._part_size], noted) for text in (item.text, item.text_pair) if text]
         between, after = self._vocabulary.between if item.text_pair else [], self._vocabulary.after
-        room = self._room - len(between) - len(after)
+        room, label = self._room - len(between) - len(after), self._unescaped(item.label)
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             first, second = tokenised[0].ids, tokenised[1].ids if item.text_pair else []
@@ -46,14 +53,19 @@ class TextEncoder:
                 half = room // 2 if len(first) > len(second) else room - room // 2
                 second = second[: max(half, room - len(first))]
                 first = first[: room - len(second)]
-            return [DraftExample(self._before + first + between + second + after, [], label=item.label)]
+            return [DraftExample(self._before + first + between + second + after, [], label=label)]
 
-        return [text[: self._part_size] for text in texts], finish
+        return texts, finish
 
     def draft_text(self, item: Text, noted: list[str]) -> Draft:
-        if self._vocabulary.special_pattern.search(item.text):
-            noted.append(remarks.SPECIAL_TOKENS)
-            item = self._without_wrapping(item, noted)
+        is_chat = self._escape.pattern.search(item.text) and self._is_chat(item.text)
+        item = self._without_wrapping(item, noted)
+        if not is_chat:
+            text, closing = item.text, self._wrapping[1]
+            if closing and text.endswith(closing) and not isinstance(text, Passage):
+                item = Text(self._escape(text.removesuffix(closing), noted) + closing, item.parts)
+            else:
+                item = Text(self._escape(text, noted), item.parts)
         parts = list(self._parts(item.text))
         end = [] if isinstance(item.text, Passage) else self._end
 
@@ -83,10 +95,6 @@ class TextEncoder:
         parts = item.parts and ((item.parts[0][0].removeprefix(opening), item.parts[0][1]), *item.parts[1:])
         return Text(text, parts)
 
-    def _note_special_tokens(self, text: str, noted: list[str]) -> None:
-        if self._vocabulary.special_pattern.search(text):
-            noted.append(remarks.SPECIAL_TOKENS)
-
     def _parts(self, text: str) -> Iterator[str]:
         start, size = 0, self._part_size
         while len(text) - start > 2 * size:
@@ -110,7 +118,7 @@ class TextEncoder:
             if masked:
                 runs = [(at, at + 1) for at in range(1, len(passage)) if at + shift not in masked]
             if len(passage) > 1 and runs:
-                yield DraftExample(passage, runs, self._group_of(text[position:following]))
+                yield DraftExample(passage, runs, self._group_of(self._unescaped(text[position:following])))
             start, position = stop, following
 
     def _cut(self, text: str, tokens: Tokenised, start: int, total: int) -> int:

@@ -1,12 +1,16 @@
 """The tokenizer, reduced to what encoding needs and made safe for threads."""
 
+import json
 import re
-from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from xxhash import xxh3_128_hexdigest
+
+from tunestream.data.tokenising.escaping import Spellings
 
 _MODEL_OPTIONS = (
     *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"),
@@ -37,7 +41,9 @@ class Vocabulary:
         self.added: dict[int, str] = {index: token.content for index, token in added.items()}
         special = {token.content for token in added.values() if token.special}
         self.special_tokens: set[str] = special | set(tokenizer.all_special_tokens)
-        self.special_pattern = any_of(self.special_tokens)
+        # Some tokenizers don't flag the tokens of their chat template as special.
+        tags = {token for token in self.added.values() if re.fullmatch(r"<\S+>|\[\S+\]", token)}
+        self.spellings = Spellings(set() if tokenizer.split_special_tokens else special | tags)
         self.eos_id: int | None = tokenizer.eos_token_id
         self.before, self.after = _wrapping(tokenizer)
         self.between = _between(tokenizer, self.before, self.after)
@@ -52,9 +58,20 @@ class Vocabulary:
     @cached_property
     def _backend(self) -> Any:
         """A copy of our own: calling the user's tokenizer switches its truncation on and off."""
+        return self._load(self._serialised or "")
+
+    @cached_property
+    def _swapped(self) -> tuple[Any, dict[int, int]]:
+        """The copy for texts with escapes, and the true ids of its added tokens."""
+        rules = json.loads(self._serialised or "")
+        self.spellings.swap_in(rules)
+        backend = self._load(json.dumps(rules))
+        return backend, {backend.token_to_id(each["content"]): each["id"] for each in rules["added_tokens"]}
+
+    def _load(self, serialised: str) -> Any:
         from tokenizers import Tokenizer
 
-        backend = Tokenizer.from_str(self._serialised or "")
+        backend = Tokenizer.from_str(serialised)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = self._splits_special_tokens
@@ -62,10 +79,15 @@ class Vocabulary:
         return backend
 
     def encode(self, texts: Sequence[str]) -> Sequence[Tokenised]:
-        """With no special tokens added."""
+        """With no special tokens added. An escaped token gives the tokens of its text."""
         if self._serialised is None:
-            return [_PythonTokenised(self._python_tokenizer, text) for text in texts]
+            return [_PythonTokenised(self._python_tokenizer, text, self.spellings) for text in texts]
         encodings: list[Tokenised] = self._backend.encode_batch(texts, add_special_tokens=False)
+        for index, text in enumerate(texts):
+            if not text.isascii() and self.spellings.escapes.search(text):
+                backend, true_ids = self._swapped
+                encoding = backend.encode(self.spellings.swapped(text), add_special_tokens=False)
+                encodings[index] = _Renumbered(encoding, true_ids)
         return encodings
 
     def _encode_prefix(self, prefix: str) -> tuple[int, list[int]]:
@@ -138,11 +160,6 @@ def _serialise(tokenizer: Any) -> str | None:
         return None
 
 
-def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    escaped = [re.escape(word) for word in sorted(words, key=lambda word: (-len(word), word)) if word]
-    return re.compile("|".join(escaped) or r"\A(?!)")
-
-
 def most_characters(max_length: int) -> int:
     """More than any example holds. The tokenizer takes over 100 bytes a character, so it gets no more."""
     return 64 * max(max_length, 1024)
@@ -156,19 +173,33 @@ def token_at(tokenised: Tokenised, position: int, length: int) -> int:
     return len(tokenised)
 
 
+class _Renumbered:
+    def __init__(self, encoding: Any, true_ids: dict[int, int]) -> None:
+        self.ids = [true_ids.get(token, token) for token in encoding.ids]
+        self.char_to_token, self.token_to_chars = encoding.char_to_token, encoding.token_to_chars
+        self._length = len(encoding)
+
+    def __len__(self) -> int:
+        return self._length
+
+
 class _PythonTokenised:
     """For a tokenizer that gives no offsets, they are worked out from prefixes."""
 
-    def __init__(self, tokenizer: Any, text: str) -> None:
-        self._tokenizer, self._text = tokenizer, text
-        self._ids = self._encode(text)
+    def __init__(self, tokenizer: Any, text: str, spellings: Spellings) -> None:
+        self._tokenizer, self._text = tokenizer, spellings.unescaped(text)
+        self._cuts = [match.start() + 1 for match in spellings.escapes.finditer(text)]
+        """The text is tokenised in pieces, none of which holds the whole of an escaped token."""
+        self._ids = self._encode(self._text)
 
     @property
     def ids(self) -> list[int]:
         return list(self._ids)
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        pieces = (text[start:stop] for start, stop in pairwise([0, *self._cuts, len(text)]))
+        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        return [token for piece in pieces if piece for token in encode(piece)]
 
     def char_to_token(self, position: int) -> int:
         prefix = self._encode(self._text[:position])
