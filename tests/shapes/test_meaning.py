@@ -13,6 +13,7 @@ from tokenizers.processors import TemplateProcessing
 
 from tunestream.cli import main
 from tunestream.data import remarks
+from tunestream.errors import InputError
 
 END = "<|im_end|>"
 LLAMA = (
@@ -160,7 +161,15 @@ def test_a_system_prompt_inside_a_turn_is_read(tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("column", "good", "bad"), [("label", True, False), ("kto_tag", "True", "False"), ("label", 1, 0)]
+    ("column", "good", "bad"),
+    [
+        ("label", True, False),
+        ("kto_tag", "True", "False"),
+        ("rating", 1, 0),
+        ("label", "thumbs_up", "thumbs_down"),
+        ("feedback", "Positive", "Negative"),
+        ("user_feedback", "Loved it", "👎"),
+    ],
 )
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_an_answer_rated_as_bad_is_left_out_and_is_no_bad_row(tokenizer, column, good, bad, as_chat):
@@ -173,6 +182,48 @@ def test_an_answer_rated_as_bad_is_left_out_and_is_no_bad_row(tokenizer, column,
     outcome = Outcome(tokenizer, [row("Go away.", bad), row("Nine.", good)])
     assert (outcome.trained, outcome.skipped) == ([["Nine." + END]], {})
     assert outcome.remarks == {remarks.RATED_BAD: 1} and changes(outcome)
+
+
+@pytest.mark.parametrize("labels", [(0, 1), ("no", "yes"), (-1, 1), ("negative", "positive")])
+def test_a_label_that_sorts_the_rows_costs_none(tokenizer, labels):
+    outcome = Outcome(tokenizer, [{"question": "Kind?", "answer": "Hm.", "label": label} for label in labels])
+    assert len(outcome.examples) == 2 and not outcome.remarks
+
+
+@pytest.mark.parametrize(
+    ("answer", "labels"), [("completion", (1, 0)), ("answer", (True, False)), ("output", ("good", "bad"))]
+)
+def test_a_label_that_may_be_a_rating_is_asked_about(tokenizer, answer, labels):
+    def rows(name):
+        return [{"prompt": "Kind?", answer: "Hm.", name: label} for label in labels]
+
+    with pytest.raises(InputError, match='rename it to "rating"'):
+        Outcome(tokenizer, rows("label"))
+    assert [len(Outcome(tokenizer, rows(name)).examples) for name in ("rating", "topic")] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "changed"),
+    [("label", 0, True), ("feedback", "negative", True), ("label", 1, False), ("kto_tag", False, False)],
+)
+def test_rows_that_format_1_rated_otherwise_are_marked(tokenizer, column, value, changed):
+    noted = Outcome(tokenizer, [{"question": "Kind?", "answer": "Hm.", column: value}]).encoded.remarks
+    assert any(kind.startswith(remarks.CHANGED_IN_2) for _, kind in noted) == changed
+
+
+def test_an_answer_about_an_image_is_left_out_unless_the_prompt_is_named(tokenizer):
+    rows = [chat(user("Bird?"), assistant("A heron.")) | {"images": each} for each in (["1.jpg"], [])]
+    outcome = Outcome(tokenizer, rows)
+    assert (outcome.encoded.rows.tolist(), outcome.remarks) == ([1], {remarks.MEDIA: 1})
+    assert len(Outcome(tokenizer, rows, prompt="{messages}").examples) == 2
+
+
+def test_a_ranking_is_not_trained_as_a_list_unasked(tokenizer):
+    rows = [{"instruction": "Pier?", "output": ["Nine.", "No."]}]
+    with pytest.raises(InputError, match=r'--completion "\{output\[0\]\}"'):
+        Outcome(tokenizer, rows)
+    assert Outcome(tokenizer, rows, completion="{output[0]}").trained == [["Nine." + END]]
+    assert Outcome(tokenizer, rows, completion="{output}").trained == [['["Nine.", "No."]' + END]]
 
 
 @pytest.mark.parametrize(
@@ -362,7 +413,7 @@ def test_the_advice_in_an_error_is_right_when_followed(inspect, row, task, wante
 @pytest.mark.parametrize(
     ("row", "word"),
     [
-        (chat(user("<image>Bird?"), assistant("A heron.")) | {"images": ["1.jpg"]}, "images"),
+        ({"text": "A heron stood there.", "images": ["1.jpg"]}, "only text"),
         (chat(user("Bird?") | {"attachment": "A note."}, assistant("A heron.")), '"attachment"'),
         (
             chat(user("1?"), assistant("A", reasoning_content="Hm."), user("2?"), assistant("B")),
@@ -477,7 +528,7 @@ def test_the_flags_for_an_unused_column_keep_choices_and_history(inspect, row):
             ["--system", "{map}"],
             "`transform`",
         ),
-        ({"prompt": "Pier?", "completion": "Nine.", "feedback": "negative"}, [], "`filter`"),
+        ({"prompt": "Pier?", "completion": "Nine.", "rating": 2}, [], "`filter`"),
         (
             chat(user([{"type": "text", "text": "Pier?", "document": "A map."}]), assistant("Nine.")),
             [],

@@ -232,7 +232,7 @@ ROWS = st.sampled_from(NAMES).flatmap(
 def test_any_row_gives_examples_or_is_accounted_for(tokenizer, task, rows):
     good = {"prompt": Q, "chosen": A, "rejected": "No.", "label": "a"}
     encoded = Outcome(tokenizer, [good, *rows], task, max_length=64).encoded
-    dropped = {row for row, kind in encoded.remarks if kind == "dropped"}
+    dropped = {row for row, kind in encoded.remarks if kind in ("dropped", "unlabelled")}
     assert {*encoded.rows.tolist(), *dict(encoded.skipped), *dropped} == set(range(len(rows) + 1))
 
 

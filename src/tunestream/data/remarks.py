@@ -20,10 +20,12 @@ BY_ANSWER = "by answer"
 RATED_BAD = "rated bad"
 ALL_MASKED = "all masked"
 MEDIA = "media"
+UNLABELLED = "unlabelled"
 HALF_A_PAIR = "half a pair"
 
 UNUSED_COLUMN, UNUSED_FIELD = "unused column:", "unused field:"
 UNUSED_RATING, NO_FLAG = "unused rating:", "unused, with no flag:"
+UNUSED_MEDIA = "unused media:"
 CHANGED = "changed:"
 """No warning: release 0.1.0 gave the row other tokens, so its studies can't go on with it."""
 CHANGED_IN_2 = "changed in 2:"
@@ -78,8 +80,13 @@ _WORDS = {
     ),
     MEDIA: (
         "row",
-        "with images, audio or video, which the model never sees, so it learns to answer without them",
-        "Only text is trained: leave such rows out with `filter`.",
+        "left out, since the answer may rest on images, audio or video, which the model never sees",
+        'If the text is enough, name it with --prompt, as in --prompt "{messages}".',
+    ),
+    UNLABELLED: (
+        "row",
+        "left out, with no label that was accepted, or that most annotators agree on",
+        "To use them, finish labelling them.",
     ),
     HALF_A_PAIR: ("row", "with a rejected answer, which is unused", "To train on pairs, add --task dpo."),
 }
@@ -114,6 +121,8 @@ def describe_unused(places: Mapping[str, str]) -> Iterator[str]:
                 f'The column "{remark.removeprefix(UNUSED_RATING)}" is unused (first at {where}). If it '
                 "rates the answers, leave the bad ones out with `filter`."
             )
+        elif remark.startswith(UNUSED_MEDIA):
+            yield f'The column "{remark.removeprefix(UNUSED_MEDIA)}" is unused: only text is trained.'
         elif remark.startswith(NO_FLAG):
             yield (
                 f'The column "{remark.removeprefix(NO_FLAG)}" is unused (first at {where}). To use it, join '

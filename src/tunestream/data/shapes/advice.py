@@ -47,8 +47,9 @@ def for_source(
         )
     if kind == ExampleKind.PREFERENCE and not columns.find([*usual.CHOSEN, *usual.REJECTED]):
         single = Detector(source, columns.names).layout(ExampleKind.COMPLETION)
-        if isinstance(single, ChatLayout) and (single.rating or single.opening.messages):
-            rated = " Those rated as bad are then left out." if single.rating else ""
+        is_rated = isinstance(single, ChatLayout) and single.ratings and single.ratings.columns
+        if is_rated or (isinstance(single, ChatLayout) and single.opening.messages):
+            rated = " Those rated as bad are then left out." if is_rated else ""
             return UnknownShape(
                 f"{_place(source)}: dpo needs two answers to each prompt, but {listed} hold one.\n"
                 f"To train on those, use --task sft.{rated}"
@@ -70,6 +71,16 @@ def for_source(
     if is_sft and len(columns.names) == 2 and "column2" not in columns.names:
         others += _if_headless(source)
     return UnknownShape(f"{fault}\nName them: {as_flags(guesses)}{others}", guesses)
+
+
+def for_ranking(source: Source, name: str) -> UnknownShape:
+    better = {"completion": f"{{{name}[0]}}"}
+    return UnknownShape(
+        f'{_place(source)}: "{name}" holds lists of two answers, as a ranking does.\n'
+        f"To train on the first: {as_flags(better)}\nOn both as a pair: --task dpo\n"
+        f"On the list as JSON: {as_flags({'completion': f'{{{name}}}'})}",
+        better,
+    )
 
 
 def _value(row: Record, path: str) -> str:

@@ -1,12 +1,18 @@
 """Tool calls, and the lists of tools that go with them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunestream.data import remarks
 from tunestream.data.shapes.cells import as_text, is_blank, structure
+from tunestream.data.shapes.columns import plain_name
 from tunestream.data.shapes.items import Call, Tools, Unusable
 
-_TOOL_KEYS = {"input_schema": "parameters"}  # Anthropic's name.
+PARTS_READ = remarks.CHANGED_IN_2 + "Gemini's and Bedrock's thoughts, tools, calls and results are read"
+_SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_WRAPPERS = ("tools", "toolspec", "functiondeclarations")
+_SETTINGS = ("cachepoint", "functioncallingconfig")
+_TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN")
 
 
 def read_calls(cell: Any) -> tuple[Call, ...]:
@@ -19,11 +25,38 @@ def _read_call(call: Mapping[str, Any]) -> Call:
     return Call(function["name"], as_text(next(given, "")) or "{}", as_text(call.get("id")) or None)
 
 
-def read_tools(cell: Any) -> Tools:
+def read_tools(cell: Any, noted: list[str]) -> Tools:
     """In the form that chat templates expect."""
-    functions = [_function(tool, "a tool") for tool in _objects(cell, "tools")]
-    renamed = ({_TOOL_KEYS.get(key, key): value for key, value in each.items()} for each in functions)
-    return [{"type": "function", "function": _without_nulls(function)} for function in renamed]
+    functions = [_function(tool, "a tool") for tool in _unwrapped(cell, noted)]
+    noted += [PARTS_READ for each in functions if each.get("inputSchema")]
+    return [{"type": "function", "function": dict(_renamed(_without_nulls(each)))} for each in functions]
+
+
+def _unwrapped(cell: Any, noted: list[str]) -> Iterator[Mapping[str, Any]]:
+    for entry in _objects(cell, "tools"):
+        keys = {plain_name(key): value for key, value in entry.items() if value is not None}
+        if "name" in keys or "function" in keys:
+            yield entry
+        elif wrapper := next((key for key in _WRAPPERS if key in keys), None):
+            noted.append(PARTS_READ)
+            yield from map(_with_json_types, _unwrapped(keys[wrapper], noted))
+        elif keys.keys().isdisjoint(_SETTINGS):
+            yield entry
+
+
+def _renamed(function: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in function.items():
+        if key in _SCHEMAS:
+            yield "parameters", value.get("json", value) if isinstance(value, Mapping) else value
+        else:
+            yield key, value
+
+
+def _with_json_types(value: Any) -> Any:
+    """Gemini writes a schema's types in capitals."""
+    if not isinstance(value, Mapping):
+        return value
+    return {k: v.lower() if k == "type" and v in _TYPES else _with_json_types(v) for k, v in value.items()}
 
 
 def _objects(cell: Any, what: str) -> list[Mapping[str, Any]]:

@@ -44,7 +44,7 @@ LABEL = ("label", "category", "class", "intent", "labels", "sentiment")
 # For classify a label must be there, so vaguer names will do.
 ANY_LABEL = ("label_text", "label_name", *LABEL, "target", "topic", "tag", *COMPLETION)
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
-TOOLS = ("tools", "functions")
+TOOLS: tuple[str, ...] = ("tools", "functions")
 HISTORY = ("history",)
 
 ROLE = ("role", "from", "speaker", "author", "sender")
@@ -59,6 +59,7 @@ _KNOWN = {
 }
 """By these a table's header is told from its values. More names would move the rows of stored studies."""
 
+TOOLS += ("tool_config",)
 CHOSEN += ("chosen_messages", "chosen_conversations")
 REJECTED += ("rejected_messages", "rejected_conversations")
 MATERIAL = (
@@ -89,7 +90,7 @@ RATING = (
     *("label", "kto_tag", "rating", "feedback", "thumbs_up", "thumbs", "liked", "desirable", "is_good"),
     *("is_correct", "correct", "train", "trainable", *WEIGHT),
 )
-"""Where all of its values say yes or no, whether the answer is one to learn."""
+"""These may say whether the answer is one to learn."""
 SEGMENTS = ("segments",)
 MEDIA = tuple(
     f"{medium}{ending}"
@@ -111,6 +112,7 @@ WORKING = (
 _BOOKKEEPING = re.compile(
     r"(?i:(?:^|[\s_.-])(?:ids?|idx|index|[ug]uid|hash|url|timestamp|at|split))$"
     r"|(?i:^(?:date|version|model|temperature|max_tokens|tool_choice|parallel_tool_calls)$)"
+    r"|(?i:^(?:schema_?version|(?:generation|inference|tool)_?config|safety_?settings|thought_?signature)$)"
     r"|[a-z](?:Id|ID|At)$|^(?:Unnamed: |__|\s*$)"
 )
 

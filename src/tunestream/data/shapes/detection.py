@@ -19,6 +19,7 @@ from tunestream.data.shapes.layout import (
     PreferenceLayout,
     TextLayout,
 )
+from tunestream.data.shapes.ratings import ratings_among
 
 TEMPLATE_KEYS = ("prompt", "completion", "chosen", "rejected", "text", "text_pair", "label")
 
@@ -116,9 +117,10 @@ class Detector:
         return ChatLayout(replace(opening, material=(*opening.material, choices)), answer)
 
     def _rated(self, layout: ChatLayout) -> ChatLayout:
-        name = self._plausible.find(usual.RATING, layout.completion.paths if layout.completion else ())
-        # Beside choices, a label of 0 or 1 is the number of one.
-        return replace(layout, rating=Column(name)) if name and not self._has_choices else layout
+        if self._has_choices:  # Beside choices, a label of 0 or 1 is the number of one.
+            return layout
+        answer = layout.completion.paths if layout.completion else []
+        return replace(layout, ratings=ratings_among(self._columns, answer, self._evidence.ratings or {}))
 
     def _text_pair(self, but: Field | None = None) -> tuple[Column, Column] | None:
         pairs = ((self._column([a]), self._column([b], but)) for a, b in usual.TEXT_PAIRS)

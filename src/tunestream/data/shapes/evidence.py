@@ -4,27 +4,26 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunestream.data.shapes import columns as usual
-from tunestream.data.shapes.cells import as_mark, as_text, is_empty
+from tunestream.data.shapes.cells import as_text, is_empty
 from tunestream.data.shapes.choices import Choices
 from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.fields import Record
+from tunestream.data.shapes.ratings import kinds_of_values
 
 
 class Evidence(NamedTuple):
     ruled_out: tuple[str, ...] = ()
-    """Columns that are named as a rating, material or choices, but hold something else."""
+    """Columns that are named as material or choices, but hold something else."""
     first_index: int | None = None
     """Where the right choice is given by its number, that of the first."""
+    ratings: dict[str, list[str]] | None = None
 
 
 def evidence_of(records: Sequence[Record], columns: ColumnNames) -> Evidence:
     def filled(name: str) -> list[Record]:
         return [row for row in records if not is_empty(row.get(name))]
 
-    ruled_out = [
-        name for name in columns.each(usual.RATING) if any(as_mark(row[name]) is None for row in filled(name))
-    ]
-    ruled_out = [name for name in ruled_out if name not in columns.each(usual.WEIGHT)]  # Only 0 counts.
+    ruled_out = []
     prompt, answer = columns.find(usual.PROMPT), columns.find(usual.COMPLETION)
     for name in columns.each(usual.MATERIAL) if prompt and answer else ():
         texts = [[as_text(row.get(key or "")) for key in (name, prompt, answer)] for row in filled(name)]
@@ -35,7 +34,8 @@ def evidence_of(records: Sequence[Record], columns: ColumnNames) -> Evidence:
         choices.options(row) or isinstance(row.get(choices.paths[0]), str) for row in records
     ):
         ruled_out += choices.paths
-    return Evidence(tuple(ruled_out), choices.first_index(right, records) if choices and right else None)
+    first_index = choices.first_index(right, records) if choices and right else None
+    return Evidence(tuple(ruled_out), first_index, kinds_of_values(records, columns))
 
 
 def is_copy(cell: str, prompt: str, answer: str) -> bool:

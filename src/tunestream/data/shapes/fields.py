@@ -79,10 +79,11 @@ def reach(row: Record, path: str) -> Any:
     """The value at "name", "extra.answer" or "turns[0]"."""
     if path in row:
         return row[path]
-    if (name := ColumnNames(row).find([path])) is not None:
+    steps = _steps(path) or [path]
+    if steps[0] not in row and (name := ColumnNames(row).find([path])) is not None:
         return row[name]
     value: Any = row
-    for step in _steps(path) or [path]:
+    for step in steps:
         value = structure(value)
         if isinstance(value, Mapping) and (key := step if step in value else ColumnNames(value).find([step])):
             value = value[key]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tunestream.data import remarks
 from tunestream.data.shapes.calls import read_tools
-from tunestream.data.shapes.cells import as_mark, as_text, is_blank, is_empty, opens_objects, structure
+from tunestream.data.shapes.cells import as_text, is_blank, is_empty, opens_objects, structure
 from tunestream.data.shapes.columns import QUESTION, ColumnNames
 from tunestream.data.shapes.fields import Column, Field, Record
 from tunestream.data.shapes.items import (
@@ -29,6 +29,7 @@ from tunestream.data.shapes.messages import (
 )
 from tunestream.data.shapes.parts import masked_parts, read_part
 from tunestream.data.shapes.preferences import read_answer, read_pair, read_transcript
+from tunestream.data.shapes.ratings import Ratings
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class Opening:
         if self.prompt is None:
             return []
         cell = self.prompt(row)
-        if messages := messages_in(cell):
-            return untrained(read_turns(messages, noted))
+        if messages_in(cell):
+            return untrained(read_turns(cell, noted))
         text = as_text(cell)
         if self.contexts and is_blank(text) and ColumnNames(self.prompt.paths).find(QUESTION):
             check_questions([Turn("user", text)], noted)
@@ -75,14 +76,15 @@ class Opening:
                 return [Turn("system", text), *turns]
         return turns
 
-    def tools_of(self, row: Record) -> Tools:
+    def tools_of(self, row: Record, noted: list[str]) -> Tools:
         if self.tools is not None:
             # Outside a chat, a "tools" column may be ordinary data, so read it only if it holds objects.
             cell = self.tools(row)
-            return read_tools(cell) if self.messages or opens_objects(as_text(cell)) else ()
+            return read_tools(cell, noted) if self.messages or opens_objects(as_text(cell)) else ()
         holder = self.messages or self.prompt
         cell = holder(row) if holder else None
-        return read_tools(cell.get("tools")) if isinstance(cell, dict) and "messages" in cell else ()
+        is_request = isinstance(cell, dict) and ("messages" in cell or "contents" in cell)
+        return read_tools(cell.get("tools") or cell.get("toolConfig"), noted) if is_request else ()
 
     def __str__(self) -> str:
         system = "".join(f"system {field}, " for field in self.systems if isinstance(field, Column))
@@ -100,12 +102,11 @@ class ChatLayout:
     opening: Opening
     completion: Field | None = None
     aside: str = ""
-    rating: Field | None = None
+    ratings: Ratings | None = None
 
     def read(self, row: Record, noted: list[str]) -> Chat:
-        if self.rating is not None and as_mark(self.rating(row)) is False:
-            noted.append(f"{remarks.CHANGED}answers that {self.rating} rates as bad are left out")
-            raise NotToLearn(remarks.RATED_BAD)
+        if self.ratings is not None:
+            self.ratings.check(row, noted)
         opening = self.opening
         turns = opening.turns(row, noted)
         if opening.messages is None and self.completion is not None:
@@ -117,7 +118,7 @@ class ChatLayout:
                 and "answer_start" not in cell
             ):
                 turns.append(Turn("assistant", cell, True))
-                return Chat(opening.with_system(turns, row), opening.tools_of(row))
+                return Chat(opening.with_system(turns, row), opening.tools_of(row, noted))
             if isinstance(cell, list) and not cell and self.completion.paths == ["answers"]:
                 noted.append(remarks.CHANGED + "a question without answer spans is left out")
                 cell = None
@@ -127,11 +128,12 @@ class ChatLayout:
         elif self.completion is not None and turns and turns[-1].role != "assistant":
             turns += read_answer(self.completion(row), noted)
         check_questions(turns := up_to_last_answer(turns), noted)
-        return Chat(opening.with_system(turns, row), opening.tools_of(row))
+        return Chat(opening.with_system(turns, row), opening.tools_of(row, noted))
 
     def __str__(self) -> str:
         completion = f", completion {self.completion}{self.aside}" if self.completion else ""
-        return f"{self.opening}{completion}" + (f", rated in {self.rating}" if self.rating else "")
+        rated = "".join(f", rated in {column}" for column in self.ratings.columns) if self.ratings else ""
+        return f"{self.opening}{completion}{rated}"
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ class PreferenceLayout:
         prompt, chosen, rejected = read_pair(turns, self.chosen(row), self.rejected(row), noted)
         check_questions(prompt, noted)
         prompt = self.opening.with_system(prompt, row)
-        return Preference(prompt, up_to_last_answer(chosen), rejected, self.opening.tools_of(row))
+        return Preference(prompt, up_to_last_answer(chosen), rejected, self.opening.tools_of(row, noted))
 
     def __str__(self) -> str:
         return f"preference pairs: {self.opening}, chosen {self.chosen}, rejected {self.rejected}"
@@ -200,6 +202,8 @@ class LabelLayout:
 
     def read(self, row: Record, noted: list[str]) -> Labelled:
         label = self.label(row)
+        if isinstance(label, list) and not label:
+            raise NotToLearn(remarks.UNLABELLED)
         if isinstance(label, list | tuple) and len(label) == 1:
             label = label[0]
         if isinstance(label, list | tuple | Mapping):

@@ -87,19 +87,25 @@ def read_turns(cell: Any, noted: list[str]) -> list[Turn]:
     messages = _as_list(cell)
     if messages is None:
         raise Unusable("its messages are not a list, nor valid JSON text of one")
-    return [turn for message in messages for turn in _read_message(structure(message), noted)]
+    turns = [turn for message in messages for turn in _read_message(structure(message), noted)]
+    name = isinstance(cell, Mapping) and "role" not in cell and ColumnNames(cell).find(columns.SYSTEM)
+    if name and not is_blank(system := read_system(cell[name])) and turns[:1] != [Turn("system", system)]:
+        noted.append(remarks.CHANGED_IN_2 + "the system prompt of a logged request is read")
+        return [Turn("system", system), *turns]
+    return turns
 
 
 def read_system(cell: Any) -> str:
     """A system prompt beside the messages, which Anthropic, Bedrock and Gemini store in parts."""
     content = cell.get("parts", [cell]) if isinstance(cell, Mapping) else cell
+    content = list(parts.typed_parts(content, [])) if isinstance(content, list) else content
     return _read_content(content) if _are_parts(content) else as_text(cell)
 
 
 def _as_list(cell: Any) -> list[Any] | None:
     value = structure(cell)
     if isinstance(value, Mapping):
-        name = ColumnNames(value).find(columns.MESSAGES)
+        name = ColumnNames(value).find((*columns.MESSAGES, "contents"))
         value = [value] if name is None else structure(value[name])
     return list(value) if isinstance(value, list | tuple) else None
 
@@ -111,8 +117,9 @@ def _read_message(message: Any, noted: list[str]) -> Iterator[Turn]:
         meant = {meaning: message[name] for meaning, name in _keys_of(names).items()}
         for name in _unused_of(names):
             if not is_empty(message[name]):
-                is_medium = ColumnNames([name]).find(columns.MEDIA)
-                noted.append(remarks.MEDIA if is_medium else f"{remarks.UNUSED_FIELD}{name}")
+                if ColumnNames([name]).find(columns.MEDIA):
+                    leave_out_media(noted)
+                noted.append(f"{remarks.UNUSED_FIELD}{name}")
     if "system" in meant and not is_blank(system := read_system(meant["system"])):
         noted.append(remarks.CHANGED + "a system prompt inside a turn is read")
         yield Turn("system", system)
@@ -197,6 +204,11 @@ def up_to_last_answer(turns: list[Turn]) -> list[Turn]:
         raise Unusable("it has no assistant turn")
     kept = turns[: answers[-1] + 1]
     return [turn for turn in kept if turn.role != "assistant" or not _is_empty(turn)]
+
+
+def leave_out_media(noted: list[str]) -> None:
+    noted.append(remarks.CHANGED_IN_2 + "a row with images, audio or video is left out")
+    raise NotToLearn(remarks.MEDIA)
 
 
 def check_questions(turns: list[Turn], noted: list[str]) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunestream.data import remarks
+from tunestream.data.shapes.calls import PARTS_READ
 from tunestream.data.shapes.cells import as_mark, as_text, is_empty, structure
-from tunestream.data.shapes.columns import is_bookkeeping
+from tunestream.data.shapes.columns import is_bookkeeping, plain_name
 from tunestream.data.shapes.items import Parts, Unusable
 
 WEIGHTS = ("weight", "train", "training", "loss")
@@ -21,6 +22,8 @@ MORE_WEIGHTS = (
 )
 MASKS = ("masked", "is_masked", "mask")
 _TEXT_KEYS = {"type", "text", "value", "content", "cache_control", *WEIGHTS, *MORE_WEIGHTS, *MASKS}
+_OPAQUE = {"cachepoint", "reasoningcontent", "thoughtsignature"}
+"""Parts that hold nothing but a setting, or reasoning that only its API can read."""
 MASKS_READ = remarks.CHANGED + "masks on turns and on parts of turns are followed"
 _VALUES_READ = remarks.CHANGED + 'parts with a "value" or a "content" are read'
 
@@ -29,7 +32,7 @@ def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[di
     """The message in OpenAI's format: each tool result is a message, and calls and reasoning are keys."""
     rest, said, calls, has_results = dict(message), [], [], False
     thoughts: list[dict[str, Any]] = []
-    for part in message["content"]:
+    for part in typed_parts(message["content"], noted):
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind in ("text", "reasoning", "tool_call"):
             value = part.get("content") if part.get("value") is None else part["value"]
@@ -44,7 +47,8 @@ def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[di
             calls.append(part["text"])
         elif kind == "tool_result":
             has_results = True
-            yield {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+            result = {"content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+            yield {"role": "tool", "name": part.get("function"), **result}
         elif kind in ("thinking", "reasoning"):
             thought = part.get("thinking" if kind == "thinking" else "text")
             thoughts.append({**part, "text": as_text(thought)})
@@ -59,13 +63,52 @@ def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[di
         yield rest | {"content": said} | ({"calls": calls} if calls else {})
 
 
+def typed_parts(content: list[Any], noted: list[str]) -> Iterator[Any]:
+    """Gemini and Bedrock tell a part's type by its key. Those parts are given as Anthropic has them."""
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") is not None:
+            yield part
+            continue
+        match {plain_name(key): value for key, value in part.items() if value is not None}:
+            case {"thought": True}:
+                yield {"type": "thinking", "thinking": part.get("text")}
+            case {"reasoningcontent": {"reasoningText": {"text": thought}}}:
+                yield {"type": "thinking", "thinking": thought}
+            case {"functioncall": Mapping() as call} | {"tooluse": Mapping() as call}:
+                given = {
+                    "id": call.get("id") or call.get("toolUseId"),
+                    "input": call.get("args") or call.get("input"),
+                }
+                yield {"type": "tool_use", "name": call.get("name"), **given}
+            case {"functionresponse": Mapping() as result}:
+                given = {"tool_use_id": result.get("id"), "content": as_text(result.get("response"))}
+                yield {"type": "tool_result", "function": result.get("name"), **given}
+            case {"toolresult": {"content": list(blocks)} as result}:
+                said = map(_read_block, blocks)
+                yield {
+                    "type": "tool_result",
+                    "tool_use_id": result.get("toolUseId"),
+                    "content": "\n".join(said),
+                }
+            case keys if not keys or keys.keys() - _OPAQUE:
+                yield part
+                continue
+        noted.append(PARTS_READ)
+
+
+def _read_block(block: Any) -> str:
+    is_json = isinstance(block, Mapping) and block.get("json") is not None
+    return as_text(block["json"]) if is_json else read_part(block)
+
+
 def read_part(part: Any) -> str:
     if not isinstance(part, Mapping):
         return as_text(part)
     for key in ("text", "refusal"):
         if part.get(key) is not None:
             return as_text(part[key])
-    kind = as_text(part.get("type"))[:40] or "unknown"
+    keys = (key for key, value in part.items() if value is not None)
+    kind = as_text(part.get("type") or next(keys, "unknown"))[:40]
     raise Unusable(f'a message has a part of type "{kind}", and only text can be trained')
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from tunestream.data import remarks
+from tunestream.data.shapes.calls import PARTS_READ
 from tunestream.data.shapes.cells import as_text, common_length, structure
 from tunestream.data.shapes.items import Turn, Unusable, untrained
 from tunestream.data.shapes.messages import messages_in, read_turns
@@ -18,6 +19,11 @@ _LETTERS = re.compile(f"(?s:.*){_UNSPACED}")
 def read_answer(cell: Any, noted: list[str]) -> list[Turn]:
     match cell:
         case {"choices": [{"message": {"role": "assistant"} as message}, *_]}:  # A logged API response.
+            return read_turns([message], noted)
+        case {"candidates": [{"content": {"role": "model"} as message}, *_]} | {
+            "output": {"message": {"role": "assistant"} as message}
+        }:
+            noted.append(PARTS_READ)
             return read_turns([message], noted)
     if not isinstance(cell, str) and (messages := messages_in(cell)):
         return read_turns(messages, noted)

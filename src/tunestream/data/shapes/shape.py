@@ -20,6 +20,7 @@ from tunestream.data.shapes.evidence import Evidence, evidence_of
 from tunestream.data.shapes.fields import Column, Record, Template, column_of
 from tunestream.data.shapes.groups import Grouping, group_of, prompt_of, stock_turns
 from tunestream.data.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Turn, Unusable
+from tunestream.data.shapes.labelling import Labelling
 from tunestream.data.shapes.layout import ChatLayout, LabelLayout, Layout, TextLayout
 from tunestream.data.shapes.messages import messages_in
 from tunestream.data.shapes.unused import Unused
@@ -35,6 +36,8 @@ class Shape:
         self, source: Source, kind: ExampleKind, sample: Sequence[Row], group_of: Grouping = group_of
     ) -> None:
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
+        self._labelling = Labelling(source, kind, records)
+        records = list(self._labelling.sample(records))
         columns = ColumnNames(dict.fromkeys(name for row in records for name in row))
         self._source, self._kind, self._group_of = source, kind, group_of
         self._layout_for = lru_cache(maxsize=_MOST_LAYOUTS)(self._detect)
@@ -53,8 +56,10 @@ class Shape:
             advice.check_templates(source, records, columns)
             layout = self._commonest_layout(records, columns)
             self.description = str(layout)
-            if isinstance(layout, ChatLayout) and _ranked_answers(records, columns):
-                self.description += " (task dpo would read each list as a better and a worse answer)"
+            if isinstance(layout, ChatLayout) and not source.completion and columns.find(["instruction"]):
+                ranked = _ranked_answers(records, columns)
+                if ranked and not any(messages_in(row.get(ranked)) for row in records):
+                    raise advice.for_ranking(source, ranked)
             if not isinstance(layout, TextLayout):
                 self._usual_names = frozenset(columns.names)
                 self._layout_for.cache_clear()
@@ -69,11 +74,13 @@ class Shape:
             sorted(map(str, self._usual_names)),
             sorted(self._stock),
             self._evidence,
+            self._labelling.identity,
             *(getattr(self._source, k) for k in keys),
         ]
 
     def read(self, row: Record, noted: list[str]) -> tuple[Item, int | None]:
         """The row's meaning and its group. Plain text has none, for each of its passages is one."""
+        row = self._labelling.flattened(row, noted)
         layout = self._layout_of(row)
         if layout is None:
             raise Unusable(advice.for_row(row, self.description))
@@ -101,7 +108,7 @@ class Shape:
             if len(self._unused) > _MOST_LAYOUTS:
                 self._unused = {}
             keys = [self._source.conversation or "", *(self._group.paths if self._group else ())]
-            found = self._unused[key] = layout, Unused(layout, row, item, keys)
+            found = self._unused[key] = layout, Unused(layout, row, item, keys, bool(self._source.prompt))
         return found[1]
 
     def _longer_chats(self, records: list[Record]) -> Iterator[list[Turn]]:
@@ -186,7 +193,10 @@ def _guess(
         return Detector(source.model_copy(update=sides), columns.names).layout(kind)
     if kind != ExampleKind.COMPLETION or Detector(source, columns.names).layout(kind) is not None:
         return None
-    chats = [name for name in columns.names if any(messages_in(row.get(name)) for row in records[:10])]
+    systems = columns.each(usual.SYSTEM)  # Gemini's has a role, as a message does.
+    chats = [
+        n for n in columns.names if n not in systems and any(messages_in(r.get(n)) for r in records[:10])
+    ]
     if len(chats) == 1:
         named = source.model_copy(update={"prompt": chats[0]})
         layout = Detector(named, columns.names, evidence).layout(kind)
@@ -219,7 +229,9 @@ def _nameless_pair(records: list[Record], columns: ColumnNames) -> list[str]:
 
 def likely_kind(source: Source, sample: Sequence[Row]) -> ExampleKind:
     """What the rows were most likely collected as."""
-    columns = ColumnNames(dict.fromkeys(name for row in sample if isinstance(row, Mapping) for name in row))
+    records = [row for row in sample if isinstance(row, Mapping)]
+    rows = Labelling(source, ExampleKind.LABELLED, records).sample(records)
+    columns = ColumnNames(dict.fromkeys(name for row in rows for name in row))
     if Detector(source, columns.names).layout(ExampleKind.PREFERENCE) is not None:
         return ExampleKind.PREFERENCE
     texts = [*usual.LABELLED_TEXT, *(first for first, _ in usual.TEXT_PAIRS)]

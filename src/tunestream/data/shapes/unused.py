@@ -7,7 +7,7 @@ from typing import Any
 
 from tunestream.data import remarks
 from tunestream.data.shapes import columns as usual
-from tunestream.data.shapes.cells import is_empty
+from tunestream.data.shapes.cells import as_mark, is_empty
 from tunestream.data.shapes.choices import Choices
 from tunestream.data.shapes.columns import ColumnNames
 from tunestream.data.shapes.evidence import is_copy
@@ -20,12 +20,17 @@ from tunestream.data.shapes.layout import (
     Opening,
     TextLayout,
 )
-from tunestream.data.shapes.messages import messages_in
+from tunestream.data.shapes.messages import leave_out_media, messages_in
 
 
 class Unused:
-    def __init__(self, layout: Layout, example: Record, item: Item, also_used: Sequence[str]) -> None:
-        """`example` is a row with the columns that the layout was found from, and `item` is what it means."""
+    def __init__(
+        self, layout: Layout, example: Record, item: Item, also_used: Sequence[str], has_prompt: bool
+    ) -> None:
+        """`example` is a row with the columns that the layout was found from, and `item` is what it means.
+
+        Where the source `has_prompt` as a template, that is all that the answers rest on.
+        """
         columns = ColumnNames(example)
         opening = getattr(getattr(layout, "pairs", layout), "opening", Opening())
         # The source's own system prompt counts only in rows that have none, so each row must show it.
@@ -46,13 +51,18 @@ class Unused:
         templates, key = _templates(layout, opening, example)
         if key == "system" and _turns(item)[0].role == "system":
             key = ""
+        left = [*(name for name in columns.names if name not in used), *inner]
+        is_chat = isinstance(item, Chat | Preference)
+        self._media = ColumnNames(left).each(usual.MEDIA) if is_chat and not has_prompt else []
         self._remarks = {
-            path: _remark(str(path), key, templates)
-            for path in [*(name for name in columns.names if name not in used), *inner]
-            if ColumnNames([path]).find(usual.MEDIA) or not usual.is_bookkeeping(path)
+            path: _remark(str(path), key, templates) for path in left if not usual.is_bookkeeping(path)
         }
 
     def note(self, row: Record, item: Item, noted: list[str]) -> None:
+        if self._media and any(
+            not is_empty(row[name]) and as_mark(row[name]) is None for name in self._media
+        ):
+            leave_out_media(noted)
         for path, remark in self._remarks.items():
             try:
                 cell = reach(row, path)
@@ -75,7 +85,7 @@ def _fields(part: Any) -> Iterator[Field]:
 def _remark(path: str, key: str, templates: dict[str, str]) -> str:
     name = ColumnNames([path])
     if name.find(usual.MEDIA):
-        return remarks.MEDIA
+        return remarks.UNUSED_MEDIA + path
     if key != "text":
         if name.find([*usual.CHOSEN, *usual.REJECTED]):
             return remarks.HALF_A_PAIR
