@@ -125,7 +125,7 @@ def test_a_long_chat_still_trains_each_answer_once(merging):
 
 def test_reasoning_under_a_prompt_that_turns_thinking_off_is_refused(merging):
     got = Outcome(with_template(merging, SWITCHED_OFF), [{"messages": [user("Two sixes?"), FIELD]}])
-    assert "turns thinking off" in got.skipped[0]
+    assert "turns thinking off" in got.skipped[0] and has_changed(got)
 
 
 def test_every_thinking_template_that_trl_ships_is_trained_as_it_is_served(merging):

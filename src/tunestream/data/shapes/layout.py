@@ -83,8 +83,9 @@ class Opening:
             return read_tools(cell, noted) if self.messages or opens_objects(as_text(cell)) else ()
         holder = self.messages or self.prompt
         cell = holder(row) if holder else None
-        is_request = isinstance(cell, dict) and ("messages" in cell or "contents" in cell)
-        return read_tools(cell.get("tools") or cell.get("toolConfig"), noted) if is_request else ()
+        if not isinstance(cell, dict) or cell.keys().isdisjoint(("messages", "contents")):
+            return ()
+        return read_tools(cell.get("tools") or cell.get("toolConfig"), noted)
 
     def __str__(self) -> str:
         system = "".join(f"system {field}, " for field in self.systems if isinstance(field, Column))

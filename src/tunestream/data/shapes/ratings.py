@@ -46,7 +46,7 @@ class Ratings:
         if is_bad != (self.former is not None and as_mark(row.get(self.former)) is False):
             noted.append(remarks.CHANGED_IN_2 + "other rows count as rated bad")
         if is_bad:
-            noted.append(remarks.CHANGED + "answers that are rated as bad are left out")
+            noted.append(remarks.CHANGED + "answers that the data rates as bad are left out")
             raise NotToLearn(remarks.RATED_BAD)
 
 

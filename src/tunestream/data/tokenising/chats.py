@@ -112,7 +112,8 @@ class ChatEncoder:
         cuts = list(self._merged(pending, tokenised)) if pending.thinks else []
         if not cuts:
             return pending.example(tokenised)
-        ids, runs, shift = pending.prefix, [], pending.prefix_length
+        ids, shift = pending.prefix, pending.prefix_length
+        runs: list[tuple[int, int]] = []
         for start, stop in pairwise([0, *cuts, len(pending.text)]):
             text, spans = pending.text[start:stop], [s for s in pending.spans if start <= s[0] - shift < stop]
             piece = _PendingChat(ids, text, spans, shift + start).example(self._vocabulary.encode([text])[0])

@@ -69,6 +69,7 @@ class ChatTemplate:
                 rendered = framed or self._find(variant, listed, changes)
             except Unusable as refusal:
                 refusals.append(refusal)
+                noted += [change for change in changes if change.startswith(remarks.CHANGED_IN_2)]
                 continue
             noted += changes
             return _without_masked(rendered, variant)

@@ -40,11 +40,13 @@ class TextEncoder:
             raise InputError(f"A max_length of {max_length} leaves no room for text. Raise it.")
 
     def draft_labelled(self, item: Labelled, noted: list[str]) -> Draft:
-        texts = [self._escape(text[: self._part_size], noted) for text in (item.text, item.text_pair) if text]
+        escaped = [self._escape(t[: self._part_size], noted) for t in (item.text, item.text_pair) if t]
+        texts = list(map(self._unescaped, escaped))  # `eval` shows these.
         between, after = self._vocabulary.between if item.text_pair else [], self._vocabulary.after
         room, label = self._room - len(between) - len(after), self._unescaped(item.label)
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
+            tokenised = tokenised if texts == escaped else self._vocabulary.encode(escaped)
             first, second = tokenised[0].ids, tokenised[1].ids if item.text_pair else []
             if not first:
                 raise Unusable("the tokenizer finds nothing in its text")

@@ -38,12 +38,10 @@ class Thinking:
         rendered = self._finder.find(turns, tools, noted)
         *earlier, last = (index for index, turn in enumerate(turns) if turn.trained)
         if self._thinks:
-            served = self._served(turns[: last + 1], tools, rendered)
+            served = self._served(turns[: last + 1], tools, rendered, noted)
             if earlier and (served.text != rendered.text or self._hides(turns, earlier, tools, served.text)):
                 noted += (remarks.BY_ANSWER, remarks.CHANGED_IN_2 + "each answer of a chat is an example")
                 return rendered
-            if served[:2] != rendered[:2]:
-                noted.append(remarks.CHANGED_IN_2 + "an answer follows the prompt that it is served with")
             rendered = served
         if any(self._thought(turns[index]) not in rendered.text for index in (*earlier, last)):
             noted.append(remarks.REASONING_DROPPED)
@@ -65,7 +63,8 @@ class Thinking:
             rest if _OPENS.search(prompt[-_TAIL:]) or (is_markup and _THINKS.search(prompt[-_TAIL:])) else ""
         )
 
-    def _served(self, turns: Sequence[Turn], tools: Tools, rendered: Rendered) -> Rendered:
+    def _served(self, turns: Sequence[Turn], tools: Tools, rendered: Rendered, noted: list[str]) -> Rendered:
+        """The chat with its last answer after that answer's own generation prompt."""
         prompt, answer = self._render.attempt(turns[:-1], tools, prompting=True), turns[-1]
         opened, closed = _OPENS.search(prompt[-_TAIL:]), _CLOSES.search(prompt[-_TAIL:])
         unshown, thought = self._unshown(prompt, rendered.text), self._thought(answer)
@@ -74,31 +73,28 @@ class Thinking:
         is_lost = self._has_tags and thought not in rendered.text[rendered.spans[-1][0] :]
         if not (unshown or is_lost or is_doubled):
             return rendered._replace(thinks=True)
+        noted.append(remarks.CHANGED_IN_2 + "an answer follows the prompt that it is served with")
         if thought and (closed or (unshown and not opened)):
             raise Unusable(_CANNOT_THINK)
         if unshown and not (opened or closed) and len(self._finder.endings.markup_in(unshown)) < 2:
             raise Unusable(f"the chat template's prompt ends with {unshown!r}, and it shows no end to that")
         written, content = self._split(answer.content)
         details = {key: value for key, value in (answer.details or {}).items() if key != "reasoning_content"}
-        text, spans, prefix_end, _ = self._finder.find(
-            [*turns[:-1], answer._replace(content=content, details=details)], tools, []
-        )
-        start, stop = spans[-1]
-        lead = ""
+        bare = self._finder.find([*turns[:-1], answer._replace(content=content, details=details)], tools, [])
+        (start, stop), lead = bare.spans[-1], ""
         if opened or thought:
-            gap = "" if opened and not prompt[-1].isspace() else "\n"
-            ended = _CLOSES.search(text[max(0, start - _TAIL) : start])
-            lead = written or (
-                ended[0] if ended and not thought else f"{thought}{gap}{self.closing}{gap * 2}"
+            # The template may have written an empty thought, on either side of the answer's start.
+            empty = re.match(
+                rf"\s*(?:{re.escape(self.opening)}\s*)?{re.escape(self.closing)}\s*", bare.text[start:]
             )
-            lead = lead.lstrip() if written and gap else lead
+            start += empty.end() if empty else 0
+            own = None if thought else _CLOSES.search(bare.text[max(0, start - _TAIL) : start])
+            gap = "" if opened and not prompt[-1].isspace() else "\n"
+            lead = written.lstrip() if gap else written
+            lead = lead or (own[0] if own else f"{thought}{gap}{self.closing}{gap * 2}")
             lead = lead if opened else f"{self.opening}\n{lead}"
-            if own := re.match(
-                rf"\s*(?:{re.escape(self.opening)}\s*)?{re.escape(self.closing)}\s*", text[start:]
-            ):
-                start += own.end()
-        span = len(prompt), len(prompt + lead) + stop - start
-        return Rendered(prompt + lead + text[start:], [*spans[:-1], span], min(prefix_end, span[0]), True)
+        spans = [*bare.spans[:-1], (len(prompt), len(prompt + lead) + stop - start)]
+        return Rendered(prompt + lead + bare.text[start:], spans, min(bare.prefix_end, len(prompt)), True)
 
     def _split(self, content: str) -> tuple[str, str]:
         """A thought that is written in the content, from after its opening, and the answer that follows."""
