@@ -9,7 +9,6 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from tunestream.config.source import Source
-from tunestream.data import remarks
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import ExampleKind
 from tunestream.data.rows import BadRow, Row
@@ -145,9 +144,7 @@ class SourceEncoder:
                 builder.note(index, [*noted, str(reason)])
                 continue
             except _FAULTS as fault:
-                builder.skipped.append((index, _reason(fault)))
-                changes = (remarks.CHANGED, remarks.CHANGED_IN_2)
-                builder.note(index, [remark for remark in noted if remark.startswith(changes)])
+                builder.skip(index, _reason(fault), noted)
                 continue
             if only is not None and group is not None and group not in only:
                 continue
@@ -158,7 +155,7 @@ class SourceEncoder:
             try:
                 pieces = finish(tokenised[start:stop])
             except _FAULTS as fault:
-                builder.skipped.append((index, _reason(fault)))
+                builder.skip(index, _reason(fault), noted)
                 continue
             for piece in pieces:
                 builder.add(index, group, piece)

@@ -40,7 +40,7 @@ class ShardBuilder:
         self._groups: list[int | None] = []
         self._chosen_lengths: list[int] = []
         self._labels: list[str] = []
-        self.skipped: list[tuple[int, str]] = []
+        self._skipped: list[tuple[int, str]] = []
         self._remarks: list[tuple[int, str]] = []
         self._details: set[str] = set()
 
@@ -54,6 +54,10 @@ class ShardBuilder:
                 self._remarks.append((row, kind))
                 if ":" in kind:
                     self._details.add(kind)
+
+    def skip(self, row: int, reason: str, noted: list[str]) -> None:
+        self._skipped.append((row, reason))
+        self.note(row, [kind for kind in noted if kind.startswith((remarks.CHANGED, remarks.CHANGED_IN_2))])
 
     def add(self, row: int, group: int | None, piece: DraftExample) -> None:
         ids, runs, own_group, chosen_length, label = piece
@@ -80,6 +84,6 @@ class ShardBuilder:
             if self._kind == ExampleKind.PREFERENCE
             else None,
             labels=self._labels if self._kind == ExampleKind.LABELLED else None,
-            skipped=sorted(self.skipped),
+            skipped=sorted(self._skipped),
             remarks=self._remarks,
         )
