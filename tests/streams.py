@@ -7,7 +7,6 @@ from tiny import write_jsonl
 
 from tunestream.config.source import parse_sources
 from tunestream.data.corpus import Corpus
-from tunestream.data.migration.groups import grouping_of
 from tunestream.data.tokenising import Encoder
 
 # A little more than the rows that a study reads whole. See docs/data.md.
@@ -46,9 +45,4 @@ def plain(items):
 
 def corpus_of(data, tokenizer, validation=(), test=(), task="sft", max_length=1024, seed=0, **more):
     roles = [parse_sources(sources) if sources else [] for sources in (data, validation, test)]
-    return Corpus(
-        *roles,
-        encoder=Encoder(tokenizer, task, max_length, grouping_of(more.get("plan"))),
-        seed=seed,
-        **more,
-    )
+    return Corpus(*roles, encoder=Encoder(tokenizer, task, max_length), seed=seed, **more)

@@ -3,11 +3,13 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunestream import migrations
 from tunestream.config.units import Budget, parse_bytes, parse_timeout
 from tunestream.errors import InputError
 from tunestream.report.observers import check_trackers, log_result, observers_for
@@ -53,9 +55,9 @@ def run_study(study: "Study", *, started: float, progress: bool) -> Result:
     from tunestream import finetune
 
     study, trackers = finetune.checked(study), check_trackers(study.trackers)
-    with stopping_on_signals(), StudyFolder(study.out, plain=True, started=started) as folder:
+    with stopping_on_signals(), _opened(study.out, plain=True, started=started) as folder:
         of_search, of_repeats = (partial(observers_for, own, folder.path, progress) for own in (trackers, ()))
-        finetune.fine_tune(study, folder, of_search, of_repeats)
+        finetune.fine_tune(study, folder, migrations.context_class(folder.database), of_search, of_repeats)
         return _report(folder, trackers)
 
 
@@ -64,7 +66,7 @@ def run_sweep(sweep: "Sweep", *, started: float | None = None) -> tuple[Result, 
     from tunestream.sweep import CommandSearch
 
     search, trackers = CommandSearch(sweep), check_trackers(sweep.trackers)
-    with StudyFolder(search.out, started=started) as folder:
+    with _opened(search.out, started=started) as folder:
         lines = search.run(folder, partial(observers_for, trackers, folder.path, True))
         return _report(folder, trackers), lines
 
@@ -140,7 +142,7 @@ def tune(
     )
     trackers = check_trackers([trackers] if isinstance(trackers, str) else trackers)
     terminal = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-    with StudyFolder(out) as folder:
+    with _opened(out) as folder:
         drive(objective, parsed, folder, settings, observers_for(trackers, folder.path, terminal))
         result = _report(folder, trackers)
         if not folder.path and result.best and (saved := folder.checkpoints.kept(result.best.trial)):
@@ -148,6 +150,13 @@ def tune(
     for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
         trial.params.update(parsed.from_json(trial.params))
     return result
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str] | None, **options: Any) -> Iterator[StudyFolder]:
+    with StudyFolder(path, **options) as folder:
+        migrations.upgrade(folder.database)
+        yield folder
 
 
 def _relative_paths(files: Any) -> list[Path]:

@@ -67,13 +67,13 @@ def test_an_edit_of_the_guard_is_refused_in_mid_study(model_folder, tmp_path, mo
         )
 
 
-def test_a_generator_that_gives_other_rows_is_warned_of(model_folder, tmp_path, caplog):
+def test_a_generator_that_gives_other_rows_is_refused(model_folder, tmp_path, monkeypatch):
     (module := tmp_path / "made.py").write_text(
         "import os, tiny\ndef rows():\n    return tiny.colour_rows(int(os.environ['COUNT']))\n"
     )
     study = small_study(model_folder, tmp_path, budget="1x", data={"generator": f"{module}:rows"})
-    for count, warns in [("150", False), ("150", False), ("151", True)]:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("COUNT", count)
-            tunestream.run(study, progress=False)
-        assert ("gives other rows" in caplog.text) == warns
+    monkeypatch.setenv("COUNT", "150")
+    assert tunestream.run(study, progress=False).best == tunestream.run(study, progress=False).best
+    monkeypatch.setenv("COUNT", "151")
+    with pytest.raises(tunestream.InputError, match="rows gives other rows than when the study began"):
+        tunestream.run(study, progress=False)

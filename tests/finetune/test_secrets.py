@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from released.imitation import as_early_format_1
 from servers import WebServer, running
 from tiny import colour_rows
 
@@ -58,7 +59,7 @@ def test_a_study_keeps_and_shows_no_credentials(server, model_folder, cache_fold
 
 def test_a_study_that_has_a_query_in_a_name_goes_on(server, model_folder, monkeypatch):
     command = ["run", "--model", str(model_folder), "--data", f"{server.url}/test.jsonl?download", *FLAGS]
-    with monkeypatch.context() as as_released:
+    with as_early_format_1("out") as as_released:
         for module in (load, source):
             as_released.setattr(module, "redact", str)
         assert main([*command, "--budget", "1x"]) == 0

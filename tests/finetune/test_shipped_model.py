@@ -7,6 +7,7 @@ import stat
 
 import pytest
 import torch
+from released.imitation import as_early_format_1
 from safetensors.torch import load_file
 from studies import inspected, plain_loss, small_study, write_study
 from tiny import (
@@ -30,8 +31,6 @@ import tunestream
 from tunestream.cli import main
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.export.loading import loading_code
-from tunestream.finetune.facts import FineTuningFacts
-from tunestream.store.folder import StudyFolder
 from tunestream.store.result import description_of
 from tunestream.train.forward import Padded
 from tunestream.train.weights import Weights
@@ -185,13 +184,6 @@ def test_pairs_are_scored_as_the_saved_classifier_scores_them(tmp_path, capsys):
     assert sum(losses) / len(losses) == pytest.approx(result.best.test, rel=1e-3, abs=1e-5)
 
 
-def as_released(result):
-    """Its plan as release 0.1.0 wrote it, without word of how rows were read."""
-    with StudyFolder(str(result.path), plain=True) as folder:
-        facts = FineTuningFacts(folder.database)
-        facts.splits = {key: value for key, value in facts.splits.items() if key != "reading"}
-
-
 @pytest.mark.parametrize("change", ["rates as bad", "keep their order"])
 def test_a_released_study_is_not_extended_in_another_way_and_the_advice_works(
     change, model_folder, tmp_path, capsys
@@ -201,8 +193,8 @@ def test_a_released_study_is_not_extended_in_another_way_and_the_advice_works(
         model, keys = model_folder, {"data": str(write_jsonl(tmp_path / "rated.jsonl", rows))}
     else:
         model, keys = tmp_path / "base", labelled(tmp_path, CLASSES)
-    study, result = run(model, tmp_path, train={"length": "300 tokens"}, **keys)
-    as_released(result)
+    with as_early_format_1(tmp_path / "out"):
+        study, result = run(model, tmp_path, train={"length": "300 tokens"}, **keys)
     command = ["run", write_study(study, tmp_path / "study.yaml"), "--budget", "2x"]
     assert main(command) == 2
     said = capsys.readouterr().err

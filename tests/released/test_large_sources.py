@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 from released.large_sources import NAMES, scored, source_of
-from streams import corpus_of
 from transformers import AutoTokenizer
 
 import tunestream
+from tunestream.config.source import parse_sources
 from tunestream.data.migration import positions
 from tunestream.data.shards import reader as modes
+from tunestream.data.tokenising import Encoder
+from tunestream.migrations.corpus import EarlyFormat1Corpus, exact_group_of
 
 FIXTURES = Path(__file__).with_name("0.1.0")
 RELEASED = json.loads(gzip.decompress((FIXTURES / "large.json.gz").read_bytes()))
@@ -22,6 +24,11 @@ WITH_POSITIONS = [name for name in NAMES if RELEASED[name]["stream"]]
 @pytest.fixture(scope="module")
 def tokenizer():
     return AutoTokenizer.from_pretrained(FIXTURES / "decoder")
+
+
+def corpus_of(source, tokenizer, plan, seed=0):
+    encoder = Encoder(tokenizer, group_of=exact_group_of)
+    return EarlyFormat1Corpus(parse_sources(source), encoder=encoder, seed=seed, plan=plan)
 
 
 def same_next(resumed, fresh, taken):

@@ -20,9 +20,6 @@ from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
 from tunestream.data.labels import doubts, listed, unscored
-from tunestream.data.migration.groups import exact_group_of
-from tunestream.data.migration.holdout import released_samples
-from tunestream.data.migration.reading import refuse_changed_rows
 from tunestream.data.overlap import Overlap
 from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.sources import ROLES, Key, Sources
@@ -32,6 +29,7 @@ from tunestream.data.threads import map_in_threads
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
+from tunestream.refusal import ChangedStudyError
 
 logger = logging.getLogger("tunestream")
 
@@ -59,6 +57,9 @@ class SourceSummary:
 class Corpus:
     """With a `plan`, making one reads nothing. Sources of zero weight stay unread until given a share."""
 
+    keeps_given_sets_out = True
+    """Of the training data. Otherwise the test set is rid of what was trained on."""
+
     def __init__(
         self,
         data: Sequence[Source],
@@ -78,10 +79,7 @@ class Corpus:
         roles = {"data": data, "validation": validation or (), "test": test or ()}
         modes = {} if is_guard else (plan or {}).get("modes", {})
         self._sources = Sources(roles, encoder, modes, census if census and not plan else Census())
-        self._is_format_1 = encoder.group_of is exact_group_of
-        self._scored: dict[str, list[Survey]] = {}
         self._streams: WeakSet[ExampleStream] = WeakSet()
-        self._unknown_labels: set[str] = set()
         self._reported: set[str] = set()
         try:
             self._plan = cast(SplitPlan, plan) if plan else self._make_plan()
@@ -108,34 +106,11 @@ class Corpus:
         """The function that it returns waits for the hashes that the plan lacks, and puts them there."""
         new = {label: key for label, key in self._own.items() if label not in self._content}
         hashes = {label: start_hashing(self._sources.open(key).reader) for label, key in new.items()}
-
-        def store() -> None:
-            self._content.update({label: finish() for label, finish in hashes.items()})
-            for label, key in () if "modes" in self._plan else new.items():
-                origin = self._sources.open(key).reader.origin
-                if origin.files and origin.fingerprint() != self._content[label]["digest"]:
-                    logger.warning(
-                        f"Release 0.1.0 hashed only parts of {key[1]}, so an edit since then may have gone "
-                        "unnoticed. From now on its whole content is checked."
-                    )
-
-        return store
-
-    @property
-    def is_released(self) -> bool:
-        """Whether the study began with release 0.1.0."""
-        return "reading" not in self._plan
+        return lambda: self._content.update({label: finish() for label, finish in hashes.items()})
 
     @property
     def is_stratified(self) -> bool:
-        return bool(self._plan["labels"]) and not self.is_released
-
-    def check_reading(self) -> None:
-        """As far as the samples show. The other rows are checked before they are trained on."""
-        roles = dict.fromkeys(role for role, _ in self._own.values()) if self._is_format_1 else ()
-        for samples in (self._sources.surveyed, self._scored_samples):
-            for sample in (sample for role in roles for sample in samples(role)):
-                refuse_changed_rows(sample.name, sample.shards, self._plan, self._folder)
+        return bool(self._plan["labels"])
 
     def check_unchanged(self) -> None:
         """Cheap while the files' times stand."""
@@ -181,8 +156,8 @@ class Corpus:
     def held_out(self, split: str) -> dict[str, list[Example]]:
         """By source. A source that has none is left out."""
         if given := self._scored_samples(split):
-            # A stored study of format 1 trained on what its test set shares with the training data.
-            seen = self._overlap(*("validation", "data")[: 1 + self._is_format_1] if split == "test" else ())
+            before_test = ["validation"] if self.keeps_given_sets_out else ["validation", "data"]
+            seen = self._overlap(*before_test if split == "test" else ())
             unseen = {sample.name: [e for e in sample.sampled() if e not in seen] for sample in given}
             return {name: found for name, found in unseen.items() if found}
         samples, groups = self._scored_samples("data"), set(self._plan["held_out"][split])
@@ -216,7 +191,7 @@ class Corpus:
         sources = map_in_threads(self._sources.open, [("data", name) for name in names])
         trainable = partial(self._trainable, self._kept_out)
         shuffles = [Shuffle(source, trainable, self._seed, Rank(), None) for source in sources]
-        stream = ExampleStream(shuffles, [shares[name] for name in names], self._split_of)
+        stream = self._stream(shuffles, [shares[name] for name in names])
         self._streams.add(stream)
         return stream
 
@@ -232,10 +207,10 @@ class Corpus:
         """Log every warning that has not been logged yet."""
         for source in self._sources.opened():
             source.bad_rows.report()
+        if not self._is_guard:
+            self._check_generators()
         for caveat in self._caveats():
-            if caveat not in self._reported:
-                self._reported.add(caveat)
-                logger.warning(caveat)
+            self._warn_once(caveat)
 
     def close(self) -> None:
         for stream in list(self._streams):
@@ -249,11 +224,18 @@ class Corpus:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _warn_once(self, message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            logger.warning(message)
+
+    def _stream(self, shuffles: list[Shuffle], shares: list[float]) -> ExampleStream:
+        return ExampleStream(shuffles, shares)
+
     def _make_plan(self) -> SplitPlan:
         self._sources.surveyed(*ROLES)
         splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
         plan = make_plan(self._sources.surveyed("data"), splits, self._kept_out, self._sources.labels())
-        plan["reading"] -= self._is_format_1
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._unhashed_samples()
         return plan
@@ -266,16 +248,16 @@ class Corpus:
             if self._sources.open(key).reader.entry.is_temporary
         }
 
+    def _check_generators(self) -> None:
+        stored = self._plan.get("samples", {})
+        for key, found in self._unhashed_samples().items() if stored else ():
+            if stored.get(key, found) != found:
+                change = f"{key.partition('/')[2]} gives other rows than when the study began."
+                raise ChangedStudyError(self._folder, [f"{change} It must give the same rows each time."])
+
     def _scored_samples(self, role: str) -> list[Survey]:
         """Those that held-out examples are taken from."""
-        if "modes" in self._plan:
-            return self._sources.surveyed(role)
-        if role not in self._scored:
-            sources = [self._sources.open(key) for key in self._sources.in_use(role)]
-            groups = self._split_of.keys() if role == "data" else None
-            samples = zip(sources, self._sources.surveyed(role), strict=True)
-            self._scored[role] = released_samples(list(samples), self._sources.extent(role), groups)
-        return self._scored[role]
+        return self._sources.surveyed(role)
 
     def _overlap(self, *roles: str) -> Overlap:
         return Overlap(shard for sample in self._sources.surveyed(*roles) for shard in sample.shards)
@@ -283,7 +265,7 @@ class Corpus:
     @cached_property
     def _kept_out(self) -> Overlap:
         """The examples of the sets that the user gave, which are never trained on."""
-        return Overlap(()) if self._is_format_1 else self._overlap(*MAX_EXAMPLES)
+        return self._overlap(*MAX_EXAMPLES if self.keeps_given_sets_out else ())
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
         def numbered() -> Iterator[tuple[int, Example]]:
@@ -302,20 +284,20 @@ class Corpus:
                 yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
 
     def _trainable(self, kept_out: Overlap, name: str, encoded: Encoded) -> list[Draw]:
-        refuse_changed_rows(name, [encoded], self._plan, self._folder)
         groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
         kept = [
             i for i in np.flatnonzero(~kept_out.mask(encoded)).tolist() if groups[i] not in self._split_of
         ]
         if encoded.labels and (unknown := set(encoded.labels).difference(self._plan["labels"])):
-            if not self._is_format_1:
-                raise InputError(
-                    f"{name} has no known end, and its first rows lack the classes {listed(sorted(unknown))}."
-                    "\nSave its rows to a file, or add a small source that has a row of every class."
-                )
-            self._unknown_labels |= unknown
+            self._meet_new_classes(name, unknown)
             kept = [index for index in kept if encoded.labels[index] not in unknown]
         return [(lengths[index], encoded, index, name) for index in kept]
+
+    def _meet_new_classes(self, name: str, labels: set[str]) -> None:
+        raise InputError(
+            f"{name} has no known end, and its first rows lack the classes {listed(sorted(labels))}.\n"
+            "Save its rows to a file, or add a small source that has a row of every class."
+        )
 
     def _summary(self, role: str, name: str) -> SourceSummary:
         source = self._sources.open((role, name))
@@ -347,25 +329,17 @@ class Corpus:
 
     def _caveats(self) -> Iterator[str]:
         yield from self._sources.caveats(holds_out=bool(self._plan["held_out"]))
-        if not self._is_guard and (stored := self._plan.get("samples")):
-            for key, found in self._unhashed_samples().items():
-                if stored.get(key, found) != found:
-                    yield (
-                        f"{key.partition('/')[2]} gives other rows than when the study began, so new scores "
-                        "may not compare with the stored ones. It must give the same rows each time."
-                    )
         if not self._is_guard:
             yield from self._overlap_caveats()
         if self._plan["labels"] and not self._is_guard:
             yield from self._label_caveats()
-        if unknown := sorted(self._unknown_labels):
-            yield (
-                f"Examples labelled {listed(unknown)} are left out, since the study keeps the classes that "
-                "it began with. A new study would have them all."
-            )
 
     def _overlap_caveats(self) -> Iterator[str]:
-        fate = "This study began by training on them." if self._is_format_1 else "They are not trained on."
+        fate = (
+            "They are not trained on."
+            if self.keeps_given_sets_out
+            else "This study began by training on them."
+        )
         for split in filter(self._sources.in_use, MAX_EXAMPLES):
             given = self._overlap(split)
             for sample in self._sources.surveyed("data"):

@@ -27,12 +27,10 @@ class SplitPlan(TypedDict):
     sizes: dict[str, Size]
     labels: list[str]
     modes: NotRequired[dict[str, str]]
-    """By role and name, as in "data/support". Release 0.1.0 had none, and sampled in another way."""
+    """By role and name, as in "data/support"."""
     content: NotRequired[dict[str, Content]]
     samples: NotRequired[dict[str, str]]
     """Of sources that can't be hashed, such as generators: a hash of the prompts in their samples."""
-    reading: NotRequired[int]
-    """Release 0.1.0 had none. It read some rows in another way, and held out without regard to classes."""
     text_pairs: NotRequired[bool]
 
 
@@ -60,7 +58,6 @@ def make_plan(
         "held_out": held_out,
         "sizes": {survey.name: _training_size(survey, held, shared[survey.name]) for survey in surveys},
         "labels": sorted(labels),
-        "reading": 3,
         "text_pairs": remarks.TEXT_PAIRS in noted,
     }
 

@@ -1,11 +1,10 @@
 """The endless stream of examples that one trial trains on."""
 
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from tunestream.data.examples import Example
-from tunestream.data.migration.positions import TRIAL_WARMUP, converted
 from tunestream.data.mix import STATE_FORMAT, Mix, MixState
 from tunestream.data.shuffle import Draw, Shuffle
 
@@ -13,8 +12,8 @@ from tunestream.data.shuffle import Draw, Shuffle
 class ExampleStream:
     """Loading starts with `load_state_dict` or the first example."""
 
-    def __init__(self, shuffles: list[Shuffle], shares: list[float], held: Container[int]) -> None:
-        self._shuffles, self._shares, self._held = shuffles, shares, held
+    def __init__(self, shuffles: list[Shuffle], shares: list[float]) -> None:
+        self._shuffles, self._shares = shuffles, shares
         self._mix: Mix | None = None
         self._draws: Iterator[Draw] = iter(())
         self._peeked: tuple[Example, MixState] | None = None
@@ -44,10 +43,7 @@ class ExampleStream:
         return {"position": position, "format": STATE_FORMAT}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = state["position"]
-        if position and "format" not in state:
-            position = converted(position, self._shuffles, TRIAL_WARMUP, self._held)
-        self._start(position)
+        self._start(state["position"])
 
     def close(self) -> None:
         if self._mix:

@@ -17,6 +17,7 @@ from tunestream.tuning.events import Watch
 
 if TYPE_CHECKING:
     from tunestream.finetune.candidate import Candidate
+    from tunestream.finetune.context import TrainingContext
     from tunestream.finetune.estimate import Estimate
 
 
@@ -26,8 +27,10 @@ def checked(study: Study) -> Study:
     return study
 
 
-def fine_tune(study: Study, folder: StudyFolder, watch: Watch, watch_repeats: Watch) -> None:
-    with _prepared(study, folder, timed=study.budget.unit == "seconds") as candidates:
+def fine_tune(
+    study: Study, folder: StudyFolder, kind: "type[TrainingContext]", watch: Watch, watch_repeats: Watch
+) -> None:
+    with _prepared(study, folder, kind, timed=study.budget.unit == "seconds") as candidates:
         from tunestream.finetune.conclusion import conclude
         from tunestream.finetune.publishing import publish
         from tunestream.finetune.search import search
@@ -45,9 +48,11 @@ def fine_tune(study: Study, folder: StudyFolder, watch: Watch, watch_repeats: Wa
 def dry_run(study: Study, *, started: float) -> "Estimate":
     """Reads the data, loads the model and times a few steps. Nothing is written to the study's folder."""
     study = checked(study)
+    from tunestream.finetune.context import TrainingContext
+
     with (
         StudyFolder(None, plain=True, started=started) as folder,
-        _prepared(study, folder, timed=True) as candidates,
+        _prepared(study, folder, TrainingContext, timed=True) as candidates,
     ):
         from tunestream.finetune.estimate import estimate
 
@@ -55,12 +60,14 @@ def dry_run(study: Study, *, started: float) -> "Estimate":
 
 
 @contextmanager
-def _prepared(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator[list["Candidate"]]:
+def _prepared(
+    study: Study, folder: StudyFolder, kind: "type[TrainingContext]", *, timed: bool
+) -> Iterator[list["Candidate"]]:
     # The imports come in stages: each takes seconds, which a refusal should not have to wait for.
     from tunestream.finetune.candidates import prepared_candidates
     from tunestream.finetune.description import announce
 
-    with prepared_candidates(study, folder, timed=timed) as candidates:
+    with prepared_candidates(study, folder, kind, timed=timed) as candidates:
         from tunestream.finetune.several import charges, check_budget
 
         check_budget(candidates)

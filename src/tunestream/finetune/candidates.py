@@ -9,8 +9,6 @@ from tunestream import wording
 from tunestream.config.models import each_model
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
-from tunestream.data.inheritance import with_inherited_templates
-from tunestream.data.migration.groups import is_format_1
 from tunestream.errors import InputError
 from tunestream.finetune import description
 from tunestream.finetune.candidate import Candidate
@@ -41,21 +39,21 @@ _Opened = tuple[str | None, TrainingContext, StudyFolder]
 
 
 @contextmanager
-def prepared_candidates(study: Study, folder: StudyFolder, *, timed: bool) -> Iterator[list[Candidate]]:
+def prepared_candidates(
+    study: Study, folder: StudyFolder, kind: type[TrainingContext], *, timed: bool
+) -> Iterator[list[Candidate]]:
     """The first is the default's model. All that can be wrong with the data shows before any is loaded."""
-    if not is_format_1(FineTuningFacts(folder.database).splits):
-        study = with_inherited_templates(study)
+    study = kind.completed(study, folder.facts.description)
     with ExitStack() as stack:
         opened: list[_Opened] = []
         hashing: list[Callable[[], None]] = []
         for name, own in _studies(study, folder).items():
             place = folder if name is None else folder_of(folder, name)
-            context = stack.enter_context(closing(open_context(own, place)))
+            context = stack.enter_context(closing(open_context(own, place, kind)))
             if name is not None:
                 logger.info("Reading the data for %s.", wording.printable(name))
             if opened and context.choices.splits is None:
-                context.follows = plan = opened[0][1].corpus.plan()
-                context.use_plan(plan_holding_out(context.corpus, plan["held_out"]))
+                context.use_plan(plan_holding_out(context.corpus, opened[0][1].corpus.plan()["held_out"]))
             hashing.append(read_data(context, place))
             opened.append((name, context, place))
         if study.other_models:

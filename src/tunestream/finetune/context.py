@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
@@ -14,16 +14,17 @@ from tunestream.config.study import Study
 from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example, ExampleKind
-from tunestream.data.labels import listed
-from tunestream.data.migration.groups import grouping_of, is_format_1
-from tunestream.data.migration.reading import changed_since_release
+from tunestream.data.inheritance import with_inherited_templates
+from tunestream.data.shapes import groups
 from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.finetune.facts import Assessment
+from tunestream.finetune.identity import settings_identity
 from tunestream.finetune.loaded_models import LoadedModels
 from tunestream.finetune.plan import Sizes
 from tunestream.finetune.special_tokens import stop_tokens
+from tunestream.store.records import Description
 from tunestream.tasks import metric_of, task_of
 from tunestream.tasks.sft import Supervised
 from tunestream.train.head_classes import head_classes, in_head_order
@@ -65,16 +66,29 @@ class Choices:
 class TrainingContext:
     """Each part is loaded at its first use, so that the cheap refusals come before the slow work."""
 
+    corpus_class: ClassVar[type[Corpus]] = Corpus
+    group_of = staticmethod(groups.group_of)
+    as_released = False
+
+    @classmethod
+    def completed(cls, study: Study, stored: Description | None) -> Study:
+        """The study with all that its sources leave unsaid."""
+        return with_inherited_templates(study)
+
+    @classmethod
+    def identity(cls, study: Study, stored: dict[str, Any]) -> dict[str, Any]:
+        return settings_identity(study)
+
+    @classmethod
+    def metric_of(cls, study: Study) -> Metric:
+        return metric_of(study)
+
     def __init__(
         self, study: Study, choices: Choices, folder: Path | None, loaded: LoadedModels | None = None
     ) -> None:
         """`loaded` is shared by the contexts of a study of several models."""
         self.study, self.choices, self.folder, self.loaded = study, choices, folder, loaded
-        self.task, self.metric = task_of(study), metric_of(study)
-        if is_format_1(choices.splits):
-            self.metric = self.metric.as_format_1()
-        self.follows: dict[str, Any] | None = None
-        """Of a model that joins others, their plan of the splits."""
+        self.task, self.metric = task_of(study), self.metric_of(study)
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
         self._heads: dict[str, Any] = {}
@@ -82,15 +96,14 @@ class TrainingContext:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads its own."""
-        return TrainingContext, (self.study, self.choices, self.folder, self.loaded)
+        return type(self), (self.study, self.choices, self.folder, self.loaded)
 
     def close(self) -> None:
         self._open.close()
 
     @cached_property
     def encoder(self) -> Encoder:
-        group_of = grouping_of(self.choices.splits or self.follows)
-        return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length, group_of)
+        return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length, self.group_of)
 
     @property
     def corpus(self) -> Corpus:
@@ -105,7 +118,7 @@ class TrainingContext:
         """The splits are fixed, so another seed changes only the order."""
         if seed not in self._corpora:
             study, plan = self.study, self.choices.splits
-            corpus = Corpus(
+            corpus = self.corpus_class(
                 study.data,
                 study.validation,
                 study.test,
@@ -131,10 +144,8 @@ class TrainingContext:
     def guard_corpus(self) -> Corpus | None:
         if not (guard := self.study.guard):
             return None
-        encoder = Encoder(
-            self.encoder.tokenizer, Supervised.reads, self.choices.max_length, self.encoder.group_of
-        )
-        corpus = Corpus(
+        encoder = Encoder(self.encoder.tokenizer, Supervised.reads, self.choices.max_length, self.group_of)
+        corpus = self.corpus_class(
             self.study.data,
             guard.data,
             encoder=encoder,
@@ -197,7 +208,7 @@ class TrainingContext:
             self.study,
             kept or labels,
             keeps_head=bool(kept),
-            as_released=self.corpus.is_released,
+            as_released=self.as_released,
             dtype=self._dtype(),
         )
         base.train_rows_of(self.choices.trained_tokens)
@@ -239,14 +250,7 @@ class TrainingContext:
         return self.choices.dtype
 
     def _classes_of_head(self, labels: list[str]) -> list[str] | None:
-        classes = head_classes(load_config(self.study))
-        kept = in_head_order(classes, labels)
-        if not self.corpus.is_released:
-            return kept
-        if kept and len(kept) == len(labels) and kept != labels:
-            change = f"its classes keep their order, {listed(kept)}, where they were sorted"
-            raise changed_since_release("the model's head is now used in another way", [change], self.folder)
-        return kept if kept == labels else None
+        return in_head_order(head_classes(load_config(self.study)), labels)
 
     @cached_property
     def sample(self) -> list[Example]:
@@ -312,8 +316,7 @@ class TrainingContext:
 
     @property
     def has_majority_baseline(self) -> bool:
-        """A study of release 0.1.0, which had no `head_init`, began by comparing with the random head."""
-        return self.base.new_head is not None and "head_init" in self.choices.priors
+        return self.base.new_head is not None
 
     @contextmanager
     def untrained(self) -> Iterator[None]:

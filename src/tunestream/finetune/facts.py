@@ -35,7 +35,7 @@ class FineTuningFacts(Facts):
     trained_tokens = Fact[list[int] | None](None)
     length = Fact[int | None](None)
     length_details = Fact[dict[str, Any] | None](None)
-    """The other fields of `RunLength`. Release 0.1.0 stored none: it had one length, and kept the last."""
+    """The other fields of `RunLength`."""
     space = Fact[dict[str, Any] | None](None)
     untrained = Fact[Assessment | None](None)
     screening = Fact[Screening | None](None)
@@ -53,11 +53,9 @@ class FineTuningFacts(Facts):
 
     @property
     def plan(self) -> Plan | None:
-        if not (self.length and self.space):
+        if not (self.length and self.length_details and self.space):
             return None
-        details = self.length_details
-        length = RunLength(self.length, **details) if details else RunLength.exactly(self.length)
-        return Plan(length, Space.parse(self.space))
+        return Plan(RunLength(self.length, **self.length_details), Space.parse(self.space))
 
     @plan.setter
     def plan(self, plan: Plan) -> None:

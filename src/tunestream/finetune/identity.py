@@ -9,12 +9,9 @@ from typing import Any
 from tunestream.config.functions import load_function
 from tunestream.config.load import plain_values
 from tunestream.config.scoring import Metric
-from tunestream.config.source import Source
 from tunestream.config.study import Study
-from tunestream.store.records import Description
 from tunestream.tasks import metric_of
 from tunestream.train.pretrained import commit_of
-from tunestream.urls import redact
 
 _WEIGHT_FILES = (".safetensors", ".bin")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -38,41 +35,6 @@ def settings_identity(study: Study) -> dict[str, Any]:
         **{role: _sources(values.get(role, [])) for role in ("data", "validation", "test")},
         "guard": guard and guard | {"data": _sources(guard["data"])},
     }
-
-
-def without_new_encodings(identity: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 guessed at encodings that must now be named, so naming one doesn't change its studies."""
-    for role in ("data", "validation", "test"):
-        for name, source in identity[role].items():
-            before = stored.get(role, {}).get(name, {})
-            if "encoding" not in before.get("load", {}):
-                source.get("load", {}).pop("encoding", None)
-                if not source.get("load") and "load" not in before:
-                    source.pop("load", None)
-    return identity
-
-
-def with_stored_names(study: Study, stored: Description | None) -> Study:
-    """Release 0.1.0 left some queries in a source's name, by which its studies know that source."""
-
-    def named(sources: list[Source], before: list[dict[str, Any]]) -> list[Source]:
-        names = {redact(old["path"]): old["name"] for old in before if "://" in old.get("path", "")}
-        odd = {url: name for url, name in names.items() if name not in url}
-        return [
-            source.model_copy(update={"name": odd.get(url, source.name)}) if source.name in url else source
-            for source in sources
-            for url in [redact(source.path or "")]
-        ]
-
-    if stored is None:
-        return study
-    roles: dict[str, Any] = {
-        role: named(getattr(study, role), stored.study.get(role, []))
-        for role in ("data", "validation", "test")
-    }
-    if study.guard and (guard := stored.study.get("guard")):
-        roles["guard"] = study.guard.model_copy(update={"data": named(study.guard.data, guard["data"])})
-    return study.model_copy(update=roles)
 
 
 def _metric(metric: Metric) -> dict[str, str]:

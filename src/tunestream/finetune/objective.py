@@ -107,7 +107,7 @@ class FineTuning:
 
     def relocate(self, mapping: dict[Path, Path]) -> None:
         old = self.context
-        self.context = TrainingContext(relocated(old.study, mapping), old.choices, None, old.loaded)
+        self.context = type(old)(relocated(old.study, mapping), old.choices, None, old.loaded)
 
 
 class _Segment:

@@ -20,9 +20,6 @@ from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.going_on import agree_on_settings, widened, with_earlier_winner
 from tunestream.finetune.identity import (
     model_identity,
-    settings_identity,
-    with_stored_names,
-    without_new_encodings,
 )
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spelled_ending
@@ -49,11 +46,10 @@ class Prepared:
     """For a shorter full run."""
 
 
-def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
-    study = with_stored_names(study, folder.facts.description)
-    facts, identity = FineTuningFacts(folder.database), settings_identity(study)
-    is_released = facts.splits and "modes" not in facts.splits
-    identity = without_new_encodings(identity, folder.facts.identity) if is_released else identity
+def open_context(
+    study: Study, folder: StudyFolder, kind: type[TrainingContext] = TrainingContext
+) -> TrainingContext:
+    facts, identity = FineTuningFacts(folder.database), kind.identity(study, folder.facts.identity)
     agree_on_settings(study, folder, identity)
     if study.train.method == "full" and study.train.lora_targets:
         fault = "train.lora_targets has no effect with method=full, which trains every weight."
@@ -69,10 +65,8 @@ def open_context(study: Study, folder: StudyFolder) -> TrainingContext:
             f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
         )
     facts.max_length = max_length = facts.max_length or max_length_for(study)
-    described = folder.facts.description  # Release 0.1.0 stored its number type only here.
-    dtype = facts.dtype or (described.setup.dtype if described else None)
-    choices = Choices(max_length, facts.splits, dtype, trained_tokens=facts.trained_tokens or [])
-    return TrainingContext(study, choices, folder.path)
+    choices = Choices(max_length, facts.splits, facts.dtype, trained_tokens=facts.trained_tokens or [])
+    return kind(study, choices, folder.path)
 
 
 def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], None]:
@@ -85,8 +79,6 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
         folder.agree({"base_model": model_identity(without_adapter(context.study), None)["model"]})
     folder.agree({"content": {k: v for corpus in context.corpora for k, v in corpus.fingerprints().items()}})
     context.check_data()
-    for corpus in context.corpora:
-        corpus.check_reading()
     hashing = [corpus.start_hashing() for corpus in context.corpora]
     facts, study, sizes = FineTuningFacts(folder.database), context.study, context.sizes
     facts.splits = context.corpus.plan()

@@ -16,7 +16,6 @@ from tunestream import wording
 from tunestream.config.source import Source
 from tunestream.data.encoded import Encoded
 from tunestream.data.examples import Example, ExampleKind
-from tunestream.data.migration.groups import grouping_of
 from tunestream.data.shapes.groups import Grouping
 from tunestream.data.shapes.items import Item, Labelled
 from tunestream.data.tokenised import TokenisedSource
@@ -88,7 +87,7 @@ class StudyReader:
         study.check_functions()
         self.study, self.encoder = (
             study,
-            TextKeepingEncoder(study.tokenizer, kind, max_length, grouping_of(study.splits)),
+            TextKeepingEncoder(study.tokenizer, kind, max_length, study.context_class.group_of),
         )
 
     def read_new(self, given: Source) -> Rows:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.data.examples import Example
-from tunestream.data.migration.groups import is_format_1
 from tunestream.data.shards.reader import Mode
 from tunestream.errors import InputError, TunestreamError
 from tunestream.inference.reading import Rows, StudyReader
@@ -102,7 +101,7 @@ class Splits:
             found |= wanted & {example.group for example in rows.all()}
             if not rows.whole:
                 self._say_unknown(f"all but {SCANNED_BYTES >> 20} MB of {name}", "it is large")
-        if found and not is_format_1(self._study.splits):
+        if found and self._study.context_class.corpus_class.keeps_given_sets_out:
             found -= self._given_groups("validation") | self._given_groups("test")
         return found
 

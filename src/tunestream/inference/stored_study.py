@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunestream import wording
+from tunestream import migrations, wording
 from tunestream.config.functions import load_function
 from tunestream.config.known_functions import unknown_functions
 from tunestream.config.scoring import Metric
@@ -47,7 +47,9 @@ class StoredStudy:
             result.path / "best" if self._is_of_a_trial and description_of(result) else best_folder(result)
         )
         params = next((found.params for found in result.trials if found.number == trial), {})
-        with closing(Database(result.path / "study.db")) as whole:
+        with closing(Database(result.path / "study.db")) as stored, closing(stored.copy_in_memory()) as whole:
+            migrations.upgrade(whole)
+            self.context_class = migrations.context_class(whole)
             database = database_of(whole, params.get(MODEL))
             facts, own = StudyFacts(database), FineTuningFacts(database)
             described, self.identity = facts.description, facts.identity

@@ -99,7 +99,7 @@ def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder:
         settings,
         setup.labels,
         keeps_head=bool(setup.labels) and not study.has_majority_baseline,
-        as_released="reading" not in study.splits,
+        as_released=study.context_class.as_released,
         dtype=setup.dtype,
     )
     base.train_rows_of(study.trained_tokens)

@@ -186,6 +186,11 @@ class Database:
     def format(self) -> int:
         return int(self.execute("PRAGMA user_version")[0][0])
 
+    def copy_in_memory(self) -> "Database":
+        copy = Database(None)
+        self._connection.backup(copy._connection)
+        return copy
+
     def put(self, key: str, value: Any) -> None:
         self.execute("REPLACE INTO facts VALUES (?, ?)", key, json.dumps(value))
 

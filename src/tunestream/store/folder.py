@@ -19,7 +19,6 @@ from tunestream.store.differences import Side, differences
 from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import FolderLock, check_contents, this_process
-from tunestream.store.migration import upgrade
 from tunestream.store.result import Result
 
 
@@ -53,7 +52,6 @@ class StudyFolder:
         with self.database.transaction():
             if self.database.is_empty():  # No trial rests on what an earlier start chose.
                 self.database.clear("facts")
-            upgrade(self.database)
             self._earlier_seconds = self.facts.seconds or 0.0
             if self.facts.plain not in (None, self.plain):
                 makers = ("tunestream run", "tune()")

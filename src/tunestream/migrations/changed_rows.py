@@ -1,19 +1,16 @@
 """A study of release 0.1.0 can't go on with rows that now give other tokens or masks."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from tunestream.data import remarks
 from tunestream.data.encoded import Encoded
 from tunestream.errors import InputError
 
 
 def refuse_changed_rows(
-    name: str, shards: Iterable[Encoded], plan: Mapping[str, Any], folder: Path | None
+    name: str, shards: Iterable[Encoded], prefixes: tuple[str, ...], folder: Path | None
 ) -> None:
-    prefixes = (remarks.CHANGED, remarks.CHANGED_IN_2)[plan.get("reading", 1) - 1 :]
     if noted := {kind for shard in shards for _, kind in shard.remarks if kind.startswith(prefixes)}:
         changes = [kind.partition(":")[2] for kind in noted]
         raise changed_since_release(f"{name} is now read in another way", changes, folder)

@@ -1,0 +1,83 @@
+"""A stored study of fine-tuning goes on as it began."""
+
+from typing import Any
+
+from tunestream.config.scoring import Metric
+from tunestream.config.source import Source
+from tunestream.config.study import Study
+from tunestream.data.labels import listed
+from tunestream.finetune.context import TrainingContext
+from tunestream.migrations.changed_rows import changed_since_release
+from tunestream.migrations.corpus import EarlyFormat1Corpus, Format1Corpus, exact_group_of
+from tunestream.store.records import Description
+from tunestream.urls import redact
+
+_ROLES = ("data", "validation", "test")
+
+
+class Format1Context(TrainingContext):
+    corpus_class = Format1Corpus
+    group_of = staticmethod(exact_group_of)
+
+    @classmethod
+    def completed(cls, study: Study, stored: Description | None) -> Study:
+        """Its given sets inherit no templates."""
+        return study
+
+    @classmethod
+    def metric_of(cls, study: Study) -> Metric:
+        return super().metric_of(study).as_format_1()
+
+
+class EarlyFormat1Context(Format1Context):
+    corpus_class = EarlyFormat1Corpus
+    as_released = True
+
+    @classmethod
+    def completed(cls, study: Study, stored: Description | None) -> Study:
+        """It left some queries in a source's name, by which it knows that source."""
+
+        def named(sources: list[Source], before: list[dict[str, Any]]) -> list[Source]:
+            names = {redact(old["path"]): old["name"] for old in before if "://" in old.get("path", "")}
+            odd = {url: name for url, name in names.items() if name not in url}
+            return [
+                source.model_copy(update={"name": odd.get(url, source.name)})
+                if source.name in url
+                else source
+                for source in sources
+                for url in [redact(source.path or "")]
+            ]
+
+        if stored is None:
+            return study
+        roles: dict[str, Any] = {
+            role: named(getattr(study, role), stored.study.get(role, [])) for role in _ROLES
+        }
+        if study.guard and (guard := stored.study.get("guard")):
+            roles["guard"] = study.guard.model_copy(update={"data": named(study.guard.data, guard["data"])})
+        return study.model_copy(update=roles)
+
+    @classmethod
+    def identity(cls, study: Study, stored: dict[str, Any]) -> dict[str, Any]:
+        """It guessed at encodings that may now have to be named, so naming one doesn't change the study."""
+        identity = super().identity(study, stored)
+        for role in _ROLES:
+            for name, source in identity[role].items():
+                before = stored.get(role, {}).get(name, {})
+                if "encoding" not in before.get("load", {}):
+                    source.get("load", {}).pop("encoding", None)
+                    if not source.get("load") and "load" not in before:
+                        source.pop("load", None)
+        return identity
+
+    @property
+    def has_majority_baseline(self) -> bool:
+        """It compared with the random head."""
+        return False
+
+    def _classes_of_head(self, labels: list[str]) -> list[str] | None:
+        kept = super()._classes_of_head(labels)
+        if kept and len(kept) == len(labels) and kept != labels:
+            change = f"its classes keep their order, {listed(kept)}, where they were sorted"
+            raise changed_since_release("the model's head is now used in another way", [change], self.folder)
+        return kept if kept == labels else None

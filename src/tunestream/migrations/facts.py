@@ -1,0 +1,30 @@
+"""Bring the facts in study.db up to today's format."""
+
+from tunestream.store.database import FORMAT, Database
+
+FORMAT_1, EARLY_FORMAT_1 = "1", "1, early"
+"""Commit f06032d wrote the first. 26e0ddd wrote the second, under the same number but with less in it."""
+
+
+def upgrade(database: Database) -> None:
+    with database.transaction():
+        if database.format == 1 and not database.is_empty():
+            _from_format_1(database)
+        if database.format != FORMAT:
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def began_in(database: Database) -> str | None:
+    """The format of a study of fine-tuning that began in an older one."""
+    found: str | None = database.get("began_in")
+    return found
+
+
+def _from_format_1(database: Database) -> None:
+    if not (splits := database.get("plan")):
+        return
+    database.put("began_in", FORMAT_1 if "reading" in splits else EARLY_FORMAT_1)
+    if not database.get("dtype") and (described := database.get("published")):
+        database.put("dtype", described["setup"].get("dtype"))
+    if not database.get("length_details") and (length := database.get("length")):
+        database.put("length_details", {"schedule": length, "longest": length, "keeps_best": False})
