@@ -7,9 +7,15 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
+from tunestream.urls import redact_words
+
 
 class TunestreamError(Exception):
     """The root of them all. The command line prints the message alone and exits with status 1."""
+
+    def __str__(self) -> str:
+        """Any message may quote a URL that was given in the wrong place."""
+        return redact_words(super().__str__())
 
 
 class InputError(TunestreamError, ValueError):

@@ -4,6 +4,8 @@ import re
 from urllib.parse import quote, unquote, urlsplit
 
 _WHOLE_URL = re.compile(r"(\w+::)*[\w+.-]+://")
+_URL_WORD = re.compile(r"""\b([A-Za-z][\w+]{1,20}):/(?:/|(?=[^\s/]*[.@]))([^\s'"]+)""")
+"""Also with one slash, as `Path` leaves it."""
 _ENCODED_URL = re.compile(r"%3A(//|%2F%2F)|://.*%3F", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\.(jsonl?|[ct]sv|parquet|arrow|txt|xlsx|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
 _REQUEST_PATH = re.compile(r"(?<=url: )(/[^?]*)\?.*")
@@ -19,6 +21,11 @@ def redact(text: str) -> str:
         return _public(text)
     lines = (unquote(line) if _ENCODED_URL.search(line) else line for line in text.split("\n"))
     return "\n".join(_REQUEST_PATH.sub(r"\1", _public(line)) for line in lines)
+
+
+def redact_words(message: str) -> str:
+    """Takes each URL to end at a space or a quote, and so leaves the rest of the message alone."""
+    return _URL_WORD.sub(lambda found: _public(f"{found[1]}://{found[2]}"), message)
 
 
 def _public(text: str) -> str:

@@ -4,9 +4,11 @@ import traceback
 from urllib.parse import quote
 
 import pytest
+from readers import read
 from servers import WebServer, running
 
 from tunestream import InputError, stream
+from tunestream.cli import main
 from tunestream.urls import redact
 
 SIGNED = "https://ann:p w'd@host/my rows.csv?sig='a b'"
@@ -62,3 +64,32 @@ def test_no_error_holds_them(name, load, tokenizer, capfd, caplog):
     assert "hush" not in "".join(
         [*traceback.format_exception(refusal.value), *capfd.readouterr(), caplog.text]
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["status {}", "status . {}", "{}", "cache {}", "init --from {}", "run --model m --data a --budget {}"],
+)
+def test_a_url_in_the_wrong_place_is_shown_without_them(command, capsys):
+    assert main(command.format("https://ann:hush@host/a.jsonl?key=hush").split()) == 2
+    told = "".join(capsys.readouterr())
+    assert "https://host/a.jsonl" in told and "hush" not in told
+
+
+@pytest.mark.parametrize("setting", ["data.load={token: hush", "data={path: {load: {token: hush}}}"])
+def test_a_malformed_setting_is_not_quoted_with_its_token(setting, capsys):
+    assert main(["inspect", "--model", "m", setting]) == 2
+    told = capsys.readouterr().err
+    assert "error: data" in told and "hush" not in told
+
+
+def test_an_error_keeps_the_words_around_a_url():
+    message = (
+        'https://host/a.csv has no "x". Did you mean "y"? See C:/a@b/c?d=e, clean:/a or s3://b/part-?.csv'
+    )
+    assert str(InputError(message)) == message
+
+
+def test_data_files_that_a_server_lacks_are_refused():
+    with running(WebServer({})) as server, pytest.raises(InputError, match="matches no files"):
+        read("json", load={"data_files": f"{server.url}/a.jsonl?key=hush"})

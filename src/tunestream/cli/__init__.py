@@ -8,20 +8,34 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import tunestream
 from tunestream.errors import InputError, TunestreamError
 from tunestream.refusal import ChangedStudyError
+from tunestream.urls import redact_words
 
 COMMANDS = (
     *("run", "sweep", "inspect", "init", "status", "report"),
     *("eval", "compare", "chat", "export", "cache", "schema"),
 )
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):  # A usage error quotes its argument.
+                vars(error)["message"] = redact_words(vars(error)["message"])
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     name="tunestream",
     no_args_is_help=True,
     pretty_exceptions_enable=False,

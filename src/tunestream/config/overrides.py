@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from tunestream.credentials import hide
 from tunestream.errors import InputError
 
 # Read as YAML, "{question}" would be a mapping and the revision 1234567 a number.
@@ -32,7 +33,8 @@ def parse_override(argument: str) -> tuple[str, Any]:
     except (YAMLError, ValueError):
         if text.lstrip().startswith(("[", "{")):
             raise InputError(
-                f"{key}: cannot read {text!r}. Write a list as [8, 16] and a range as {{low: 1, high: 9}}."
+                f"{key}: cannot read {hide(text)!r}. "
+                f"Write a list as [8, 16] and a range as {{low: 1, high: 9}}."
             ) from None
         return key, text
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from tunestream.credentials import hide
 from tunestream.errors import InputError, suggest
 from tunestream.urls import redact
 
@@ -69,5 +70,5 @@ def _describe(details: ErrorDetails) -> str:
         message = str(details["ctx"]["error"])
     else:
         expected = details["msg"].replace("Input should", "it should")
-        message = f"got {redact(repr(details['input']))}, but {expected[0].lower()}{expected[1:]}."
+        message = f"got {hide(redact(repr(details['input'])))}, but {expected[0].lower()}{expected[1:]}."
     return f"{place}: {message}" if place else message

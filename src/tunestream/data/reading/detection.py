@@ -95,8 +95,8 @@ def open_file(file: File, options: Options, layers: int = _LAYERS) -> Part:
             f"{file.name} is binary or damaged, and in no known format: it starts with {head[:16]!r}. Use "
             "JSON Lines, JSON, CSV, TSV, xlsx, Parquet, Arrow or text. If it is text, give its load.encoding."
         )
-    part = replace(_open_text(file, encoding, options), file=file, encoding=encoding)
-    return _noting(part, name_of(encoding))
+    part = _open_text(file, encoding, options)
+    return replace(part, format=f"{part.format}, {name_of(encoding)}", file=file, encoding=encoding)
 
 
 def _noting(part: Part, note: str) -> Part:

@@ -44,6 +44,8 @@ def open_by_builder(path: str, source: Source, options: Options) -> Origin:
     wanted = [each.strip() for each in options.split.split("+")] if options.split else [None]
     chosen = [choose_split(splits, path, each) for each in wanted]
     addresses = [str(address) for split in chosen for address in splits[split]]
+    if not addresses:
+        raise InputError(f"{source.name}: load.data_files matches no files that can be read. Check it.")
     files = [RemoteFile(Address(at, source.load)) if "://" in at else LocalFile(at) for at in addresses]
     if own_options or builder.name not in (*_BUILDERS.values(), "text"):
         return _streamed_by(builder, chosen, files, source)

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TextIO
 
 import chardet
@@ -72,6 +73,7 @@ def _refuse_partly_utf8(name: str, head: bytes, found: str) -> None:
         )
 
 
+@cache
 def name_of(encoding: str | None) -> str:
     return re.sub("^CP(?=125)", "Windows-", str(encoding).upper().removesuffix("-SIG"))
 
