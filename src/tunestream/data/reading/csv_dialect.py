@@ -30,7 +30,7 @@ class Dialect:
         if self.quoting == "backslash":  # The parser's `escapechar` would also drop that of C:\temp.
             unescape = partial(re.compile(r'\\(["\\])').sub, lambda found: '""' if found[1] == '"' else "\\")
             lines = map(unescape, lines)
-        quoting = csv.QUOTE_NONE if self.quoting == "literal" else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if self.quoting == "literal" else csv.QUOTE_MINIMAL
         return csv.reader(
             lines, delimiter=self.separator, skipinitialspace=self.padded, quoting=quoting, strict=True
         )

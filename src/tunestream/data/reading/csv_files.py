@@ -147,7 +147,8 @@ class _TableReader:
         reader, size, width = self.dialect.reader(lines()), _BATCH_ROWS - 1, columns.needed
         last_name = columns.header[-1] if columns.header else None
         while True:
-            start, places, rows, reasons = line, [], [], {}
+            start, places, reasons = line, [], {}
+            rows: list[list[str]] = []
             try:
                 for cells in islice(reader, size):
                     place, line = line, self.skipped + reader.line_num + 1

@@ -175,7 +175,7 @@ def _parsed(file: File, parse: Callable[..., Iterator[Any]], numbered: bool = Fa
 def _wrapped_array(file: File, options: Options) -> str | None:
     """By the events of the whole file, unless it is soon clear: `train` may follow a large `test`."""
     arrays: dict[str, list[Any]] = {}
-    inside = None
+    inside: str | None = None
     for number, (prefix, event, value) in enumerate(_parsed(file, ijson.parse)):
         if inside is None:
             if number and (prefix, event) == ("", "start_map"):
