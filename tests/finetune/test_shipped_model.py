@@ -193,7 +193,7 @@ def test_a_released_study_is_not_extended_in_another_way_and_the_advice_works(
         model, keys = model_folder, {"data": str(write_jsonl(tmp_path / "rated.jsonl", rows))}
     else:
         model, keys = tmp_path / "base", labelled(tmp_path, CLASSES)
-    with as_early_format_1(tmp_path / "out"):
+    with as_early_format_1(tmp_path / "study" / "out"):
         study, result = run(model, tmp_path, train={"length": "300 tokens"}, **keys)
     command = ["run", write_study(study, tmp_path / "study.yaml"), "--budget", "2x"]
     assert main(command) == 2
