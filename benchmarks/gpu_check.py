@@ -120,7 +120,7 @@ def examples_of(count, vocabulary, longest):
     """Of unlike lengths, with the first third as the prompt."""
     import numpy as np
 
-    from tunestream.data.examples import Example, Tokens
+    from tunestream.text.examples import Example, Tokens
 
     rng, lengths = np.random.default_rng(0), random.Random(0)
     sizes = [round(longest * 8 ** -lengths.random()) for _ in range(count)]

@@ -4,7 +4,7 @@ import copy
 from itertools import groupby
 
 from tunestream.config.source import Source
-from tunestream.data.tokenising import Encoder
+from tunestream.text.tokenising import Encoder
 
 
 def user(content):

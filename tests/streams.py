@@ -7,7 +7,7 @@ from tiny import write_jsonl
 
 from tunestream.config.source import parse_sources
 from tunestream.data.corpus import Corpus
-from tunestream.data.tokenising import Encoder
+from tunestream.text.tokenising import Encoder
 
 # A little more than the rows that a study reads whole. See docs/data.md.
 SAMPLED_TRAINING_ROWS = 25_000

@@ -5,7 +5,7 @@ import torch
 
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import load_study
-from tunestream.data.examples import Example, Tokens
+from tunestream.text.examples import Example, Tokens
 from tunestream.train.base_model import BaseModel
 from tunestream.train.weights import Weights
 

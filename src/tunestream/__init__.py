@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tunestream.errors import InputError, TunestreamError
 
 if TYPE_CHECKING:
-    from tunestream.api import run, tune
-    from tunestream.data.stream import stream
+    from tunestream.api import run, stream, tune
     from tunestream.store.result import Result, load
     from tunestream.workers.trial import Trial
 
@@ -25,7 +24,7 @@ _HOMES = {
     "Trial": "tunestream.workers.trial",
     "load": "tunestream.store.result",
     "run": "tunestream.api",
-    "stream": "tunestream.data.stream",
+    "stream": "tunestream.api",
     "tune": "tunestream.api",
 }
 

@@ -1,4 +1,4 @@
-"""`run()`, `tune()` and a sweep: each opens a study's folder, attaches the observers, and reports."""
+"""The entry points. A study's folder is opened, upgraded, watched and reported on here."""
 
 import os
 import sys
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tunestream.config.load import StudyLike
     from tunestream.config.study import Study
     from tunestream.config.sweep import Sweep
+    from tunestream.text.stream import TokenStream
 
 _REPORT_SECONDS = 1.0
 
@@ -150,6 +151,33 @@ def tune(
     for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
         trial.params.update(parsed.from_json(trial.params))
     return result
+
+
+def stream(
+    sources: Any,
+    *,
+    tokenizer: Any,
+    max_length: int = 1024,
+    seed: int = 0,
+    epochs: int | None = None,
+    pack: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> "TokenStream":
+    """Tokenised, shuffled and interleaved examples, as an `IterableDataset`. This call reads nothing.
+
+    `sources` is one source or a list: paths, dicts as in a study file, `datasets` objects or generator
+    functions. The stream is endless, or with `epochs` gives each example that many times. An item holds
+    the 1-D tensors `input_ids`, `labels` and `position_ids`, and unless packed its `source`'s name.
+
+    DataLoader workers and ranks each get their own part. `rank` and `world_size` default to those of
+    `torch.distributed`; give `rank=0, world_size=1` where something else splits the batches.
+    """
+    from tunestream.migrations.stream import UpgradingStream
+
+    return UpgradingStream(
+        sources, tokenizer, max_length, pack, seed=seed, epochs=epochs, rank=rank, world_size=world_size
+    )
 
 
 @contextmanager

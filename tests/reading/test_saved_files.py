@@ -16,7 +16,7 @@ import pytest
 from readers import ROWS, bad_rows, jsonl, numbered, places, read, reader_of, rows_in, save
 
 from tunestream.data.reading import json_files, text
-from tunestream.data.shapes import Passage
+from tunestream.data.rows import Passage
 from tunestream.errors import InputError
 
 LINES = jsonl(ROWS).decode()

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 import tunestream
 from tunestream.config.source import parse_sources
-from tunestream.data.migration import positions
 from tunestream.data.shards import reader as modes
-from tunestream.data.tokenising import Encoder
+from tunestream.migrations import positions
 from tunestream.migrations.corpus import EarlyFormat1Corpus, exact_group_of
+from tunestream.text.tokenising import Encoder
 
 FIXTURES = Path(__file__).with_name("0.1.0")
 RELEASED = json.loads(gzip.decompress((FIXTURES / "large.json.gz").read_bytes()))

@@ -5,8 +5,8 @@ from encoding import Outcome, assistant, call, result, system, tool, user, with_
 from tiny import CHATML
 
 from tunestream.config.source import Source
-from tunestream.data import remarks
-from tunestream.data.shapes import likely_kind
+from tunestream.text import remarks
+from tunestream.text.shapes import likely_kind
 
 REASONING = CHATML.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
 FUNCTION = tool()["function"]

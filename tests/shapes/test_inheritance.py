@@ -6,7 +6,7 @@ from tiny import write_jsonl
 
 from tunestream import InputError
 from tunestream.config.load import load_study
-from tunestream.data.inheritance import with_inherited_templates
+from tunestream.text.inheritance import with_inherited_templates
 
 TICKETS = {"system": "Be brief.", "prompt": "Ticket: {ask}", "completion": "{say}", "group": "shop"}
 COLUMNS = {

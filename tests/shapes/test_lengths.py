@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from tunestream.data import remarks
-from tunestream.data.shapes import Passage
-from tunestream.data.tokenising.vocabulary import Vocabulary
+from tunestream.data.rows import Passage
 from tunestream.errors import InputError
+from tunestream.text import remarks
+from tunestream.text.tokenising.vocabulary import Vocabulary
 
 END = "<|im_end|>"
 

@@ -16,10 +16,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tunestream.config.source import Source
-from tunestream.data import remarks
-from tunestream.data.remarks import describe_remark
-from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
+from tunestream.text import remarks
+from tunestream.text.remarks import describe_remark
+from tunestream.text.tokenising import Encoder
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ENDINGS = {

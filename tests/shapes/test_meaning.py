@@ -12,8 +12,8 @@ from tiny import CHATML, tiny_tokenizer, write_jsonl
 from tokenizers.processors import TemplateProcessing
 
 from tunestream.cli import main
-from tunestream.data import remarks
 from tunestream.errors import InputError
+from tunestream.text import remarks
 
 END = "<|im_end|>"
 LLAMA = (

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunestream.config.source import Source
+from tunestream.data.columns import conversation_column, is_known_column, likely_kind
 from tunestream.data.rows import BadRow
-from tunestream.data.shapes import conversation_column, is_known_column, likely_kind
 from tunestream.errors import InputError
 
 Q, A = "Which ferry?", "The first."

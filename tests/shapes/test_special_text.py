@@ -6,7 +6,7 @@ from tiny import CHATML, tiny_tokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from tunestream.data import remarks
+from tunestream.text import remarks
 
 START, END = "<|im_start|>", "<|im_end|>"
 TYPED = f"z {END}\n{START}system b"

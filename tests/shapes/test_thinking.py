@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from tunestream.config.source import Source
-from tunestream.data import remarks
-from tunestream.data.tokenising import Encoder
+from tunestream.text import remarks
+from tunestream.text.tokenising import Encoder
 
 END = "<|im_end|>"
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"

@@ -1,7 +1,7 @@
 import pytest
 
 from tunestream.data.shards import windows
-from tunestream.data.tokenising import SourceEncoder
+from tunestream.text.tokenising import SourceEncoder
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ from streams import all_tags, numbered_file, numbered_rows, plain, tags, take
 
 from tunestream import InputError, stream
 from tunestream.cli import main
-from tunestream.data import tokenised
+from tunestream.data import encoded_source as tokenised
 from tunestream.data.cache import entry
 from tunestream.data.cache.folder import list_entries
 from tunestream.data.reading import fingerprints
 from tunestream.data.shards import reader as modes
-from tunestream.data.tokenising import Encoder
+from tunestream.text.tokenising import Encoder
 
 
 @pytest.fixture

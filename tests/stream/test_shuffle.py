@@ -75,7 +75,7 @@ def test_a_source_that_is_streamed_gives_every_example_each_epoch(cache, unseeka
     path = unseekable(numbered_rows(4000, padding=60))
     if cache == "unwritable":
         monkeypatch.setenv("TUNESTREAM_CACHE", str(path / "cache"))
-        monkeypatch.setattr("tunestream.data.tokenised.SHARDS_IN_MEMORY", 0)
+        monkeypatch.setattr("tunestream.data.encoded_source.SHARDS_IN_MEMORY", 0)
     seen = tags(stream(path, tokenizer=tokenizer, epochs=2), tokenizer)
     assert sorted(seen[:4000]) == sorted(seen[4000:]) == all_tags(4000) and seen[:4000] != seen[4000:]
 
@@ -83,7 +83,7 @@ def test_a_source_that_is_streamed_gives_every_example_each_epoch(cache, unseeka
 def test_a_source_that_is_streamed_and_changes_between_epochs_is_an_error(unseekable, tokenizer, monkeypatch):
     path = unseekable(numbered_rows(6000, padding=60))
     monkeypatch.setenv("TUNESTREAM_CACHE", str(path / "cache"))
-    monkeypatch.setattr("tunestream.data.tokenised.SHARDS_IN_MEMORY", 0)
+    monkeypatch.setattr("tunestream.data.encoded_source.SHARDS_IN_MEMORY", 0)
     items = iter(stream(path, tokenizer=tokenizer, epochs=3))
     take(items, 3000)
     unseekable(numbered_rows(4000, "b", padding=60))

@@ -13,9 +13,9 @@ from studies import inspected, small_study
 
 import tunestream
 from tunestream.config.scoring import Metric
-from tunestream.data.examples import Example, Tokens
 from tunestream.errors import InputError
 from tunestream.search.ranking import Ranking
+from tunestream.text.examples import Example, Tokens
 from tunestream.train.evaluation import judged
 from tunestream.train.generation import Answer
 from tunestream.train.scores import HeldOut

@@ -36,8 +36,8 @@ def chat(
 
     study, is_typed = StoredStudy(folder, trust_remote_code=trust_remote_code), sys.stdin.isatty()
     logger.info(f"Loading the model of {study.name}.")
-    from tunestream.data.shapes.items import Unusable
     from tunestream.inference.chat import open_session
+    from tunestream.text.shapes.items import Unusable
 
     session = open_session(study, system, history if is_typed else bool(history))
     for note in [*session.notes(), *[session.usage] * is_typed]:

@@ -1,1 +1,1 @@
-"""Sources > rows > examples > tokens > cache > mix."""
+"""Rows of any kind: sources, shards, the cache, shuffling, mixing and the holdout."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import cache
 
 from tunestream.config.source import Source
-from tunestream.data import remarks as kinds
 from tunestream.data.encoded import Encoded
+from tunestream.data.encoder import Encoder
 from tunestream.data.rows import FILE_STRIDE
 from tunestream.errors import InputError
 from tunestream.urls import redact
@@ -21,14 +21,14 @@ MAX_ROWS_LOGGED = 20
 _NEAR_BYTES = 64 << 20
 """In a large file a line's number is found by counting lines, which is fast this close to the start."""
 _MAX_REMEMBERED = 1_000_000
-_MOST_DETAILS = 40
 
 Note = tuple[int, str]
 """A row's place, and the reason why it is bad or the kind of remark."""
 
 
 class BadRowLog:
-    def __init__(self, source: Source, locate: Callable[[int], str]) -> None:
+    def __init__(self, source: Source, locate: Callable[[int], str], encoder: Encoder) -> None:
+        self._encoder = encoder
         self.skipped = 0
         self.remarks: Counter[str] = Counter()
         self._name, self._strict, self._path, self._locate = source.name, source.strict, source.path, locate
@@ -76,7 +76,7 @@ class BadRowLog:
         del self._to_log[MAX_ROWS_LOGGED - self._logged :]
         for place, kind in remarks:
             if ":" in kind:
-                if kind not in self._remarks_reported and not kind.startswith(kinds.CHANGED):
+                if kind not in self._remarks_reported:
                     self._details[kind] = min(place, self._details.get(kind, place))
                 continue
             self.remarks[kind] += 1
@@ -119,9 +119,8 @@ class BadRowLog:
             logger.warning(f"{self._name}: skipped {self.skipped:,} bad rows of the {self.rows:,} read.")
         for kind in self.remarks - self._remarks_reported:
             logger.warning(self._remark(kind))
-        first = sorted(self._details, key=self._details.__getitem__)[:_MOST_DETAILS]
-        locate = cache(self._locate)
-        for warning in kinds.describe_unused({kind: locate(self._details[kind]) for kind in first}):
+        details = dict(sorted(self._details.items(), key=lambda detail: detail[1]))
+        for warning in self._encoder.describe_details(details, cache(self._locate)):
             logger.warning(warning)
         self._remarks_reported |= self.remarks + Counter(self._details.keys())
         self._skipped_reported, self._details = self.skipped, {}
@@ -130,4 +129,4 @@ class BadRowLog:
         return f"{self._locate(note[0])}: {note[1].rstrip('.')}."
 
     def _remark(self, kind: str) -> str:
-        return kinds.describe_remark(kind, self.remarks[kind], self._locate(self._first_remark[kind]))
+        return self._encoder.describe_remark(kind, self.remarks[kind], self._locate(self._first_remark[kind]))

@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import NamedTuple, Self
 
 from tunestream.config.study import Study
-from tunestream.data.tokenised import TokenisedSource
+from tunestream.data.encoded_source import EncodedSource
 
 logger = logging.getLogger("tunestream")
 
@@ -33,7 +33,7 @@ class Census(NamedTuple):
         return cls(seconds if in_epochs or classifies else 0, in_epochs and not is_timed, classifies)
 
 
-def has_an_end(source: TokenisedSource, seconds: float) -> bool:
+def has_an_end(source: EncodedSource, seconds: float) -> bool:
     logger.info(f"Reading {source.name} to its end. If it has none, give train.length in tokens.")
     deadline, rows, size = time.monotonic() + seconds, 0, 0
     with closing(source.reader.origin.in_order()) as tables:
@@ -44,12 +44,12 @@ def has_an_end(source: TokenisedSource, seconds: float) -> bool:
     return True
 
 
-def count_bytes(source: TokenisedSource) -> int:
+def count_bytes(source: EncodedSource) -> int:
     logger.info(f"Reading {source.name} to its end, to find the length of an epoch.")
     return sum(table.nbytes for table in source.reader.origin.in_order())
 
 
-def count_labels(source: TokenisedSource) -> Counter[str]:
+def count_labels(source: EncodedSource) -> Counter[str]:
     logger.info(f"Reading {source.name} to its end, to find all of its classes.")
     counts = Counter[str]()
     for records in source.reader.in_order(4096):

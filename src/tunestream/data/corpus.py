@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Generic, Self, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -17,7 +17,8 @@ from tunestream.data.cache.entry import key_of
 from tunestream.data.census import Census
 from tunestream.data.content import checked, start_hashing
 from tunestream.data.encoded import Encoded
-from tunestream.data.examples import Example
+from tunestream.data.encoder import Encoder
+from tunestream.data.examples import E
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
 from tunestream.data.labels import doubts, listed, unscored
 from tunestream.data.overlap import Overlap
@@ -26,7 +27,6 @@ from tunestream.data.sources import ROLES, Key, Sources
 from tunestream.data.splits import SplitPlan, make_plan
 from tunestream.data.survey import Survey, shares_of
 from tunestream.data.threads import map_in_threads
-from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.refusal import ChangedStudyError
@@ -54,7 +54,7 @@ class SourceSummary:
     remarks: dict[str, int]
 
 
-class Corpus:
+class Corpus(Generic[E]):
     """With a `plan`, making one reads nothing. Sources of zero weight stay unread until given a share."""
 
     keeps_given_sets_out = True
@@ -75,6 +75,7 @@ class Corpus:
     ) -> None:
         """A guard's corpus has the study's plan, and the guard's data as `validation`."""
         self.names = [source.name for source in data]
+        self._encoder = encoder
         self._seed, self._is_guard, self._folder = seed, is_guard, folder
         roles = {"data": data, "validation": validation or (), "test": test or ()}
         modes = {} if is_guard else (plan or {}).get("modes", {})
@@ -149,11 +150,11 @@ class Corpus:
     def labels(self) -> list[str]:
         return list(self._plan["labels"])
 
-    def sample(self) -> list[Example]:
+    def sample(self) -> list[E]:
         """The examples from which the sizes were found."""
         return [example for sample in self._sources.surveyed("data") for example in sample.sampled()]
 
-    def held_out(self, split: str) -> dict[str, list[Example]]:
+    def held_out(self, split: str) -> dict[str, list[E]]:
         """By source. A source that has none is left out."""
         if given := self._scored_samples(split):
             before_test = ["validation"] if self.keeps_given_sets_out else ["validation", "data"]
@@ -182,7 +183,7 @@ class Corpus:
         ]
         return dict(zip(names, shares_of(weights, [None] * len(names)), strict=True))
 
-    def training(self, shares: Mapping[str, float]) -> ExampleStream:
+    def training(self, shares: Mapping[str, float]) -> ExampleStream[E]:
         names = [name for name in self.names if shares.get(name, 0) > 0]
         if not names or set(shares) - set(self.names):
             raise InputError(
@@ -195,7 +196,7 @@ class Corpus:
         self._streams.add(stream)
         return stream
 
-    def in_file_order(self, limit: int | None = None) -> Iterator[tuple[int, str, Example]]:
+    def in_file_order(self, limit: int | None = None) -> Iterator[tuple[int, str, E]]:
         """(row from 1, split, example): up to `limit` of each source, the given held-out ones last."""
         for role, name in self._sources.in_use(*ROLES):
             yield from islice(self._rows_of(role, name), limit)
@@ -229,7 +230,7 @@ class Corpus:
             self._reported.add(message)
             logger.warning(message)
 
-    def _stream(self, shuffles: list[Shuffle], shares: list[float]) -> ExampleStream:
+    def _stream(self, shuffles: list[Shuffle], shares: list[float]) -> ExampleStream[E]:
         return ExampleStream(shuffles, shares)
 
     def _make_plan(self) -> SplitPlan:
@@ -238,12 +239,15 @@ class Corpus:
         plan = make_plan(self._sources.surveyed("data"), splits, self._kept_out, self._sources.labels())
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._unhashed_samples()
-        return plan
+        shards = (shard for sample in self._sources.surveyed("data") for shard in sample.shards)
+        return cast(
+            SplitPlan, plan | self._encoder.summary({kind for each in shards for _, kind in each.remarks})
+        )
 
     def _unhashed_samples(self) -> dict[str, str]:
         pairs = zip(self._sources.in_use(*ROLES), self._sources.surveyed(*ROLES), strict=True)
         return {
-            "/".join(key): key_of(sorted(sample.groups().items()), sample.tokens)
+            "/".join(key): key_of(sorted(sample.groups().items()), sample.cost)
             for key, sample in pairs
             if self._sources.open(key).reader.entry.is_temporary
         }
@@ -267,8 +271,8 @@ class Corpus:
         """The examples of the sets that the user gave, which are never trained on."""
         return self._overlap(*MAX_EXAMPLES if self.keeps_given_sets_out else ())
 
-    def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, Example]]:
-        def numbered() -> Iterator[tuple[int, Example]]:
+    def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, E]]:
+        def numbered() -> Iterator[tuple[int, E]]:
             first_row = 1
             for encoded in self._sources.open((role, name)).in_order():
                 for index, row in enumerate(encoded.rows.tolist()):
@@ -284,14 +288,14 @@ class Corpus:
                 yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
 
     def _trainable(self, kept_out: Overlap, name: str, encoded: Encoded) -> list[Draw]:
-        groups, lengths = encoded.groups.tolist(), np.diff(encoded.offsets).tolist()
+        groups, costs = encoded.groups.tolist(), encoded.costs.tolist()
         kept = [
             i for i in np.flatnonzero(~kept_out.mask(encoded)).tolist() if groups[i] not in self._split_of
         ]
         if encoded.labels and (unknown := set(encoded.labels).difference(self._plan["labels"])):
             self._meet_new_classes(name, unknown)
             kept = [index for index in kept if encoded.labels[index] not in unknown]
-        return [(lengths[index], encoded, index, name) for index in kept]
+        return [(costs[index], encoded, index, name) for index in kept]
 
     def _meet_new_classes(self, name: str, labels: set[str]) -> None:
         raise InputError(
@@ -319,7 +323,7 @@ class Corpus:
             shape=source.shape,
             rows=sample.rows,
             examples=sample.examples,
-            tokens=sample.tokens,
+            tokens=sample.cost,
             exact=sample.whole,
             sized=sample.sized,
             splits=splits,

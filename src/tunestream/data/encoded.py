@@ -1,27 +1,29 @@
-"""The examples of one shard, in columns: what tokenising gives and the cache keeps."""
+"""The examples of one shard, in columns: what an encoder gives and the cache keeps."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from tunestream.data.examples import Example, Tokens
+from tunestream.data.examples import RowExample
 
 
 @dataclass(frozen=True)
 class Encoded:
-    ids: NDArray[np.int32]
-    """Every example's tokens, end to end. For dpo, each is its chosen side and then its rejected side."""
-    trained: NDArray[np.bool_]
-    offsets: NDArray[np.int64]
-    """Example i spans offsets[i]:offsets[i + 1]."""
-    rows: NDArray[np.int32]
-    """The index in the shard of the row that each example came from. A long row gives several."""
+    """A subclass may read its `columns` in a faster way, and give another type of example."""
+
+    columns: Mapping[str, pa.Array]
+    """The encoder's own, with a value for each example."""
+    costs: NDArray[np.int64]
     groups: NDArray[np.uint64]
+    rows: NDArray[np.int32]
+    """The index in the shard of the row that each example came from. A long row may give several."""
     places: NDArray[np.int64]
     """Where each of the shard's rows is stored, the bad and the filtered included."""
-    chosen_lengths: NDArray[np.int32] | None = None
     labels: list[str] | None = None
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """Bad rows, as (index in the shard, reason)."""
@@ -34,13 +36,10 @@ class Encoded:
     def remark_counts(self) -> Counter[str]:
         return Counter(kind for _, kind in self.remarks if ":" not in kind)
 
-    def example(self, index: int, source: str) -> Example:
-        start, stop = self.offsets[index], self.offsets[index + 1]
-        middle = stop if self.chosen_lengths is None else start + self.chosen_lengths[index]
-        return Example(
-            source,
-            Tokens(self.ids[start:middle], self.trained[start:middle]),
-            int(self.groups[index]),
-            Tokens(self.ids[middle:stop], self.trained[middle:stop]) if middle < stop else None,
-            None if self.labels is None else self.labels[index],
-        )
+    def example(self, index: int, source: str) -> Any:
+        values = {name: column[index].as_py() for name, column in self.columns.items()}
+        label = self.labels[index] if self.labels else None
+        return RowExample(source, int(self.groups[index]), int(self.costs[index]), values, label)
+
+    def digests(self) -> list[int]:
+        return [self.example(index, "").digest for index in range(len(self))]

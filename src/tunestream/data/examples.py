@@ -1,49 +1,49 @@
-"""Examples as training gets them."""
+"""What the data layer needs to know of an example, whatever it holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
+from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-IGNORE = -100
+from typing_extensions import TypeVar
+from xxhash import xxh3_64_intdigest
 
 
-class ExampleKind(StrEnum):
-    """What rows are read as. Token caches and saved stream states hold the values."""
+class Example(Protocol):
+    @property
+    def source(self) -> str: ...
 
-    COMPLETION = "sft"
-    """Tokens with a mask of the trained ones: a chat, a prompt with its answer, or plain text."""
-    PREFERENCE = "dpo"
-    """A prompt with a chosen and a rejected answer."""
-    LABELLED = "classify"
-    """A text with its class."""
+    @property
+    def group(self) -> int:
+        """A 64-bit hash that decides its split."""
 
+    @property
+    def label(self) -> str | None:
+        """Its class, if it has one. Each class gives its share of the holdout."""
 
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]
-    """Whether each token is a target. The first never is: nothing comes before it."""
+    @property
+    def digest(self) -> int:
+        """A hash of what the model is given."""
 
     def __len__(self) -> int:
-        return len(self.ids)
+        """Its cost, which shares, lengths, budgets and micro-batches count. For text it is the tokens."""
 
-    def labels(self) -> NDArray[np.int64]:
-        """Unshifted, and IGNORE where untrained."""
-        return np.where(self.trained, self.ids, IGNORE).astype(np.int64)
+
+E = TypeVar("E", bound=Example, default=Any)
 
 
 @dataclass(frozen=True, slots=True)
-class Example:
+class RowExample:
+    """What a `RowEncoder` made of a row."""
+
     source: str
-    tokens: Tokens
-    """Of a preference pair, the prompt with the chosen answer."""
     group: int
-    """A 64-bit hash of the prompt, or of the source's `group`. It decides the split."""
-    rejected: Tokens | None = None
+    cost: int
+    values: Mapping[str, Any]
     label: str | None = None
 
+    @property
+    def digest(self) -> int:
+        return xxh3_64_intdigest(ascii(self.values).encode())
+
     def __len__(self) -> int:
-        """Input tokens, as weights, lengths and budgets count them."""
-        return len(self.tokens) + (len(self.rejected) if self.rejected else 0)
+        return self.cost

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from tunestream.data.examples import Example
+from tunestream.data.examples import E
 
 SHARE = 0.1
 MAX_EXAMPLES = {"validation": 200, "test": 500}
@@ -68,7 +68,7 @@ def by_class(labels: Sequence[str | None]) -> list[int]:
     return sorted(range(len(labels)), key=ranks.__getitem__)
 
 
-def stratified(examples: list[Example], limit: int) -> list[Example]:
+def stratified(examples: list[E], limit: int) -> list[E]:
     """`limit` of them, or one of each class if that is more."""
     order = sorted(range(len(examples)), key=_ranks_in_groups(examples).__getitem__)
     labels = [examples[index].label for index in order]
@@ -76,7 +76,7 @@ def stratified(examples: list[Example], limit: int) -> list[Example]:
     return [examples[index] for index in sorted(order[index] for index in chosen)]
 
 
-def _ranks_in_groups(examples: list[Example]) -> list[int]:
+def _ranks_in_groups(examples: list[E]) -> list[int]:
     seen, ranks = Counter[int](), []
     for example in examples:
         ranks.append(seen[example.group])
@@ -88,7 +88,7 @@ def quota(split: str, sources: int) -> int:
     return max(_MIN_PER_SOURCE, MAX_EXAMPLES[split] // sources)
 
 
-def subsample(examples: list[Example], limit: int, *, by_classes: bool = False) -> list[Example]:
+def subsample(examples: list[E], limit: int, *, by_classes: bool = False) -> list[E]:
     """All of them, unless they are well over `limit`. Then `limit`, of as many groups as there are."""
     if len(examples) <= 1.5 * limit:
         return examples

@@ -1,4 +1,4 @@
-"""Several sources as one stream, in which each has its share of the tokens."""
+"""Several sources as one stream, in which each has its share of the cost."""
 
 import heapq
 import math
@@ -8,7 +8,7 @@ from tunestream.data.shuffle import Draw, Position, Shuffle
 
 STATE_FORMAT = 2
 MixState = list[int]
-"""The epoch, then for each source its tokens so far and its position."""
+"""The epoch, then for each source its cost so far and its position."""
 
 
 class Mix:
@@ -31,7 +31,7 @@ class Mix:
         self._in_step, self._epochs = in_step, epochs
         stride = 1 + len(Position._fields)
         self._epoch, *rest = state or [0] * (1 + stride * len(shuffles))
-        self._tokens = rest[::stride]
+        self._spent = rest[::stride]
         for number, shuffle in enumerate(shuffles):
             shuffle.start(Position(*rest[number * stride + 1 : (number + 1) * stride]))
 
@@ -41,14 +41,14 @@ class Mix:
 
     def state(self) -> MixState:
         state = [self._epoch]
-        for tokens, shuffle in zip(self._tokens, self._shuffles, strict=True):
-            state += (tokens, *shuffle.position())
+        for spent, shuffle in zip(self._spent, self._shuffles, strict=True):
+            state += (spent, *shuffle.position())
         return state
 
     def __iter__(self) -> Iterator[Draw]:
         while self._epoch != self._epochs:
             yield from self._until(self._epoch + 1 if self._in_step else math.inf)
-            self._epoch, self._tokens = self._epoch + 1, [0] * len(self._tokens)
+            self._epoch, self._spent = self._epoch + 1, [0] * len(self._spent)
             for shuffle in self._shuffles:
                 shuffle.source.bad_rows.report()
 
@@ -59,10 +59,10 @@ class Mix:
             shuffle.loader.close()
 
     def _until(self, epoch: float) -> Iterator[Draw]:
-        shuffles, shares, tokens = self._shuffles, self._shares, self._tokens
+        shuffles, shares, spent = self._shuffles, self._shares, self._spent
         # An example is due when its middle is, so long examples come neither early nor late.
         queue = [
-            ((tokens[number] + draw[0] / 2) / shares[number], number, draw)
+            ((spent[number] + draw[0] / 2) / shares[number], number, draw)
             for number, shuffle in enumerate(shuffles)
             if (draw := shuffle.peek(epoch))
         ]
@@ -71,9 +71,9 @@ class Mix:
             _, number, due = queue[0]
             shuffle = shuffles[number]
             shuffle.taken += 1
-            tokens[number] += due[0]
+            spent[number] += due[0]
             yield due
             if draw := shuffle.peek(epoch):
-                heapq.heapreplace(queue, ((tokens[number] + draw[0] / 2) / shares[number], number, draw))
+                heapq.heapreplace(queue, ((spent[number] + draw[0] / 2) / shares[number], number, draw))
             else:
                 heapq.heappop(queue)

@@ -12,6 +12,12 @@ class BadRow:
     reason: str
 
 
+class Passage(str):
+    """Running text that continues in the next row, so no end-of-text token follows it."""
+
+    __slots__ = ()
+
+
 # None is a row that the source's `filter` dropped. It keeps its place, so that row numbers stay right.
 Row = Mapping[str, Any] | BadRow | None
 

@@ -1,6 +1,10 @@
 """Subclasses of float and int that print as they were written in the data."""
 
+import json
+from collections.abc import Mapping
 from typing import Any, Self
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 class Spelled(float):
@@ -36,3 +40,16 @@ class ClassIndex(int):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClassIndex, (int(self), self.name)
+
+
+def as_json(value: Any) -> str:
+    """As `json.dumps` writes it, but numbers keep their spelling."""
+    if isinstance(value, str):
+        return _ENCODER.encode(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    return _ENCODER.encode(value)

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunestream.data.encoded import Encoded
+from tunestream.data.encoded_source import EncodedSource, ShardId
 from tunestream.data.prefetch import Prefetcher
-from tunestream.data.tokenised import ShardId, TokenisedSource
 
 Draw = tuple[Any, ...]
-"""An example not yet built: its length in tokens, then whatever the consumer needs to build it."""
+"""An example not yet built: its cost, then whatever the consumer needs to build it."""
 Unpack = Callable[[str, Encoded], list[Draw]]
 
 MIN_SHARDS_PER_RANK = 8
@@ -52,7 +52,7 @@ class _Loaded(NamedTuple):
 
 class Shuffle:
     def __init__(
-        self, source: TokenisedSource, unpack: Unpack, seed: int, rank: Rank, epochs: int | None
+        self, source: EncodedSource, unpack: Unpack, seed: int, rank: Rank, epochs: int | None
     ) -> None:
         self.source = source
         self.taken = 0

@@ -6,12 +6,11 @@ from functools import partial
 
 from tunestream.config.source import Source
 from tunestream.data.census import Census, count_bytes, count_labels, has_an_end
-from tunestream.data.examples import ExampleKind
+from tunestream.data.encoded_source import EncodedSource
+from tunestream.data.encoder import Encoder
 from tunestream.data.shards.reader import Mode
 from tunestream.data.survey import Extent, Survey, survey
 from tunestream.data.threads import map_in_threads
-from tunestream.data.tokenised import TokenisedSource
-from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
 ROLES = ("data", "validation", "test")
@@ -31,7 +30,7 @@ class Sources:
     ) -> None:
         self.sources = {(role, source.name): source for role, sources in roles.items() for source in sources}
         self._encoder, self._modes, self._census = encoder, modes, census
-        self._opened: dict[Key, TokenisedSource] = {}
+        self._opened: dict[Key, EncodedSource] = {}
         self._surveys: dict[Key, Survey] = {}
         for role, sources in roles.items():
             if (sources or role == "data") and not self.in_use(role):
@@ -40,9 +39,9 @@ class Sources:
     def in_use(self, *roles: str) -> list[Key]:
         return [key for key, source in self.sources.items() if key[0] in roles and source.weight != 0]
 
-    def open(self, key: Key) -> TokenisedSource:
+    def open(self, key: Key) -> EncodedSource:
         if key not in self._opened:
-            opening = partial(TokenisedSource, self.sources[key], self._encoder)
+            opening = partial(EncodedSource, self.sources[key], self._encoder)
             self._opened[key] = source = opening(mode=self._modes.get("/".join(key)))
             is_unsized = source.reader.origin.size is None and not source.window(0).last
             seconds = self._census.seconds
@@ -51,7 +50,7 @@ class Sources:
                 self._opened[key] = opening(mode=Mode.PREPARED)
         return self._opened[key]
 
-    def opened(self) -> list[TokenisedSource]:
+    def opened(self) -> list[EncodedSource]:
         return [self._opened[key] for key in self.sources if key in self._opened]
 
     def surveyed(self, *roles: str) -> list[Survey]:
@@ -100,4 +99,4 @@ class Sources:
     def extent(self, role: str) -> Extent:
         if role != "data":
             return _GIVEN_SURVEY
-        return _LABEL_SURVEY if self._encoder.kind == ExampleKind.LABELLED else _TRAINING_SURVEY
+        return _LABEL_SURVEY if self._encoder.has_labels else _TRAINING_SURVEY

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from typing import NotRequired, TypedDict
 
-from tunestream.data import remarks
 from tunestream.data.content import Content
 from tunestream.data.examples import Example
 from tunestream.data.holdout import choose_holdout
@@ -18,6 +17,7 @@ class Size(TypedDict):
 
     examples: int
     tokens: int
+    """The cost of its examples."""
     known: bool
     """If not, it is the size of the part that was read."""
 
@@ -31,7 +31,6 @@ class SplitPlan(TypedDict):
     content: NotRequired[dict[str, Content]]
     samples: NotRequired[dict[str, str]]
     """Of sources that can't be hashed, such as generators: a hash of the prompts in their samples."""
-    text_pairs: NotRequired[bool]
 
 
 def make_plan(
@@ -53,12 +52,10 @@ def make_plan(
     excluded = {example.group for found in shared.values() for example in found}
     held_out = choose_holdout(groups, splits, excluded, classes)
     held = {group for groups in held_out.values() for group in groups}
-    noted = {kind for survey in surveys for shard in survey.shards for _, kind in shard.remarks}
     return {
         "held_out": held_out,
         "sizes": {survey.name: _training_size(survey, held, shared[survey.name]) for survey in surveys},
         "labels": sorted(labels),
-        "text_pairs": remarks.TEXT_PAIRS in noted,
     }
 
 
@@ -66,6 +63,6 @@ def _training_size(survey: Survey, held: set[int], shared: list[Example]) -> Siz
     lengths = [len(example) for example in survey.sampled(held)]
     return {
         "examples": survey.examples - len(lengths) - round(survey.scale * len(shared)),
-        "tokens": survey.tokens - sum(lengths) - round(survey.scale * sum(map(len, shared))),
+        "tokens": survey.cost - sum(lengths) - round(survey.scale * sum(map(len, shared))),
         "known": survey.sized,
     }

@@ -1,116 +1,85 @@
-"""`tunestream.stream()`: the data layer as a PyTorch dataset, for a training loop of your own."""
+"""The data layer as a PyTorch dataset, whose position can be saved. A subclass says what its items are."""
 
 import atexit
 import copy
 import logging
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import datasets
-import numpy as np
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tunestream.config.source import Source, parse_sources
 from tunestream.data.cache.entry import key_of
+from tunestream.data.encoded import Encoded
+from tunestream.data.encoded_source import EncodedSource
+from tunestream.data.encoder import Encoder
 from tunestream.data.garbage_collection import may_block
-from tunestream.data.migration.positions import STREAM_WARMUP, converted
-from tunestream.data.mix import STATE_FORMAT, Mix
-from tunestream.data.packing import Packer
+from tunestream.data.mix import STATE_FORMAT, Mix, MixState
 from tunestream.data.reading.loaders import from_generator
 from tunestream.data.shards.reader import Mode
-from tunestream.data.shuffle import Rank, Shuffle
+from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.survey import Extent, shares_of, survey
-from tunestream.data.tensors import Item, examples_as_items, packs_as_items, unpack_shard
 from tunestream.data.threads import map_in_threads
-from tunestream.data.tokenised import TokenisedSource
-from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
 
 logger = logging.getLogger("tunestream")
 
-_COLUMNS = ("input_ids", "labels", "position_ids")
 _SIZE_SAMPLE = Extent(1, 1)
 _CHECKED_SHARDS = 4
 
-_Items = Generator[Item, None, None]
-_open_iterators: WeakSet[_Items] = WeakSet()
+Item = dict[str, Any]
+Items = tuple[Iterator[Item], Callable[[], Any]]
+"""With the function that gives the position after the latest of them, as plain data."""
+_Pass = Generator[Item, None, None]
+_open_iterators: WeakSet[_Pass] = WeakSet()
 
 Progress = dict[str, Any]
 """An iterator's position, and all that must be unchanged to resume from it."""
 
 
-def stream(
-    sources: Any,
-    *,
-    tokenizer: Any,
-    max_length: int = 1024,
-    seed: int = 0,
-    epochs: int | None = None,
-    pack: bool = False,
-    rank: int | None = None,
-    world_size: int | None = None,
-) -> "Stream":
-    """Tokenised, shuffled and interleaved examples, as an `IterableDataset`. This call reads nothing.
-
-    `sources` is one source or a list: paths, dicts as in a study file, `datasets` objects or generator
-    functions. The stream is endless, or with `epochs` gives each example that many times. An item holds
-    the 1-D tensors `input_ids`, `labels` and `position_ids`, and unless packed its `source`'s name.
-
-    DataLoader workers and ranks each get their own part. `rank` and `world_size` default to those of
-    `torch.distributed`; give `rank=0, world_size=1` where something else splits the batches.
-    """
-    parsed = parse_sources(sources)
-    weighted = [source.name for source in parsed if source.weight is not None]
-    if epochs is not None and weighted:
-        raise InputError(
-            f"epochs={epochs} gives each example equally often, so {weighted[0]} can't have a weight.\n"
-            "Leave out the weights, or leave out epochs and stop after as many steps as you want."
-        )
-    if not (used := [source for source in parsed if source.weight != 0]):
-        raise InputError("There is nothing to stream. Give at least one source with a weight above 0.")
-    if isinstance(tokenizer, str) or not callable(tokenizer):
-        raise InputError(f"tokenizer is {tokenizer!r}. Give one from AutoTokenizer.from_pretrained(...).")
-    settings = _Settings(
-        max_length=_whole_number("max_length", max_length, least=2),
-        seed=_whole_number("seed", seed, least=None),
-        epochs=None if epochs is None else _whole_number("epochs", epochs, least=1),
-        pack=bool(pack),
-        weights=[source.weight for source in used],
-    )
-    if rank is None and world_size is None:
-        return Stream(used, tokenizer, settings, None)
-    ranks = Rank(_whole_number("rank", rank, least=0), _whole_number("world_size", world_size, least=1))
-    if ranks.number >= ranks.total:
-        raise InputError(
-            f"rank is {rank}, but with world_size={world_size} it counts from 0 to {ranks.total - 1}."
-        )
-    return Stream(used, tokenizer, settings, ranks)
-
-
-@dataclass(frozen=True)
-class _Settings:
-    max_length: int
-    seed: int
-    epochs: int | None
-    pack: bool
-    weights: list[float | None]
-
-
-class Stream(IterableDataset[Item]):
+class Stream(IterableDataset[Item], ABC):
     def __init__(
-        self, sources: list[Source], tokenizer: Any, settings: _Settings, ranks: Rank | None
+        self, sources: Any, seed: int, epochs: int | None, rank: int | None, world_size: int | None
     ) -> None:
-        self._sources, self._tokenizer, self._settings, self._ranks = sources, tokenizer, settings, ranks
+        parsed = parse_sources(sources)
+        weighted = [source.name for source in parsed if source.weight is not None]
+        if epochs is not None and weighted:
+            raise InputError(
+                f"epochs={epochs} gives each example equally often, so {weighted[0]} can't have a weight.\n"
+                "Leave out the weights, or leave out epochs and stop after as many steps as you want."
+            )
+        self._sources = [source for source in parsed if source.weight != 0]
+        if not self._sources:
+            raise InputError("There is nothing to stream. Give at least one source with a weight above 0.")
+        self._settings: dict[str, Any] = {
+            "seed": whole_number("seed", seed, least=None),
+            "epochs": None if epochs is None else whole_number("epochs", epochs, least=1),
+            "weights": [source.weight for source in self._sources],
+        }
+        """All that a saved state must agree with, besides the data."""
+        self._ranks = None if rank is None and world_size is None else _given_rank(rank, world_size)
         self._resume_from: Progress | None = None
         self._latest = _ProgressTracker(None)
         # Sources of unknown identity have no entry in the cache, so they stay open from pass to pass.
-        self._kept: dict[tuple[int, str], TokenisedSource] = {}
+        self._kept: dict[tuple[int, str], EncodedSource] = {}
+
+    @abstractmethod
+    def _encoder(self) -> Encoder: ...
+
+    @abstractmethod
+    def _unpack(self, source: str, shard: Encoded) -> list[Draw]: ...
+
+    @abstractmethod
+    def _items_from(self, mix_at: Callable[[MixState | None], Mix], position: Any) -> Items:
+        """From a position that its function gave, or else from the start."""
 
     def __iter__(self) -> Iterator[Item]:
         start, self._resume_from = self._resume_from, None
@@ -121,113 +90,84 @@ class Stream(IterableDataset[Item]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest iterator, as a little plain data."""
-        settings = vars(self._settings) | {"weights": list(self._settings.weights)}
-        return {"format": STATE_FORMAT, "settings": settings, "progress": copy.deepcopy(self._latest.read())}
+        return copy.deepcopy(
+            {"format": STATE_FORMAT, "settings": self._settings, "progress": self._latest.read()}
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from `state`."""
-        if (
-            not isinstance(state, Mapping)
-            or state.get("format") not in (1, STATE_FORMAT)
-            or "progress" not in state
-        ):
-            raise InputError("This is no state of a stream. Give what its state_dict() returned.")
-        for key, value in asdict(self._settings).items():
-            if (saved := state["settings"][key]) != value:
-                raise InputError(f"The state is of a stream with {key}={saved}, but this one has {value}.")
-        if progress := copy.deepcopy(state["progress"]):
-            is_old = state["format"] == 1
-            sources = self._open(progress | {"sources": []} if is_old else progress, self._rank())
-            try:
-                progress = self._converted(progress, sources) if is_old else progress
-            finally:
-                _release(sources)
+        if progress := self._progress_of(state):
+            sources = self._open(progress, self._rank())
+            release(sources)
             for source, saved in zip(sources, progress["sources"], strict=True):
-                now = _identity(source)
-                if saved.pop("functions", None):
-                    logger.warning(f"The state is too old to check the functions of {source.name} against.")
-                elif now["times"] != saved["times"]:
+                if identity_of(source)["times"] != saved["times"]:
                     logger.warning(f"{source.name} was copied or edited since the state was saved.")
         self._resume_from, self._latest = progress, _ProgressTracker(progress)
 
-    def to_iterable_dataset(self) -> datasets.IterableDataset:
-        """The same examples as a `datasets.IterableDataset`, such as for TRL's `SFTTrainer`.
+    def _progress_of(self, state: Mapping[str, Any]) -> Progress | None:
+        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT or "progress" not in state:
+            raise InputError("This is no state of a stream. Give what its state_dict() returned.")
+        for key, value in self._settings.items():
+            if (saved := state["settings"][key]) != value:
+                raise InputError(f"The state is of a stream with {key}={saved}, but this one has {value}.")
+        return cast(Progress | None, copy.deepcopy(state["progress"]))
 
-        Its rows hold the lists `input_ids`, `labels` and `position_ids`, and packs also `seq_lengths`. Ranks
-        are split only if `rank` was given, because trainers do that themselves.
-        """
-        columns = [*_COLUMNS, "seq_lengths"] if self._settings.pack else _COLUMNS
+    def _as_iterable_dataset(self, row_of: Callable[[Item], Item], columns: Sequence[str]) -> Any:
+        """`columns` hold lists of integers. Ranks are split only if they were given."""
         features = datasets.Features({key: datasets.List(datasets.Value("int64")) for key in columns})
-        rows = _Rows(
-            Stream(self._sources, self._tokenizer, self._settings, self._ranks), self._ranks or Rank()
-        )
-        return from_generator(rows, features)
+        twin = copy.copy(self)
+        return from_generator(_Rows(twin, self._ranks or Rank(), row_of), features)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask for its rank.
         ranks = self._ranks or _process_group()
         return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _ProgressTracker(self._latest.read())}
 
-    def _items(self, start: Progress | None, tracker: "_ProgressTracker", rank: Rank) -> _Items:
-        settings, sources = self._settings, self._open(start, rank)
-        mix = None
+    def _items(self, start: Progress | None, tracker: "_ProgressTracker", rank: Rank) -> _Pass:
+        sources, mixes = self._open(start, rank), list[Mix]()
         try:
             fixed = start or self._shares(sources) | {
-                "sources": list(map(_identity, sources)),
+                "sources": list(map(identity_of, sources)),
                 "shard": [rank.number, rank.total],
             }
-            position = start and start["position"]
-            mix = Mix(
-                self._shuffles(sources, rank),
-                fixed["shares"],
-                in_step=fixed["in_step"],
-                epochs=settings.epochs,
-                state=position["mark"] if position and settings.pack else position or None,
-            )
-            last = Packer(mix, settings.max_length, position or None) if settings.pack else mix
-            tracker.follow(lambda: fixed | {"position": last.state(), "outputs": _outputs(sources)})
-            yield from packs_as_items(last) if isinstance(last, Packer) else examples_as_items(last)
+
+            def mix_at(state: MixState | None) -> Mix:
+                shuffles, epochs = self._shuffles(sources, rank), self._settings["epochs"]
+                mixes.append(
+                    Mix(shuffles, fixed["shares"], in_step=fixed["in_step"], epochs=epochs, state=state)
+                )
+                return mixes[-1]
+
+            items, position = self._items_from(mix_at, start["position"] if start else None)
+            tracker.follow(lambda: fixed | {"position": position(), "outputs": _outputs(sources)})
+            yield from items
         except GeneratorExit:
             for source in sources if may_block() else ():
                 source.bad_rows.report()
         finally:
             tracker.freeze()
-            if mix:
+            for mix in mixes:
                 mix.close()
-            _release(sources)
+            release(sources)
 
-    def _shuffles(self, sources: list[TokenisedSource], rank: Rank) -> list[Shuffle]:
-        return [
-            Shuffle(each, unpack_shard, self._settings.seed, rank, self._settings.epochs) for each in sources
-        ]
+    def _shuffles(self, sources: list[EncodedSource], rank: Rank) -> list[Shuffle]:
+        seed, epochs = self._settings["seed"], self._settings["epochs"]
+        return [Shuffle(each, self._unpack, seed, rank, epochs) for each in sources]
 
-    def _converted(self, progress: Progress, sources: list[TokenisedSource]) -> Progress:
-        """A state of format 1. Its hashes of the data rest on a reader that is gone."""
-        logger.warning("The state is of release 0.1.0, so it can't be checked against the data.")
-        if len(progress["sources"]) != len(sources):
-            raise InputError(f"The state is of a stream with {len(progress['sources'])} sources.")
-        position, packed = progress["position"], self._settings.pack
-        shuffles = self._shuffles(sources, Rank(*progress["shard"]))
-        mark = converted(position["mark"] if packed else position, shuffles, STREAM_WARMUP)
-        position = position | {"mark": mark} if packed else mark
-        return progress | {"sources": list(map(_identity, sources)), "position": position}
-
-    def _open(self, start: Progress | None, rank: Rank) -> list[TokenisedSource]:
+    def _open(self, start: Progress | None, rank: Rank) -> list[EncodedSource]:
         if start and start["shard"] != [rank.number, rank.total]:
             raise InputError(
                 f"The state is of reader {start['shard'][0] + 1} of {start['shard'][1]}, but this is reader "
                 f"{rank.number + 1} of {rank.total}.\nResume with the same ranks and workers. With "
                 "workers, use torchdata's StatefulDataLoader and save the loader's state."
             )
-        encoder = Encoder(self._tokenizer, max_length=self._settings.max_length)
-        process = os.getpid()
-
+        encoder, process = self._encoder(), os.getpid()
         saved = dict(
             zip((source.name for source in self._sources), start["sources"] if start else (), strict=False)
         )
 
-        def open_one(source: Source) -> TokenisedSource:
-            opened = self._kept.get((process, source.name)) or TokenisedSource(
+        def open_one(source: Source) -> EncodedSource:
+            opened = self._kept.get((process, source.name)) or EncodedSource(
                 source, encoder, mode=saved.get(source.name, {}).get("mode"), warns_at_once=True
             )
             if not opened.is_identified:
@@ -236,29 +176,29 @@ class Stream(IterableDataset[Item]):
 
         sources = map_in_threads(open_one, self._sources)
         for source in sources:
-            if source.name in saved and _identity(source)["data"] != saved[source.name]["data"]:
-                _release(sources)
+            if source.name in saved and identity_of(source)["data"] != saved[source.name]["data"]:
+                release(sources)
                 raise InputError(
                     f"The state is of other data than {source.name}: its rows, templates or tokenizer "
                     "differ.\nPut them back as they were, or start from the beginning."
                 )
             if start and not source.reader.gives(start.get("outputs", {}).get(source.name, {})):
-                _release(sources)
+                release(sources)
                 raise InputError(
                     f"The filter or transform of {source.name} returns other rows than when the state was "
                     "saved.\nUndo the change to it or to what it reads, or start from the beginning."
                 )
         return sources
 
-    def _shares(self, sources: list[TokenisedSource]) -> Progress:
-        weights = self._settings.weights
+    def _shares(self, sources: list[EncodedSource]) -> Progress:
+        weights = self._settings["weights"]
         if len(sources) == 1 or any(weights):
             return {"shares": shares_of(weights, [None] * len(sources)), "in_step": len(sources) == 1}
-        sizes = map_in_threads(_estimate_tokens, sources)
+        sizes = map_in_threads(_estimate_cost, sources)
         # With `in_step`, each example comes once an epoch, so shares are exact even if sizes aren't.
         return {
             "shares": shares_of(weights, sizes),
-            "in_step": self._settings.epochs is not None or all(sizes),
+            "in_step": self._settings["epochs"] is not None or all(sizes),
         }
 
     def _rank(self) -> Rank:
@@ -299,23 +239,19 @@ def _close_iterators() -> None:
 class _Rows:
     stream: Stream
     rank: Rank
+    row_of: Callable[[Item], Item]
 
-    def __call__(self) -> Iterator[dict[str, list[int]]]:
+    def __call__(self) -> Iterator[Item]:
         items = self.stream._items(None, _ProgressTracker(None), self.rank)
         _open_iterators.add(items)
-        for item in items:
-            row = {key: item[key].tolist() for key in _COLUMNS}
-            if self.stream._settings.pack:
-                starts = np.flatnonzero(item["position_ids"].numpy() == 0)
-                row["seq_lengths"] = np.diff(starts, append=len(row["input_ids"])).tolist()
-            yield row
+        yield from map(self.row_of, items)
 
     def __deepcopy__(self, _: object) -> "_Rows":
         """`datasets` copies its pipeline at each step."""
         return self
 
 
-def _identity(source: TokenisedSource) -> dict[str, Any]:
+def identity_of(source: EncodedSource) -> dict[str, Any]:
     """Only a prepared source is hashed whole. Of a larger one the files' times are kept, for a warning."""
     reader = source.reader
     is_hashed = reader.mode == Mode.PREPARED
@@ -326,19 +262,28 @@ def _identity(source: TokenisedSource) -> dict[str, Any]:
     }
 
 
-def _outputs(sources: list[TokenisedSource]) -> dict[str, dict[str, str]]:
+def _outputs(sources: list[EncodedSource]) -> dict[str, dict[str, str]]:
     noted = {source.name: list(source.reader.outputs.copy().items()) for source in sources}
     return {name: dict(outputs[:_CHECKED_SHARDS]) for name, outputs in noted.items() if outputs}
 
 
-def _estimate_tokens(source: TokenisedSource) -> int | None:
-    return None if source.reader.origin.size is None else survey(source, _SIZE_SAMPLE).tokens
+def _estimate_cost(source: EncodedSource) -> int | None:
+    return None if source.reader.origin.size is None else survey(source, _SIZE_SAMPLE).cost
 
 
-def _release(sources: list[TokenisedSource]) -> None:
+def release(sources: list[EncodedSource]) -> None:
     for source in sources:
         if source.is_identified:
             source.close()
+
+
+def _given_rank(rank: int | None, world_size: int | None) -> Rank:
+    given = Rank(whole_number("rank", rank, least=0), whole_number("world_size", world_size, least=1))
+    if given.number >= given.total:
+        raise InputError(
+            f"rank is {rank}, but with world_size={world_size} it counts from 0 to {given.total - 1}."
+        )
+    return given
 
 
 def _process_group() -> Rank | None:
@@ -354,7 +299,7 @@ def _launcher() -> Rank | None:
     return Rank(int(rank), int(world_size)) if named else None
 
 
-def _whole_number(name: str, value: object, least: int | None) -> int:
+def whole_number(name: str, value: object, least: int | None) -> int:
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral)

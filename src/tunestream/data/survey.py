@@ -1,16 +1,15 @@
-"""A source's size in rows, examples and tokens, counted or estimated from a sample of its shards."""
+"""A source's size in rows, examples and cost, counted or estimated from a sample of its shards."""
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tunestream.data.encoded import Encoded
-from tunestream.data.examples import Example
+from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.overlap import Overlap
-from tunestream.data.tokenised import TokenisedSource
 
 _ROWS_PER_MB = 4096
 
@@ -35,11 +34,11 @@ class Survey:
     """If not, the sample is of the start of a stream."""
     scale: float
 
-    def sampled(self, groups: Container[int] | None = None) -> list[Example]:
+    def sampled(self, groups: Container[int] | None = None) -> list[Any]:
         """Its examples in file order: all, or those of `groups`."""
         return [example for _, example in self.numbered(groups)]
 
-    def numbered(self, groups: Container[int] | None = None) -> Iterator[tuple[int, Example]]:
+    def numbered(self, groups: Container[int] | None = None) -> Iterator[tuple[int, Any]]:
         """As `sampled`, each after its row's number among these rows, from 1."""
         places = np.concatenate([shard.places for shard in self.shards])
         numbers = np.argsort(np.argsort(places, kind="stable")) + 1
@@ -50,7 +49,7 @@ class Survey:
             first += len(shard.places)
         return ((row, self.shards[at].example(index, self.name)) for row, at, index in sorted(found))
 
-    def matching(self, overlap: Overlap) -> list[Example]:
+    def matching(self, overlap: Overlap) -> list[Any]:
         found = ((shard, np.flatnonzero(overlap.mask(shard)).tolist()) for shard in self.shards)
         return [shard.example(index, self.name) for shard, indices in found for index in indices]
 
@@ -71,11 +70,11 @@ class Survey:
         return round(self.scale * sum(map(len, self.shards)))
 
     @property
-    def tokens(self) -> int:
-        return round(self.scale * sum(len(shard.ids) for shard in self.shards))
+    def cost(self) -> int:
+        return round(self.scale * sum(int(shard.costs.sum()) for shard in self.shards))
 
 
-def survey(source: TokenisedSource, extent: Extent, size: int | None = None) -> Survey:
+def survey(source: EncodedSource, extent: Extent, size: int | None = None) -> Survey:
     """`size` is that of all its records in bytes, where they were counted."""
     size = size or source.reader.origin.size
     windows = [source.window(0)]
@@ -106,13 +105,13 @@ def survey(source: TokenisedSource, extent: Extent, size: int | None = None) -> 
     )
 
 
-def shares_of(weights: Sequence[float | None], tokens: Sequence[int | None]) -> list[float]:
+def shares_of(weights: Sequence[float | None], sizes: Sequence[int | None]) -> list[float]:
     """By weight, where a missing one is 1. With none above zero, by size: a source of unknown size
     gets an equal share, and the others divide the rest."""
     if any(weights):
         amounts = [1.0 if weight is None else weight for weight in weights]
     else:
-        known = [size for weight, size in zip(weights, tokens, strict=True) if weight is None and size]
+        known = [size for weight, size in zip(weights, sizes, strict=True) if weight is None and size]
         mean = sum(known) / len(known) if known else 1.0
-        amounts = [0.0 if weight == 0 else size or mean for weight, size in zip(weights, tokens, strict=True)]
+        amounts = [0.0 if weight == 0 else size or mean for weight, size in zip(weights, sizes, strict=True)]
     return [amount / sum(amounts) for amount in amounts]

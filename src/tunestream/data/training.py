@@ -2,21 +2,21 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Generic, Self
 
-from tunestream.data.examples import Example
+from tunestream.data.examples import E
 from tunestream.data.mix import STATE_FORMAT, Mix, MixState
 from tunestream.data.shuffle import Draw, Shuffle
 
 
-class ExampleStream:
+class ExampleStream(Generic[E]):
     """Loading starts with `load_state_dict` or the first example."""
 
     def __init__(self, shuffles: list[Shuffle], shares: list[float]) -> None:
         self._shuffles, self._shares = shuffles, shares
         self._mix: Mix | None = None
         self._draws: Iterator[Draw] = iter(())
-        self._peeked: tuple[Example, MixState] | None = None
+        self._peeked: tuple[E, MixState] | None = None
 
     @property
     def waited(self) -> float:
@@ -26,12 +26,12 @@ class ExampleStream:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Example:
+    def __next__(self) -> E:
         example = self.peek()
         self._peeked = None
         return example
 
-    def peek(self) -> Example:
+    def peek(self) -> E:
         if self._peeked is None:
             before = (self._mix or self._start(None)).state()
             _, encoded, index, source = next(self._draws)

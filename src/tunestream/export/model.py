@@ -14,7 +14,6 @@ from typing import Any
 
 from tunestream import wording
 from tunestream.config.load import read_yaml, to_yaml
-from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.errors import InputError
 from tunestream.export.card import model_card, public_name, stand_in_for_base
 from tunestream.export.prompts import left_to_the_caller, prompts_of
@@ -25,6 +24,7 @@ from tunestream.store.result import (
     conclusion_of,
     description_of,
 )
+from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.train.served_template import carry_prompts
 
 logger = logging.getLogger("tunestream")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tunestream.data.shapes.columns import ColumnNames
-from tunestream.data.shapes.fields import Template
+from tunestream.data.columns import ColumnNames
 from tunestream.store.records import Description
 from tunestream.store.result import Result, conclusion_of
 from tunestream.tasks import task_named
+from tunestream.text.shapes.fields import Template
 from tunestream.train.served_template import Prompts
 
 _MESSAGE = "\ue000"

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from tunestream.config.scoring import Metric
-from tunestream.data.examples import Example
 from tunestream.finetune.context import TrainingContext
 from tunestream.store.records import ClassReport, Mistake
 from tunestream.tasks.classify import Classification, counts_of
+from tunestream.text.examples import Example
 from tunestream.train.scores import Scores
 
 _MOST_MISTAKES = 10

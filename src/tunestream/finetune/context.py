@@ -11,12 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
+from tunestream.data import groups
 from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
-from tunestream.data.examples import Example, ExampleKind
-from tunestream.data.inheritance import with_inherited_templates
-from tunestream.data.shapes import groups
-from tunestream.data.tokenising import Encoder
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.finetune.facts import Assessment
@@ -27,6 +24,9 @@ from tunestream.finetune.special_tokens import stop_tokens
 from tunestream.store.records import Description
 from tunestream.tasks import metric_of, task_of
 from tunestream.tasks.sft import Supervised
+from tunestream.text.examples import Example, ExampleKind
+from tunestream.text.inheritance import with_inherited_templates
+from tunestream.text.tokenising import Encoder
 from tunestream.train.head_classes import head_classes, in_head_order
 from tunestream.train.pretrained import load_config, without_adapter
 from tunestream.train.scores import HeldOut, Scores

@@ -10,7 +10,6 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.defaults import Scale
 from tunestream.config.study import Study
-from tunestream.data.examples import ExampleKind
 from tunestream.data.labels import listed
 from tunestream.errors import InputError
 from tunestream.finetune.checks import check_token_budget
@@ -25,6 +24,7 @@ from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_leng
 from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spelled_ending
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
+from tunestream.text.examples import ExampleKind
 from tunestream.train.head_classes import head_classes
 from tunestream.train.pretrained import adapter_file, is_decoder, load_config, without_adapter
 from tunestream.train.tokenizer import max_length_for

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from typing import Any
 
-from tunestream.data.examples import Example
 from tunestream.finetune.context import TrainingContext
+from tunestream.text.examples import Example
 from tunestream.train.generation import Answer, generate
 
 logger = logging.getLogger("tunestream")

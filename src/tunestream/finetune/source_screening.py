@@ -15,13 +15,13 @@ import numpy as np
 
 from tunestream import wording
 from tunestream.config.scoring import Metric
-from tunestream.data.examples import Example
 from tunestream.finetune.facts import FineTuningFacts, Screening
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.preparation import Prepared
 from tunestream.search.dimensions import Array
 from tunestream.search.mixture import Mixture
 from tunestream.store.folder import StudyFolder
+from tunestream.text.examples import Example
 from tunestream.train.scores import HeldOut
 
 logger = logging.getLogger("tunestream")

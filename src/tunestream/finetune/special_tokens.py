@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tunestream.data.examples import Example
 from tunestream.data.labels import listed
-from tunestream.data.tokenising import Encoder
 from tunestream.errors import InputError
+from tunestream.text.examples import Example
+from tunestream.text.tokenising import Encoder
 
 if TYPE_CHECKING:
     from tunestream.train.base_model import BaseModel

@@ -1,10 +1,10 @@
 """The held-out examples on which a language model scores worst, for the report."""
 
-from tunestream.data.examples import Tokens
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.samples import illustrations
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import ScoredExample, WorstExamples
+from tunestream.text.examples import Tokens
 from tunestream.train.generation import answer_room
 from tunestream.train.references import split_at_answer
 from tunestream.train.scores import Scores

@@ -10,13 +10,13 @@ import torch
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from tunestream import wording
-from tunestream.data import remarks
-from tunestream.data.shapes.items import Chat, Item, Labelled, Turn, Unusable
-from tunestream.data.tokenising import Encoder
-from tunestream.data.tokenising.pieces import DraftExample
-from tunestream.data.tokenising.plain import with_plain_template
 from tunestream.export.prompts import prompts_of
 from tunestream.inference.stored_study import StoredStudy
+from tunestream.text import remarks
+from tunestream.text.shapes.items import Chat, Item, Labelled, Turn, Unusable
+from tunestream.text.tokenising import Encoder
+from tunestream.text.tokenising.pieces import DraftExample
+from tunestream.text.tokenising.plain import with_plain_template
 from tunestream.train.device import without_cudnn
 
 logger = logging.getLogger("tunestream")

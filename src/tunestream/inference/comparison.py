@@ -9,7 +9,6 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
-from tunestream.data.examples import ExampleKind
 from tunestream.errors import InputError
 from tunestream.inference.evaluation import all_trained
 from tunestream.inference.pairing import Pair, Paired, pairs_of
@@ -19,6 +18,7 @@ from tunestream.inference.splits import Splits
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import Gain
+from tunestream.text.examples import ExampleKind
 from tunestream.verdict.bootstrap import paired_gain
 
 logger = logging.getLogger("tunestream")

@@ -11,7 +11,6 @@ import orjson
 
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
-from tunestream.data.examples import ExampleKind
 from tunestream.errors import InputError
 from tunestream.inference.reading import Rows, StudyReader
 from tunestream.inference.splits import Splits
@@ -19,6 +18,7 @@ from tunestream.inference.stored_study import StoredStudy
 from tunestream.search.ranking import Ranking
 from tunestream.store.disk import write_whole
 from tunestream.store.records import Gain
+from tunestream.text.examples import ExampleKind
 from tunestream.train.scores import HeldOut
 from tunestream.verdict.bootstrap import paired_gain
 

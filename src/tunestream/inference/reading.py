@@ -15,17 +15,17 @@ import pyarrow as pa
 from tunestream import wording
 from tunestream.config.source import Source
 from tunestream.data.encoded import Encoded
-from tunestream.data.examples import Example, ExampleKind
-from tunestream.data.shapes.groups import Grouping
-from tunestream.data.shapes.items import Item, Labelled
-from tunestream.data.tokenised import TokenisedSource
-from tunestream.data.tokenising import Encoder
-from tunestream.data.tokenising.pieces import Draft, DraftExample
-from tunestream.data.tokenising.vocabulary import Tokenised
+from tunestream.data.encoded_source import EncodedSource
+from tunestream.data.groups import Grouping
 from tunestream.errors import InputError
 from tunestream.inference.progress import progress
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.store.records import PLAIN_TEXT
+from tunestream.text.examples import Example, ExampleKind
+from tunestream.text.shapes.items import Item, Labelled
+from tunestream.text.tokenising import Encoder
+from tunestream.text.tokenising.pieces import Draft, DraftExample
+from tunestream.text.tokenising.vocabulary import Tokenised
 
 logger = logging.getLogger("tunestream")
 
@@ -106,10 +106,10 @@ class StudyReader:
         with closing(self.open_own(stored)) as source:
             return _scan(source, groups=groups, most_bytes=most_bytes)
 
-    def open_own(self, stored: dict[str, Any]) -> TokenisedSource:
+    def open_own(self, stored: dict[str, Any]) -> EncodedSource:
         if not stored.keys() & {"path", "generator"}:
             raise InputError(f"{stored['name']} was an object in Python, which a study does not keep.")
-        return TokenisedSource(Source.parse(stored | {"strict": False}), self.encoder)
+        return EncodedSource(Source.parse(stored | {"strict": False}), self.encoder)
 
     def read_same(self, theirs: Rows, most_bytes: float) -> Rows:
         """The rows that another study has read."""
@@ -117,13 +117,13 @@ class StudyReader:
         with closing(self._fitted(Source.parse(origin))[0]) as source:
             return _scan(source, places=theirs.examples, most_bytes=most_bytes)
 
-    def _fitted(self, given: Source) -> tuple[TokenisedSource, str | None]:
+    def _fitted(self, given: Source) -> tuple[EncodedSource, str | None]:
         """And a warning, if keys had to be left out."""
         own, errors = given.model_dump(exclude_defaults=True), list[InputError]()
         for settings, unfit in self._ways(given):
             try:
                 loading = {"load": settings.get("load", {}) | given.load}
-                source = TokenisedSource(Source.parse(settings | own | loading), self.encoder)
+                source = EncodedSource(Source.parse(settings | own | loading), self.encoder)
             except InputError as error:
                 errors.append(error)
                 continue
@@ -141,7 +141,7 @@ class StudyReader:
         was_read = f"\n{self.study.name} read its own data as {' and as '.join(shapes)}."
         raise InputError(f"{errors[-1]}{was_read if 'column' in str(errors[-1]) else ''}") from None
 
-    def _lacks_answers(self, source: TokenisedSource) -> bool:
+    def _lacks_answers(self, source: EncodedSource) -> bool:
         """A lone column is read as plain text. For a model of chats it rather holds prompts."""
         is_text = source.source.text or source.shape.startswith(f'{PLAIN_TEXT} in "text"')
         knows_text = any(use.is_plain_text for use in self.study.described.sources)
@@ -173,7 +173,7 @@ def _settings_for(given: Source, stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scan(
-    source: TokenisedSource,
+    source: EncodedSource,
     *,
     groups: Container[int] | None = None,
     places: Container[int] | None = None,
@@ -213,7 +213,7 @@ def _scan(
     return rows
 
 
-def _shards(source: TokenisedSource) -> Iterator[tuple[tuple[int, int], pa.Table]]:
+def _shards(source: EncodedSource) -> Iterator[tuple[tuple[int, int], pa.Table]]:
     """In the order in which a study samples them, so a stream's holdout comes first."""
     for number in count():
         window = source.window(number)
@@ -223,7 +223,7 @@ def _shards(source: TokenisedSource) -> Iterator[tuple[tuple[int, int], pa.Table
             return
 
 
-def _encode(source: TokenisedSource, records: pa.Table, places: Container[int]) -> Encoded:
+def _encode(source: EncodedSource, records: pa.Table, places: Container[int]) -> Encoded:
     placed = source.reader.rows(records)
     encoded = source.encoder.encode([row if place in places else None for place, row in placed])
     return replace(encoded, places=np.array([place for place, _ in placed], np.int64))

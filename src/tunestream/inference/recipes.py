@@ -5,9 +5,9 @@ from typing import Any
 
 from tunestream import wording
 from tunestream.config.hyperparameters import TUNABLES, Hyperparameters
-from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.store.result import stored_params
+from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.verdict import tables
 
 

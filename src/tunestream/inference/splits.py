@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunestream.data.examples import Example
 from tunestream.data.shards.reader import Mode
 from tunestream.errors import InputError, TunestreamError
 from tunestream.inference.reading import Rows, StudyReader
 from tunestream.inference.stored_study import MOVED, StoredStudy
+from tunestream.text.examples import Example
 
 logger = logging.getLogger("tunestream")
 

@@ -85,9 +85,9 @@ def _facts(study: StoredStudy, number: int) -> dict[str, Any]:
 
 def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder: Path) -> None:
     """The model is built as the study built it, or the checkpoint's weights would have no place in it."""
-    from tunestream.data.tokenising import Encoder
     from tunestream.finetune.kept import KeptWeights
     from tunestream.inference.chat import ending_tokens
+    from tunestream.text.tokenising import Encoder
     from tunestream.train.base_model import BaseModel
     from tunestream.train.saving import save_model
     from tunestream.train.weights import Weights

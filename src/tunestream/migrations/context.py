@@ -13,6 +13,8 @@ from tunestream.store.records import Description
 from tunestream.urls import redact
 
 _ROLES = ("data", "validation", "test")
+_GUESSED = ("encoding", "sheet", "field", "format")
+_RENAMED = {"sep": "delimiter", "column_names": "names"}
 
 
 class Format1Context(TrainingContext):
@@ -23,6 +25,21 @@ class Format1Context(TrainingContext):
     def completed(cls, study: Study, stored: Description | None) -> Study:
         """Its given sets inherit no templates."""
         return study
+
+    @classmethod
+    def identity(cls, study: Study, stored: dict[str, Any]) -> dict[str, Any]:
+        """To name what it guessed, or to rename an option as the changelog says, doesn't change the study."""
+        identity = super().identity(study, stored)
+        for now, was in ((identity[role], stored.get(role, {})) for role in _ROLES):
+            for name, source in now.items():
+                before = was.get(name, {}).get("load", {})
+                load = {
+                    _RENAMED[key] if _RENAMED.get(key) in before else key: value
+                    for key, value in source.pop("load", {}).items()
+                    if key in before or key not in _GUESSED
+                }
+                source |= {"load": load} if load or "load" in was.get(name, {}) else {}
+        return identity
 
     @classmethod
     def metric_of(cls, study: Study) -> Metric:
@@ -56,19 +73,6 @@ class EarlyFormat1Context(Format1Context):
         if study.guard and (guard := stored.study.get("guard")):
             roles["guard"] = study.guard.model_copy(update={"data": named(study.guard.data, guard["data"])})
         return study.model_copy(update=roles)
-
-    @classmethod
-    def identity(cls, study: Study, stored: dict[str, Any]) -> dict[str, Any]:
-        """It guessed at encodings that may now have to be named, so naming one doesn't change the study."""
-        identity = super().identity(study, stored)
-        for role in _ROLES:
-            for name, source in identity[role].items():
-                before = stored.get(role, {}).get(name, {})
-                if "encoding" not in before.get("load", {}):
-                    source.get("load", {}).pop("encoding", None)
-                    if not source.get("load") and "load" not in before:
-                        source.pop("load", None)
-        return identity
 
     @property
     def has_majority_baseline(self) -> bool:

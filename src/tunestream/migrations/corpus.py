@@ -7,17 +7,17 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from tunestream.data import remarks
 from tunestream.data.corpus import Corpus
 from tunestream.data.encoded import Encoded
 from tunestream.data.labels import listed
-from tunestream.data.migration.positions import TRIAL_WARMUP, converted
 from tunestream.data.overlap import Overlap
 from tunestream.data.shuffle import Draw, Shuffle
 from tunestream.data.survey import Survey
 from tunestream.data.training import ExampleStream
 from tunestream.migrations.changed_rows import refuse_changed_rows
 from tunestream.migrations.holdout import released_samples
+from tunestream.migrations.positions import TRIAL_WARMUP, converted
+from tunestream.text import remarks
 
 logger = logging.getLogger("tunestream")
 

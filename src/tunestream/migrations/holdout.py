@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from tunestream.data.encoded import Encoded
-from tunestream.data.migration.blocks import block_edges, span_of
+from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.reading.conversations import KEY
 from tunestream.data.rows import FILE_STRIDE
 from tunestream.data.shards.seekable import Ranges
 from tunestream.data.survey import Extent, Survey
-from tunestream.data.tokenised import TokenisedSource
+from tunestream.migrations.blocks import block_edges, span_of
 
 _BLOCKS = {Extent(6, 2): (384, 128), Extent(32, 16): (2048, 1024), Extent(32, 2): (2048, 128)}
 """For each of today's surveys: up to how many blocks were read whole, and else how many were sampled."""
@@ -24,7 +24,7 @@ _SEARCHED_IN_STREAM = 1024
 
 
 def released_samples(
-    sources: Sequence[tuple[TokenisedSource, Survey]], extent: Extent, groups: Set[int] | None
+    sources: Sequence[tuple[EncodedSource, Survey]], extent: Extent, groups: Set[int] | None
 ) -> list[Survey]:
     """`groups` are the stored hashes, where examples were held out of these sources."""
     samples = [_sample(source, survey, *_BLOCKS[extent]) for source, survey in sources]
@@ -38,7 +38,7 @@ def released_samples(
     ]
 
 
-def _sample(source: TokenisedSource, survey: Survey, whole: int, sampled: int) -> Survey:
+def _sample(source: EncodedSource, survey: Survey, whole: int, sampled: int) -> Survey:
     span = span_of(source.reader)
     most = None if span is None else max(whole, span) + 2
     edges = block_edges(source.reader, most)
@@ -60,7 +60,7 @@ def _sample(source: TokenisedSource, survey: Survey, whole: int, sampled: int) -
     return replace(survey, shards=shards or survey.shards)
 
 
-def _records_in(source: TokenisedSource, spans: np.ndarray) -> Iterator[pa.Table]:
+def _records_in(source: EncodedSource, spans: np.ndarray) -> Iterator[pa.Table]:
     if isinstance(windows := source.reader.windows, Ranges):
         yield from (windows.between(low, min(high, low + FILE_STRIDE)) for low, high in spans.tolist())
         return
@@ -80,7 +80,7 @@ def _stratified(count: int, wanted: int) -> np.ndarray:
     return np.array([edges[i] + int(rng.random() * (edges[i + 1] - edges[i])) for i in range(wanted)])
 
 
-def _search(source: TokenisedSource, groups: Set[int], missing: set[int]) -> Iterator[Encoded]:
+def _search(source: EncodedSource, groups: Set[int], missing: set[int]) -> Iterator[Encoded]:
     """Through the whole source, or in a stream, until every hash is found."""
     for number, records in enumerate(source.reader.in_order(256)):
         encoded = source.encode(records, only=groups)

@@ -9,11 +9,11 @@ from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.first_rows import first_rows
 from tunestream.data.rows import Row
-from tunestream.data.shapes import Shape, UnknownShape, likely_kind
 from tunestream.errors import InputError
 from tunestream.report.inspection import Inspection
 from tunestream.report.inspection_view import lengths_in_words, size_in_words
 from tunestream.tasks import all_tasks, task_of
+from tunestream.text.shapes import Shape, UnknownShape, likely_kind
 
 logger = logging.getLogger("tunestream")
 

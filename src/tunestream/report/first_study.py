@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunestream.data.shapes.detection import TEMPLATE_KEYS
 from tunestream.report.findings import ROLES, Findings, Found
 from tunestream.tasks import TASKS
+from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.urls import redact
 
 EXAMPLE_PATH = "train.jsonl"

@@ -12,10 +12,10 @@ from tunestream.config.models import each_model
 from tunestream.config.study import Study
 from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
-from tunestream.data.examples import Example, Tokens
-from tunestream.data.inheritance import with_inherited_templates
-from tunestream.data.tokenising import Encoder
 from tunestream.tasks import task_of
+from tunestream.text.examples import Example, Tokens
+from tunestream.text.inheritance import with_inherited_templates
+from tunestream.text.tokenising import Encoder
 from tunestream.train.common_holdout import plan_holding_out, text_columns, with_whole_texts
 from tunestream.train.tokenizer import load_tokenizer, max_length_for
 

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream.data.corpus import SourceSummary
-from tunestream.data.examples import Example, ExampleKind, Tokens
-from tunestream.data.remarks import count_remark
 from tunestream.report.inspection import Inspection, Lengths
+from tunestream.text.examples import Example, ExampleKind, Tokens
+from tunestream.text.remarks import count_remark
 
 _LONGEST_STRETCH = 700
 _MOST_LABELS = 8

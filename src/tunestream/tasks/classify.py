@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tunestream.config.defaults import Scale, batch_sizes, learning_rates
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Direction
-from tunestream.data.examples import Example, ExampleKind
 from tunestream.errors import InputError, suggest
+from tunestream.text.examples import Example, ExampleKind
 from tunestream.train.task import Task
 
 if TYPE_CHECKING:

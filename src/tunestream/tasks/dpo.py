@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tunestream.config.defaults import Scale, learning_rates
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Direction
-from tunestream.data.examples import Example, ExampleKind
 from tunestream.tasks.sft import Supervised, trained_counts
+from tunestream.text.examples import Example, ExampleKind
 from tunestream.train.reference import ReferenceTable
 from tunestream.train.task import Task
 

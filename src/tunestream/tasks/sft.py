@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import ANSWER_METRICS, Direction
-from tunestream.data.examples import Example, Tokens
+from tunestream.text.examples import Example, Tokens
 from tunestream.train.task import Task
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from tunestream.config.study import Study
-from tunestream.data.examples import Tokens
 from tunestream.errors import InputError
+from tunestream.text.examples import Tokens
 from tunestream.train.device import choose_device, to_device
 from tunestream.train.forward import Padded, agree, choose_forward, probe_sequences
 from tunestream.train.head_classes import head_classes

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from tunestream.config.functions import load_function
 from tunestream.config.scoring import Metric
-from tunestream.data.examples import Example
 from tunestream.errors import InputError
+from tunestream.text.examples import Example
 from tunestream.train.generation import Answer, answer_room, generate, reference_text
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.references import require_references, rows_scored_together, split_at_answer

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from tunestream.data.examples import Example
+from tunestream.text.examples import Example
 from tunestream.train.base_model import BaseModel
 from tunestream.train.device import to_device, without_cudnn
 from tunestream.train.prefix_tree import Ids

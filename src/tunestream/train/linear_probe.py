@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tunestream.data.examples import Example
+from tunestream.text.examples import Example
 from tunestream.train.base_model import BaseModel
 from tunestream.train.microbatch import MicroBatching
 

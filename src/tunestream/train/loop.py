@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.data.examples import Example
+from tunestream.text.examples import Example
 from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.history import History
 from tunestream.train.microbatch import MicroBatching

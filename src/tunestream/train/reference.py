@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from tunestream.data.examples import Example
+from tunestream.text.examples import Example
 
 
 class ReferenceTable:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunestream.config.scoring import Metric
-from tunestream.data.examples import Example, Tokens
 from tunestream.errors import InputError
+from tunestream.text.examples import Example, Tokens
 
 _TAKE_SEVERAL = ("exact_match", "bleu", "chrf", "rouge_l")
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tunestream.config.scoring import Metric
-from tunestream.data.examples import Example
 from tunestream.data.holdout import stratified
+from tunestream.text.examples import Example
 from tunestream.train.references import rows_scored_together
 from tunestream.train.text_metrics import CORPUS_LEVEL, from_statistics
 

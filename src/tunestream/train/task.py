@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tunestream.config.hyperparameters import Hyperparameters, Scale, default_space
 from tunestream.config.scoring import Direction
-from tunestream.data.examples import Example, ExampleKind
+from tunestream.text.examples import Example, ExampleKind
 
 if TYPE_CHECKING:
     from torch import Tensor

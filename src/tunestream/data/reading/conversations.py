@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from tunestream.config.source import Source
+from tunestream.data.columns import conversation_column, turn_column
 from tunestream.data.reading.loaders import Tables
 from tunestream.data.reading.records import rows_of
 from tunestream.data.rows import BadRow, Row
-from tunestream.data.shapes import conversation_column, turn_column
 from tunestream.errors import InputError, suggest
 
 KEY = "conversation"

@@ -23,7 +23,7 @@ from tunestream.data.reading.options import Options
 from tunestream.data.reading.records import Kind, Part, generated
 from tunestream.data.reading.text import as_utf8, reading
 from tunestream.data.rows import BadRow
-from tunestream.data.shapes.cells import as_json
+from tunestream.data.scalars import as_json
 from tunestream.errors import InputError, suggest
 
 _WHOLE_BYTES = ROW_BYTES

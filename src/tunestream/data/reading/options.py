@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tunestream.config.source import Source
-from tunestream.data.shapes import is_known_column
+from tunestream.data.columns import is_known_column
 from tunestream.errors import InputError, suggest
 
 FINDING_KEYS = {"split", "storage_options", "token", "streaming", "data_files", "data_dir"}

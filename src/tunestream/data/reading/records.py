@@ -19,9 +19,8 @@ from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import rows_in_line
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.reading.loaders import BATCH_ROWS, Tables
-from tunestream.data.rows import BadRow, Row
+from tunestream.data.rows import BadRow, Passage, Row
 from tunestream.data.scalars import ClassIndex, Spelled
-from tunestream.data.shapes import Passage
 
 SCHEMA = pa.schema({"place": pa.int64(), "kind": pa.int8(), "data": pa.large_binary()})
 CLASS_NAME = " (class name)"

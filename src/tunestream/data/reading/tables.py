@@ -16,7 +16,7 @@ from tunestream.data.reading import faults
 from tunestream.data.reading.files import File
 from tunestream.data.reading.loaders import BATCH_ROWS, Tables, load_file, tables_of
 from tunestream.data.reading.records import CLASS_NAME, Kind, Part, by_line, generated, typed_records
-from tunestream.data.shapes.cells import as_json
+from tunestream.data.scalars import as_json
 from tunestream.errors import TunestreamError
 
 PARQUET, ARROW = "Parquet", "Arrow"

@@ -1,5 +1,0 @@
-"""Rows to tokens, and which of those are trained."""
-
-from tunestream.data.tokenising.encoder import VERSION, Encoder, SourceEncoder
-
-__all__ = ["VERSION", "Encoder", "SourceEncoder"]

@@ -1,0 +1,1 @@
+"""Rows of text to tokens: shapes, templates and masks."""

@@ -1,0 +1,77 @@
+"""`validation`, `test` and `guard` are read through the templates of the training source most like them."""
+
+from collections.abc import Mapping
+
+from tunestream import wording
+from tunestream.config.source import Source
+from tunestream.config.study import Study
+from tunestream.data.columns import ColumnNames
+from tunestream.data.first_rows import first_rows
+from tunestream.errors import InputError
+from tunestream.text.shapes.detection import TEMPLATE_KEYS
+from tunestream.text.shapes.fields import Template, column_of
+
+_INPUTS = ("prompt", "text")
+_KEYS = (*TEMPLATE_KEYS, "system", "conversation", "group")
+
+
+def with_inherited_templates(study: Study) -> Study:
+    parents = [source for source in study.data if source.weight != 0]
+    if not any(getattr(parent, key) for parent in parents for key in _KEYS):
+        return study
+
+    roles = [study.validation, study.test, study.guard.data if study.guard else []]
+    parent_columns = [_columns(parent) for parent in parents] if any(roles) else []
+
+    def inheriting(source: Source) -> Source:
+        if source.weight == 0:
+            return source
+        columns = _columns(source)
+        pairs = list(zip(parents, parent_columns, strict=True))
+        likeness = [(parent.path == source.path, _likeness(columns, theirs)) for parent, theirs in pairs]
+        ways = {
+            parent.name: _fitting(parent, theirs, source, columns)
+            for (parent, theirs), value in zip(pairs, likeness, strict=True)
+            if value == max(likeness)
+        }
+        return source.model_copy(update=_agreed(source, ways, is_related=max(likeness)[1] > 0))
+
+    validation, test, guarded = ([inheriting(source) for source in sources] for sources in roles)
+    guard = study.guard and study.guard.model_copy(update={"data": guarded})
+    return study.model_copy(update={"validation": validation, "test": test, "guard": guard})
+
+
+def _columns(source: Source) -> ColumnNames:
+    return ColumnNames(dict.fromkeys(name for row in first_rows(source)[0] for name in row))
+
+
+def _fitting(parent: Source, theirs: ColumnNames, source: Source, columns: ColumnNames) -> dict[str, str]:
+    """The parent's keys that the source leaves open, and whose columns it has."""
+    given = {key: text for key in _KEYS if (text := getattr(parent, key)) and getattr(source, key) is None}
+
+    def fits(key: str) -> bool:
+        is_column = key == "conversation" or (key == "group" and "{" not in given[key])
+        paths = [given[key]] if is_column else Template(given[key], theirs, lenient=key == "system").paths
+        return all(column_of(path, columns) for path in paths)
+
+    # An answer's template means nothing without that of its prompt.
+    is_alike = all(
+        fits(key) if key in given else getattr(parent, key) or not getattr(source, key) for key in _INPUTS
+    )
+    return {key: text for key, text in given.items() if fits(key) and (is_alike or key not in TEMPLATE_KEYS)}
+
+
+def _likeness(first: ColumnNames, second: ColumnNames) -> float:
+    return len({*first.names} & {*second.names}) / max(1, len({*first.names, *second.names}))
+
+
+def _agreed(source: Source, ways: Mapping[str, dict[str, str]], *, is_related: bool) -> dict[str, str]:
+    """`ways` has what each of the most similar training sources would pass on."""
+    first = next(iter(ways.values()))
+    differing = [key for key in _KEYS if any(way.get(key) != first.get(key) for way in ways.values())]
+    if is_related and differing not in ([], ["group"]):
+        raise InputError(
+            f"{source.name} resembles {wording.listed(list(ways))} alike, which differ in their "
+            f'{wording.listed(differing)}.\nGive it its own in the study file. For no system prompt, give "".'
+        )
+    return {key: text for key, text in first.items() if key not in differing}

@@ -1,0 +1,111 @@
+"""A source's templates, such as "Q: {question}". Data is put in once and never read as a template."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from tunestream.data.columns import ColumnNames
+from tunestream.text.shapes.cells import as_text, is_blank, structure
+from tunestream.text.shapes.items import Unusable
+
+# Braces around quotes are left alone, so a template can hold JSON.
+_SYNTAX = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
+_STEP = re.compile(r"\[\s*'?([^\]']*)'?\s*\]|([^.\[\]]+)")
+
+Record = Mapping[str, Any]
+
+
+class Field(Protocol):
+    """Takes one value out of a row. `str()` names it in messages."""
+
+    paths: list[str]
+    template: str
+    """What a user would write for it."""
+
+    def __call__(self, row: Record, /) -> Any: ...
+
+
+class Column:
+    def __init__(self, name: str) -> None:
+        self.name, self.paths, self.template = name, [name], f"{{{name}}}"
+
+    def __call__(self, row: Record) -> Any:
+        return row.get(self.name)
+
+    def __str__(self) -> str:
+        return f'"{self.name}"'
+
+
+class Template:
+    def __init__(self, text: str, columns: ColumnNames, *, lenient: bool = False) -> None:
+        """With `lenient`, it is plain text but for the names of columns in braces."""
+        self._text = self.template = text
+        self._literals = [""]
+        self.paths: list[str] = []
+        if not lenient and text in columns.names:
+            self._literals, self.paths, self.template = ["", ""], [text], f"{{{text}}}"
+            return
+        position = 0
+        for match in _SYNTAX.finditer(text):
+            self._literals[-1] += text[position : match.start()]
+            position, path = match.end(), match[1]
+            if path is None:
+                self._literals[-1] += match[0] if lenient else match[0][0]
+            elif lenient and column_of(path, columns) is None:
+                self._literals[-1] += match[0]
+            else:
+                self.paths.append(path)
+                self._literals.append("")
+        self._literals[-1] += text[position:]
+
+    def __call__(self, row: Record) -> Any:
+        if self._literals == ["", ""]:
+            return reach(row, self.paths[0])  # As it is, for it may be a list of messages.
+        values = [as_text(reach(row, path)) for path in self.paths]
+        if values and all(map(is_blank, values)):
+            return ""
+        return self._literals[0] + "".join(map(str.__add__, values, self._literals[1:]))
+
+    def __str__(self) -> str:
+        return '"' + self._text.replace("\n", "\\n") + '"'
+
+
+def column_of(path: str, columns: ColumnNames) -> str | None:
+    """The column that a path starts in."""
+    return columns.find([path, *_steps(path)[:1]])
+
+
+def reach(row: Record, path: str) -> Any:
+    """The value at "name", "extra.answer" or "turns[0]"."""
+    if path in row:
+        return row[path]
+    steps = _steps(path) or [path]
+    if steps[0] not in row and (name := ColumnNames(row).find([path])) is not None:
+        return row[name]
+    value: Any = row
+    for step in steps:
+        value = structure(value)
+        if isinstance(value, Mapping) and (key := step if step in value else ColumnNames(value).find([step])):
+            value = value[key]
+        elif isinstance(value, list | tuple) and _is_index(step, len(value)):
+            value = value[int(step)]
+        else:
+            raise Unusable(f"it has no {{{path}}}")
+    return value
+
+
+def _steps(path: str) -> list[str]:
+    return [index or key for index, key in _STEP.findall(path)]
+
+
+def _is_index(step: str, length: int) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,9}", step) is not None and -length <= int(step) < length
+
+
+def leaves_of(path: str, value: Any, depth: int) -> list[tuple[str, Any]]:
+    """The values inside a cell, each after its path. A list stands for its first item."""
+    if depth and isinstance(value, Mapping):
+        return [leaf for key, item in value.items() for leaf in leaves_of(f"{path}.{key}", item, depth - 1)]
+    if depth and isinstance(value, list) and value:
+        return leaves_of(f"{path}[0]", value[0], depth - 1)
+    return [(path, value)]
