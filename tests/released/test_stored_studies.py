@@ -3,13 +3,13 @@
 0.1.0/expected.json and streams.json hold what that release gave when it went on. The tests use only the
 public interface, and leave it to the policy which trials go on.
 
-A later release may order the data differently, but must then log a warning with the word "order". Only
-what rests on the order is excused by it.
+The data now comes in another order, which a warning must say. Each test states what holds in spite of that.
 """
 
 import json
 import logging
 import shutil
+from collections import Counter
 from contextlib import contextmanager
 from functools import cache
 from itertools import islice
@@ -74,7 +74,8 @@ def extended(tmp_path_factory):
         # The high rates of full amplify rounding, to 1e-4; lost optimiser moments move it by 0.2.
         tolerance = 2e-3 if name == "full" else ROUNDING
         # The other studies train on all of their rows in each update. Another order moved this one by 0.007.
-        if name == "mixture" and order_changed(warnings):
+        if name == "mixture":
+            assert order_changed(warnings)
             tolerance = 0.015
         after = tunestream.load(folder / name)
         return SimpleNamespace(
@@ -275,29 +276,57 @@ def test_a_study_of_tune_goes_on_from_inside_its_stream(stored):
     assert after.segments[: len(before.segments)] == before.segments
     assert starts and starts == {number: before.trials[number].step for number in starts}
     assert (after.best.params, after.best.value) == ({"x": 0.2}, pytest.approx(0.01 + 1 / STEPS))
+    tokenizer = AutoTokenizer.from_pretrained(stored / "decoder")
+    data = tunestream.stream(stored / "colours.jsonl", tokenizer=tokenizer, epochs=1)
+    todays = [int(item["input_ids"].sum()) for item in data]
+    assert order_changed(warnings)
     for number, start in starts.items():
         trial = after.trials[number]
-        same = start if order_changed(warnings) else trial.step
-        assert len(trial.records["read"]) == trial.step
-        assert trial.records["read"][:same] == released["read"][:same]
+        assert trial.records["read"] == released["read"][:start] + todays[start : trial.step]
     assert after.trials[after.best.trial].records["left"] == released["left"]
     state = {}
     after.restore(state=state)
     assert state == {"read": after.trials[after.best.trial].records["read"]}
 
 
-@pytest.mark.parametrize("name", STREAMS)
-def test_a_stream_goes_on_from_a_saved_state(name, monkeypatch):
-    saved = STREAMS[name]
-    monkeypatch.chdir(FIXTURES)
+def stream_of(name):
     tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "decoder")
-    data = tunestream.stream(saved["sources"], tokenizer=tokenizer, **saved["settings"])
+    return tunestream.stream(STREAMS[name]["sources"], tokenizer=tokenizer, **STREAMS[name]["settings"])
+
+
+def resumed(name):
     with logged_warnings() as warnings:
-        data.load_state_dict(saved["state"])
-        items = data if "epochs" in saved["settings"] else islice(data, len(saved["next"]))
-        rest = [item["input_ids"].tolist() for item in items]
-    assert len(rest) == len(saved["next"])
-    assert rest == saved["next"] or order_changed(warnings)
+        (data := stream_of(name)).load_state_dict(STREAMS[name]["state"])
+    assert order_changed(warnings)
+    return data
+
+
+def test_a_stream_goes_on_in_its_epoch_after_as_many_examples_of_each_source(monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    rest, whole = (list(data) for data in (resumed("epochs"), stream_of("epochs")))
+    assert len(rest) == len(STREAMS["epochs"]["next"])
+    # The state lies in the second epoch, after 9 examples of one source and 6 of the other.
+    for source, taken in {"colours": 30 + 9, "sums": 20 + 6}.items():
+        ours, all_ = (
+            [i["input_ids"].tolist() for i in each if i["source"] == source] for each in (rest, whole)
+        )
+        assert ours == all_[taken:]
+
+
+def test_a_stream_of_packs_goes_on_with_the_examples_that_it_had_not_packed(monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    tokenizer, packs = AutoTokenizer.from_pretrained("decoder"), list(islice(resumed("packed"), 4))
+    unpacked = tunestream.stream(STREAMS["packed"]["sources"], tokenizer=tokenizer, max_length=96)
+    drawn = [tuple(item["input_ids"].tolist()) for item in islice(unpacked, 150)]
+    position = STREAMS["packed"]["state"]["progress"]["position"]
+    left = [drawn[index] for index in position["waiting"]] + drawn[position["drawn"] :]
+    examples = [
+        tuple(part.tolist())
+        for pack in packs
+        for part in pack["input_ids"].tensor_split((pack["position_ids"] == 0).nonzero()[1:, 0])
+    ]
+    assert examples[0] == left[0] and Counter(examples) <= Counter(left)
+    assert all(90 <= len(pack["input_ids"]) <= 96 for pack in packs)
 
 
 def test_a_study_may_be_told_its_encoding(stored):
