@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from tunestream.urls import redact_words
 
@@ -16,6 +17,10 @@ class TunestreamError(Exception):
     def __str__(self) -> str:
         """Any message may quote a URL that was given in the wrong place."""
         return redact_words(super().__str__())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle without calling `__init__`, so that any subclass can come back from a worker."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
 
 
 class InputError(TunestreamError, ValueError):

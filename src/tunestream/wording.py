@@ -11,7 +11,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, by which a name in the data could steer the terminal."""
+    """One line with control characters escaped, so that text from the data can't steer the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -26,13 +26,19 @@ def score(value: float | None, digits: int = 4) -> str:
     return _short_exponent(f"{value:#.{digits}g}").rstrip(".")
 
 
+def number(value: float) -> str:
+    """About three digits, with no trailing zeros."""
+    if 0 < abs(value) < 0.01:
+        return _short_exponent(re.sub(r"\.?0*e", "e", f"{value:.2e}"))
+    return _short_exponent(f"{value:.{3 if abs(value) < 100 else 5}g}")
+
+
 def setting(value: Any) -> str:
+    """A parameter's value. A float keeps its point, since 1.0 and 1 may be two choices."""
     if isinstance(value, Mapping) and is_mixture(value):
         return ", ".join(f"{printable(name)} {share(part)}" for name, part in value.items())
     if isinstance(value, float):
-        if 0 < abs(value) < 0.01:
-            return _short_exponent(re.sub(r"\.?0*e", "e", f"{value:.2e}"))
-        return _short_exponent(f"{value:.{3 if abs(value) < 100 else 5}g}")
+        return re.sub(r"^-?\d+$", r"\g<0>.0", number(value))
     return printable(getattr(value, "__name__", None) or str(value))
 
 
@@ -57,13 +63,13 @@ def share(part: float) -> str:
     return f"{part:.1%}" if 0.0005 <= part < 0.01 else f"{part:.0%}"
 
 
-def amount(number: float) -> str:
+def amount(count: float) -> str:
     """Three digits, as in 1.25M."""
-    number = float(f"{number:.3g}")
+    count = float(f"{count:.3g}")
     for suffix, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if number >= scale:
-            return f"{number / scale:.3g}{suffix}"
-    return f"{number:.3g}"
+        if count >= scale:
+            return f"{count / scale:.3g}{suffix}"
+    return f"{count:.3g}"
 
 
 def epochs(count: float) -> str:
@@ -104,6 +110,11 @@ _SPELLINGS = {
 
 def metric_name(metric: str | None) -> str:
     return _SPELLINGS.get(metric or "") or printable(metric or "value").replace("_", " ")
+
+
+def error_line(cause: str | None) -> str:
+    """The line of a traceback that names the error."""
+    return next((line for line in reversed((cause or "").splitlines()) if line[:1].strip()), "")
 
 
 def short_path(path: Path) -> str:

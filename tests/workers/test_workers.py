@@ -15,6 +15,7 @@ from objectives import STEPS, is_alive, tune, unbroken_value, wait_until, walk
 
 import tunestream
 from tunestream import InputError
+from tunestream.refusal import ChangedStudyError
 from tunestream.workers import resources, start_workers
 from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved, Started
 from tunestream.workers.ray.cluster import LoopbackNode, connected, temporary_token
@@ -50,7 +51,7 @@ def make_objective():
         if (action := trial.params.get("action")) == "raise":
             raise ValueError("as asked")
         if action == "refuse":
-            raise InputError("the data is wrong")
+            raise ChangedStudyError(None, ["the data is wrong"])
         if action == "die":
             os._exit(3)
         if action == "autosave":
@@ -140,7 +141,7 @@ class TestEveryKindOfWorker:
         assert finish(workers, job())[-1].state == "finished"
 
     def test_a_fault_in_the_input_stops_the_study(self, workers):
-        with pytest.raises(InputError, match="the data is wrong"):
+        with pytest.raises(ChangedStudyError, match="the data is wrong"):
             finish(workers, job(action="refuse"))
 
 

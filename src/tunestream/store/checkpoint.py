@@ -1,5 +1,6 @@
 """One checkpoint: a trial's objects and random state at one step, as a file or as bytes."""
 
+import hashlib
 import io
 import pickle
 import secrets
@@ -31,41 +32,47 @@ class Checkpoint:
     def in_memory(self) -> "Checkpoint":
         """For a worker on another machine. A missing file arrives as a damaged one."""
         try:
-            return (
-                replace(self, content=self.content.read_bytes()) if isinstance(self.content, Path) else self
-            )
+            content = self.content.read_bytes() if isinstance(self.content, Path) else self.content
         except OSError:
-            return replace(self, content=b"")
+            content = b""
+        return replace(self, content=content)
 
 
 def save(
     objects: Mapping[str, Any], random_state: Any, step: int, *, plain: bool, folder: Path | None
 ) -> Checkpoint:
-    """Into a new file of `folder`, for the driver to rename; without a folder, into memory."""
+    """Write a new file in `folder`, for the driver to rename. Without a folder, keep the bytes."""
     state = {
         "objects": {name: states.state_of(value) for name, value in objects.items()},
         "random": random_state,
     }
-    if folder is None:
-        content = _to_bytes(state, objects, plain)
-        return Checkpoint(step, len(content), _digest(content), content)
-    path = folder / f"{secrets.token_hex(8)}.part"
+    path = folder and folder / f"{secrets.token_hex(8)}.part"
     try:
-        _to_file(state, objects, plain, path)
-        flush(path)
+        if plain:
+            from tunestream.store.plain import write
+
+            content = write(state, path)
+        else:
+            with path.open("wb") if path else io.BytesIO() as file:
+                _pickle(state, objects, file)
+                content = file.getvalue() if isinstance(file, io.BytesIO) else Path(file.name)
+        if path:
+            flush(path)
     except BaseException:
-        path.unlink(missing_ok=True)
+        if path:
+            path.unlink(missing_ok=True)
         raise
-    return Checkpoint(step, path.stat().st_size, _digest(path), path)
+    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+    return Checkpoint(step, size, _digest(content), content)
 
 
 def load(checkpoint: Checkpoint, objects: Mapping[str, Any], *, plain: bool, partly: bool = False) -> Any:
     """Restore `objects` in place, and return the random state. With `partly`, some may be left out."""
     content = checkpoint.content
     if plain:
-        from tunestream.store import plain as safe
+        from tunestream.store.plain import read
 
-        state = safe.read(content)
+        state = read(content)
     else:
         with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
             state = _Unpickler(file, objects).load()
@@ -83,31 +90,8 @@ def load(checkpoint: Checkpoint, objects: Mapping[str, Any], *, plain: bool, par
 def _digest(content: bytes | Path) -> str:
     if isinstance(content, bytes):
         return xxhash.xxh3_64_hexdigest(content)
-    digest = xxhash.xxh3_64()
     with content.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _to_bytes(state: Any, objects: Mapping[str, Any], plain: bool) -> bytes:
-    if plain:
-        from tunestream.store import plain as safe
-
-        return safe.to_bytes(state)
-    file = io.BytesIO()
-    _pickle(state, objects, file)
-    return file.getvalue()
-
-
-def _to_file(state: Any, objects: Mapping[str, Any], plain: bool, path: Path) -> None:
-    if plain:
-        from tunestream.store import plain as safe
-
-        safe.to_file(state, path)
-    else:
-        with path.open("wb") as file:
-            _pickle(state, objects, file)
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def _pickle(state: Any, objects: Mapping[str, Any], file: IO[bytes]) -> None:
@@ -136,7 +120,7 @@ def _pickler(base: Any, file: IO[bytes], objects: Mapping[str, Any]) -> Any:
 
     class Pickler(base):  # type: ignore[misc]
         def persistent_id(self, value: object) -> str | None:
-            """Where one object points at another, it will point at that one's successor, not at a copy."""
+            """Save a reference to another passed object by its name, so that it is not copied."""
             if "DataLoader" in type(value).__name__:
                 states.refuse_plain_loader(" or ".join(objects), value)
             return names.get(id(value))

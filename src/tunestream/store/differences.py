@@ -121,7 +121,7 @@ def _values(was: Any, now: Any, place: str) -> Iterator[str]:
 
 
 def _same(was: Any, now: Any) -> bool:
-    """NaN differs from itself, and its spelling doesn't."""
+    """Also compares as JSON text, since NaN differs from itself."""
     return bool(was == now) or (_ABSENT not in (was, now) and json.dumps(was) == json.dumps(now))
 
 

@@ -39,7 +39,7 @@ class StudyFolder:
         self._lock = None
         with ExitStack() as undo:
             if self.path:
-                _check_contents(self.path)
+                check_contents(self.path)
                 self._lock = FolderLock(self.path)
                 undo.callback(self._lock.release)
             self.database = Database(self.path and self.path / "study.db", create=True)
@@ -67,9 +67,9 @@ class StudyFolder:
 
     @staticmethod
     def check(path: str | os.PathLike[str]) -> None:
-        """The refusals that take no time: other files, a newer format, a study that is running."""
+        """Refuse a folder with other files, a newer format or a running study, before any slow work."""
         folder = _absolute(path)
-        _check_contents(folder)
+        check_contents(folder)
         if (folder / "study.db").exists():
             FolderLock(folder).release()
 
@@ -79,7 +79,7 @@ class StudyFolder:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def agree(self, identity: Mapping[str, Any], study: Mapping[str, Any] | None = None) -> None:
-        """Store what must not change, or name what has. Each call speaks for its own top-level keys.
+        """Store `identity`, or refuse the study if it differs. Only the given top-level keys are compared.
 
         `study` has the study file's keys, so that a refusal can name files.
         """
@@ -153,12 +153,6 @@ class StudyFolder:
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
-
-
-def _check_contents(path: Path) -> None:
-    if (store := path / "study.db").is_file() and not store.stat().st_size:
-        Database(store).close()  # One that was emptied is damaged, and its folder is no stranger's.
-    check_contents(path)
 
 
 def _remove_study(path: Path) -> bool:

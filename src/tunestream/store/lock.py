@@ -17,7 +17,7 @@ _HARMLESS = {_LOCK, "study.db-journal", ".DS_Store", ".gitkeep", ".ipynb_checkpo
 
 
 def check_format(path: Path) -> None:
-    """A later format may have no study.db, so result.json has a say too."""
+    """Refuse a newer format by its result.json, since it may have no study.db."""
     try:
         version = json.loads((path / "result.json").read_bytes())["format"]
     except (OSError, ValueError, KeyError, TypeError):
@@ -35,9 +35,10 @@ def check_contents(path: Path) -> None:
         return
     check_format(path)
     names = {entry.name for entry in path.iterdir()} - _HARMLESS
-    if "study.db" in names and (path / "study.db").stat().st_size:
+    if "study.db" in names:
         Database(path / "study.db").close()
-    elif others := sorted(names - {"study.db"}):
+    is_study = "study.db" in names and (path / "study.db").stat().st_size
+    if not is_study and (others := sorted(names - {"study.db"})):
         listed = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
         raise InputError(
             f"{path} holds other files ({listed}) and no study, so it is left as it is.\n"

@@ -88,7 +88,7 @@ def state_of(value: Any) -> Any:
         return list(value)
     if value is None:
         return None
-    # What pickle would store, less the recipe for a new object.
+    # The state that pickle would store, without the constructor call.
     reduced = value.__reduce_ex__(4)
     return reduced[2] if len(reduced) > 2 else None
 
@@ -144,7 +144,7 @@ def _refill(live: Any, saved: Any, seen: set[int]) -> None:
 
 
 def _keep_alive(live: Any, saved: Any, seen: set[int]) -> Any:
-    """`saved`, or else `live` with its state where others point at it, as an optimiser does at a model."""
+    """Load `saved` into `live` if others may refer to it, as an optimiser does to weights. Else `saved`."""
     # By name: a class defined inside the objective is another class in each call.
     if live is saved or id(live) in seen or type(live).__qualname__ != type(saved).__qualname__:
         return saved

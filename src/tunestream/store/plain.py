@@ -12,12 +12,11 @@ from safetensors import torch as safetensors
 _STRUCTURE = "structure"
 
 
-def to_bytes(state: Any) -> bytes:
-    return safetensors.save(_flatten(state))
-
-
-def to_file(state: Any, path: Path) -> None:
-    safetensors.save_file(_flatten(state), path)
+def write(state: Any, path: Path | None) -> bytes | Path:
+    """To `path`, or without one to bytes."""
+    if path:
+        safetensors.save_file(_flatten(state), path)
+    return path or safetensors.save(_flatten(state))
 
 
 def read(content: bytes | Path) -> Any:

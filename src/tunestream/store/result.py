@@ -1,7 +1,6 @@
 """A study's outcome so far: what result.json holds, with every segment beside it."""
 
 import json
-import math
 import os
 from collections import Counter
 from contextlib import closing
@@ -144,7 +143,8 @@ class Result:
             }
             for trial, params in zip(self.trials, self._params, strict=True)
         ]
-        return _strict(values)  # type: ignore[no-any-return]
+        # Strict JSON has no NaN and no infinity.
+        return json.loads(json.dumps(values), parse_constant=lambda _: None)  # type: ignore[no-any-return]
 
     def to_json(self) -> str:
         """A line for each key and for each trial."""
@@ -227,7 +227,7 @@ def models_of(result: Result) -> list[ModelStanding]:
 
 
 def runs_spent(result: Result) -> float:
-    """Of the budget, in which the run of a large model among several counts for more than one."""
+    """The budget spent, in full runs. Among several models, a large one's run counts for more than one."""
     extra = sum(model.runs * (model.charge - 1) for model in models_of(result))
     return float(result.steps_spent / (result.steps or 1) + extra)
 
@@ -242,7 +242,7 @@ def scores_of(result: Result, model: ModelName) -> ModelScores:
 
 
 def stored_params(result: Result) -> list[dict[str, Any]]:
-    """By trial, as JSON data, also where tune() put the user's own objects back."""
+    """Each trial's parameters as JSON data. `trial.params` may hold the user's own objects."""
     return result._params
 
 
@@ -258,15 +258,6 @@ def ranked_trials(result: Result) -> list[TrialResult]:
             ranking.loss(t.value or 0),
         ),
     )
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def load(folder: str | os.PathLike[str]) -> Result:

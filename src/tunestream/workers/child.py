@@ -1,4 +1,4 @@
-"""The entry point of a local worker process: `python -m tunestream.workers.child SOCKET PARENT`."""
+"""The main loop of a local worker process."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tunestream.workers import logs, serialisation
+from tunestream.workers.remote import Runner, dumps
 
 
 def _exit_with_parent(parent: int) -> None:
@@ -19,32 +19,28 @@ def _exit_with_parent(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def serve(connection: Connection) -> None:
-    sys.path[:], sys.argv[:], level = connection.recv()
-    pickled = connection.recv_bytes()
+def _serve(connection: Connection) -> None:
     lock = threading.Lock()
 
     def send(message: Any) -> None:
         with lock:
-            connection.send(message)
+            connection.send_bytes(dumps(message))
 
-    logs.forward_to_driver(send, level)
-    try:
-        objective = serialisation.load_objective(pickled)
-    except Exception as error:
-        send(serialisation.picklable_error(error))
+    sys.argv[:], level = connection.recv()
+    runner = Runner(send, level)
+    if error := runner.load(connection.recv_bytes()):
+        send(error)
         return
-    del pickled
     while True:
-        result = serialisation.run_job(objective, connection.recv_bytes(), send)
+        result = runner.run(connection.recv_bytes())
         with suppress(OSError):
             sys.stdout.flush()  # The driver kills its workers when the study ends.
         send(result)
 
 
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
-    os.set_inheritable(int(sys.argv[1]), False)
+def main(socket: int, parent: int) -> None:
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    os.set_inheritable(socket, False)
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        _serve(Connection(socket))
     os.killpg(0, signal.SIGKILL)

@@ -10,7 +10,7 @@ from tunestream.workers.inline import InlineWorker
 from tunestream.workers.messages import Event, Job, Outcome, Saved, Started, Stepped, Workers
 
 TIMEOUT = "timeout"
-"""The kind of the failure."""
+"""The `kind` of an outcome whose segment timed out."""
 
 
 @dataclass
@@ -23,13 +23,13 @@ class _Running:
 
 @dataclass(frozen=True)
 class Patience:
-    """Under a time budget, in seconds."""
+    """How long to wait for workers under a time budget, in seconds."""
 
     left: float
     silence: float
-    """Once none is left, so long without a word from the workers ends the study."""
+    """Once the time is up, the study ends after this long without an event."""
     frozen: float
-    """Once none is left, so long without a turn for the driver ends the process."""
+    """Once the time is up, the process exits if native code blocks the driver for this long."""
 
 
 class Dispatcher:
@@ -37,7 +37,7 @@ class Dispatcher:
         self.workers, self._patience = workers, patience
         self.running: dict[str, _Running] = {}
         self.is_stalled = False
-        """The workers were silent for longer than the patience, and nothing more will be heard of them."""
+        """Whether the time is up and the workers seem to hang."""
         self._queue: list[tuple[Job, Collection[str]]] = []
         self._last_trial: dict[str, int] = {}
         self._longest_silence = 0.0
@@ -46,7 +46,7 @@ class Dispatcher:
         return [slot for slot in self.workers.slots if slot not in self.running and slot not in reserved]
 
     def enqueue(self, job: Job, avoid: Collection[str]) -> None:
-        """The slots to `avoid` get it only if there are no others."""
+        """The job goes to a slot in `avoid` only if there is no other."""
         self._queue.append((job, avoid))
 
     @property
@@ -107,7 +107,7 @@ class Dispatcher:
         return max(3 * self._longest_silence, silence)
 
     def _is_overdue(self) -> bool:
-        """Asked again and again while the objective runs in this process."""
+        """Polled while the objective runs in this process."""
         if self._patience:
             # Native code that holds the interpreter's lock stops this thread too, but not faulthandler's.
             patience = self._patience()

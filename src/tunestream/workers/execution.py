@@ -67,7 +67,7 @@ def _raise_if_it_stops_the_study(error: BaseException) -> None:
             raise error
     if not isinstance(error, OSError):
         return
-    # Only the system's own word about a file. A trial can run out of shared memory or of watches by itself.
+    # ENOSPC without a file, or in /dev/shm, is the trial's own fault: it ran out of shared memory or watches.
     if error.filename and is_disk_full(error) and not str(error.filename).startswith("/dev/shm"):
         raise disk_full_error(error, None) from error
     if error.errno in (errno.EPIPE, errno.EIO) and _output_is_closed():
@@ -104,8 +104,8 @@ def _as_number(returned: Any) -> float:
 
 
 def _finish_segment(trial: Trial, value: float) -> Outcome:
-    if trial._unsaved and trial._unsaved.fault:
-        raise InputError(trial._unsaved.fault)
+    if trial._unsaved_fault:
+        raise InputError(trial._unsaved_fault)
     if trial._objects is None and trial.total_steps == 1:
         trial._step = 1
     if not math.isfinite(value):

@@ -23,7 +23,7 @@ class InlineWorker:
     def wait(
         self, listener: SlotListener, seconds: float, is_overdue: Callable[[], bool] | None = None
     ) -> None:
-        """It returns when the job has ended, or is overdue. Only a job that may be gets its own thread."""
+        """Run the job to its end. With `is_overdue`, it runs in a thread and is left when that says so."""
 
         def listen_preserving_rng(event: Event) -> None:
             with randomness.preserved():  # A tracker that draws a random number must not affect training.
@@ -40,7 +40,7 @@ class InlineWorker:
             listener("0", event)
 
     def replace(self, slot: str, after: float = 0.0) -> None:
-        """Only its thread can be."""
+        """Replace the thread, since the process can't be replaced."""
         if self._thread:
             self._thread.end()
             self._thread = None

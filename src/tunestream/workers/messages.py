@@ -27,7 +27,7 @@ class Job:
     timeout: float | None = None
     """The seconds after which its worker is stopped."""
     is_check: bool = False
-    """It repeats work that has succeeded, to see whether it still does. Nothing of it is kept."""
+    """Whether it only repeats work that succeeded before, to test the worker. Nothing of it is stored."""
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,11 @@ class Workers(Protocol):
 
     @property
     def slots(self) -> list[str]:
-        """Those that can run a job now, or are running one."""
+        """The slots that can run a job now, or are running one."""
 
     @property
     def starting(self) -> list[str]:
-        """Those that should be able to soon."""
+        """The slots whose workers are still starting."""
 
     def submit(self, slot: str, job: Job) -> None: ...
 
@@ -116,7 +116,7 @@ class Workers(Protocol):
         """Pass events to `listener`, waiting up to `seconds` for one. Raises errors that stop the study."""
 
     def replace(self, slot: str, after: float = 0.0) -> None:
-        """Kill its worker, of which no more is heard. The slot gets a new one `after` so many seconds."""
+        """Kill the slot's worker, drop its events, and start a new one `after` so many seconds."""
 
     def close(self) -> None:
         """Stop immediately, leaving no process running."""

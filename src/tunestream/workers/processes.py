@@ -9,8 +9,8 @@ from contextlib import suppress
 from multiprocessing import connection
 from typing import Any
 
-from tunestream.errors import InputError, TunestreamError
-from tunestream.workers import logs, resources, serialisation
+from tunestream.errors import InputError
+from tunestream.workers import remote, resources
 from tunestream.workers.execution import Objective
 from tunestream.workers.messages import Damaged, Job, Lost, Outcome, SlotListener
 
@@ -22,17 +22,14 @@ class _Process:
         self.connection, child_end = connection.Pipe()
         self.trial: int | None = None
         self.outbox: list[bytes] = []
+        code = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+            f"from tunestream.workers.child import main; main({child_end.fileno()}, {os.getpid()})"
+        )
         with child_end:
             # In a group of its own: Ctrl-C reaches the driver alone, which then ends the whole group.
             self.popen = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "tunestream.workers.child",
-                    str(child_end.fileno()),
-                    str(os.getpid()),
-                ],
+                [sys.executable, "-c", code],
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[child_end.fileno()],
@@ -58,18 +55,12 @@ class ProcessWorkers:
     def __init__(self, objective: Objective, count: int, gpus: int | None = None) -> None:
         if os.name != "posix":
             raise InputError("Several local workers need Linux or macOS. Use one worker, WSL or Ray.")
-        self._objective = serialisation.dumps(objective)
-        # The folder that holds this package, for a driver that found it through a changed sys.path.
-        package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))}
+        self._objective = remote.dumps(objective)
         environments = resources.environments(count, resources.usable_cores(), resources.visible_gpus(), gpus)
-        self._environments = {
-            str(slot): environment | (path if "-packages" not in package_root else {})
-            for slot, environment in enumerate(environments)
-        }
+        self._environments = {str(slot): environment for slot, environment in enumerate(environments)}
         self._processes: dict[str, _Process] = {}
         self._closed_until = dict.fromkeys(self._environments, 0.0)
-        self._shown: set[logs.LogLine] = set()
+        self._shown: set[Any] = set()
         self.starting: list[str] = []
 
     @property
@@ -77,7 +68,7 @@ class ProcessWorkers:
         return [slot for slot, until in self._closed_until.items() if until <= time.monotonic()]
 
     def submit(self, slot: str, job: Job) -> None:
-        pickled, is_up = serialisation.dumps(job), slot in self._processes
+        pickled, is_up = remote.dumps(job), slot in self._processes
         process = self._processes[slot] if is_up else self._start(slot)
         process.trial = job.trial
         process.outbox.append(pickled)
@@ -92,7 +83,7 @@ class ProcessWorkers:
     def _start(self, slot: str) -> _Process:
         process = self._processes[slot] = _Process(self._environments[slot])
         # Sent in `wait`: a large message blocks until it is read, and the others should start meanwhile.
-        process.outbox = [serialisation.dumps((sys.path, sys.argv, logs.driver_level())), self._objective]
+        process.outbox = [remote.dumps((sys.argv, remote.log_level())), self._objective]
         return process
 
     def _send(self, process: _Process) -> None:
@@ -117,14 +108,10 @@ class ProcessWorkers:
                 self._handle_death(slot, listener)
 
     def _deliver(self, slot: str, message: Any, listener: SlotListener) -> None:
-        if isinstance(message, TunestreamError):
-            raise message
-        if isinstance(message, logs.LogLine):
-            logs.show_once(message, self._shown)
-            return
         if isinstance(message, Outcome | Damaged):
             self._processes[slot].trial = None
-        listener(slot, message)
+        if remote.is_event(message, self._shown):
+            listener(slot, message)
 
     def _handle_death(self, slot: str, listener: SlotListener) -> None:
         process = self._processes.pop(slot)

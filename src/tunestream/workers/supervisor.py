@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tunestream import wording
 from tunestream.errors import TunestreamError
 from tunestream.workers.dispatch import TIMEOUT, Dispatcher, Patience
 from tunestream.workers.inline import InlineWorker
@@ -18,9 +19,9 @@ from tunestream.workers.messages import Again, Event, Job, Listener, Lost, Outco
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
-"""Of a check, and of a segment that kills or harms its worker. Any other must fail alike twice."""
+"""The attempts at a check, and at a segment that kills or harms its worker. Other segments get two."""
 CHECK_EVERY = 4
-"""Failures of a kind that has proved to be the trials' own are checked only when so many come in a row."""
+"""Once a kind of failure was traced to a trial, it is checked again only after so many in a row."""
 RETIRED_SECONDS = 1800
 
 
@@ -34,8 +35,8 @@ class _Failure:
 
 
 class Supervisor:
-    """`check_for` takes a failed job, the step that it reached, and whether a check has passed for it
-    before. It is None until one has worked.
+    """`check_for` makes the check from a failed job, the step that it reached, and whether an earlier check
+    of it passed. It returns None while no trial has worked.
     """
 
     def __init__(
@@ -191,9 +192,6 @@ def _run_again(failure: _Failure, listener: Listener) -> None:
 
 
 def gist(failure: Outcome | Lost) -> str:
-    """Its cause in one line."""
-    lines = (failure.cause or "").splitlines()
-    if isinstance(failure, Outcome) and failure.misuse:
-        return " ".join(lines)
-    unindented = [line for line in lines if line[:1].strip() and not line.startswith("Traceback")]
-    return unindented[-1] if unindented else ""
+    """The failure's cause in one line."""
+    is_misuse = isinstance(failure, Outcome) and failure.misuse
+    return " ".join((failure.cause or "").splitlines()) if is_misuse else wording.error_line(failure.cause)

@@ -1,4 +1,4 @@
-"""A thread for an objective that must keep to a time. The caller can leave it behind, also in native code."""
+"""Runs an objective in a thread, so that the driver can abandon it, even inside native code."""
 
 import contextvars
 import ctypes
@@ -43,7 +43,7 @@ class ObjectiveThread:
                     self._reports.put((error, True))
 
     def run(self, call: _Call, listener: Listener, is_overdue: Callable[[], bool]) -> Event | None:
-        """None if it was overdue. It is then still running."""
+        """The job's last event, or None if it is overdue and still running."""
         self._is_busy = True
         self._orders.put(call)
         while True:

@@ -38,6 +38,7 @@ class Trial:
         self._objects: dict[str, Any] | None = None
         self._records: dict[str, Any] = {}
         self._random_state: Any = None
+        """As restored, and from the end of the loop as it will be saved."""
         self._step = self.start
         self._began = self._saved_at = self._save_checked_at = self._reported_at = time.monotonic()
         self._loop_began = self._loop_ended = 0.0
@@ -45,6 +46,7 @@ class Trial:
         self._save_every = math.inf
         self._early_cause: str | None = None
         self._unsaved: UnsavedState | None = None
+        self._unsaved_fault: str | None = None
 
     def __repr__(self) -> str:
         return f"Trial(number={self.number}, params={self.params}, start={self.start}, stop={self.stop})"
@@ -64,8 +66,9 @@ class Trial:
         self._objects = state
         if not self._job.plain and self.stop - self.start < self.total_steps:
             self._unsaved = UnsavedState(state, sys._getframe(1))
-        saved = self._job.checkpoint
-        return self._loop(checkpoint.load(saved, state, plain=self._job.plain) if saved else None)
+        if saved := self._job.checkpoint:
+            self._random_state = checkpoint.load(saved, state, plain=self._job.plain)
+        return self._loop()
 
     def record(self, /, **values: Any) -> None:
         """Store JSON data, arrays or tensors beside this segment's value."""
@@ -86,22 +89,22 @@ class Trial:
         self._save_if_due(self._step - 1)
 
     def _finish_early(self, cause: str) -> None:
-        """For built-in fine-tuning: the trial is finished with the steps done, and never goes on."""
+        """Mark the trial as finished at the current step, so that it is never resumed."""
         self.stop, self._early_cause = self._step, cause
 
     def _save_if_due(self, step: int) -> None:
         now = time.monotonic()
         interval, self._save_checked_at = now - self._save_checked_at, now
         if now + interval - self._saved_at >= self._save_every and self._objects is not None:
-            saved = self._save(randomness.capture(), step)
+            saved = self._save(self._capture(), step)
             self._listener(Saved(self.number, saved, counters_in(self._records)))
             self._saved_at = self._save_checked_at = time.monotonic()
 
-    def _loop(self, random_state: Any) -> Iterator[int]:
-        if random_state is not None:
-            randomness.restore(random_state)
+    def _loop(self) -> Iterator[int]:
+        if self._random_state is not None:
+            randomness.restore(self._random_state)
         if self._unsaved:
-            self._unsaved.begin((random_state or {}).get(_SAMPLES, {}))
+            self._unsaved.begin()
         self._loop_began = self._save_checked_at = time.monotonic()
         try:
             while self._step < self.stop:
@@ -131,14 +134,15 @@ class Trial:
     def _end_loop(self) -> None:
         if self._loop_began and not self._loop_ended:
             self._loop_ended = time.monotonic()
-            self._random_state = randomness.capture()
+            restored, self._random_state = self._random_state or {}, self._capture()
             if self._unsaved:
-                self._unsaved.end()
+                self._unsaved_fault, self._unsaved = self._unsaved.end(restored.get(_SAMPLES, {})), None
+
+    def _capture(self) -> dict[str, Any]:
+        return randomness.capture() | ({_SAMPLES: self._unsaved.samples()} if self._unsaved else {})
 
     def _save(self, random_state: Any, step: int) -> checkpoint.Checkpoint:
         job = self._job
-        if self._unsaved and random_state:
-            random_state = random_state | {_SAMPLES: self._unsaved.samples()}
         return checkpoint.save(self._objects or {}, random_state, step, plain=job.plain, folder=job.folder)
 
 

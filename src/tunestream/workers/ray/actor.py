@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.errors import TunestreamError
-from tunestream.workers import logs, resources, serialisation
+from tunestream.workers import remote, resources
 from tunestream.workers.ray.bundle import BundledFile, FileBundle
 
 
@@ -54,14 +54,11 @@ class Actor:
         if folder.is_dir():
             os.chdir(folder)
         sys.path[:0] = [str(bundle.local_path(path, mirror)) for path in bundle.import_paths]
-        logs.forward_to_driver(self._events.put, log_level)
-        try:
-            self._objective = serialisation.load_objective(pickled)
-            if mirror and hasattr(self._objective, "relocate"):
-                self._objective.relocate({root: bundle.local_path(root, mirror) for root in bundle.roots})
-        except Exception as error:
-            return serialisation.picklable_error(error)
-        return None
+        self._runner = remote.Runner(self._events.put, log_level)
+        error = self._runner.load(pickled)
+        if not error and mirror and hasattr(self._runner.objective, "relocate"):
+            self._runner.objective.relocate({root: bundle.local_path(root, mirror) for root in bundle.roots})
+        return error
 
     def ping(self) -> None:
         pass
@@ -71,7 +68,7 @@ class Actor:
 
     def _run(self, pickled_job: bytes) -> None:
         try:
-            self._events.put(serialisation.run_job(self._objective, pickled_job, self._events.put))
+            self._events.put(self._runner.run(pickled_job))
         except BaseException:  # It ends a worker here as it does a local one.
             os._exit(1)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.errors import InputError, TunestreamError
-from tunestream.workers import logs, serialisation
+from tunestream.workers import remote
 from tunestream.workers.execution import Objective
 from tunestream.workers.messages import Again, Damaged, Job, Lost, Outcome, SlotListener
 from tunestream.workers.ray.actor import Actor
@@ -76,7 +76,7 @@ class RayWorkers:
     def __init__(
         self, objective: Objective, address: str, count: int, files: Sequence[Path], gpus: int | None
     ) -> None:
-        self._objective, self._count, self._gpus = serialisation.dumps(objective), count, gpus
+        self._objective, self._count, self._gpus = remote.dumps(objective), count, gpus
         self._bundle = FileBundle.for_objective(objective, files)
         self._events: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
         self._workers: dict[str, _Worker] = {}
@@ -85,7 +85,7 @@ class RayWorkers:
         self._failed_starts: Counter[str] = Counter()
         self._last_failure = ""
         self._copy_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._shown: set[logs.LogLine] = set()
+        self._shown: set[Any] = set()
         self._polled_at, self._waiting_since = -math.inf, time.monotonic()
         self._connection = ExitStack()
         self._ray = self._connection.enter_context(connected(address))
@@ -117,12 +117,7 @@ class RayWorkers:
             worker, event = self._events.get(timeout=seconds)
         except queue.Empty:
             return
-        if worker.is_dismissed:
-            return
-        if isinstance(event, BaseException):
-            raise event
-        if isinstance(event, logs.LogLine):
-            logs.show_once(event, self._shown)
+        if worker.is_dismissed or not remote.is_event(event, self._shown):
             return
         if isinstance(event, Lost):
             worker.thread.join(10)
@@ -197,7 +192,7 @@ class RayWorkers:
             for file in self._call(worker, "missing_files"):
                 for offset, chunk in file.chunks():
                     self._call(worker, "write_chunk", file, offset, chunk)
-        if error := self._call(worker, "load", self._objective, logs.driver_level()):
+        if error := self._call(worker, "load", self._objective, remote.log_level()):
             raise error
 
     def _run(self, worker: _Worker, job: Job) -> None:
@@ -206,7 +201,7 @@ class RayWorkers:
         except self._ray.exceptions.RayError:
             worker.jobs.put(job)
             raise
-        pickled = serialisation.dumps(replace(job, checkpoint=job.checkpoint and job.checkpoint.in_memory()))
+        pickled = remote.dumps(replace(job, checkpoint=job.checkpoint and job.checkpoint.in_memory()))
         try:
             self._call(worker, "start", pickled)
             event = None
