@@ -1,8 +1,11 @@
-"""Tokens and passwords in a command, its configuration and its output."""
+"""Finds tokens and passwords in commands, configurations and output, and hides them."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 from urllib.parse import quote, unquote
+
+from tunestream.urls import redact
 
 HIDDEN = "***"
 Replacement = Callable[[str, str], str]
@@ -15,9 +18,9 @@ _VOCABULARY = "bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|special|image|per
 _NO_VALUE = re.compile(
     r"\$?\{.*\}|<.*>|\[.*\]|\*+|(?-i:\$[A-Z_]+)|[-+]?\d*\.\d+(e[-+]?\d+)?|true|false|null|none|", re.I
 )
-"""Such as {token}, ${HF_TOKEN} and <pad>."""
+"""Values that are no credentials, such as {token}, ${HF_TOKEN} and <pad>."""
 _ANY_SIGN = re.compile(rf"{_SURE}|{_LIKELY}|token|://|bearer|hf_|gh[opsu]_|wandb_|sk-")
-"""In lower case. Most lines have none, and this is far quicker than the patterns."""
+"""A quick test on lower-case text, which spares most lines the patterns below."""
 _IN_TEXT = [
     re.compile(pattern)
     for pattern in (
@@ -30,6 +33,12 @@ _IN_TEXT = [
         r"\b(?P<TOKEN>(?:hf|gh[opsu]|github_pat|wandb_v1)_\w{30,}|(?:sk|glpat)-[\w-]{20,})",
     )
 ]
+
+
+def may_name_a_credential(text: str) -> bool:
+    """A broad test of a key, a file name or an argument, for where hiding too much does no harm."""
+    names = rf"{_SURE}|token(?!s|i)|auth(?!or)|storage_options|download_config|\.(env|key|pem)$"
+    return bool(re.search(names, text, re.IGNORECASE))
 
 
 def is_credential(name: str, value: str) -> bool:
@@ -67,7 +76,7 @@ def hide(text: str, name: str = "", put: Replacement = lambda name, value: HIDDE
 
 
 def hide_words(words: Sequence[str], put: Replacement = lambda name, value: HIDDEN) -> list[str]:
-    """For a command, with `NAME=VALUE`, `--name=VALUE` and `--name VALUE`."""
+    """A command without its credentials, in `NAME=VALUE`, `--name=VALUE` or `--name VALUE`."""
     hidden = []
     for before, word in zip(["", *words], words, strict=False):
         flag = before if re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("-") else ""
@@ -78,8 +87,26 @@ def hide_words(words: Sequence[str], put: Replacement = lambda name, value: HIDD
     return hidden
 
 
+def hide_in(data: Any, name: str = "") -> Any:
+    """JSON data with its credentials hidden. A list is read as a command."""
+    if isinstance(data, dict):
+        return {key: hide_in(value, key) for key, value in data.items()}
+    if isinstance(data, list):
+        return hide_words(data)
+    return data if (text := hide(str(data), name)) == str(data) else text
+
+
+def drop_from(data: Any) -> Any:
+    """JSON data without the keys and the parts of URLs that hold credentials, so that it is still usable."""
+    if isinstance(data, dict):
+        return {key: drop_from(value) for key, value in data.items() if not may_name_a_credential(str(key))}
+    if isinstance(data, list):
+        return list(map(drop_from, data))
+    return redact(data) if isinstance(data, str) else data
+
+
 class Credentials:
-    """Those in a command's `words` and among `named` values. Output may repeat them with no name."""
+    """The credentials in a command and among `named` values, to be hidden even where no name marks them."""
 
     def __init__(self, words: Sequence[str], named: Iterable[tuple[str, str]]) -> None:
         values: set[str] = set()

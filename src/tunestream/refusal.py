@@ -1,4 +1,4 @@
-"""The refusal to go on with a study that has changed, and the way to a new one that starts from it."""
+"""The error for a study that has changed, with the command for a new study that starts from it."""
 
 import re
 import shlex
@@ -7,15 +7,12 @@ from itertools import count
 from pathlib import Path
 
 from tunestream import wording
-from tunestream.credentials import hide_words
+from tunestream.credentials import drop_from, hide_words, may_name_a_credential
 from tunestream.errors import InputError
-from tunestream.urls import redact
-
-_CREDENTIALS = re.compile(r"token\b|secret|password|auth|storage_options|api.?key", re.IGNORECASE)
 
 
 class ChangedStudyError(InputError):
-    """`changes` are sentences. A study that `teaches` has something for `start_from` to take."""
+    """`changes` are sentences. With `teaches`, the message suggests `start_from`."""
 
     def __init__(
         self, folder: Path | None, changes: Sequence[str], is_tune: bool = False, teaches: bool = True
@@ -32,14 +29,12 @@ class ChangedStudyError(InputError):
         return self._with("add", shlex.join(self._settings))
 
     def for_command(self, arguments: Sequence[str]) -> str:
-        """With the whole command line, unless that may hold credentials."""
+        """The message with the whole command line to run, unless that may hold credentials."""
         if arguments[0] not in ("run", "sweep"):
             return self._with("", "")
         flags = [word for key, value in self._way.items() for word in (f"--{key.replace('_', '-')}", value)]
         way = self._settings if arguments[0] == "run" else flags
-        if hide_words(arguments) != list(arguments) or any(
-            redact(word) != word or _CREDENTIALS.search(word) for word in arguments
-        ):
+        if drop_from(hide_words(arguments)) != list(arguments) or any(map(may_name_a_credential, arguments)):
             return self._with("add", shlex.join(way))
         end = arguments.index("--") if "--" in arguments else len(arguments)
         kept = [
@@ -66,7 +61,7 @@ class ChangedStudyError(InputError):
 
 
 def _next_name(folder: Path) -> str:
-    """The first that is free of study-2, study-3 and so on."""
+    """The first free name among study-2, study-3 and so on."""
     first = Path(re.sub(r"-\d+$", "", str(folder)))
     names = (Path(f"{first if (first / 'study.db').exists() else folder}-{number}") for number in count(2))
     return wording.short_path(next(name for name in names if not name.exists()))

@@ -8,6 +8,10 @@ from tunestream.sweep.events import Events
 from tunestream.sweep.output import Output
 
 
+def values_of(source, name):
+    return [report.value for report in source.candidates[name].reports]
+
+
 def reports(text, metric="val_loss", pattern=None):
     """The same, however the text is cut into reads."""
     whole, piecemeal = Output(metric, pattern), Output(metric, pattern)
@@ -15,8 +19,8 @@ def reports(text, metric="val_loss", pattern=None):
     for character in text:
         piecemeal.feed(0, character)
     whole.close(), piecemeal.close()
-    values = [report.value for report in whole.reports]
-    assert str(values) == str([report.value for report in piecemeal.reports])
+    values = values_of(whole, metric)
+    assert str(values) == str(values_of(piecemeal, metric))
     return values
 
 
@@ -108,7 +112,7 @@ def test_a_report_that_is_printed_and_logged_counts_once():
     output = Output("acc")
     for stream in (0, 1, 0, 1):
         output.feed(stream, "acc: 0.5\n")
-    assert len(output.reports) == 2
+    assert values_of(output, "acc") == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("also_printed", [False, True])
@@ -127,8 +131,8 @@ def test_a_progress_bar_reports_each_value_once(also_printed):
 def test_a_bar_is_read_before_it_is_drawn_again():
     output = Output("loss")
     output.feed(1, "\r 10% loss=0.5")
-    output.settle()
-    assert [report.value for report in output.reports] == [0.5]
+    output.read_bars()
+    assert values_of(output, "loss") == [0.5]
 
 
 def test_event_files_are_read_as_they_grow_and_earlier_ones_are_not(tmp_path):
@@ -144,5 +148,6 @@ def test_event_files_are_read_as_they_grow_and_earlier_ones_are_not(tmp_path):
             writer.add_scalar("val/loss", value, step, new_style=bool(step))
             writer.flush()
             events.read()
-            assert (events.reports[step].value, events.required) == (value, {"ms": 5 + step})
-    assert len(events.reports) == 2
+            latest = events.candidates["val/loss"].reports[step]
+            assert (latest.value, latest.others["ms"]) == (value, 5 + step)
+    assert (values_of(events, "val/loss"), values_of(events, "ms")) == ([0.3, 0.2], [5, 6])

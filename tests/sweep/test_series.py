@@ -10,7 +10,6 @@ from tunestream.config.sweep import Sweep
 from tunestream.errors import InputError
 from tunestream.sweep.direction import direction_of
 from tunestream.sweep.output import Output
-from tunestream.sweep.series import question
 
 TRAIN, HELD_OUT = [0.91, 0.52, 0.13], [0.84, 0.65, 0.76]
 X = ["--x", "{x}"]
@@ -21,8 +20,8 @@ def read(text, metric):
     output = Output(metric)
     output.feed(0, text)
     output.close()
-    doubt = output.candidates.in_doubt(has_ended=True)
-    return question(metric, doubt) if doubt else [report.value for report in output.reports]
+    found = output.candidates[metric]
+    return found.question("--metric", has_ended=True) or [report.value for report in found.reports]
 
 
 def epochs(form):
@@ -114,6 +113,41 @@ def test_one_early_line_is_not_the_score_of_many_steps(script, sweep, capsys):
     command = [*script("print('weights: loss=2')\nfor n in range(10): print('error:', n)"), *X]
     sweep("--steps 10", command, ["x=1"], status=2)
     assert "weights: loss=2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "is_per_batch"),
+    [
+        ("epoch 1 batch {n} acc: 0.{n}", True),
+        ("batch {n} val acc: 0.{n}", True),
+        ("Test: [{n}0/50] acc 0.{n}", True),
+        ("\rValidating: {n}0%|## | {n}/10 [00:01<00:01, acc=0.{n}]", True),
+        ("batch {n}00 val acc: 0.{n}", False),
+        ("Epoch [{n}/3] batch_size=8 acc: 0.{n}", False),
+        ("batch {n} acc: 0.{n} (avg: 0.5{n})", False),
+        ("batch {n} mean acc: 0.{n}", False),
+    ],
+)
+def test_lines_that_count_batches_are_told_from_evaluations(line, is_per_batch):
+    output = Output("acc")
+    output.feed(0, epochs(line))
+    assert output.candidates["acc"].main.is_per_batch == is_per_batch
+
+
+@pytest.mark.parametrize(("counter", "steps"), [("batch", ""), ("part", "--steps 2")])
+def test_the_last_batch_is_not_the_score(script, sweep, capsys, counter, steps):
+    body = f"for n in range(8): print('{counter}', n % 4, 'loss:', [x, x, x, 1 - x][n % 4])"
+    command, entries = [*script(body), *X], ["x=[0.25, 0.75]"]
+    sweep(steps, command, entries, status=2)
+    assert "--average N" in capsys.readouterr().err
+    assert sweep("--average 4", command, entries).best.params == {"x": 0.25}
+
+
+def test_a_required_name_that_fits_several_series_is_a_question(script, sweep, capsys):
+    command = [*script("print('loss:', x)\nprint('gpu ms:', 30 / x)\nprint('cpu ms: 1.5')"), *X]
+    sweep(["--require", "ms <= 20"], command, ["x=[1, 2]"], status=2)
+    assert "--require 'gpu ms'" in capsys.readouterr().err
+    assert sweep(["--require", "gpu ms <= 20"], command, ["x=[1, 2]"]).best.params == {"x": 2}
 
 
 def test_one_tag_in_two_folders_of_events_is_a_question(script, sweep, capsys):

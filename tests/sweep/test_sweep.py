@@ -117,7 +117,7 @@ def test_several_workers_and_a_maximum(script, sweep):
 
 
 @pytest.mark.parametrize(
-    ("steps", "warning"), [("", "--steps 10"), ("--steps 4", "10 times"), ("--steps 20", "10 t")]
+    ("steps", "warning"), [("", "--steps 10"), ("--steps 6", "10 times"), ("--steps 20", "10 t")]
 )
 def test_a_run_counts_with_its_last_report_whatever_steps_says(script, sweep, capsys, steps, warning):
     result = sweep(f"--budget 1x {steps}", [*script(WHOLE_RUNS), *X], ["x=0.3"])

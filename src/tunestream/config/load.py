@@ -17,6 +17,7 @@ from tunestream.config.overrides import apply_overrides
 from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.config.trainers import trainer_of
+from tunestream.credentials import drop_from
 from tunestream.errors import InputError
 from tunestream.urls import redact
 
@@ -170,16 +171,7 @@ def _plain(value: Any) -> Any:
 
 def _public_origin(source: Source) -> dict[str, Any]:
     origin = {"path": source.path, "load": _plain(source.load)}
-    return {key: _without_secrets(value) for key, value in origin.items() if value}
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        secret = re.compile("token|secret|password|auth|storage_options|download_config", re.IGNORECASE)
-        return {key: _without_secrets(item) for key, item in value.items() if not secret.search(str(key))}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+    return {key: drop_from(value) for key, value in origin.items() if value}
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Bring the facts in study.db up to today's format."""
 
+from tunestream.credentials import hide_in
 from tunestream.store.database import FORMAT, Database
 
 FORMAT_1, EARLY_FORMAT_1 = "1", "1, early"
@@ -21,6 +22,10 @@ def began_in(database: Database) -> str | None:
 
 
 def _from_format_1(database: Database) -> None:
+    if "command" in (identity := database.get("identity") or {}):
+        # A sweep kept its credentials, and passed every value as JSON, as `booleans: None` says.
+        public = hide_in({key: identity[key] for key in ("command", "env", "config")})
+        database.put("identity", identity | public | {"booleans": None})
     if not (splits := database.get("plan")):
         return
     database.put("began_in", FORMAT_1 if "reading" in splits else EARLY_FORMAT_1)

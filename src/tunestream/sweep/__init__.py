@@ -7,19 +7,17 @@ import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tunestream.config.sweep import Sweep
-from tunestream.credentials import HIDDEN, hide, hide_words
+from tunestream.credentials import HIDDEN, hide_in
 from tunestream.errors import InputError, import_extra
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.sweep.command import CommandTemplate
-from tunestream.sweep.config_file import hidden_leaves
 from tunestream.sweep.direction import direction_of
 from tunestream.sweep.files import CONFIGS, SCRIPTS, StoredFiles
-from tunestream.sweep.series import UNCLEAR
+from tunestream.sweep.series import UnclearMetricError
 from tunestream.tuning.driver import drive
 from tunestream.tuning.events import Watch
 from tunestream.tuning.settings import Settings
@@ -49,7 +47,8 @@ class CommandSearch:
         wait_for_all(trials)
         direction = direction_of(sweep, folder.facts.identity.get("direction"))
         settings = replace(settings, ranking=replace(settings.ranking, direction=direction))
-        has_reported = any(segment.value is not None for segment in folder.database.segments())
+        segments = folder.database.segments()
+        has_reported = any(segment.value is not None for segment in segments)
         _agree(folder, sweep, template)
         files = StoredFiles(folder, template.inputs(), sweep.cwd, has_reported)
         if folder.database.is_empty():  # The logs of a start that achieved nothing.
@@ -60,13 +59,13 @@ class CommandSearch:
         observers = watch(sweep.metric)
         kept: tuple[str, ...] = SCRIPTS
         try:
-            objective = CommandObjective(sweep, template, trials, files.digests, has_reported=has_reported)
+            objective = CommandObjective(sweep, template, trials, files.digests, segments)
             with closing(objective):
                 drive(objective, space, folder, settings, observers)
         except InputError as error:
             kept += CONFIGS  # The refusal may be of an edit.
             states = {segment.state for segment in folder.database.segments()}
-            if str(error).startswith(UNCLEAR) and "finished" not in states:  # Its scores mean nothing.
+            if isinstance(error, UnclearMetricError) and "finished" not in states:
                 folder.database.clear("trials", "running", "segments", "checkpoints")
             raise
         finally:
@@ -110,21 +109,12 @@ def _agree(folder: StudyFolder, sweep: Sweep, template: CommandTemplate) -> None
     if stored := folder.facts.identity:
         if "command" not in stored:
             raise InputError(f"{folder.path} holds a study made by tune(). Choose another folder with --out.")
-        if "booleans" not in stored:  # Format 1 kept credentials, and passed every value as JSON.
-            folder.facts.identity = stored = _without_credentials(stored) | {"booleans": None}
         if stored["booleans"] is None:
             template.booleans = None
-    identity = sweep.model_dump(include={"command", "env", "pattern", "tensorboard", "average"})
-    identity |= {"metric": {"name": sweep.metric}, "config": template.config and template.config.leaves}
-    folder.agree(_without_credentials(identity) | {"booleans": template.booleans})
-
-
-def _without_credentials(identity: dict[str, Any]) -> dict[str, Any]:
-    return identity | {
-        "command": hide_words(identity["command"]),
-        "env": {name: hide(value, name) for name, value in identity["env"].items()},
-        "config": identity["config"] and identity["config"] | hidden_leaves(identity["config"]),
-    }
+    identity = sweep.model_dump(include={"pattern", "tensorboard", "average"})
+    identity |= hide_in({"command": sweep.command, "env": sweep.env})
+    identity |= {"config": template.config and hide_in(template.config.leaves)}
+    folder.agree(identity | {"metric": {"name": sweep.metric}, "booleans": template.booleans})
 
 
 def _hand_over(folder: StudyFolder, template: CommandTemplate, space: Space, settings: Settings) -> list[str]:

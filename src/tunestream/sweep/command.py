@@ -39,7 +39,7 @@ class Invocation:
     """A copy of the configuration that holds credentials, to be removed after the run."""
 
     def __str__(self) -> str:
-        """For a shell, which takes each credential from a variable."""
+        """The command as a line of shell, with a variable in place of each credential."""
         names: dict[str, str] = {}
 
         def variable(name: str, value: str) -> str:
@@ -120,12 +120,12 @@ class CommandTemplate:
         return re.sub(r"[^\w.]+", "-", Path((scripts or self._arguments)[-1 if scripts else 0]).stem)
 
     def files(self) -> list[Path]:
-        """Those that it names by a relative path."""
+        """The files that the command names by a relative path."""
         words = [word for word in self._words if not os.path.isabs(_path_in(word))]
         return [Path(path) for word in words if os.path.isfile(path := self._locate(word))]
 
     def inputs(self) -> list[str]:
-        """The files that it may read, but for the configuration of which trials get a copy."""
+        """The files that the command may read, except the configuration that trials get a copy of."""
         program, *words = self._words
         words = [
             word
@@ -140,7 +140,7 @@ class CommandTemplate:
         return [file for file in files if not (self.config and os.path.samefile(file, self.config.path))]
 
     def credentials(self, files: Iterable[str]) -> Credentials:
-        """Those that the command has, also through this process's environment."""
+        """The credentials in the command, in its environment and in the configurations among `files`."""
         leaves = self.config.leaves if self.config else {}
         named = [*self._variables.items(), *os.environ.items(), *((k, spell(v)) for k, v in leaves.items())]
         for file in (file for file in files if file.endswith((*CONFIGS, ".json", ".env"))):
@@ -149,7 +149,7 @@ class CommandTemplate:
         return Credentials(self._arguments, named)
 
     def _names_in(self, texts: list[str]) -> set[str]:
-        """With "mixture" for {mixture.web}."""
+        """The placeholders in `texts`. {mixture.web} also counts as "mixture"."""
         names = {name for text in texts for name in names_in(text)}
         return names | {name.rpartition(".")[0] for name in names if name not in self._parameters}
 
@@ -212,7 +212,7 @@ class CommandTemplate:
         raise InputError(f"Cannot run {program}: there is no such program. {advice}")
 
     def values(self, params: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """By placeholder."""
+        """The value of each placeholder. `own` has those of {trial.NAME}."""
         values = {f"trial.{name}": value for name, value in own.items()}
         filled = {name: fill(v, values) if isinstance(v, str) else v for name, v in params.items()}
         return values | flat(filled) | filled
@@ -249,7 +249,7 @@ class CommandTemplate:
         return Invocation(arguments, variables, self._cwd, private)
 
     def _write_config(self, values: Mapping[str, Any], to_run: bool) -> tuple[Path | None, Path | None]:
-        """The copy in the trial's folder, and a private one if that had to leave out credentials."""
+        """Write the trial's copy without credentials, and a private copy with them if there are any."""
         if not self.config:
             return None, None
         settings = {key: values[key] for key in self._keys if key in values}
@@ -269,7 +269,7 @@ class CommandTemplate:
 
 
 def _texts(entry: Any) -> Iterator[str]:
-    """Those among a parameter's values."""
+    """The strings among a parameter's values."""
     if isinstance(entry, str):
         yield entry
     for item in entry.values() if isinstance(entry, dict) else entry if isinstance(entry, list) else ():
@@ -284,5 +284,5 @@ def _is_switch(entry: Any) -> bool:
 
 
 def _path_in(word: str) -> str:
-    """Also that of --config=PATH."""
+    """The word itself, or the PATH of --config=PATH."""
     return re.sub(r"^[\w.-]+=", "", word)

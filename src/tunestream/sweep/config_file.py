@@ -13,9 +13,9 @@ from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from tunestream.config.load import read_yaml
-from tunestream.credentials import hide
+from tunestream.credentials import hide_in
 from tunestream.errors import InputError
-from tunestream.sweep.placeholders import fill, names_in, spell
+from tunestream.sweep.placeholders import fill, names_in
 
 SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -31,7 +31,7 @@ _Representer.add_representer(float, _Representer.represent_float)
 
 
 def _yaml() -> YAML:
-    """What isn't set keeps its spelling, so the trainer reads it as it did."""
+    """A round-trip loader: untouched values keep their spelling, so the trainer reads them as before."""
     yaml = YAML(pure=True)
     yaml.Representer, yaml.preserve_quotes, yaml.width = _Representer, True, 4096
     return yaml
@@ -46,7 +46,11 @@ class ConfigFile:
         self._text = path.read_bytes()
         self.leaves: dict[str, Any] = json.loads(json.dumps(dict(_leaves(values)), default=str))
         """Each value by its dotted key."""
-        self.hidden = hidden_leaves(self.leaves)
+        public = hide_in(self.leaves).items()
+        self.hidden = {
+            key: text for key, text in public if isinstance(text, str) and text != self.leaves[key]
+        }
+        """The leaves that hold credentials, with those hidden."""
 
     def has(self, key: str) -> bool:
         key = ".".join(_parts(key))
@@ -71,7 +75,7 @@ class ConfigFile:
         return text.getvalue()
 
     def _set(self, root: Any, key: str, value: Any) -> None:
-        """As an edit of the text would: aliases follow their anchor, and an anchor doesn't follow them."""
+        """Set a dotted key. Setting an anchor also sets its aliases, but not the other way round."""
         node, parts = root, _parts(key)
         while parts:
             place: Any = parts.pop(0)
@@ -96,11 +100,6 @@ class ConfigFile:
                 node[place] = type(old)(old)
                 node[place].yaml_set_ctag(old.tag)
             node = node[place]
-
-
-def hidden_leaves(leaves: Mapping[str, Any]) -> dict[str, str]:
-    """Those that hold credentials, without them."""
-    return {key: text for key, value in leaves.items() if (text := hide(spell(value), key)) != spell(value)}
 
 
 def _children(node: Any) -> list[tuple[Any, Any]]:

@@ -10,16 +10,16 @@ _WORDS = {
     "maximize": r"acc|accuracy|f1|auc|auroc|precision|recall|bleu|rougel?|chrf|m?iou|dice|ndcg|mrr|psnr|ssim"
     r"|r2|reward|throughput",
 }
-_TURNS = r"neg|negative|minus|inv|inverse|delta|diff|drop|gap|gain|reduction|improvement|std|var"
+_REVERSING = r"neg|negative|minus|inv|inverse|delta|diff|drop|gap|gain|reduction|improvement|std|var"
 
 
 def direction_of(sweep: Sweep, stored: str | None) -> str:
-    """As given, or as the metric's name makes plain, or as the study has it."""
+    """The direction from the flag, or else from the metric's name, or else from the stored study."""
     if sweep.maximize is not None:
         return "maximize" if sweep.maximize else "minimize"
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", sweep.metric).lower()
     plain = [way for way, words in _WORDS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", name)]
-    if len(plain) == 1 and not re.search(rf"(?<![a-z])({_TURNS})(?![a-z])", name):
+    if len(plain) == 1 and not re.search(rf"(?<![a-z])({_REVERSING})(?![a-z])", name):
         return plain[0]
     if stored:
         return stored

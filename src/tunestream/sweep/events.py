@@ -5,24 +5,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunestream.sweep.series import Report
+from tunestream.sweep.series import Candidates, Report, Series
 
 _FILES = "*tfevents*"
 
 
 class Events:
     def __init__(self, folder: Path, metric: str, required: Sequence[str] = ()) -> None:
-        self._folder, self._metric, self._names = folder, metric, required
-        self._earlier = set(folder.rglob(_FILES))
+        self._folder, self._earlier = folder, set(folder.rglob(_FILES))
         self._loaders: dict[Path, Any] = {}
-        self.reports: list[Report] = []
-        self.folders: set[str] = set()
-        """Those in which the metric was found."""
-        self.required: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
+        self.candidates = {name: Candidates(name) for name in (metric, *required)}
         self.seen: Counter[str] = Counter()
 
     def files(self) -> list[Path]:
-        """Those of this run."""
+        """The event files that this run wrote."""
         try:
             return sorted(set(self._folder.rglob(_FILES)) - self._earlier)
         except FileNotFoundError:  # The command has just removed a folder, such as an old checkpoint.
@@ -30,15 +27,13 @@ class Events:
 
     def read(self) -> None:
         for file in self.files():
+            folder = file.parent.name  # Keras and add_scalars() write one tag to several folders.
             for tag, value in self._scalars(file):
-                # Keras and add_scalars() write one tag to several folders.
-                for name in (tag, f"{file.parent.name}/{tag}"):
-                    if name in self._names:
-                        self.required[name] = value
-                    if name == self._metric:
-                        self.reports.append(Report(value, dict(self.required)))
-                        self.folders.add(file.parent.name)
                 self.seen[tag] += 1
+                for name in self.candidates.keys() & {tag, f"{folder}/{tag}"}:
+                    self._latest[name] = value
+                    series = Series(f"{folder}/{tag}", (), f"{tag} in {file.parent}")
+                    self.candidates[name].add(folder, series, Report(value, dict(self._latest)))
 
     def _scalars(self, file: Path) -> Iterator[tuple[str, float]]:
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader

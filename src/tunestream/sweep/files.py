@@ -8,18 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tunestream.credentials import hide
+from tunestream.credentials import hide, may_name_a_credential
 from tunestream.store.folder import StudyFolder
 
 SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl")
 CONFIGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
-_CREDENTIALS = re.compile(r"token(?!i)|secret|credential|passw|\.env$|\.(key|pem)$", re.IGNORECASE)
 _BYTES = 2**22
 """A larger file is known by its size and its start."""
 
 
 def files_behind(words: Iterable[str], cwd: str) -> list[str]:
-    """Those that the words name, as paths or as modules, and those that scripts among them name or import."""
+    """The files that `words` name, as paths or modules, and all that those scripts name or import."""
     found: dict[str, None] = {}
     waiting = [path for word in words for path in (Path(cwd, word), *_modules(word, [Path(cwd)]))]
     roots = [Path(cwd), *(path.parent for path in waiting if path.suffix == ".py")]
@@ -51,7 +50,7 @@ def _named_in(script: Path, roots: list[Path]) -> Iterator[Path]:
 
 
 def _modules(name: str, roots: list[Path]) -> Iterator[Path]:
-    """Where it and the packages above it may be."""
+    """The files in which the module `name` and its parent packages may be."""
     parts = name.split(".") if re.fullmatch(r"[\w*]+(\.[\w*]+)*", name) else []
     for root in roots:
         for end in range(1, len(parts) + 1):
@@ -60,10 +59,10 @@ def _modules(name: str, roots: list[Path]) -> Iterator[Path]:
 
 
 def digests(files: Iterable[str]) -> dict[str, str]:
-    """They don't change with a token."""
+    """A hash of each file without its credentials, so that a new token is no edit."""
     found = {}
     for file in files:
-        if not file.endswith(SCRIPTS + CONFIGS) and _CREDENTIALS.search(os.path.basename(file)):
+        if not file.endswith(SCRIPTS + CONFIGS) and may_name_a_credential(os.path.basename(file)):
             continue
         with suppress(OSError), open(file, "rb") as opened:
             content, size = opened.read(_BYTES), os.path.getsize(file)
@@ -92,7 +91,7 @@ class StoredFiles:
         self._store({file: digest for file, digest in self.digests.items() if file.endswith(SCRIPTS)})
 
     def settle(self, files: list[str], kept: tuple[str, ...]) -> None:
-        """What appeared or changed during the sweep is the command's output, unless its suffix is `kept`."""
+        """Mark new and changed files as the command's output, except those with a suffix in `kept`."""
         written = {file for file in edited(self.digests) if not file.endswith(kept)}
         appeared = digests(set(files) - self.digests.keys())
         self._store(self.digests | dict.fromkeys([*written, *appeared]))

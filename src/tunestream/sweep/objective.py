@@ -11,13 +11,13 @@ from typing import Any
 from tunestream.config.sweep import Sweep
 from tunestream.errors import InputError
 from tunestream.search.rungs import free_milestones
-from tunestream.store.database import COUNTERS
+from tunestream.store.database import COUNTERS, SegmentResult
 from tunestream.store.trial_result import CURVE, KEPT_STEP
 from tunestream.sweep.command import CommandTemplate
 from tunestream.sweep.files import CONFIGS, SCRIPTS, edited
 from tunestream.sweep.placeholders import fill
 from tunestream.sweep.run import LOG, CommandError, Run
-from tunestream.sweep.series import Report, unclear
+from tunestream.sweep.series import Report, UnclearMetricError
 from tunestream.wording import counted, listed, short_path
 from tunestream.workers.messages import Stepped
 from tunestream.workers.trial import Trial
@@ -27,6 +27,10 @@ logger = logging.getLogger(__name__)
 _PATIENCE = 120
 """Seconds without a study's first report, after which the metric's name may be wrong."""
 _MOST_RECORDS, _MOST_POINTS = 20, 100
+_ON_BATCHES = (
+    "If it is one batch's value, the last batch alone would score a trial: print the mean under a name of "
+    "its own, or score the last N batches with --average N."
+)
 
 
 class CommandObjective:
@@ -36,11 +40,11 @@ class CommandObjective:
         template: CommandTemplate,
         trials: Path,
         digests: dict[str, str],
-        *,
-        has_reported: bool,
+        segments: list[SegmentResult],
     ) -> None:
         self._sweep, self._template, self._trials = sweep, template, trials
-        self._has_reported = has_reported
+        self._has_reported = any(segment.value is not None for segment in segments)
+        self._has_finished = any(segment.state == "finished" for segment in segments)
         self._digests = {} if sweep.ray else digests  # A node's copies have other paths.
         self._watched = [file for file in self._digests if file.endswith(SCRIPTS)]
         self._run: Run | None = None
@@ -74,12 +78,12 @@ class CommandObjective:
                 scratch.cleanup()
 
     def _follow(self, trial: Trial, folder: Path) -> float:
-        """For a command that can't resume. It is frozen at the pause, and ended unless it goes on next."""
+        """Run a command that can't resume. It is suspended at the pause, and ended unless it runs next."""
         if run := self._run:
             run.tree.thaw()
         else:
             run = self._start(trial, folder, 0)
-        self._wait(trial, run, trial.start)  # More than nothing only after an interruption.
+        self._wait(trial, run, trial.start)  # After an interruption, the command must catch up.
         for step in trial.steps():
             if not self._wait(trial, run, step + 1):
                 break
@@ -92,13 +96,7 @@ class CommandObjective:
             return self._conclude(trial, run, step, step)
         self._wait_for_the_end(trial, run)
         self._check_reported(run)
-        if not trial.number and len(run.reports) == 1 and trial.total_steps > 2 and run.example:
-            metric = self._sweep.metric
-            raise unclear(
-                f"--steps is {trial.total_steps}, but only this line gave {metric}:\n    {run.example}\n"
-                f"If it is the score, leave out --steps. Otherwise change --metric. {run.names(metric)}"
-            )
-        self._check_count(len(run.reports))
+        self._check_count(trial, run)
         # A run that stops by itself is a finished trial, and pays for the steps that it made.
         trial._step = step = max(trial.start, min(len(run.reports), trial.total_steps))
         if step < trial.total_steps:
@@ -106,7 +104,7 @@ class CommandObjective:
         return self._conclude(trial, run, len(run.reports), step)
 
     def _resume(self, trial: Trial, folder: Path) -> float:
-        """For a command that saves in its folder and exits at {trial.stop}."""
+        """Run a command that saves in its folder and exits at {trial.stop}."""
         saved, stop = {"step": 0}, trial.stop
         steps = trial.steps(saved=saved)
         if saved["step"] and not folder.is_dir():
@@ -161,7 +159,7 @@ class CommandObjective:
         return self._run
 
     def _wait(self, trial: Trial, run: Run, count: float) -> bool:
-        """Whether the run makes so many reports."""
+        """Wait for `count` reports. Returns False if the run ends with fewer."""
         began = told_at = time.monotonic()
         while len(run.reports) < count and not run.has_ended:
             if not run.read() or (now := time.monotonic()) - told_at < 1:
@@ -185,10 +183,35 @@ class CommandObjective:
 
     def _check_reported(self, run: Run) -> None:
         if not run.reports:
-            raise CommandError(run.silence(), "silence") if self._has_reported else InputError(run.silence())
+            raise (
+                CommandError(run.no_metric(), "silence")
+                if self._has_reported
+                else InputError(run.no_metric())
+            )
 
-    def _check_count(self, count: int) -> None:
-        steps, reported = self._sweep.steps, f"A run reported {self._sweep.metric} {counted(count, 'time')}"
+    def _check_count(self, trial: Trial, run: Run) -> None:
+        """Compare a whole run's reports with --steps."""
+        self._check_batches(run)
+        sweep, count = self._sweep, len(run.reports)
+        metric, steps = sweep.metric, sweep.steps
+        reported = f"A run reported {metric} {counted(count, 'time')}"
+        if (
+            steps
+            and steps > 2
+            and count == 1
+            and not trial.number
+            and not (sweep.pattern or sweep.tensorboard)
+        ):
+            raise UnclearMetricError(
+                f"--steps is {steps}, but only this line gave {metric}:\n    {run.example}\n"
+                f"If it is the score, leave out --steps. Otherwise change --metric. {run.names(metric)}"
+            )
+        if steps and count >= max(2 * steps, steps + 2) and not self._is_settled:
+            raise UnclearMetricError(
+                f"{reported}, and --steps is {steps}. Its first report:\n    {run.example}\n"
+                f"If each report is a whole evaluation, give --steps {count}. {_ON_BATCHES}"
+            )
+        self._has_finished = True
         if steps is None and count > 2:
             self._warn(
                 f"{reported}. With --steps {count}, a new sweep would stop weak trials early.", "count"
@@ -196,8 +219,22 @@ class CommandObjective:
         elif steps and not steps <= count <= steps + 1:  # A last evaluation often follows the training.
             self._warn(f"{reported}, and --steps is {steps}. Its last report counts.", "count")
 
+    @property
+    def _is_settled(self) -> bool:
+        """Whether it is too late, or needless, to ask if the reports are those of single batches."""
+        return self._has_finished or "average" in self._sweep.model_fields_set
+
+    def _check_batches(self, run: Run) -> None:
+        series = run.candidates(self._sweep.metric).main
+        if series and series.is_per_batch and not self._is_settled:
+            raise UnclearMetricError(
+                f"{self._sweep.metric} seems to be printed for each batch:\n    {run.example}\n"
+                f"If each line is a whole evaluation or a running mean, give --average 1. {_ON_BATCHES}"
+            )
+
     def _conclude(self, trial: Trial, run: Run, count: int, step: int) -> float:
-        """The run's first `count` reports have brought the trial to `step`."""
+        """Record the curve and return the score. The run's first `count` reports reach up to `step`."""
+        self._check_batches(run)
         values = [report.value for report in run.reports[:count]]
         last, sweep = run.reports[count - 1], self._sweep
 
@@ -228,7 +265,7 @@ class CommandObjective:
         return score(count)
 
     def _time_the_steps(self, trial: Trial, reports: list[Report]) -> None:
-        """A time budget must tell start-up from the first step, which is taken to be like the others."""
+        """Split start-up from the first step for a time budget, by assuming an average first step."""
         times = [report.at for report in reports if report.at >= trial._began]
         if len(times) > 1:
             self._step_seconds = (times[-1] - times[0]) / (len(times) - 1)

@@ -1,12 +1,13 @@
-"""The values in a command's output, and which of them are reports of the metric."""
+"""The values that a command prints: its lines and progress bars, sorted into series."""
 
 import json
-import math
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from tunestream.sweep.series import HELD_OUT, TRAINING, Candidates, Report, Series
 from tunestream.sweep.tables import Tables
@@ -21,7 +22,7 @@ _NUMBER = rf"(?P<number>[-+]?(?:(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}})?|(?i:nan|inf
 _WRAPPED = rf"""(?:[\w.]+\(\[*\s*|["']|\[(?=[^,\s]+\]))?{_NUMBER}"""
 """Also '0.3', [0.3], tensor(0.3) and np.float64(0.3)."""
 _VALUE = rf"""["']?\s*+[:=]\s*+{_WRAPPED}"""
-_RECORD = re.compile(r"\b(?:best|lowest|highest|min|max)\s+(?:[a-z]+\s+)?$", re.IGNORECASE)
+_BEST = re.compile(r"\b(?:best|lowest|highest|min|max)\s+(?:[a-z]+\s+)?$", re.IGNORECASE)
 _SECOND = re.compile(r"%? *(?:\( *(?P<mean>(?i:avg|mean)[.:= ]*)?|[|│] *)(?P<number>-?\d+\.\d+)%? *[)|│]")
 """After a value, a number in brackets or in the next cell."""
 _SUFFIX = re.compile(r"\.(?:ckpt|pth?|h5|hdf5|keras|safetensors)\b")
@@ -36,7 +37,16 @@ _OTHER_SPLIT = re.compile(rf"\b(?:{TRAINING})\b|{_SPLIT.pattern} *$", re.IGNOREC
 _HEADING = re.compile(rf"\W*({_SPLIT.pattern})(?: [a-z]+)?\W*", re.IGNORECASE)
 _BEHIND_A_BAR = re.compile(r"\d \[[\d:]+<[^\]]*\] *(?=\S)")
 _LONGEST_LINE = 1 << 20
-_MOST_SERIES = 100
+
+
+class _Line(NamedTuple):
+    stream: int
+    is_bar: bool
+    printed: str
+    text: str
+    """With a table's row, or nested JSON, as `name: value` pairs."""
+    heading: str
+    """The split that the stream last announced, in a line such as "Validation:"."""
 
 
 def _finder(name: str) -> re.Pattern[str]:
@@ -59,6 +69,53 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\w+(?:-\d)?", _VARYING.sub(" ", text[-500:])))
 
 
+class _Search:
+    """Finds one name's values in lines, and adds them to its candidates."""
+
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates, self._name = candidates, candidates.name
+        *self._qualifiers, self.last_word = self._name.split() or [self._name]
+        whole = re.escape(self._name)
+        self._whole, self._last = _finder(whole), _finder(re.escape(self.last_word))
+        self._held_out = _finder(
+            rf"(?i:(?:{HELD_OUT})(?:[_/.-]| (?!(?-i:{whole}))){whole}|{whole}[_/.-](?:{HELD_OUT}))"
+        )
+
+    def find(self, line: str, heading: str) -> list[tuple[str, re.Match[str]]]:
+        """Each value with the text before it. "valid loss" also finds "valid set | loss"."""
+        if self.last_word not in line:
+            return []
+        found = [(f"{heading} {before}", match) for before, match in _values(self._whole, line)]
+        if self._qualifiers and not found:
+            in_order = ".*".join(rf"(?<!\w){re.escape(word)}(?!\w)" for word in self._qualifiers)
+            for before, match in _values(self._last, line):
+                text = f"{heading} {before[-500:]}"
+                given = re.match(f".*{in_order}", text)
+                if given and not _OTHER_SPLIT.search(text, given.end()):
+                    found.append((text, match))
+        return found
+
+    def read(self, line: _Line, others: dict[str, float]) -> None:
+        add, place = partial(self._candidates.add, is_bar=line.is_bar), (line.stream, line.is_bar)
+        for index, (before, match) in enumerate(self.find(line.text, line.heading)):
+            series = Series(self._name, _words(before), line.printed, bool(_BEST.search(before[-40:])))
+            form = (*place, index, *series.words, "", *_SPLIT.findall(line.text, match.end()))
+            number = match["number"]
+            if second := _SECOND.match(line.text, match.end()):
+                # A running mean begins with the first batch's value.
+                series.is_mean = bool(second["mean"]) or (second["number"] == number and "(" in second[0])
+                if self._candidates.series.get(form, series).is_mean:
+                    number = second["number"]
+                else:
+                    near_miss = replace(series, is_near_miss=True, reports=[])
+                    add((*form, None), near_miss, Report.printed(second["number"], {}))
+            add(form, series, Report.printed(number, others, before[-200:] + match["name"]))
+        if self._name.lower() in line.text.lower():
+            for _, match in _values(self._held_out, line.text):
+                near_miss = Series(match["name"], (), line.printed, is_near_miss=True)
+                add((*place, None, match["name"]), near_miss, Report.printed(match["number"], {}))
+
+
 class Output:
     """`hide` takes the credentials out of a line."""
 
@@ -70,31 +127,17 @@ class Output:
         hide: Callable[[str], str] = str,
     ) -> None:
         self._metric, self._hide = metric, hide
+        self.candidates = {name: Candidates(name) for name in (*required, metric)}
         self._pattern = re.compile(pattern) if pattern else None
-        self._group = metric if self._pattern and metric in self._pattern.groupindex else 1
-        *self._qualifiers, self._last_word = metric.split() or [metric]
-        whole = re.escape(metric)
-        self._whole, self._last = _finder(whole), _finder(re.escape(self._last_word))
-        self._held_out = _finder(
-            rf"(?i:(?:{HELD_OUT})(?:[_/.-]| (?!(?-i:{whole}))){whole}|{whole}[_/.-](?:{HELD_OUT}))"
-        )
-        self._names = {name: _finder(re.escape(name)) for name in required}
-        self._tables = Tables(self._last_word)
-        self.candidates = Candidates()
-        self.required: dict[str, float] = {}
+        self._groups = {metric: 1, **self._pattern.groupindex} if self._pattern else {}
+        self._searches = {n: _Search(found) for n, found in self.candidates.items() if n not in self._groups}
+        self._tables = Tables([search.last_word for search in self._searches.values()])
         self.seen: Counter[str] = Counter()
         """Every name that came with a number."""
         self.last_lines: deque[str] = deque(maxlen=200)
-        self._unfinished, self._in_bar = ["", ""], [False, False]
-        self._headings = ["", ""]
-        """The stream's latest line such as "Validation:"."""
+        self._unfinished, self._in_bar, self._headings = ["", ""], [False, False], ["", ""]
         self._drawn: list[set[bool]] = [set(), set()]
         """Whether the drawings of a bar had the metric, since the stream's last ordinary line."""
-        self._latest: Report | None = None
-
-    @property
-    def reports(self) -> list[Report]:
-        return main.reports if (main := self.candidates.main) else []
 
     def feed(self, stream: int, text: str) -> None:
         *parts, rest = _BREAKS.split(self._unfinished[stream] + text)
@@ -110,8 +153,8 @@ class Output:
             self._in_bar[stream] = not ends_line and not piece.isspace()
         self._unfinished[stream] = rest[-_LONGEST_LINE:]
 
-    def settle(self) -> None:
-        """While the command is quiet. A bar's latest drawing is followed by no break until its next."""
+    def read_bars(self) -> None:
+        """Call while the command is quiet: no break follows a bar until it is drawn again."""
         for stream, text in enumerate(self._unfinished):
             if self._in_bar[stream] or text.endswith("\r"):
                 self._read(stream, self._hide(_ESCAPES.sub("", text.rstrip("\r"))), is_bar=True)
@@ -119,89 +162,38 @@ class Output:
     def close(self) -> None:
         for stream in (0, 1):
             self.feed(stream, "\n")
-        # A closing line gives the score of the best checkpoint, if the command went back to that.
-        last, reports = self._latest, self.reports
-        is_alone = any(series.reports == [last] for series in self.candidates.series.values())
-        if (
-            last
-            and is_alone
-            and not last.agrees(reports[-1])
-            and not self.candidates.in_doubt(has_ended=True)
-        ):
-            reports.append(last)
+        for candidates in self.candidates.values():
+            candidates.close()
 
     def _read(self, stream: int, printed: str, *, is_bar: bool, is_last: bool = False) -> None:
         if is_bar and is_last and (bar := _BEHIND_A_BAR.search(printed)):  # Logged without wiping the bar.
             printed, is_bar = printed[bar.end() :], False
-        line = _unnested(printed) if self._pattern else self._tables.as_pairs(_unnested(printed))
-        values = {match["name"]: _number(match["number"]) for match in _PAIR.finditer(line)}
-        for name, finder in self._names.items():
-            if matches := sorted(_values(finder, line), key=lambda found: bool(_RECORD.search(found[0]))):
-                values[name] = _number(matches[0][1]["number"])
-        match = self._pattern.search(line) if self._pattern else None
-        if match:
-            numbers = {name: _number_in(text) for name, text in match.groupdict().items()}
-            values |= {name: _number(text) for name, text in numbers.items() if text}
+        text = self._tables.as_pairs(plain := _unnested(printed))
+        match = self._pattern.search(plain) if self._pattern else None
+        grouped = {n: x for n, group in self._groups.items() if match and (x := _number_in(match[group]))}
+        numbers = {pair["name"]: pair["number"] for pair in _PAIR.finditer(text)} | grouped
+        others = {name: float(number.replace(",", "")) for name, number in numbers.items()}
         if len(self.seen) < 10_000:
-            self.seen.update(values.keys())
-        self.required |= {name: values[name] for name in self._names if name in values}
-        if heading := _HEADING.fullmatch(line[:100]):
+            self.seen.update(others.keys())
+        if heading := _HEADING.fullmatch(text[:100]):
             self._headings[stream] = heading[1]
-        found = [] if self._pattern else self._find(line, self._headings[stream])
-        if is_last and (not is_bar or ((match or found) and self._drawn[stream] == {False})):
+        search = self._searches.get(self._metric)
+        has_metric = bool(search.find(text, self._headings[stream]) if search else match)
+        if is_last and (not is_bar or (has_metric and self._drawn[stream] == {False})):
             # Keras adds the metric as it closes each epoch's bar, so that is new even if it is equal.
             is_bar, self._drawn[stream] = False, set()
-        elif line.strip():
-            self._drawn[stream].add(bool(match or found))
-        others = self.required | values
-        if match and (number := _number_in(match[self._group])):
-            self._add((stream, is_bar), Series(self._metric, (), ""), number, others)
-        for index, (before, value) in enumerate(found):
-            series = Series(self._metric, _words(before), printed[:300], bool(_RECORD.search(before[-40:])))
-            after = _SPLIT.findall(line, value.end())
-            self._add_value((stream, is_bar, index, *series.words, "", *after), series, value, others)
-        if not self._pattern and self._metric.lower() in line.lower():
-            for _, value in _values(self._held_out, line):
-                series = Series(value["name"], (), printed[:300], is_aside=True)
-                self._add((stream, is_bar, None, value["name"]), series, value["number"], {})
-
-    def _find(self, line: str, heading: str) -> list[tuple[str, re.Match[str]]]:
-        """The metric's values, each with the text before it. "valid loss" also finds "valid set | loss"."""
-        if self._last_word not in line:
-            return []
-        found = [(f"{heading} {before}", match) for before, match in _values(self._whole, line)]
-        if self._qualifiers and not found:
-            in_order = ".*".join(rf"(?<!\w){re.escape(word)}(?!\w)" for word in self._qualifiers)
-            for before, match in _values(self._last, line):
-                text = f"{heading} {before[-500:]}"
-                given = re.match(f".*{in_order}", text)
-                if given and not _OTHER_SPLIT.search(text, given.end()):
-                    found.append((text, match))
-        return found
-
-    def _add_value(
-        self, form: tuple[object, ...], series: Series, match: re.Match[str], others: dict[str, float]
-    ) -> None:
-        number, second = match["number"], _SECOND.match(match.string, match.end())
-        if second:
-            # A running mean begins with the first batch's value.
-            series.is_mean = bool(second["mean"]) or (second["number"] == number and "(" in second[0])
-            if self.candidates.series.get(form, series).is_mean:
-                number = second["number"]
-            else:
-                self._add((*form, None), replace(series, is_aside=True, reports=[]), second["number"], {})
-        self._add(form, series, number, others)
-
-    def _add(self, form: tuple[object, ...], new: Series, number: str, others: dict[str, float]) -> None:
-        """`form` begins with the stream, and whether the line is a bar."""
-        known, report = self.candidates.series, Report.printed(number.replace(",", ""), others)
-        if (new.is_record and math.isinf(report.value)) or (form not in known and len(known) >= _MOST_SERIES):
-            return
-        series = known.setdefault(form, new)
-        # A bar repeats its value with each drawing.
-        if not (form[1] and series.reports and str(series.reports[-1].value) == str(report.value)):
-            series.reports.append(report)
-            self._latest = self._latest if series.is_record or series.is_aside else report
+        elif text.strip():
+            self._drawn[stream].add(has_metric)
+        for name, candidates in self.candidates.items():
+            if name in self._searches:
+                self._searches[name].read(
+                    _Line(stream, is_bar, printed[:300], text, self._headings[stream]), others
+                )
+            elif name in grouped:
+                series, report = Series(name, (), printed[:300]), Report.printed(grouped[name], others)
+                candidates.add((stream, is_bar), series, report, is_bar=is_bar)
+            if reports := candidates.reports:
+                others[name] = reports[-1].value
 
 
 def _unnested(line: str) -> str:
@@ -214,8 +206,4 @@ def _unnested(line: str) -> str:
 
 def _number_in(text: str | None) -> str | None:
     match = re.search(_NUMBER, text or "")
-    return match[0].replace(",", "") if match else None
-
-
-def _number(text: str) -> float:
-    return float(text.replace(",", ""))
+    return match[0] if match else None

@@ -13,7 +13,7 @@ from tunestream.sweep.command import Invocation
 from tunestream.sweep.events import Events
 from tunestream.sweep.output import Output
 from tunestream.sweep.process import ProcessTree
-from tunestream.sweep.series import Report, question, unclear
+from tunestream.sweep.series import Candidates, Report, UnclearMetricError
 from tunestream.wording import printable, short_path
 
 LOG = "output.log"
@@ -51,13 +51,21 @@ class Run:
         self._write(f"$ {invocation}\n")
         self.tree = ProcessTree(invocation, folder.parent)
 
+    def candidates(self, name: str) -> Candidates:
+        """From the output, or else from event files."""
+        printed, logged = self._output.candidates[name], self._events.candidates[name]
+        return logged if not printed.main or (self._only_events and name == self._sweep.metric) else printed
+
     @property
     def reports(self) -> list[Report]:
-        return self._events.reports if self._only_events else self._output.reports or self._events.reports
+        return self.candidates(self._sweep.metric).reports
 
     @property
     def required(self) -> dict[str, float]:
-        return self._events.required | self._output.required
+        """The latest value of each required name."""
+        return {
+            name: found[-1].value for name in self._sweep.require if (found := self.candidates(name).reports)
+        }
 
     @property
     def has_ended(self) -> bool:
@@ -75,7 +83,7 @@ class Run:
             log.write(text)
 
     def read(self) -> bool:
-        """What has come since the last call, or comes within a moment. False if nothing was printed."""
+        """Read new output, waiting a moment for it. Returns whether anything was printed."""
         pieces = list(self.tree.read(_QUIET))
         for stream, text in pieces:
             waiting = self._unlogged[stream] + text
@@ -86,29 +94,27 @@ class Run:
         if self.has_ended:
             self._output.close()
         elif not pieces:
-            self._output.settle()
-        lacking = self._sweep.require.keys() - self._output.required.keys()
-        is_wanted = self._only_events or lacking or not self._output.reports or self.has_ended
-        is_due = self.has_ended or time.monotonic() - self._events_read_at >= _SECONDS_BETWEEN_EVENT_READS
-        if self._can_read_events and is_wanted and is_due:
+            self._output.read_bars()
+        is_wanted = any(self.candidates(name) is found for name, found in self._events.candidates.items())
+        is_due = time.monotonic() - self._events_read_at >= _SECONDS_BETWEEN_EVENT_READS
+        if self._can_read_events and (self.has_ended or (is_wanted and is_due)):
             self._events.read()
             self._events_read_at = time.monotonic()
         if self.has_ended or not pieces:
-            self._refuse_doubt()
+            self._ask_if_unclear()
         return bool(pieces)
 
-    def _refuse_doubt(self) -> None:
+    def _ask_if_unclear(self) -> None:
         metric, is_whole = self._sweep.metric, self.tree.status == 0
-        printed, logged = [] if self._only_events else self._output.reports, self._events.reports
-        if not printed and len(self._events.folders) > 1:
-            options = [f"    --metric {printable(name)}/{metric}" for name in sorted(self._events.folders)]
-            raise unclear("\n".join([f"Several series fit {metric}. Choose one:", *options]))
-        if not printed or self._sweep.pattern:
-            return
-        if candidates := self._output.candidates.in_doubt(has_ended=is_whole):
-            raise unclear(question(metric, candidates))
-        if is_whole and len(printed) == 1 < len(logged) and not any(map(printed[0].agrees, logged)):
-            raise unclear(
+        for name in self._output.candidates:
+            option, candidates = "--metric" if name == metric else "--require", self.candidates(name)
+            is_given = self._sweep.pattern and name == metric  # Every match of a pattern counts.
+            if not is_given and (question := candidates.question(option, has_ended=is_whole)):
+                raise UnclearMetricError(question)
+        printed, logged = self.reports, self._events.candidates[metric].reports
+        is_alone = len(printed) == 1 < len(logged) and not any(map(printed[0].agrees, logged))
+        if is_whole and is_alone and not self._sweep.pattern:
+            raise UnclearMetricError(
                 f"The command printed {metric} once, and wrote other values of it to event files.\n"
                 "Choose those with --tensorboard '{trial.folder}', or the printed one with --pattern."
             )
@@ -116,10 +122,10 @@ class Run:
     @property
     def example(self) -> str:
         """The first line that gave the metric."""
-        return printable(main.line.strip()) if (main := self._output.candidates.main) else ""
+        return printable(main.line.strip()) if (main := self.candidates(self._sweep.metric).main) else ""
 
     def failure(self) -> CommandError:
-        """Its last line is what a warning or the report quotes."""
+        """The error for a command that exited with one. Warnings and the report quote its last line."""
         status, lines = self.tree.status or 0, self._output.last_lines
         how = f"exited with status {status}"
         if 128 < status < 128 + signal.NSIG:
@@ -134,7 +140,7 @@ class Run:
         )
 
     def names(self, wanted: str) -> str:
-        """A sentence on the values that it did report."""
+        """A sentence that lists the names that the command did report."""
         seen = [printable(name) for name, _ in (self._output.seen + self._events.seen).most_common()]
         if not seen:
             return "It gave no name with a number."
@@ -142,8 +148,8 @@ class Run:
         listed = ", ".join(seen[:30]) + (", ..." if len(seen) > 30 else "")
         return f"It reported: {listed}.{f' {nearest}' if nearest.startswith('Did') else ''}"
 
-    def silence(self) -> str:
-        """For a command that ended well, without the metric."""
+    def no_metric(self) -> str:
+        """The message for a command that ended well, but without the metric."""
         metric, pattern = self._sweep.metric, self._sweep.pattern
         if self._only_events:
             advice = "Check --metric and --tensorboard."
