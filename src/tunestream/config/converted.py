@@ -43,14 +43,10 @@ def converted_study(
     lines = [
         f"# From the {trainer} configuration {config.name!r}. The rest takes tunestream's defaults.",
         "# Paths are relative to this file. A value under train is fixed: move it to search to tune it.",
-        *(
-            ["# The configuration's learning rate is tried first, and the verdict compares with it."]
-            if rate
-            else []
-        ),
-        "",
-        to_yaml(study),
     ]
+    if rate:
+        lines += ["# The configuration's learning rate is tried first, and the verdict compares with it."]
+    lines += ["", to_yaml(study)]
     left = conversion.left()
     lines += ["# Not carried over:"] * bool(left)
     for reason, keys in left.items():

@@ -6,7 +6,7 @@ from typing import Any
 from tunestream.config.trainers import axolotl, torchtune, trl
 from tunestream.config.trainers.conversion import Conversion
 
-_READERS = {"TRL": trl.read, "Axolotl": axolotl.read, "torchtune": torchtune.read}
+_TRAINERS = {"TRL": trl, "Axolotl": axolotl, "torchtune": torchtune}
 _OF_TRL = {"model_name_or_path", "dataset_name", "per_device_train_batch_size", "num_train_epochs"}
 
 
@@ -22,6 +22,6 @@ def trainer_of(values: Any) -> str | None:
 
 
 def convert(values: Mapping[str, Any], trainer: str) -> Conversion:
-    conversion = Conversion(values, trainer)
-    _READERS[trainer](conversion)
+    conversion = Conversion(values, trainer, _TRAINERS[trainer].KEYS)
+    _TRAINERS[trainer].read(conversion)
     return conversion

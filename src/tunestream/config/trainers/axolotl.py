@@ -3,45 +3,41 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunestream.config.trainers.conversion import Conversion
+from tunestream.config.trainers.conversion import OWN_HOLDOUT, PACKS, TRANSFORMERS, Conversion
+
+KEYS = TRANSFORMERS | {
+    "model": "base_model",
+    "revision": "revision_of_model",
+    "chat_template": "chat_template_jinja",
+    "beta": "rl_beta|dpo_beta",
+    "rslora": "peft_use_rslora",
+    "dora": "peft_use_dora",
+    "max_length": "sequence_len",
+    "batch_size": "micro_batch_size",
+    "length": "num_epochs",
+    "schedule": "lr_scheduler",
+    "optimizer": "optimizer",
+}
 
 
 def read(config: Conversion) -> None:
-    study = config.study
-    if (method := config.take("rl")) == "dpo":
+    study, method, adapter = config.study, config.take("rl"), config.take("adapter")
+    if method == "dpo":
         study["task"] = "dpo"
-        config.set("beta", config.number("rl_beta", "dpo_beta"), "rl_beta")
     elif method or config.peek("reward_model"):
         raise config.refuse(method or "reward_model")
-    study["model"], study["revision"] = config.take("base_model"), config.take("revision_of_model")
-    study["trust_remote_code"], study["seed"] = config.take("trust_remote_code"), config.take("seed")
-    study["chat_template"] = config.take("chat_template_jinja")
+    config.read_table(has_adapters=adapter)
+    if adapter == "qlora":
+        study["train"]["method"] = "qlora"
+    elif adapter and adapter != "lora":
+        config.leave("adapter", "The adapters are LoRA's")
+    if adapter and config.take("lora_target_linear") and study["train"].pop("lora_targets", None):
+        config.leave("lora_target_modules", "lora_target_linear adapts all linear layers")
     for role, key in (("data", "datasets"), ("data", "pretraining_dataset"), ("validation", "test_datasets")):
         study[role] += [source for entry in config.entries(key) for source in _sources(config, entry)]
-    if config.peek("val_set_size"):
-        config.leave("val_set_size", "The study sizes its own holdout")
-    if adapter := config.take("adapter"):
-        if adapter not in ("lora", "qlora"):
-            config.leave("adapter", "The adapters are LoRA's")
-        quantised, rslora, dora = map(config.take, ("load_in_4bit", "peft_use_rslora", "peft_use_dora"))
-        config.adapters(quantised=quantised or adapter == "qlora", rslora=rslora, dora=dora)
-        config.copy(lora_rank="lora_r", lora_alpha="lora_alpha", lora_dropout="lora_dropout")
-        if not config.take("lora_target_linear"):
-            config.set("lora_targets", config.take("lora_target_modules"), "lora_target_modules")
-    else:
-        study["train"]["method"] = "full"
-    config.copy(
-        **{key: key for key in ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "max_grad_norm")}
-    )
-    config.copy(max_length="sequence_len")
-    config.batch("micro_batch_size", 1)
-    if config.peek("sample_packing"):
-        config.leave(
-            "sample_packing", "batch_size counts examples, not packs: raise it for as many tokens an update"
-        )
-    config.length("num_epochs", "warmup_steps", "max_steps")
-    config.schedule("lr_scheduler", config.take("lr_scheduler"))
-    config.optimizer("optimizer")
+    for key, reason in (("val_set_size", OWN_HOLDOUT), ("sample_packing", PACKS)):
+        if config.peek(key):
+            config.leave(key, reason)
 
 
 def _sources(config: Conversion, entry: str) -> list[dict[str, Any]]:

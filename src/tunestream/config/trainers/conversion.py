@@ -1,4 +1,4 @@
-"""A study in the making, and which keys of the trainer's configuration have gone into it."""
+"""Builds a study from a trainer's configuration, and tracks the keys that were not carried over."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,12 +8,20 @@ from tunestream.config.training import Training
 from tunestream.errors import InputError
 
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
-_SCHEDULES = {
-    "linear": "linear",
-    "cosine": "cosine",
-    "constant": "constant",
-    "constant_with_warmup": "constant",
+TRANSFORMERS = {
+    **{key: key for key in ("seed", "trust_remote_code", "learning_rate", "weight_decay", "max_grad_norm")},
+    **{key: key for key in ("adam_beta1", "adam_beta2", "lora_alpha", "lora_dropout")},
+    "lora_rank": "lora_r",
+    "lora_targets": "lora_target_modules",
+    "quantised": "load_in_4bit",
+    "warmup": "warmup_steps",
+    "updates": "max_steps",
 }
+"""The keys that TRL and Axolotl share, by our name for them. Each trainer's table adds to these."""
+PACKS = "batch_size counts examples, not packs: raise it for as many tokens an update"
+OWN_HOLDOUT = "The study sizes its own holdout"
+_TOP_LEVEL = ("model", "revision", "trust_remote_code", "seed", "chat_template")
+_NUMBERS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "max_grad_norm", "max_length")
 _UNKNOWN = "The built-in loop has no such setting"
 _REASONS = {
     "Only answers are trained, in the model's own chat template": (
@@ -31,14 +39,16 @@ _REASONS = {
 
 
 class Conversion:
-    def __init__(self, values: Mapping[str, Any], trainer: str) -> None:
-        self.trainer, self._values = trainer, values
+    """`keys` is the trainer's table: its dotted key for each of our names. "a|b" takes the first given."""
+
+    def __init__(self, values: Mapping[str, Any], trainer: str, keys: Mapping[str, str]) -> None:
+        self.trainer, self._values, self._keys = trainer, values, keys
         self.study: dict[str, Any] = {"model": None, "task": "sft", "data": [], "validation": [], "train": {}}
         self._taken: set[str] = set()
         self._reasons: dict[str, str] = {}
 
     def peek(self, key: str) -> Any:
-        """By dotted key. None where it is not given."""
+        """The value at a dotted key, or None."""
         node: Any = self._values
         for part in key.split("."):
             if isinstance(node, list):
@@ -47,21 +57,21 @@ class Conversion:
         return node
 
     def take(self, *keys: str) -> Any:
-        """The first that is given."""
+        """The value of the first key that is given. All of them count as carried over."""
         self._taken.update(keys)
         value = next((value for key in keys if (value := self.peek(key)) is not None), None)
         if isinstance(value, str):  # OmegaConf's ${key}.
             return re.sub(r"\$\{([\w.]+)\}", lambda match: str(self.peek(match[1]) or match[0]), value)
         return value
 
-    def number(self, *keys: str) -> Any:
-        value = self.take(*keys)
+    def number(self, key: str) -> Any:
+        value = self.take(key)
         if value is None or type(value) in (int, float):
             return value
         try:
             return float(value)
         except (TypeError, ValueError):
-            return self.leave(next(key for key in keys if self.peek(key) is not None), "It is no number")
+            return self.leave(key, "It is no number")
 
     def leave(self, key: str, reason: str) -> None:
         self._reasons[key] = reason
@@ -69,24 +79,21 @@ class Conversion:
     def entries(self, key: str) -> list[str]:
         """The dotted key of each item of a list, or of the one item in its place."""
         value = self.peek(key)
-        return (
-            [f"{key}.{index}" for index in range(len(value))]
-            if isinstance(value, list)
-            else [key] * bool(value)
-        )
+        places = range(len(value)) if isinstance(value, list) else ()
+        return [f"{key}.{index}" for index in places] or [key] * bool(value)
 
-    def set(self, name: str, value: Any, key: str) -> None:
-        """One value under `train`, which came from `key`."""
+    def _key(self, name: str) -> str:
+        keys = self._keys.get(name, "").split("|")
+        return next((key for key in keys if self.peek(key) is not None), keys[0])
+
+    def set(self, name: str, value: Any) -> None:
+        """Set one value under `train`, or leave its key with the reason why it doesn't fit."""
         if value is not None:
             try:
                 Training.parse({name: value})
                 self.study["train"][name] = value
             except InputError as error:
-                self.leave(key, str(error).splitlines()[0].rstrip("."))
-
-    def copy(self, **keys: str) -> None:
-        for name, key in keys.items():
-            self.set(name, self.number(key), key)
+                self.leave(self._key(name), str(error).splitlines()[0].rstrip("."))
 
     def refuse(self, what: str) -> InputError:
         return InputError(
@@ -94,46 +101,50 @@ class Conversion:
             "Tune it as it is, with tunestream sweep."
         )
 
-    def batch(self, key: str, default: int) -> None:
-        size, parts = self.number(key), self.number("gradient_accumulation_steps")
+    def read_table(self, *, has_adapters: bool, default_batch: int = 1) -> None:
+        """Carry over all that the table names."""
+        key, train = self._key, self.study["train"]
+        self.study |= {name: self.take(key(name)) for name in _TOP_LEVEL}
+        train["method"] = "full" if not has_adapters else "qlora" if self.take(key("quantised")) else "lora"
+        numbers = [*_NUMBERS, *["beta"] * (self.study["task"] == "dpo")]
+        if has_adapters:
+            numbers += ["lora_rank", "lora_alpha", "lora_dropout"]
+            if variants := [name for name in ("dora", "rslora") if self.take(key(name))]:
+                train["lora_variant"] = variants[0]
+            if (targets := self.take(key("lora_targets"))) not in ("all-linear", ["all-linear"]):
+                self.set("lora_targets", targets)
+        for name in numbers:
+            self.set(name, self.number(key(name)))
+        size, parts = self.number(key("batch_size")), self.number("gradient_accumulation_steps")
         if size or parts:
-            self.set("batch_size", (size or default) * (parts or 1), key)
+            self.set("batch_size", (size or default_batch) * (parts or 1))
+        self._read_length()
+        if schedule := self.take(key("schedule")):  # Also torchtune's get_cosine_schedule_with_warmup.
+            self.set("schedule", re.sub(r"^.*get_|(_schedule)?_with_warmup$", "", str(schedule)))
+        if optimizer := str(self.take(key("optimizer")) or "").rpartition(".")[2].lower():
+            self.set("optimizer", "adamw" if "adamw" in optimizer else optimizer)
+            if re.search(r"\dbit", optimizer):
+                self.leave(key("optimizer"), "The optimiser's state is kept at full precision")
 
-    def length(self, epochs_key: str, warmup_key: str, updates_key: str) -> None:
-        updates = max(self.number(updates_key) or 0, 0)
-        if updates:
+    def _read_length(self) -> None:
+        updates_key, warmup_key = self._key("updates"), self._key("warmup")
+        if updates := max(self.number(updates_key) or 0, 0):
             self.leave(updates_key, "A run is counted in epochs or tokens: set train.length")
-        if epochs := self.number(epochs_key):
-            self.set("length", f"{epochs:g} epoch{'s' * (epochs != 1)}", epochs_key)
-        warmup = (
-            self.number("warmup_ratio", warmup_key) if not self.peek(warmup_key) else self.number(warmup_key)
-        )
+        if epochs := self.number(self._key("length")):
+            self.set("length", f"{epochs:g} epoch{'s' * (epochs != 1)}")
+        warmup = self.number(warmup_key)
+        if not warmup and self.peek("warmup_ratio") is not None:
+            warmup = self.number("warmup_ratio")
         if warmup is None or warmup < 1:
-            self.set("warmup", warmup, warmup_key)
+            self.set("warmup", warmup)
         elif updates:
             total = updates * ((epochs or 1) if updates_key.endswith("per_epoch") else 1)
-            self.set("warmup", round(min(1, warmup / total), 4), warmup_key)
+            self.set("warmup", round(min(1, warmup / total), 4))
         else:
             self.leave(warmup_key, "The warm-up is a share of the run: set train.warmup, such as 0.05")
 
-    def schedule(self, key: str, name: Any) -> None:
-        if name is not None:
-            self.set("schedule", _SCHEDULES.get(str(name), name), key)
-
-    def optimizer(self, key: str) -> None:
-        if (given := self.take(key)) is not None:
-            name = str(given).rpartition(".")[2].lower()
-            self.set("optimizer", "adamw" if "adamw" in name else name, key)
-            if re.search(r"\dbit", name):
-                self.leave(key, "The optimiser's state is kept at full precision")
-
-    def adapters(self, *, quantised: bool, rslora: bool, dora: bool) -> None:
-        self.study["train"]["method"] = "qlora" if quantised else "lora"
-        if rslora or dora:
-            self.study["train"]["lora_variant"] = "dora" if dora else "rslora"
-
     def sources(self, path: Any, split: Any, load: Mapping[str, Any], **keys: Any) -> list[dict[str, Any]]:
-        """From the arguments of `datasets.load_dataset`."""
+        """The sources for these arguments of `datasets.load_dataset`."""
         load = {key: value for key, value in load.items() if value is not None}
         files, paths = load.get("data_files"), [path]
         if isinstance(files, Mapping) and split in files:
@@ -148,7 +159,7 @@ class Conversion:
         return [{"path": str(each), **rest} for each in paths if each]
 
     def template(self, *keys: str) -> str | None:
-        """For a key that names a column."""
+        """A template for the column that a key names."""
         return None if (column := self.take(*keys)) is None else f"{{{column}}}"
 
     def left(self) -> dict[str, list[str]]:
