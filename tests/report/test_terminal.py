@@ -5,10 +5,11 @@ import sys
 from dataclasses import replace
 
 import pytest
-from report_studies import scripted, tuned
+from report_studies import tuned
 from rich.console import Console
 
 from tunestream import wording
+from tunestream.cli import main
 from tunestream.report.lines import PlainLines
 from tunestream.report.live import LiveView
 from tunestream.report.observers import observers_for
@@ -33,6 +34,7 @@ PROGRESS = Progress(
     best=3,
     leaders=[standing(3, "finished", 100, 2.12), standing(0, "finished", 100, 2.4)],
     running=[standing(6, "paused", 12, None)],
+    fixed=["fixed", "mix"],
 )
 
 
@@ -128,12 +130,12 @@ def test_the_summary_sets_the_models_side_by_side(study, capsys):
     assert printed.err == "" and "\x1b" not in printed.out
 
 
-def test_the_summary_survives_a_diverged_default_and_an_ascii_terminal(monkeypatch):
+def test_the_summary_survives_a_diverged_default_and_an_ascii_terminal(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    params = [{"größe": 1}, {"größe": 2}]
-    print_summary(scripted([{10: None}, {100: 2.0}], space={"größe": [1, 2]}, params=params))
+    space = "größe={choices: [nan, 2], prior: nan}"
+    assert main(["sweep", space, "--metric=loss", f"--out={tmp_path}", "--", "echo", "loss={größe}"]) == 0
     rows = [line.split() for line in out.buffer.getvalue().decode().splitlines()]
-    assert ["value", "diverged", "2.000"] in rows and ["gr\\xf6\\xdfe", "1", "2"] in rows
+    assert ["loss", "diverged", "2.000"] in rows and ["gr\\xf6\\xdfe", "nan", "2"] in rows
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,9 @@ def test_the_summary_survives_a_diverged_default_and_an_ascii_terminal(monkeypat
         (wording.score, 999.97, "1000"),
         (wording.setting, 0.00067, "6.7e-4"),
         (wording.setting, 0.001, "1e-3"),
-        (wording.setting, 1024.0, "1024"),
+        (wording.setting, 1024.0, "1024.0"),
+        (wording.setting, 1.0, "1.0"),
+        (wording.setting, 1, "1"),
         (wording.setting, {"a": 0.004, "b": 0.996}, "a 0.4%, b 100%"),
         (wording.amount, 999_700, "1M"),
         (wording.duration, 59.7, "1m 00s"),

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -88,6 +89,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Importing torch and transformers makes a million objects, none of them garbage.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names from the data may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _messages_on_stderr():
             app(arguments, prog_name="tunestream")
@@ -97,13 +100,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except ChangedStudyError as error:
-        print(
-            f"error: {error.for_command(sys.argv[1:] if arguments is None else arguments)}", file=sys.stderr
-        )
-        return 2
     except TunestreamError as error:
+        given = sys.argv[1:] if arguments is None else arguments
+        message = error.for_command(given) if isinstance(error, ChangedStudyError) else error
         with suppress(OSError):
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0

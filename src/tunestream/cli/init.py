@@ -2,7 +2,7 @@ import logging
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,28 +11,19 @@ from tunestream.errors import InputError
 from tunestream.wording import counted
 
 
+@arguments.with_flags(**arguments.SOURCES, **arguments.TEMPLATES)
 def init(
     model: arguments.Model = None,
-    data: arguments.Data = None,
-    validation: arguments.Validation = None,
-    test: arguments.Test = None,
     task: Annotated[
         str | None, Option("--task", help="As for `run`. Default: what the data suggests.")
     ] = None,
-    prompt: arguments.Prompt = None,
-    completion: arguments.Completion = None,
-    text: arguments.Text = None,
-    label: arguments.Label = None,
-    text_pair: arguments.TextPair = None,
-    chosen: arguments.Chosen = None,
-    rejected: arguments.Rejected = None,
-    system: arguments.System = None,
     config: Annotated[
         Path | None,
         Option("--from", metavar="CONFIG", help="A TRL, Axolotl or torchtune configuration to carry over."),
     ] = None,
     to: Annotated[Path, Option("--to", metavar="PATH", help="The file to write.")] = Path("study.yaml"),
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    **flags: Any,
 ) -> None:
     """Write a commented study file from what the data holds, or from a trainer's configuration."""
     # An empty file holds nothing to lose, and is what `tunestream init > study.yaml` starts with.
@@ -40,26 +31,19 @@ def init(
         raise InputError(f"{to} exists already. Name another file with --to, or replace it with --force.")
     if config and to.exists() and config.exists() and to.samefile(config):
         raise InputError(f"{to} is the configuration itself. Name another file with --to.")
+    given = {key: value for key, value in (flags | {"model": model, "task": task}).items() if value}
     left = 0
     if config:
         from tunestream.config.converted import converted_study
 
-        flags = {"model": model, "data": data, "validation": validation, "test": test, "task": task}
-        templates = {"prompt": prompt, "completion": completion, "text": text, "label": label}
-        templates |= {"text_pair": text_pair, "chosen": chosen, "rejected": rejected, "system": system}
-        written, left = converted_study(
-            config, to, {k: v for k, v in flags.items() if v}, {k: v for k, v in templates.items() if v}
-        )
+        templates = {key: given.pop(key) for key in arguments.TEMPLATES if key in given}
+        written, left = converted_study(config, to, given, templates)
     else:
         from tunestream.report.findings import Findings
         from tunestream.report.first_study import EXAMPLE_PATH, first_study
 
-        study = arguments.study_from(
-            None, model=model or "none", data=data or [EXAMPLE_PATH], validation=validation,
-            test=test, task=task, prompt=prompt, completion=completion, text=text, label=label,
-            text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
-        )  # fmt: skip
-        findings = Findings(study, has_model=bool(model), has_data=bool(data), has_task=bool(task))
+        study = arguments.study_from(None, **flags | {"model": "none", "data": [EXAMPLE_PATH]} | given)
+        findings = Findings(study, has_model=bool(model), has_data="data" in given, has_task=bool(task))
         written = first_study(findings, to)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)

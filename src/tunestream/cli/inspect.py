@@ -1,5 +1,5 @@
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,34 +14,16 @@ Rows = Annotated[
 ]
 
 
+@arguments.with_flags(**arguments.STUDY, **arguments.TEMPLATES)
 def inspect(
     settings: arguments.Settings = None,
-    model: arguments.Models = None,
-    data: arguments.Data = None,
-    validation: arguments.Validation = None,
-    test: arguments.Test = None,
-    task: arguments.Task = None,
-    prompt: arguments.Prompt = None,
-    completion: arguments.Completion = None,
-    text: arguments.Text = None,
-    label: arguments.Label = None,
-    text_pair: arguments.TextPair = None,
-    chosen: arguments.Chosen = None,
-    rejected: arguments.Rejected = None,
-    system: arguments.System = None,
-    budget: arguments.Budget = None,
-    out: arguments.Out = None,
-    workers: arguments.Workers = None,
     rows: Rows = None,
     as_json: Annotated[bool, Option("--json", help="One JSON object a line for each example.")] = False,
+    **flags: Any,
 ) -> None:
     """Show exactly what would be trained. No model weights are loaded."""
     limit = _limit(rows)
-    study = arguments.study_from(
-        settings, model=model, data=data, validation=validation, test=test, task=task, prompt=prompt,
-        completion=completion, text=text, label=label, budget=budget, out=out, workers=workers,
-        text_pair=text_pair, chosen=chosen, rejected=rejected, system=system,
-    )  # fmt: skip
+    study = arguments.study_from(settings, **flags)
     from tunestream.report.inspection import inspections
     from tunestream.report.inspection_view import show
 

@@ -79,7 +79,7 @@ def sweep(
     start_from: Annotated[
         str | None, Option(metavar="DIR", help="An earlier study, to learn from.", rich_help_panel=_SEARCH)
     ] = None,
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help='A Ray cluster to run on, or "local".')] = None,
+    ray: arguments.Ray = None,
     trackers: Annotated[
         list[str] | None, Option("--tracker", metavar="NAME", help="tensorboard, mlflow or wandb.")
     ] = None,
@@ -91,12 +91,8 @@ def sweep(
     started = time.monotonic()
     from tunestream.config.sweep import load_sweep
 
-    flags = dict(  # noqa: C408
-        command=context.meta["command"], metric=metric, maximize=maximize, steps=steps, budget=budget,
-        out=out, workers=workers, gpus_per_trial=gpus_per_trial, timeout=timeout, require=require,
-        config=config, pattern=pattern, tensorboard=tensorboard, policy=policy, seed=seed,
-        start_from=start_from, average=average, ray=ray, trackers=trackers,
-    )  # fmt: skip
+    flags = {name: value for name, value in context.params.items() if name != "entries"}
+    flags |= {"command": context.meta["command"], "require": require, "trackers": trackers}
     files = [entry for entry in entries or [] if "=" not in entry]
     try:
         if len(files) > 1:

@@ -31,8 +31,6 @@ class LiveView:
         )
         self._latest: Progress | None = None
         self._drawn_at = 0.0
-        self._first_values: dict[str, object] = {}
-        self._varied: set[str] = set()
 
     def update(self, progress: Progress) -> None:
         is_first, self._latest = self._latest is None, progress
@@ -79,7 +77,7 @@ class LiveView:
             [self._metric, *(wording.score(trial.value) for trial in trials)],
         ]
         room = self._console.width - sum(_width(column) for column in columns) + _GAP
-        for column in [*self._parameter_columns(trials, progress.fixed), *_training_columns(trials)]:
+        for column in [*_parameter_columns(trials, progress.fixed), *_training_columns(trials)]:
             if _width(column) <= room:
                 columns.append(column)
                 room -= _width(column)
@@ -91,14 +89,10 @@ class LiveView:
             table.add_row(*(Text(column[row]) for column in columns), style=style)
         return table
 
-    def _parameter_columns(self, trials: Sequence[Standing], fixed: Collection[str]) -> list[list[str]]:
-        """Once any has been seen to vary, the others are taken for fixed and left out."""
-        for trial in trials:
-            for name, value in trial.params.items():
-                if self._first_values.setdefault(name, value) != value:
-                    self._varied.add(name)
-        names = [n for n in self._first_values if n not in fixed and (n in self._varied or not self._varied)]
-        return [[wording.printable(name), *(_cell(trial, name) for trial in trials)] for name in names]
+
+def _parameter_columns(trials: Sequence[Standing], fixed: Collection[str]) -> list[list[str]]:
+    names = dict.fromkeys(name for trial in trials for name in trial.params if name not in fixed)
+    return [[wording.printable(name), *(_cell(trial, name) for trial in trials)] for name in names]
 
 
 def _training_columns(trials: Sequence[Standing]) -> list[list[str]]:

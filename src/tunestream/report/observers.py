@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunestream.report.lines import PlainLines
-from tunestream.report.trackers import check_trackers, log_result, make_tracker
+from tunestream.report.trackers import TRACKERS, check_trackers, log_result
 from tunestream.tuning.events import Observer
 
 __all__ = ["check_trackers", "log_result", "observers_for"]
@@ -17,7 +17,7 @@ def observers_for(
 ) -> list[Observer]:
     """With `terminal`, progress goes to stderr: a live view where that can be redrawn, otherwise lines."""
     # Trackers come first, since one may ask the user to log in when it starts.
-    observers: list[Observer] = [make_tracker(name, out, metric) for name in check_trackers(trackers)]
+    observers: list[Observer] = [TRACKERS[name](out, metric) for name in trackers]
     if terminal and _can_redraw():
         from tunestream.report.live import LiveView
 

@@ -1,7 +1,6 @@
 """What `run` prints at the end."""
 
 import shlex
-import sys
 
 from rich.console import Console
 from rich.text import Text
@@ -9,7 +8,7 @@ from rich.text import Text
 from tunestream import wording
 from tunestream.export.loading import is_adapter, loading_code
 from tunestream.store.models import short_names
-from tunestream.store.result import Result, conclusion_of, description_of, models_of
+from tunestream.store.result import Result, description_of, models_of
 from tunestream.verdict import importance, tables
 from tunestream.verdict.advice import advice_of
 from tunestream.verdict.sentence import choice_of_model, verdict_of
@@ -29,34 +28,24 @@ def print_summary(result: Result) -> None:
         if block:
             console.print(Text("\n").join([Text(), *block]))
     console.print()
-    if final := conclusion_of(result).final:
-        described = description_of(result)
-        length = wording.length(final.length, described.known_epoch if described else None)
-        _say(console, Text(f"The default and the best were trained again for {length}."))
-    if choice := choice_of_model(result):
-        _say(console, Text(choice))
+    for line in filter(None, [tables.final_note(result), choice_of_model(result)]):
+        _say(console, Text(line))
     _say(console, Text(verdict, _STYLES.get(outcome, "bold")))
     for line in filter(None, [importance.mixture_findings(result), *advice_of(result)]):
         _say(console, Text(line), bullet=True)
     if result.path:
-        console.print(Text("\n").join(_next_steps(result, wording.short_path(result.path))))
+        console.print(Text("\n".join(_next_steps(result, wording.short_path(result.path)))))
 
 
 def _say(console: Console, text: Text, *, bullet: bool = False) -> None:
-    text = Text(_encodable(text.plain), text.style)
     lines = text.wrap(console, min(console.width, 110) - 2) if console.is_terminal else [text]
     for index, line in enumerate(lines):
         line.rstrip()
         console.print(Text(("  " if index else "- ") if bullet else "") + line)
 
 
-def _encodable(text: str) -> str:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def _shortened(result: Result, table: tables.Table) -> tables.Table:
-    """Whole Hub ids would not fit 80 columns."""
+    """The table with short names for models, since whole Hub ids would not fit 80 columns."""
     names = {wording.printable(k): wording.printable(v) for k, v in short_names(models_of(result)).items()}
     return [[names.get(cell, cell) for cell in row] for row in table]
 
@@ -83,7 +72,7 @@ def _side_by_side(result: Result) -> list[Text]:
 
 
 def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
-    cells = [[Text(_encodable(cell)) for cell in row] for row in table]
+    cells = [[Text(cell) for cell in row] for row in table]
     for index, column in enumerate(zip(*cells, strict=True)):
         width = max(cell.cell_len for cell in column)
         for row, cell in enumerate(column):
@@ -95,7 +84,7 @@ def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
     return lines
 
 
-def _next_steps(result: Result, folder: str) -> list[Text]:
+def _next_steps(result: Result, folder: str) -> list[str]:
     lines = []
     if result.path and (result.path / "best").is_dir() and (described := description_of(result)):
         code = loading_code(described, f"{folder}/best")
@@ -104,4 +93,4 @@ def _next_steps(result: Result, folder: str) -> list[Text]:
             lines += ["Or make a stand-alone model:", f"    tunestream export {shlex.quote(folder)} --merge"]
     if result.path and (result.path / "report.html").is_file():
         lines += ["", f"Report: {folder}/report.html ({tables.effort(result)})"]
-    return [Text(_encodable(line)) for line in lines]
+    return lines

@@ -4,18 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from tunestream.search.ranking import Ranking
-from tunestream.store.records import (
-    MODELS,
-    Conclusion,
-    Gain,
-    ModelScores,
-    OtherSeeds,
-    SeedRun,
-)
-from tunestream.store.result import (
-    Result,
-    ranking_of,
-)
+from tunestream.store.records import MODELS, Conclusion, Gain, ModelScores, OtherSeeds, SeedRun
+from tunestream.store.result import Result, ranking_of
 from tunestream.train.scores import Scores
 from tunestream.verdict import advice, importance, sentence
 from tunestream.verdict.bootstrap import count_groups, paired_gain, with_seed_noise
@@ -51,15 +41,11 @@ def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, see
             return Gain(0.0, 0.0, 0.0)
         return paired_gain([(scores["best"], scores[rival])], ranking, seed)
 
-    over_default, over_base, in_validation = (
-        gain(test, "default"),
-        gain(test, "base"),
-        gain(validation, "default"),
-    )
+    over_default, in_validation = gain(test, "default"), gain(validation, "default")
     for name in MODELS:
         if name in validation or name in test or result[name]:  # A longer final run may have diverged.
             setattr(conclusion, name, _scores(validation.get(name), test.get(name)))
-    conclusion.gain, conclusion.gain_over_base = over_default, over_base
+    conclusion.gain, conclusion.gain_over_base = over_default, gain(test, "base")
     conclusion.confirm = _confirm(evidence, over_default or in_validation, ranking, seed)
     conclusion.importances = importance.importances(result)
     conclusion.mixture = importance.mixture_effects(result)

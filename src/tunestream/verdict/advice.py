@@ -22,7 +22,7 @@ from tunestream.verdict import importance, tables
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
 _LEAST_IMPORTANCE = 0.02
 _LEAST_CHANGE = 0.01
-"""Of a score: along one curve, anything smaller is taken for noise."""
+"""Along one curve, a smaller relative change of the score counts as noise."""
 _NEAR_THE_END = 0.45
 """A fall from earlier in the run than this says nothing of how the curve ends."""
 _NATURAL_ENDS = {("batch_size", 1), ("lora_rank", 1), ("warmup", 1)}
@@ -61,7 +61,7 @@ def advise(
 
 def _worse_than_base(result: Result, conclusion: Conclusion) -> Iterator[str]:
     if conclusion.gain_over_base and conclusion.gain_over_base.is_harm:
-        rival = "the majority class" if tables.has_majority_baseline(result) else "the base model"
+        rival = tables.base_name(result)
         yield (
             f"The trained model is worse than {rival} on the test set. Check with `tunestream inspect` "
             "that the right tokens or labels are trained, that the run is long enough to learn them, and "
@@ -103,12 +103,12 @@ def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
 
 
 def _points(result: Result, trial: TrialResult) -> list[tuple[int, float]]:
-    """Lower is better."""
+    """The trial's curve after step 0, as losses."""
     return [point for point in ranking_of(result).losses(trial.curve) if point[0]]
 
 
 def _noise(result: Result, value: float, prompts: int | None) -> float:
-    """A share of right answers moves by whole examples, so its standard error is the yardstick."""
+    """The smallest change that matters. For an accuracy, that is its standard error."""
     value = abs(value)
     if result.metric in _SHARES and prompts and value <= 1:
         return max(math.sqrt(value * (1 - value) / prompts), 1.5 / prompts)
@@ -131,7 +131,7 @@ def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
         _, step, trial = min(peaks, key=lambda found: found[:2])
         yield (
             f"The run overfits: trial {trial.number}'s {wording.metric_name(result.metric)} was best at "
-            f"{_place(result, step)} ({wording.score(dict(trial.curve)[step])}) and then worsened to "
+            f"{tables.place(result, step)} ({wording.score(dict(trial.curve)[step])}) and then worsened to "
             f"{wording.score(trial.curve[-1][1])}. Try {_length(result, step)}."
         )
 
@@ -153,14 +153,14 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
         yield (
             f"The winner's {wording.metric_name(result.metric)} was still "
             f"{'rising' if ranking_of(result).maximizes else 'falling'} at the end, from "
-            f"{wording.score(dict(trial.curve)[step])} at {_place(result, step)} to "
-            f"{wording.score(trial.value)} at {_place(result, last)}. A longer run may do better: "
+            f"{wording.score(dict(trial.curve)[step])} at {tables.place(result, step)} to "
+            f"{wording.score(trial.value)} at {tables.place(result, last)}. A longer run may do better: "
             f"{_longer(result, last)}."
         )
 
 
 def _levelled_off(result: Result, prompts: int | None) -> Iterator[str]:
-    """Where the best was as good as reached long before the end, and later finalists agree with it."""
+    """Advise against more budget if the best score was nearly reached early, and later trials agree."""
     ranking, best = ranking_of(result), result.best.value
     model = result.best.params.get("model") if models_of(result) else None
     own = [s for s in result.segments if not model or result.trials[s.trial].params["model"] == model]
@@ -193,14 +193,8 @@ def _longer(result: Result, step: int) -> str:
     return f"try 'search.length.high={wording.length(2 * longest, described.known_epoch)}' in a new study"
 
 
-def _place(result: Result, step: int) -> str:
-    if not (described := description_of(result)):
-        return f"step {step}"
-    return wording.length(described.setup.length * step / result.steps, described.known_epoch)
-
-
 def _length(result: Result, steps: int) -> str:
-    return f'train.length="{_place(result, steps)}"' if description_of(result) else f"steps={steps}"
+    return f'train.length="{tables.place(result, steps)}"' if description_of(result) else f"steps={steps}"
 
 
 def _unfinished_models(result: Result) -> Iterator[str]:
@@ -233,14 +227,8 @@ def _failures(result: Result) -> Iterator[str]:
     if len(failed) >= 0.1 * len(result.trials):
         yield (
             f"{len(failed):,} of {len(result.trials):,} trials failed, so part of the space went unsearched. "
-            f"Trial {failed[0].number}: {wording.printable(gist(failed[0].cause))}"
+            f"Trial {failed[0].number}: {wording.printable(wording.error_line(failed[0].cause)[:200])}"
         )
-
-
-def gist(cause: str | None) -> str:
-    """The line of a traceback that names the error."""
-    lines = [line for line in (cause or "").splitlines() if line[:1].strip()]
-    return lines[-1][:200] if lines else ""
 
 
 def _slow_data(result: Result) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What mattered: the search's own reading of a stored study."""
+"""Parameter importances and mixture effects of a stored study."""
 
 import json
 from typing import Any
@@ -28,7 +28,7 @@ def _open(space: dict[str, Any]) -> list[str]:
 
 
 def _space(result: Result) -> dict[str, Any]:
-    """Without what varies only because each of several base models has its own default."""
+    """The space, less the parameters that vary only because each base model has its own default."""
     space, described = result.space or {}, description_of(result)
     if not described or not described.models:
         return space
@@ -37,7 +37,7 @@ def _space(result: Result) -> dict[str, Any]:
 
 
 def key(value: Any) -> str:
-    """Tells choices apart, be they lists, or True and 1."""
+    """A hashable key for a choice, which tells True from 1."""
     return json.dumps(value, sort_keys=True)
 
 

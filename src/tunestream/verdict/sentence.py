@@ -121,8 +121,7 @@ def _over_base(result: Result, conclusion: Conclusion, metric: str, subject: str
         return ""
     gain = conclusion.gain_over_base
     doubt = "" if gain.is_real or gain.is_harm else ", which is within noise"
-    rival = "the majority class" if tables.has_majority_baseline(result) else "the base model"
-    return f"; {_comparison(gain, metric, subject, rival)}{doubt}"
+    return f"; {_comparison(gain, metric, subject, tables.base_name(result))}{doubt}"
 
 
 def _without_default(result: Result, conclusion: Conclusion, metric: str) -> Verdict:

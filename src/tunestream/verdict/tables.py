@@ -49,6 +49,25 @@ def has_majority_baseline(result: Result) -> bool:
     return bool(described and described.setup.majority_baseline)
 
 
+def base_name(result: Result) -> str:
+    return "the majority class" if has_majority_baseline(result) else "the base model"
+
+
+def place(result: Result, step: int) -> str:
+    """How far into a run `step` lies: in epochs or tokens where the study knows them."""
+    if not (described := description_of(result)):
+        return f"step {step}"
+    return wording.length(described.setup.length * step / result.steps, described.known_epoch)
+
+
+def final_note(result: Result) -> str:
+    """A sentence on `final_length`, if the study has one."""
+    if not ((final := conclusion_of(result).final) and (described := description_of(result))):
+        return ""
+    length = wording.length(final.length, described.known_epoch)
+    return f"The default and the best were trained again for {length}."
+
+
 def titled(result: Result, table: Table) -> Table:
     """With a head that says what the base scores are of."""
     titles = {"base": "majority class"} if has_majority_baseline(result) else {}
@@ -56,7 +75,7 @@ def titled(result: Result, table: Table) -> Table:
 
 
 def trained_length(result: Result, model: ModelName) -> str:
-    """Of its kept checkpoint."""
+    """How long the model's kept checkpoint was trained."""
     described, epochs = description_of(result), scores_of(result, model).epochs
     if not described or not epochs:
         return "-"
@@ -125,10 +144,10 @@ def confirmations(result: Result) -> Table:
 
 
 def classes(report: ClassReport) -> Table:
-    """The weakest first."""
+    """Each class's scores, the lowest F1 first."""
     cells, totals, rows = report.cells, np.zeros((2, len(report.labels)), int), []
-    for place, count in cells.items():
-        totals[(0, 1), place] += count
+    for cell, count in cells.items():
+        totals[(0, 1), cell] += count
     for number, label in enumerate(report.labels):
         right, (true, said) = cells.get((number, number), 0), totals[:, number]
         if true or said:

@@ -1,5 +1,6 @@
 """The plots that sum a study up: importance, the mixture, scores by source, and time."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,14 +75,12 @@ def mixture(result: Result) -> Figure | None:
 
 def by_source(result: Result) -> Figure | None:
     series = {
-        model: {name: (value, wording.score(value)) for name, value in values.items() if _is_finite(value)}
+        model: {
+            name: (v, wording.score(v)) for name, v in values.items() if v is not None and math.isfinite(v)
+        }
         for model, values in tables.by_source(result)[1].items()
     }
     return _bars(series) if series else None
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < float("inf")
 
 
 def time_spent(result: Result) -> Figure | None:

@@ -1,7 +1,7 @@
 """The parts of plotly's JSON that the plots share. A colour is the name of a variable in report.css."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -25,11 +25,22 @@ def figure(traces: Sequence[Trace], x: dict[str, Any], y: dict[str, Any], **layo
     return {"data": [trace for trace in traces if trace["x"]], "layout": {"xaxis": x, "yaxis": y, **layout}}
 
 
+def scatter(mode: str, points: Sequence[Sequence[Any]], **settings: Any) -> Trace:
+    """Each of `points` begins with x and y."""
+    x, y = ([point[index] for point in points] for index in (0, 1))
+    return {"type": "scatter", "mode": mode, "x": x, "y": y, **settings}
+
+
+def upright_line(x: float, colour: str, dash: str) -> dict[str, Any]:
+    line = {"color": colour, "width": 1.5, "dash": dash}
+    return {"type": "line", "line": line, "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper"}
+
+
 def axis(title: str = "", **settings: Any) -> dict[str, Any]:
     return {"title": {"text": literal(title)}, **settings} if title else settings
 
 
-def log_axis(low: float, high: float) -> dict[str, Any]:
+def log_axis(low: float, high: float, spell: Callable[[float], str] = wording.number) -> dict[str, Any]:
     """With round ticks in full, where plotly would label those between powers of ten with one digit."""
     decades = math.log10(high) - math.log10(low)
     multiples = (1, 2, 5) if decades < 2.2 else (1, 3) if decades < 3.2 else (1,)
@@ -37,7 +48,7 @@ def log_axis(low: float, high: float) -> dict[str, Any]:
     ticks = [float(f"{multiple}e{power}") for power in powers for multiple in multiples if power < 308]
     if decades < 0.7:
         return {"type": "log"}
-    return {"type": "log", "tickvals": ticks, "ticktext": [wording.setting(tick) for tick in ticks]}
+    return {"type": "log", "tickvals": ticks, "ticktext": list(map(spell, ticks))}
 
 
 @dataclass(frozen=True)

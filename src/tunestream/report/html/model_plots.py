@@ -1,68 +1,42 @@
 """Each base model's best score against its size and against its speed."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
 
 from tunestream import wording
-from tunestream.report.html.figure import (
-    Figure,
-    ScoreScale,
-    Trace,
-    axis,
-    figure,
-    literal,
-    log_axis,
-    tick_label,
-)
+from tunestream.report.html.figure import Figure, ScoreScale, axis, figure, log_axis, scatter, tick_label
 from tunestream.store.models import short_names
-from tunestream.store.records import ModelStanding
 from tunestream.store.result import Result, models_of, ranking_of
 
+_MEASURES = {
+    "model-size": ("parameters", "parameters"),
+    "model-speed": ("tokens_per_second", "tokens trained a second"),
+}
+_BEST, _OTHER = {"color": "--best", "symbol": "star", "size": 15}, {"color": "--finished", "size": 10}
 
-def model_plots(result: Result) -> dict[str, Figure]:
+
+def model_plots(result: Result) -> dict[str, Figure | None]:
     """By id."""
-    scored = [model for model in models_of(result) if model.validation is not None]
-    measures: dict[str, tuple[str, Callable[[ModelStanding], float | None]]] = {
-        "model-size": ("parameters", lambda model: model.parameters),
-        "model-speed": ("tokens trained a second", lambda model: model.tokens_per_second),
-    }
-    return {
-        name: _plot(result, title, points)
-        for name, (title, measure) in measures.items()
-        if (points := [(x, model) for model in scored if (x := measure(model))])
-    }
+    return {name: _plot(result, *measure) for name, measure in _MEASURES.items()}
 
 
-def _plot(result: Result, title: str, points: Sequence[tuple[float, ModelStanding]]) -> Figure:
-    places, scores = [x for x, _ in points], [model.validation or 0.0 for _, model in points]
-    names = short_names(models_of(result))
+def _plot(result: Result, measure: str, title: str) -> Figure | None:
+    models = models_of(result)
+    points = [(x, m.validation, m) for m in models if m.validation is not None and (x := getattr(m, measure))]
+    if not points:
+        return None
+    look = {"textposition": "top center", "cliponaxis": False, "hoverinfo": "text+y"}
+    names, best = short_names(models), result.best and result.best.trial
     traces = [
-        _trace(kind, [(x, model) for x, model in points if _kind(result, model) == kind], names)
-        for kind in ("finished", "best")
+        scatter(
+            "markers+text",
+            [(x, y)],
+            text=[tick_label(names[m.name])],
+            marker=_BEST if m.trial == best else _OTHER,
+            **look,
+        )
+        for x, y, m in points
     ]
-    low, high = min(places) / 2, max(places) * 2
-    x_axis = axis(title, **log_axis(low, high), range=[math.log10(low), math.log10(high)])
-    if "tickvals" in x_axis:
-        x_axis["ticktext"] = [wording.amount(tick) for tick in x_axis["tickvals"]]
-    scale = ScoreScale.around([], maximize=ranking_of(result).maximizes, keep=scores)
+    low, high = min(x for x, *_ in points) / 2, max(x for x, *_ in points) * 2
+    x_axis = axis(title, **log_axis(low, high, wording.amount), range=[math.log10(low), math.log10(high)])
+    scale = ScoreScale.around([], maximize=ranking_of(result).maximizes, keep=[y for _, y, _ in points])
     return figure(traces, x_axis, scale.axis(wording.metric_name(result.metric)), showlegend=False)
-
-
-def _kind(result: Result, model: ModelStanding) -> str:
-    return "best" if result.best and model.trial == result.best.trial else "finished"
-
-
-def _trace(kind: str, points: Sequence[tuple[float, ModelStanding]], names: Mapping[str, str]) -> Trace:
-    look = {"symbol": "star", "size": 15} if kind == "best" else {"size": 10}
-    return {
-        "type": "scatter",
-        "mode": "markers+text",
-        "x": [x for x, _ in points],
-        "y": [model.validation for _, model in points],
-        "text": [tick_label(names[model.name]) for _, model in points],
-        "textposition": "top center",
-        "cliponaxis": False,
-        "hovertext": [f"{literal(model.name)}: {wording.score(model.validation)}" for _, model in points],
-        "hoverinfo": "text",
-        "marker": {"color": f"--{kind}", **look},
-    }

@@ -24,20 +24,21 @@ from tunestream.store.result import (
     stored_params,
 )
 from tunestream.verdict import importance, tables
-from tunestream.verdict.advice import advice_of, gist
+from tunestream.verdict.advice import advice_of
 from tunestream.verdict.sentence import choice_of_model, interval, verdict_of
 
 Cell = tuple[str, float | None]
 """Its text, and the number to sort it by, if it has one."""
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(=])(/|[A-Z]:\\)([^'"/\\:,]+[/\\]+)+""")
-"""Those of a full path in an error."""
+"""The folders of an absolute path in an error message."""
 
 
 def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     importances = importance.importances(result)
-    figures, parameters = _figures(result, importances)
-    required = TrialPlots(result).required()
+    plots = TrialPlots(result)
+    figures, parameters = _figures(result, plots, importances)
+    required = plots.required()
     figures |= {f"required-{index}": plot for index, plot in enumerate(required.values())}
     outcome, verdict = verdict_of(result)
     described, conclusion, code = description_of(result), conclusion_of(result), ""
@@ -69,7 +70,7 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "score": wording.score,
         "parameters": parameters,
         "required": [(f"required-{index}", title) for index, title in enumerate(required)],
-        "compared_at": TrialPlots(result).comparison_note() if parameters else "",
+        "compared_at": plots.comparison_note() if parameters else "",
         "classes": tables.classes(report) if (report := conclusion.classes) else [],
         "mistakes": tables.mistakes(report) if report else [],
         "class_split": report.split if report else "",
@@ -82,12 +83,11 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
 
 
 def _figures(
-    result: Result, importances: dict[str, float]
+    result: Result, plots: TrialPlots, importances: dict[str, float]
 ) -> tuple[dict[str, Figure], list[tuple[str, str]]]:
     """Also the id and title of each parameter's plot, the most important first."""
     if not result.segments:
         return {}, []
-    plots = TrialPlots(result)
     by_title = sorted(
         plots.parameters().items(),
         key=lambda item: -importances.get(item[0], importances.get(item[0].partition(": ")[0], 0)),
@@ -131,11 +131,7 @@ def _cards(result: Result) -> list[dict[str, Any]]:
     head, *rows = tables.scores(result) or [[""]]
     rows.sort(key=lambda row: not row[0].startswith("test "))
     return [
-        {
-            "name": name,
-            "about": _about(result, name),
-            "scores": [(row[0], row[column]) for row in rows],
-        }
+        {"name": name, "about": _about(result, name), "scores": [(row[0], row[column]) for row in rows]}
         for column, name in enumerate(head[1:], 1)
     ]
 
@@ -174,9 +170,7 @@ def _notes(result: Result) -> list[str]:
         )
         tested = f" The {wording.counted(setup.test_examples, 'test example')} had no part in the choice."
         notes.append(chosen + (tested if setup.test_examples else ""))
-    if described and (final := conclusion.final):
-        length = wording.length(final.length, described.known_epoch)
-        notes.append(f"The default and the best were then trained again for {length}.")
+    notes += filter(None, [tables.final_note(result)])
     if not described and result.best:
         notes.append(
             "These are the values that the objective returned. They chose the winner, so they flatter it."
@@ -208,14 +202,8 @@ def _trial_table(result: Result) -> dict[str, Any]:
             (wording.duration(seconds), round(seconds, 4)),
         ]
         kind = kind_of(result, trial) if trial.segments else "started"
-        rows.append(
-            {
-                "number": trial.number,
-                "kind": kind,
-                "cause": _FOLDERS.sub("", gist(trial.cause)),
-                "cells": cells,
-            }
-        )
+        cause = _FOLDERS.sub("", wording.error_line(trial.cause)[:200])
+        rows.append({"number": trial.number, "kind": kind, "cause": cause, "cells": cells})
     titles = [name if source is None else f"{name}: {source}" for name, source in columns]
     return {
         "head": ["trial", "state", x.title, wording.metric_name(result.metric), *titles, "time"],

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunestream.report.html.figure import Figure
+from tunestream.report.html.figure import Figure, upright_line
 from tunestream.store.result import Result, description_of
 from tunestream.store.trial_result import kept_step
 
@@ -23,8 +23,8 @@ class RunAxis:
     def at(self, step: float) -> float:
         return round(step * self.per_step, 4)
 
-    def marking_the_kept(self, result: Result, plot: Figure) -> Figure:
-        """With a line at the winner's kept checkpoint."""
+    def mark_kept(self, result: Result, plot: Figure) -> Figure:
+        """Add a line at the winner's kept checkpoint."""
         if result.best and description_of(result):
             x = self.at(kept_step(result.trials[result.best.trial]))
             label = {
@@ -34,7 +34,5 @@ class RunAxis:
                 "xanchor": "right",
                 "yanchor": "top",
             }
-            line = {"color": "--best", "width": 1.5, "dash": "dot"}
-            place = {"x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper"}
-            plot["layout"]["shapes"] = [{"type": "line", "line": line, "label": label, **place}]
+            plot["layout"]["shapes"] = [upright_line(x, "--best", "dot") | {"label": label}]
         return plot

@@ -1,6 +1,6 @@
 """The training loss, gradient norm and learning rate of fine-tuning trials."""
 
-from tunestream.report.html.figure import Figure, ScoreScale, Trace, axis, figure
+from tunestream.report.html.figure import Figure, ScoreScale, Trace, axis, figure, scatter
 from tunestream.report.html.run_axis import RunAxis
 from tunestream.report.html.trial_plots import kind_of
 from tunestream.store.result import Result, ranked_trials
@@ -11,11 +11,8 @@ _MOST_TRIALS = 30
 
 def training_plots(result: Result) -> dict[str, Figure]:
     """By id. The leading trials and the default are drawn."""
-    trials = [
-        t
-        for place, t in enumerate(ranked_trials(result))
-        if t.history and (place < _MOST_TRIALS or not t.number)
-    ]
+    ranked = enumerate(ranked_trials(result))
+    trials = [t for place, t in ranked if t.history and (place < _MOST_TRIALS or not t.number)]
     x, plots = RunAxis.of(result), {}
     for name in TRAINING if trials else ():
         values = [point[name] for trial in trials for point in trial.history]
@@ -28,7 +25,7 @@ def training_plots(result: Result) -> dict[str, Figure]:
         # The winner may be the default trained on, whose first stretch it shares: draw the default last.
         ordered = sorted(trials, key=lambda trial: {"best": 1, "default": 2}.get(kind_of(result, trial), 0))
         traces = [_line(result, trial, name, x) for trial in ordered]
-        plots[f"training-{name}"] = x.marking_the_kept(
+        plots[f"training-{name}"] = x.mark_kept(
             result, figure(traces, axis(x.title), y_axis, showlegend=False)
         )
     return plots
@@ -37,13 +34,6 @@ def training_plots(result: Result) -> dict[str, Figure]:
 def _line(result: Result, trial: TrialResult, name: str, x: RunAxis) -> Trace:
     kind = kind_of(result, trial)
     leads = kind in ("best", "default")
-    return {
-        "type": "scatter",
-        "mode": "lines",
-        "name": f"trial {trial.number}",
-        "hoverinfo": "name+y",
-        "opacity": 1 if leads else 0.5,
-        "line": {"color": f"--{kind}", "width": 1.5 if leads else 1},
-        "x": [x.at(point["step"]) for point in trial.history],
-        "y": [point[name] for point in trial.history],
-    }
+    points = [(x.at(point["step"]), point[name]) for point in trial.history]
+    look = {"opacity": 1 if leads else 0.5, "line": {"color": f"--{kind}", "width": 1.5 if leads else 1}}
+    return scatter("lines", points, name=f"trial {trial.number}", hoverinfo="name+y", **look)

@@ -15,19 +15,13 @@ from tunestream.report.html.figure import (
     axis,
     figure,
     log_axis,
+    scatter,
     tick_label,
+    upright_line,
 )
 from tunestream.report.html.run_axis import RunAxis
-from tunestream.store.result import (
-    Result,
-    TrialResult,
-    description_of,
-    models_of,
-    ranking_of,
-    scores_of,
-    stored_params,
-)
-from tunestream.verdict import importance
+from tunestream.store.result import Result, TrialResult, models_of, ranking_of, scores_of, stored_params
+from tunestream.verdict import importance, tables
 
 _KINDS = ("paused", "finished", "default", "best")
 """In the order of drawing. Each is also the name of a colour."""
@@ -69,9 +63,8 @@ class TrialPlots:
         size = _SIZES.get(kind, 8) * (1 if kind in _SYMBOLS else self._shrink)
         marker = {"color": f"--{kind}", "size": size, "symbol": _SYMBOLS.get(kind, "circle")}
         marker |= {"line": {"color": "--card", "width": 1 if size > 6 else 0}} | more.pop("marker", {})
-        x, y, custom = ([point[index] for point in points] for index in range(3))
-        trace = {"type": "scatter", "mode": "markers", "name": kind, "marker": marker, "hoverinfo": "none"}
-        return trace | {"x": x, "y": y, "customdata": custom} | more
+        tips = [tip for *_, tip in points]
+        return scatter("markers", points, name=kind, marker=marker, hoverinfo="none", customdata=tips) | more
 
     def _tip(self, trial: int, step: int, value: float | None) -> list[Any]:
         return [trial, self._x.at(step), wording.score(value)]
@@ -115,15 +108,8 @@ class TrialPlots:
                 leaders.append((round(x, 4), value))
         scale = self._scale([point[-1] for point in points], self._default, *(value for _, value in leaders))
         leaders += [(spent[-1], value) for _, value in leaders[-1:]]
-        line = {
-            "type": "scatter",
-            "mode": "lines",
-            "name": "best so far",
-            "hoverinfo": "skip",
-            "x": [x for x, _ in leaders],
-            "y": [y for _, y in leaders],
-            "line": {"color": "--best", "width": 2.5, "shape": "hv"},
-        }
+        look = {"color": "--best", "width": 2.5, "shape": "hv"}
+        line = scatter("lines", leaders, name="best so far", hoverinfo="skip", line=look)
         traces = self._scatter(points, scale)
         traces.insert(-3, line)
         x_axis = axis("budget spent, in full runs", range=[0, 1.03 * (spent[-1] or 1)])
@@ -140,23 +126,18 @@ class TrialPlots:
         by_kind: dict[str, list[Any]] = {kind: [] for kind in ("failed", "diverged", *_KINDS)}
         for trial, kind in zip(trials, self._kinds, strict=True):
             points = [
-                (
-                    self._x.at(step),
-                    scale.off_scale if value is None else value,
-                    self._tip(trial.number, step, value),
-                )
-                for step, value in trial.curve
+                (self._x.at(step), scale.off_scale if y is None else y, self._tip(trial.number, step, y))
+                for step, y in trial.curve
                 if step > 0
             ]
-            by_kind[kind] += (
-                [*origins.get(self._model_of(trial), ()), *points, (None, None, None)] if points else []
-            )
+            if points:
+                by_kind[kind] += [*origins.get(self._model_of(trial), ()), *points, (None, None, None)]
         traces = [self._curve(kind, points) for kind, points in by_kind.items()]
         first = min((step for trial in trials for step, _ in trial.curve if step > 0), default=steps)
         is_log = steps >= 10 * first and not origin
         x_axis = axis(self._x.title, **(log_axis(first, steps) if is_log else {}))
         traces.append(self._points("base", origin, marker={"size": 13}))
-        return self._x.marking_the_kept(self._result, figure(traces, x_axis, scale.axis(self._metric)))
+        return self._x.mark_kept(self._result, figure(traces, x_axis, scale.axis(self._metric)))
 
     def _curve(self, kind: str, points: list[Any]) -> Trace:
         width = {"best": 3, "default": 2, "finished": 1.6}.get(kind, 1)
@@ -175,11 +156,7 @@ class TrialPlots:
         return max(counts, key=lambda step: (counts[step], step), default=0)
 
     def comparison_note(self) -> str:
-        step, described = self._common_step, description_of(self._result)
-        if not described:
-            return f"at step {step}"
-        tokens = described.setup.length * step / self._result.steps
-        return f"after {wording.length(tokens, described.known_epoch)}"
+        return f"after {tables.place(self._result, self._common_step)}"
 
     def parameters(self) -> dict[str, Figure]:
         """By title. A mixture has a plot for each source's share."""
@@ -207,12 +184,8 @@ class TrialPlots:
                 for trial in finished
                 if isinstance(x := trial.records.get(name), int | float) and math.isfinite(x)
             ]
-            line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1}
-            bounds = [
-                line | {"x0": rule.bound, "x1": rule.bound, "line": {"color": "--failed", "dash": "dash"}}
-                for rule in self._ranking.require
-                if rule.name == name
-            ]
+            rules = (rule for rule in self._ranking.require if rule.name == name)
+            bounds = [upright_line(rule.bound, "--failed", "dash") for rule in rules]
             plots[f"{name} {' and '.join(conditions)}"] = figure(
                 self._scatter(points, scale), axis(name), scale.axis(), showlegend=False, shapes=bounds
             )
@@ -230,26 +203,12 @@ class TrialPlots:
         return self._parameter(name, lambda value: places[importance.key(value)], x_axis, scale, jitter=0.4)
 
     def _parameter(
-        self,
-        name: str,
-        place: Callable[..., float],
-        x_axis: dict[str, Any],
-        scale: ScoreScale,
-        jitter: float = 0,
+        self, name: str, place: Callable[..., float], x_axis: Figure, scale: ScoreScale, jitter: float = 0
     ) -> Figure:
-        points = [
-            (
-                kind,
-                place(params[name]),
-                trial.number,
-                self._common_step,
-                dict(trial.curve).get(self._common_step),
-            )
-            for trial, params, kind in zip(self._result.trials, self._params, self._kinds, strict=True)
-            if name in params
-        ]
-        if jitter:  # Multiples of the golden ratio spread evenly, however many there are.
-            points = [
-                (k, round(x + jitter * ((n * 0.618 + 0.5) % 1 - 0.5), 3), n, s, v) for k, x, n, s, v in points
-            ]
+        step, points = self._common_step, []
+        for trial, params, kind in zip(self._result.trials, self._params, self._kinds, strict=True):
+            if name in params:
+                # Multiples of the golden ratio spread evenly, however many there are.
+                x = place(params[name]) + round(jitter * ((trial.number * 0.618 + 0.5) % 1 - 0.5), 3)
+                points.append((kind, x, trial.number, step, dict(trial.curve).get(step)))
         return figure(self._scatter(points, scale), x_axis, scale.axis(), showlegend=False)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from importlib.util import find_spec
-from pathlib import Path
 
 from tunestream.errors import InputError, suggest
 from tunestream.report.trackers.mlflow import MLflow
@@ -36,14 +35,10 @@ def check_trackers(trackers: Sequence[str] | str | None) -> list[str]:
     return names
 
 
-def make_tracker(name: str, out: Path | None, metric: str) -> Tracker:
-    return TRACKERS[name](out, metric)
-
-
 def log_result(trackers: Sequence[str], result: Result) -> None:
-    for name in check_trackers(trackers):
+    for name in trackers:
         try:
-            with closing(make_tracker(name, result.path, result.metric or "value")) as tracker:
+            with closing(TRACKERS[name](result.path, result.metric or "value")) as tracker:
                 tracker.log_result(result)
         except Exception as error:
             cause = redact(f"{type(error).__name__}: {error}")

@@ -5,7 +5,7 @@ import re
 import time
 from typing import Any
 
-from tunestream.report.trackers.tracker import Tracker, final_scores, winning_params
+from tunestream.report.trackers.tracker import Tracker, final_scores, history, winning_params
 from tunestream.store.database import SegmentResult
 from tunestream.store.result import Result, conclusion_of
 from tunestream.tuning.events import Progress
@@ -27,45 +27,30 @@ class MLflow(Tracker):
         found = self._client.get_experiment_by_name(name)
         artifacts = None if is_chosen or self.out is None else (self.out / "mlflow").as_uri()
         self._experiment = found.experiment_id if found else self._client.create_experiment(name, artifacts)
-        self._trials: dict[int, str] = {}
-        self._study = self._find_study() or self._create(self.name, {"tunestream.finetune": self.key})
+        self._runs: dict[str, str] = {}
+        self._study = self._run("tunestream.finetune", self.key, self.name, {})
         self._client.update_run(self._study, "RUNNING")
 
-    def _search(self, tag: str, value: str) -> list[Any]:
-        return list(self._client.search_runs([self._experiment], f"tags.`{tag}` = '{value}'", max_results=1))
-
-    def _find_study(self) -> str | None:
-        """The run of an earlier command on the same study."""
-        found = self._search("tunestream.finetune", self.key)
-        return found[0].info.run_id if found else None
-
-    def _create(self, name: str, tags: dict[str, str]) -> str:
-        return str(self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id)
-
-    def _run_of(self, trial: int) -> str:
-        if trial not in self._trials:
-            key = f"{self.key}-{trial}"
-            found = self._search("tunestream.trial", key)
-            tags = {_PARENT: self._study, "tunestream.trial": key}
-            self._trials[trial] = found[0].info.run_id if found else self._create(f"trial-{trial}", tags)
-        return self._trials[trial]
+    def _run(self, tag: str, key: str, name: str, tags: dict[str, str]) -> str:
+        """The id of the run that has `key` as this tag, perhaps from an earlier command. Else a new one."""
+        if key not in self._runs:
+            found = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{key}'", max_results=1)
+            run = (
+                found[0]
+                if found
+                else self._client.create_run(self._experiment, None, tags | {tag: key}, name)
+            )
+            self._runs[key] = run.info.run_id
+        return self._runs[key]
 
     def log_segment(
         self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
     ) -> None:
-        run = self._run_of(segment.trial)
-        self._log(run, segment.stop, values, params=params, tags={"state": segment.state})
+        trial = segment.trial
+        run = self._run("tunestream.trial", f"{self.key}-{trial}", f"trial-{trial}", {_PARENT: self._study})
+        self._log(run, [(segment.stop, values), *history(segment).items()], params, {"state": segment.state})
         # MLflow has no paused state, and a paused trial may never go on.
         self._client.set_terminated(run, "FAILED" if segment.state in ("diverged", "failed") else "FINISHED")
-
-    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(name, value, now, tokens) for tokens, at in points.items() for name, value in at.items()
-        ]
-        self._client.log_batch(self._run_of(trial), metrics=metrics)
 
     def log_result(self, result: Result) -> None:
         self.start()
@@ -73,17 +58,21 @@ class MLflow(Tracker):
         tags = {f"best.{name}": value for name, value in winning_params(result).items()}
         if verdict := conclusion_of(result).verdict:
             tags["mlflow.note.content"] = verdict
-        self._log(self._study, result.steps_spent, final_scores(result), params={}, tags=tags)
+        self._log(self._study, [(result.steps_spent, final_scores(result))], {}, tags)
 
     def _log(
-        self, run: str, step: int, values: dict[str, float], params: dict[str, Any], tags: dict[str, Any]
+        self,
+        run: str,
+        points: list[tuple[int, dict[str, float]]],
+        params: dict[str, Any],
+        tags: dict[str, Any],
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         now = int(time.time() * 1000)
         self._client.log_batch(
             run,
-            metrics=[Metric(_allowed(name), value, now, step) for name, value in values.items()],
+            metrics=[Metric(_allowed(name), v, now, step) for step, at in points for name, v in at.items()],
             params=[Param(_allowed(name), str(value)) for name, value in params.items()],
             tags=[RunTag(_allowed(name), str(value)) for name, value in tags.items()],
         )

@@ -5,43 +5,34 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tunestream.report.trackers.tracker import Tracker, final_scores
+from tunestream.report.trackers.tracker import Tracker, final_scores, history
 from tunestream.store.database import SegmentResult
 from tunestream.store.result import Result
 from tunestream.tuning.events import Progress
 
 
 class TensorBoard(Tracker):
-    @property
-    def folder(self) -> Path:
-        return self.out / "tensorboard" if self.out else Path("runs", "tensorboard").absolute()
-
     def start(self) -> None:
+        self.folder = self.out / "tensorboard" if self.out else Path("runs", "tensorboard").absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         # Studies with no folder of their own share this one, and must not draw into each other's curves.
-        self._prefix = "" if self.out else time.strftime("%Y%m%d-%H%M%S/")
+        self.folder /= "" if self.out else time.strftime("%Y%m%d-%H%M%S")
 
     def log_segment(
         self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
     ) -> None:
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        run = self.folder / f"{self._prefix}trial-{segment.trial}"
-        summaries = [_scalars(values)]
+        run = self.folder / f"trial-{segment.trial}"
+        summaries = [(step, _scalars(at)) for step, at in [(segment.stop, values), *history(segment).items()]]
         if not run.exists():
             plain = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in params.items()}
-            summaries.insert(0, hparams_pb(plain, trial_id=run.name))
-        _append(run, [(segment.stop, summary) for summary in summaries])
-
-    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
-        run = self.folder / f"{self._prefix}trial-{trial}"
-        _append(run, [(tokens, _scalars(values)) for tokens, values in points.items()])
+            summaries.insert(0, (segment.stop, hparams_pb(plain, trial_id=run.name)))
+        _append(run, summaries)
 
     def log_result(self, result: Result) -> None:
         self.start()
-        _append(
-            self.folder / f"{self._prefix}verdict", [(result.steps_spent, _scalars(final_scores(result)))]
-        )
+        _append(self.folder / "verdict", [(result.steps_spent, _scalars(final_scores(result)))])
 
 
 def _scalars(values: dict[str, float]) -> Any:

@@ -17,7 +17,7 @@ from tunestream.wording import flat
 
 
 class Tracker(ABC):
-    """An observer. Making one does nothing, so that whatever can fail does so where it is caught."""
+    """An observer. It starts on its first update, where the driver catches its errors."""
 
     def __init__(self, out: Path | None, metric: str) -> None:
         self.out, self.metric = out and Path(out).expanduser().absolute(), metric
@@ -40,8 +40,6 @@ class Tracker(ABC):
         if segment := progress.last:
             values = numbers(segment.records | {self.metric: segment.value})
             self.log_segment(segment, flat(progress.last_params or {}), values, progress)
-            if points := _new_history(segment):
-                self.log_history(segment.trial, points)
 
     @abstractmethod
     def start(self) -> None:
@@ -53,18 +51,14 @@ class Tracker(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
-        """By the tokens trained: "train/loss", "train/grad_norm" and "train/learning_rate"."""
-
-    @abstractmethod
     def log_result(self, result: Result) -> None: ...
 
     def close(self) -> None:  # noqa: B027 (most hold nothing open)
         pass
 
 
-def _new_history(segment: SegmentResult) -> dict[int, dict[str, float]]:
-    """A segment records its trial's whole history."""
+def history(segment: SegmentResult) -> dict[int, dict[str, float]]:
+    """The segment's "train/loss", "train/grad_norm" and "train/learning_rate", by the tokens trained."""
     return {
         point["tokens"]: {f"train/{name}": point[name] for name in TRAINING}
         for point in segment.records.get(HISTORY, ())

@@ -6,9 +6,9 @@ Starting a run takes seconds, so trials are rows in the search's run and not run
 import os
 from typing import Any
 
-from tunestream.report.trackers.tracker import Tracker, final_scores, winning_params
+from tunestream.report.trackers.tracker import Tracker, final_scores, history, winning_params
 from tunestream.store.database import SegmentResult
-from tunestream.store.result import Result, conclusion_of
+from tunestream.store.result import Result, conclusion_of, stored_params
 from tunestream.tuning.events import Progress
 from tunestream.wording import flat
 
@@ -38,15 +38,11 @@ class WeightsAndBiases(Tracker):
         if segment.trial == progress.best and segment.state == "finished":
             row[f"best_{self.metric}"] = segment.value
         self._run.log(values | row)
-
-    def log_history(self, trial: int, points: dict[int, dict[str, float]]) -> None:
-        """Each trial has a section of plots, against its own tokens."""
-        section = f"trial-{trial}"
-        self._run.define_metric(f"{section}/*", step_metric=f"{section}/tokens")
-        for tokens, values in points.items():
-            self._run.log(
-                {f"{section}/{name}": value for name, value in (values | {"tokens": tokens}).items()}
-            )
+        if points := history(segment):  # Each trial has a section of plots, against its own tokens.
+            section = f"trial-{segment.trial}"
+            self._run.define_metric(f"{section}/*", step_metric=f"{section}/tokens")
+            for tokens, at in points.items():
+                self._run.log(flat({section: at | {"tokens": tokens}}, "/"))
 
     def log_result(self, result: Result) -> None:
         import wandb
@@ -54,8 +50,7 @@ class WeightsAndBiases(Tracker):
         self.start("verdict")
         self._run.config.update(winning_params(result))
         self._run.notes = conclusion_of(result).verdict
-        trials = result.to_dict()["trials"]
-        params = [flat(trial["params"]) for trial in trials]
+        params = list(map(flat, stored_params(result)))
         names = list(dict.fromkeys(name for found in params for name in found))
         rows = [
             [trial.number, trial.state, trial.step, trial.value, *map(found.get, names)]
