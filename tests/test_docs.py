@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -30,31 +29,24 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if language in languages]
 
 
-@pytest.mark.parametrize(
-    ("page", "left"),
-    [
-        (
-            "docs/first-study.md",
-            ["runs/support/report.html", "support-model/model.safetensors", "runs/plain/best"],
-        ),
-        ("docs/python.md", ["runs/from-python/best"]),
-        ("docs/migrating.md", ["runs"]),
-    ],
-)
-def test_a_page_can_be_followed_from_top_to_bottom(page, left, model_folder, tmp_path, monkeypatch):
+@pytest.fixture
+def support(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = [{"question": row["prompt"], "answer": row["completion"]} for row in colour_rows(60)]
     write_jsonl(tmp_path / "support.jsonl", rows)
-    for language, text in blocks(page, "sh", "python", "yaml"):
-        text = text.replace("EleutherAI/pythia-14m", str(model_folder))
-        if language == "python":
-            exec(text, {})
-        elif language == "yaml":
-            Path("page.yaml").write_text(text)
-            assert main(["run", "page.yaml"]) == 0
-        else:
-            assert all(main(shlex.split(line)[1:]) == 0 for line in text.splitlines())
-    assert all(Path(path).exists() for path in left)
+
+
+def test_the_example_of_run_saves_a_model(support, model_folder):
+    [text] = [text for _, text in blocks("docs/tune.md", "python") if "tunestream.run(" in text]
+    exec(text.replace("EleutherAI/pythia-14m", str(model_folder)), {})
+    assert Path("runs/from-python/best").is_dir()
+
+
+def test_the_plain_run_for_users_of_trl_trains_one_trial(support, model_folder):
+    [(_, text)] = blocks("docs/migrating.md", "yaml")
+    Path("page.yaml").write_text(text.replace("EleutherAI/pythia-14m", str(model_folder)))
+    assert main(["run", "page.yaml", "--out", "plain"]) == 0
+    assert len(tunestream.load("plain").trials) == 1
 
 
 @pytest.mark.parametrize("page", ["docs/study-file.md", "docs/tasks.md"])

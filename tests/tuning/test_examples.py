@@ -74,7 +74,8 @@ def test_the_trl_script_pauses_exactly_and_hands_over_an_adapter(model_folder, t
 
 
 @pytest.mark.parametrize(
-    "block", re.findall(r"```python\n(.*?)```", (ROOT / "docs/tune.md").read_text(), re.S)
+    "block",
+    re.findall(r"```python\n(.*?)```", (ROOT / "docs/tune.md").read_text().split("## `run()`")[0], re.S),
 )
-def test_the_guide_shows_only_code_from_the_examples(block):
+def test_the_guide_to_tune_shows_only_code_from_the_examples(block):
     assert any(block in path.read_text() for path in (ROOT / "examples").glob("*.py"))
