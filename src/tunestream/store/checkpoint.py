@@ -91,7 +91,7 @@ def _digest(content: bytes | Path) -> str:
     if isinstance(content, bytes):
         return xxhash.xxh3_64_hexdigest(content)
     with content.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _pickle(state: Any, objects: Mapping[str, Any], file: IO[bytes]) -> None:

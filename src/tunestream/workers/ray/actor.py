@@ -3,6 +3,7 @@
 import os
 import queue
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -60,8 +61,8 @@ class Actor:
             self._runner.objective.relocate({root: bundle.local_path(root, mirror) for root in bundle.roots})
         return error
 
-    def ping(self) -> None:
-        pass
+    def ping(self, seconds: float = 0) -> None:
+        time.sleep(seconds)
 
     def start(self, pickled_job: bytes) -> None:
         self._executor.submit(self._run, pickled_job)

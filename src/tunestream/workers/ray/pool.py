@@ -2,12 +2,10 @@
 
 import logging
 import math
-import queue
-import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections import Counter
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,10 @@ logger = logging.getLogger(__name__)
 MAX_FAILED_STARTS = 3
 """A node is skipped once this many of its workers in a row have died before they were ready."""
 START_SECONDS = 60
-"""For so long, a worker that isn't ready is expected to be soon."""
+"""A worker that isn't ready counts as starting for this long."""
+
+_Calls = Generator[Any, Any, None]
+"""Yields a reference for each call of an actor, is sent its result, and yields None after the last."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,19 @@ def worker_slots(nodes: Sequence[dict[str, Any]], count: int, each: int | None =
     return sorted(slots, key=lambda slot: (slot.index, slot.node))
 
 
-@dataclass
 class _Worker:
-    slot: Slot
-    actor: Any
-    thread: threading.Thread = field(init=False)
-    jobs: queue.SimpleQueue[Job] = field(default_factory=queue.SimpleQueue)
-    is_ready: bool = False
-    is_dismissed: bool = False
+    calls: _Calls
+
+    def __init__(self, slot: Slot, actor: Any) -> None:
+        self.slot, self.actor, self.started_at = slot, actor, time.monotonic()
+        self.is_ready = False
+        self.pending: Any = None
+        """The reference of the call that it waits for."""
+        self.on_death: Again | Lost | None = None
+        """The event for its job, should the actor die now."""
+
+    def begin(self, calls: _Calls) -> None:
+        self.calls, self.pending = calls, next(calls)
 
 
 class RayWorkers:
@@ -78,13 +84,11 @@ class RayWorkers:
     ) -> None:
         self._objective, self._count, self._gpus = remote.dumps(objective), count, gpus
         self._bundle = FileBundle.for_objective(objective, files)
-        self._events: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
         self._workers: dict[str, _Worker] = {}
-        self._started_at: dict[str, float] = {}
         self._closed_until: dict[str, float] = {}
         self._failed_starts: Counter[str] = Counter()
         self._last_failure = ""
-        self._copy_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._copying: set[str] = set()
         self._shown: set[Any] = set()
         self._polled_at, self._waiting_since = -math.inf, time.monotonic()
         self._connection = ExitStack()
@@ -96,56 +100,62 @@ class RayWorkers:
 
     @property
     def starting(self) -> list[str]:
-        recent = {name for name, at in self._started_at.items() if time.monotonic() - at < START_SECONDS}
-        return [name for name, worker in self._workers.items() if name in recent and not worker.is_ready]
+        since = time.monotonic() - START_SECONDS
+        return [name for name, w in self._workers.items() if not w.is_ready and w.started_at > since]
 
     def submit(self, slot: str, job: Job) -> None:
-        self._workers[slot].jobs.put(replace(job, folder=None))
+        job = replace(job, folder=None, checkpoint=job.checkpoint and job.checkpoint.in_memory())
+        self._workers[slot].begin(_run(self._workers[slot], job.trial, remote.dumps(job)))
 
     def replace(self, slot: str, after: float = 0.0) -> None:
         self._closed_until[slot] = time.monotonic() + after
         if worker := self._workers.pop(slot, None):
-            worker.is_dismissed = True
-            worker.thread.join(10)
+            worker.calls.close()
+            self._ray.kill(worker.actor)
         self._start_actors()
 
     def wait(self, listener: SlotListener, seconds: float) -> None:
         if time.monotonic() - self._polled_at >= 1:
             self._start_actors()
-            self._polled_at = time.monotonic()
+        waiting = {worker.pending: worker for worker in self._workers.values() if worker.pending}
+        if not waiting:
+            time.sleep(seconds)
+            return
+        self._ray.wait(list(waiting), timeout=seconds)
+        for reference in self._ray.wait(list(waiting), num_returns=len(waiting), timeout=0)[0]:
+            if (worker := waiting[reference]) is self._workers.get(worker.slot.name):
+                self._advance(worker, listener)
+
+    def _advance(self, worker: _Worker, listener: SlotListener) -> None:
         try:
-            worker, event = self._events.get(timeout=seconds)
-        except queue.Empty:
-            return
-        if worker.is_dismissed or not remote.is_event(event, self._shown):
-            return
-        if isinstance(event, Lost):
-            worker.thread.join(10)
-            self._start_actors()
-        listener(worker.slot.name, event)
+            result = self._ray.get(worker.pending)
+        except self._ray.exceptions.RayError as error:
+            if not worker.is_ready:
+                self._failed_starts[worker.slot.node] += 1
+                self._last_failure = str(error)
+            self.replace(worker.slot.name)
+            result = worker.on_death
+        else:
+            worker.pending = worker.calls.send(result)
+        if worker.is_ready and result and remote.is_event(result, self._shown):
+            listener(worker.slot.name, result)
 
     def _start_actors(self) -> None:
-        for name, worker in list(self._workers.items()):
-            if not worker.thread.is_alive():
-                del self._workers[name]
-                if not worker.jobs.empty():  # It died while idle, which is no fault of the job.
-                    self._events.put((worker, Again(worker.jobs.get().trial)))
-        slots = worker_slots(self._ray.nodes(), self._count, self._gpus)
-        if self._gpus and not slots and not self._started_at:
+        slots, now = worker_slots(self._ray.nodes(), self._count, self._gpus), time.monotonic()
+        if self._gpus and not slots and self._polled_at == -math.inf:
             raise InputError(f"No node of the Ray cluster has {self._gpus} GPUs. Lower --gpus-per-trial.")
+        self._polled_at = now
         healthy = [slot for slot in slots if self._failed_starts[slot.node] < MAX_FAILED_STARTS]
         if slots and not healthy:
             raise TunestreamError(f"No worker starts on the Ray cluster:\n{self._last_failure}")
         for slot in healthy:
-            is_free = (
-                slot.name not in self._workers and self._closed_until.get(slot.name, 0) <= time.monotonic()
-            )
+            is_free = slot.name not in self._workers and self._closed_until.get(slot.name, 0) <= now
             if is_free and (self._count == 1 or len(self._workers) < self._count):
                 self._start_actor(slot)
         if self.slots:
-            self._waiting_since = time.monotonic()
-        elif time.monotonic() - self._waiting_since > 120:
-            self._waiting_since = time.monotonic()
+            self._waiting_since = now
+        elif now - self._waiting_since > 120:
+            self._waiting_since = now
             logger.warning("Still waiting for a Ray worker: no node is free, or files are being copied.")
 
     def _start_actor(self, slot: Slot) -> None:
@@ -154,68 +164,39 @@ class RayWorkers:
         options = {"num_cpus": slot.cpus, "num_gpus": slot.gpus, "max_restarts": 0}
         strategy = NodeAffinitySchedulingStrategy(slot.node, soft=False)
         actor_class = self._ray.remote(Actor).options(scheduling_strategy=strategy, **options)
-        worker = _Worker(slot, actor_class.remote(self._bundle, max(1, int(slot.cpus))))
-        worker.thread = threading.Thread(target=self._drive_actor, args=(worker,), daemon=True)
-        self._workers[slot.name], self._started_at[slot.name] = worker, time.monotonic()
-        worker.thread.start()
+        actor = actor_class.remote(self._bundle, max(1, int(slot.cpus)))
+        worker = self._workers[slot.name] = _Worker(slot, actor)
+        worker.begin(self._prepare(worker))
 
-    def _drive_actor(self, worker: _Worker) -> None:
-        """Set up one actor and feed it jobs until it dies or is dismissed. Runs in a driver thread."""
+    def _prepare(self, worker: _Worker) -> _Calls:
+        actor, node = worker.actor, worker.slot.node
+        yield actor.ping.remote()
+        while node in self._copying:  # The workers of a node share one copy.
+            yield actor.ping.remote(0.1)
+        self._copying.add(node)
         try:
-            self._prepare(worker)
-            worker.is_ready = True
-            self._failed_starts[worker.slot.node] = 0
-            while not worker.is_dismissed:
-                with suppress(queue.Empty):
-                    self._run(worker, worker.jobs.get(timeout=0.2))
-        except self._ray.exceptions.RayError as error:
-            if not worker.is_ready:
-                self._failed_starts[worker.slot.node] += 1
-                self._last_failure = str(error)
-        except Exception as error:
-            self._events.put((worker, error))
-        finally:
-            worker.is_ready = False
-            self._ray.kill(worker.actor)
-
-    def _call(self, worker: _Worker, method: str, *arguments: Any) -> Any:
-        """Gives up when the worker is dismissed, so that no thread is inside Ray as it shuts down."""
-        reference = getattr(worker.actor, method).remote(*arguments)
-        while not worker.is_dismissed:
-            with suppress(self._ray.exceptions.GetTimeoutError):
-                return self._ray.get(reference, timeout=0.2)
-        raise TunestreamError("The worker was dismissed.")
-
-    def _prepare(self, worker: _Worker) -> None:
-        self._call(worker, "ping")
-        with self._copy_locks[worker.slot.node]:  # The workers of a node share one copy.
-            for file in self._call(worker, "missing_files"):
+            for file in (yield actor.missing_files.remote()):
                 for offset, chunk in file.chunks():
-                    self._call(worker, "write_chunk", file, offset, chunk)
-        if error := self._call(worker, "load", self._objective, remote.log_level()):
+                    yield actor.write_chunk.remote(file, offset, chunk)
+        finally:
+            self._copying.remove(node)
+        if error := (yield actor.load.remote(self._objective, remote.log_level())):
             raise error
-
-    def _run(self, worker: _Worker, job: Job) -> None:
-        try:
-            self._call(worker, "ping")
-        except self._ray.exceptions.RayError:
-            worker.jobs.put(job)
-            raise
-        pickled = remote.dumps(replace(job, checkpoint=job.checkpoint and job.checkpoint.in_memory()))
-        try:
-            self._call(worker, "start", pickled)
-            event = None
-            while not isinstance(event, Outcome | Damaged | TunestreamError):
-                self._events.put((worker, event := self._call(worker, "next_event")))
-        except self._ray.exceptions.RayError as error:
-            self._events.put(
-                (worker, Lost(job.trial, f"Its Ray worker or node died ({type(error).__name__})."))
-            )
-            raise
+        worker.is_ready, self._failed_starts[node] = True, 0
+        yield None
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.is_dismissed = True
         with self._connection:
             while self._workers:
-                self._workers.popitem()[1].thread.join(10)
+                self._ray.kill(self._workers.popitem()[1].actor)
+
+
+def _run(worker: _Worker, trial: int, pickled_job: bytes) -> _Calls:
+    worker.on_death = Again(trial)  # A death before the ping is no fault of the job.
+    yield worker.actor.ping.remote()
+    worker.on_death = Lost(trial, "Its Ray worker or node died.")
+    event = yield worker.actor.start.remote(pickled_job)
+    del pickled_job  # It may hold a large checkpoint.
+    while not isinstance(event, Outcome | Damaged | TunestreamError):
+        event = yield worker.actor.next_event.remote()
+    yield None
