@@ -72,7 +72,7 @@ def record(context, run):
         for mark in [*([0.15, 0.4] if schedule == epoch else []), *range(1, epochs + 1)]:
             list(training.updates_until(int(mark * epoch)))
             with training.weights.replaced_by(training.average):
-                loss = math.inf if training.diverged else context.score("validation", training.weights).value
+                loss = math.inf if training.diverged else context.assess(training.weights)["value"]
             curve.append([mark, round(loss, 4) if math.isfinite(loss) else None])
             if training.diverged or (mark >= 1 and loss > curve[0][1] + 0.05):
                 break

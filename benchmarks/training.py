@@ -59,7 +59,9 @@ def ours(options):
         examples = list(
             itertools.islice(context.corpus.training(context.corpus.default_shares()), options.examples)
         )
-        context.evaluator.task.prepare(examples, None)  # dpo's reference, which the peer is spared too.
+        if options.task == "dpo":  # Its reference, which the peer is spared too.
+            with context.weights(params, seed=0) as weights:
+                context.task.fill_reference(examples, weights)
         for count in (options.batch_size, options.examples):
             tokens = sum(map(len, examples[:count]))
             with context.training(params, tokens, seed=0) as (run, _):
@@ -68,7 +70,13 @@ def ours(options):
                 seconds = time.perf_counter() - began
             assert run.tokens == tokens and not run.diverged
         memory = peak_gigabytes()
-        return tokens / seconds, memory, examples, context.base.labels, limit(context.base, examples)
+        return (
+            tokens / seconds,
+            memory,
+            examples,
+            context.task.setup().get("labels", []),
+            limit(context.base, examples),
+        )
 
 
 def limit(network, examples):
@@ -86,7 +94,7 @@ def limit(network, examples):
         times.append(time.perf_counter() - began)
     rate, tokens = 2 * 1024**3 / statistics.median(times), sum(map(len, examples))
     trained = sum(side.trained.sum() for e in examples for side in (e.tokens, e.rejected) if side)
-    head = network.head.linear.weight.numel() * trained / tokens if network.head else 0
+    head = network.head.linear.weight.numel() * trained / tokens if hasattr(network, "head") else 0
     return rate / (4 * (sum(layer.weight.numel() for layer in network.targets.values()) + head)), rate
 
 

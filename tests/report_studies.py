@@ -10,7 +10,8 @@ from tunestream.search.space import Space
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import Description, Setup
-from tunestream.train.scores import Scores
+from tunestream.tasks.sft import Supervised
+from tunestream.train.scores import Formula, Scores
 
 SPACE = {
     "lr": {"low": 1e-5, "high": 1e-1, "log": True, "prior": 1e-4},
@@ -42,7 +43,12 @@ def scores(by_source, *, tokens=None, groups=None, metric="loss", weights=None):
         counts[name] = np.column_stack([np.asarray(values, float) * lengths, lengths])
         own = np.arange(first, first + len(values)) if groups is None else groups[name]
         numbered[name], first = np.asarray(own, np.uint64), first + len(values)
-    return Scores(metric, counts, numbered, weights or dict.fromkeys(by_source, 1.0))
+    return Scores(
+        Supervised.metrics.get(metric, Formula("maximize")),
+        counts,
+        numbered,
+        weights or dict.fromkeys(by_source, 1.0),
+    )
 
 
 MARKUP = '</script><img src=x onerror="alert(1)"><a href="page.html">%{x}</a> &amp; [bold]*'

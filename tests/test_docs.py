@@ -1,5 +1,6 @@
 """The manual's examples run, with a tiny model standing in for the Hub's."""
 
+import json
 import os
 import re
 import shutil
@@ -8,9 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from ruamel.yaml import YAML
 from studies import small_study, write_study
-from tiny import colour_rows, write_jsonl
+from tiny import colour_rows, save_tiny_model, write_jsonl
 
 import tunestream
 from tunestream.cli import main
@@ -72,7 +74,9 @@ def test_the_contributors_policy_runs():
     assert len(result.trials) == 6
 
 
-def test_the_contributors_task_and_optimiser_each_take_one_new_file_and_one_line(model_folder, tmp_path):
+@pytest.fixture
+def extended(tmp_path):
+    """Runs a script with a copy of the package that has the contributor's new files and lines."""
     shutil.copytree(Path(tunestream.__file__).parent, tmp_path / "src" / "tunestream")
     steps = [
         (language, text) for language, text in blocks("CONTRIBUTING.md", "python", "diff") if text[0] == "#"
@@ -85,18 +89,72 @@ def test_the_contributors_task_and_optimiser_each_take_one_new_file_and_one_line
             old, new = (line[1:] for line in lines)
             assert file.read_text().count(old) == 1
         file.write_text(file.read_text().replace(old, new) if language == "diff" else text)
+
+    def run(script, *arguments):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
+        command = [sys.executable, "-c", script, *arguments]
+        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+COMMANDS = """
+import sys
+from tunestream.cli import main
+from tunestream.tasks import all_tasks
+
+assert len(all_tasks()) == 4 and "torch" not in sys.modules
+for command in sys.argv[1:]:
+    assert main(command.split()) == 0
+    print("=====")
+"""
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_the_contributors_task_and_optimiser_each_take_one_new_file_and_one_line(
+    architecture, extended, tmp_path, monkeypatch
+):
+    rows = [{"text": f"Lot {n}", "features": [n % 3, n % 5], "price": n % 3 - n % 5} for n in range(180)]
+    write_jsonl(tmp_path / "new.jsonl", rows[160:])
     study = small_study(
-        model_folder, tmp_path, task="by_example", budget="2x", train={"optimizer": "rmsprop"}
+        save_tiny_model(tmp_path / "base", architecture),
+        tmp_path,
+        task="price",
+        data=str(write_jsonl(tmp_path / "lots.jsonl", rows[:160])),
+        budget="2x",
+        train={"optimizer": "rmsprop", "learning_rate": 0.02, "length": "3 epochs"},
     )
-    command = [sys.executable, "-m", "tunestream", "run", write_study(study, tmp_path / "study.yaml")]
-    done = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(tmp_path / "src")}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    result = tunestream.load(study["out"])
-    assert result.metric == "example_loss" and result.best.test < result.base.test
-    assert (result.best.params["optimizer"], result.best.params["batch_size"]) == ("rmsprop", 4)
-    assert "equal weight on each example" in (result.path / "best" / "README.md").read_text()
+    write_study(study | {"out": "out"}, tmp_path / "study.yaml")
+    shown, _, scored, compared, *_ = extended(
+        COMMANDS,
+        "inspect study.yaml --rows 2",
+        "run study.yaml",
+        "eval out --data new.jsonl --predictions said.jsonl --json",
+        "compare out out --json",
+        "export out --trial 0",
+    ).split("=====")
+    assert "a text and features, with a price" in shown and "Lot 1 [1.0, 1.0]" in shown
+    result, best = tunestream.load(tmp_path / "out"), tmp_path / "out" / "best"
+    assert (result.metric, result.best.params["optimizer"]) == ("rmse", "rmsprop")
+    assert result.best.test < result.base.test / 2 and result.gain_over_base["low"] > 0
+    assert json.loads(compared)["a"]["value"] == pytest.approx(result.best.test, rel=1e-4)
+    card, page = (best / "README.md").read_text(), (result.path / "report.html").read_text()
+    assert "predicting a price" in card and "The mean gives" in card and 'id="worst"' in page
+
+    monkeypatch.chdir(best)
+    exec(re.search(r"```python\n(.*?)```", card, re.S)[1], loaded := {})
+    prices = []
+    for row in rows[160:]:
+        state = loaded["model"](torch.tensor([loaded["tokenizer"].encode(row["text"])]))[0][0, -1]
+        inputs = torch.cat([state, torch.tensor(row["features"])])
+        prices.append(torch.nn.functional.linear(inputs, **loaded["head"]).item())
+    said = [json.loads(line) for line in (tmp_path / "said.jsonl").read_text().splitlines()]
+    assert [float(line["answer"]) for line in said] == pytest.approx(prices, abs=1e-3)
+    scored, true = json.loads(scored), torch.tensor([row["price"] for row in rows[160:]])
+    for key, answers in (("metrics", torch.tensor(prices)), ("base", result.guess)):
+        assert scored[key]["rmse"] == pytest.approx((answers - true).square().mean().sqrt().item(), rel=1e-3)
 
 
 def test_the_demo_reads_both_of_its_sources(model_folder, capsys):

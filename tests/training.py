@@ -1,12 +1,14 @@
 """Small pieces for tests of the training layer."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import load_study
+from tunestream.tasks import task_of
 from tunestream.text.examples import Example, Tokens
-from tunestream.train.base_model import BaseModel
 from tunestream.train.weights import Weights
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -19,7 +21,13 @@ def network_for(folder, labels=(), task="sft", device="cpu", **train):
         "task": "classify" if labels else task,
         "device": device,
     }
-    return BaseModel(load_study(study | {"train": {"dtype": "float32", "max_length": 128} | train}), labels)
+    study = load_study(study | {"train": {"dtype": "float32", "max_length": 128} | train})
+    return task_of(study).load_model(study, {"labels": list(labels), "classes": list(labels)}, "float32")
+
+
+def save(kind, weights, tokenizer, folder):
+    folder.mkdir()
+    kind(weights.base, SimpleNamespace(tokenizer=tokenizer)).save(weights, folder)
 
 
 def random_examples(count, seed=0, pairs=False, labels=(), opening=10):

@@ -9,8 +9,9 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM, pipeline
 
-from tunestream.inference.chat import _Stream, open_session
+from tunestream.inference.chat import open_session
 from tunestream.inference.stored_study import StoredStudy
+from tunestream.tasks.language.conversation import _Stream
 
 SKY = "Question 7: what colour is the sky?"
 
@@ -81,7 +82,7 @@ def test_json_has_a_line_for_each_message(good, chat):
 
 def test_an_answer_is_written_as_it_comes(good):
     pieces = []
-    open_session(StoredStudy(good.path)).reply(SKY, pieces.append)
+    open_session(StoredStudy(good.path))[0].reply(SKY, pieces.append)
     assert pieces[:2] == ["It", " is"] and pieces[-1] == "."
 
 

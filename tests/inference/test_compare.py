@@ -72,7 +72,7 @@ def test_studies_compare_after_their_file_has_grown_and_across_tokenizers(
     found, err = command("compare", before.path, after.path, "--json")
     assert found["metric"] == "bits_per_byte" and 10 < found["examples"] <= 15 and not found["warnings"]
     assert found["differences"]["data"] == {"a": "growing (150 rows)", "b": "growing (170 rows)"}
-    assert "it has changed since" in err
+    assert "warning" not in err
     new = ["--data", project / "new.jsonl", "--keep-trained", "--json"]
     found, size = command("compare", before.path, after.path, *new)[0], (project / "new.jsonl").read_text()
     size = sum(len(line.split('"')[-2]) for line in size.splitlines())
@@ -97,7 +97,10 @@ def test_other_tasks_compare_where_they_share_a_metric(weak, dpo, classifier, pr
     assert (
         found["a"]["metrics"] == pytest.approx(classifier.best.metrics, rel=1e-3) and not found["differences"]
     )
-    assert "is a classifier" in command("compare", weak.path, classifier.path, status=2)[1]
+    assert (
+        "for text classification, so they share no metric"
+        in command("compare", weak.path, classifier.path, status=2)[1]
+    )
 
 
 def test_a_study_of_several_models_is_that_of_its_winner(

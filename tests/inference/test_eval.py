@@ -181,6 +181,46 @@ def test_only_code_that_ones_own_study_ran_is_run_unasked(trained, project, tmp_
     assert (tmp_path / "ran").exists()
 
 
+def test_trained_rows_are_known_without_the_training_data(trained, project, tmp_path, command):
+    file = shutil.copy(project / "train.jsonl", project / "edited.jsonl")
+    study, old = trained("edited", file.name).path, ["--data", project / "train.jsonl", "--json"]
+    file.write_text((project / "new.jsonl").read_text())
+    assert command("eval", study, *old)[0]["trained_examples"] == 120
+    assert command("eval", study, "--data", file, "--json")[0]["trained_examples"] == 0
+    (study / "trained-groups.bin").unlink()
+    assert "edited has changed since.\nIf" in command("eval", study, *old, status=2)[1]
+    assert "can't be told" in command("eval", study, *old, "--keep-trained")[1]
+    shutil.copy(project / "train.jsonl", file)
+    assert command("eval", study, *old)[0]["trained_examples"] == 120
+
+
+def test_of_a_source_without_an_end_the_rows_that_were_read_are_known(model_folder, tmp_path, command):
+    (module := tmp_path / "endless.py").write_text(
+        "import itertools\ndef rows():\n"
+        "    return ({'prompt': f'Count {n}', 'completion': 'Yes.'} for n in itertools.count())\n"
+    )
+    study = {"model": str(model_folder), "data": {"generator": f"{module}:rows"}, "budget": "1x"}
+    study |= {"train": {"length": "300 tokens"}, "out": str(tmp_path / "out")}
+    result = tunestream.run(study, progress=False)
+    recorded = (result.path / "trained-groups.bin").stat().st_size // 8
+    rows = [{"prompt": f"Count {n}", "completion": "Yes."} for n in range(10**9, 10**9 + 5)]
+    found, err = command("eval", result.path, "--data", write_jsonl(tmp_path / "late.jsonl", rows), "--json")
+    assert 5 < recorded < 30 and (found["examples"], found["trained_examples"]) == (5, 0)
+    assert "warning" not in err
+
+
+def test_an_ancestors_rows_count_though_its_code_is_not_trusted(trained, project, tmp_path, command):
+    (code := tmp_path / "hook.py").write_text("def same(row):\n    return row\n")
+    reading = {"prompt": "{asked}", "completion": "{said}"}
+    first = trained("ancestor", reading=reading | {"transform": f"{code}:same"}).path
+    second = trained("descendant", "new.jsonl", reading, model=str(first / "best")).path
+    code.write_text("raise SystemExit\n")
+    arguments = ["eval", second, "--data", project / "train.jsonl", "--json"]
+    assert command(*arguments)[0]["trained_examples"] == 120
+    (first / "trained-groups.bin").unlink()
+    assert "ancestor would run" in command(*arguments, status=2)[1]
+
+
 def test_progress_moves_within_a_batch_of_answers(good, project, tmp_path, command, monkeypatch):
     monkeypatch.setattr("tunestream.inference.progress.SECONDS_BETWEEN_LINES", 0)
     err = command("eval", good.path, "--data", project / "new.jsonl", "--predictions", tmp_path / "p.jsonl")[
@@ -200,7 +240,7 @@ def test_a_classifier_is_scored_beside_the_majority_class(classifier, project, t
         for row, said in zip(rows, expected, strict=True)
     ]
     assert found["metrics"]["accuracy"] == sum(p["answer"] == p["reference"] for p in lines(file)) / 20
-    shares = dict(zip(classifier.setup.labels, classifier.class_shares, strict=True))
+    shares = dict(zip(classifier.setup.labels, map(math.exp, classifier.guess), strict=True))
     assert found["base"]["accuracy"] == labels.count(max(shares, key=shares.get)) / 20
     same = write_jsonl(tmp_path / "same.jsonl", [row for row in rows if row["label"] == labels[0]])
     # The guess is made from the training data, so it doesn't know that these are all of one class.

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from large_sources import NAMES, scored, source_of
 from transformers import AutoTokenizer
+from tunestream.data.tokenising import Encoder
 
 import tunestream
 from tunestream.config.source import parse_sources
 from tunestream.data.corpus import Corpus
-from tunestream.data.tokenising import Encoder
 
 FIXTURES = Path(__file__).with_name("0.1.0")
 STOPS = {"rows.jsonl": [30, 700, 9000, 25_000], "small.jsonl": [100, 1200], "generator": [5000]}

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from report_studies import scores
 
+from tunestream.migrations.tasks import FORMULAS
 from tunestream.search.ranking import Ranking
-from tunestream.train.scores import Scores
+from tunestream.train.scores import Formula, Scores
 from tunestream.verdict import bootstrap
 from tunestream.verdict.bootstrap import paired_gain, with_seed_noise
 
@@ -119,7 +120,7 @@ def test_macro_f1_is_computed_anew_in_each_resample():
     def f1(labels):
         ours, true = np.eye(5)[labels], np.eye(5)[truth]
         counts = {"data": np.hstack([2 * ours * true, ours + true])}
-        return Scores("macro_f1", counts, {"data": np.arange(150, dtype=np.uint64)}, {"data": 1})
+        return Scores(Formula("maximize"), counts, {"data": np.arange(150, dtype=np.uint64)}, {"data": 1})
 
     gain = paired_gain([tuple(map(f1, said))], Ranking("maximize"), seed=0)
     best, default = (f1_score(truth, labels, average="macro") for labels in said)
@@ -128,10 +129,7 @@ def test_macro_f1_is_computed_anew_in_each_resample():
 
 
 def test_macro_f1_takes_three_numbers_an_example_however_many_classes_there_are():
-    import torch
     from sklearn.metrics import f1_score
-
-    from tunestream.tasks.classify import counts_of
 
     rng, classes = np.random.default_rng(0), 300
     true = rng.integers(classes, size=400)
@@ -139,17 +137,19 @@ def test_macro_f1_takes_three_numbers_an_example_however_many_classes_there_are(
         np.where(rng.random(400) < share, true, rng.integers(classes, size=400)) for share in (0.8, 0.5)
     ]
     one_hot = np.eye(classes)
-    short = [counts_of(torch.tensor(one_hot[said]), torch.tensor(true), "macro_f1") for said in guesses]
+    short = [np.column_stack([said, true, np.full(400, classes)]) for said in guesses]
     whole = [
         np.hstack([2 * one_hot[said] * one_hot[true], one_hot[said] + one_hot[true]]) for said in guesses
     ]
 
     def gain(*counts):
-        pair = tuple(Scores("macro_f1", {"a": rows}, {"a": np.arange(400) // 2}, {}) for rows in counts)
+        pair = tuple(
+            Scores(FORMULAS["macro_f1"], {"a": rows}, {"a": np.arange(400) // 2}, {}) for rows in counts
+        )
         found = paired_gain([pair], Ranking("maximize"), 0)
         return pytest.approx([found.value, found.low, found.high])
 
     ours, theirs = (f1_score(true, said, average="macro") for said in guesses)
-    assert short[0].shape == (400, 3) and gain(*short).expected[0] == pytest.approx(ours - theirs)
+    assert gain(*short).expected[0] == pytest.approx(ours - theirs)
     # Format 1 stored a column for each class.
     assert gain(*short).expected == gain(*whole) and gain(short[0], whole[1]).expected == gain(*whole)

@@ -13,7 +13,7 @@ from studies import small_study
 from tiny import colour_rows, save_tiny_model, write_jsonl
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
-from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, shaken
+from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, save, shaken
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -25,21 +25,23 @@ import tunestream
 from tunestream.cli import main
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import load_study
+from tunestream.config.scoring import Metric
 from tunestream.errors import InputError
 from tunestream.finetune import search
 from tunestream.tasks.classify import Classification
 from tunestream.tasks.dpo import DirectPreference
+from tunestream.tasks.language.model import LanguageModel
 from tunestream.tasks.sft import Supervised
 from tunestream.train import precision, varlen
-from tunestream.train.base_model import BaseModel
 from tunestream.train.device import choose_device, same_draws_on_mps
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.memory import Footprint, saved_bytes
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.native import library
+from tunestream.train.outputs import Outputs
 from tunestream.train.prefix_tree import PrefixTree
 from tunestream.train.quantisation import preload_bitsandbytes
-from tunestream.train.saving import save_model
+from tunestream.train.scores import HeldOut
 from tunestream.train.weights import Weights
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 256}
@@ -105,10 +107,10 @@ def test_the_reference_of_one_model_does_not_serve_another(tmp_path):
     pairs = random_examples(2, pairs=True)
     for spread in (0.1, 0.3):
         network = network_for(save_tiny_model(tmp_path / str(spread), initializer_range=spread), task="dpo")
-        task = DirectPreference(network, tmp_path)
-        task.prepare(pairs, None)
-        with torch.no_grad(), network.running():
-            assert task.counts(pairs, "preference_accuracy")[:, 0].tolist() == [0.5, 0.5]
+        task = DirectPreference(network, folder=tmp_path)
+        with Weights(network, Hyperparameters(learning_rate=1e-3), seed=0) as weights:
+            outputs = Outputs(network, HeldOut({"rows": pairs}, {}), MicroBatching(1000), weights)
+            assert task.score(outputs, Metric(name="preference_accuracy")).by_example() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -171,7 +173,7 @@ def test_the_driver_holds_no_model_while_workers_train(model_folder, tmp_path, m
     drive, held = search.drive, []
 
     def watched(objective, *others):
-        held.extend(o for o in gc.get_objects() if type(o) is BaseModel and o.fingerprint == fingerprint)
+        held.extend(o for o in gc.get_objects() if type(o) is LanguageModel and o.fingerprint == fingerprint)
         drive(objective, *others)
 
     folder = save_tiny_model(tmp_path / "base", initializer_range=0.0123)
@@ -264,10 +266,8 @@ def test_a_quantised_checkpoint_takes_a_classifiers_new_head(tmp_path, tokenizer
         accumulate_gradient(Classification(network), weights, examples, MicroBatching(1000))
         assert gradients(weights)["score.weight"].any()
         with torch.no_grad(), network.running():
-            expected = network.class_logits([examples[0].tokens.ids])
-        save_model(
-            weights, type(tokenizer).from_pretrained(folder), tmp_path / "out", model="", revision=None
-        )
+            expected = network.logits([examples[0].tokens.ids])
+        save(Classification, weights, type(tokenizer).from_pretrained(folder), tmp_path / "out")
     saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     found = saved(torch.tensor(examples[0].tokens.ids[None]).long()).logits
     torch.testing.assert_close(found, expected, rtol=0, atol=0.01)

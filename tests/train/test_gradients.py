@@ -12,6 +12,7 @@ from training import (
     network_for,
     padded,
     random_examples,
+    save,
     shaken,
 )
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -22,7 +23,6 @@ from tunestream.tasks.sft import Supervised
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.quantisation import four_bit
-from tunestream.train.saving import save_model
 
 NO_DROPOUT = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
@@ -39,7 +39,7 @@ def tiny(tmp_path, architecture):
 
 
 def as_peft(weights, tokenizer, base, **loading):
-    save_model(weights, tokenizer, base.parent / "saved", model=str(base), revision=None)
+    save(Supervised, weights, tokenizer, base.parent / "saved")
     model = AutoModelForCausalLM.from_pretrained(base, use_kernels=False, **loading)
     return PeftModel.from_pretrained(model, base.parent / "saved", is_trainable=True)
 
@@ -86,7 +86,7 @@ def test_each_lora_variant_equals_pefts_and_merges_alike(tmp_path, tokenizer, va
 
 
 def test_a_head_of_an_unknown_kind_falls_back_to_the_models_own_logits(tmp_path, tokenizer, monkeypatch):
-    from tunestream.train.lm_head import LMHead
+    from tunestream.tasks.language.lm_head import LMHead
 
     monkeypatch.setattr(LMHead, "of", lambda model: LMHead(model.get_output_embeddings(), 1.0, None))
     base, examples = tiny(tmp_path, "granite"), random_examples(3)
@@ -171,9 +171,7 @@ def test_classification_equals_transformers(tmp_path, tokenizer, architecture, d
     with shaken(network) as weights:
         loss = accumulate_gradient(Classification(network), weights, examples, MicroBatching(200))
         ours = gradients(weights)
-        save_model(
-            weights, type(tokenizer).from_pretrained(base), tmp_path / "saved", model="", revision=None
-        )
+        save(Classification, weights, type(tokenizer).from_pretrained(base), tmp_path / "saved")
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
     assert model.config.id2label == dict(enumerate(labels))
     batch = padded([example.tokens for example in examples])

@@ -183,7 +183,7 @@ def test_reference_log_probabilities_are_computed_once_a_study(model_folder, tmp
         lambda *_: untrained_passes.append(1) if not torch.is_grad_enabled() else None
     )
     for _process in range(2):
-        task = DirectPreference(network, tmp_path)
+        task = DirectPreference(network, folder=tmp_path)
         for rate in (1e-3, 1e-2):
             train(task, pairs, [2000], recipe=Hyperparameters(learning_rate=rate))
     assert len(untrained_passes) == len(pairs)

@@ -9,9 +9,9 @@ from tiny import save_tiny_model
 from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, shaken
 
 from tunestream.tasks.dpo import DirectPreference
+from tunestream.tasks.language.lm_head import LMHead
 from tunestream.tasks.sft import Supervised
 from tunestream.train.device import tuned_cpu
-from tunestream.train.lm_head import LMHead
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.native import library

@@ -1,7 +1,6 @@
 """The metrics of generated answers give what their libraries give."""
 
 import math
-import pickle
 import re
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from studies import inspected, small_study
 import tunestream
 from tunestream.config.scoring import Metric
 from tunestream.errors import InputError
+from tunestream.migrations.tasks import as_in_format_1
 from tunestream.search.ranking import Ranking
+from tunestream.tasks.sft import Supervised
 from tunestream.text.examples import Example, Tokens
-from tunestream.train.evaluation import judged
-from tunestream.train.generation import Answer
 from tunestream.train.scores import HeldOut
 from tunestream.verdict.bootstrap import paired_gain
 
@@ -25,14 +24,16 @@ REFERENCES = ["The ferry leaves at six, from pier 2.", "It is blue.", "Café au 
 ANSWERS = ["The ferry leaves at seven, from pier 2.", "It is blue.", "", "No"] * 3
 
 
-def scored(metric, answers, references=REFERENCES, prompts=None):
+def scored(metric, answers, references=REFERENCES, prompts=None, task=Supervised):
     prompts = prompts or range(len(answers))
     examples = [
         Example("a", Tokens(np.array([0, prompt, references.index(reference)]), np.arange(3) == 2), prompt)
         for prompt, reference in zip(prompts, references, strict=True)
     ]
-    said = [Answer("", reference, answer) for answer, reference in zip(answers, references, strict=True)]
-    return judged(HeldOut({"a": examples}, {}), Metric.parse(metric), {"a": said})
+    said = [{"answer": answer, "reference": each} for answer, each in zip(answers, references, strict=True)]
+    metric = Metric.parse(metric)
+    formula = task.formula(metric)
+    return HeldOut({"a": examples}, {}).scores(formula, {"a": formula.statistics(metric, examples, said)})
 
 
 @pytest.mark.parametrize("name", ["BLEU", "chrF"])
@@ -41,7 +42,7 @@ def test_bleu_and_chrf_are_sacrebleus_for_the_corpus_and_for_each_sentence(name)
     scores = scored(name, ANSWERS)
     assert scores.value == pytest.approx(corpus(ANSWERS, [REFERENCES]).score) and 0 < scores.value < 100
     each = [sentence(a, [r]).score for a, r in zip(ANSWERS, REFERENCES, strict=True)]
-    assert scores.by_example("a") == pytest.approx(each)
+    assert scores.by_example() == pytest.approx(each)
     gain = paired_gain([(scored(name, REFERENCES), scores)], Ranking("maximize"), 0)
     assert 0 < gain.low < gain.value == pytest.approx(100 - scores.value) and gain.value < gain.high
 
@@ -91,17 +92,15 @@ def test_a_prompt_is_scored_once_against_all_of_its_references():
     assert scored("chrf", *rows).value == pytest.approx(sacrebleu.corpus_chrf(said, streams).score)
     assert scored("rouge_l", *rows).value == pytest.approx((1 + 4 / 5) / 2)
     exact = scored("exact_match", *rows)
-    assert exact.value == 1 / 2 and exact.by_example("a").tolist() == [1, 0, 1, 1]
+    assert exact.value == 1 / 2 and exact.by_example() == [1, 0, 1, 1]
     assert scored("exact_match", ["a", "a", "b"], ["a", "a", "c"], [1, 1, 2]).value == 2 / 3
 
 
 def test_format_1_keeps_its_own_meaning_of_each_score():
-    def before(name):
-        return pickle.loads(pickle.dumps(Metric(name=name).as_format_1()))
-
-    assert scored(before("exact_match"), ["a", "a"], ["a", "b"], [1, 1]).value == 1 / 2
-    assert scored(before("rouge_l"), ["да 7"], ["нет 7"]).value == 1
-    assert scored(before("bleu"), ["明天上午送到"], ["明天上午送到"]).value == 0
+    before = as_in_format_1(Supervised)
+    assert scored("exact_match", ["a", "a"], ["a", "b"], [1, 1], before).value == 1 / 2
+    assert scored("rouge_l", ["да 7"], ["нет 7"], task=before).value == 1
+    assert scored("bleu", ["明天上午送到"], ["明天上午送到"], task=before).value == 0
 
 
 def test_the_manuals_pattern_takes_a_number_without_its_full_stop():
@@ -109,7 +108,7 @@ def test_the_manuals_pattern_takes_a_number_without_its_full_stop():
     metric = {"name": "exact_match", "pattern": re.search("  pattern: '(.*)'", manual)[1]}
     answers = ["#### 1200.", "#### -1,200.5, I think", "#### 7", "#### 1200.5"]
     references = ["So:\n#### 1200", "#### -1,200.5", "7", "#### 1200"]
-    assert scored(metric, answers, references).by_example("a").tolist() == [1, 1, 1, 0]
+    assert scored(metric, answers, references).by_example() == [1, 1, 1, 0]
 
 
 def test_plain_text_has_no_answers_to_score(model_folder, tmp_path):
@@ -122,7 +121,7 @@ def test_plain_text_has_no_answers_to_score(model_folder, tmp_path):
 
 def test_valid_json_is_strict_and_takes_a_pattern():
     answers = ['{"a": [1, null]}', " [] ", '{"a": NaN}', "{'a': 1}", "", '{"a": 1} and', "[" * 9999, "\ud800"]
-    assert scored("valid_json", answers, answers).by_example("a").tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
+    assert scored("valid_json", answers, answers).by_example() == [1, 1, 0, 0, 0, 0, 0, 0]
     fenced = {"name": "valid_json", "pattern": "(?s)```json(.*?)```"}
     assert scored(fenced, ["So:\n```json\n{}\n```", "{}"], ["", ""]).value == 0.5
 

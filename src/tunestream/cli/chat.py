@@ -39,8 +39,8 @@ def chat(
     from tunestream.inference.chat import open_session
     from tunestream.text.shapes.items import Unusable
 
-    session = open_session(study, system, history if is_typed else bool(history))
-    for note in [*session.notes(), *[session.usage] * is_typed]:
+    session, notes = open_session(study, system, history if is_typed else bool(history))
+    for note in [*notes, *[session.usage] * is_typed]:
         logger.info(wording.printable(note))
     for message in _typed() if is_typed else _piped():
         if not message.strip():

@@ -32,7 +32,6 @@ class Metric(Section):
     """The longest generated answer. Default: a quarter more than the longest reference."""
     direction: Direction | None = None
     """For your own function. Default: maximize."""
-    _is_format_1: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -61,15 +60,17 @@ class Metric(Section):
             raise ValueError(f"{self.name} generates no answers. Drop pattern and max_new_tokens.")
         return self
 
-    def as_format_1(self) -> Self:
-        """As studies of that format were scored: each row against its own reference, in English words."""
-        metric = self.model_copy()
-        metric._is_format_1 = True
-        return metric
+    def extract(self, text: str) -> str | None:
+        """The part of an answer to compare. None if the pattern finds none."""
+        if self.pattern is None:
+            return text.strip()
+        matches = list(re.finditer(self.pattern, text))
+        return matches[-1][matches[-1].lastindex or 0].strip() if matches else None
 
-    @property
-    def is_format_1(self) -> bool:
-        return self._is_format_1
+    def expected(self, reference: str) -> str:
+        """A reference that the pattern doesn't match is taken for the bare answer."""
+        found = self.extract(reference)
+        return reference.strip() if found is None else found
 
     @property
     def is_custom(self) -> bool:

@@ -9,14 +9,8 @@ from typing import Any
 from tunestream import wording
 from tunestream.export.loading import is_adapter, loading_code
 from tunestream.export.prompts import left_to_the_caller, prompts_of
-from tunestream.store.records import (
-    Description,
-)
-from tunestream.store.result import (
-    Result,
-    description_of,
-    ranking_of,
-)
+from tunestream.store.records import Description
+from tunestream.store.result import Result, description_of, ranking_of
 from tunestream.tasks import task_named
 from tunestream.urls import redact
 from tunestream.verdict import tables
@@ -59,7 +53,7 @@ def usage(result: Result, described: Description, *, merged: bool, exported: boo
     prompts, left = prompts_of(result, described)[0], left_to_the_caller(result, described)
     if prompts.system:
         yield "The chat template adds the system prompt of training, where a request has none."
-    if any(prompts.pieces) and "text" not in left:
+    if any(prompts.pieces) and task_named(described.task).input_key not in left:
         yield "The chat template puts each message into the prompt of training, so send it bare."
     for key, templates in left.items():
         yield f"**The model does not add the {key} template that it was trained with.** Fill it in yourself:"
@@ -84,10 +78,10 @@ def public_name(path: str) -> str:
 
 
 def _front_matter(described: Description, adapter: bool) -> str:
-    setup, classifies = described.setup, task_named(described.task).classifies()
+    setup = described.setup
     facts: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if classifies else "text-generation",
+        "pipeline_tag": task_named(described.task).pipeline,
         "tags": ["tunestream", described.task, setup.method],
     }
     # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
@@ -108,10 +102,12 @@ def _scores(result: Result, described: Description) -> Iterator[str]:
     yield _table(tables.confirmations(result))
     setup = described.setup
     base = (
-        "The majority class is a constant guess" if setup.majority_baseline else "The base model is untrained"
+        "The base is the adapter that training started from"
+        if setup.adapter
+        else "The base model is untrained"
     )
-    if setup.adapter and not setup.majority_baseline:
-        base = "The base is the adapter that training started from"
+    if setup.majority_baseline:
+        base = f"The {setup.baseline} gives one answer to all"
     yield (
         f"{ranking_of(result).better.capitalize()} is better. "
         f"{base}, the default was trained without tuning, and the best is this model. "

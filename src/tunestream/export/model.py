@@ -19,11 +19,8 @@ from tunestream.export.card import model_card, public_name, stand_in_for_base
 from tunestream.export.prompts import left_to_the_caller, prompts_of
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.records import Description, Setup
-from tunestream.store.result import (
-    Result,
-    conclusion_of,
-    description_of,
-)
+from tunestream.store.result import Result, conclusion_of, description_of
+from tunestream.tasks.language.loading import language_model_class
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.train.served_template import carry_prompts
 
@@ -199,17 +196,17 @@ def merge_adapter(described: Description, folder: Path, origin: Path | None = No
 def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
     """As it was trained on: the same commit, the same number type, and for qlora the same rounding."""
     import torch
-    from transformers import AutoConfig
+    import transformers
 
-    from tunestream.train.pretrained import explained, language_model_class, with_built_in_kernels
+    from tunestream.train.pretrained import explained, with_built_in_kernels
     from tunestream.train.quantisation import quantisation_options
 
     dtype = getattr(torch, setup.dtype)
     hub: dict[str, Any] = {"revision": setup.revision, "trust_remote_code": trust_remote_code}
     with explained(name):
-        config = with_built_in_kernels(AutoConfig.from_pretrained(name, **hub))
+        config = with_built_in_kernels(transformers.AutoConfig.from_pretrained(name, **hub))
         options = quantisation_options(config, setup.method, dtype, torch.device("cpu"))
-        model = language_model_class(setup.multimodal).from_pretrained(
+        model = getattr(transformers, language_model_class(setup.multimodal)).from_pretrained(
             name, config=config, dtype=dtype, use_kernels=False, **hub, **options
         )
         return model.dequantize() if "device_map" in options else model

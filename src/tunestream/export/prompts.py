@@ -15,12 +15,12 @@ _MESSAGE = "\ue000"
 
 def prompts_of(result: Result, described: Description) -> tuple[Prompts, dict[str, list[str]]]:
     """And by key, the templates that a message alone can't fill: they differ, or need other columns."""
-    classifies = task_named(described.task).classifies()
+    task = task_named(described.task)
     names = {use.name for use in described.sources if use.role == "data" and not use.is_plain_text}
     sources = [s for s in described.study["data"] if s["name"] in names and s.get("weight") != 0]
-    key = "text" if classifies else "prompt"
+    key = task.input_key
     templates = [source.get(key) or source.get("prompt") or "" for source in sources]
-    systems = [] if classifies else [source.get("system") or "" for source in sources]
+    systems = [source.get("system") or "" for source in sources if "system" in task.saved_keys]
     shown = [sample["prompt"] or "" for sample in conclusion_of(result).samples]
     system, pieces = (
         _shared([_constant(text, shown) for text in systems]),
@@ -34,10 +34,10 @@ def prompts_of(result: Result, described: Description) -> tuple[Prompts, dict[st
 
 
 def left_to_the_caller(result: Result, described: Description) -> dict[str, list[str]]:
-    """What a saved model doesn't add by itself. A classifier has no chat template to add anything."""
-    prompts, left = prompts_of(result, described)
-    if task_named(described.task).classifies() and any(prompts.pieces):
-        return {"text": ["{text}".join(prompts.pieces)]}
+    """What a saved model doesn't add by itself."""
+    (prompts, left), task = prompts_of(result, described), task_named(described.task)
+    if task.input_key not in task.saved_keys and any(prompts.pieces):
+        return {task.input_key: [f"{{{task.input_key}}}".join(prompts.pieces)]}
     return left
 
 

@@ -3,19 +3,21 @@
 import shutil
 from typing import Any
 
+import numpy as np
+
 from tunestream.config.defaults import Scale
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import plain_values, to_yaml
 from tunestream.export.card import model_card
 from tunestream.export.prompts import prompts_of
 from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.facts import TRAINED_GROUPS
 from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
 from tunestream.search.model_selection import MODEL
-from tunestream.store.disk import follow_umask, naming_a_full_disk
+from tunestream.store.disk import follow_umask, naming_a_full_disk, write_whole
 from tunestream.store.folder import StudyFolder
-from tunestream.train.pretrained import commit_of, without_adapter
-from tunestream.train.saving import save_model
+from tunestream.train.pretrained import commit_of, quietly
 from tunestream.train.served_template import carry_prompts
 
 _REPLAYED = (
@@ -27,21 +29,15 @@ _REPLAYED = (
 def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder) -> None:
     """Written beside best/ and then renamed, so that a kill never leaves half a model there."""
     assert folder.path
-    study = without_adapter(context.study)
     best, new, old = (folder.path / name for name in ("best", ".best-new", ".best-old"))
     with naming_a_full_disk(folder.path):
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
-        with winner.attached(context) as (weights, kept):
-            revision = commit_of(study) if study.revision else None
-            save_model(
-                weights,
-                context.encoder.tokenizer,
-                new,
-                model=study.model,
-                revision=revision,
-                stops=context.stop_tokens,
-            )
+        new.mkdir()
+        with winner.attached(context) as (weights, kept), quietly():
+            context.task.save(weights, new)
+        if (groups := context.trained_groups(winner.params, kept.tokens, winner.seed)) is not None:
+            write_whole(folder.path / TRAINED_GROUPS, np.array(sorted(groups), "<u8").tobytes())
         result, described = folder.result(), folder.facts.description
         assert described
         carry_prompts(new, prompts_of(result, described)[0])

@@ -32,8 +32,7 @@ class Candidate:
         """Scored once a study."""
         facts = FineTuningFacts(self.folder.database)
         if (found := facts.untrained) is None:
-            with self.context.untrained():
-                facts.untrained = found = self.context.assess(None)
+            facts.untrained = found = self.context.assess(None)
         return found
 
 

@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tunestream.config.scoring import Metric
 from tunestream.errors import TunestreamError
 from tunestream.finetune import description
 from tunestream.finetune.best_model import export_best
 from tunestream.finetune.candidate import Candidate, candidate_of
-from tunestream.finetune.classes import Predictions
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.finalists import Finalist, Repeats
 from tunestream.finetune.plan import RunLength, final_length
-from tunestream.finetune.samples import Samples
-from tunestream.finetune.worst import worst_examples
+from tunestream.finetune.samples import Samples, worst_examples
 from tunestream.store.folder import StudyFolder
-from tunestream.store.records import ClassReport, Conclusion, FinalRuns, GuardLosses, WorstExamples
+from tunestream.store.records import Conclusion, FinalRuns, GuardLosses
 from tunestream.store.result import Result
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
@@ -35,10 +34,10 @@ class _Evaluation:
     answers: list[str | None]
     guard: float | None
     metrics: dict[str, float]
-    classes: ClassReport | None
+    errors: dict[str, Any]
+    """Of the winner, as fields of `Conclusion`."""
     length: RunLength | None = None
     """Of a run that ends at this very checkpoint."""
-    worst: WorstExamples | None = None
 
 
 def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch) -> None:
@@ -63,9 +62,7 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
             finalists = _at_length(repeats, result, lengths, study.seed)
         logger.info("Scoring the base model, the default and the best for the verdict.")
         samples = Samples(context)
-        with context.untrained():
-            evaluated = {"base": _evaluate(context, None, winner.untrained, samples)}
-            log_shares_C = context.base.label_log_shares
+        evaluated = {"base": _evaluate(context, None, winner.untrained, samples)}
         evaluated["best"] = _evaluate_kept(context, finalists["best"], samples, wins=True)
         if default := finalists.get("default"):
             same = default == finalists["best"]
@@ -86,13 +83,10 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
             sources=description.sources(winner.prepared, result.best.params, lengths["best"].full),
             data_wait_share=(result.wait_seconds or 0) / (result.train_seconds or 1),
             repeat_tokens=repeats.tokens,
+            **evaluated["best"].errors,
         )
-        if classes := evaluated["best"].classes:
-            conclusion.classes = classes
-        if log_shares_C is not None:
-            conclusion.class_shares = log_shares_C.exp().tolist()
-        if worst := evaluated["best"].worst:
-            conclusion.worst = worst
+        if context.guess is not None:
+            conclusion.guess = context.guess
         if study.guard:
             # Another model's loss on the guard says nothing beside this one's.
             losses: dict[str, Any] = {
@@ -138,34 +132,30 @@ def _evaluate_kept(
     context: TrainingContext, finalist: Finalist, samples: Samples | None, *, wins: bool = False
 ) -> _Evaluation:
     with finalist.attached(context) as (weights, kept):
-        found = _evaluate(context, weights, kept.assessment, samples)
-        if wins and not context.task.classifies():
-            split = "test" if found.test else "validation"
-            found = replace(found, worst=worst_examples(context, split, found.test or found.validation))
+        found = _evaluate(context, weights, kept.assessment, samples, wins=wins)
     return replace(found, length=RunLength.exactly(kept.mark, finalist.length.schedule))
 
 
 def _evaluate(
-    context: TrainingContext, weights: Weights | None, assessed: Assessment, samples: Samples | None
+    context: TrainingContext,
+    weights: Weights | None,
+    assessed: Assessment,
+    samples: Samples | None,
+    *,
+    wins: bool = False,
 ) -> _Evaluation:
-    validation, metric = (
-        context.held_out("validation").scores(context.metric, assessed["counts"]),
-        context.metric,
-    )
-    split = "test" if context.held_out("test") else "validation"
-    predictions = Predictions.of(context, split) if context.task.classifies() else None
-    metrics, test = predictions.metrics() if predictions else {}, None
-    if split == "test":
-        is_known = metric.label in metrics and not metric.is_custom
-        test = (
-            predictions.scores(metric.label) if predictions and is_known else context.score("test", weights)
-        )
-    metrics[metric.label] = (test or validation).value
-    answers, classes = (
-        samples.answers(context) if samples else [],
-        predictions.report() if predictions else None,
-    )
-    return _Evaluation(validation, test, answers, assessed.get("guard"), metrics, classes)
+    task, split, validation = context.task, context.judging_split, context.scores_of(assessed)
+    outputs = context.outputs(context.held_out(split), weights)
+    test = task.score(outputs, context.metric) if split == "test" else None
+    metrics = {name: task.score(outputs, Metric(name=name)).value for name in task.reported_metrics()}
+    metrics[context.metric.label] = (test or validation).value
+    errors = {}
+    if wins:
+        errors = task.errors(outputs, split) or {
+            "worst": worst_examples(context, outputs, test or validation)
+        }
+    answers = samples.answers(context, weights) if samples else []
+    return _Evaluation(validation, test, answers, assessed.get("guard"), metrics, errors)
 
 
 def _confirm(

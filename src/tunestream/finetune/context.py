@@ -1,6 +1,5 @@
 """The model and the data of a study, as one process holds them for all of its trials."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,29 +13,24 @@ from tunestream.config.study import Study
 from tunestream.data import groups
 from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
+from tunestream.data.examples import Example
 from tunestream.data.training import ExampleStream
-from tunestream.errors import InputError
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.identity import settings_identity
 from tunestream.finetune.loaded_models import LoadedModels
 from tunestream.finetune.plan import Sizes
-from tunestream.finetune.special_tokens import stop_tokens
 from tunestream.store.records import Description
 from tunestream.tasks import metric_of, task_of
-from tunestream.tasks.sft import Supervised
-from tunestream.text.examples import Example, ExampleKind
+from tunestream.tasks.task import Facts, Task
 from tunestream.text.inheritance import with_inherited_templates
-from tunestream.text.tokenising import Encoder
-from tunestream.train.head_classes import head_classes, in_head_order
-from tunestream.train.pretrained import load_config, without_adapter
+from tunestream.train.pretrained import without_adapter
 from tunestream.train.scores import HeldOut, Scores
-from tunestream.train.tokenizer import load_tokenizer, pair_separator
 
 if TYPE_CHECKING:
     from tunestream.train.base_model import BaseModel
-    from tunestream.train.evaluation import Evaluator
     from tunestream.train.loop import Run
     from tunestream.train.microbatch import MicroBatching
+    from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
 
 _MOST_SAMPLED = 4096
@@ -54,8 +48,7 @@ class Choices:
     """They stand in for parameters that a trial lacks because of `when`."""
     held_out_share: float = 1.0
     """Below 1 where a time budget could not pay for scoring the whole default holdout."""
-    trained_tokens: list[int] = field(default_factory=list)
-    """Those whose embeddings are trained beside the adapters."""
+    task: Facts | None = None
     sample_tokens: int = 48
     """The most that each of the report's sample answers has."""
     unscored: list[int] = field(default_factory=list)
@@ -68,7 +61,6 @@ class TrainingContext:
 
     corpus_class: ClassVar[type[Corpus]] = Corpus
     group_of = staticmethod(groups.group_of)
-    as_released = False
 
     @classmethod
     def completed(cls, study: Study, stored: Description | None) -> Study:
@@ -80,15 +72,20 @@ class TrainingContext:
         return settings_identity(study)
 
     @classmethod
-    def metric_of(cls, study: Study) -> Metric:
-        return metric_of(study)
+    def task_of(cls, study: Study) -> type[Task]:
+        return task_of(study)
+
+    @staticmethod
+    def upgraded(state: dict[str, Any], weights: "Weights") -> dict[str, Any]:
+        """A run's state from a checkpoint, in today's form."""
+        return state
 
     def __init__(
         self, study: Study, choices: Choices, folder: Path | None, loaded: LoadedModels | None = None
     ) -> None:
         """`loaded` is shared by the contexts of a study of several models."""
         self.study, self.choices, self.folder, self.loaded = study, choices, folder, loaded
-        self.task, self.metric = task_of(study), self.metric_of(study)
+        self.task_type, self.metric = self.task_of(study), metric_of(study)
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
         self._heads: dict[str, Any] = {}
@@ -102,8 +99,10 @@ class TrainingContext:
         self._open.close()
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(load_tokenizer(self.study), self.task.reads, self.choices.max_length, self.group_of)
+    def encoder(self) -> Any:
+        return self.task_type.encoder(
+            self.task_type.processor(self.study), self.choices.max_length, self.group_of
+        )
 
     @property
     def corpus(self) -> Corpus:
@@ -126,7 +125,7 @@ class TrainingContext:
                 seed=seed,
                 plan=plan,
                 folder=self.folder,
-                census=Census.of(study, classifies=self.task.classifies()),
+                census=Census.of(study, classifies=self.encoder.has_labels),
             )
             self._corpora[seed] = self._open.enter_context(corpus)
             self.choices.splits = corpus.plan()
@@ -144,7 +143,9 @@ class TrainingContext:
     def guard_corpus(self) -> Corpus | None:
         if not (guard := self.study.guard):
             return None
-        encoder = Encoder(self.encoder.tokenizer, Supervised.reads, self.choices.max_length, self.group_of)
+        encoder = self.task_type.general().encoder(
+            self.encoder.tokenizer, self.choices.max_length, self.group_of
+        )
         corpus = self.corpus_class(
             self.study.data,
             guard.data,
@@ -176,7 +177,8 @@ class TrainingContext:
                 corpus.held_out_weights(role) if corpus and examples else {},
                 split != "guard" and self.corpus.is_stratified,
             )
-            self._check_labels(examples)
+            for name, found in examples.items() if split != "guard" else ():
+                self.task_type.check_examples(self.task_facts, name, found, self.metric)
         whole = self._held_out[split]
         if split != "guard" and (unscored := set(self.choices.unscored)):
             kept = {
@@ -185,40 +187,28 @@ class TrainingContext:
             whole = replace(whole, examples={name: found for name, found in kept.items() if found})
         return whole if getattr(self.study, split) else whole.thinned(self.choices.held_out_share)
 
-    def _check_labels(self, examples: Mapping[str, list[Example]]) -> None:
-        known = {None, *self.corpus.labels()}
-        for name, found in examples.items():
-            if unknown := sorted(str(label) for label in {example.label for example in found} - known):
-                raise InputError(
-                    f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}."
-                    + (" -1 as a rule stands for unlabelled.\n" if "-1" in unknown else "\n")
-                    + "Check their spelling, add training rows for them, or leave them out with `filter`."
-                )
+    @property
+    def judging_split(self) -> str:
+        return "test" if self.held_out("test") else "validation"
+
+    @property
+    def task_facts(self) -> Facts:
+        if self.choices.task is None:
+            self.choices.task = self.task_type.survey(self.study, self.corpus)
+        return self.choices.task
 
     @cached_property
-    def base(self) -> "BaseModel":
-        from tunestream.train.base_model import BaseModel
-
-        labels = self.corpus.labels()
-        if self.task.classifies() and len(labels) < 2:
-            raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
-        kept = self._classes_of_head(labels) if labels else None
+    def task(self) -> Task:
+        """With its model loaded."""
         self._make_room()
-        base = BaseModel(
-            self.study,
-            kept or labels,
-            keeps_head=bool(kept),
-            as_released=self.as_released,
-            dtype=self._dtype(),
-        )
-        base.train_rows_of(self.choices.trained_tokens)
-        if self.task.reads == ExampleKind.PREFERENCE:
-            base.keep_pristine_on_device()
-        if self.corpus.plan().get("text_pairs") and not base.forward.causal:
-            base.forward.separator = pair_separator(self.encoder.tokenizer)
+        base = self.task_type.load_model(self.study, self.task_facts, self._dtype())
         self.choices.model_bytes = sum(weight.nbytes for weight in base.model.parameters())
         self._make_room()
-        return base
+        return self.task_type(base, self.encoder, self.task_facts, self.folder)
+
+    @property
+    def base(self) -> "BaseModel":
+        return self.task.base
 
     def _make_room(self) -> None:
         if self.loaded:
@@ -228,8 +218,7 @@ class TrainingContext:
         """Leave the device to workers or to another model. The model is loaded again at its next use."""
         from tunestream.train.device import release_memory
 
-        for name in ("base", "evaluator"):
-            vars(self).pop(name, None)
+        vars(self).pop("task", None)
         if self.loaded:
             self.loaded.forget(self)
         release_memory()
@@ -241,39 +230,16 @@ class TrainingContext:
         if self.study.train.dtype != "auto":
             return self.study.train.dtype
         if self.choices.dtype is None:
-            examples = [
-                example for found in self.held_out("validation").examples.values() for example in found
-            ]
-            sequences = [example.tokens.ids for example in examples[:4]]
+            sequences = self.task_type.token_ids(self.held_out("validation").all()[:4])
             study = without_adapter(self.study)
             self.choices.dtype = choose_dtype(study, choose_device(study.device), sequences)
         return self.choices.dtype
-
-    def _classes_of_head(self, labels: list[str]) -> list[str] | None:
-        return in_head_order(head_classes(load_config(self.study)), labels)
-
-    @cached_property
-    def sample(self) -> list[Example]:
-        """Examples to find special tokens in."""
-        held = [example for found in self.held_out("validation").examples.values() for example in found]
-        return held + self.corpus.sample()
-
-    @cached_property
-    def stop_tokens(self) -> list[int]:
-        return [] if self.task.classifies() else stop_tokens(self.encoder, self.sample)
 
     @cached_property
     def micro(self) -> "MicroBatching":
         from tunestream.train.microbatch import MicroBatching
 
         return MicroBatching(**self.choices.micro_batch)
-
-    @cached_property
-    def evaluator(self) -> "Evaluator":
-        from tunestream.train.evaluation import Evaluator
-
-        task = self.task(self.base, self.folder)
-        return Evaluator(task, self.encoder.tokenizer, self.micro)
 
     def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
         from tunestream.train.weights import Weights
@@ -290,11 +256,11 @@ class TrainingContext:
 
         self._corpus(seed).check_unchanged()
         self.check_data()
-        shares = params.get("mixture") or self.corpus.default_shares()
+        shares = self._shares(params)
         with closing(self._corpus(seed).training(shares)) as examples, self.weights(params, seed) as weights:
             if weights.hparams.head_init == "probe" and self.base.new_head and fresh:
                 self._start_head(shares, min(length, self.sizes.epoch_tokens), seed)
-            yield Run(self.evaluator.task, weights, examples, self.micro, length=length, seed=seed), examples
+            yield Run(self.task, weights, examples, self.micro, length=length, seed=seed), examples
 
     def first_examples(self, shares: Mapping[str, float], tokens: int, seed: int) -> list[Example]:
         """Those that a run trains on first, up to about so many tokens, and a bounded number."""
@@ -306,46 +272,52 @@ class TrainingContext:
         return found
 
     def _start_head(self, shares: Mapping[str, float], tokens: int, seed: int) -> None:
-        from tunestream.train.linear_probe import fit_head
-
         if (key := repr((shares, tokens, seed))) not in self._heads:
-            self._heads[key] = fit_head(self.base, self.first_examples(shares, tokens, seed), self.micro)
-        assert self.base.new_head
+            self._heads[key] = self.task.fit_head(self.first_examples(shares, tokens, seed), self.micro)
         for weight, values in zip(self.base.new_head.parameters(), self._heads[key], strict=False):
             weight.data.copy_(values)
 
-    @property
-    def has_majority_baseline(self) -> bool:
-        return self.base.new_head is not None
+    def trained_groups(self, params: Mapping[str, Any], tokens: int, seed: int) -> set[int] | None:
+        """Those that a run of `tokens` has read, and all the training rows of the sources that are small."""
+        most = max((source.examples for source in self.corpus.summaries() if source.exact), default=0)
+        groups = {example.group for _, split, example in self.corpus.in_file_order(most) if split == "train"}
+        with closing(self._corpus(seed).training(self._shares(params))) as examples:
+            while tokens > 0:
+                groups.add((example := next(examples)).group)
+                tokens -= len(example)
+        return groups
 
-    @contextmanager
-    def untrained(self) -> Iterator[None]:
-        """What stands for the base model. A new head is random, so the classes' shares stand for it."""
-        if self.has_majority_baseline:
-            import torch
+    def _shares(self, params: Mapping[str, Any]) -> Mapping[str, float]:
+        return params.get("mixture") or self.corpus.default_shares()
 
-            examples = self.first_examples(self.sizes.shares, self.sizes.epoch_tokens, self.study.seed)
-            counts = Counter(example.label for example in examples)
-            shares = torch.tensor(
-                [counts[label] + 0.5 for label in self.base.labels], device=self.base.device
-            )
-            self.base.label_log_shares = (shares / shares.sum()).log()
-        try:
-            yield
-        finally:
-            self.base.label_log_shares = None
+    @cached_property
+    def guess(self) -> Any:
+        """The constant output that stands for the base model, if its head is new and so random."""
+        if not self.base.new_head:
+            return None
+        return self.task.guess(
+            self.first_examples(self.sizes.shares, self.sizes.epoch_tokens, self.study.seed)
+        )
 
-    def score(self, split: str, weights: "Weights | None") -> Scores:
-        """With the weights that are attached to the base model just now."""
-        if split != "guard":
-            return self.evaluator.score(self.held_out(split), self.metric, weights)
-        evaluator = replace(self.evaluator, task=Supervised(self.base))
-        return evaluator.score(self.held_out(split), Metric(name="loss"), weights)
+    def outputs(
+        self, held_out: HeldOut, weights: "Weights | None", max_new_tokens: int | None = None
+    ) -> "Outputs":
+        """With the weights that are attached just now. Without any, those of the base model."""
+        from tunestream.train.outputs import Outputs
+
+        guess, most = None if weights else self.guess, max_new_tokens or self.metric.max_new_tokens
+        return Outputs(self.base, held_out, self.micro, weights, guess, most)
+
+    def score(self, held_out: HeldOut, weights: "Weights | None", metric: Metric | None = None) -> Scores:
+        return self.task.score(self.outputs(held_out, weights), metric or self.metric)
+
+    def scores_of(self, assessment: Assessment) -> Scores:
+        return self.held_out("validation").scores(self.task_type.formula(self.metric), assessment["counts"])
 
     def assess(self, weights: "Weights | None") -> Assessment:
-        scores = self.score("validation", weights)
+        scores = self.score(self.held_out("validation"), weights)
         counts = {name: counts.tolist() for name, counts in scores.counts.items()}
         found = Assessment(value=scores.value, by_source=scores.by_source(), counts=counts)
         if self.study.guard:
-            found["guard"] = self.score("guard", weights).value
+            found["guard"] = self.score(self.held_out("guard"), weights, Metric(name="loss")).value
         return found

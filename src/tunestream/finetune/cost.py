@@ -30,7 +30,7 @@ class Throughput:
     @classmethod
     def measure(cls, context: TrainingContext, params: Mapping[str, Any]) -> "Throughput":
         """On a throwaway run. The first pass of each kind warms up, and is not counted."""
-        validation, metric = context.held_out("validation"), context.metric
+        validation = context.held_out("validation")
         size = max(1, min(params["batch_size"], context.micro.tokens * len(validation) // validation.tokens))
         probe = {**params, "batch_size": size, "learning_rate": 1e-9}
         with context.training(probe, 2**62, context.study.seed, fresh=False) as (run, _):
@@ -43,13 +43,13 @@ class Throughput:
             training = (time.perf_counter() - began) / max(1, run.tokens - before)
             some = validation.thinned(max(run.tokens, 2 * context.micro.tokens) / validation.tokens, least=1)
             began = time.perf_counter()
-            context.evaluator.score(some, metric, run.weights)
+            context.score(some, run.weights)
         return cls(training, (time.perf_counter() - began) / some.tokens)
 
 
 def scoring_work(context: TrainingContext) -> float:
     """Scoring a token against training on one. It is counted, not timed, so that decisions repeat."""
-    return 4.0 if context.metric.generates and not context.task.classifies() else 0.45
+    return 4.0 if context.metric.generates and context.task_type.generates else 0.45
 
 
 def pause_cost(context: TrainingContext, length: RunLength) -> float:
@@ -81,7 +81,7 @@ class CostModel:
 
     @property
     def verdict(self) -> float:
-        written = 0 if self.context.task.classifies() else self.context.choices.sample_tokens
+        written = self.context.choices.sample_tokens if self.context.task_type.generates else 0
         samples = _SAMPLE_BATCHES * written * _WRITTEN_TOKEN
         return 3 * self.scoring("test") + samples * self.throughput.training + _HANDOVER_SECONDS
 

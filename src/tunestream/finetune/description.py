@@ -18,9 +18,8 @@ logger = logging.getLogger("tunestream")
 
 def describe(prepared: Prepared) -> Description:
     context, plan = prepared.context, prepared.plan
-    from tunestream.train.saving import wider_stops
-
     study, base = context.study, context.base
+    own: dict[str, Any] = {"labels": [], "stop_tokens": []} | context.task.setup()
     setup = Setup(
         model=without_adapter(study).model,
         revision=commit_of(without_adapter(study)),
@@ -34,10 +33,10 @@ def describe(prepared: Prepared) -> Description:
         keep="best" if plan.length.keeps_best else "last",
         epoch_tokens=context.sizes.epoch_tokens,
         max_length=context.choices.max_length,
-        labels=base.labels,
-        majority_baseline=context.has_majority_baseline,
+        majority_baseline=context.guess is not None,
+        baseline=context.task.baseline,
         multimodal=base.is_multimodal,
-        stop_tokens=[] if base.labels else wider_stops(base.model, context.stop_tokens),
+        **own,
         **_planned(prepared),
     )
     return Description(

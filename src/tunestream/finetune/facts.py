@@ -8,6 +8,9 @@ from tunestream.search.space import Space
 from tunestream.store.database import Database
 from tunestream.store.facts import Fact, Facts
 
+TRAINED_GROUPS = "trained-groups.bin"
+"""Beside best/: the hashes of the groups that it was trained on, which `eval` and `compare` leave out."""
+
 
 class Assessment(TypedDict):
     """What a trial is judged by."""
@@ -32,7 +35,8 @@ class FineTuningFacts(Facts):
     micro_batch = Fact[dict[str, Any] | None](None, key="micro_batch/{device}")
     held_out_share = Fact(1.0)
     dtype = Fact[str | None](None)
-    trained_tokens = Fact[list[int] | None](None)
+    task = Fact[dict[str, Any] | None](None)
+    """What the task has found out, to load its model with."""
     length = Fact[int | None](None)
     length_details = Fact[dict[str, Any] | None](None)
     """The other fields of `RunLength`."""

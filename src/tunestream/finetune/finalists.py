@@ -40,7 +40,7 @@ class Finalist:
     def attached(self, context: TrainingContext) -> Iterator[tuple[Weights, Kept]]:
         """Its kept checkpoint."""
         with context.weights(self.params, self.seed) as weights:
-            self.folder.restore(self.trial, run=(loaded := KeptWeights(weights)))
+            self.folder.restore(self.trial, run=(loaded := KeptWeights(weights, type(context))))
             records, full = cast(Assessment, self.folder.records(self.trial)), self.length.full
             yield weights, loaded.kept or Kept(full, full, records)
 

@@ -10,7 +10,6 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import RunLength
 from tunestream.search.ranking import Ranking, SortKey
-from tunestream.train.flat_checkpoints import with_names
 from tunestream.train.loop import Run
 from tunestream.train.weights import Weights
 from tunestream.verdict.bootstrap import paired_gain
@@ -74,9 +73,7 @@ class ScoredRun:
             )
         if mark == length.full or since < 2 * self._context.sizes.epoch_tokens:
             return False
-        now, best = (
-            self._context.held_out("validation").scores(metric, a["counts"]) for a in (found, kept.assessment)
-        )
+        now, best = map(self._context.scores_of, (found, kept.assessment))
         return math.isnan(now.value) or paired_gain([(now, best)], self._ranking, self.run.seed).is_harm
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,7 +81,7 @@ class ScoredRun:
         return self.run.state_dict() | {"kept": kept, "kept_weights": self._weights, "curve": self.curve}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.run.load_state_dict(state)
+        self.run.load_state_dict(self._context.upgraded(state, self.run.weights))
         self.kept = Kept(**state["kept"]) if state.get("kept") else None
         self._weights, self.curve = state.get("kept_weights"), state.get("curve", [])
 
@@ -94,6 +91,7 @@ class KeptWeights:
     """Loads only the kept checkpoint from a `ScoredRun`'s state."""
 
     weights: Weights
+    context: type[TrainingContext]
     kept: Kept | None = None
     """None in a checkpoint of release 0.1.0."""
 
@@ -102,5 +100,5 @@ class KeptWeights:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kept = Kept(**state["kept"]) if state.get("kept") else None
-        state = with_names(state, self.weights)
+        state = self.context.upgraded(state, self.weights)
         self.weights.load_state_dict(state.get("kept_weights") or state["average"] or state["weights"])

@@ -10,7 +10,6 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.defaults import Scale
 from tunestream.config.study import Study
-from tunestream.data.labels import listed
 from tunestream.errors import InputError
 from tunestream.finetune.checks import check_token_budget
 from tunestream.finetune.context import Choices, TrainingContext
@@ -21,12 +20,9 @@ from tunestream.finetune.identity import (
     model_identity,
 )
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
-from tunestream.finetune.special_tokens import untrained_tokens, warn_of_a_spelled_ending
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
-from tunestream.text.examples import ExampleKind
-from tunestream.train.head_classes import head_classes
-from tunestream.train.pretrained import adapter_file, is_decoder, load_config, without_adapter
+from tunestream.train.pretrained import adapter_file, without_adapter
 from tunestream.train.tokenizer import max_length_for
 from tunestream.tuning.settings import check_first
 
@@ -60,12 +56,9 @@ def open_context(
         raise InputError(
             "train.lora_targets: the model is an adapter, which keeps its own layers. Remove it."
         )
-    if not is_decoder(study) and not task_of(study).classifies():
-        raise InputError(
-            f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
-        )
+    task_of(study).check_model(study)
     facts.max_length = max_length = facts.max_length or max_length_for(study)
-    choices = Choices(max_length, facts.splits, facts.dtype, trained_tokens=facts.trained_tokens or [])
+    choices = Choices(max_length, facts.splits, facts.dtype, task=facts.task)
     return kind(study, choices, folder.path)
 
 
@@ -139,15 +132,8 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     shared = f", {_sharing(context)} workers" if base.device.type == "cuda" else ""
     facts = FineTuningFacts(folder.database, kind_of(base.device) + shared)
     facts.dtype = choices.dtype
-    if context.task.classifies():
-        _warn_of_a_new_head(context)
-    else:
-        warn_of_a_spelled_ending(context.encoder, context.sample)
-        if not facts.plan and facts.trained_tokens is None and base.method != "full":
-            new = untrained_tokens(base, context.encoder, context.sample)
-            tokens = sorted({*new, *(base.given.tokens if base.given else ())})
-            facts.trained_tokens = choices.trained_tokens = tokens
-            base.train_rows_of(choices.trained_tokens)
+    context.task.prepare(lambda: context.held_out("validation").all() + context.corpus.sample())
+    facts.task = choices.task = context.task.facts
     stored, scale = facts.plan, _model_scale(context)
     new_plan = partial(plan, study if stored else with_earlier_winner(study, scale), context.sizes, scale)
     chosen = widened(study, folder, facts, context.sizes, new_plan) if stored else new_plan()
@@ -164,15 +150,6 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
             choices.priors = chosen.priors
     facts.plan, facts.held_out_share = chosen, choices.held_out_share
     return Prepared(context, chosen, cost, new_plan)
-
-
-def _warn_of_a_new_head(context: TrainingContext) -> None:
-    if context.base.new_head and (classes := head_classes(load_config(context.study))):
-        logger.warning(
-            f"The model's head has the classes {listed(classes)}, and the data has "
-            f"{listed(context.base.labels)}, so a new head is trained. To keep the model's own, label the "
-            "rows with the names of its classes, or with their numbers from 0."
-        )
 
 
 def fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
@@ -202,12 +179,8 @@ def fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
 
 def longest_example(context: TrainingContext) -> int:
     """Twice the longest that was seen, since most of the data wasn't; a longer one costs a retry."""
-    seen = max(
-        len(example) for found in context.held_out("validation").examples.values() for example in found
-    )
-    return min(
-        2 * seen, context.choices.max_length * (2 if context.task.reads == ExampleKind.PREFERENCE else 1)
-    )
+    seen = max(map(len, context.held_out("validation").all()))
+    return min(2 * seen, context.choices.max_length * context.task_type.sequences)
 
 
 def _model_scale(context: TrainingContext) -> Scale:

@@ -1,68 +1,97 @@
-"""A few held-out prompts, answered by each finalist, for the report."""
+"""Held-out examples for the report: a few that each finalist answers, and the winner's worst."""
 
 import logging
 from collections import Counter
 from typing import Any
 
+from tunestream.data.examples import Example
 from tunestream.finetune.context import TrainingContext
-from tunestream.text.examples import Example
-from tunestream.train.generation import Answer, generate
+from tunestream.store.records import ScoredExample, WorstExamples
+from tunestream.train.outputs import Outputs
+from tunestream.train.scores import HeldOut, Scores
+from tunestream.train.weights import Weights
 
 logger = logging.getLogger("tunestream")
 
-_COUNT = 4
-
-
-def illustrations(context: TrainingContext, examples: list[Example], most_tokens: int) -> list[Answer]:
-    """Answers for the report. A failure gives none, since it must not cost the study its model."""
-    try:
-        return generate(context.base, context.encoder.tokenizer, examples, most_tokens)
-    except Exception as error:
-        logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
-        return []
+_SAMPLES, _WORST = 4, 8
+_MOST_CHARACTERS = 2000
 
 
 class Samples:
     def __init__(self, context: TrainingContext) -> None:
         self._context = context
-        held_out = context.held_out("test") or context.held_out("validation")
         # Short ones, which are quick to answer and to read, from each source in turn.
         ranked = [
             (rank, example)
-            for examples in held_out.examples.values()
+            for examples in context.held_out(context.judging_split).examples.values()
             for rank, example in enumerate(sorted(examples[:: max(1, len(examples) // 8)], key=len))
         ]
-        self._examples = [example for _, example in sorted(ranked, key=lambda pair: pair[0])[:_COUNT]]
-        self._latest: list[Answer] = []
+        self._examples = [example for _, example in sorted(ranked, key=lambda pair: pair[0])[:_SAMPLES]]
 
-    def answers(self, context: TrainingContext) -> list[str | None]:
-        """Of the context's model as it stands. Another of the study's models has its own tokens."""
-        examples = self._examples
-        if context is not self._context:
-            own, other = (_by_place(each) for each in (self._context, context))
-            places = {id(example): place for place, example in own.items()}
-            examples = [other[place] for example in examples if (place := places[id(example)]) in other]
+    def answers(self, context: TrainingContext, weights: Weights | None) -> list[str | None]:
+        """Of the context's model. Another of the study's models has its own tokens."""
+        own, other = _by_place(self._context), _by_place(context)
+        places = {id(example): place for place, example in own.items()}
+        examples = [other[place] for example in self._examples if (place := places[id(example)]) in other]
         is_whole = len(examples) == len(self._examples)
-        found = illustrations(context, examples, context.choices.sample_tokens) if is_whole else []
-        self._latest = self._latest or found
-        return [answer.text for answer in found] or [None] * len(self._examples)
+        return _short_answers(context, examples, weights) if is_whole else [None] * len(self._examples)
 
     def side_by_side(self, answers: dict[str, list[str | None]]) -> list[dict[str, Any]]:
-        return [
-            {"source": self._examples[index].source, "prompt": answer.prompt, "reference": answer.reference}
+        rows = [
+            {"source": example.source, "prompt": texts["prompt"], "reference": texts["reference"]}
             | {
                 name: answers[name][index] if name in answers else None
                 for name in ("base", "default", "best")
             }
-            for index, answer in enumerate(self._latest)
+            for index, example in enumerate(self._examples)
+            for texts in [self._context.task_type.texts(self._context.encoder, example)]
         ]
+        return [row for row in rows if any(row[name] is not None for name in answers)]
 
 
 def _by_place(context: TrainingContext) -> dict[tuple[str, int, int], Example]:
     """The held-out examples by source, group and place in the group."""
     found, seen = {}, Counter[tuple[str, int]]()
-    for examples in (context.held_out("test") or context.held_out("validation")).examples.values():
-        for example in examples:
-            seen[key := (example.source, example.group)] += 1
-            found[*key, seen[key]] = example
+    for example in context.held_out(context.judging_split).all():
+        seen[key := (example.source, example.group)] += 1
+        found[*key, seen[key]] = example
     return found
+
+
+def worst_examples(context: TrainingContext, outputs: Outputs, scores: Scores) -> WorstExamples:
+    """An example with the best score of all is no error, unless that is 0 of something good."""
+    values, maximizes = scores.by_example(), scores.formula.direction == "maximize"
+    order = sorted(range(len(values)), key=lambda index: values[index] if maximizes else -values[index])
+    best = values[order[-1]]
+    worst = [index for index in order[:_WORST] if values[index] != best or (best == 0 and maximizes)]
+    examples = [outputs.examples[index] for index in worst]
+    if context.metric.generates:  # The score is that of the whole answer.
+        predicted = context.task.predict(outputs)
+        answers = [predicted[index]["answer"] for index in worst]
+    else:
+        answers = _short_answers(context, examples, outputs.weights) if worst else []
+    return WorstExamples(
+        split=context.judging_split,
+        examples=[
+            ScoredExample(source=example.source, answer=answer, score=values[index], **texts)
+            for index, example, answer in zip(worst, examples, answers, strict=True)
+            for texts in [{k: _cut(v) for k, v in context.task.texts(context.encoder, example).items()}]
+        ],
+    )
+
+
+def _short_answers(
+    context: TrainingContext, examples: list[Example], weights: Weights | None
+) -> list[str | None]:
+    """A failure gives none, since it must not cost the study its model."""
+    outputs = context.outputs(HeldOut({"": examples}, {}), weights, context.choices.sample_tokens)
+    try:
+        return [predicted["answer"] for predicted in context.task.predict(outputs)]
+    except Exception as error:
+        logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
+        return [None] * len(examples)
+
+
+def _cut(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -15,13 +15,13 @@ import numpy as np
 
 from tunestream import wording
 from tunestream.config.scoring import Metric
+from tunestream.data.examples import Example
 from tunestream.finetune.facts import FineTuningFacts, Screening
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.preparation import Prepared
 from tunestream.search.dimensions import Array
 from tunestream.search.mixture import Mixture
 from tunestream.store.folder import StudyFolder
-from tunestream.text.examples import Example
 from tunestream.train.scores import HeldOut
 
 logger = logging.getLogger("tunestream")
@@ -79,7 +79,7 @@ def _loss_drops(prepared: Prepared) -> dict[str, Array]:
     with context.training(params | {"schedule": "constant"}, part, context.study.seed) as (run, examples):
 
         def losses() -> dict[str, Array]:
-            scores = context.evaluator.score(HeldOut(sample, {}), Metric(name="loss"), run.weights)
+            scores = context.score(HeldOut(sample, {}), run.weights, Metric(name="loss"))
             return {name: counts[:, 0] / counts[:, 1] for name, counts in scores.counts.items()}
 
         list(run.updates_until(part))

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from tunestream import wording
@@ -11,14 +12,14 @@ from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.errors import InputError
 from tunestream.inference.evaluation import all_trained
+from tunestream.inference.overlap import trained_groups
 from tunestream.inference.pairing import Pair, Paired, pairs_of
 from tunestream.inference.reading import StudyReader
 from tunestream.inference.recipes import recipe_differences
-from tunestream.inference.splits import Splits
 from tunestream.inference.stored_study import StoredStudy
+from tunestream.inference.test_sets import TestSet
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import Gain
-from tunestream.text.examples import ExampleKind
 from tunestream.verdict.bootstrap import paired_gain
 
 logger = logging.getLogger("tunestream")
@@ -68,19 +69,18 @@ def compare(
     keep_trained: bool = False,
 ) -> Comparison:
     """Without `sources`, on the rows that both hold out as their test set."""
-    if a.task.classifies() != b.task.classifies():
-        classifier, other = (a, b) if a.task.classifies() else (b, a)
+    if (task := a.task.general()) is not b.task.general():
         raise InputError(
-            f"{classifier.name} is a classifier and {other.name} writes text, so they share no metric.\n"
+            f"{a.name} is for {a.task.title} and {b.name} for {b.task.title}, so they share no metric.\n"
             "Score each with `tunestream eval`."
         )
     for study in (a, b):
         study.check_functions()
     metrics, warnings = _metrics(a, b, names), list[str]()
-    needs_pairs = any(metric.name == "preference_accuracy" for metric in metrics)
-    kind = a.task.reads if needs_pairs or a.task.classifies() else ExampleKind.COMPLETION
+    if any(not metric.is_custom and metric.label not in task.metrics for metric in metrics):
+        task = a.task
     max_length = min(a.setup.max_length, b.setup.max_length)
-    splits = [Splits(StudyReader(study, kind, max_length)) for study in (a, b)]
+    splits = [TestSet(StudyReader(study, task, study.encoder(task, max_length))) for study in (a, b)]
 
     def warn(message: str) -> None:
         warnings.append(message)
@@ -98,7 +98,7 @@ def compare(
     whole = paired
     for side, split in enumerate(splits):
         each = [pair[side] for source in whole.pairs.values() for pair in source]
-        groups = split.trained(example for examples in each for example in examples)
+        groups = trained_groups(split.reader, chain(*each), must_know=not keep_trained)
         if trained := sum(any(example.group in groups for example in examples) for examples in each):
             warn(
                 f"{split.reader.study.name} was trained on {trained:,} of the {len(whole):,} examples, or on "
@@ -107,14 +107,16 @@ def compare(
             paired = paired if keep_trained else paired.without(groups, side)
     if not paired:
         raise all_trained((a, b))
-    if needs_pairs and a.base_name != b.base_name:
-        warn("Each model's preference accuracy is measured against its own base model, and those differ.")
+    for metric in metrics if a.base_name != b.base_name else ():
+        if task.formula(metric).needs_base:
+            name = wording.metric_name(metric.label)
+            warn(f"Each model's {name} is measured against its own base model, and those differ.")
     from tunestream.inference.scoring import Scorer
 
-    classes = list(dict.fromkeys([*a.setup.labels, *b.setup.labels]))
-    scorers = [Scorer(s.reader, paired.held_out(side), metrics, classes) for side, s in enumerate(splits)]
-    preference = [metric for metric in metrics if metric.name == "preference_accuracy"]
-    scored = [scorer.best(scorer.base(preference) if preference else None) for scorer in scorers]
+    scorers = [
+        Scorer(s.reader, paired.held_out(i), metrics, [a.facts, b.facts]) for i, s in enumerate(splits)
+    ]
+    scored = [scorer.run(with_base=False)[1] for scorer in scorers]
     gains = {}
     for metric in metrics:
         ours, theirs = (paired.by_pair(scored[side].scores[metric.label], side) for side in (1, 0))
@@ -127,9 +129,8 @@ def compare(
 def _metrics(a: StoredStudy, b: StoredStudy, names: Sequence[str]) -> list[Metric]:
     """Unless they are named, the metric that both were tuned for. The loss is always among them."""
     shared = b.usable_metric() if a.metric.label == b.metric.label and not names else []
-    usual = b.task.metrics if b.task.classifies() else ["loss"]
-    wanted = [*(names or shared), *usual]
-    if not b.task.classifies() and a.tokenizer.get_vocab() != b.tokenizer.get_vocab():
+    wanted = [*(names or shared), *(b.task.reported_metrics() or ["loss"])]
+    if "bits_per_byte" in b.task.metrics and a.processor.get_vocab() != b.processor.get_vocab():
         logger.info("The models have different tokenizers, so bits per byte stand for scores by the token.")
         wanted = ["bits_per_byte" if name in _BY_TOKEN else name for name in wanted]
     metrics = [(a if name == a.metric.label != b.metric.label else b).metric_named(name) for name in wanted]
@@ -140,7 +141,7 @@ def _metrics(a: StoredStudy, b: StoredStudy, names: Sequence[str]) -> list[Metri
     return list({metric.label: metric for metric in metrics}.values())
 
 
-def _common_test_set(splits: list[Splits]) -> tuple[dict[str, list[Pair]], list[str]]:
+def _common_test_set(splits: list[TestSet]) -> tuple[dict[str, list[Pair]], list[str]]:
     """And a warning for each study whose test rows the other was trained on.
 
     The rows are those of B's files, which as a rule are the newer, or else of A's.
@@ -149,8 +150,8 @@ def _common_test_set(splits: list[Splits]) -> tuple[dict[str, list[Pair]], list[
     overlaps = []
     for side in (1, 0):
         owner, other, pairs = splits[side], splits[1 - side], {}
-        tests, examples = (splits[0].test_groups, splits[1].test_groups), []
-        for rows in owner.test_rows:
+        tests, examples = (splits[0].groups, splits[1].groups), []
+        for rows in owner.rows:
             try:
                 same = other.reader.read_same(rows, owner.bytes_to_search(rows.source.name))
             except InputError:  # Its columns are none that the other study can read.
@@ -159,7 +160,7 @@ def _common_test_set(splits: list[Splits]) -> tuple[dict[str, list[Pair]], list[
             pairs[rows.source.name] = found[:: 1 if owner.is_given else len(found) // _MOST_HELD_OUT + 1]
             own = (pair for pair in pairs_of(rows, same) if any(e.group in tests[side] for e in pair[0]))
             examples += [pair[1] for pair in own]
-        groups = other.trained(example for each in examples for example in each)
+        groups = trained_groups(other.reader, chain(*examples), must_know=False)
         if trained := sum(any(example.group in groups for example in each) for each in examples):
             overlaps.append(
                 f"{other.reader.study.name} was trained on {trained:,} of the {len(examples):,} test "
@@ -169,7 +170,7 @@ def _common_test_set(splits: list[Splits]) -> tuple[dict[str, list[Pair]], list[
     return common, overlaps
 
 
-def _nothing_in_common(splits: list[Splits], has_data: bool) -> InputError:
+def _nothing_in_common(splits: list[TestSet], has_data: bool) -> InputError:
     a, b = (split.reader.study for split in splits)
     if has_data:
         return InputError(

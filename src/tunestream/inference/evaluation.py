@@ -3,22 +3,22 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from tunestream import wording
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.errors import InputError
+from tunestream.inference.overlap import trained_groups
 from tunestream.inference.reading import Rows, StudyReader
-from tunestream.inference.splits import Splits
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.search.ranking import Ranking
 from tunestream.store.disk import write_whole
 from tunestream.store.records import Gain
-from tunestream.text.examples import ExampleKind
 from tunestream.train.scores import HeldOut
 from tunestream.verdict.bootstrap import paired_gain
 
@@ -53,30 +53,23 @@ class Evaluation:
             "by_source": {name: {metric: by_metric[metric][name] for metric in by_metric} for name in names},
             "examples": self.examples,
             "trained_examples": self.trained_examples,
-            "base_model": None if self.study.has_majority_baseline else self.study.base_name,
+            "base_model": None if self.base and self.base.is_guess else self.study.base_name,
         }
 
     def predictions(self) -> Iterator[dict[str, Any]]:
-        from tunestream.train.generation import reference_text
-
-        for rows in self.rows:
-            name, examples = rows.source.name, rows.all()
-            numbers = [rows.numbers[place] for place, found in rows.examples.items() for _ in found]
-            scores = {metric: found.by_example(name).tolist() for metric, found in self.best.scores.items()}
-            for index, answer in enumerate(self.best.answers[name]):
-                line = {"source": name, "row": numbers[index], "prompt": answer.prompt}
-                line |= {"reference": answer.reference, "answer": answer.text}
-                line |= {"score": scores[self.metrics[0].label][index]}
-                line |= {"scores": {metric: values[index] for metric, values in scores.items()}}
-                if rejected := examples[index].rejected:
-                    line["rejected"] = reference_text(
-                        self.study.tokenizer, replace(examples[index], tokens=rejected)
-                    )
-                if self.best.confidence:
-                    line["confidence"] = self.best.confidence[name][index]
-                if self.base and self.base.answers and not self.study.has_majority_baseline:
-                    line["base_answer"] = self.base.answers[name][index].text
-                yield line
+        places = [
+            {"source": rows.source.name, "row": rows.numbers[place]}
+            for rows in self.rows
+            for place, examples in rows.examples.items()
+            for _ in examples
+        ]
+        by_metric = {metric: found.by_example() for metric, found in self.best.scores.items()}
+        for index, prediction in enumerate(self.best.predictions):
+            scores = {metric: values[index] for metric, values in by_metric.items()}
+            line = places[index] | prediction | {"score": scores[self.metrics[0].label], "scores": scores}
+            if self.base and self.base.predictions:
+                line["base_answer"] = self.base.predictions[index]["answer"]
+            yield line
 
 
 def evaluate(
@@ -89,22 +82,20 @@ def evaluate(
 ) -> Evaluation:
     """Without `names`, in the study's metric. The loss is always among them."""
     study.check_functions()
-    usual = study.task.metrics if study.task.classifies() else ["loss"]
+    usual = study.task.reported_metrics() or ["loss"]
     metrics = list(
         {m.label: m for m in map(study.metric_named, [*(names or study.usable_metric()), *usual])}.values()
     )
     if predictions:
         _check_destination(predictions, study, sources)
-    reader = StudyReader(study, study.task.reads, study.setup.max_length)
-    try:
-        found = [reader.read_new(source) for source in sources]
-    except InputError as error:
-        if study.task.reads != ExampleKind.PREFERENCE or "preference_accuracy" in names:
-            raise
-        reader, found = _read_without_pairs(study, sources, error)
-        metrics = [metric for metric in metrics if metric.name != "preference_accuracy"]
+    reader, found = _read(study, sources, names)
+    if dropped := [m.label for m in metrics if not m.is_custom and m.label not in reader.task.metrics]:
+        logger.info(
+            f"Not all of the data has rows for {study.task.name}, so {wording.listed(dropped)} is left out."
+        )
+        metrics = [metric for metric in metrics if metric.label not in dropped]
     examples = [example for rows in found for example in rows.all()]
-    groups = Splits(reader).trained(examples)
+    groups = trained_groups(reader, examples, must_know=not keep_trained)
     if trained := sum(example.group in groups for example in examples):
         found = found if keep_trained else [kept for rows in found if (kept := rows.without(groups)).examples]
         if not found:
@@ -118,9 +109,7 @@ def evaluate(
     held_out = HeldOut(
         {rows.source.name: rows.all() for rows in found}, {rows.source.name: 1.0 for rows in found}
     )
-    scorer = Scorer(reader, held_out, metrics)
-    base = scorer.base()
-    best = scorer.best(base, answers=bool(predictions))
+    base, best = Scorer(reader, held_out, metrics).run(with_base=True, predicts=bool(predictions))
     gains = {
         m.label: paired_gain([(best.scores[m.label], base.scores[m.label])], Ranking(str(m.direction)), 0)
         for m in metrics
@@ -139,16 +128,19 @@ def all_trained(studies: Sequence[StoredStudy]) -> InputError:
     )
 
 
-def _read_without_pairs(
-    study: StoredStudy, sources: Sequence[Source], as_pairs: InputError
+def _read(
+    study: StoredStudy, sources: Sequence[Source], names: Sequence[str]
 ) -> tuple[StudyReader, list[Rows]]:
-    reader = StudyReader(study, ExampleKind.COMPLETION, study.setup.max_length)
-    try:
-        found = [reader.read_new(source) for source in sources]
-    except InputError:
-        raise as_pairs from None
-    logger.info("Not all of the data holds pairs of answers, so preferences are not scored.")
-    return reader, found
+    """For the study's task, or failing that for its general one, unless that lacks a metric in `names`."""
+    own, general, errors = study.task, study.task.general(), []
+    needs_own = general is own or set(names) & (own.metrics.keys() - general.metrics.keys())
+    for task in [own] if needs_own else [own, general]:
+        reader = StudyReader(study, task, study.encoder(task))
+        try:
+            return reader, [reader.read_new(source) for source in sources]
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _check_destination(file: Path, study: StoredStudy, sources: Sequence[Source]) -> None:

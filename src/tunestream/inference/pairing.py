@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tunestream.data.examples import Example
 from tunestream.inference.reading import Rows
-from tunestream.text.examples import Example
 from tunestream.train.scores import HeldOut, Scores
 
 Pair = tuple[list[Example], list[Example]]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import combinations, count
@@ -16,16 +16,12 @@ from tunestream import wording
 from tunestream.config.source import Source
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoded_source import EncodedSource
-from tunestream.data.groups import Grouping
+from tunestream.data.examples import Example
 from tunestream.errors import InputError
 from tunestream.inference.progress import progress
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.store.records import PLAIN_TEXT
-from tunestream.text.examples import Example, ExampleKind
-from tunestream.text.shapes.items import Item, Labelled
-from tunestream.text.tokenising import Encoder
-from tunestream.text.tokenising.pieces import Draft, DraftExample
-from tunestream.text.tokenising.vocabulary import Tokenised
+from tunestream.tasks.task import Task
 
 logger = logging.getLogger("tunestream")
 
@@ -50,8 +46,6 @@ class Rows:
     """In file order. A long row gives several."""
     numbers: dict[int, int] = field(default_factory=dict)
     """From 1."""
-    whole: bool = True
-    """Whether the source was read to its end."""
 
     def without(self, groups: Container[int]) -> "Rows":
         kept = {place: [e for e in found if e.group not in groups] for place, found in self.examples.items()}
@@ -61,34 +55,10 @@ class Rows:
         return [example for found in self.examples.values() for example in found]
 
 
-class TextKeepingEncoder(Encoder):
-    """An encoder's tokenizer loses case and spacing, so its tokens don't give a classified text back."""
-
-    def __init__(self, tokenizer: Any, kind: ExampleKind, max_length: int, group_of: Grouping) -> None:
-        super().__init__(tokenizer, kind, max_length, group_of)
-        self._originals: dict[tuple[int, ...], str] = {}
-
-    def draft(self, item: Item, noted: list[str]) -> Draft:
-        texts, finish = super().draft(item, noted)
-
-        def keeping(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
-            examples = finish(tokenised)
-            self._originals[tuple(examples[0].ids)] = "\n\n".join(texts)
-            return examples
-
-        return texts, keeping if isinstance(item, Labelled) else finish
-
-    def text_of(self, example: Example) -> str:
-        return self._originals[tuple(example.tokens.ids.tolist())]
-
-
 class StudyReader:
-    def __init__(self, study: StoredStudy, kind: ExampleKind, max_length: int) -> None:
+    def __init__(self, study: StoredStudy, task: type[Task], encoder: Any) -> None:
         study.check_functions()
-        self.study, self.encoder = (
-            study,
-            TextKeepingEncoder(study.tokenizer, kind, max_length, study.context_class.group_of),
-        )
+        self.study, self.task, self.encoder = study, task, encoder
 
     def read_new(self, given: Source) -> Rows:
         """All of it, with a line on how it was read and a warning for each bad row."""
@@ -185,7 +155,6 @@ def _scan(
     with progress(f"Reading {source.name}", first.shards if first.last else None) as advance:
         for shard, records in _shards(source):
             if size > most_bytes:
-                rows.whole = False
                 break
             size += records.nbytes
             if places is not None:

@@ -23,9 +23,7 @@ from tunestream.store.database import Database
 from tunestream.store.facts import StudyFacts
 from tunestream.store.result import description_of, load
 from tunestream.tasks import task_named
-from tunestream.train.head_classes import head_classes, in_head_order
-from tunestream.train.pretrained import load_config
-from tunestream.train.tokenizer import load_tokenizer, pair_separator
+from tunestream.tasks.task import Task
 
 if TYPE_CHECKING:
     from tunestream.train.base_model import BaseModel
@@ -54,9 +52,8 @@ class StoredStudy:
             facts, own = StudyFacts(database), FineTuningFacts(database)
             described, self.identity = facts.description, facts.identity
             self.splits: dict[str, Any] = own.splits or {}
-            self.priors, self.trained_tokens = own.plan.priors if own.plan else {}, own.trained_tokens or []
+            self.priors, self.facts = own.plan.priors if own.plan else {}, own.task or {}
         assert described
-        check_trust(described, trust_remote_code)
         self.described, self.setup, self.task = described, described.setup, task_named(described.task)
 
     def check_functions(self) -> None:
@@ -92,6 +89,7 @@ class StoredStudy:
 
     def _settings(self, model: str, revision: str | None, **train: Any) -> Study:
         """For loading `model` as the study loaded its own, on this machine's device."""
+        check_trust(self.described, self.is_trusted)
         given = self.described.study
         return Study.parse(
             {key: given[key] for key in ("trust_remote_code", "seed") if key in given}
@@ -123,26 +121,17 @@ class StoredStudy:
         return self._settings(str(self.best), None, method=self.setup.method if base else "lora")
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def processor(self) -> Any:
         """The one that it trained with. That in best/ may have another EOS, for servers to stop at."""
         study, saved = self._base_settings or self._best_settings, self.best / "chat_template.jinja"
         template = self.described.study.get("chat_template")
         template = str(saved) if template and saved.is_file() else template
-        return load_tokenizer(study.model_copy(update={"chat_template": template}))
+        return self.task.processor(study.model_copy(update={"chat_template": template}))
 
-    @property
-    def has_chats(self) -> bool:
-        """Whether it was trained through the chat template."""
-        uses = [use for use in self.described.sources if use.role == "data"]
-        return not self.task.classifies() and not all(use.is_plain_text for use in uses)
-
-    @property
-    def has_majority_baseline(self) -> bool:
-        """Whether its base model has no head for its classes."""
-        if not self.task.classifies() or self.setup.majority_baseline or not self._base_settings:
-            return self.task.classifies()
-        labels = self.setup.labels
-        return in_head_order(head_classes(load_config(self._base_settings)), labels) != labels
+    def encoder(self, task: type[Task] | None = None, max_length: int | None = None) -> Any:
+        """By default for its own task and length."""
+        max_length, group_of = max_length or self.setup.max_length, self.context_class.group_of
+        return (task or self.task).scoring_encoder(self.processor, max_length, group_of)
 
     def load_base(self) -> "BaseModel | None":
         if not (study := self._base_settings):
@@ -155,20 +144,16 @@ class StoredStudy:
         return self._load(self._best_settings, exact=not self._under_adapter)
 
     def _load(self, study: Study, *, exact: bool = False) -> "BaseModel":
-        from tunestream.train.base_model import BaseModel
         from tunestream.train.device import choose_device
         from tunestream.train.targets import is_quantised
 
         setup = self.setup
         was_on_gpu = choose_device(study.device).type == "cpu" and setup.device != "cpu"
         dtype = "float32" if was_on_gpu or exact else setup.dtype
-        model = BaseModel(study, setup.labels, keeps_head=True, as_released=not setup.multimodal, dtype=dtype)
+        model = self.task.load_model(study, self.facts, dtype)
         # Elsewhere merging would round.
-        if model.given and dtype == "float32" and not any(map(is_quantised, model.targets.values())):
-            model.given.merge()
-            model.given = None
-        if self.splits.get("text_pairs") and not model.forward.causal:
-            model.forward.separator = pair_separator(self.tokenizer)
+        if dtype == "float32" and not any(map(is_quantised, model.targets.values())):
+            model.merge_given()
         return model
 
     def usable_metric(self) -> list[str]:
@@ -188,11 +173,10 @@ class StoredStudy:
             metric = metric.model_copy(update={"max_new_tokens": own.max_new_tokens})
         if metric.is_custom:
             load_function(metric.name)
-            return metric.model_copy(update={"direction": metric.direction or "maximize"})
-        if metric.label not in self.task.metrics:
+        elif metric.label not in self.task.metrics:
             advice = suggest(metric.label, self.task.metrics)
             raise InputError(f'--metric: {self.task.name} has no metric "{name}". {advice}')
-        return metric.model_copy(update={"direction": self.task.metrics[metric.label]})
+        return metric.model_copy(update={"direction": self.task.formula(metric).direction})
 
 
 def _is_gone(model: str) -> bool:

@@ -86,35 +86,17 @@ def _facts(study: StoredStudy, number: int) -> dict[str, Any]:
 def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder: Path) -> None:
     """The model is built as the study built it, or the checkpoint's weights would have no place in it."""
     from tunestream.finetune.kept import KeptWeights
-    from tunestream.inference.chat import ending_tokens
-    from tunestream.text.tokenising import Encoder
-    from tunestream.train.base_model import BaseModel
-    from tunestream.train.saving import save_model
+    from tunestream.train.pretrained import quietly
     from tunestream.train.weights import Weights
 
     setup, given = study.setup, study.described.study
     if not (settings := study.base_settings(setup.method, given.get("train", {}).get("lora_targets"))):
         raise InputError(f"The base model is no longer in {study.base_name}. Put it back.\n{MOVED}")
-    base = BaseModel(
-        settings,
-        setup.labels,
-        keeps_head=bool(setup.labels) and not study.has_majority_baseline,
-        as_released=study.context_class.as_released,
-        dtype=setup.dtype,
-    )
-    base.train_rows_of(study.trained_tokens)
-    encoder = Encoder(study.tokenizer, study.task.reads, setup.max_length)
+    base = study.task.load_model(settings, study.facts, setup.dtype)
     hparams = Hyperparameters.of(study.priors | stored_params(study.result)[number])
-    with Weights(base, hparams, settings.seed) as weights:
-        checkpoint.load(saved, {"run": KeptWeights(weights)}, plain=True, partly=True)
-        save_model(
-            weights,
-            encoder.tokenizer,
-            folder,
-            model=setup.model,
-            revision=setup.revision,
-            stops=ending_tokens(encoder) if study.has_chats else [],
-        )
+    with Weights(base, hparams, settings.seed) as weights, quietly():
+        checkpoint.load(saved, {"run": KeptWeights(weights, study.context_class)}, plain=True, partly=True)
+        study.task(base, study.encoder(), study.facts).save(weights, folder)
 
 
 def _card(study: StoredStudy, facts: dict[str, Any], merged: bool) -> str:

@@ -18,7 +18,7 @@ _LONGEST_SETTING = 60
 
 def print_evaluation(found: Evaluation) -> None:
     base, several = found.base, len(found.rows) > 1
-    rival = "majority class" if found.study.has_majority_baseline else "base"
+    rival = found.study.setup.baseline if base and base.is_guess else "base"
     table = [["", rival, "tuned", "gain", "95% interval"] if base else ["", "tuned"]]
     for metric in found.metrics:
         models = [model.scores[metric.label] for model in (base, found.best) if model]

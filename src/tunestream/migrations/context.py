@@ -1,16 +1,21 @@
 """A stored study of fine-tuning goes on as it began."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.labels import listed
 from tunestream.finetune.context import TrainingContext
 from tunestream.migrations.changed_rows import changed_since_release
 from tunestream.migrations.corpus import EarlyFormat1Corpus, Format1Corpus, exact_group_of
+from tunestream.migrations.tasks import as_in_format_1
 from tunestream.store.records import Description
+from tunestream.tasks.task import Facts, Task
 from tunestream.urls import redact
+
+if TYPE_CHECKING:
+    from tunestream.train.weights import Weights
 
 _ROLES = ("data", "validation", "test")
 _GUESSED = ("encoding", "sheet", "field", "format")
@@ -42,13 +47,17 @@ class Format1Context(TrainingContext):
         return identity
 
     @classmethod
-    def metric_of(cls, study: Study) -> Metric:
-        return super().metric_of(study).as_format_1()
+    def task_of(cls, study: Study) -> type[Task]:
+        return as_in_format_1(super().task_of(study))
+
+    def trained_groups(self, params: Mapping[str, Any], tokens: int, seed: int) -> None:
+        """Its groups are not those of later studies, so its data is searched instead."""
 
 
 class EarlyFormat1Context(Format1Context):
     corpus_class = EarlyFormat1Corpus
-    as_released = True
+    guess = None
+    """It compared with the random head."""
 
     @classmethod
     def completed(cls, study: Study, stored: Description | None) -> Study:
@@ -74,14 +83,18 @@ class EarlyFormat1Context(Format1Context):
             roles["guard"] = study.guard.model_copy(update={"data": named(study.guard.data, guard["data"])})
         return study.model_copy(update=roles)
 
-    @property
-    def has_majority_baseline(self) -> bool:
-        """It compared with the random head."""
-        return False
+    @staticmethod
+    def upgraded(state: dict[str, Any], weights: "Weights") -> dict[str, Any]:
+        from tunestream.migrations.flat_checkpoints import with_names
 
-    def _classes_of_head(self, labels: list[str]) -> list[str] | None:
-        kept = super()._classes_of_head(labels)
-        if kept and len(kept) == len(labels) and kept != labels:
+        return with_names(state, weights)
+
+    @property
+    def task_facts(self) -> Facts:
+        """It kept any head of the right size, and sorted the classes."""
+        facts = super().task_facts
+        kept = self.task_type.survey(self.study, self.corpus).get("classes", [])
+        if len(kept) == len(facts.get("labels", ())) and kept != facts.get("labels", []):
             change = f"its classes keep their order, {listed(kept)}, where they were sorted"
             raise changed_since_release("the model's head is now used in another way", [change], self.folder)
-        return kept if kept == labels else None
+        return facts

@@ -1,5 +1,7 @@
 """Bring the facts in study.db up to today's format."""
 
+from typing import Any
+
 from tunestream.credentials import hide_in
 from tunestream.store.database import FORMAT, Database
 
@@ -33,3 +35,24 @@ def _from_format_1(database: Database) -> None:
         database.put("dtype", described["setup"].get("dtype"))
     if not database.get("length_details") and (length := database.get("length")):
         database.put("length_details", {"schedule": length, "longest": length, "keeps_best": False})
+    # In a study of several models, each has facts of its own, under a prefix.
+    for (key,) in database.execute("SELECT key FROM facts WHERE key LIKE '%published'"):
+        prefix = key.removesuffix("published")
+        facts = _task_facts(database.get(key), database.get(f"{prefix}plan"))
+        database.put(
+            f"{prefix}task", facts | {"trained_tokens": database.get(f"{prefix}trained_tokens") or []}
+        )
+
+
+def _task_facts(described: dict[str, Any], splits: dict[str, Any]) -> dict[str, Any]:
+    shapes = [source["shape"] for source in described["sources"] if source["role"] == "data"]
+    is_early = "reading" not in splits
+    return {
+        "labels": splits["labels"],
+        "classes": described["setup"]["labels"],
+        "text_pairs": bool(splits.get("text_pairs")),
+        "ends_turns": not all(shape.startswith("plain text") for shape in shapes),
+        # At first a head of the right size was kept, and adapters lay on vision and audio towers too.
+        "renews_head": not is_early,
+        "text_only": is_early,
+    }

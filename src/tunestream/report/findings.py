@@ -13,7 +13,7 @@ from tunestream.errors import InputError
 from tunestream.report.inspection import Inspection
 from tunestream.report.inspection_view import lengths_in_words, size_in_words
 from tunestream.tasks import all_tasks, task_of
-from tunestream.text.shapes import Shape, UnknownShape, likely_kind
+from tunestream.text.shapes import UnknownShape
 
 logger = logging.getLogger("tunestream")
 
@@ -37,9 +37,9 @@ class Findings:
         self.sources = {role: [Found(source) for source in getattr(study, role)] for role in ROLES}
         everything = [found for role in ROLES for found in self.sources[role]] if has_data else []
         samples = [_sample(found) for found in everything]
-        kinds = {likely_kind(found.source, rows) for found, rows in zip(everything, samples, strict=True)}
+        read = [(found.source, rows) for found, rows in zip(everything, samples, strict=True)]
         # The default task can read every shape, so it serves where the sources disagree.
-        suggested = (task for task in all_tasks() if {task.reads} == kinds and not has_task)
+        suggested = (task for task in all_tasks() if not has_task and all(task.suits(*each) for each in read))
         self.task = next(suggested, task_of(study))
         self.model = study.model if has_model else self.task.suggested_model
         for found, rows in zip(everything, samples, strict=True):
@@ -49,7 +49,7 @@ class Findings:
 
     def _note_shape(self, found: Found, rows: Sequence[Row]) -> None:
         try:
-            found.notes.append(f"Read as: {Shape(found.source, self.task.reads, rows).description}")
+            found.notes.append(f"Read as: {self.task.shape(found.source, rows)}")
         except UnknownShape as unknown:
             found.notes.append(
                 "These columns fit no known shape. Check the guesses below and uncomment them."
@@ -59,7 +59,7 @@ class Findings:
 
     def _count_tokens(self, study: Study) -> None:
         with Inspection(study) as inspection:
-            self.max_length = inspection.encoder.max_length
+            self.max_length = inspection.max_length
             lengths = inspection.lengths()
             for summary in inspection.corpus.summaries():
                 found = next(each for each in self.sources[summary.role] if each.source.name == summary.name)

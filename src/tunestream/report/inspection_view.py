@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream.data.corpus import SourceSummary
+from tunestream.data.examples import Example
 from tunestream.report.inspection import Inspection, Lengths
-from tunestream.text.examples import Example, ExampleKind, Tokens
 from tunestream.text.remarks import count_remark
 
 _LONGEST_STRETCH = 700
@@ -40,30 +40,29 @@ def lengths_in_words(source: SourceSummary, lengths: Lengths) -> str:
 
 class _View:
     def __init__(self, inspection: Inspection, shorten: bool) -> None:
-        self._inspection, self._shorten = inspection, shorten
+        self._inspection, self._shorten, self._lengths = inspection, shorten, inspection.lengths()
         self._console = Console(soft_wrap=True)
         self._marks = ("⟦", "⟧") if self._console.encoding.startswith("utf") else ("[[", "]]")
 
     def show_sources(self) -> None:
         inspection, encoder = self._inspection, self._inspection.encoder
-        lengths = inspection.lengths()
         self._print(self._text(inspection.study.model, "bold"))
-        self._fact("task", f"{inspection.study.task}, max_length {encoder.max_length:,}")
-        if encoder.has_plain_template:
-            self._fact("template", "the model has none, so a plain one is used and saved with the result")
+        self._fact("task", f"{inspection.study.task}, max_length {inspection.max_length:,}")
+        for label, words in inspection.task.notes(encoder).items():
+            self._fact(label, words)
         if labels := inspection.corpus.labels():
             more = ", ..." if len(labels) > _MOST_LABELS else ""
             self._fact("labels", f"{len(labels):,}: {', '.join(labels[:_MOST_LABELS])}{more}")
         for source in inspection.corpus.summaries():
             self._print(self._text(f"\n{source.name} ({source.role})", "bold"))
-            for label, words in self._facts(source, lengths[source.role, source.name]):
+            for label, words in self._facts(source, self._lengths[source.role, source.name]):
                 self._fact(label, words)
         for name in (source.name for source in inspection.study.data if source.weight == 0):
             self._print(self._text(f"\n{name} (data)", "bold"))
             self._fact("share", "0%, so it is not read")
 
     def show_examples(self, limit: int | None) -> None:
-        if limit != 0 and self._inspection.encoder.kind != ExampleKind.LABELLED:
+        if limit != 0 and any(each.trained for each in self._lengths.values()):
             self._print(self._text("\nTrained tokens are marked ") + self._marked("like this") + ".")
         for _, row, split, example in self._inspection.examples(limit):
             heading = f"\n{example.source}, row {row:,}: {split}, {len(example):,} tokens"
@@ -85,18 +84,12 @@ class _View:
             yield "note", count_remark(kind, count)
 
     def _show_example(self, example: Example) -> None:
-        if example.rejected is not None:
-            for name, side in (("chosen", example.tokens), ("rejected", example.rejected)):
-                self._print(self._text(f"{name}:", "cyan"))
-                self._print(self._tokens(side))
-            return
-        self._print(self._tokens(example.tokens))
-        if example.label is not None:
-            self._print(self._text("label: ", "cyan") + self._marked(example.label))
+        for title, stretches in self._inspection.task.as_parts(self._inspection.encoder, example):
+            self._print(self._text(title, "cyan") + self._stretches(stretches))
 
-    def _tokens(self, tokens: Tokens) -> Text:
+    def _stretches(self, stretches: list[tuple[str, bool]]) -> Text:
         shown = Text()
-        for text, trained in self._inspection.stretches(tokens):
+        for text, trained in stretches:
             if self._shorten and len(text) > _LONGEST_STRETCH + 100:
                 half = _LONGEST_STRETCH // 2
                 text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"

@@ -66,9 +66,11 @@ class Setup(Record):
     keep: Literal["best", "last"] = "last"
     epoch_tokens: int
     max_length: int
-    labels: list[str]
+    labels: list[str] = []
     majority_baseline: bool = False
-    """Whether the base scores are the majority class's, since the model brought no head."""
+    """Whether the base scores are a constant guess's, since the model brought no head."""
+    baseline: str = "majority class"
+    """What that guess is called."""
     multimodal: bool = False
     """Whether the model was loaded whole, with its vision or audio tower."""
     stop_tokens: list[int] = Field(default_factory=list)
@@ -224,8 +226,8 @@ class Conclusion(Record):
     data_wait_share: float = 0.0
     repeat_tokens: int = 0
     classes: ClassReport | None = None
-    class_shares: list[float] | None = None
-    """In the training data, where they stand for the base model."""
+    guess: float | list[float] | None = None
+    """The constant output that stands for the base model."""
     guard: GuardLosses | None = None
     final: FinalRuns | None = None
     base: ModelScores | None = None

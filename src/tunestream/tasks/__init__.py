@@ -1,11 +1,11 @@
-"""One file a task: the rows it reads, its loss, its metrics and its default space."""
+"""One file a task: the rows it reads, its model, its loss, its metrics and its predictions."""
 
 from importlib import import_module
 
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError, suggest
-from tunestream.train.task import Task
+from tunestream.tasks.task import Task
 
 TASKS = ("sft", "dpo", "classify")
 """Each is a file here, whose `TASK` is a subclass of `Task`."""
@@ -29,16 +29,15 @@ def task_of(study: Study) -> type[Task]:
         if metric.label not in task.metrics:
             advice = suggest(metric.label, task.metrics)
             raise InputError(f'metric: {task.name} has no metric "{metric.name}". {advice}')
-        if metric.direction not in (None, own := task.metrics[metric.label]):
+        if metric.direction not in (None, own := task.metrics[metric.label].direction):
             raise InputError(f"metric: {metric.name} has its own direction, {own}. Drop direction.")
-    if study.guard and task.classifies():
-        raise InputError("guard: the base model has no classifier to compare with. Drop guard.")
+    if study.guard and not task.takes_guard:
+        raise InputError(f"guard: the base model has no head for {task.title} to compare with. Drop guard.")
     return task
 
 
 def metric_of(study: Study) -> Metric:
     """The study's metric, with its direction filled in."""
-    metrics = task_of(study).metrics
-    metric = study.metric or Metric(name=next(iter(metrics)))
-    direction = (metric.direction or "maximize") if metric.is_custom else metrics[metric.label]
-    return metric.model_copy(update={"direction": direction})
+    task = task_of(study)
+    metric = study.metric or Metric(name=next(iter(task.metrics)))
+    return metric.model_copy(update={"direction": task.formula(metric).direction})

@@ -2,35 +2,129 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tunestream.config.defaults import Scale, batch_sizes, learning_rates
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.config.scoring import Direction
+from tunestream.config.scoring import Metric
+from tunestream.config.study import Study
+from tunestream.data.groups import Grouping
+from tunestream.data.labels import listed
 from tunestream.errors import InputError, suggest
+from tunestream.store.records import Description
+from tunestream.tasks.classifier.confusion import MacroF1, class_report
+from tunestream.tasks.classifier.head_classes import head_classes, in_head_order
+from tunestream.tasks.classifier.original_texts import TextKeepingEncoder
+from tunestream.tasks.task import Facts, Part, Session
+from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind
-from tunestream.train.task import Task
+from tunestream.train.pretrained import load_config
+from tunestream.train.scores import Formula
+from tunestream.train.served_template import Prompts
+from tunestream.train.tokenizer import pair_separator
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tunestream.train.base_model import BaseModel
+    from tunestream.data.corpus import Corpus
+    from tunestream.tasks.classifier.model import Classifier
+    from tunestream.train.microbatch import MicroBatching
+    from tunestream.train.outputs import Outputs
+    from tunestream.train.weights import Weights
+
+logger = logging.getLogger("tunestream")
 
 
-class Classification(Task):
+class Classification(TextTask):
     name, title = "classify", "text classification"
     reads = ExampleKind.LABELLED
-    metrics: ClassVar[Mapping[str, Direction]] = {
-        "loss": "minimize",
-        "accuracy": "maximize",
-        "macro_f1": "maximize",
+    metrics: ClassVar[Mapping[str, Formula]] = {
+        "loss": Formula("minimize"),
+        "accuracy": Formula("maximize"),
+        "macro_f1": MacroF1("maximize"),
     }
-    suggested_model = "distilbert/distilbert-base-uncased"
+    pipeline, auto_class = "text-classification", "AutoModelForSequenceClassification"
+    baseline = "majority class"
+    base: Classifier
+
+    @classmethod
+    def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> TextKeepingEncoder:
+        return TextKeepingEncoder(processor, cls.reads, max_length, group_of)
+
+    @classmethod
+    def survey(cls, study: Study, corpus: Corpus) -> Facts:
+        """`labels` are the data's, and `classes` the head's, which has more if the model brings it along."""
+        if len(labels := corpus.labels()) < 2:
+            raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
+        classes = in_head_order(head_classes(load_config(study)), labels) or labels
+        return {"labels": labels, "classes": classes, "text_pairs": bool(corpus.plan().get("text_pairs"))}
+
+    @classmethod
+    def check_examples(cls, facts: Facts, name: str, examples: Sequence[Example], metric: Metric) -> None:
+        if unknown := sorted({str(example.label) for example in examples} - set(facts["classes"])):
+            unlabelled = "-1 as a rule stands for unlabelled." if "-1" in unknown else ""
+            raise InputError(
+                f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}. "
+                f"{unlabelled or suggest(unknown[0], facts['classes'])}\n"
+                "Check their spelling, add training rows for them, or leave them out with `filter`."
+            )
+
+    @classmethod
+    def texts(cls, encoder: Any, example: Example) -> dict[str, str]:
+        if isinstance(encoder, TextKeepingEncoder):
+            return {"prompt": encoder.text_of(example), "reference": str(example.label)}
+        return {
+            "prompt": _decode(encoder, example, skip_special_tokens=True),
+            "reference": str(example.label),
+        }
+
+    @classmethod
+    def as_json(cls, encoder: Any, example: Example) -> dict[str, Any]:
+        ids = example.tokens.ids.tolist()
+        return {"input_ids": ids, "label": example.label, "text": _decode(encoder, example)}
+
+    @classmethod
+    def as_parts(cls, encoder: Any, example: Example) -> list[Part]:
+        return [("", [(_decode(encoder, example), False)]), ("label: ", [(str(example.label), True)])]
+
+    @classmethod
+    def load_model(cls, study: Study, facts: Facts, dtype: str) -> Classifier:
+        from tunestream.tasks.classifier.model import Classifier
+
+        return Classifier(
+            study,
+            dtype,
+            facts["classes"],
+            keeps_head=in_head_order(head_classes(load_config(study)), facts["labels"]) == facts["classes"],
+            renews_head=facts.get("renews_head", True),
+            text_only=facts.get("text_only", False),
+        )
+
+    def __init__(
+        self, base: Classifier, encoder: Any = None, facts: Facts | None = None, folder: Path | None = None
+    ) -> None:
+        super().__init__(base, encoder, facts)
+        self._counted = base.classes
+        if self.facts.get("text_pairs") and not base.forward.causal:
+            base.forward.separator = pair_separator(encoder.tokenizer)
+
+    def prepare(self, sample: Callable[[], list[Example]]) -> None:
+        if self.base.new_head and (classes := head_classes(load_config(self.base.study))):
+            logger.warning(
+                f"The model's head has the classes {listed(classes)}, and the data has "
+                f"{listed(self.base.classes)}, so a new head is trained. To keep the model's own, label the "
+                "rows with the names of its classes, or with their numbers from 0."
+            )
+
+    def setup(self) -> dict[str, Any]:
+        return {"labels": self.base.classes}
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
@@ -42,46 +136,86 @@ class Classification(Task):
             "head_init": "probe",
         }
 
-    def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
-        super().__init__(base)
-        self._numbers: dict[str | None, int] = {label: i for i, label in enumerate(base.labels)}
+    def fit_head(self, examples: Sequence[Example], micro: MicroBatching) -> Sequence[Tensor]:
+        from tunestream.tasks.classifier.linear_probe import fit_head
+
+        return fit_head(self.base, examples, self._numbers(examples), micro)
+
+    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(
+            self.logits(examples), self.base.tensor(self._numbers(examples)), reduction="sum"
+        )
 
     def uses_dropout(self, hparams: Hyperparameters) -> bool:
         """A fitted head magnifies small differences between features, and so dropout's noise too."""
         return hparams.head_init != "probe" or self.base.new_head is None
 
-    def _predict(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-        for example in examples:
-            if example.label not in self._numbers:
-                advice = suggest(str(example.label), self.base.labels)
-                raise InputError(
-                    f'{example.source}: the label "{example.label}" is new to this study. {advice}'
-                )
-        classes = np.array([self._numbers[example.label] for example in examples], np.int64)
-        logits_BC = self.base.class_logits([example.tokens.ids for example in examples])
-        return logits_BC, self.base.tensor(classes)
+    def logits(self, examples: Sequence[Example]) -> Tensor:
+        return self.base.logits([example.tokens.ids for example in examples])
 
-    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
-        import torch.nn.functional as F
+    def _numbers(self, examples: Sequence[Example]) -> NDArray[np.int64]:
+        return np.array([self.base.numbers[str(example.label)] for example in examples], np.int64)
 
-        return F.cross_entropy(*self._predict(examples), reduction="sum")
+    def _log_probabilities(self, outputs: Outputs) -> NDArray[np.float32]:
+        import torch
 
-    def counts(self, examples: Sequence[Example], metric: str) -> NDArray[np.float64]:
-        logits_BC, classes_B = self._predict(examples)
-        return counts_of(logits_BC.cpu(), classes_B.cpu(), metric)
+        return torch.from_numpy(outputs.of(self.logits)).log_softmax(1).numpy()
+
+    def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
+        said_N, true_N = outputs.of(self.logits).argmax(1), self._numbers(outputs.examples)
+        if metric.name == "macro_f1":
+            numbers = {name: number for number, name in enumerate(self._counted)}
+            counted_C = np.array([numbers[name] for name in self.base.classes])
+            return np.column_stack([counted_C[said_N], counted_C[true_N], np.full(len(true_N), len(numbers))])
+        losses_N = -self._log_probabilities(outputs)[np.arange(len(true_N)), true_N]
+        return np.column_stack(
+            [losses_N if metric.name == "loss" else said_N == true_N, np.ones(len(true_N))]
+        )
+
+    def align(self, studies: Sequence[Facts]) -> None:
+        self._counted = sorted({name for facts in studies for name in facts["classes"]})
+
+    def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
+        said_N, confidence_N = (
+            outputs.of(self.logits).argmax(1),
+            np.exp(self._log_probabilities(outputs).max(1)),
+        )
+        return [
+            {"answer": self.base.classes[said], "confidence": confidence}
+            for said, confidence in zip(said_N, confidence_N.tolist(), strict=True)
+        ]
+
+    def guess(self, examples: Sequence[Example]) -> list[float]:
+        """The logarithm of each class's share."""
+        counts = Counter(example.label for example in examples)
+        sizes_C = np.array([counts[name] + 0.5 for name in self.base.classes])
+        return [float(value) for value in np.log(sizes_C / sizes_C.sum())]
+
+    def errors(self, outputs: Outputs, split: str) -> dict[str, Any]:
+        return {"classes": class_report(self.base.classes, self.predictions(outputs), split)}
+
+    def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
+        from tunestream.tasks.classifier.session import Classifying
+
+        return Classifying(self.base, self._encoder, prompts, takes_pairs=self.facts["text_pairs"])
+
+    def save(self, weights: Weights, folder: Path) -> None:
+        """Whole, since the names of its classes lie in its config.json."""
+        from tunestream.train.saving import save_merged
+
+        tokenizer, settings = self._encoder.tokenizer, {}
+        # A decoder classifies by its last token that isn't padding, and can't take a batch without one.
+        if self.base.forward.causal:
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            settings["pad_token_id"] = tokenizer.pad_token_id
+        save_merged(weights, folder, **settings)
+        tokenizer.save_pretrained(folder)
 
 
-def counts_of(logits_BC: Tensor, classes_B: Tensor, metric: str) -> NDArray[np.float64]:
-    import torch.nn.functional as F
-
-    if metric == "macro_f1":
-        classes = np.full(len(classes_B), logits_BC.shape[1], np.float64)
-        return np.column_stack([logits_BC.argmax(1).numpy(), classes_B.numpy(), classes])
-    if metric == "accuracy":
-        values_B = logits_BC.argmax(1) == classes_B
-    else:
-        values_B = F.cross_entropy(logits_BC, classes_B, reduction="none")
-    return np.column_stack([values_B.double().numpy(), np.ones(len(classes_B))])
+def _decode(encoder: Any, example: Example, **options: Any) -> str:
+    return str(encoder.tokenizer.decode(example.tokens.ids, clean_up_tokenization_spaces=False, **options))
 
 
 TASK = Classification

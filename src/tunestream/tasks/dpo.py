@@ -1,34 +1,61 @@
-"""Direct preference optimisation: favour the chosen answer more than the base model does."""
+"""Direct preference optimisation (Rafailov et al., 2023)."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from tunestream.config.defaults import Scale, learning_rates
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.config.scoring import Direction
+from tunestream.config.scoring import Metric
+from tunestream.tasks.language import decoding
+from tunestream.tasks.language.reference_table import ReferenceTable
 from tunestream.tasks.sft import Supervised, trained_counts
-from tunestream.text.examples import Example, ExampleKind
-from tunestream.train.reference import ReferenceTable
-from tunestream.train.task import Task
+from tunestream.tasks.task import Facts, Part, Task
+from tunestream.text.examples import Example, ExampleKind, Tokens
+from tunestream.train.scores import Formula
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tunestream.train.base_model import BaseModel
+    from tunestream.tasks.language.model import LanguageModel
+    from tunestream.train.microbatch import MicroBatching
+    from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
 
 
-class DirectPreference(Task):
+class DirectPreference(Supervised):
+    """The metrics that it inherits are those of the chosen answers."""
+
     name, title = "dpo", "preference tuning (DPO)"
-    reads = ExampleKind.PREFERENCE
-    metrics: ClassVar[Mapping[str, Direction]] = {"preference_accuracy": "maximize", **Supervised.metrics}
+    reads, sequences = ExampleKind.PREFERENCE, 2
+    metrics: ClassVar[Mapping[str, Formula]] = {
+        "preference_accuracy": Formula("maximize", needs_base=True),
+        **Supervised.metrics,
+    }
+
+    @classmethod
+    def general(cls) -> type[Task]:
+        return Supervised
+
+    @classmethod
+    def texts(cls, encoder: Any, example: Example) -> dict[str, str]:
+        rejected = decoding.prompt_and_reference(encoder.tokenizer, _sides(example)["rejected"])
+        return super().texts(encoder, example) | {"rejected": rejected["reference"]}
+
+    @classmethod
+    def as_json(cls, encoder: Any, example: Example) -> dict[str, Any]:
+        return {name: decoding.as_json(encoder.tokenizer, side) for name, side in _sides(example).items()}
+
+    @classmethod
+    def as_parts(cls, encoder: Any, example: Example) -> list[Part]:
+        sides = _sides(example).items()
+        return [(f"{name}:\n", decoding.stretches(encoder.tokenizer, side)) for name, side in sides]
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
@@ -37,59 +64,73 @@ class DirectPreference(Task):
             "beta": {"low": 0.01, "high": 0.5, "log": True, "prior": 0.1},
         }
 
-    def __init__(self, base: BaseModel, folder: Path | None = None) -> None:
-        super().__init__(base)
+    def __init__(
+        self, base: LanguageModel, encoder: Any = None, facts: Facts | None = None, folder: Path | None = None
+    ) -> None:
+        super().__init__(base, encoder, facts)
+        base.keep_pristine_on_device()
         # In 16 bits, rounding differs from batch to batch by more than a trained model's margins do at first.
         is_rounded = base.dtype.itemsize < 4
-        self.reference = ReferenceTable(
+        self._reference = ReferenceTable(
             folder and folder / "reference.db", base.fingerprint, by_batch=is_rounded
         )
+
+    def backward(
+        self, batch: Sequence[Example], weights: Weights, micro: MicroBatching, scale: float = 1
+    ) -> Tensor:
+        for part in micro.cut(batch, packed=self.base.forward.is_packed):
+            self.fill_reference([batch[index] for index in part], weights)
+        return super().backward(batch, weights, micro, scale)
+
+    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
+        from torch.nn.functional import logsigmoid
+
+        return -logsigmoid(hparams.beta * self.margins(examples)).sum()
+
+    def terms(self, examples: Sequence[Example]) -> int:
+        return len(examples)
 
     def uses_dropout(self, hparams: Hyperparameters) -> bool:
         """The reference is computed without it, and noise would pass for a preference."""
         return False
 
-    def prepare(self, examples: Sequence[Example], weights: Weights | None) -> None:
+    def fill_reference(self, examples: Sequence[Example], weights: Weights) -> None:
+        """Call it outside any forward pass."""
         import torch
 
         def compute(passes: list[Sequence[Example]]) -> list[float]:
-            with torch.no_grad(), weights.detached() if weights else nullcontext(), self.base.running():
+            with torch.no_grad(), weights.detached(), self.base.running():
                 return torch.cat([self.log_odds(each) for each in passes]).tolist()
 
-        self.reference.fill(examples, compute)
-
-    def prepare_scoring(self, examples: Sequence[Example], metric: str, weights: Weights | None) -> None:
-        if metric == "preference_accuracy":
-            self.prepare(examples, weights)
+        self._reference.fill(examples, compute)
 
     def log_odds(self, examples: Sequence[Example]) -> Tensor:
         """log p(chosen) - log p(rejected). Both answers follow one copy of the prompt: see `PrefixTree`."""
         import torch
 
-        sides = [side for example in examples for side in (example.tokens, example.rejected) if side]
+        sides = [side for example in examples for side in _sides(example).values()]
         parts = self.base.log_probabilities(sides).split(trained_counts(sides))
         sums = torch.stack([part.sum() for part in parts])
         return sums[0::2] - sums[1::2]
 
-    def _margins(self, examples: Sequence[Example]) -> Tensor:
-        reference = np.array(self.reference[examples], np.float32)
-        return self.log_odds(examples) - self.base.tensor(reference)
+    def margins(self, examples: Sequence[Example]) -> Tensor:
+        return self.log_odds(examples) - self.base.tensor(np.array(self._reference[examples], np.float32))
 
-    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
-        from torch.nn.functional import logsigmoid
+    def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
+        """The margin's sign doesn't depend on beta. Within rounding of 0 it is a tie, and counts half."""
+        if metric.name != "preference_accuracy":
+            return super().statistics(outputs, metric)
+        if outputs.weights:
+            margins = outputs.of(self.margins, partial(self.fill_reference, weights=outputs.weights))
+        else:
+            margins = outputs.of(self.log_odds) - (outputs.of_base or outputs.found)["log_odds"]
+        wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)
+        return np.column_stack([wins, np.ones(len(margins))])
 
-        return -logsigmoid(hparams.beta * self._margins(examples)).sum()
 
-    def counts(self, examples: Sequence[Example], metric: str) -> NDArray[np.float64]:
-        if metric != "preference_accuracy":
-            return Supervised(self.base).counts(examples, metric)
-        return win_counts(self._margins(examples).cpu().double().numpy())
-
-
-def win_counts(margins: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The margin's sign doesn't depend on beta. Within rounding of 0 it is a tie, and counts half."""
-    wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)
-    return np.column_stack([wins, np.ones(len(margins))])
+def _sides(example: Example) -> dict[str, Tokens]:
+    assert example.rejected
+    return {"chosen": example.tokens, "rejected": example.rejected}
 
 
 TASK = DirectPreference

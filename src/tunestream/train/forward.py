@@ -39,7 +39,8 @@ class Padded:
     def logits(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
         return self._pick(self.model(**self._inputs(sequences)).logits, wanted)
 
-    def class_logits(self, sequences: Sequence[Ids]) -> Tensor:
+    def sequence_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        """Of a head that gives one row for each sequence."""
         if not self.causal:
             return self._encoder_logits(sequences)
         last = [np.array([len(ids) - 1]) for ids in sequences]
@@ -180,9 +181,12 @@ def _largest_error(ours: Tensor, theirs: Tensor) -> float:
 
 
 @torch.no_grad()
-def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype) -> Padded:
+def choose_forward(
+    model: Any, causal: bool, max_length: int, dtype: torch.dtype, has_sequence_head: bool
+) -> Padded:
     """Packed, if on this very model it gives what transformers' own forward pass gives."""
     padded, sequences = Padded(model, causal), probe_sequences(model)
+    pools = has_sequence_head and not causal
     if not model.is_backend_compatible():
         return padded
 
@@ -191,9 +195,7 @@ def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype
 
     def outputs(forward: Padded) -> Tensor:
         with forward.running():
-            if not causal:
-                return forward.class_logits(sequences)
-            return forward.hidden(sequences, wanted)
+            return forward.sequence_logits(sequences) if pools else forward.hidden(sequences, wanted)
 
     def is_rounding(ours: Tensor, theirs: Tensor) -> bool:
         """A deep model magnifies rounding. See how far, by moving its embeddings in their last bit."""
@@ -206,7 +208,7 @@ def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype
         packed = Packed(model, causal)
         ours, theirs = outputs(packed), outputs(padded)
         is_close = agree(ours, theirs, dtype) or is_rounding(ours, theirs)
-        same = is_close and not _leaks(packed, sequences[-2:])
+        same = is_close and not _leaks(packed, sequences[-2:], pools)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -215,7 +217,7 @@ def choose_forward(model: Any, causal: bool, max_length: int, dtype: torch.dtype
 
 
 @torch.enable_grad()
-def _leaks(packed: Packed, sequences: Sequence[Ids]) -> bool:
+def _leaks(packed: Packed, sequences: Sequence[Ids], pools: bool) -> bool:
     """Whether a sequence depends on more tokens than its own. Rounding can hide that in the outputs, but
     without a leak the gradient at all other tokens is exactly zero."""
     zeros: list[Tensor] = []
@@ -226,10 +228,10 @@ def _leaks(packed: Packed, sequences: Sequence[Ids]) -> bool:
         return embedded_BTD + zeros[-1]
 
     with packed.running(), packed.model.get_input_embeddings().register_forward_hook(watched):
-        if packed.causal:
-            outputs = packed.hidden(sequences, [np.arange(len(ids)) for ids in sequences])[-own:]
+        if pools:
+            outputs = packed.sequence_logits(sequences)[-1:]
         else:
-            outputs = packed.class_logits(sequences)[-1:]
+            outputs = packed.hidden(sequences, [np.arange(len(ids)) for ids in sequences])[-own:]
         [gradient_BTD] = torch.autograd.grad(outputs[:, 0].sum(), zeros[:1])
     return int((gradient_BTD.abs() > 0).any(-1).sum()) > own
 

@@ -22,7 +22,7 @@ _ROWS = ".token_adapter.trainable_tokens_delta"
 class GivenAdapter:
     """Making one attaches it to the model, frozen."""
 
-    def __init__(self, study: Study, model: Any, *, classifies: bool, multimodal: bool) -> None:
+    def __init__(self, study: Study, model: Any, *, ignores_head: bool, multimodal: bool) -> None:
         with explained(study.model):
             self._config: Any = LoraConfig.from_pretrained(study.model, revision=study.revision)
             stored = load_peft_weights(study.model, device="cpu", revision=study.revision)
@@ -46,8 +46,10 @@ class GivenAdapter:
                     weight.requires_grad_(False).copy_(values)
         self.tokens = self._write_rows(model, tensors, multimodal)
         """Those whose embeddings it has trained."""
-        # A classifier gets a new head: an adapter's files don't say which class is which.
-        left = [name for name in tensors if not classifies or name.startswith(f"{model.base_model_prefix}.")]
+        # A head starts anew, since an adapter's files don't say what its outputs mean.
+        left = [
+            name for name in tensors if not ignores_head or name.startswith(f"{model.base_model_prefix}.")
+        ]
         if left or not self.adapters:
             raise not_trainable(study.model, f"it changes {min(left or tensors, default='nothing')}")
         self.attach()

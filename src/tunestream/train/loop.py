@@ -7,16 +7,22 @@ from typing import Any, Protocol
 import torch
 
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.text.examples import Example
-from tunestream.train.flat_checkpoints import with_names
+from tunestream.data.examples import Example
 from tunestream.train.history import History
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.optimizers import Optimizer
-from tunestream.train.task import Task
 from tunestream.train.weights import Weights
 
 _MOST_PASSED_OVER = 32
 _LOSS_SCALES = (1024, 32, 1, 1 / 32)
+
+
+class Loss(Protocol):
+    """What the loop needs of a task."""
+
+    def backward(
+        self, batch: Sequence[Any], weights: Weights, micro: MicroBatching, scale: float
+    ) -> torch.Tensor: ...
 
 
 class Examples(Protocol):
@@ -45,20 +51,22 @@ def learning_rate_at(hparams: Hyperparameters, progress: float) -> float:
 
 
 def accumulate_gradient(
-    task: Task, weights: Weights, batch: Sequence[Example], micro: MicroBatching
+    task: Loss, weights: Weights, batch: Sequence[Example], micro: MicroBatching
 ) -> torch.Tensor:
     """Leave the gradient of the batch's mean loss in `weights`, and return that loss."""
-    parts = [
-        [batch[index] for index in part] for part in micro.cut(batch, packed=task.base.forward.is_packed)
-    ]
-    for part in parts:
-        task.prepare(part, weights)
-    if task.base.dtype != torch.float16:
-        return _backward(task, weights, parts, micro, task.terms(batch))
+
+    def backward(scale: float) -> torch.Tensor:
+        for weight in weights.parameters.values():
+            weight.grad = None
+        with torch.enable_grad():
+            return task.backward(batch, weights, micro, scale)
+
+    if weights.base.dtype != torch.float16:
+        return backward(1)
     # Small gradients vanish in float16, so the loss is scaled up as far as they stay finite. Each update
     # starts from the top, so that a pause has no scale to keep.
     for scale in _LOSS_SCALES:
-        loss = _backward(task, weights, parts, micro, task.terms(batch) / scale) / scale
+        loss = backward(scale) / scale
         gradients = [weight.grad for weight in weights.parameters.values() if weight.grad is not None]
         if torch.nn.utils.get_total_norm(gradients).isfinite():
             break
@@ -66,29 +74,12 @@ def accumulate_gradient(
     return loss
 
 
-def _backward(
-    task: Task, weights: Weights, parts: list[list[Example]], micro: MicroBatching, divisor: float
-) -> torch.Tensor:
-    for weight in weights.parameters.values():
-        weight.grad = None
-    total = torch.zeros((), device=task.base.device)
-    with (
-        torch.enable_grad(),
-        task.base.running(dropout=task.uses_dropout(weights.hparams), checkpointing=micro.checkpointing),
-    ):
-        for part in parts:
-            loss = task.summed_loss(part, weights.hparams) / divisor
-            loss.backward()
-            total += loss.detach()
-    return total
-
-
 class Run:
     """`length` is the schedule's, in tokens. The run may end before that, or go on past it."""
 
     def __init__(
         self,
-        task: Task,
+        task: Loss,
         weights: Weights,
         examples: Examples,
         micro: MicroBatching,
@@ -169,7 +160,7 @@ class Run:
     def _seed_dropout(self) -> None:
         """From the update's number, so that pauses and evaluations can't shift it."""
         seed = self.seed * 1_000_003 + self.updates
-        if self.task.base.device.type == "cpu":
+        if self.weights.base.device.type == "cpu":
             torch.default_generator.manual_seed(seed)
         else:
             torch.manual_seed(seed)
@@ -186,7 +177,6 @@ class Run:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = with_names(state, self.weights)
         self.weights.load_state_dict(state["weights"])
         self._optimizer.load_state_dict(state["optimizer"])
         for name, values in (state["average"] or {}).items():

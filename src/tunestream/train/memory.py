@@ -39,7 +39,6 @@ class Footprint:
         config, layers = model.config.get_text_config(), len(layers_of(model))
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
         adapted = rank * sum(sum(features(layer)) for layer in base.targets.values())
-        whole_logits = 0 if base.head or base.labels else 12 * config.vocab_size
         # A layer keeps about as much as goes into and comes out of its linear maps.
         kept = size * max(widths // layers, 16 * config.hidden_size)
         # Experts and linear attention keep more than their linear layers show.
@@ -50,7 +49,7 @@ class Footprint:
             trained=4 * (adapted + sum(weight.numel() for weight in base.direct.values())),
             layers=layers,
             layer_per_token=kept * 5 // 4,
-            rest_per_token=16 * config.hidden_size + whole_logits,
+            rest_per_token=16 * config.hidden_size + base.head_bytes_per_token,
             copies=copies,
         )
 
@@ -99,9 +98,8 @@ def saved_bytes(base: BaseModel, tokens: int) -> int:
         Weights(base, Hyperparameters(learning_rate=1.0, lora_rank=1), seed=0),
         torch.enable_grad(),
         base.running(),
-        base.autocast(),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
     ):
-        base.forward.hidden([ids.astype(np.int32)], [np.arange(tokens)])
+        base.hidden([ids.astype(np.int32)])
         own = {weight.untyped_storage().data_ptr() for weight in base.model.parameters()}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in own)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tunestream.text.examples import Example
+from tunestream.data.examples import Example
 from tunestream.train.device import is_out_of_memory, release_memory, trim_memory
 
 T = TypeVar("T")

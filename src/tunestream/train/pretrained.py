@@ -159,13 +159,6 @@ def is_multimodal(config: Any) -> bool:
     return has_parts and config.model_type in kinds.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def language_model_class(multimodal: bool) -> Any:
-    """A multimodal model is loaded whole, since servers know its weights by their names in the whole."""
-    import transformers
-
-    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-
-
 def commit_of(study: Study) -> str | None:
     """The Hub commit that the study's revision stands for; None for a folder."""
     if os.path.isdir(study.model):

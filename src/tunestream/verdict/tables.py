@@ -44,13 +44,14 @@ def scores(result: Result) -> Table:
     return table if len(table) > 1 else []
 
 
-def has_majority_baseline(result: Result) -> bool:
+def guess_name(result: Result) -> str | None:
+    """Of the constant guess, where one stands for the base model."""
     described = description_of(result)
-    return bool(described and described.setup.majority_baseline)
+    return described.setup.baseline if described and described.setup.majority_baseline else None
 
 
 def base_name(result: Result) -> str:
-    return "the majority class" if has_majority_baseline(result) else "the base model"
+    return f"the {guess_name(result) or 'base model'}"
 
 
 def place(result: Result, step: int) -> str:
@@ -70,7 +71,7 @@ def final_note(result: Result) -> str:
 
 def titled(result: Result, table: Table) -> Table:
     """With a head that says what the base scores are of."""
-    titles = {"base": "majority class"} if has_majority_baseline(result) else {}
+    titles = {"base": guess_name(result) or "base"}
     return [[titles.get(cell, cell) for cell in table[0]], *table[1:]] if table else []
 
 

@@ -142,7 +142,7 @@ def _about(result: Result, name: str) -> str:
         described = description_of(result)
         start = "the given adapter" if described and described.setup.adapter else "untrained"
         start = f"{models[0].name}, {start}" if models else start
-        return "the majority class" if tables.has_majority_baseline(result) else start
+        return f"the {guess}" if (guess := tables.guess_name(result)) else start
     length = tables.trained_length(result, "best" if name == "best" else "default")
     model = f"{result[name].params['model']}, " if models else ""
     return f"{model}trial {result[name].trial}" + ("" if length == "-" else f", {length}")

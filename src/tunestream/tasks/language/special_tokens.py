@@ -3,18 +3,18 @@
 import logging
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tunestream.data.labels import listed
 from tunestream.errors import InputError
+from tunestream.tasks.language.decoding import decode
 from tunestream.text.examples import Example
 from tunestream.text.tokenising import Encoder
 
 if TYPE_CHECKING:
-    from tunestream.train.base_model import BaseModel
+    from tunestream.tasks.language.model import LanguageModel
 
 logger = logging.getLogger("tunestream")
 
@@ -23,34 +23,32 @@ _BELOW_CHANCE = 2.0
 """In nats. Where the examples have it, a token that the model knows is likelier than a random one."""
 
 
-def stop_tokens(encoder: Encoder, examples: Sequence[Example]) -> list[int]:
-    """The tokens that the template ends answers and tool calls with, as far as the examples have them."""
-    seen = _added_tokens(encoder, examples)
-    lasts = (encoder.vocabulary.encode([ending])[0].ids[-1] for ending in _endings(encoder))
-    return [token for token in dict.fromkeys(lasts) if token in seen]
+def ending_tokens(encoder: Encoder) -> list[int]:
+    """Those that the chat template ends answers and tool calls with, where they are tokens of their own."""
+    lasts = (encoder.vocabulary.encode([ending])[0].ids[-1] for ending in encoder.template.endings)
+    return [token for token in dict.fromkeys(lasts) if encoder.vocabulary.added.get(token, "").strip()]
 
 
-def warn_of_a_spelled_ending(encoder: Encoder, examples: Sequence[Example]) -> None:
-    decode = partial(encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
-    for ending in _endings(encoder)[:1]:
-        is_used = any(ending in decode(example.tokens.ids) for example in examples[:8])
-        if is_used and not stop_tokens(encoder, examples):
+def ends_turns(encoder: Encoder, examples: Sequence[Example]) -> bool:
+    """Whether the examples have one of the `ending_tokens`. It warns if they end in other text instead."""
+    try:
+        endings = encoder.template.endings
+    except InputError:  # Plain text needs no template that works.
+        return False
+    if _added_tokens(encoder, examples).intersection(ending_tokens(encoder)):
+        return True
+    for ending in endings[:1]:
+        if any(ending in decode(encoder.tokenizer, example.tokens.ids.tolist()) for example in examples[:8]):
             logger.warning(
                 f"The chat template ends answers with {ending!r}, which is no token of its own, so "
                 f"generation won't stop there. Pass stop_strings=[{ending!r}] and the tokenizer to "
                 "generate(), or use a template that ends answers with the tokenizer's eos_token."
             )
+    return False
 
 
-def _endings(encoder: Encoder) -> list[str]:
-    try:
-        return encoder.template.endings
-    except InputError:  # Plain text needs no template that works.
-        return []
-
-
-def untrained_tokens(base: "BaseModel", encoder: Encoder, examples: Sequence[Example]) -> list[int]:
-    from tunestream.train.token_rows import untrained_rows
+def untrained_tokens(base: "LanguageModel", encoder: Encoder, examples: Sequence[Example]) -> list[int]:
+    from tunestream.tasks.language.token_rows import untrained_rows
 
     matrices = {
         layer.weight for layer in (base.model.get_input_embeddings(), base.model.get_output_embeddings())
@@ -75,7 +73,7 @@ def _added_tokens(encoder: Encoder, examples: Sequence[Example]) -> set[int]:
     return {token for token in np.unique(np.concatenate(sides)).tolist() if added.get(token, "").strip()}
 
 
-def _is_below_chance(base: "BaseModel", token: int, examples: Sequence[Example]) -> bool:
+def _is_below_chance(base: "LanguageModel", token: int, examples: Sequence[Example]) -> bool:
     import torch
 
     sides = [e.tokens for e in examples if (e.tokens.ids[e.tokens.trained] == token).any()]

@@ -5,24 +5,26 @@ A random head sends noise into the model for much of a short run (Kumar et al., 
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tunestream.tasks.classifier.model import Classifier
 from tunestream.text.examples import Example
-from tunestream.train.base_model import BaseModel
 from tunestream.train.microbatch import MicroBatching
 
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 """Each is tried with a fifth of the examples held out."""
 
 
-def fit_head(base: BaseModel, examples: Sequence[Example], micro: MicroBatching) -> tuple[Tensor, Tensor]:
+def fit_head(
+    base: Classifier, examples: Sequence[Example], classes: NDArray[np.int64], micro: MicroBatching
+) -> tuple[Tensor, Tensor]:
     """The weight and the bias of `base.new_head`. The bias is zero where the layer has none."""
-    assert base.new_head
     features_ND = micro.fitting(examples, lambda: _features(base, examples, micro))
-    numbers = {label: number for number, label in enumerate(base.labels)}
-    classes_N = torch.tensor([numbers[str(example.label)] for example in examples])
+    classes_N = torch.from_numpy(classes)
     has_bias = base.new_head.bias is not None
     mean_D = features_ND.mean(0)
     spread = (features_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)
@@ -30,11 +32,11 @@ def fit_head(base: BaseModel, examples: Sequence[Example], micro: MicroBatching)
     held_N = torch.arange(len(examples)) % 5 == 4
 
     def held_out_loss(penalty: float) -> float:
-        weight_CD, bias_C = _regress(scaled_ND[~held_N], classes_N[~held_N], len(base.labels), penalty)
+        weight_CD, bias_C = _regress(scaled_ND[~held_N], classes_N[~held_N], len(base.classes), penalty)
         return F.cross_entropy(scaled_ND[held_N] @ weight_CD.T + bias_C, classes_N[held_N]).item()
 
     penalty = min(_PENALTIES, key=held_out_loss) if held_N.any() else _PENALTIES[0]
-    weight_CD, bias_C = _regress(scaled_ND, classes_N, len(base.labels), penalty)
+    weight_CD, bias_C = _regress(scaled_ND, classes_N, len(base.classes), penalty)
     weight_CD = weight_CD / spread
     bias_C = bias_C - weight_CD @ mean_D
     if has_bias:
@@ -47,14 +49,13 @@ def fit_head(base: BaseModel, examples: Sequence[Example], micro: MicroBatching)
 
 
 @torch.no_grad()
-def _features(base: BaseModel, examples: Sequence[Example], micro: MicroBatching) -> Tensor:
-    assert base.new_head
+def _features(base: Classifier, examples: Sequence[Example], micro: MicroBatching) -> Tensor:
     seen: list[Tensor] = []
     parts = micro.cut(examples, packed=base.forward.is_packed)
     with base.new_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].float().cpu())):
         for part in parts:
             with base.running():
-                base.class_logits([examples[index].tokens.ids for index in part])
+                base.logits([examples[index].tokens.ids for index in part])
     return torch.cat(seen)[torch.tensor([index for part in parts for index in part]).argsort()]
 
 

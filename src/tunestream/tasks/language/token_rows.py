@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunestream.train.lm_head import LMHead
+from tunestream.tasks.language.lm_head import LMHead
 
 _PEFT_NAME = "token_adapter.trainable_tokens_delta"
 _CHUNK = 8192

@@ -1,4 +1,4 @@
-"""Read the checkpoints of release 0.1.0, which hold one flat tensor of matrices and one of vectors."""
+"""Read the checkpoints of early format 1, which hold one flat tensor of matrices and one of vectors."""
 
 from typing import Any
 

@@ -1,0 +1,126 @@
+"""`chat` with a language model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import StoppingCriteria
+
+from tunestream.config.scoring import Metric
+from tunestream.store.records import Description
+from tunestream.tasks.language.decoding import decode
+from tunestream.tasks.language.model import LanguageModel
+from tunestream.tasks.language.special_tokens import ending_tokens
+from tunestream.tasks.task import Session
+from tunestream.tasks.text_task import encode_one
+from tunestream.text.shapes.items import Chat, Turn, Unusable
+from tunestream.text.tokenising import Encoder
+from tunestream.text.tokenising.plain import with_plain_template
+from tunestream.train.served_template import Prompts
+
+Write = Callable[[str], None]
+
+_WITHOUT_HISTORY = "Each message stands alone (see --history)"
+
+
+class Conversation(Session):
+    """Greedy, as the study's scores are. A model of plain text continues each message instead."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        tokenizer: Any,
+        described: Description,
+        prompts: Prompts,
+        history: bool | None,
+    ) -> None:
+        self._model, self._prompts, self._turns = model, prompts, list[Turn]()
+        max_length, metric = described.setup.max_length, Metric.parse(described.study.get("metric") or "loss")
+        self._positions = model.positions or 8 * max_length
+        self._most_tokens = metric.max_new_tokens or max_length
+        room = self._positions - min(self._most_tokens, self._positions // 4)
+        self._encoder = Encoder(tokenizer, max_length=room)
+        uses = [use for use in described.sources if use.role == "data"]
+        self._continues = all(use.is_plain_text for use in uses)
+        if history is None:
+            is_plain = str(tokenizer.chat_template).endswith(
+                with_plain_template(tokenizer, False).chat_template
+            )
+            history = not is_plain or any("messages in" in use.shape for use in uses)
+        self.remembers = history and not self._continues
+        if self._continues:
+            start, self._endings, ends = "Type the start of a text", [], []
+        else:
+            start = "An empty line starts a new conversation" if history else _WITHOUT_HISTORY
+            self._endings, ends = self._encoder.template.endings, ending_tokens(self._encoder)
+        self.usage = f"{start}. Ctrl-C stops an answer, and Ctrl-D leaves."
+        self._stops = sorted({*model.stops, *ends, tokenizer.eos_token_id} - {None})
+
+    def reply(self, message: str, write: Write) -> dict[str, Any]:
+        asked = Turn("user", self._prompts.filled(message))
+        ids = self._opening(message) if self._continues else self._prompt(asked)
+        stream = _Stream(self._encoder.tokenizer, ids, self._stops, self._endings, write)
+        most_tokens = min(self._most_tokens, self._positions - len(ids))
+        if self._continues:
+            write(message)
+        self._model.generate([np.array(ids, np.int32)], most_tokens, self._stops, stream)
+        stream.flush()
+        if self.remembers:
+            self._turns += [asked, Turn("assistant", stream.text.strip())]
+        if not stream.has_ended and not self._continues:
+            write(f" [cut at {most_tokens:,} tokens]")
+        return {"answer": stream.text, "cut": not stream.has_ended}
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def _opening(self, text: str) -> list[int]:
+        vocabulary = self._encoder.vocabulary
+        return (vocabulary.before + vocabulary.encode([text])[0].ids)[-self._encoder.max_length :]
+
+    def _prompt(self, asked: Turn) -> list[int]:
+        """The very tokens that come before an answer in training. The oldest turns make room."""
+        system = [Turn("system", self._prompts.system)] if self._prompts.system else []
+        chat = Chat([*system, *self._turns, asked, Turn("assistant", "A", trained=True)])
+        examples, _ = encode_one(self._encoder, chat)
+        if not examples:
+            raise Unusable(
+                f"it is longer than the {self._encoder.max_length:,} tokens that there is room for"
+            )
+        return examples[-1].ids[: examples[-1].runs[-1][0]]
+
+
+class _Stream(StoppingCriteria):
+    """Writes the answer as it grows, but for what may yet become a whole character, or an ending."""
+
+    def __init__(
+        self, tokenizer: Any, prompt: list[int], stops: list[int], endings: list[str], write: Write
+    ) -> None:
+        self._tokenizer, self._stops, self._endings, self._write = tokenizer, stops, endings, write
+        # SentencePiece drops the space before a text's first word, so some of the prompt is decoded too.
+        self._start = max(0, len(prompt) - 8)
+        self._skipped = len(self._decode(prompt[self._start :]))
+        self.text, self._written, self.has_ended = "", 0, False
+
+    def _decode(self, ids: list[int]) -> str:
+        return decode(self._tokenizer, ids, skip_special_tokens=True)
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        ids = input_ids[0, self._start :].tolist()
+        self.has_ended = ids[-1] in self._stops
+        self.text = self._decode(ids[:-1] if self.has_ended else ids)[self._skipped :]
+        for ending in self._endings:
+            self.text, found, _rest = self.text.partition(ending)
+            self.has_ended |= bool(found)
+        begun = [size for end in self._endings for size in range(len(end)) if self.text.endswith(end[:size])]
+        self._write_up_to(min(len(self.text.rstrip("\ufffd")), len(self.text) - max(begun, default=0)))
+        return torch.tensor([self.has_ended], device=input_ids.device)
+
+    def flush(self) -> None:
+        self._write_up_to(len(self.text))
+
+    def _write_up_to(self, end: int) -> None:
+        if end > self._written:
+            self._write(self.text[self._written : end])
+            self._written = end

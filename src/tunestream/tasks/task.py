@@ -1,0 +1,306 @@
+"""A task owns its rows and its model. Nothing outside tasks/ asks which task it has.
+
+The class serves commands that load no model, so a task's file imports torch only inside its methods. An
+instance holds a loaded model.
+"""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+from numpy.typing import ArrayLike
+
+from tunestream.config.hyperparameters import Hyperparameters, Scale, default_space
+from tunestream.config.scoring import Metric
+from tunestream.config.source import Source
+from tunestream.config.study import Study
+from tunestream.data.encoder import Encoder
+from tunestream.data.examples import E
+from tunestream.data.groups import Grouping
+from tunestream.data.rows import Row
+from tunestream.errors import InputError
+from tunestream.store.records import Description
+from tunestream.tasks.user_metric import user_statistics
+from tunestream.train.prefix_tree import Ids
+from tunestream.train.pretrained import is_decoder
+from tunestream.train.scores import Formula, Scores
+from tunestream.train.served_template import Prompts
+from tunestream.train.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunestream.data.corpus import Corpus
+    from tunestream.train.base_model import BaseModel
+    from tunestream.train.microbatch import MicroBatching
+    from tunestream.train.outputs import Outputs
+    from tunestream.train.weights import Weights
+
+Facts = dict[str, Any]
+"""What a task finds out once a study, as JSON. Workers and later commands load the model with it."""
+Part = tuple[str, list[tuple[str, bool]]]
+"""A title, and stretches of text with whether each is trained."""
+
+
+class Session(ABC):
+    """`tunestream chat` with one model."""
+
+    usage: str
+    """For one who types."""
+    remembers = False
+    """Whether earlier messages count."""
+
+    @abstractmethod
+    def reply(self, message: str, write: Callable[[str], None]) -> dict[str, Any]:
+        """Writes the answer as it comes, and returns it as JSON data. A message that can't be answered
+        raises `Unusable`, and the session goes on."""
+
+    def clear(self) -> None:  # noqa: B027
+        """Forget the earlier messages."""
+
+
+class Task(ABC, Generic[E]):
+    """`E` is the type of its examples."""
+
+    name: ClassVar[str]
+    """The value of a study's `task`, and the name of its file here."""
+    title: ClassVar[str]
+    """For messages and the model card."""
+    metrics: ClassVar[Mapping[str, Formula]]
+    """Those that `statistics` serves. The first is the default, and `loss` is among them."""
+    suggested_model: ClassVar[str] = "distilbert/distilbert-base-uncased"
+    pipeline: ClassVar[str] = "feature-extraction"
+    auto_class: ClassVar[str] = "AutoModel"
+    """The Hub's tag for the saved model, and the class of transformers that loads it."""
+    baseline: ClassVar[str] = "constant guess"
+    """What `guess` is called."""
+    input_key: ClassVar[str] = "text"
+    """The key of a source whose template a message is put into."""
+    saved_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of a source whose templates the saved model adds by itself."""
+    sequences: ClassVar[int] = 1
+    """In one example, each of up to `max_length` tokens."""
+    generates: ClassVar[bool] = False
+    """Whether a prediction takes a pass for each token."""
+    takes_guard: ClassVar[bool] = False
+
+    # Rows
+
+    @classmethod
+    def processor(cls, study: Study) -> Any:
+        return load_tokenizer(study)
+
+    @classmethod
+    @abstractmethod
+    def encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
+        """What turns rows into examples. Its `tokenizer` is saved with the model."""
+
+    @classmethod
+    def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
+        """The one for `eval` and `compare`. They read few rows, so it may keep more of each for `texts`."""
+        return cls.encoder(processor, max_length, group_of)
+
+    @classmethod
+    def general(cls) -> type[Task]:
+        """A task with the same model, whose rows need less. Studies that share it can be compared."""
+        return cls
+
+    @classmethod
+    def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
+        """Whether `init` should suggest it for a source that begins with these rows."""
+        return False
+
+    @classmethod
+    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
+        """How it reads them, in words, without a model."""
+        return f"rows for {cls.title}"
+
+    @classmethod
+    def survey(cls, study: Study, corpus: Corpus) -> Facts:
+        """What the model must know of the data, such as its classes."""
+        return {}
+
+    @classmethod
+    def check_examples(cls, facts: Facts, name: str, examples: Sequence[E], metric: Metric) -> None:
+        """Refuse a source's examples if they can't be scored."""
+
+    @classmethod
+    @abstractmethod
+    def texts(cls, encoder: Any, example: E) -> dict[str, str]:
+        """Its `prompt` and its `reference` answer."""
+
+    @classmethod
+    def as_json(cls, encoder: Any, example: E) -> dict[str, Any]:
+        """For `inspect --json`."""
+        return cls.texts(encoder, example)
+
+    @classmethod
+    def as_parts(cls, encoder: Any, example: E) -> list[Part]:
+        """For `inspect`."""
+        texts = cls.texts(encoder, example)
+        return [("", [(texts["prompt"], False)]), ("label: ", [(texts["reference"], True)])]
+
+    @classmethod
+    def notes(cls, encoder: Any) -> dict[str, str]:
+        """For `inspect`, by their titles."""
+        return {}
+
+    @classmethod
+    def token_ids(cls, examples: Sequence[E]) -> list[Ids]:
+        """To try 16 bits on. Without any, they are tried on random tokens."""
+        return []
+
+    @classmethod
+    def lengths(cls, example: E) -> list[tuple[int, int]]:
+        """The tokens of each of its sequences, and how many of them are trained."""
+        return [(len(example), 0)]
+
+    # The model
+
+    @classmethod
+    def check_model(cls, study: Study) -> None:
+        """Refuse one that can't do the task, before any row is read."""
+        is_decoder(study)
+
+    @classmethod
+    @abstractmethod
+    def load_model(cls, study: Study, facts: Facts, dtype: str) -> BaseModel:
+        """From `study.model`, which may be a folder that `save` wrote."""
+
+    def __init__(
+        self, base: BaseModel, encoder: Any = None, facts: Facts | None = None, folder: Path | None = None
+    ) -> None:
+        """`folder` is the study's, where a task may keep what it computes."""
+        self.base, self._encoder, self.facts = base, encoder, dict(facts or {})
+
+    def prepare(self, sample: Callable[[], list[E]]) -> None:
+        """Called once a command, before any trial. It may warn, and add to `facts`."""
+
+    def setup(self) -> dict[str, Any]:
+        """The fields of `Setup` that are its own."""
+        return {}
+
+    # Training
+
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        return default_space(scale)
+
+    def fit_head(self, examples: Sequence[E], micro: MicroBatching) -> Sequence[Tensor]:
+        """For `head_init: probe`, the first values of the parameters of `base.new_head`."""
+        return ()
+
+    def backward(
+        self, batch: Sequence[E], weights: Weights, micro: MicroBatching, scale: float = 1
+    ) -> Tensor:
+        """Leave the gradient of `scale` times the batch's loss in `weights`, and return that product.
+
+        A loss that is no sum over examples, as with in-batch negatives, overrides this.
+        """
+        import torch
+
+        total, divisor = torch.zeros((), device=self.base.device), self.terms(batch) / scale
+        with self.base.running(dropout=self.uses_dropout(weights.hparams), checkpointing=micro.checkpointing):
+            for part in micro.cut(batch, packed=self.base.forward.is_packed):
+                loss = self.summed_loss([batch[index] for index in part], weights.hparams) / divisor
+                loss.backward()
+                total += loss.detach()
+        return total
+
+    def summed_loss(self, examples: Sequence[E], hparams: Hyperparameters) -> Tensor:
+        """A sum, so that micro-batches add up to the same gradient however a batch is cut."""
+        raise NotImplementedError
+
+    def terms(self, examples: Sequence[E]) -> int:
+        """How many terms a batch's loss is the mean of."""
+        return len(examples)
+
+    def uses_dropout(self, hparams: Hyperparameters) -> bool:
+        """Whether the base model's own dropout is on in training."""
+        return True
+
+    # Scores and predictions
+
+    @classmethod
+    def formula(cls, metric: Metric) -> Formula:
+        return Formula(metric.direction or "maximize") if metric.is_custom else cls.metrics[metric.label]
+
+    @classmethod
+    def reported_metrics(cls) -> list[str]:
+        """Those that a study reports beside its own."""
+        return list(cls.metrics)
+
+    def score(self, outputs: Outputs, metric: Metric) -> Scores:
+        if metric.is_custom:
+            rows: ArrayLike = user_statistics(metric, lambda: self.predictions(outputs))
+        else:
+            rows = self.statistics(outputs, metric)
+        return outputs.held_out.scores(self.formula(metric), outputs.held_out.by_source(rows))
+
+    @abstractmethod
+    def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
+        """A row for each example, as the metric's `Formula` takes it."""
+
+    def align(self, studies: Sequence[Facts]) -> None:
+        """From now on, give statistics whose columns mean the same for all of these studies."""
+
+    @abstractmethod
+    def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
+        """For each example, its `answer` as text, and whatever else `eval --predictions` should write."""
+
+    def predictions(self, outputs: Outputs) -> list[dict[str, Any]]:
+        pairs = zip(outputs.examples, self.predict(outputs), strict=True)
+        return [self.texts(self._encoder, example) | predicted for example, predicted in pairs]
+
+    def guess(self, examples: Sequence[E]) -> Any:
+        """The best constant output for these examples. A new head is random, so this is the baseline."""
+        return None
+
+    def errors(self, outputs: Outputs, split: str) -> dict[str, Any]:
+        """Fields of `Conclusion` that show the winner's errors better than its worst examples would."""
+        return {}
+
+    def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
+        raise InputError(
+            f"A model for {self.title} takes whole rows, and no messages.\n"
+            "Get its answers with `tunestream eval --predictions FILE.jsonl`."
+        )
+
+    # Saving
+
+    def save(self, weights: Weights, folder: Path) -> None:
+        from tunestream.train.saving import save_merged
+
+        save_merged(weights, folder)
+        self._encoder.tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def saves_adapter(cls, described: Description) -> bool:
+        return False
+
+    @classmethod
+    def loading_code(
+        cls, described: Description, folder: str, *, merged: bool = False, base: str | None = None
+    ) -> str:
+        """The lines of Python that load what `save` wrote, or what `export --merge` made of it.
+
+        `base` is where an adapter's base model is looked for, if not where the adapter says.
+        """
+        return whole_model_code(cls.auto_class, described, folder)
+
+
+def whole_model_code(auto_class: str, described: Description, folder: str) -> str:
+    arguments = json.dumps(folder, ensure_ascii=False) + trust_argument(described)
+    return (
+        f"from transformers import {auto_class}, AutoTokenizer\n"
+        f"model = {auto_class}.from_pretrained({arguments})\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({arguments})"
+    )
+
+
+def trust_argument(described: Description) -> str:
+    return ", trust_remote_code=True" if described.study.get("trust_remote_code") else ""

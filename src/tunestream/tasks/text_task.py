@@ -1,0 +1,43 @@
+"""A task whose rows the text layer reads."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from tunestream.config.source import Source
+from tunestream.data.groups import Grouping
+from tunestream.data.rows import Row
+from tunestream.tasks.task import Task
+from tunestream.text import remarks
+from tunestream.text.examples import Example, ExampleKind
+from tunestream.text.shapes import Shape, likely_kind
+from tunestream.text.shapes.items import Item
+from tunestream.text.tokenising import Encoder
+from tunestream.text.tokenising.pieces import DraftExample
+from tunestream.train.prefix_tree import Ids
+
+
+class TextTask(Task[Example]):
+    reads: ClassVar[ExampleKind]
+
+    @classmethod
+    def encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
+        return Encoder(processor, cls.reads, max_length, group_of)
+
+    @classmethod
+    def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
+        return likely_kind(source, rows) == cls.reads
+
+    @classmethod
+    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
+        return Shape(source, cls.reads, rows).description
+
+    @classmethod
+    def token_ids(cls, examples: Sequence[Example]) -> list[Ids]:
+        return [example.tokens.ids for example in examples]
+
+
+def encode_one(encoder: Encoder, item: Item) -> tuple[list[DraftExample], bool]:
+    """Its examples, and whether it had to be cut."""
+    noted: list[str] = []
+    texts, finish = encoder.draft(item, noted)
+    return finish(encoder.vocabulary.encode(texts)), remarks.CUT in noted
