@@ -42,7 +42,7 @@ def coverage(simulate, studies=400):
     for seed in range(studies):
         best, default, truth = simulate(rng)
         gain = paired_gain(
-            [(best, default)], Ranking("maximize" if best.metric == "accuracy" else "minimize"), seed=seed
+            [(best, default)], Ranking(best.formula.direction), seed=seed
         )
         covered += gain.low <= truth <= gain.high
     return covered / studies
