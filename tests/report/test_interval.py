@@ -41,9 +41,7 @@ def coverage(simulate, studies=400):
     rng, covered = np.random.default_rng(0), 0
     for seed in range(studies):
         best, default, truth = simulate(rng)
-        gain = paired_gain(
-            [(best, default)], Ranking(best.formula.direction), seed=seed
-        )
+        gain = paired_gain([(best, default)], Ranking(best.formula.direction), seed=seed)
         covered += gain.low <= truth <= gain.high
     return covered / studies
 

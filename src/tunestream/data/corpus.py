@@ -13,7 +13,7 @@ from weakref import WeakSet
 import numpy as np
 
 from tunestream.config.source import Source
-from tunestream.data.cache.entry import key_of
+from tunestream.data.cache.folder import key_of
 from tunestream.data.census import Census
 from tunestream.data.content import checked, start_hashing
 from tunestream.data.encoded import Encoded

@@ -18,8 +18,8 @@ import xxhash
 
 from tunestream.config.source import Source
 from tunestream.data.bad_rows import BadRowLog
-from tunestream.data.cache.entry import key_of
 from tunestream.data.cache.examples import from_table, to_table
+from tunestream.data.cache.folder import key_of
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoder import Encoder, SourceEncoder
 from tunestream.data.garbage_collection import collections_paused

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tunestream.config.source import Source
-from tunestream.data.cache.entry import key_of
+from tunestream.data.cache.folder import key_of
 from tunestream.data.encoded import Encoded
 from tunestream.data.groups import group_of
 from tunestream.data.rows import BadRow, Row

@@ -17,7 +17,7 @@ import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tunestream.config.source import Source, parse_sources
-from tunestream.data.cache.entry import key_of
+from tunestream.data.cache.folder import key_of
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.encoder import Encoder

@@ -18,7 +18,6 @@ from tunestream.config.hyperparameters import Hyperparameters, Scale, default_sp
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.config.study import Study
-from tunestream.data.encoder import Encoder
 from tunestream.data.examples import E
 from tunestream.data.groups import Grouping
 from tunestream.data.rows import Row
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunestream.data.corpus import Corpus
+    from tunestream.data.encoder import Encoder
     from tunestream.train.base_model import BaseModel
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs

@@ -33,10 +33,6 @@ _warned: dict[Path, str] = {}
 Tables = Callable[[], Iterable[pa.Table]]
 
 
-def key_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
-
-
 class CacheEntry:
     """Without a key it is temporary: only its owner can read it, and closing removes it."""
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from tunestream.config.units import parse_bytes
 from tunestream.errors import InputError
 from tunestream.urls import redact
@@ -87,3 +89,7 @@ def _stat(path: Path) -> os.stat_result | None:
         return path.stat()
     except OSError:
         return None
+
+
+def key_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())

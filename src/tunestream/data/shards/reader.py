@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from tunestream.config.source import Source
-from tunestream.data.cache.entry import CacheEntry, key_of
+from tunestream.data.cache.entry import CacheEntry
+from tunestream.data.cache.folder import key_of
 from tunestream.data.reading import conversations, faults
 from tunestream.data.reading.detection import suffix_of
 from tunestream.data.reading.files import ForkSafeLock
