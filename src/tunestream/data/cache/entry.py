@@ -21,7 +21,7 @@ from datasets import Dataset
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 
-from tunestream.data.cache.folder import ABOUT, TALLY, TALLY_UNIT, cache_root, make_room, size_limit
+from tunestream.data.cache.folder import ABOUT, TALLY, TALLY_UNIT, cache_root, key_of, make_room, size_limit
 from tunestream.errors import TunestreamError
 
 logger = logging.getLogger("tunestream")
