@@ -97,7 +97,7 @@ def _write(files: dict[str, bytes], folder: Path) -> Path:
 
 
 class _NothingToTrain(Exception):
-    """A run with fewer optimiser steps than the study has steps leaves some segments empty."""
+    """A run with fewer updates than the study has steps leaves some segments empty."""
 
 
 class _Pacer(TrainerCallback):
@@ -173,7 +173,7 @@ class _BestModel(TrainerCallback):
             self._trainer.save_model(str(self._folder))
 
     def load(self) -> dict[str, bytes]:
-        """Returns its files."""
+        """Load the best model into the trainer, and return its files."""
         self.on_step_begin()
         if self._folder.exists():
             self._trainer.state.best_model_checkpoint = str(self._folder)

@@ -13,12 +13,13 @@ from tunestream.config.study import Study
 from tunestream.config.trainers import convert, trainer_of
 from tunestream.errors import InputError
 from tunestream.urls import redact
+from tunestream.wording import printable
 
 
 def converted_study(
     config: Path, to: Path, flags: Mapping[str, Any], templates: Mapping[str, str]
 ) -> tuple[str, int]:
-    """Its text, and how many keys it lists as not carried over. `flags` replace the configuration's."""
+    """The study file's text, and the number of keys not carried over. `flags` override the configuration."""
     values = read_yaml(config, "configuration")
     if not (trainer := trainer_of(values)):
         raise InputError(
@@ -50,7 +51,7 @@ def converted_study(
     left = conversion.left()
     lines += ["# Not carried over:"] * bool(left)
     for reason, keys in left.items():
-        text = "".join(each if each.isprintable() else " " for each in f"{', '.join(keys)}: {reason}.")
+        text = printable(f"{', '.join(keys)}: {reason}.")
         lines += textwrap.wrap(
             text, 110, initial_indent="# - ", subsequent_indent="#   ", break_long_words=False
         )
@@ -63,7 +64,7 @@ def _moved(source: dict[str, Any], config: Path, to: Path) -> dict[str, Any]:
 
 
 def _from_the_study(path: str, config: Path, to: Path) -> str:
-    """A trainer's paths are relative to where it runs, which may also be beside its configuration."""
+    """A trainer's path, relative to the study file. It may start in the working folder or at `config`."""
     if "://" in path or os.path.isabs(path):
         return redact(path)
     for folder in (Path(), config.parent):

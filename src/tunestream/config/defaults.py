@@ -13,7 +13,7 @@ _ENOUGH_UPDATES = 100
 
 @dataclass(frozen=True)
 class Scale:
-    """The stand-ins serve to check a study before its model and data are read."""
+    """What the recipe depends on. The field defaults serve to check a study before anything is loaded."""
 
     method: str = "lora"
     width: int = 2048
@@ -26,7 +26,7 @@ class Scale:
     """The highest at which adapters, with their optimiser's state, take a quarter of the free memory."""
     batch_size: int | None = None
     schedule: str | None = None
-    """These two are the user's, where they are fixed."""
+    """`batch_size` and `schedule` are set where the user fixed them."""
     settled: dict[str, Any] = field(default_factory=dict)
     """The tunables of an adapter that is trained further."""
 

@@ -1,4 +1,4 @@
-"""The functions that this user's own studies have run. The record lies outside of every study's folder."""
+"""Remembers which functions this user has run, outside any study's folder, so that `eval` can trust them."""
 
 import hashlib
 import os
@@ -23,7 +23,7 @@ def unknown_functions(study: Mapping[str, Any]) -> list[str]:
 
 
 def _records(study: Mapping[str, Any]) -> dict[str, Path]:
-    """A record goes by the function's name, and by the place and content of the file that would be run."""
+    """For each function, a marker file named by a hash of its name and of its file's path and content."""
     metric = study.get("metric") or {}
     sources = [source for role in ("data", "validation", "test") for source in study.get(role, ())]
     named = [source.get(key) for source in sources for key in ("filter", "transform", "generator")]
@@ -36,7 +36,7 @@ def _records(study: Mapping[str, Any]) -> dict[str, Path]:
 
 
 def _origin(reference: str) -> tuple[str, bytes] | None:
-    """Found as `load_function` finds it, but nothing is imported. None where there is nothing to import."""
+    """The path and content of the file that `load_function` would import, found without importing it."""
     place = anchor(reference, Path.cwd()).rpartition(":")[0]
     if place.endswith(".py"):
         return (place, Path(place).read_bytes()) if os.path.isfile(place) else None

@@ -9,7 +9,7 @@ from tunestream.errors import InputError, suggest
 
 
 def each_model(study: Study) -> dict[str, Study]:
-    """By the names that trials and reports use, in the order of the list."""
+    """A study for each model, in order, by the name that trials and reports use."""
     models = [study.model, *study.other_models]
     names = dict(zip(models, _short_names(models), strict=True))
     wanted = [_name_of(first["model"], names) if "model" in first else None for first in study.try_first]
@@ -30,7 +30,7 @@ def each_model(study: Study) -> dict[str, Study]:
 
 
 def _short_names(models: Sequence[str]) -> list[str]:
-    """A Hub id, or as few of a folder's last parts as tell it from the others, so that a project can move."""
+    """Each Hub id, or the shortest end of a folder's path that is unique, so that a project can move."""
 
     def ending(model: str, parts: int) -> str:
         return Path(*Path(model).parts[-parts:]).as_posix() if os.path.isabs(model) else model

@@ -34,6 +34,9 @@ WrittenBudget = Annotated[
 ]
 Size = Annotated[int, PlainValidator(parse_bytes), WithJsonSchema({"type": ["string", "integer"]})]
 Seconds = Annotated[float, PlainValidator(parse_timeout), WithJsonSchema({"type": ["string", "number"]})]
+ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value or [])
+Trackers = Annotated[list[Literal["tensorboard", "mlflow", "wandb"]], ONE_OR_MORE]
+Configurations = Annotated[list[dict[str, Any]], ONE_OR_MORE]
 _NAME = {"type": "string", "minLength": 1}
 
 
@@ -78,7 +81,7 @@ class Study(Section):
     """Train the winner and the default again with this many other seeds."""
     policy: Any = "auto"
     """auto, random, grid, asha, or an Optuna sampler."""
-    try_first: list[dict[str, Any]] = Field(default_factory=list, alias="try")
+    try_first: Configurations = Field(default_factory=list, alias="try")
     """Configurations to run first."""
     start_from: Text | None = None
     """An earlier study's folder, to learn from."""
@@ -94,7 +97,7 @@ class Study(Section):
     """The address of a Ray cluster, or "local"."""
     checkpoint_limit: Size | None = None
     """The disk space for checkpoints, such as "20GB"."""
-    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = Field(default_factory=list)
+    trackers: Trackers = Field(default_factory=list)
     """Where else to log the trials."""
 
     @classmethod
@@ -122,11 +125,6 @@ class Study(Section):
     @classmethod
     def _an_empty_section_is_no_section(cls, value: Any) -> Any:
         return {} if value is None else value
-
-    @field_validator("trackers", "try_first", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else value or []
 
     @field_validator("device")
     @classmethod

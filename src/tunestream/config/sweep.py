@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr, field_validator
 from ruamel.yaml import YAML
@@ -13,7 +13,7 @@ from ruamel.yaml.error import YAMLError
 
 from tunestream.config.load import read_yaml
 from tunestream.config.section import Section, Whole
-from tunestream.config.study import Seconds, Text, WrittenBudget
+from tunestream.config.study import ONE_OR_MORE, Configurations, Seconds, Text, Trackers, WrittenBudget
 from tunestream.config.trainers import trainer_of
 from tunestream.config.units import Budget
 from tunestream.errors import InputError, suggest
@@ -52,13 +52,13 @@ class Sweep(Section):
     gpus_per_trial: Whole | None = Field(default=None, ge=1)
     timeout: Seconds | None = None
     policy: str = "auto"
-    try_first: list[dict[str, Any]] = Field(default_factory=list, alias="try")
+    try_first: Configurations = Field(default_factory=list, alias="try")
     start_from: Text | None = None
     seed: Whole = Field(default=0, ge=0, lt=2**32)
     ray: str | None = None
-    files: list[Text] = Field(default_factory=list)
+    files: Annotated[list[Text], ONE_OR_MORE] = Field(default_factory=list)
     """For Ray's nodes, besides the files that the command names."""
-    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = Field(default_factory=list)
+    trackers: Trackers = Field(default_factory=list)
 
     _booleans: dict[str, list[str]] = PrivateAttr(default_factory=dict)
 
@@ -69,13 +69,8 @@ class Sweep(Section):
 
     @classmethod
     def advice_for(cls, unknown_key: str) -> str:
-        renamed = {
-            "space": "search",
-            "parameters": "search",
-            "direction": "maximize",
-            "minimize": "maximize",
-            "program": "command",
-        }
+        renamed = {"space": "search", "parameters": "search", "program": "command"}
+        renamed |= {"direction": "maximize", "minimize": "maximize"}
         return suggest(renamed.get(unknown_key, unknown_key), cls.known_keys())
 
     @field_validator("command", mode="before")
@@ -92,16 +87,11 @@ class Sweep(Section):
 
     @field_validator("search", mode="before")
     @classmethod
-    def _keep_the_trials_own(cls, value: Any) -> Any:
+    def _keep_trial_placeholders(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         typed = {name: _as_typed(entry) for name, entry in value.items()}
         return value | {name: text for name, text in typed.items() if text.startswith("{trial.")}
-
-    @field_validator("trackers", "try_first", "files", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else value or []
 
     @field_validator("require", mode="before")
     @classmethod
@@ -155,7 +145,7 @@ def parse_entry(argument: str) -> tuple[str, Any]:
 
 
 def _booleans(entry: Any, written: Any) -> list[str]:
-    """`written` is the entry with each value as its text."""
+    """The words for false and true, unless they are in lower case. `written` is the entry, unparsed."""
     if isinstance(entry, bool):
         return next((words for words in (["False", "True"], ["FALSE", "TRUE"]) if written in words), [])
     if isinstance(entry, dict) and isinstance(written, dict):

@@ -90,7 +90,7 @@ class Length:
 
     @classmethod
     def of(cls, tokens: int, epoch_tokens: int | None, least: int | None = None) -> "Length":
-        """In epochs where their size is known, with the fewest digits that give `least` to `tokens`."""
+        """`tokens` as a length: in epochs if possible, rounded down as far as `least` allows."""
         for digits in range(1, 13) if epoch_tokens else ():
             length = cls(float(f"{tokens / (epoch_tokens or 1):.{digits}g}"), "epochs")
             if (least or tokens) <= length.tokens(epoch_tokens or 1) <= tokens:

@@ -102,7 +102,7 @@ def _quoted(text: str) -> str:
 
 
 def _relative(path: str, folder: Path) -> str:
-    """What is in the working folder is named from the study file, so that the two can move together."""
+    """A path inside the working folder becomes relative to the study file, so both can move together."""
     if glob.has_magic(path) and not os.path.exists(path):
         here = glob.escape(os.getcwd())
         path = os.getcwd() + path[len(here) :] if path.startswith(here + os.sep) else path

@@ -103,9 +103,7 @@ class _View:
         self._print(self._text(f"  {label:<9}", "cyan") + self._text(words))
 
     def _text(self, text: str, style: str = "") -> Text:
-        visible = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-        encoding = self._console.encoding
-        return Text.assemble((visible.encode(encoding, "backslashreplace").decode(encoding), style))
+        return Text.assemble((_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style))
 
     def _print(self, text: Text) -> None:
         self._console.print(text, end="" if text.plain.endswith("\n") else "\n")

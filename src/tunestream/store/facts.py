@@ -39,7 +39,7 @@ class StudyFacts(Facts):
     owner = Fact[dict[str, Any]]({})
     """The host and process that opened it last."""
     identity = Fact[dict[str, Any]]({})
-    """What must stay the same for it to go on."""
+    """What must stay the same for the study to be resumed."""
     code = Fact[str | None](None, key="objective_code")
     """For `tune()`, the hash of the objective with which its scores were last seen to hold."""
     seconds = Fact[float | None](None)

@@ -6,7 +6,7 @@ from tunestream.store.trial_result import TrialResult
 
 
 def unmet(ranking: Ranking, trials: list[TrialResult], default: int | None, best: int | None) -> str:
-    """A clause, where there is no best because of a requirement, or where the default breaks one."""
+    """A clause that says that no trial meets the requirements, or that the default breaks one. Or empty."""
     finished = [trial for trial in trials if trial.state == "finished"]
     if ranking.require and finished and best is None:
         rules = wording.listed([wording.printable(str(rule)) for rule in ranking.require])
