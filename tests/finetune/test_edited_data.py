@@ -18,7 +18,7 @@ from tunestream.finetune.objective import FineTuning
 def study(request, model_folder, tmp_path, monkeypatch):
     if request.param != "prepared":  # As for a huge file, whose fingerprint has only its two ends.
         monkeypatch.setattr(modes, "RANGES_BYTES" if request.param == "ranges" else "PREPARED_BYTES", 0)
-        monkeypatch.setattr(fingerprints.of_files, "__defaults__", (0,))
+        monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)
         monkeypatch.setattr(fingerprints, "_PLACES", 2)
         monkeypatch.setattr(fingerprints, "_PLACE_BYTES", 100)
     return small_study(model_folder, tmp_path, budget="2x")

@@ -14,7 +14,9 @@ from readers import jsonl, numbered, read, reader_of, save
 
 from tunestream.data.content import checked, start_hashing
 from tunestream.data.reading import objects
+from tunestream.data.shards import Reader
 from tunestream.errors import InputError
+from tunestream.migrations.hashes import format_1_fingerprint
 
 ROWS = numbered(3000)
 
@@ -91,35 +93,47 @@ MODULES = {
 
 
 @pytest.fixture
-def digest_after(tmp_path, monkeypatch):
-    """The hash of the source's functions, with the transform's files written afresh into a new folder."""
+def after(tmp_path, monkeypatch):
+    """What `look` finds in a reader of the source, with an edit in the transform's files."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(sys, "path", list(sys.path))
     path = save(tmp_path / "rows.jsonl", jsonl(ROWS[:3]))
 
-    def digest(old="", new=""):
+    def found(look, old="", new=""):
         for name, code in MODULES.items():
             save(tmp_path / name, code.replace(old, new))
         try:
-            return reader_of(path, transform=f"{tmp_path}/steps.py:change").fingerprint()
+            return look(reader_of(path, transform=f"{tmp_path}/steps.py:change"))
         finally:
             for name in [name for name in sys.modules if re.fullmatch("wording|late|steps_.{12}", name)]:
                 del sys.modules[name]
 
-    return digest
+    return found
 
 
+def outputs_of(reader):
+    reader.note_output(0, 0, reader.rows(reader.windows.shard(0, 0).records()))
+    return reader.outputs
+
+
+@pytest.mark.parametrize("look", [outputs_of, format_1_fingerprint])
 @pytest.mark.parametrize(
     "edit",
     [("upper", "lower"), ("* 2", "* 3"), ("times=1", "times=2"), ('"Hi"', '"Ho"'), ('"m"', '"n"')],
     ids=str,
 )
-def test_an_edit_to_any_function_that_a_transform_reaches_changes_the_fingerprint(digest_after, edit):
-    assert digest_after() == digest_after("SUFFIX = ", "SEED = 3\nSUFFIX = ") != digest_after(*edit)
+def test_an_edit_to_any_function_that_a_transform_reaches_is_noticed(after, look, edit):
+    assert after(look) == after(look, "SUFFIX = ", "SEED = 3\nSUFFIX = ") != after(look, *edit)
 
 
-def test_the_fingerprint_of_a_transform_stays_as_studies_have_stored_it(digest_after):
-    assert digest_after() == "e535d2c4f8fe4f3310b482083b819b37"
+def test_an_edit_of_a_transform_is_noticed_even_if_the_first_rows_stay_the_same(after):
+    edit = "    import late", "    import late\n    row = row or {}"
+    assert after(outputs_of) == after(outputs_of, *edit)
+    assert after(Reader.fingerprint) != after(Reader.fingerprint, *edit)
+
+
+def test_the_fingerprint_of_a_transform_stays_as_format_1_has_stored_it(after):
+    assert after(format_1_fingerprint) == "e535d2c4f8fe4f3310b482083b819b37"
 
 
 def test_datasets_would_miss_an_edit_to_an_imported_function(tmp_path, monkeypatch):
@@ -133,8 +147,7 @@ def test_datasets_would_miss_an_edit_to_an_imported_function(tmp_path, monkeypat
 
 
 def test_every_row_of_a_long_dataset_is_hashed(monkeypatch):
-    monkeypatch.setattr(objects, "_HASHED_BATCHES", 2)
-    monkeypatch.setattr(objects, "_HASHED_ROWS", 512)
+    monkeypatch.setattr(objects, "_JSON_HASHED_ROWS", 512)
     stored = start_hashing(reader_of(datasets.Dataset.from_list(ROWS)))()
     pieces = [datasets.Dataset.from_list(rows) for rows in (ROWS[:1], ROWS[:777], ROWS[777:])]
     assert checked("a", reader_of(datasets.concatenate_datasets(pieces).skip(1)), stored, None) == stored

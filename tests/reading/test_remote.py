@@ -13,11 +13,15 @@ import pyarrow.parquet as pq
 import pytest
 from readers import ROWS, jsonl, numbered, places, read, reader_of, rows_by_shard, rows_in
 from servers import Hub, WebServer, running
+from streams import corpus_of
 
+from tunestream.config.source import parse_sources
 from tunestream.data.content import checked, start_hashing
 from tunestream.data.reading import fingerprints, remote, retries
 from tunestream.data.shards import reader as modes
 from tunestream.errors import InputError, TunestreamError
+from tunestream.migrations.corpus import Format1Corpus
+from tunestream.text.tokenising import Encoder
 
 MANY = numbered(8000)
 
@@ -25,7 +29,8 @@ MANY = numbered(8000)
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """Files count as too large to hold, and the pauses between tries are noted instead of waited."""
-    monkeypatch.setattr(remote, "HELD_DOWNLOAD_BYTES", 300_000)
+    monkeypatch.setattr(remote, "_HELD_BYTES", 300_000)
+    monkeypatch.setattr(remote, "_HEAD_BYTES", 300_000)
     noted = []
     monkeypatch.setattr(retries, "sleep", noted.append)
     return noted
@@ -76,11 +81,13 @@ def test_large_remote_parquet_is_streamed(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["drop", 429, 500, 503])
-@pytest.mark.parametrize("after", [0, 1, 2, 3])
-def test_a_passing_fault_loses_and_repeats_no_row(server, fault, after):
-    server.faults = [None] * after + [fault, fault]
+def test_a_passing_fault_at_any_request_loses_and_repeats_no_row(server, fault):
     assert read(f"{server.url}/rows.jsonl") == MANY
-    assert not server.faults
+    for after in range(sum(command == "GET" for command, _ in server.requests)):
+        server.files[f"{after}.jsonl"] = jsonl(rows := numbered(8000, after + 1))
+        server.faults = [None] * after + [fault, fault]
+        assert read(f"{server.url}/{after}.jsonl") == rows
+        assert not server.faults
 
 
 def test_pauses_grow_and_a_server_that_stays_down_is_named_with_its_status(server, pauses):
@@ -133,19 +140,28 @@ def test_an_edit_of_the_same_size_is_noticed_where_the_server_marks_no_version(s
     stored = start_hashing(before)()
     assert checked("rows", reader_of(url), stored, None) == stored
     server.files["rows.jsonl"] = server.files["rows.jsonl"].replace(b"Answer 7000", b"answer 7000")
-    assert read(url)[7000]["completion"] == "answer 7000." and reader_of(url).digest() == before.digest()
+    assert read(url)[7000]["completion"] == "answer 7000."
     with pytest.raises(InputError, match="The data of rows has changed"):
         checked("rows", reader_of(url), stored, None)
 
 
-def test_a_stream_that_comes_back_with_other_bytes_is_refused():
-    with running(WebServer({"rows.jsonl": jsonl(MANY) * 10}, ranges=False)) as server:
-        [file] = reader_of(f"{server.url}/rows.jsonl").origin.files
-        server.faults = ["drop"]
-        next(chunks := file.chunks())
-        server.files["rows.jsonl"] = jsonl(MANY[::-1]) * 10
-        with pytest.raises(InputError, match="changed while it was being read"):
-            list(chunks)
+def test_a_study_of_format_1_goes_on_with_a_file_that_it_only_sampled(server, monkeypatch, tokenizer):
+    monkeypatch.setattr(fingerprints, "_WHOLE_DOWNLOAD_BYTES", 1000)
+    server.has_etags, server.files["rows.jsonl"] = False, jsonl(MANY[:300])
+    sources = parse_sources(url := f"{server.url}/rows.jsonl")
+    with corpus_of(url, tokenizer) as corpus:
+        stored = {"digest": fingerprints.of_files(reader_of(url).origin.files), "stamp": []}
+        plan = corpus.plan() | {"content": {"data/rows": stored}}
+    with Format1Corpus(sources, encoder=Encoder(tokenizer), seed=0, plan=plan) as corpus:
+        corpus.check_unchanged()
+        assert corpus.plan()["content"]["data/rows"]["digest"] == reader_of(url).digest()
+
+
+def test_a_server_without_ranges_is_asked_for_the_file_once():
+    with running(WebServer({"rows.jsonl": jsonl(MANY)}, ranges=False)) as server:
+        reader = reader_of(f"{server.url}/rows.jsonl")
+        assert rows_in(reader) == MANY and reader.digest() and reader.fingerprint()
+        assert [command for command, _ in server.requests].count("GET") == 2  # The first tries a range.
 
 
 def test_s3_objects_globs_and_folders(monkeypatch):
@@ -233,7 +249,7 @@ def test_hub_datasets_by_id_with_load_options(tmp_path):
             assert ask("ann/sets", name="other", columns=["prompt"]) == [{"prompt": ROWS[0]["prompt"]}]
             assert "['main', 'other']" in ask("ann/sets")
             assert 'no split "tset". Did you mean "test"?' in ask("ann/plain", split="tset")
-            assert "ann/none is no file or folder here, and the Hub answered 401" in ask("ann/none")
+            assert "ann/none is no file or folder here, and the Hub doesn't give it" in ask("ann/none")
             plain["train.jsonl"], hub.faults = jsonl(ROWS[::-1]), [503]
             assert ask("ann/plain") == ROWS[::-1]
             assert not hub.faults

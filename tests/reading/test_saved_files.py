@@ -318,7 +318,7 @@ def test_a_short_western_file_is_taken_for_no_other_script(tmp_path, line):
     ("document", "field"),
     [
         ('[{"a": 1.10, "b": [2e-07, 3]}, "Hi"]', None),
-        ('{"test": [{"a": 0}, {"a": 0}, {"a": 0}], "train": [{"a": 1.10, "b": [2e-07, 3]}, "Hi"]}', None),
+        ('{"test": [{"a": 0}, {"a": 0}, {"a": 0}], "train": [{"a": 1.10, "b": [2e-07, 3]}, "Hi"]}', "train"),
         ('{"tags": ["x"], "result": {"items": [{"a": 1.10, "b": [2e-07, 3]}, "Hi"]}}', "result.items"),
         ('{"a": 1.10,\n "b": [2e-07, 3]}\n{\n"text": "Hi"}', None),
     ],
@@ -330,6 +330,12 @@ def test_a_json_document_gives_the_same_rows_whatever_its_size(
     monkeypatch.setattr(json_files, "_WHOLE_BYTES", whole_bytes)
     rows = read(save(tmp_path / "rows.json", document), load={"field": field})
     assert repr(rows) == "[{'a': 1.10, 'b': [2e-07, 3]}, {'text': 'Hi'}]"
+
+
+def test_the_array_in_a_large_json_object_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "_WHOLE_BYTES", 10)
+    with pytest.raises(InputError, match=r"a\.json: .*load: \{field: "):
+        read(save(tmp_path / "a.json", json.dumps({"texts": ["Hi"], "labels": ["greeting"]})))
 
 
 def test_a_fault_in_a_json_document_is_named_by_its_line(tmp_path):

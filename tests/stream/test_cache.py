@@ -99,7 +99,7 @@ def test_one_changed_byte_that_no_sample_covers_is_noticed(
     tmp_path, tokenizer, tokenised_rows, cache_folder, monkeypatch
 ):
     monkeypatch.setattr(modes, "RANGES_BYTES", 0)  # As for a huge file.
-    monkeypatch.setattr(fingerprints.of_files, "__defaults__", (0,))
+    monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)
     monkeypatch.setattr(fingerprints, "_PLACES", 2)
     path = numbered_file(tmp_path, 3000)
     data = stream(path, tokenizer=tokenizer, epochs=1)

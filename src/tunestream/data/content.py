@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 from tunestream.data.shards import Reader
 from tunestream.refusal import ChangedStudyError
@@ -14,44 +14,35 @@ class Content(TypedDict):
     digest: str | None
     stamp: list[list[Any]]
     """Its files' sizes and times. While they stand, nothing needs to be hashed again."""
-    remainder: NotRequired[str | None]
-    outputs: NotRequired[dict[str, str]]
-    """What its filter and transform returned. Studies of format 1 have neither of these."""
+    outputs: dict[str, str]
+    """Hashes of what its filter and transform returned."""
 
 
 def start_hashing(reader: Reader) -> Callable[[], Content]:
     """In the background, since a large file takes as long as loading the model."""
-    digests: Future[tuple[str | None, str | None]] = Future()
+    digest: Future[str | None] = Future()
     stamp = reader.stamp
 
     def work() -> None:
         try:
-            digests.set_result((reader.digest(), reader.remainder()))
+            digest.set_result(reader.digest())
         except Exception as error:
-            digests.set_exception(error)
-
-    def finish() -> Content:
-        digest, remainder = digests.result()
-        return Content(digest=digest, stamp=stamp, remainder=remainder, outputs=dict(reader.outputs))
+            digest.set_exception(error)
 
     threading.Thread(target=work, name="tunestream-hash", daemon=True).start()
-    return finish
+    return lambda: Content(digest=digest.result(), stamp=stamp, outputs=dict(reader.outputs))
 
 
 def checked(name: str, reader: Reader, stored: Content, folder: Path | None) -> Content:
     """`stored` with the stamp of now, if the content is the same."""
-    origin = reader.origin
-    is_local = bool(origin.files) and not origin.remote
-    stamp = origin.stamp() if is_local else reader.stamp
-    if not (stamp == stored["stamp"] == reader.stamp and origin.files) or reader.entry.is_temporary:
+    origin, digest = reader.origin, stored["digest"]
+    stamp = reader.stamp if origin.remote else origin.stamp()
+    if not (origin.files and stamp == stored["stamp"] == reader.stamp) or reader.entry.is_temporary:
         # What the reader holds, and what a local file holds by now.
-        digests = (reader.digest, origin.digest)[: 1 + (stamp != reader.stamp)]
-        if any(digest() != stored["digest"] for digest in digests) or (
-            stored.get("remainder") and stored["remainder"] != reader.remainder()
-        ):
+        if reader.digest() != digest or (stamp != reader.stamp and origin.digest() != digest):
             raise ChangedStudyError(folder, [f"The data of {name} has changed since the study began."])
         reader.accept(stamp)
-    if not reader.gives(stored.get("outputs", {})):
+    if not reader.gives(stored["outputs"]):
         change = f"The filter or transform of {name} returns other rows than when the study began."
         raise ChangedStudyError(folder, [change])
-    return {**stored, "stamp": stamp, "outputs": stored.get("outputs") or dict(reader.outputs)}
+    return Content(digest=digest, stamp=stamp, outputs=stored["outputs"] or dict(reader.outputs))

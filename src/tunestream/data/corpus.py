@@ -1,27 +1,27 @@
 """A study's data: its sources, their splits, and the streams that trials train on."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, Self, cast
+from typing import Any, ClassVar, Generic, Self, cast
 from weakref import WeakSet
 
 import numpy as np
 
 from tunestream.config.source import Source
-from tunestream.data.cache.folder import key_of
+from tunestream.data import caveats
 from tunestream.data.census import Census
 from tunestream.data.content import checked, start_hashing
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoder import Encoder
 from tunestream.data.examples import E
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
-from tunestream.data.labels import doubts, listed, unscored
+from tunestream.data.labels import listed
 from tunestream.data.overlap import Overlap
+from tunestream.data.shards import Reader
 from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.sources import ROLES, Key, Sources
 from tunestream.data.splits import SplitPlan, make_plan
@@ -57,8 +57,9 @@ class SourceSummary:
 class Corpus(Generic[E]):
     """With a `plan`, making one reads nothing. Sources of zero weight stay unread until given a share."""
 
-    keeps_given_sets_out = True
-    """Of the training data. Otherwise the test set is rid of what was trained on."""
+    _KEPT_APART: ClassVar[dict[str, list[str]]] = {"data": ["validation", "test"], "test": ["validation"]}
+    """A role's examples are left out where they are also those of these roles."""
+    _OVERLAP_OUTCOME = "They are not trained on."
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class Corpus(Generic[E]):
         self._sources = Sources(roles, encoder, modes, census if census and not plan else Census())
         self._streams: WeakSet[ExampleStream] = WeakSet()
         self._reported: set[str] = set()
+        self._overlaps: dict[str, Overlap] = {}
         try:
             self._plan = cast(SplitPlan, plan) if plan else self._make_plan()
         except BaseException:
@@ -98,10 +100,13 @@ class Corpus(Generic[E]):
     def fingerprints(self) -> dict[str, str | None]:
         """Studies store these, and later releases must accept them: so they may depend on the data and
         the user's functions, but on no path and on no version of Python, a library or this package."""
-        found = map_in_threads(
-            lambda key: self._sources.open(key).reader.fingerprint(), list(self._own.values())
-        )
+        keys = list(self._own.values())
+        found = map_in_threads(lambda key: self.fingerprint_of(self._sources.open(key).reader), keys)
         return dict(zip(self._own, found, strict=True))
+
+    @staticmethod
+    def fingerprint_of(reader: Reader) -> str | None:
+        return reader.fingerprint()
 
     def start_hashing(self) -> Callable[[], None]:
         """The function that it returns waits for the hashes that the plan lacks, and puts them there."""
@@ -157,8 +162,7 @@ class Corpus(Generic[E]):
     def held_out(self, split: str) -> dict[str, list[E]]:
         """By source. A source that has none is left out."""
         if given := self._scored_samples(split):
-            before_test = ["validation"] if self.keeps_given_sets_out else ["validation", "data"]
-            seen = self._overlap(*before_test if split == "test" else ())
+            seen = self._left_out(split)
             unseen = {sample.name: [e for e in sample.sampled() if e not in seen] for sample in given}
             return {name: found for name, found in unseen.items() if found}
         samples, groups = self._scored_samples("data"), set(self._plan["held_out"][split])
@@ -190,7 +194,7 @@ class Corpus(Generic[E]):
                 f"The mixture {dict(shares)} must share out the sources {', '.join(self.names)}."
             )
         sources = map_in_threads(self._sources.open, [("data", name) for name in names])
-        trainable = partial(self._trainable, self._kept_out)
+        trainable = partial(self._trainable, self._left_out("data"))
         shuffles = [Shuffle(source, trainable, self._seed, Rank(), None) for source in sources]
         stream = self._stream(shuffles, [shares[name] for name in names])
         self._streams.add(stream)
@@ -236,25 +240,19 @@ class Corpus(Generic[E]):
     def _make_plan(self) -> SplitPlan:
         self._sources.surveyed(*ROLES)
         splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
-        plan = make_plan(self._sources.surveyed("data"), splits, self._kept_out, self._sources.labels())
+        plan = make_plan(
+            self._sources.surveyed("data"), splits, self._left_out("data"), self._sources.labels()
+        )
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
-        plan["samples"] = self._unhashed_samples()
+        plan["samples"] = self._sources.sample_hashes()
         shards = (shard for sample in self._sources.surveyed("data") for shard in sample.shards)
         return cast(
             SplitPlan, plan | self._encoder.summary({kind for each in shards for _, kind in each.remarks})
         )
 
-    def _unhashed_samples(self) -> dict[str, str]:
-        pairs = zip(self._sources.in_use(*ROLES), self._sources.surveyed(*ROLES), strict=True)
-        return {
-            "/".join(key): key_of(sorted(sample.groups().items()), sample.cost)
-            for key, sample in pairs
-            if self._sources.open(key).reader.entry.is_temporary
-        }
-
     def _check_generators(self) -> None:
         stored = self._plan.get("samples", {})
-        for key, found in self._unhashed_samples().items() if stored else ():
+        for key, found in self._sources.sample_hashes().items() if stored else ():
             if stored.get(key, found) != found:
                 change = f"{key.partition('/')[2]} gives other rows than when the study began."
                 raise ChangedStudyError(self._folder, [f"{change} It must give the same rows each time."])
@@ -263,13 +261,10 @@ class Corpus(Generic[E]):
         """Those that held-out examples are taken from."""
         return self._sources.surveyed(role)
 
-    def _overlap(self, *roles: str) -> Overlap:
-        return Overlap(shard for sample in self._sources.surveyed(*roles) for shard in sample.shards)
-
-    @cached_property
-    def _kept_out(self) -> Overlap:
-        """The examples of the sets that the user gave, which are never trained on."""
-        return self._overlap(*MAX_EXAMPLES if self.keeps_given_sets_out else ())
+    def _left_out(self, role: str) -> Overlap:
+        if role not in self._overlaps:
+            self._overlaps[role] = self._sources.overlap(*self._KEPT_APART.get(role, ()))
+        return self._overlaps[role]
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, E]]:
         def numbered() -> Iterator[tuple[int, E]]:
@@ -279,10 +274,7 @@ class Corpus(Generic[E]):
                     yield first_row + row, encoded.example(index, name)
                 first_row += len(encoded.places)
 
-        sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
-        used_elsewhere = (
-            self._kept_out if role == "data" else self._overlap(*["validation"] * (role == "test"))
-        )
+        sample, used_elsewhere = _named(self._sources.surveyed(role), name), self._left_out(role)
         for row, example in sample.numbered() if sample.whole else numbered():
             if example not in used_elsewhere:
                 yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
@@ -304,18 +296,15 @@ class Corpus(Generic[E]):
         )
 
     def _summary(self, role: str, name: str) -> SourceSummary:
-        source = self._sources.open((role, name))
-        sample = next(sample for sample in self._sources.surveyed(role) if sample.name == name)
-        scored = next(sample for sample in self._scored_samples(role) if sample.name == name)
-        splits = (
-            {"train": self.epoch_examples()[name]}
-            if role == "data"
-            else {role: len(self.held_out(role).get(name, ()))}
-        )
+        source, sample = self._sources.open((role, name)), _named(self._sources.surveyed(role), name)
         if role == "data":
-            splits |= {
-                split: len(scored.sampled(set(held))) for split, held in self._plan["held_out"].items()
+            scored = _named(self._scored_samples(role), name)
+            held = {
+                split: len(scored.sampled(set(groups))) for split, groups in self._plan["held_out"].items()
             }
+            splits = {"train": self.epoch_examples()[name]} | held
+        else:
+            splits = {role: len(self.held_out(role).get(name, ()))}
         return SourceSummary(
             name=name,
             role=role,
@@ -332,38 +321,22 @@ class Corpus(Generic[E]):
         )
 
     def _caveats(self) -> Iterator[str]:
-        yield from self._sources.caveats(holds_out=bool(self._plan["held_out"]))
-        if not self._is_guard:
-            yield from self._overlap_caveats()
-        if self._plan["labels"] and not self._is_guard:
-            yield from self._label_caveats()
-
-    def _overlap_caveats(self) -> Iterator[str]:
-        fate = (
-            "They are not trained on."
-            if self.keeps_given_sets_out
-            else "This study began by training on them."
-        )
-        for split in filter(self._sources.in_use, MAX_EXAMPLES):
-            given = self._overlap(split)
-            for sample in self._sources.surveyed("data"):
-                if count := len(sample.matching(given)):
-                    some = f"{'' if sample.whole else 'At least '}{count:,} of the examples of {sample.name}"
-                    yield f"{some} have a prompt that is also in the {split} data. {fate}"
-        total = sum(sample.groups().total() for sample in self._scored_samples("test"))
-        if total and (left := sum(map(len, self.held_out("test").values()))) < total:
-            fix = "" if left else " For a verdict, give other rows as `test`, or none to have them held out."
-            yield (
-                f"{total - left:,} of the {total:,} test examples are also used to choose or train the "
-                f"model, so they don't count in the test.{fix}"
+        yield from caveats.of_samples(self._sources, holds_out=bool(self._plan["held_out"]))
+        if self._is_guard:
+            return
+        yield from caveats.of_overlap(self._sources, self._OVERLAP_OUTCOME)
+        if given := sum(sample.groups().total() for sample in self._scored_samples("test")):
+            yield from caveats.of_test_set(given, sum(map(len, self.held_out("test").values())))
+        if self._plan["labels"]:
+            yield from caveats.of_classes(
+                self._sources, {each: self._labels_in(each) for each in MAX_EXAMPLES}
             )
 
-    def _label_caveats(self) -> Iterator[str]:
-        counts = Counter(label for sample in self._sources.surveyed("data") for _, label in sample.labelled())
-        yield from doubts(counts)
-        scored = {}
-        for split, groups in (dict.fromkeys(MAX_EXAMPLES) | self._plan["held_out"]).items():
-            samples, held = self._scored_samples(split if groups is None else "data"), set(groups or ())
-            pairs = (pair for sample in samples for pair in sample.labelled())
-            scored[split] = {label for group, label in pairs if groups is None or group in held}
-        yield from unscored(counts, scored)
+    def _labels_in(self, split: str) -> set[str]:
+        given = self._scored_samples(split)
+        pairs = (pair for sample in given or self._scored_samples("data") for pair in sample.labelled())
+        return {label for group, label in pairs if given or self._split_of.get(group) == split}
+
+
+def _named(samples: list[Survey], name: str) -> Survey:
+    return next(sample for sample in samples if sample.name == name)

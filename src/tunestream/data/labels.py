@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 _MOST_NAMED = 10
 _FEWEST_SCORES = 20
@@ -40,7 +40,7 @@ def doubts(counts: Counter[str]) -> Iterator[str]:
         )
 
 
-def unscored(counts: Counter[str], scored: Mapping[str, set[str]]) -> Iterator[str]:
+def unscored(counts: Counter[str], scored: Mapping[str, Set[str]]) -> Iterator[str]:
     """`scored` has the labels of each held-out split."""
     lacking: dict[str, list[str]] = {}
     for label in sorted(counts):

@@ -1,13 +1,15 @@
 """A study's sources by role, each opened and surveyed when first needed."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tunestream.config.source import Source
+from tunestream.data.cache.folder import key_of
 from tunestream.data.census import Census, count_bytes, count_labels, has_an_end
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.encoder import Encoder
+from tunestream.data.overlap import Overlap
 from tunestream.data.shards.reader import Mode
 from tunestream.data.survey import Extent, Survey, survey
 from tunestream.data.threads import map_in_threads
@@ -31,7 +33,7 @@ class Sources:
         self.sources = {(role, source.name): source for role, sources in roles.items() for source in sources}
         self._encoder, self._modes, self._census = encoder, modes, census
         self._opened: dict[Key, EncodedSource] = {}
-        self._surveys: dict[Key, Survey] = {}
+        self.surveys: dict[Key, Survey] = {}
         for role, sources in roles.items():
             if (sources or role == "data") and not self.in_use(role):
                 raise InputError(f"No source under `{role}` has a weight above 0. Give at least one a share.")
@@ -55,10 +57,10 @@ class Sources:
 
     def surveyed(self, *roles: str) -> list[Survey]:
         keys = self.in_use(*roles)
-        new = [key for key in keys if key not in self._surveys]
+        new = [key for key in keys if key not in self.surveys]
         found = map_in_threads(self._survey, new)
-        self._surveys.update(zip(new, found, strict=True))
-        return [self._surveys[key] for key in keys]
+        self.surveys.update(zip(new, found, strict=True))
+        return [self.surveys[key] for key in keys]
 
     def _survey(self, key: Key) -> Survey:
         source = self.open(key)
@@ -83,18 +85,16 @@ class Sources:
             found |= sampled | counts.keys()
         return found
 
-    def caveats(self, holds_out: bool) -> Iterator[str]:
-        """Where a sample falls short of its source."""
-        for (role, name), sample in self._surveys.items():
-            if role != "data" and not sample.whole:
-                where = "all over it" if sample.everywhere else "its start"
-                used = sample.groups().total()
-                yield f"{name} is too large to score whole, so {role} uses {used:,} examples from {where}."
-            elif not sample.everywhere and holds_out:
-                yield (
-                    f"{name} is streamed, so it is shuffled a stretch at a time and held out from its start. "
-                    "If it is sorted, store it as uncompressed JSON Lines."
-                )
+    def overlap(self, *roles: str) -> Overlap:
+        return Overlap(shard for sample in self.surveyed(*roles) for shard in sample.shards)
+
+    def sample_hashes(self) -> dict[str, str]:
+        """Of the sources whose content has no hash, such as generators."""
+        return {
+            "/".join(key): key_of(sorted(sample.groups().items()), sample.cost)
+            for key, sample in zip(self.in_use(*ROLES), self.surveyed(*ROLES), strict=True)
+            if not self.open(key).is_identified
+        }
 
     def extent(self, role: str) -> Extent:
         if role != "data":

@@ -61,7 +61,7 @@ def _search(study: StoredStudy, asking: StudyReader, groups: set[int]) -> set[in
         ):
             raise InputError(f"{name} was no file.")
         with closing(reader.open_own(stored)) as source:
-            if source.reader.fingerprint() != content[f"data/{name}"]:
+            if study.context_class.corpus_class.fingerprint_of(source.reader) != content[f"data/{name}"]:
                 raise InputError(f"{name} has changed since.")
         found.update(example.group for example in reader.read_own(stored, wanted, math.inf).all())
     return wanted & found

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from xxhash import xxh3_64_intdigest
 
@@ -15,6 +15,7 @@ from tunestream.data.shuffle import Draw, Shuffle
 from tunestream.data.survey import Survey
 from tunestream.data.training import ExampleStream
 from tunestream.migrations.changed_rows import refuse_changed_rows
+from tunestream.migrations.hashes import format_1_digest, format_1_fingerprint
 from tunestream.migrations.holdout import released_samples
 from tunestream.migrations.positions import TRIAL_WARMUP, converted
 from tunestream.text import remarks
@@ -30,8 +31,19 @@ def exact_group_of(text: str) -> int:
 class Format1Corpus(Corpus):
     """It trained on the rows that its data shares with a given set, so those don't count in its test."""
 
-    keeps_given_sets_out = False
+    _KEPT_APART: ClassVar[dict[str, list[str]]] = {"test": ["validation", "data"]}
+    _OVERLAP_OUTCOME = "This study began by training on them."
     _CHANGES: tuple[str, ...] = (remarks.CHANGED_IN_2,)
+    fingerprint_of = staticmethod(format_1_fingerprint)
+
+    def check_unchanged(self) -> None:
+        for label, key in self._own.items():
+            stored: Any = self._content.get(label)
+            if stored and "outputs" not in stored:
+                reader = self._sources.open(key).reader
+                is_same = stored["digest"] == format_1_digest(reader)
+                stored |= {"outputs": {}, "digest": reader.digest() if is_same else stored["digest"]}
+        super().check_unchanged()
 
     def start_hashing(self) -> Callable[[], None]:
         """First it checks the samples. The other rows are checked before they are trained on."""

@@ -4,10 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from tunestream.data.cache.folder import key_of
+from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.mix import STATE_FORMAT
+from tunestream.data.shards.reader import Mode
 from tunestream.data.shuffle import Rank
 from tunestream.data.stream import Progress, identity_of, release
 from tunestream.errors import InputError
+from tunestream.migrations.hashes import format_1_digest
 from tunestream.migrations.positions import STREAM_WARMUP, converted
 from tunestream.text.stream import TokenStream
 
@@ -20,10 +24,20 @@ class UpgradingStream(TokenStream):
             progress = super()._progress_of({**state, "format": STATE_FORMAT})
             return progress and self._from_format_1(progress)
         progress = super()._progress_of(state)
-        for source, saved in zip(self._sources, progress["sources"] if progress else (), strict=False):
-            if saved.pop("functions", None):  # A hash of their code, where now their output counts.
-                logger.warning(f"The state is too old to check the functions of {source.name} against.")
+        if progress and any("functions" in saved for saved in progress["sources"]):
+            self._renew_hashes(progress)
         return progress
+
+    def _renew_hashes(self, progress: Progress) -> None:
+        """Of a state that has a hash of each source's functions, where now their output counts."""
+        for source, saved in zip(self._sources, progress["sources"], strict=False):
+            if saved.pop("functions"):
+                logger.warning(f"The state is too old to check the functions of {source.name} against.")
+            if saved["mode"] == Mode.PREPARED:
+                opened = EncodedSource(source, self._encoder(), mode=Mode.PREPARED)
+                if saved["data"] == key_of(opened.data_identity, format_1_digest(opened.reader)):
+                    saved["data"] = identity_of(opened)["data"]
+                opened.close()
 
     def _from_format_1(self, progress: Progress) -> Progress:
         """Its hashes of the data rest on a reader that is gone."""

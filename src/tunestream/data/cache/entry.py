@@ -8,12 +8,11 @@ import os
 import shutil
 import tempfile
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import xxhash
@@ -26,7 +25,6 @@ from tunestream.errors import TunestreamError
 
 logger = logging.getLogger("tunestream")
 
-_SECONDS_BETWEEN_TOUCHES = 10
 _CHECKSUM_BYTES = 16
 _warned: dict[Path, str] = {}
 
@@ -43,7 +41,6 @@ class CacheEntry:
         self._folder = self._root / f"tokens-{key or uuid.uuid4().hex}"
         self._room = 0
         self._writable = True
-        self._touched = -float("inf")
         self._lock = threading.Lock()
 
     def get(self, name: str) -> Dataset | None:
@@ -85,14 +82,13 @@ class CacheEntry:
     def put_note(self, name: str, note: Any) -> None:
         with suppress(OSError):
             self._create()
-            with _replacing(self._folder / f"{name}.json") as part:
-                part.write_text(json.dumps([key_of(name, note), note]))
+            self._write_json(f"{name}.json", [key_of(name, note), note])
 
     def describe(self, **about: Any) -> None:
         """For `tunestream cache`."""
         self.about |= about
         with suppress(OSError):
-            self._write_about()
+            self._write_json(ABOUT, self.about)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -111,11 +107,11 @@ class CacheEntry:
     def _create(self) -> None:
         if not self._folder.is_dir():
             self._folder.mkdir(0o700 if self.is_temporary else 0o777, parents=True, exist_ok=True)
-            self._write_about()
+            self._write_json(ABOUT, self.about)
 
-    def _write_about(self) -> None:
-        with _replacing(self._folder / ABOUT) as part:
-            part.write_text(json.dumps(self.about))
+    def _write_json(self, name: str, value: Any) -> None:
+        with _replacing(self._folder / name) as part:
+            part.write_text(json.dumps(value))
 
     def _reserve(self, size: int) -> bool:
         with self._lock:
@@ -129,10 +125,8 @@ class CacheEntry:
             return self._room >= 0
 
     def _touch(self) -> None:
-        if time.monotonic() - self._touched > _SECONDS_BETWEEN_TOUCHES:
-            self._touched = time.monotonic()
-            with suppress(OSError):
-                os.utime(self._folder / ABOUT)
+        with suppress(OSError):
+            os.utime(self._folder / ABOUT)
 
     def _stop_writing(self, cause: str) -> None:
         self._writable = False
@@ -156,23 +150,20 @@ def put_outside(tables: Tables) -> list[Dataset]:
 
 
 def _write(folder: Path, name: str, tables: Iterable[pa.Table]) -> list[Path]:
-    writers: dict[pa.Schema, tuple[Path, Path, ArrowWriter]] = {}
+    writers: dict[pa.Schema, tuple[Path, BinaryIO, ArrowWriter]] = {}
     with ExitStack() as stack:
         for table in tables:
             if (schema := table.schema.remove_metadata()) not in writers:
                 path = folder / f"{name}-{len(writers)}.arrow"
-                part = stack.enter_context(_replacing(path))
-                stream = stack.enter_context(open(part, "wb"))
-                writers[schema] = path, part, ArrowWriter(stream=stream)
+                stream = stack.enter_context(open(stack.enter_context(_replacing(path)), "w+b"))
+                writers[schema] = path, stream, ArrowWriter(stream=stream)
             writers[schema][2].write_table(table.replace_schema_metadata())
-        for path, part, writer in writers.values():
-            writer.finalize()
+        for path, stream, writer in writers.values():
+            writer.finalize(close_stream=False)
+            stream.flush()
             # Arrow has no checksum, so one follows the stream's end mark, where other readers don't look.
-            with open(part, "r+b") as file:
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                    checksum = _checksum(mapped, path.stem)
-                file.seek(0, os.SEEK_END)
-                file.write(checksum)
+            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                stream.write(_checksum(mapped, path.stem))
     return [path for path, _, _ in writers.values()]
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,10 @@ class Listing:
     last_used: float
 
     def about(self) -> dict[str, Any]:
-        """An entry of an earlier release may name its source with a query."""
-        about = read_about(self.folder)
-        return about | {"source": redact(str(about.get("source", "?")))}
+        with suppress(OSError, ValueError, TypeError):
+            about = dict(json.loads((self.folder / ABOUT).read_bytes()))
+            return about | {"source": redact(str(about.get("source", "?")))}
+        return {}
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -71,24 +73,12 @@ def make_room(root: Path, limit: int, wanted: int, keep: Path) -> int:
     return free
 
 
-def read_about(folder: Path) -> dict[str, Any]:
-    try:
-        about = json.loads((folder / ABOUT).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return about if isinstance(about, dict) else {}
-
-
 def _listing(folder: Path) -> Listing:
-    tally, about = _stat(folder / TALLY), _stat(folder / ABOUT) or _stat(folder)
-    return Listing(folder, tally.st_size * TALLY_UNIT if tally else 0, about.st_mtime if about else 0.0)
-
-
-def _stat(path: Path) -> os.stat_result | None:
-    try:
-        return path.stat()
-    except OSError:
-        return None
+    size, last_used = 0, 0.0
+    with suppress(OSError):
+        last_used = (folder / ABOUT if (folder / ABOUT).exists() else folder).stat().st_mtime
+        size = (folder / TALLY).stat().st_size * TALLY_UNIT
+    return Listing(folder, size, last_used)
 
 
 def key_of(*parts: object) -> str:

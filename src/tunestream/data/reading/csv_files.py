@@ -159,7 +159,7 @@ class _TableReader:
                             continue
                         if isinstance(row := columns.row(cells), BadRow):
                             if len(cells) < width and last[-1] not in "\r\n":
-                                raise faults.cut_short(self.file.name, "it ends in the middle of a row")
+                                raise faults.damaged(self.file.name, "it ends in the middle of a row")
                             reasons[len(rows)] = row.reason.encode()
                         cells = cells[:width] + [None] * (width - len(cells))
                     places.append(place)

@@ -1,15 +1,14 @@
 """Which reader a file goes to: by the signature of a binary format, by `load.format`, or by its suffix."""
 
-import logging
 import re
 from bisect import bisect_left
 from collections import deque
 from dataclasses import replace
-from posixpath import basename, splitext
 
 from tunestream.data.reading import faults
 from tunestream.data.reading.csv_files import open_table, sample_table
 from tunestream.data.reading.files import File, with_seeking
+from tunestream.data.reading.folders import BINARY_SUFFIXES, TEXT_FORMATS, files_to_read, suffix_of
 from tunestream.data.reading.json_files import open_json
 from tunestream.data.reading.limits import SAMPLE_BYTES
 from tunestream.data.reading.loaders import Tables
@@ -18,29 +17,12 @@ from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.prose import open_prose
 from tunestream.data.reading.records import Part, shifted
 from tunestream.data.reading.sheets import check_size, open_workbook
-from tunestream.data.reading.splits import files_of_split
 from tunestream.data.reading.tables import open_arrow, open_parquet
 from tunestream.data.reading.text import encoding_of, name_of, reading
 from tunestream.data.reading.unpacking import compression_of, decompressed, zip_members
 from tunestream.errors import InputError
 
-log = logging.getLogger("tunestream")
-
-_FORMATS = {
-    ".json": "json",
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
-    **dict.fromkeys((".csv", ".psv"), "csv"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    ".md": "text",
-}
-_BINARY = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".xls", ".ods", ".zip")
-_TEXT = (".txt", ".text", ".md", ".rst")
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-DATA_SUFFIXES = (*_FORMATS, *_BINARY, *_TEXT, *_COMPRESSED)
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?|(config|dataset_infos?|dataset_dict)\.json|~\$.*",
-    re.IGNORECASE,
-)
+_WORKBOOKS = ({"xl/workbook.xml"}, {"xl/workbook.bin"}, {"content.xml", "mimetype"})
 _LAYERS = 4
 _LONGEST_HEADER = 4 << 20
 _JSON_ROWS = re.compile(r'\s*(?:(?:```|//).*\s+)*+(?:\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
@@ -50,29 +32,6 @@ _NO_DATA = {
     r"(?i)\s*(<[?!][x-].*>\s*)?<(!doctype html|html|error)\b": 'a saved web page. Use the "raw" link',
     r"\{\\rtf": "an RTF document. Save it as plain text",
 }
-
-
-def suffix_of(name: str) -> str:
-    """The suffix that names the format: .jsonl for rows.JSONL.gz."""
-    stem, suffix = splitext(name.lower())
-    return splitext(stem)[1] if suffix in _COMPRESSED else suffix
-
-
-def data_files_among(paths: list[str], name: str) -> list[str]:
-    """Of a folder's or archive's files, those that hold data."""
-    named = [path for path in paths if not _NOT_DATA.fullmatch(basename(path))]
-    data = [path for path in named if path.lower().endswith(DATA_SUFFIXES)]
-    texts = [path for path in data if suffix_of(path) in _TEXT]
-    if not 0 < len(texts) < len(data):
-        return data or named
-    # Rows and running text can't be one source. Notes beside rows are the usual case.
-    log.warning(
-        "%s: left out %d text file(s), such as %s. To train on them, give them as a source.",
-        name,
-        len(texts),
-        texts[0],
-    )
-    return [path for path in data if suffix_of(path) not in _TEXT]
 
 
 def open_file(file: File, options: Options, layers: int = _LAYERS) -> Part:
@@ -89,7 +48,7 @@ def open_file(file: File, options: Options, layers: int = _LAYERS) -> Part:
     if head.startswith(b"PAR1") and (len(head) < 8 or b"\0" in head or head[4] == 0x15):
         return replace(open_parquet(file := with_seeking(file)), file=file)
     if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        return open_arrow(with_seeking(file) if head.startswith(b"A") else file, head)
+        return open_arrow(with_seeking(file) if head.startswith(b"A") else file)
     if (encoding := encoding_of(file, options.encoding)) is None:
         raise InputError(
             f"{file.name} is binary or damaged, and in no known format: it starts with {head[:16]!r}. Use "
@@ -105,15 +64,12 @@ def _noting(part: Part, note: str) -> Part:
 
 def _open_zip(file: File, options: Options, layers: int) -> Part:
     members = zip_members(file)
-    if members.keys() & {"xl/workbook.xml", "xl/workbook.bin"} or members.keys() >= {
-        "content.xml",
-        "mimetype",
-    }:
+    if any(members.keys() >= parts for parts in _WORKBOOKS):
         check_size(members, file.name)
         return open_workbook(file, options)
     if "[Content_Types].xml" in members:
         raise InputError(f"{file.name} is an Office document, but no spreadsheet. Save it as plain text.")
-    paths = files_of_split(data_files_among(list(members), file.name), file.name, options.split)
+    paths = files_to_read(members, file.name, options.split)
     if not paths:
         raise faults.empty(file.name)
     archive = of_files([members[path] for path in paths], lambda member: open_file(member, options, layers))
@@ -152,7 +108,7 @@ def _open_text(file: File, encoding: str, options: Options) -> Part:
         if re.match(start, head[:1000]):
             raise InputError(f"{file.name} is {what}.")
     suffix = suffix_of(file.name)
-    format = options.format or _FORMATS.get(suffix)
+    format = options.format or TEXT_FORMATS.get(suffix)
     is_table = options.separator or options.names or options.format in ("csv", "tsv")
     if not is_table and (format in ("json", "jsonl") or (not options.format and _JSON_ROWS.match(head))):
         return open_json(file, head, encoding, options, says_lines=format != "json")
@@ -161,7 +117,7 @@ def _open_text(file: File, encoding: str, options: Options) -> Part:
         # Excel saves a table as .txt, a web shop as .xls, and a pipe or a URL may have no suffix.
         if is_table or sample.is_evident() or (format and (sample.header_line or sample.regularity >= 0.8)):
             return open_table(file, head, encoding, sample)
-        if format or suffix in _BINARY:
+        if format or suffix in BINARY_SUFFIXES:
             raise InputError(
                 f"{file.name} is not what its name says: it starts with {head.strip()[:60]!r}. Check the "
                 "file. For running text, give load: {format: text}, and for a table, its load.sep."

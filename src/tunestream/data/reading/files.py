@@ -1,44 +1,30 @@
-"""Stored bytes, wherever they are, and the fsspec address under which `datasets` reads them."""
+"""Stored bytes, wherever they are."""
 
 import io
 import os
-import shutil
 import tempfile
-import threading
-import uuid
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from functools import cached_property
 from typing import IO, Any
-
-import fsspec
 
 from tunestream.errors import InputError
 
 Chunks = Generator[bytes, None, None]
 CHUNK_BYTES = 256 << 10
-PROTOCOL = "tunestream"
 
 
 class File:
     name: str
     """For messages, so without credentials."""
+    address = ""
+    """The full path or URL, if it has one."""
+    size: int | None
+    """Exact if the file is seekable, and otherwise at best an estimate."""
+    seekable = True
     remote = False
-
-    @property
-    def size(self) -> int | None:
-        """Exact if the file is seekable, and otherwise at best an estimate."""
-        raise NotImplementedError
-
-    @property
-    def seekable(self) -> bool:
-        return True
-
-    @property
-    def version(self) -> str:
-        """A server's own mark of the content, where it gives one."""
-        return ""
+    version = ""
+    """A server's own mark of the content, such as an ETag."""
 
     def stamp(self) -> list[Any]:
         """What an edit would change, as it is just now. A copy may share its first two items only."""
@@ -59,43 +45,19 @@ class File:
             while chunk := stream.read(CHUNK_BYTES):
                 yield chunk
 
-    @cached_property
-    def url(self) -> str:
-        """`datasets` gets this and not the path. So it sees no credentials to log or store, takes no name
-        for a glob and no suffix for the format, and its reads are retried."""
-        _served[key := f"{uuid.uuid4().hex}.txt"] = self
-        return f"{PROTOCOL}://{key}"
-
-
-class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    protocol = PROTOCOL
-    cachable = False
-
-    def info(self, path: str, **_: Any) -> dict[str, Any]:
-        return {"name": path, "type": "file", "size": None}
-
-    def open(self, path: str, *_: Any, **__: Any) -> Any:
-        return _served[self._strip_protocol(path)].open()
-
-
-_served: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
-fsspec.register_implementation(PROTOCOL, _FileSystem, clobber=True)
-
 
 class LocalFile(File):
     """Opened anew for each read: that takes microseconds, and leaves nothing to share, fork or close."""
 
-    def __init__(self, path: str, name: str | None = None) -> None:
-        self.path, self.name = os.path.abspath(path), name or path
-        self._size: int = self.stamp()[0]
+    size: int
 
-    @property
-    def size(self) -> int:
-        return self._size
+    def __init__(self, path: str, name: str | None = None) -> None:
+        self.address, self.name = os.path.abspath(path), name or path
+        self.size = self.stamp()[0]
 
     def stamp(self) -> list[Any]:
         try:
-            status = os.stat(self.path)
+            status = os.stat(self.address)
         except OSError as error:
             raise self._unreadable(error) from None
         # A program can set the modification time back after an edit, but not the change time.
@@ -103,12 +65,12 @@ class LocalFile(File):
 
     def open(self) -> IO[bytes]:
         try:
-            return open(self.path, "rb")
+            return open(self.address, "rb")
         except OSError as error:
             raise self._unreadable(error) from None
 
     def read(self, start: int, stop: int) -> bytes:
-        return super().read(start, max(min(stop, self._size), start))  # Room is taken for all that is asked.
+        return super().read(start, max(min(stop, self.size), start))  # Room is taken for all that is asked.
 
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"Cannot read {self.name}: {error.strerror}. Check the path and its permissions.")
@@ -117,25 +79,16 @@ class LocalFile(File):
 class DerivedFile(File):
     """Bytes that are made on the way, such as by a decompressor."""
 
+    seekable = False
+
     def __init__(self, origin: File, chunks: Callable[[], Chunks], size: int | None, name: str = "") -> None:
-        self.name, self.remote = name or origin.name, origin.remote
-        self._chunks, self._size = chunks, size
-
-    @property
-    def size(self) -> int | None:
-        return self._size
-
-    @property
-    def seekable(self) -> bool:
-        return False
+        self.name, self.remote, self.size, self._chunks = name or origin.name, origin.remote, size, chunks
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(ChunkStream(self._chunks()))
+        return io.BufferedReader(_ChunkStream(self._chunks()))
 
 
-class ChunkStream(io.RawIOBase):
-    """Chunks as a file object."""
-
+class _ChunkStream(io.RawIOBase):
     def __init__(self, chunks: Chunks) -> None:
         self._chunks, self._rest, self._position = chunks, memoryview(b""), 0
 
@@ -158,44 +111,31 @@ class ChunkStream(io.RawIOBase):
         super().close()
 
 
-def spool(file: File) -> LocalFile:
-    """A temporary copy, which lasts as long as the object."""
-    handle, path = tempfile.mkstemp(prefix="tunestream-")
-    try:
-        with open(handle, "wb") as copy, file.open() as stream:
-            shutil.copyfileobj(stream, copy)
-    except BaseException:
-        os.unlink(path)
-        raise
-    remove_with(spooled := LocalFile(path, file.name), path)
-    return spooled
+class TemporaryCopy(LocalFile):
+    """`write` fills the path that it is given. The copy lasts as long as this object."""
+
+    def __init__(self, name: str, write: Callable[[str], object]) -> None:
+        handle, path = tempfile.mkstemp(prefix="tunestream-")
+        os.close(handle)
+        weakref.finalize(self, _remove, path, os.getpid())
+        write(path)
+        super().__init__(path, name)
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked process leaves it to its parent.
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def copy_of(file: File) -> File:
+    def write(path: str) -> None:
+        with open(path, "wb") as copy:
+            copy.writelines(file.chunks())
+
+    return TemporaryCopy(file.name, write)
 
 
 def with_seeking(file: File) -> File:
     """For formats that keep their index at the end."""
-    return file if file.seekable else spool(file)
-
-
-def remove_with(holder: object, path: str) -> None:
-    """Delete a temporary file when `holder` is gone, unless that is in a forked process."""
-    owner = os.getpid()
-
-    def remove() -> None:
-        if os.getpid() == owner:
-            with suppress(OSError):
-                os.unlink(path)
-
-    weakref.finalize(holder, remove)
-
-
-class ForkSafeLock:
-    """A lock that a forked DataLoader worker gets afresh, whichever thread held it at the fork."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.RLock] = {}
-
-    def __enter__(self) -> None:
-        self._locks.setdefault(os.getpid(), threading.RLock()).acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._locks[os.getpid()].release()
+    return file if file.seekable else copy_of(file)

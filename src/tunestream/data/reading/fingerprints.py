@@ -6,7 +6,7 @@ library, on no path, and on no constant that may be tuned.
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -14,20 +14,15 @@ import xxhash
 from tunestream.data.reading.files import File
 
 _PLACES, _PLACE_BYTES, _BATCH_ROWS = 64, 16 << 10, 256
-_WHOLE_BYTES, _WHOLE_DOWNLOAD_BYTES, _SECOND_DOWNLOAD_BYTES = 64 << 20, 8 << 20, 256 << 20
+_WHOLE_BYTES, _WHOLE_DOWNLOAD_BYTES, _UNVERSIONED_DOWNLOAD_BYTES = 64 << 20, 8 << 20, 256 << 20
 
 
-def of_files(files: Sequence[File], whole_bytes: float = _WHOLE_BYTES) -> str:
-    """Small data is hashed whole, and large data in places."""
-    remote = files[0].remote
-    sizes = [file.size for file in files]
-    state = xxhash.xxh3_128(repr(sizes).encode())
-    if fits(files) if remote else sum(filter(None, sizes)) <= whole_bytes:
-        for file in files:
-            for chunk in file.chunks():
-                state.update(chunk)
-        return state.hexdigest()
-    places = _PLACES // 16 if remote else _PLACES
+def of_files(files: Sequence[File]) -> str:
+    """A quick hash: small data is hashed whole, and large data in places."""
+    remote, sizes = files[0].remote, [file.size for file in files]
+    if fits(files) if remote else _size(files) <= _WHOLE_BYTES:
+        return _of_bytes(files)
+    state, places = xxhash.xxh3_128(repr(sizes).encode()), _PLACES // 16 if remote else _PLACES
     state.update(repr([file.version for file in files]).encode())
     for file in (files[at] for at in _spread(len(files), places)):
         if file.seekable and file.size:
@@ -39,26 +34,28 @@ def of_files(files: Sequence[File], whole_bytes: float = _WHOLE_BYTES) -> str:
 
 
 def of_content(files: Sequence[File]) -> str:
-    """Every byte of local files. A large remote source has its sizes, its ETags and a few samples."""
-    return of_files(files, float("inf"))
+    """A hash of every byte. Remote files are known by their ETags instead, and huge ones by their dates."""
+    if all(file.version for file in files):
+        return of_files(files)
+    if files[0].remote and _size(files) > _UNVERSIONED_DOWNLOAD_BYTES:
+        return digest_of(of_files(files), repr([file.stamp() for file in files]))
+    return _of_bytes(files)
 
 
 def fits(files: Sequence[File]) -> bool:
-    """Whether remote files are small enough to be hashed whole."""
-    sizes = [file.size for file in files]
-    return None not in sizes and sum(filter(None, sizes)) <= _WHOLE_DOWNLOAD_BYTES
+    """Whether remote files are small enough for even the quick hash to cover them whole."""
+    return all(file.size is not None for file in files) and _size(files) <= _WHOLE_DOWNLOAD_BYTES
 
 
-def of_download(files: Sequence[File]) -> str | None:
-    """Of large remote files that have no ETags: their bytes, and past a limit their dates."""
-    if not files[0].remote or fits(files) or all(file.version for file in files):
-        return None
-    state, size = xxhash.xxh3_128(), 0
-    for chunk in (chunk for file in files for chunk in file.chunks()):
-        state.update(chunk[: _SECOND_DOWNLOAD_BYTES - size])
-        if (size := size + len(chunk)) > _SECOND_DOWNLOAD_BYTES:
-            state.update(repr([file.stamp() for file in files]).encode())
-            break
+def _size(files: Sequence[File]) -> int:
+    return sum(file.size or 0 for file in files)
+
+
+def _of_bytes(files: Sequence[File]) -> str:
+    state = xxhash.xxh3_128(repr([file.size for file in files]).encode())
+    for file in files:
+        for chunk in file.chunks():
+            state.update(chunk)
     return state.hexdigest()
 
 
@@ -77,11 +74,12 @@ def of_output(rows: Sequence[Any]) -> str:
     return digest_of(json.dumps([plain(row) if isinstance(row, Mapping) else None for row in rows]))[:16]
 
 
-def of_rows(length: int, take: Callable[[int, int], Mapping[str, list[Any]]], most: int = _PLACES) -> str:
-    """`take(start, stop)` gives the columns of those rows. Up to `most` batches of them are hashed."""
-    batches = _spread(-(-length // _BATCH_ROWS), most)
-    columns = (take(batch * _BATCH_ROWS, (batch + 1) * _BATCH_ROWS) for batch in batches)
-    return digest_of(str(length), *(digest_of(json.dumps(dict(each), default=str)) for each in columns))
+def of_rows(dataset: Any, most: int = _PLACES) -> str:
+    """Of up to `most` batches from all over a `Dataset`, as JSON."""
+    stored = dataset.with_format("arrow")
+    starts = (batch * _BATCH_ROWS for batch in _spread(-(-len(dataset) // _BATCH_ROWS), most))
+    batches = (json.dumps(stored[start : start + _BATCH_ROWS].to_pydict(), default=str) for start in starts)
+    return digest_of(str(len(dataset)), *map(digest_of, batches))
 
 
 def digest_of(*items: str) -> str:

@@ -1,27 +1,24 @@
 """Sources that `datasets` resolves: Hub ids, and anything with options that only `load_dataset` knows."""
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import datasets
-from huggingface_hub import HfApi
-from huggingface_hub.errors import HfHubHTTPError
 
 from tunestream.config.source import Source
 from tunestream.data.reading import fingerprints
-from tunestream.data.reading.detection import open_file, suffix_of
+from tunestream.data.reading.detection import open_file
 from tunestream.data.reading.files import File, LocalFile
+from tunestream.data.reading.folders import choose_split, suffix_of
 from tunestream.data.reading.loaders import load_builder
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
 from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.records import Part, by_line
-from tunestream.data.reading.remote import Address, RemoteFile
+from tunestream.data.reading.remote import RemoteFile
 from tunestream.data.reading.retries import retried
-from tunestream.data.reading.splits import choose_split
 from tunestream.data.reading.tables import tables_from
 from tunestream.errors import InputError
 from tunestream.urls import redact
@@ -38,15 +35,14 @@ _REPOSITORY_KEYS = {"name", "revision", "cache_dir"}
 def open_by_builder(path: str, source: Source, options: Options) -> Origin:
     """`datasets` picks the configuration's files. Those in a plain format are then read as any others."""
     own_options = source.load.keys() - FINDING_KEYS - FORMAT_KEYS - _REPOSITORY_KEYS
-    load = _passed_on(source) if own_options else _passed_on(source, FORMAT_KEYS)
-    builder = _builder(path, load)
+    builder = _builder(path, _passed_on(source, () if own_options else FORMAT_KEYS), path)
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     wanted = [each.strip() for each in options.split.split("+")] if options.split else [None]
     chosen = [choose_split(splits, path, each) for each in wanted]
     addresses = [str(address) for split in chosen for address in splits[split]]
     if not addresses:
         raise InputError(f"{source.name}: load.data_files matches no files that can be read. Check it.")
-    files = [RemoteFile(Address(at, source.load)) if "://" in at else LocalFile(at) for at in addresses]
+    files = [RemoteFile(at, source.load) if "://" in at else LocalFile(at) for at in addresses]
     if own_options or builder.name not in (*_BUILDERS.values(), "text"):
         return _streamed_by(builder, chosen, files, source)
     field = options.field or getattr(builder.config, "field", None)
@@ -56,51 +52,38 @@ def open_by_builder(path: str, source: Source, options: Options) -> Origin:
     return replace(of_files(files, lambda file: open_file(file, options)), variant=repr((field, names)))
 
 
-def open_with_options(addresses: Sequence[str], files: Sequence[File], source: Source) -> Origin:
-    files[0].stamp()  # `datasets` would not say what the server answered.
+def open_with_options(files: Sequence[File], source: Source) -> Origin:
+    addresses = [file.address for file in files]
     suffix = f".{source.load['format']}" if "format" in source.load else suffix_of(redact(addresses[0]))
     kind = _BUILDERS.get(suffix, "text")
-    escaped = [at if "://" in at else re.sub(r"[\[*?]", r"[\g<0>]", os.path.abspath(at)) for at in addresses]
+    escaped = [at if "://" in at else re.sub(r"[\[*?]", r"[\g<0>]", at) for at in addresses]
     builder = _builder(kind, {**_passed_on(source), "data_files": escaped}, source.name)
     return _streamed_by(builder, ["train"], files, source)
 
 
-def _passed_on(source: Source, without: set[str] | None = None) -> dict[str, Any]:
-    ours = {"split", "streaming", "format", *(without or ())}
+def _passed_on(source: Source, without: Collection[str] = ()) -> dict[str, Any]:
+    ours = {"split", "streaming", "format", *without}
     return {key: value for key, value in source.load.items() if key not in ours}
 
 
-def _builder(path: str, load: dict[str, Any], name: str = "") -> Any:
+def _builder(path: str, load: dict[str, Any], name: str) -> Any:
     def request() -> Any:
         try:
             return load_builder(path, **load)
         except datasets.exceptions.DatasetNotFoundError as error:
-            status = _status_of(path, load)
             raise InputError(
-                f"{path} is no file or folder here, and the Hub answered {status}: {redact(str(error))}\n"
+                f"{path} is no file or folder here, and the Hub doesn't give it: {redact(str(error))}\n"
                 "Check the name. For a private or gated dataset, run: hf auth login"
             ) from None
-        except FileNotFoundError as error:
-            if error.__cause__ is not None:
+        except (FileNotFoundError, ValueError, TypeError) as error:
+            if isinstance(error, FileNotFoundError) and error.__cause__:  # A server's answer lies behind it.
                 raise
-            raise InputError(f"{name or path}: {redact(str(error))}") from None
-        except (ValueError, TypeError) as error:
             raise InputError(
-                f"{name or path}: datasets refused its options: {redact(str(error))}\n"
-                "They stand under the source, as in load: {name: CONFIGURATION, split: train}"
+                f"{name}: datasets refused it: {redact(str(error))}\n"
+                "Its options stand under the source, as in load: {name: CONFIGURATION, split: train}"
             ) from None
 
-    return retried(name or path, request)
-
-
-def _status_of(path: str, load: dict[str, Any]) -> int:
-    """Asks again, since `datasets` drops the Hub's answer from its error."""
-    hub = HfApi(endpoint=datasets.config.HF_ENDPOINT, token=load.get("token"))
-    try:
-        hub.dataset_info(path.removeprefix("hf://datasets/"), revision=load.get("revision"))
-    except HfHubHTTPError as error:
-        return error.response.status_code
-    return 403  # A gated dataset shows its description, and withholds its files.
+    return retried(name, request)
 
 
 def _streamed_by(builder: Any, splits: list[str], files: Sequence[File], source: Source) -> Origin:
@@ -114,5 +97,5 @@ def _streamed_by(builder: Any, splits: list[str], files: Sequence[File], source:
 
     size = None if None in sizes else sum(filter(None, sizes))
     variant = repr((builder.hash, builder.config.name, splits))
-    digest, remainder = partial(fingerprints.of_content, files), partial(fingerprints.of_download, files)
-    return Origin(len(shards), part, format, size, files, variant=variant, digest=digest, remainder=remainder)
+    digest = partial(fingerprints.of_content, files)
+    return Origin(len(shards), part, format, size, files, variant=variant, digest=digest)

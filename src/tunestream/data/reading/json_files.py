@@ -7,6 +7,7 @@ of up to 32 MB, and ijson streams a larger one.
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
@@ -34,7 +35,6 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _ROLE = {"role", "from", "speaker"}
 _WRAPPERS = ("data", "rows", "texts")
 _WRAPPING_DEPTH = 4
-_EVENTS_SEARCHED = 200_000
 
 _Rows = tuple[str, Callable[[], Iterable[Any]]]
 """The format's name, and what gives the rows."""
@@ -51,7 +51,7 @@ def open_json(file: File, head: str, encoding: str, options: Options, says_lines
     if len(text) <= _WHOLE_BYTES:
         format, rows = _whole(text, file.name, options)
     else:
-        format, rows = _streamed(as_utf8(file, encoding), text.startswith("{", _skip(text)), options)
+        format, rows = _streamed(as_utf8(file, encoding), text, options.field)
 
     dump = as_json if len(text) <= _WHOLE_BYTES else _streamed_json
 
@@ -117,7 +117,7 @@ def _values_in(text: str, name: str) -> list[Any]:
         except json.JSONDecodeError as error:
             is_open = error.pos > start and not re.search(r"[\]}]", text[error.pos :])
             if is_open or error.msg.startswith("Unterminated"):
-                raise faults.cut_short(name, "its JSON never closes") from None
+                raise faults.damaged(name, "its JSON never closes") from None
             raise InputError(
                 f"{name}:{error.lineno}: {invalid(error)}: {text[error.pos : error.pos + 60]!r}\n"
                 "Mend it there. If the file has another format, name that, as in load: {format: csv}"
@@ -130,10 +130,19 @@ def _values_in(text: str, name: str) -> list[Any]:
     return values
 
 
-def _streamed(file: File, is_object: bool, options: Options) -> _Rows:
-    format, prefix = ("JSON objects", "") if is_object else ("JSON array", "item")
-    if is_object and (path := options.field or _wrapped_array(file, options)):
-        format, prefix = f'JSON array under "{path}"', f"{path}.item"
+def _streamed(file: File, text: str, field: str | None) -> _Rows:
+    """`text` is the start of the document."""
+    if not text.startswith("{", _skip(text)):
+        format, prefix = "JSON array", "item"
+    elif field:
+        format, prefix = f'JSON array under "{field}"', f"{field}.item"
+    elif _is_followed(text):
+        format, prefix = "JSON objects", ""
+    else:
+        raise InputError(
+            f"{file.name}: {ROW_TOO_LONG}. If this JSON object holds an array of rows, name that, as in "
+            "load: {field: data}. Otherwise save it as JSON Lines."
+        )
 
     def rows() -> Iterator[Any]:
         # A wrapper may have long arrays beside the rows, so there the limit is on the bytes between events.
@@ -141,8 +150,8 @@ def _streamed(file: File, is_object: bool, options: Options) -> _Rows:
             found = ijson.items(_parsed(file, ijson.parse), prefix)
         else:
             found = _parsed(file, partial(ijson.items, prefix=prefix), numbered=True)
-        if not (first := list(islice(found, 1))) and options.field:
-            raise InputError(f'{file.name} has no array "{options.field}". Check load.field.')
+        if not (first := list(islice(found, 1))) and field:
+            raise InputError(f'{file.name} has no array "{field}". Check load.field.')
         return chain(first, found)
 
     return format, rows
@@ -166,36 +175,15 @@ def _parsed(file: File, parse: Callable[..., Iterator[Any]], numbered: bool = Fa
                 given += 1
                 yield found
     except ijson.JSONError as error:
-        if "premature EOF" in str(error):
-            raise faults.cut_short(file.name, "its JSON never closes") from None
         words = " ".join(str(error).split()[:30])
-        raise InputError(f"{file.name} is not valid JSON: {words}\nMend it there.") from None
+        raise faults.damaged(file.name, words) from None
 
 
-def _wrapped_array(file: File, options: Options) -> str | None:
-    """By the events of the whole file, unless it is soon clear: `train` may follow a large `test`."""
-    arrays: dict[str, list[Any]] = {}
-    inside: str | None = None
-    for number, (prefix, event, value) in enumerate(_parsed(file, ijson.parse)):
-        if inside is None:
-            if number and (prefix, event) == ("", "start_map"):
-                return None  # Objects follow each other.
-            if event == "start_array":
-                arrays[inside := prefix] = []
-        elif (prefix, event) == (inside, "end_array"):
-            inside = None
-        elif not arrays[inside]:
-            arrays[inside].append({} if event == "start_map" else [] if event == "start_array" else value)
-        elif event == "map_key" and prefix == f"{inside}.item" and type(arrays[inside][0]) is dict:
-            arrays[inside][0][value] = None
-        if number > _EVENTS_SEARCHED and inside in (options.split or "train", *_WRAPPERS):
-            return inside
-    if path := _array_of_rows(arrays, {}, file.name, options):
-        return path
-    raise InputError(
-        f"{file.name} is one JSON object of over {_WHOLE_BYTES >> 20} MB, with no array of rows. Save it "
-        'as JSON Lines: in pandas, to_json(orient="records", lines=True).'
-    )
+def _is_followed(text: str) -> bool:
+    """Whether its first value ends, and another begins."""
+    with suppress(ValueError, RecursionError):
+        return _skip(text, DECODER.raw_decode(text, _skip(text))[1]) < len(text)
+    return False
 
 
 def _streamed_json(row: Any) -> str:

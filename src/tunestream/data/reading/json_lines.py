@@ -3,8 +3,10 @@
 import re
 from contextlib import closing
 from itertools import islice
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tunestream.data.reading import faults
 from tunestream.data.reading.files import File
@@ -24,11 +26,17 @@ def open_json_lines(file: File, encoding: str) -> Part:
             first = 1
             while batch := list(islice(lines, BATCH_ROWS)):
                 check_end(file.name, batch[-1] or "")
-                kinds = [Kind.JSON if line else Kind.BAD for line in batch] if None in batch else Kind.JSON
-                data = [line or ROW_TOO_LONG for line in batch]
-                yield records_of(np.arange(first, first := first + len(batch)), kinds, data)
+                yield line_records(np.arange(first, first := first + len(batch)), batch)
 
     return Part(JSON_LINES, file.size, tables, by_line(file.name))
+
+
+def line_records(places: Any, lines: list[str | None]) -> pa.Table:
+    """None stands for a line that is too long."""
+    if None not in lines:
+        return records_of(places, Kind.JSON, lines)
+    kinds = [Kind.BAD if line is None else Kind.JSON for line in lines]
+    return records_of(places, kinds, [ROW_TOO_LONG if line is None else line for line in lines])
 
 
 def check_end(name: str, line: str) -> None:
@@ -38,4 +46,4 @@ def check_end(name: str, line: str) -> None:
     if isinstance(row := rows_in_line(line)[-1], BadRow) and row.reason != ROW_TOO_DEEP:
         bare = re.sub(r'"(?:[^"\\]++|\\.)*+"', "", line)
         if '"' in bare or bare.count("{") + bare.count("[") > bare.count("}") + bare.count("]"):
-            raise faults.cut_short(name, "it ends in the middle of a row")
+            raise faults.damaged(name, "it ends in the middle of a row")

@@ -1,4 +1,4 @@
-"""The sizes that reading goes by. docs/files.md states them."""
+"""The sizes that reading goes by. docs/data.md states them."""
 
 SAMPLE_BYTES = 256 << 10
 """How much of a file's start decides its format and dialect."""
@@ -9,8 +9,6 @@ NESTING = 100
 SHEET_CELLS = 20_000_000
 """From A1 to the furthest filled row and column. The empty cells in between take memory too."""
 SHEET_BYTES = 1 << 30
-HELD_DOWNLOAD_BYTES = 8 << 20
-"""A remote file up to this size is fetched once, and kept in memory."""
 
 ROW_TOO_LONG = f"the row is longer than the limit of {ROW_BYTES >> 20} MB"
 ROW_TOO_DEEP = f"the row is nested deeper than the limit of {NESTING} levels"

@@ -2,18 +2,22 @@
 
 import logging
 import os
+import uuid
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import datasets
+import fsspec
 import pyarrow as pa
 from datasets.data_files import DataFilesDict, DataFilesList
 from datasets.io.generator import GeneratorDatasetInputStream
 
-from tunestream.data.reading.files import PROTOCOL, File
+from tunestream.data.reading.files import File
 
 Tables = Generator[pa.Table, None, None]
 BATCH_ROWS = 1024
+PROTOCOL = "tunestream"
 NO_CACHE = "memory://tunestream"
 """As `cache_dir`. With a local one, even a streaming builder leaves a lock file there."""
 
@@ -22,6 +26,23 @@ for _name in ("csv", "json", "parquet", "arrow"):
     logging.getLogger(f"datasets.packaged_modules.{_name}.{_name}").addFilter(
         lambda record: "://" not in record.getMessage()
     )
+
+
+class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """`datasets` reads our files through this. So it sees no credentials to log or store, takes no name for
+    a glob and no suffix for the format, and its reads are retried."""
+
+    protocol, cachable = PROTOCOL, False
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return {"name": path, "type": "file", "size": None}
+
+    def open(self, path: str, *_: Any, **__: Any) -> Any:
+        return _served[self._strip_protocol(path)].open()
+
+
+_served: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
+fsspec.register_implementation(PROTOCOL, _FileSystem, clobber=True)
 
 
 def load_builder(path: str, **options: Any) -> datasets.DatasetBuilder:
@@ -33,7 +54,8 @@ def load_builder(path: str, **options: Any) -> datasets.DatasetBuilder:
 
 def load_file(kind: str, file: File, **options: Any) -> datasets.IterableDataset:
     """The address is given as resolved, and the configuration as named, or both would be worked out anew."""
-    files = DataFilesDict(train=DataFilesList([file.url], [()]))
+    _served[key := f"{uuid.uuid4().hex}.txt"] = file
+    files = DataFilesDict(train=DataFilesList([f"{PROTOCOL}://{key}"], [()]))
     builder = load_builder(kind, data_files=files, cache_dir=NO_CACHE, config_id=PROTOCOL, **options)
     return builder.as_streaming_dataset("train")
 
@@ -46,7 +68,3 @@ def from_generator(
         rows, features, cache_dir=NO_CACHE, streaming=True, gen_kwargs=lists, fingerprint=PROTOCOL
     )
     return made.read()
-
-
-def tables_of(dataset: datasets.IterableDataset, rows: int = BATCH_ROWS) -> Tables:
-    yield from dataset.with_format("arrow").iter(rows)

@@ -3,10 +3,12 @@
 import os
 import pickle
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import cloudpickle
@@ -16,21 +18,20 @@ import pyarrow as pa
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
-from tunestream.data.reading.files import ForkSafeLock, remove_with
 from tunestream.data.reading.fingerprints import digest_of, of_rows
+from tunestream.data.reading.folders import choose_split
 from tunestream.data.reading.json_rows import as_row
 from tunestream.data.reading.loaders import BATCH_ROWS, Tables
 from tunestream.data.reading.origin import Origin
 from tunestream.data.reading.records import Kind, Part, by_line, digest_of_table, generated, records_of
-from tunestream.data.reading.splits import choose_split
 from tunestream.data.reading.tables import as_records
 from tunestream.data.scalars import ClassIndex
 from tunestream.errors import InputError, TunestreamError
 from tunestream.urls import redact
 
 _BATCH_ROWS = 64
-_HASHED_BATCHES, _HASHED_ROWS = 4096, 1 << 20
-"""Of a `Dataset`, hashed as JSON. A longer one is also hashed whole, as Arrow, which is quicker."""
+_JSON_HASHED_ROWS = 1 << 20
+"""A longer `Dataset` is hashed as Arrow, which is quicker, but may change with the version of pyarrow."""
 
 
 def open_generator(source: Source) -> Origin:
@@ -40,7 +41,7 @@ def open_generator(source: Source) -> Origin:
 
 def open_object(value: Any, name: str, split: str | None) -> Origin:
     if hasattr(value, "__next__"):
-        return _iterated("generator", name, _Recording.of(value).replay)
+        return _iterated("generator", name, partial(_recording_of(value).replay, value))
     if isinstance(value, Mapping):
         value = value[choose_split([str(key) for key in value], name, split)]
     if isinstance(value, datasets.IterableDataset):
@@ -53,20 +54,18 @@ def open_object(value: Any, name: str, split: str | None) -> Origin:
             yield records_at(value, np.arange(start, min(start + BATCH_ROWS, len(value))))
 
     size = value.data.nbytes * len(value) // max(len(value.data), 1)
-    part, stored = Part("Dataset", size, tables, by_line(name)), value.with_format("arrow")
-    if (
-        value.format["type"] == "custom"
-    ):  # After `with_transform`, what is stored doesn't say what the rows are.
+    part = Part("Dataset", size, tables, by_line(name))
+    if value.format["type"] == "custom":  # After `with_transform`, what is stored is not what is read.
         return Origin.of(part, dataset=value)
-    hashed = partial(of_rows, len(value), lambda start, stop: stored[start:stop].to_pydict())
+    return Origin.of(part, dataset=value, fingerprint=partial(of_rows, value), digest=partial(_digest, value))
 
-    def remainder() -> str | None:
-        # `take` copies, so that the bytes don't depend on how the table is sliced.
-        copies = (table.take(np.arange(len(table))) for table in stored.iter(16 * BATCH_ROWS))
-        return digest_of(*map(digest_of_table, copies)) if len(value) > _HASHED_ROWS else None
 
-    digest = partial(hashed, _HASHED_BATCHES)
-    return Origin.of(part, dataset=value, fingerprint=hashed, digest=digest, remainder=remainder)
+def _digest(dataset: datasets.Dataset) -> str:
+    if len(dataset) <= _JSON_HASHED_ROWS:
+        return of_rows(dataset, _JSON_HASHED_ROWS)
+    # `take` copies, so that the bytes don't depend on how the table is sliced.
+    tables = dataset.with_format("arrow").iter(16 * BATCH_ROWS)
+    return digest_of(*(digest_of_table(table.take(np.arange(len(table)))) for table in tables))
 
 
 def records_at(dataset: datasets.Dataset, indices: Any) -> pa.Table:
@@ -119,48 +118,35 @@ def _pickled(value: Any) -> bytes:
 class _Recording:
     """What a running generator has yielded, on disk: it can't start again, but every epoch and trial must."""
 
-    def __init__(self, rows: Callable[[], Iterator[Any] | None]) -> None:
-        self.rows, self.lock, self.owner = rows, ForkSafeLock(), os.getpid()
-        handle, self.path = tempfile.mkstemp(prefix="tunestream-")
-        os.close(handle)
-        remove_with(self, self.path)
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock, self._owner = threading.Lock(), os.getpid()
+        weakref.finalize(self, self._file.close)
 
-    @classmethod
-    def of(cls, rows: Iterator[Any]) -> "_Running":
-        try:
-            if rows not in _recordings:
-                _recordings[rows] = cls(weakref.ref(rows))
-            return _Running(rows, _recordings[rows])
-        except TypeError:  # Built-in iterators take no weak references.
-            return _Running(rows, cls(lambda: rows))
-
-    def batch_at(self, offset: int) -> tuple[list[Any], int]:
-        with self.lock, open(self.path, "r+b") as file:
-            if offset == os.path.getsize(self.path):
-                if os.getpid() != self.owner:
-                    raise InputError(
-                        "A running generator can't be shared with worker processes. "
-                        "Give the function that makes it: my_rows, and not my_rows()."
-                    )
-                file.seek(offset)
-                rows = self.rows() or iter(())
-                batch = [cloudpickle.dumps(row) for _, row in zip(range(_BATCH_ROWS), rows, strict=False)]
-                file.write(pickle.dumps(batch))
-            file.seek(offset)
-            return pickle.load(file), file.tell()
-
-
-_recordings: "weakref.WeakKeyDictionary[Any, _Recording]" = weakref.WeakKeyDictionary()
-
-
-class _Running:
-    """Keeps a generator alive beside its recording."""
-
-    def __init__(self, rows: Iterator[Any], recording: _Recording) -> None:
-        self.rows, self.recording = rows, recording
-
-    def replay(self) -> Iterator[Any]:
-        batch, offset = self.recording.batch_at(0)
+    def replay(self, rows: Iterator[Any]) -> Iterator[Any]:
+        if os.getpid() != self._owner:
+            raise InputError(
+                "A running generator can't be shared with worker processes. "
+                "Give the function that makes it: my_rows, and not my_rows()."
+            )
+        batch, offset = self._batch_at(0, rows)
         while batch:
             yield from map(pickle.loads, batch)
-            batch, offset = self.recording.batch_at(offset)
+            batch, offset = self._batch_at(offset, rows)
+
+    def _batch_at(self, offset: int, rows: Iterator[Any]) -> tuple[list[bytes], int]:
+        with self._lock:
+            if offset == self._file.seek(0, os.SEEK_END):
+                pickle.dump([cloudpickle.dumps(row) for row in islice(rows, _BATCH_ROWS)], self._file)
+            self._file.seek(offset)
+            return pickle.load(self._file), self._file.tell()
+
+
+_recordings: weakref.WeakKeyDictionary[Any, _Recording] = weakref.WeakKeyDictionary()
+
+
+def _recording_of(rows: Iterator[Any]) -> _Recording:
+    try:
+        return _recordings.setdefault(rows, _Recording())
+    except TypeError:  # Built-in iterators take no weak references.
+        return _Recording()

@@ -30,11 +30,9 @@ class Origin:
     variant: str = ""
     """What decides its records besides its files' content and the source's options."""
     fingerprint: Callable[[], str | None] = lambda: None
-    """Cheap, as it samples a large source. Studies of every release store it."""
+    """A quick hash, which samples a large source."""
     digest: Callable[[], str | None] = lambda: None
-    """Of all the content, as far as that can be had without a download."""
-    remainder: Callable[[], str | None] = lambda: None
-    """Of the content that `digest` leaves out, if there is any."""
+    """A hash of all the content."""
 
     @classmethod
     def of(cls, part: Part, **known: Any) -> "Origin":
@@ -72,17 +70,9 @@ def of_files(files: Sequence[File], open_file: Callable[[File], Part]) -> Origin
     size = None if any(each.size is None for each in parts) else sum(each.size or 0 for each in parts)
     if size and len(parts) < len(filled):
         size = size * sum(stored) // max(*stored, 1)
-    fingerprint = cache(lambda: fingerprints.of_files(files))
-    return Origin(
-        len(filled),
-        part,
-        format + f", {len(filled)} files" * (len(filled) > 1),
-        size,
-        filled,
-        fingerprint=fingerprint,
-        digest=lambda: fingerprints.of_content(filled),
-        remainder=lambda: fingerprints.of_download(filled),
-    )
+    format += f", {len(filled)} files" * (len(filled) > 1)
+    quick, whole = cache(lambda: fingerprints.of_files(files)), lambda: fingerprints.of_content(filled)
+    return Origin(len(filled), part, format, size, filled, fingerprint=quick, digest=whole)
 
 
 def _without_empty(files: Sequence[File]) -> Sequence[File]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.config.source import Source
-from tunestream.data.reading.detection import DATA_SUFFIXES, data_files_among, open_file
-from tunestream.data.reading.files import File, LocalFile, spool
+from tunestream.data.reading.detection import open_file
+from tunestream.data.reading.faults import damaged, decoding
+from tunestream.data.reading.files import File, LocalFile, copy_of
+from tunestream.data.reading.folders import DATA_SUFFIXES, choose_split, data_files_among, files_to_read
 from tunestream.data.reading.hub import open_by_builder, open_with_options
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
 from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.remote import list_remote
-from tunestream.data.reading.splits import choose_split, files_of_split
 from tunestream.errors import InputError, no_such_file
 from tunestream.urls import redact
 
@@ -28,9 +29,9 @@ def open_path(source: Source, options: Options) -> Origin:
     picks_files = bool(source.load.keys() & {"data_files", "data_dir"})
     if _is_hub_id(path) or (os.path.isdir(path) and (picks_files or "name" in source.load)):
         return open_by_builder(path, source, options)
-    addresses, files = zip(*_list(path, source, options), strict=True)
+    files = _list(path, source, options)
     if has_own_options:
-        return open_with_options(addresses, files, source)
+        return open_with_options(files, source)
     return of_files(files, lambda file: open_file(file, options))
 
 
@@ -41,35 +42,27 @@ def _is_hub_id(path: str) -> bool:
     return not os.path.lexists(path.partition("/")[0])
 
 
-def _list(path: str, source: Source, options: Options) -> list[tuple[str, File]]:
-    """Each file of a source, after its full address."""
-    if "://" in path:
-        found, is_folder = list_remote(path, source.load)
-    else:
-        found, is_folder = _list_local(path)
-    name = redact(path)
-    if is_folder:
+def _list(path: str, source: Source, options: Options) -> list[File]:
+    found, is_folder = list_remote(path, source.load) if "://" in path else _list_local(path)
+    name, kept = redact(path), list(found)
+    if is_folder and ("dataset_dict.json" in found or {"state.json", "dataset_info.json"} <= found.keys()):
         kept = _saved_files(found, name, options.split)
-        if kept is None:
-            visible = [inner for inner in found if not _is_hidden(inner)]
-            kept = files_of_split(data_files_among(visible, name), name, options.split)
-        found = {inner: found[inner] for inner in kept}
-    if not found:
+    elif is_folder:
+        kept = files_to_read(found, name, options.split)
+    if not kept:
         what = "holds no data files" if is_folder else "matches no files"
         raise InputError(f"{name} {what}. Check the path.")
-    return list(found.values())
+    return [found[inner] for inner in kept]
 
 
-def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
+def _list_local(path: str) -> tuple[dict[str, File], bool]:
     if os.path.isdir(path):
-        inner = _outside_studies("**", path)
-        places = {each.replace(os.sep, "/"): os.path.join(path, each) for each in inner}
-        return {each: (at, LocalFile(at)) for each, at in places.items() if os.path.isfile(at)}, True
-    if os.path.isfile(path):  # Before globbing: "export [1].jsonl" is a name.
-        return {path: (path, LocalFile(path))}, False
-    if os.path.exists(path):
-        copy = spool(LocalFile(path))  # A pipe can be read only once.
-        return {path: (copy.path, copy)}, False
+        places = {
+            each.replace(os.sep, "/"): os.path.join(path, each) for each in _outside_studies("**", path)
+        }
+        return {each: LocalFile(at) for each, at in places.items() if os.path.isfile(at)}, True
+    if os.path.exists(path):  # Before globbing: "export [1].jsonl" is a name. A pipe can be read only once.
+        return {path: LocalFile(path) if os.path.isfile(path) else copy_of(LocalFile(path))}, False
     if not re.search(r"[*?\[]", path):
         raise no_such_file(path)
     # The folders that exist are names too, whatever brackets they hold.
@@ -77,7 +70,7 @@ def _list_local(path: str) -> tuple[dict[str, tuple[str, File]], bool]:
     inner = _outside_studies(str(Path(path).relative_to(base)), str(base))
     matches = list(filter(os.path.isfile, (str(base / each) for each in inner)))
     matches = data_files_among(matches, path) if path.endswith("*") else matches
-    return {match: (match, LocalFile(match)) for match in matches}, False
+    return {match: LocalFile(match) for match in matches}, False
 
 
 def _outside_studies(pattern: str, root: str) -> list[str]:
@@ -89,29 +82,17 @@ def _outside_studies(pattern: str, root: str) -> list[str]:
     return sorted(path for path in paths if not studies or studies.isdisjoint(Path(path).parents))
 
 
-def _is_hidden(inner: str) -> bool:
-    return any(part.startswith((".", "__")) or part == "_SUCCESS" for part in inner.split("/"))
-
-
-def _saved_files(found: dict[str, tuple[str, File]], name: str, split: str | None) -> list[str] | None:
+def _saved_files(found: dict[str, File], name: str, split: str | None) -> list[str]:
     """The Arrow files of a folder from `save_to_disk`, which may also hold the caches of later maps."""
-    prefix = ""
-    if "dataset_dict.json" in found:
-        prefix = choose_split(_manifest(found, "dataset_dict.json", "splits", name), name, split) + "/"
-    elif not {"state.json", "dataset_info.json"} <= found.keys():
-        return None
-    listed = [
-        prefix + each["filename"] for each in _manifest(found, f"{prefix}state.json", "_data_files", name)
-    ]
+
+    def manifest(inner: str) -> Any:
+        return json.loads(b"".join(found[inner].chunks()))
+
+    with decoding(name):
+        prefix = ""
+        if "dataset_dict.json" in found:
+            prefix = choose_split(manifest("dataset_dict.json")["splits"], name, split) + "/"
+        listed = [prefix + each["filename"] for each in manifest(f"{prefix}state.json")["_data_files"]]
     if missing := [inner for inner in listed if inner not in found]:
-        raise InputError(f"{name} is incomplete: {missing[0]} is missing. Save the dataset again.")
+        raise damaged(name, f"{missing[0]} is missing")
     return listed
-
-
-def _manifest(found: dict[str, tuple[str, File]], inner: str, key: str, name: str) -> Any:
-    try:
-        return json.loads(b"".join(found[inner][1].chunks()))[key]
-    except (KeyError, TypeError, ValueError):
-        raise InputError(
-            f"{name} is incomplete: {inner} is missing or damaged. Save the dataset again."
-        ) from None

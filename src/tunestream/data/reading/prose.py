@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from tunestream.data.reading.files import Chunks, DerivedFile, File
-from tunestream.data.reading.limits import HELD_DOWNLOAD_BYTES
 from tunestream.data.reading.records import Kind, Part, generated
 from tunestream.data.reading.text import UTF8, WINDOWS, reading, undecodable
 
 TEXT = "text"
+_CLEANED_BYTES = 8 << 20
 # From the best place to end a passage to the last resort, which is between two characters.
 _BREAKS = [
     re.compile(pattern)
@@ -35,7 +35,7 @@ def open_prose(file: File, encoding: str, passage_bytes: int) -> Part:
 
     def records() -> Iterator[tuple[int, Kind, bytes]]:
         # Cut after cleaning, the passages are those of the same text saved cleanly.
-        as_stored = file.seekable and (file.size or 0) > HELD_DOWNLOAD_BYTES and encoding in (UTF8, WINDOWS)
+        as_stored = file.seekable and (file.size or 0) > _CLEANED_BYTES and encoding in (UTF8, WINDOWS)
         stored = file if as_stored else DerivedFile(file, cleaned, None)
         for number, (data, last) in enumerate(_passages(stored, max(passage_bytes, 16)), 1):
             try:

@@ -1,144 +1,105 @@
-"""Files behind URLs, through fsspec."""
+"""Files behind URLs, through fsspec: by ranges where the server has them, and otherwise as one download."""
 
 import io
 import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import IO, Any
 from urllib.parse import unquote
 
 import fsspec
-import xxhash
+from fsspec.spec import AbstractBufferedFile
 
 from tunestream.data.reading import faults
-from tunestream.data.reading.files import CHUNK_BYTES, Chunks, ChunkStream, File, ForkSafeLock
-from tunestream.data.reading.limits import HELD_DOWNLOAD_BYTES, SAMPLE_BYTES
-from tunestream.data.reading.retries import Retries, retried
+from tunestream.data.reading.files import File, TemporaryCopy
+from tunestream.data.reading.limits import SAMPLE_BYTES
+from tunestream.data.reading.retries import retried
 from tunestream.errors import InputError, import_extra
 from tunestream.urls import redact
 
 _SILENCE_SECONDS = 60
-# What a request is taken to cost, in bytes that could have come in its time.
-_REQUEST_COST = 128 << 10
+_HELD_BYTES, _HEAD_BYTES = 8 << 20, 512 << 10
+"""A file up to the first size is fetched whole and kept in memory. Of a larger one, its head is."""
+_FIRST_BLOCK_BYTES, _BLOCK_BYTES = 64 << 10, 4 << 20
 
 
-class Address:
-    """A URL and the options for its file system."""
-
-    def __init__(self, url: str, load: Mapping[str, Any]) -> None:
-        self.url, self.load = url, load
-        self.name = re.sub(r"@[0-9a-f]{40}(?=/)", "", redact(url))  # Without a Hub commit's hash.
-        self.is_http = url.startswith(("http://", "https://"))
-        self._resolved: dict[int, tuple[Any, str]] = {}
-
-    def resolve(self) -> tuple[Any, str]:
-        """The file system and the path in it. A forked process needs connections of its own."""
-        if (process := os.getpid()) not in self._resolved:
-            if "s3://" in self.url:
-                import_extra("s3fs", "s3", f"Reading {self.name}")
-            self._resolved[process] = fsspec.core.url_to_fs(self.url, **self._options())
-        return self._resolved[process]
-
-    def _options(self) -> dict[str, Any]:
-        protocol = self.url.rpartition("::")[2].partition("://")[0]
-        given = dict(self.load.get("storage_options") or {})
-        options = dict(given.get(protocol, given))
-        if protocol in ("http", "https"):
-            from aiohttp import ClientTimeout
-
-            timeout = ClientTimeout(total=None, sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-            options["client_kwargs"] = {
-                "trust_env": True,
-                "timeout": timeout,
-                **options.get("client_kwargs", {}),
-            }
-            # Offsets must count stored bytes, and a signed URL must be sent as it is spelled.
-            options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
-            options.setdefault("encoded", unquote(self.url) != self.url and " " not in self.url)
-        elif protocol == "hf":
-            from datasets import config
-
-            options = {"endpoint": config.HF_ENDPOINT, "token": self.load.get("token"), **options}
-        return {protocol: options} if "::" in self.url else options
-
-
-def list_remote(url: str, load: Mapping[str, Any]) -> tuple[dict[str, tuple[str, File]], bool]:
-    """Each file's address and file, by its path within the folder, and whether `url` is a folder."""
-    address = Address(url, load)
-    if address.is_http:
+def list_remote(url: str, load: Mapping[str, Any]) -> tuple[dict[str, File], bool]:
+    """Each file by its path within the folder, and whether `url` is a folder."""
+    if _is_http(url):
         if "*" in url.partition("?")[0]:
-            raise InputError(f"{address.name}: a web server has no list of files to match. Name each one.")
-        return {url: (url, RemoteFile(address))}, False
+            raise InputError(f"{redact(url)}: a web server has no list of files to match. Name each one.")
+        return {url: RemoteFile(url, load)}, False
 
-    def listing() -> tuple[str | None, dict[str, Any]]:
-        system, path = address.resolve()
+    def listing() -> tuple[str, bool, dict[str, Any]]:
+        system, path = _resolve(url, load)
         system.invalidate_cache()  # Or a size from an earlier look would hide an edit.
-        try:
-            info = system.info(path) if "*" not in path else None
-        except FileNotFoundError:
-            if not re.search(r"[?\[]", path):
-                raise
-            info = None
-        if info is None:
-            return None, system.glob(path, detail=True)
-        return (None, {path: info}) if info["type"] == "file" else (path, system.find(path, detail=True))
+        if "*" in path or (re.search(r"[?\[]", path) and not system.exists(path)):
+            return path, False, system.glob(path, detail=True)
+        is_folder = (info := system.info(path))["type"] != "file"
+        return path, is_folder, system.find(path, detail=True) if is_folder else {path: info}
 
-    folder, entries = retried(address.name, listing)
+    base, is_folder, entries = retried(redact(url), listing)
     scheme, hops = url.partition("://")[0], "".join(url.partition("::")[1:])
-    credentials = re.match(r"\w+://[^/]*", url) if address.resolve()[1].startswith("/") else None
-    found: dict[str, tuple[str, File]] = {}
-    for path, info in sorted(entries.items()):
-        if info["type"] == "file" and not path.endswith("/"):
-            root = credentials[0] if credentials and scheme != "memory" else f"{scheme}://"
-            each = f"{root}{path}{hops}"
-            inner = path.removeprefix(folder or "").lstrip("/")
-            found[inner] = each, RemoteFile(Address(each, load), info)
-    return found, folder is not None
+    host = re.match(r"\w+://[^/]*", url) if base.startswith("/") and scheme != "memory" else None
+    root, folder = host[0] if host else f"{scheme}://", base if is_folder else ""
+    return {
+        path.removeprefix(folder).lstrip("/"): RemoteFile(f"{root}{path}{hops}", load, info)
+        for path, info in sorted(entries.items())
+        if info["type"] == "file" and not path.endswith("/")
+    }, is_folder
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def _resolve(url: str, load: Mapping[str, Any]) -> Any:
+    """The file system, and the path in it."""
+    protocol = url.rpartition("::")[2].partition("://")[0]
+    given = dict(load.get("storage_options") or {})
+    options = dict(given.get(protocol, given))
+    if protocol in ("http", "https"):
+        from aiohttp import ClientTimeout
+
+        timeout = ClientTimeout(total=None, sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+        options["client_kwargs"] = {"trust_env": True, "timeout": timeout, **options.get("client_kwargs", {})}
+        # Offsets must count stored bytes, and a signed URL must be sent as it is spelled.
+        options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
+        options.setdefault("encoded", unquote(url) != url and " " not in url)
+    elif protocol == "hf":
+        from datasets import config
+
+        options = {"endpoint": config.HF_ENDPOINT, "token": load.get("token"), **options}
+    elif protocol == "s3":
+        import_extra("s3fs", "s3", f"Reading {redact(url)}")
+    return fsspec.core.url_to_fs(url, **({protocol: options} if "::" in url else options))
 
 
 class RemoteFile(File):
+    """Without the `info` of a listing, making one asks the server for it."""
+
     remote = True
 
-    def __init__(self, address: Address, info: Mapping[str, Any] | None = None) -> None:
-        self.address, self.name = address, address.name
-        self._listed = info
-        self._lock, self._spent = ForkSafeLock(), 0
-        self._start = b""
-        """The file's first bytes, or all of them."""
-
-    @cached_property
-    def _info(self) -> Mapping[str, Any]:
-        return self._listed or retried(self.name, self._stat)
-
-    def _stat(self) -> Mapping[str, Any]:
-        system, path = self.address.resolve()
-        if not self.address.is_http and not path.startswith("datasets/"):  # The Hub's paths name a commit.
-            system.invalidate_cache(path)
-        info: Mapping[str, Any] = system.info(path)
-        return info
-
-    @property
-    def size(self) -> int | None:
-        # A server that answers HEAD with no length, or with 0, may still send a body.
-        return self._info.get("size") or (None if self.address.is_http else self._info.get("size"))
-
-    @property
-    def version(self) -> str:
-        return _version(self._info)
+    def __init__(self, url: str, load: Mapping[str, Any], info: Mapping[str, Any] | None = None) -> None:
+        self.name = re.sub(r"@[0-9a-f]{40}(?=/)", "", redact(url))  # Without a Hub commit's hash.
+        self.address = url
+        self._system_of = lru_cache(1)(lambda process: _resolve(url, load))  # A fork needs new connections.
+        info = info or retried(self.name, self._info)
+        # A web server that answers HEAD with a length of 0 may still send a body.
+        self.size = (info.get("size") or None) if _is_http(url) else info.get("size")
+        self.version = _version(info)
 
     def stamp(self) -> list[Any]:
-        now = retried(self.name, self._stat)
+        now = retried(self.name, self._info)
         return [now.get("size"), _version(now) or str(now.get("Last-Modified", now.get("mtime", "")))]
 
     @cached_property
-    def seekable(self) -> bool:
-        if self.size is None or not self.address.is_http:
+    def seekable(self) -> bool:  # type: ignore[override]
+        if self.size is None or self.size <= SAMPLE_BYTES or not _is_http(self.address):
             return self.size is not None
-        if self.size <= SAMPLE_BYTES:  # The first read fetches all of it, and needs no range.
-            return True
 
-        def probe() -> bool:
+        def answers_a_range() -> bool:
             try:
                 return len(self._request(1, 2)) == 1
             except ValueError as error:
@@ -146,125 +107,67 @@ class RemoteFile(File):
                     raise
                 return False
 
-        return retried(self.name, probe)
+        return retried(self.name, answers_a_range)
+
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(_Ranges(self)) if self.seekable else self._download.open()
 
     def read(self, start: int, stop: int) -> bytes:
         if not self.seekable:
-            return super().read(start, stop)
-        size = self.size or 0
-        stop = min(stop, size)
-        if start >= stop:
-            return b""
-        if stop > len(self._start):
-            self._spent += stop - start + _REQUEST_COST
-            # Once the pieces have cost as much as the whole would, a small file is fetched whole.
-            whole = size <= min(max(self._spent, SAMPLE_BYTES), HELD_DOWNLOAD_BYTES)
-            if not whole and stop > SAMPLE_BYTES:
-                at_hand = self._start[start:stop]
-                return (
-                    at_hand + self._fetch(start + len(at_hand), stop)
-                    if start + len(at_hand) < stop
-                    else at_hand
-                )
-            with self._lock:
-                if stop > len(self._start):
-                    self._start += self._fetch(len(self._start), size if whole else SAMPLE_BYTES)
-        return self._start[start:stop]
+            return self._download.read(start, stop)
+        stop = min(stop, size := self.size or 0)
+        head_size = size if size <= _HELD_BYTES else min(size, _HEAD_BYTES)
+        held = _head(self, head_size)[start:stop] if start < head_size else b""
+        return held + self.fetch(start + len(held), stop)
 
-    def _fetch(self, start: int, stop: int) -> bytes:
-        retries = Retries(self.name)
-        while True:
-            try:
-                data = self._request(start, stop)
-                if retries.failures or len(data) != stop - start:
-                    self._check_unchanged()
-                if len(data) != stop - start:
-                    raise ConnectionError(f"the server sent {len(data)} bytes of {stop - start}")
-                return data
-            except Exception as error:
-                retries.after(error)
+    def fetch(self, start: int, stop: int) -> bytes:
+        return retried(self.name, lambda: self._request(start, stop)) if start < stop else b""
 
     def _request(self, start: int, stop: int) -> bytes:
-        system, path = self.address.resolve()
-        if self.address.is_http:
-            # `cat_file` would take the whole body from a server that ignores Range.
-            from fsspec.implementations.http import HTTPFile
-
-            session = fsspec.asyn.sync(system.loop, system.set_session)
-            file = HTTPFile(
-                system, path, session, size=self.size, cache_type="none", loop=system.loop, **system.kwargs
-            )
-        else:
-            file = system.open(path, "rb", cache_type="none", **self._known_size(system))
-        with file:
+        system, path = self._system_of(os.getpid())
+        # Not `cat_file`, which takes the whole body from a server that ignores Range. A size spares a HEAD.
+        known = {"size": self.size} if _is_http(self.address) or "s3" in system.protocol else {}
+        with system.open(path, "rb", cache_type="none", **known) as file:
             file.seek(start)
-            return bytes(file.read(stop - start))
-
-    def _known_size(self, system: Any) -> dict[str, Any]:
-        """Spares S3 a HEAD request for each read."""
-        return {"size": self.size} if "s3" in system.protocol else {}
-
-    def _check_unchanged(self) -> None:
-        now = self._stat()
-        if (now.get("size"), _version(now)) != (self._info.get("size"), self.version):
+            data = bytes(file.read(stop - start))
+        if len(data) == stop - start:
+            return data
+        if self.stamp()[0] != self.size:
             raise faults.changed(self.name)
+        raise ConnectionError(f"the server sent {len(data)} bytes of {stop - start}")
 
-    def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Ranges(self) if self.seekable else ChunkStream(self._streamed()))
+    def _info(self) -> Any:
+        system, path = self._system_of(os.getpid())
+        if not _is_http(self.address) and not path.startswith("datasets/"):  # The Hub's paths name a commit.
+            system.invalidate_cache(path)
+        return system.info(path)
 
-    def _streamed(self) -> Chunks:
-        """After a dropped connection, starts again and skips what was given, which must be the same."""
-        retries, given, given_hash = Retries(self.name), 0, xxhash.xxh3_64()
-        while True:
-            try:
-                system, path = self.address.resolve()
-                with system.open(path, "rb", block_size=0, size=self.size or 1) as file:
-                    skipped, skipped_hash = 0, xxhash.xxh3_64()
-                    while skipped < given and (chunk := file.read(min(CHUNK_BYTES, given - skipped))):
-                        skipped += len(chunk)
-                        skipped_hash.update(chunk)
-                    if skipped_hash.digest() != given_hash.digest():
-                        raise faults.changed(self.name)
-                    while chunk := file.read(CHUNK_BYTES):
-                        given, retries.failures = given + len(chunk), 0
-                        given_hash.update(chunk)
-                        yield chunk
-                if given >= (self.size or 0):
-                    return
-                raise ConnectionError(f"the server sent {given} bytes of {self.size}")
-            except Exception as error:
-                retries.after(error)
+    @cached_property
+    def _download(self) -> File:
+        def write(copy: str) -> None:
+            system, path = self._system_of(os.getpid())
+            system.get_file(path, copy)
+            if (size := os.path.getsize(copy)) < (self.size or 0):
+                raise ConnectionError(f"the server sent {size} bytes of {self.size}")
+
+        return retried(self.name, lambda: TemporaryCopy(self.name, write))
 
 
-class _Ranges(io.RawIOBase):
-    """A request costs a round trip, so a long read in order asks for more and more."""
+@lru_cache(32)
+def _head(file: RemoteFile, size: int) -> bytes:
+    """Finding the encoding, the format and the hash would each fetch it again."""
+    return file.fetch(0, size)
 
+
+class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
     def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
-        self._start, self._held = 0, b""
+        super().__init__(None, file.name, block_size=_FIRST_BLOCK_BYTES, size=file.size)
+        self._file = file
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._file.size or 0)[whence]) < 0:
-            raise OSError("an offset lies before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        at = self._position - self._start
-        if not 0 <= at < len(self._held):
-            ahead = min(2 * at, 16 * CHUNK_BYTES) if at == len(self._held) else 0
-            self._start, at = self._position, 0
-            self._held = self._file.read(self._start, self._start + max(len(buffer), ahead))
-        data = self._held[at : at + len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def _fetch_range(self, start: int, stop: int) -> bytes:
+        """A request costs a round trip, so a long read asks for more and more."""
+        self.cache.blocksize = min(2 * self.cache.blocksize, _BLOCK_BYTES)
+        return self._file.read(start, stop)
 
 
 def _version(info: Mapping[str, Any]) -> str:

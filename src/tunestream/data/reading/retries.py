@@ -6,7 +6,7 @@ request as a missing file.
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from http.client import responses
 from time import sleep
 from typing import Any, TypeVar
@@ -33,51 +33,36 @@ _LASTING = re.compile("Certificate|SSL|Offline")
 
 
 def retried(name: str, request: Callable[[], T]) -> T:
-    retries = Retries(name)
-    while True:
+    """Its errors are chained to none of the libraries', which hold the URL with its credentials."""
+    for pause in (*PAUSES, None):
         try:
             return request()
+        except TunestreamError:
+            raise
         except Exception as error:
-            retries.after(error)
-
-
-class Retries:
-    def __init__(self, name: str) -> None:
-        self.name, self.failures = name, 0
-
-    def after(self, error: Exception) -> None:
-        """Return after a pause if another try may help, and otherwise raise."""
-        if isinstance(error, TunestreamError):
-            raise error
-        # Always `from None`: the libraries' errors hold the URL with its credentials.
-        status = _status(error)
-        what = f"{status} {responses.get(status, '')}".strip() if status else _words(error)
+            causes = _causes(error)
+        status = _status(causes)
+        what = f"{status} {responses.get(status, '')}".strip() if status else _words(causes)
         if status and status < 500 and status not in (408, 425, 429):
-            advice = _ADVICE.get(status, "Check the address.")
-            raise InputError(f"{self.name}: the server answered {what}. {advice}") from None
-        if not status and not _may_pass(error):
-            raise InputError(f"Cannot read {self.name}: {what}") from None
-        if self.failures == len(PAUSES):
-            raise TunestreamError(
-                f"{self.name}: still failing after {self.failures + 1} tries ({what}). "
-                "Check the address and the connection, then run the same command again."
-            ) from None
-        pause = max(PAUSES[self.failures], _retry_after(error))
-        self.failures += 1
-        if self.failures > 1 or pause > 1:
-            log.warning("%s: %s. Trying again in %g s.", self.name, what, pause)
-        sleep(pause)
+            raise InputError(f"{name}: the server answered {what}. {_ADVICE.get(status, _ADVICE[404])}")
+        if not status and not _may_pass(causes):
+            raise InputError(f"Cannot read {name}: {what}")
+        if pause is not None:
+            if (pause := max(pause, *map(_retry_after, causes))) > PAUSES[0]:
+                log.warning("%s: %s. Trying again in %g s.", name, what, pause)
+            sleep(pause)
+    raise TunestreamError(
+        f"{name}: still failing after {len(PAUSES) + 1} tries ({what}). "
+        "Check the address and the connection, then run the same command again."
+    )
 
 
-def _causes(error: BaseException | None) -> Iterator[Any]:
-    for _ in range(8):
-        if error is not None:
-            yield error
-            error = error.__cause__
+def _causes(error: BaseException | None, most: int = 8) -> list[Any]:
+    return [error, *_causes(error.__cause__, most - 1)] if error is not None and most else []
 
 
-def _status(error: Exception) -> int | None:
-    for cause in _causes(error):
+def _status(causes: list[Any]) -> int | None:
+    for cause in causes:
         response = getattr(cause, "response", None)
         if isinstance(response, dict):  # botocore
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -85,27 +70,22 @@ def _status(error: Exception) -> int | None:
             status = getattr(cause, "status", None) or getattr(response, "status_code", None)
         if isinstance(status, int) and status >= 400:
             return status
-    if any(_may_pass(cause) for cause in _causes(error)):
-        return None
-    return (
-        404 if isinstance(error, FileNotFoundError) else 403 if isinstance(error, PermissionError) else None
-    )
+    return 404 if isinstance(causes[0], FileNotFoundError) and not _may_pass(causes) else None
 
 
-def _may_pass(error: Exception) -> bool:
-    kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
-    return bool(_PASSING.search(kinds)) and not _LASTING.search(kinds) and "OfflineMode" not in str(error)
+def _may_pass(causes: list[Any]) -> bool:
+    kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
+    is_lasting = _LASTING.search(kinds) or "OfflineMode" in str(causes[0])
+    return bool(_PASSING.search(kinds)) and not is_lasting
 
 
-def _retry_after(error: Exception) -> float:
-    for cause in _causes(error):
-        headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", {})
-        if (seconds := str(headers.get("Retry-After", ""))).isdigit():
-            return min(int(seconds), _LONGEST_RETRY_AFTER)
-    return 0
+def _retry_after(error: Any) -> float:
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", {})
+    seconds = str(headers.get("Retry-After", ""))
+    return min(int(seconds), _LONGEST_RETRY_AFTER) if seconds.isdigit() else 0
 
 
-def _words(error: Exception) -> str:
-    causes = list(_causes(error))
-    telling = causes[1] if type(error) is FileNotFoundError and len(causes) > 1 else error
-    return redact(f"{type(telling).__name__}: {telling}").rstrip(": ")
+def _words(causes: list[Any]) -> str:
+    """fsspec wraps whatever went wrong in a FileNotFoundError."""
+    error = causes[1] if type(causes[0]) is FileNotFoundError and causes[1:] else causes[0]
+    return redact(f"{type(error).__name__}: {error}").rstrip(": ")

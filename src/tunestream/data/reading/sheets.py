@@ -21,6 +21,7 @@ from tunestream.errors import InputError, suggest
 Sheet = list[list[str]]
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,7})(\d{1,10})"[^<>/]{,200}>\s*<(?!/)')
 _SHARED_CELL = re.compile(rb""" t=["']s["'][^<>]{,200}>\s*<(?:\w+:)?v>(\d{1,9})<""")
+_CELL_PARTS = re.compile(r"(?i)(^xl/worksheets/.*|sharedstrings)\.xml$")
 SPREADSHEET = "spreadsheet"
 
 
@@ -31,38 +32,22 @@ def check_size(members: Mapping[str, File], name: str) -> None:
     size = sum(file.size or 0 for path, file in members.items() if path.endswith(".xml"))
     if size > SHEET_BYTES:
         raise too_large
-    shared = (file for path, file in members.items() if path.lower().endswith("sharedstrings.xml"))
-    strings = b"".join(chunk for file in shared for chunk in file.chunks())
+    parts = {path: b"".join(file.chunks()) for path, file in members.items() if _CELL_PARTS.search(path)}
+    strings = b"".join(parts.pop(path) for path in [*parts] if path.lower().endswith("sharedstrings.xml"))
     lengths = dict(enumerate(map(len, re.split(rb"<(?:\w+:)?si[\s/>]", strings)), -1))
-    for path, file in members.items():
-        if path.startswith("xl/worksheets/"):
-            size += sum(lengths.get(int(index), 0) for index in _all_in(file, _SHARED_CELL))
-            if size > SHEET_BYTES:
-                raise too_large
-            column, row = _furthest_cell(file)
-            width = sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(column)))
-            if width * row > SHEET_CELLS:
-                raise InputError(
-                    f"{name} has a sheet that reaches to column {column.decode()} and row {row:,}, which is "
-                    f"over the limit of {SHEET_CELLS:,} cells. Delete stray cells, or save it as CSV."
-                )
-
-
-def _all_in(sheet: File, pattern: re.Pattern[bytes]) -> Iterator[Any]:
-    tail = b""
-    for chunk in sheet.chunks():
-        text = tail + chunk
-        end = max(text.rfind(b"c>", -4096), 0) or len(text)  # Between two cells.
-        yield from pattern.findall(text, 0, end)
-        tail = text[end:]
-
-
-def _furthest_cell(sheet: File) -> tuple[bytes, int]:
-    columns, row = {b""}, 0
-    for letters, digits in _all_in(sheet, _FILLED_CELL):
-        columns.add(letters)
-        row = max(row, int(digits))
-    return max(columns, key=lambda letters: (len(letters), letters)), row
+    for sheet in parts.values():
+        size += sum(lengths.get(int(cell[1]), 0) for cell in _SHARED_CELL.finditer(sheet))
+        if size > SHEET_BYTES:
+            raise too_large
+        column, row = b"", 0
+        for cell in _FILLED_CELL.finditer(sheet):
+            column, row = max(column, cell[1].rjust(7, b"@")), max(row, int(cell[2]))
+        width = sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(column)))
+        if width * row > SHEET_CELLS:
+            raise InputError(
+                f"{name} has a sheet that reaches to column {column.decode().lstrip('@')} and row {row:,}, "
+                f"which is over the limit of {SHEET_CELLS:,} cells. Delete stray cells, or save it as CSV."
+            )
 
 
 def open_workbook(file: File, options: Options) -> Part:
@@ -89,20 +74,11 @@ def open_workbook(file: File, options: Options) -> Part:
 def _read_sheets(data: bytes, name: str, wanted: str | None) -> dict[str, Sheet]:
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
-    try:
-        with CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
-            if wanted is not None and wanted not in book.sheet_names:
-                raise InputError(f'{name} has no sheet "{wanted}". {suggest(wanted, book.sheet_names)}')
-            visible = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
-            sheets = {
-                title: _cells(book.get_sheet_by_name(title)) for title in ([wanted] if wanted else visible)
-            }
-    except (InputError, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # A panic in its Rust code is no Exception.
-        if "password" in str(error).lower():
-            raise InputError(f"{name} is protected by a password. Save a copy without one.") from None
-        raise faults.damaged(name, f"it can't be opened as a spreadsheet ({error})") from None
+    with faults.decoding(name), CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
+        if wanted is not None and wanted not in book.sheet_names:
+            raise InputError(f'{name} has no sheet "{wanted}". {suggest(wanted, book.sheet_names)}')
+        visible = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
+        sheets = {title: _cells(book.get_sheet_by_name(title)) for title in ([wanted] if wanted else visible)}
     return {title: rows for title, rows in sheets.items() if not all(map(is_blank, rows))}
 
 

@@ -1,11 +1,12 @@
 """A source's `filter` and `transform`."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
-from tunestream.data.reading.source_code import of_source_code
 from tunestream.data.rows import BadRow, Row
 from tunestream.errors import InputError
 from tunestream.urls import redact
@@ -17,8 +18,13 @@ class Steps:
         self.transform = None if source.transform is None else load_function(source.transform)
         self.any = self.filter is not None or self.transform is not None
 
-    def fingerprint(self) -> str:
-        return of_source_code((self.filter, self.transform)) if self.any else ""
+    def code(self) -> str:
+        """Their own source text. What they call or read shows only in the rows that they return."""
+        texts = []
+        for function in filter(None, (self.filter, self.transform)):
+            with suppress(OSError, TypeError):  # Such as a function that was made in a shell.
+                texts.append(inspect.getsource(function))
+        return "".join(texts)
 
     def apply(self, row: Row, locate: Callable[[int], str], place: int) -> Row:
         if row is None or isinstance(row, BadRow):

@@ -1,7 +1,7 @@
 """Typed tables: Parquet and Arrow files, and whatever else `datasets` gives as Arrow."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,21 +12,17 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
-from tunestream.data.reading import faults
+from tunestream.data.reading.faults import damaged, decoding
 from tunestream.data.reading.files import File
-from tunestream.data.reading.loaders import BATCH_ROWS, Tables, load_file, tables_of
+from tunestream.data.reading.loaders import BATCH_ROWS, Tables, load_file
 from tunestream.data.reading.records import CLASS_NAME, Kind, Part, by_line, generated, typed_records
 from tunestream.data.scalars import as_json
-from tunestream.errors import TunestreamError
 
 PARQUET, ARROW = "Parquet", "Arrow"
 _SCAN = pyarrow.dataset.ParquetFragmentScanOptions(page_checksum_verification=True, pre_buffer=False)
 
 
 def open_parquet(file: File) -> Part:
-    size = file.size or 0
-    if size < 12 or file.read(size - 4, size) != b"PAR1":
-        raise faults.cut_short(file.name, "the Parquet footer is missing")
     with decoding(file.name), file.open() as stream:
         parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=64 << 10)
         schema, metadata = parquet.schema_arrow, parquet.metadata
@@ -50,7 +46,7 @@ def open_parquet(file: File) -> Part:
             count += len(table)
             yield table
         if count != metadata.num_rows:
-            raise faults.damaged(file.name, "a row group has lost rows")
+            raise damaged(file.name, "a row group has lost rows")
 
     def row_groups() -> list[Callable[[], Tables]]:
         groups = load().reshard()
@@ -62,10 +58,7 @@ def open_parquet(file: File) -> Part:
     return Part(PARQUET, size, tables, by_line(file.name), row_groups)
 
 
-def open_arrow(file: File, head: bytes) -> Part:
-    size = file.size or 0
-    if head.startswith(b"ARROW1") and file.read(max(size - 6, 6), size) != b"ARROW1":
-        raise faults.cut_short(file.name, "the Arrow footer is missing")
+def open_arrow(file: File) -> Part:
     tables = partial(tables_from, partial(load_file, "arrow", file), file.name)
     return Part(ARROW, file.size, tables, by_line(file.name))
 
@@ -73,7 +66,7 @@ def open_arrow(file: File, head: bytes) -> Part:
 def tables_from(load: Callable[[], datasets.IterableDataset], name: str, first: int = 1) -> Tables:
     with decoding(name):
         dataset = load()
-        with closing(tables_of(dataset)) as tables:
+        with closing(dataset.with_format("arrow").iter(BATCH_ROWS)) as tables:
             for table in tables:
                 table.validate(full=True)  # Or a damaged offset would be followed.
                 yield as_records(table, dataset.features, np.arange(len(table)) + first)
@@ -87,19 +80,6 @@ def as_records(table: pa.Table, features: Any, places: Any) -> pa.Table:
             labels = pa.array(map(names.get, table[column].to_pylist()), pa.string())
             table = table.append_column(column + CLASS_NAME, labels)
     return typed_records(table, places)
-
-
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
-    """Damaged bytes surface in pyarrow as errors of many kinds."""
-    try:
-        yield
-    except TunestreamError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, TypeError) as error:
-        if "Expected to" in str(error) and "read" in str(error):
-            raise faults.cut_short(name, "it ends inside a batch of rows") from None
-        raise faults.damaged(name, error) from None
 
 
 def _with_foreign_types(file: File) -> Tables:

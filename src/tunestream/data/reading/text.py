@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import TextIO
 
 import chardet
@@ -73,7 +72,6 @@ def _refuse_partly_utf8(name: str, head: bytes, found: str) -> None:
         )
 
 
-@cache
 def name_of(encoding: str | None) -> str:
     return re.sub("^CP(?=125)", "Windows-", str(encoding).upper().removesuffix("-SIG"))
 
@@ -82,7 +80,7 @@ def undecodable(name: str, encoding: str, error: UnicodeError) -> InputError:
     near = ""
     if isinstance(error, UnicodeDecodeError):
         if re.match("truncated|unexpected end", error.reason):
-            return faults.cut_short(name, "it ends inside a character")
+            return faults.damaged(name, "it ends inside a character")
         around = error.object[max(error.start - 30, 0) : error.end + 10]
         near = f" near {around.decode(encoding, 'replace')!r}"
     return InputError(f"{name} is not all {name_of(encoding)}: it doesn't decode{near}. {_FIX}")

@@ -1,20 +1,16 @@
 """Compressed files and zip archives, known by their first bytes and not by their names."""
 
-import lzma
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from pathlib import PurePosixPath
+from typing import IO, Any
+from zipfile import ZipFile, ZipInfo
 
 import pyarrow as pa
 from fsspec.compression import compr
 
-from tunestream.data.reading import faults
+from tunestream.data.reading.faults import decoding
 from tunestream.data.reading.files import CHUNK_BYTES, Chunks, DerivedFile, File
-from tunestream.errors import InputError
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
@@ -31,65 +27,32 @@ def compression_of(head: bytes) -> str | None:
 
 
 def decompressed(file: File, compression: str) -> File:
-    consumed = 0
+    """Its size is estimated from how well its start is compressed."""
 
-    def counted() -> Chunks:
-        nonlocal consumed
-        for chunk in file.chunks():
-            for start in range(0, len(chunk), step := CHUNK_BYTES // 16):
-                consumed += min(step, len(chunk) - start)
-                yield chunk[start : start + step]
+    def unpack(stored: IO[bytes]) -> Any:
+        if compression == "zstd":  # The reader of fsspec takes a cut-off frame for the end of the data.
+            return pa.CompressedInputStream(stored, "zstd")
+        return compr[compression](stored, mode="rb")
 
-    probe = DerivedFile(file, partial(_inflate, DerivedFile(file, counted, None), compression), None)
-    made = len(probe.read(0, _MEASURED_BYTES))
-    size = made if made < _MEASURED_BYTES else file.size and made * file.size // consumed
-    return DerivedFile(file, partial(_inflate, file, compression), size)
-
-
-def _inflate(file: File, compression: str) -> Chunks:
-    with _unpacking(file.name, compression), file.open() as stored:
-        # The zstd reader of fsspec takes a cut-off frame for the end of the data.
-        is_zstd = compression == "zstd"
-        stream = (
-            pa.CompressedInputStream(stored, "zstd") if is_zstd else compr[compression](stored, mode="rb")
-        )
-        while chunk := stream.read(CHUNK_BYTES):
-            yield chunk
-
-
-@contextmanager
-def _unpacking(name: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (RuntimeError, NotImplementedError) as error:
-        raise InputError(f"Cannot unpack {name}: {error}. Unpack it first.") from None
-    except (EOFError, OSError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        if isinstance(error, EOFError) or re.search("Truncated|not a zip file", str(error)):
-            raise faults.cut_short(name, f"its {kind} data has no end") from None
-        raise faults.damaged(name, f"its {kind} data can't be unpacked ({error})") from None
+    with decoding(file.name), file.open() as stored, unpack(stored) as stream:
+        made = len(stream.read(_MEASURED_BYTES))
+        size = made if made < _MEASURED_BYTES else file.size and made * file.size // stored.tell()
+    return DerivedFile(file, partial(_unpacked, file, unpack), size)
 
 
 def zip_members(file: File) -> dict[str, File]:
-    """The files in a seekable archive by their paths, without those that operating systems leave there."""
-    with _unpacking(file.name, "zip"), file.open() as stream, zipfile.ZipFile(stream) as archive:
-        return {
-            entry.filename: DerivedFile(
-                file, partial(_member_chunks, file, entry), entry.file_size, f"{file.name}/{entry.filename}"
-            )
-            for entry in sorted(archive.infolist(), key=lambda entry: entry.filename)
-            if not entry.filename.endswith("/")
-            and not any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(entry.filename).parts)
-        }
+    """The files in a seekable archive, by their paths."""
+
+    def member(entry: ZipInfo) -> File:
+        chunks = partial(_unpacked, file, lambda stored: ZipFile(stored).open(entry))  # noqa: SIM115
+        return DerivedFile(file, chunks, entry.file_size, f"{file.name}/{entry.filename}")
+
+    with decoding(file.name), file.open() as stream, ZipFile(stream) as archive:
+        entries = sorted(archive.infolist(), key=lambda entry: entry.filename)
+    return {entry.filename: member(entry) for entry in entries if not entry.filename.endswith("/")}
 
 
-def _member_chunks(file: File, entry: zipfile.ZipInfo) -> Chunks:
-    with (
-        _unpacking(file.name, "zip"),
-        file.open() as stream,
-        zipfile.ZipFile(stream) as archive,
-        archive.open(entry) as member,
-    ):
-        while chunk := member.read(CHUNK_BYTES):
+def _unpacked(file: File, unpack: Callable[[IO[bytes]], Any]) -> Chunks:
+    with decoding(file.name), file.open() as stored, unpack(stored) as stream:
+        while chunk := stream.read(CHUNK_BYTES):
             yield chunk

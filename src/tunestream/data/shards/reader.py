@@ -1,6 +1,8 @@
 """A source of any kind behind one interface: its mode, its shards, and their rows."""
 
 import logging
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from enum import StrEnum
@@ -13,9 +15,8 @@ from tunestream.config.source import Source
 from tunestream.data.cache.entry import CacheEntry
 from tunestream.data.cache.folder import key_of
 from tunestream.data.reading import conversations, faults
-from tunestream.data.reading.detection import suffix_of
-from tunestream.data.reading.files import ForkSafeLock
 from tunestream.data.reading.fingerprints import digest_of, fits, of_files, of_output
+from tunestream.data.reading.folders import suffix_of
 from tunestream.data.reading.loaders import Tables, from_generator
 from tunestream.data.reading.objects import open_generator, open_object
 from tunestream.data.reading.options import Options
@@ -58,11 +59,12 @@ class Reader:
         self.format, self._name = origin.format, redact(source.path or source.name)
         self.stamp = self._last_seen = origin.stamp()
         """Of the content that `digest` stands for."""
-        self.digest, self.remainder = cache(origin.digest), cache(origin.remainder)
+        self.digest = cache(origin.digest)
         self.outputs: dict[str, str] = {}
         """Hashes of what its filter and transform made of the first shards that were read, by number."""
         self._kept: dict[int, Row] = {}
-        self._lock = ForkSafeLock()  # Users' functions need not be thread-safe.
+        self._locks: dict[int, threading.RLock] = {}
+        """Users' functions need not be thread-safe. By process, since a fork may inherit a held lock."""
         self.conversation = source.conversation or conversations.evident_column(source, self._first_records)
         self.mode = self._mode(mode)
         load = ascii({key: value for key, value in source.load.items() if key not in _NOT_IN_KEY})
@@ -77,7 +79,7 @@ class Reader:
     def fingerprint(self) -> str | None:
         """Of the data and the user's functions. It is the same for a moved or copied file."""
         found = self.origin.fingerprint()
-        return found and digest_of(found, self.steps.fingerprint())
+        return found and digest_of(found, self.steps.code())
 
     def in_order(self, rows: int) -> Iterator[pa.Table]:
         """All records in file order, in tables of up to about so many."""
@@ -101,7 +103,7 @@ class Reader:
             return row
 
         places = records["place"].to_pylist()
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
             rows = [(at, row) for at, found in zip(places, rows_of(records), strict=True) for row in found]
             if self.conversation:
                 return conversations.joined(rows, self.conversation, step)
@@ -153,12 +155,10 @@ class Reader:
 
     def _content(self) -> object:
         """What names its entry in the cache. Only a small source can be hashed before its first example."""
-        if self.origin.dataset is not None:
-            return self.origin.fingerprint() if self.mode == Mode.INDEXED else None
+        if self.mode in (Mode.INDEXED, Mode.RANGES):
+            return self.origin.fingerprint()
         if not self.origin.files:
             return None
-        if self.mode == Mode.RANGES:
-            return self.origin.fingerprint()
         if self.mode == Mode.PREPARED and not self.origin.remote:
             return self.digest()
         if self.origin.remote and not all(stamp[1] for stamp in self.stamp) and not fits(self.origin.files):
@@ -208,16 +208,15 @@ def _open_origin(source: Source, options: Options) -> Origin:
 
 def _interleaved(origin: Origin) -> Tables:
     """Batches from several files at a time, or of few Parquet files, from several row groups."""
-    pieces: list[Callable[[], Tables]] = []
+    pieces: list[tuple[int, Callable[[], Tables]]] = []
     for number in range(origin.count):
         split = origin.part(number).pieces if origin.count < INTERLEAVED else None
-        for piece in split() if split else ():
-            pieces.append(lambda piece=piece, number=number: shifted(piece(), number * FILE_STRIDE))  # type: ignore[misc]
-        if not split:
-            pieces.append(partial(origin.tables, number))
+        whole = partial(origin.tables, number)
+        pieces += [(number * FILE_STRIDE, piece) for piece in split()] if split else [(0, whole)]
 
     def batches(numbers: list[int]) -> Iterator[dict[str, Any]]:
-        return ({"table": table} for number in numbers for table in pieces[number]())
+        for offset, piece in (pieces[number] for number in numbers):
+            yield from ({"table": table} for table in shifted(piece(), offset))
 
     shuffled = from_generator(batches, numbers=list(range(len(pieces)))).shuffle(
         seed=0, buffer_size=1, max_buffer_input_shards=INTERLEAVED

@@ -3,7 +3,6 @@
 A shard's digest is the hash of the records just read, so its cached tokens can't be stale.
 """
 
-import codecs
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -12,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tunestream.data.reading.json_lines import JSON_LINES, check_end
-from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG, SAMPLE_BYTES
+from tunestream.data.reading.json_lines import JSON_LINES, check_end, line_records
+from tunestream.data.reading.limits import ROW_BYTES, SAMPLE_BYTES
 from tunestream.data.reading.objects import records_at
 from tunestream.data.reading.origin import OPENED_AT_ONCE, Origin
-from tunestream.data.reading.records import Kind, digest_of_table, records_of
+from tunestream.data.reading.records import digest_of_table
 from tunestream.data.reading.text import UTF8, undecodable
 from tunestream.data.rows import FILE_STRIDE
 from tunestream.data.shards.windows import Shard, Window, spread
@@ -119,24 +118,18 @@ class Ranges:
         return number * FILE_STRIDE + origin + start, data[start : end + 1 or None]
 
     def _records(self, stretches: list[tuple[int, bytes]]) -> pa.Table:
-        places, kinds, lines = [], [], []
+        places, lines = [], []
         for place, data in stretches:
-            encoding = self._encodings[number := place // FILE_STRIDE]
+            encoding = self._encodings[number := place // FILE_STRIDE].replace(UTF8, "utf-8")
             for line in data.split(b"\n")[: -1 if data.endswith(b"\n") or not data else None]:
-                is_long = len(line) > ROW_BYTES
                 try:
-                    text = (
-                        ROW_TOO_LONG
-                        if is_long
-                        else codecs.decode(line, "utf-8" if encoding == UTF8 else encoding)
-                    )
+                    text = line.decode(encoding) if len(line) <= ROW_BYTES else None
                 except UnicodeError as error:
                     raise undecodable(self._files[number].name, encoding, error) from None
                 places.append(place)
-                kinds.append(Kind.BAD if is_long else Kind.JSON)
-                lines.append(text.encode())
+                lines.append(text)
                 place += len(line) + 1
-        return records_of(places, kinds, lines)
+        return line_records(places, lines)
 
 
 class DatasetRows:

@@ -1,6 +1,6 @@
 """A hash of the source text of a user's function, and of all the user's functions that it reaches.
 
-Studies store it, so which functions count must never change.
+Studies of format 1 store it, so which functions count must never change.
 """
 
 import dis

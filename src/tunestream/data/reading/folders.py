@@ -1,0 +1,94 @@
+"""Which of a folder's or archive's files hold the rows, and which split a source means."""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+from posixpath import basename, splitext
+
+from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
+
+from tunestream.errors import InputError, suggest
+
+log = logging.getLogger("tunestream")
+
+TEXT_FORMATS = {
+    ".json": "json",
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".csv", ".psv"), "csv"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    ".md": "text",
+}
+BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".xls", ".ods", ".zip")
+_TEXT = (".txt", ".text", ".md", ".rst")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+DATA_SUFFIXES = (*TEXT_FORMATS, *BINARY_SUFFIXES, *_TEXT, *_COMPRESSED)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?|(config|dataset_infos?|dataset_dict)\.json|~\$.*",
+    re.IGNORECASE,
+)
+
+
+def files_to_read(paths: Collection[str], name: str, split: str | None) -> list[str]:
+    visible = [path for path in paths if not any(map(_is_hidden, PurePosixPath(path).parts))]
+    return _files_of_split(data_files_among(visible, name), name, split)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__")) or name == "_SUCCESS"
+
+
+def suffix_of(name: str) -> str:
+    """The suffix that names the format: .jsonl for rows.JSONL.gz."""
+    stem, suffix = splitext(name.lower())
+    return splitext(stem)[1] if suffix in _COMPRESSED else suffix
+
+
+def data_files_among(paths: list[str], name: str) -> list[str]:
+    """Of a folder's or archive's files, those that hold data."""
+    named = [path for path in paths if not _NOT_DATA.fullmatch(basename(path))]
+    data = [path for path in named if path.lower().endswith(DATA_SUFFIXES)]
+    texts = [path for path in data if suffix_of(path) in _TEXT]
+    if not 0 < len(texts) < len(data):
+        return data or named
+    # Rows and running text can't be one source. Notes beside rows are the usual case.
+    log.warning(
+        "%s: left out %d text file(s), such as %s. To train on them, give them as a source.",
+        name,
+        len(texts),
+        texts[0],
+    )
+    return [path for path in data if suffix_of(path) not in _TEXT]
+
+
+def choose_split(splits: Collection[str], name: str, wanted: str | None) -> str:
+    if wanted is None and len(splits) == 1:
+        return next(iter(splits))
+    if (split := wanted or "train") not in splits:
+        raise InputError(
+            f'{name} has no split "{split}". {suggest(split, splits)} Name it with load: {{split: NAME}}'
+        )
+    return split
+
+
+def _files_of_split(paths: list[str], name: str, wanted: str | None) -> list[str]:
+    """All of them, unless their names divide them into splits by the conventions of `datasets`."""
+    if len(paths) < 2:
+        return paths
+    splits = {}
+    for split, words in SPLIT_KEYWORDS.items():
+        pattern = re.compile(rf"(^|[{NON_WORDS_CHARS}/])({'|'.join(words)})[{NON_WORDS_CHARS}/]")
+        if found := [path for path in paths if pattern.search(path)]:
+            splits[str(split)] = found
+    if wanted not in (None, "train"):
+        return splits[choose_split(splits, name, wanted)]
+    if not (train := set(splits.pop("train", ()))):
+        return paths
+    held_out = {path for found in splits.values() for path in found} - train
+    if held_out and wanted is None:
+        log.warning(
+            "%s: reading the training files, and not %s. For another split, use load: {split: NAME}",
+            name,
+            ", ".join(sorted(held_out)[:3]) + ", ..." * (len(held_out) > 3),
+        )
+    return [path for path in paths if path not in held_out]
