@@ -184,16 +184,19 @@ def test_pairs_are_scored_as_the_saved_classifier_scores_them(tmp_path, capsys):
     assert sum(losses) / len(losses) == pytest.approx(result.best.test, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("change", ["rates as bad", "keep their order"])
+@pytest.mark.parametrize("change", ["where it gave 60", "keep their order"])
 def test_a_released_study_is_not_extended_in_another_way_and_the_advice_works(
     change, model_folder, tmp_path, capsys
 ):
-    if change == "rates as bad":
+    if change == "where it gave 60":
         rows = [row | {"label": index % 2 == 0} for index, row in enumerate(colour_rows(60))]
         model, keys = model_folder, {"data": str(write_jsonl(tmp_path / "rated.jsonl", rows))}
     else:
         model, keys = tmp_path / "base", labelled(tmp_path, CLASSES)
-    with as_early_format_1(tmp_path / "study" / "out"):
+    with as_early_format_1(tmp_path / "study" / "out") as as_released:
+        as_released.setattr("tunestream.text.shapes.ratings.Ratings.check", lambda *_: None)
+        as_released.setattr("tunestream.text.tokenising.Encoder.version", 0)
+        as_released.setattr("tunestream.text.tokenising.encoder.VERSION", 0)
         study, result = run(model, tmp_path, train={"length": "300 tokens"}, **keys)
     command = ["run", write_study(study, tmp_path / "study.yaml"), "--budget", "2x"]
     assert main(command) == 2

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunestream.config.source import Source
-from tunestream.data.columns import conversation_column, is_known_column, likely_kind
+from tunestream.data.columns import conversation_column, is_known_column
 from tunestream.data.rows import BadRow
 from tunestream.errors import InputError
+from tunestream.text.shapes import likely_kind
 
 Q, A = "Which ferry?", "The first."
 CHAT = [user(Q), assistant(A)]

@@ -8,17 +8,14 @@ from typing import Any, ClassVar
 from xxhash import xxh3_64_intdigest
 
 from tunestream.data.corpus import Corpus
-from tunestream.data.encoded import Encoded
 from tunestream.data.labels import listed
-from tunestream.data.overlap import Overlap
-from tunestream.data.shuffle import Draw, Shuffle
+from tunestream.data.shuffle import Shuffle
 from tunestream.data.survey import Survey
 from tunestream.data.training import ExampleStream
 from tunestream.migrations.changed_rows import refuse_changed_rows
 from tunestream.migrations.hashes import format_1_digest, format_1_fingerprint
 from tunestream.migrations.holdout import released_samples
 from tunestream.migrations.positions import TRIAL_WARMUP, converted
-from tunestream.text import remarks
 
 logger = logging.getLogger("tunestream")
 
@@ -33,7 +30,6 @@ class Format1Corpus(Corpus):
 
     _KEPT_APART: ClassVar[dict[str, list[str]]] = {"test": ["validation", "data"]}
     _OVERLAP_OUTCOME = "This study began by training on them."
-    _CHANGES: tuple[str, ...] = (remarks.CHANGED_IN_2,)
     fingerprint_of = staticmethod(format_1_fingerprint)
 
     def check_unchanged(self) -> None:
@@ -46,15 +42,9 @@ class Format1Corpus(Corpus):
         super().check_unchanged()
 
     def start_hashing(self) -> Callable[[], None]:
-        """First it checks the samples. The other rows are checked before they are trained on."""
-        for role in dict.fromkeys(role for role, _ in self._own.values()):
-            for sample in (*self._sources.surveyed(role), *self._scored_samples(role)):
-                refuse_changed_rows(sample.name, sample.shards, self._CHANGES, self._folder)
+        if self._folder and not self._is_guard:
+            refuse_changed_rows(self, self._sources, self._folder)
         return super().start_hashing()
-
-    def _trainable(self, kept_out: Overlap, name: str, encoded: Encoded) -> list[Draw]:
-        refuse_changed_rows(name, [encoded], self._CHANGES, self._folder)
-        return super()._trainable(kept_out, name, encoded)
 
     def _meet_new_classes(self, name: str, labels: set[str]) -> None:
         for label in sorted(labels):
@@ -66,8 +56,6 @@ class Format1Corpus(Corpus):
 
 class EarlyFormat1Corpus(Format1Corpus):
     """It sampled a source in blocks, and held out without regard to classes."""
-
-    _CHANGES = (remarks.CHANGED, remarks.CHANGED_IN_2)
 
     @property
     def is_stratified(self) -> bool:
