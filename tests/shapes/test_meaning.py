@@ -39,10 +39,6 @@ def asked(outcome, index=0):
     return re.search(r"user\n(.*?)<\|im_end", outcome.texts[index], re.S)[1]
 
 
-def changes(outcome):
-    return [kind for _, kind in outcome.encoded.remarks if kind.startswith(remarks.CHANGED)]
-
-
 @pytest.fixture
 def inspect(model_folder, tmp_path, capsys):
     def run(rows, *words, as_study=False):
@@ -80,7 +76,7 @@ def inspect(model_folder, tmp_path, capsys):
 def test_choices_are_shown_and_the_answer_is_a_letter(tokenizer, columns):
     outcome = Outcome(tokenizer, [{"question": "Which is lowest?", **columns}])
     assert asked(outcome) == "Which is lowest?\n\nA. oar\nB. keel\nC. mast"
-    assert outcome.trained == [["B" + END]] and changes(outcome)
+    assert outcome.trained == [["B" + END]]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +103,7 @@ def test_the_first_rows_show_how_choices_are_counted(tokenizer, answers, trained
 )
 def test_a_second_text_follows_the_prompt(tokenizer, row):
     outcome = Outcome(tokenizer, [row])
-    assert (asked(outcome), outcome.trained) == ("First.\n\nSecond.", [["yes" + END]]) and changes(outcome)
+    assert (asked(outcome), outcome.trained) == ("First.\n\nSecond.", [["yes" + END]])
 
 
 @pytest.mark.parametrize(
@@ -121,7 +117,7 @@ def test_a_second_text_follows_the_prompt(tokenizer, row):
 )
 def test_rows_that_were_read_right_keep_their_tokens(tokenizer, row):
     outcome = Outcome(tokenizer, [row])
-    assert (asked(outcome), outcome.trained, changes(outcome)) == ("Ask.", [["Told." + END]], [])
+    assert (asked(outcome), outcome.trained) == ("Ask.", [["Told." + END]])
 
 
 @pytest.mark.parametrize("lengths", [(3, 4), (30, 4), (4, 30), (30, 31), (31, 30), (30, 30)])
@@ -181,7 +177,7 @@ def test_an_answer_rated_as_bad_is_left_out_and_is_no_bad_row(tokenizer, column,
 
     outcome = Outcome(tokenizer, [row("Go away.", bad), row("Nine.", good)])
     assert (outcome.trained, outcome.skipped) == ([["Nine." + END]], {})
-    assert outcome.remarks == {remarks.RATED_BAD: 1} and changes(outcome)
+    assert outcome.remarks == {remarks.RATED_BAD: 1}
 
 
 @pytest.mark.parametrize("labels", [(0, 1), ("no", "yes"), (-1, 1), ("negative", "positive")])
@@ -202,13 +198,9 @@ def test_a_label_that_may_be_a_rating_is_asked_about(tokenizer, answer, labels):
     assert [len(Outcome(tokenizer, rows(name)).examples) for name in ("rating", "topic")] == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("column", "value", "changed"),
-    [("label", 0, True), ("feedback", "negative", True), ("label", 1, False), ("kto_tag", False, False)],
-)
-def test_rows_that_format_1_rated_otherwise_are_marked(tokenizer, column, value, changed):
-    noted = Outcome(tokenizer, [{"question": "Kind?", "answer": "Hm.", column: value}]).encoded.remarks
-    assert any(kind.startswith(remarks.CHANGED_IN_2) for _, kind in noted) == changed
+def test_a_row_that_lacks_a_column_named_without_braces_is_bad(tokenizer):
+    outcome = Outcome(tokenizer, [{"Frage": "Pier?", "answer": "Nine."}, {"answer": "Ten."}], prompt="Frage")
+    assert (outcome.trained, outcome.skipped) == ([["Nine." + END]], {1: "it has no {Frage}"})
 
 
 def test_an_answer_about_an_image_is_left_out_unless_the_prompt_is_named(tokenizer):
@@ -284,7 +276,7 @@ def test_a_row_that_holds_the_markup_is_not_wrapped_twice(tokenizer, template, h
     clean = Outcome(tokenizer, [chat(*messages)])
     for completion in (answer, "Nine."):
         outcome = Outcome(tokenizer, [{"prompt": prompt, "completion": completion}])
-        assert (outcome.texts, outcome.trained) == (clean.texts, clean.trained) and changes(outcome)
+        assert (outcome.texts, outcome.trained) == (clean.texts, clean.trained)
     pair = Outcome(tokenizer, [{"prompt": prompt, "chosen": answer, "rejected": "No."}], "dpo")
     assert (pair.texts, pair.trained) == (clean.texts, clean.trained)
 
@@ -316,7 +308,7 @@ def test_a_text_gets_no_second_end_and_a_prompt_in_another_template_is_a_bad_row
 def test_a_thought_that_the_prompt_opens_is_not_trained(tokenizer):
     row = {"prompt": "Two sixes?", "completion": "<think>\nAdd.</think>Twelve."}
     outcome = Outcome(with_template(tokenizer, THINKING), [row])
-    assert outcome.trained == [["Add.</think>Twelve." + END]] and changes(outcome)
+    assert outcome.trained == [["Add.</think>Twelve." + END]]
 
 
 @pytest.mark.parametrize(
@@ -457,7 +449,7 @@ def test_every_class_is_held_out_or_named(inspect):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_1", "llama3_2", "glm4moe", "gptoss", "deepseek_r1_distill", "qwen3", "gemma3"]
+    "name", ["llama3_1", "llama3_2", "cohere2", "glm4moe", "gptoss", "deepseek_r1_distill", "qwen3", "gemma3"]
 )
 @pytest.mark.parametrize(
     "history", [[], [system("Be brief.")], [user("Port?"), assistant("Quay.", weight=0)]]

@@ -47,7 +47,6 @@ def test_it_stays_text_in_every_task_and_turn(tokenizer, row, task):
 
     assert (got.texts, got.trained) == ([typed(clean.texts[0])], [list(map(typed, clean.trained[0]))])
     assert got.remarks[remarks.SPECIAL_TOKENS] == 1
-    assert any(kind.startswith(remarks.CHANGED_IN_2) for _, kind in got.encoded.remarks)
 
 
 def test_its_tokens_are_those_that_the_tokenizer_gives_the_text(tokenizer):

@@ -62,35 +62,31 @@ def served(tokenizer, messages, **more):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **more)
 
 
-def has_changed(outcome):
-    return any(kind.startswith(remarks.CHANGED_IN_2) for _, kind in outcome.encoded.remarks)
-
-
 @pytest.mark.parametrize(
-    ("source", "answer", "trained", "changed"),
+    ("source", "answer", "trained"),
     [
-        (DROPS, PLAIN, "\n</think>\n\nTwelve.", True),
-        (DROPS, FIELD, "Add.\n</think>\n\nTwelve.", True),
-        (DROPS, INLINE, "Add.\n</think>\n\nTwelve.", True),
-        (DROPS, BEGUN, "Add.\n</think>\n\nTwelve.", True),
-        (KEEPS, PLAIN, "</think>Twelve.", True),
-        (KEEPS, FIELD, "Add.</think>Twelve.", True),
-        (KEEPS, INLINE, "\nAdd.\n</think>\n\nTwelve.", True),
-        (EMPTIES, PLAIN, "</think>Twelve.", True),
-        (EMPTIES, INLINE, "Add.\n</think>\n\nTwelve.", False),
-        (FIELD_ONLY, FIELD, "Add.</think>Twelve.", False),
-        (FIELD_ONLY, INLINE, "\nAdd.\n</think>\n\nTwelve.", True),
-        (UNPROMPTED, PLAIN, "Twelve.", False),
-        (UNPROMPTED, INLINE, "<think>\nAdd.\n</think>\n\nTwelve.", True),
-        (SWITCHED_OFF, PLAIN, "Twelve.", True),
+        (DROPS, PLAIN, "\n</think>\n\nTwelve."),
+        (DROPS, FIELD, "Add.\n</think>\n\nTwelve."),
+        (DROPS, INLINE, "Add.\n</think>\n\nTwelve."),
+        (DROPS, BEGUN, "Add.\n</think>\n\nTwelve."),
+        (KEEPS, PLAIN, "</think>Twelve."),
+        (KEEPS, FIELD, "Add.</think>Twelve."),
+        (KEEPS, INLINE, "\nAdd.\n</think>\n\nTwelve."),
+        (EMPTIES, PLAIN, "</think>Twelve."),
+        (EMPTIES, INLINE, "Add.\n</think>\n\nTwelve."),
+        (FIELD_ONLY, FIELD, "Add.</think>Twelve."),
+        (FIELD_ONLY, INLINE, "\nAdd.\n</think>\n\nTwelve."),
+        (UNPROMPTED, PLAIN, "Twelve."),
+        (UNPROMPTED, INLINE, "<think>\nAdd.\n</think>\n\nTwelve."),
+        (SWITCHED_OFF, PLAIN, "Twelve."),
     ],
     ids=range(14),
 )
-def test_an_answer_follows_the_served_prompt_and_ends_its_thought(merging, source, answer, trained, changed):
+def test_an_answer_follows_the_served_prompt_and_ends_its_thought(merging, source, answer, trained):
     tokenizer, asked = with_template(merging, source), [system("Be brief."), user("Two sixes?")]
     got = Outcome(tokenizer, [{"messages": [*asked, answer]}])
     assert (prompts(got), got.trained) == ([served(tokenizer, asked)], [[trained + END]])
-    assert (got.remarks, has_changed(got)) == ({}, changed)
+    assert got.remarks == {}
 
 
 def test_both_sides_of_a_pair_follow_the_served_prompt(merging):
@@ -125,7 +121,7 @@ def test_a_long_chat_still_trains_each_answer_once(merging):
 
 def test_reasoning_under_a_prompt_that_turns_thinking_off_is_refused(merging):
     got = Outcome(with_template(merging, SWITCHED_OFF), [{"messages": [user("Two sixes?"), FIELD]}])
-    assert "turns thinking off" in got.skipped[0] and has_changed(got)
+    assert "turns thinking off" in got.skipped[0]
 
 
 def test_every_thinking_template_that_trl_ships_is_trained_as_it_is_served(merging):

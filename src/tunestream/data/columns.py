@@ -83,6 +83,7 @@ RIGHT_CHOICE = (
     *("answer_key", "correct_answer", "correct_option", "correct", "answer_index", "answer_idx"),
     *("gold", "cop", "label"),
 )
+RIGHT_ANSWER = ("correct_answer", "best_answer")
 STEM = ("ctx", "goal", "question_stem", "stem", "sentence", "premise", "context", "text")
 """What choices are about, where no column is named as a prompt."""
 WEIGHT = ("weight", "loss_weight", "sample_weight", "loss_scale")

@@ -9,7 +9,7 @@ from tunestream.data.columns import ColumnNames
 from tunestream.data.first_rows import first_rows
 from tunestream.errors import InputError
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
-from tunestream.text.shapes.fields import Template, column_of
+from tunestream.text.shapes.fields import Template, column_of, columns_of
 
 _INPUTS = ("prompt", "text")
 _KEYS = (*TEMPLATE_KEYS, "system", "conversation", "group")
@@ -21,12 +21,12 @@ def with_inherited_templates(study: Study) -> Study:
         return study
 
     roles = [study.validation, study.test, study.guard.data if study.guard else []]
-    parent_columns = [_columns(parent) for parent in parents] if any(roles) else []
+    parent_columns = [columns_of(first_rows(parent)[0]) for parent in parents] if any(roles) else []
 
     def inheriting(source: Source) -> Source:
         if source.weight == 0:
             return source
-        columns = _columns(source)
+        columns = columns_of(first_rows(source)[0])
         pairs = list(zip(parents, parent_columns, strict=True))
         likeness = [(parent.path == source.path, _likeness(columns, theirs)) for parent, theirs in pairs]
         ways = {
@@ -39,10 +39,6 @@ def with_inherited_templates(study: Study) -> Study:
     validation, test, guarded = ([inheriting(source) for source in sources] for sources in roles)
     guard = study.guard and study.guard.model_copy(update={"data": guarded})
     return study.model_copy(update={"validation": validation, "test": test, "guard": guard})
-
-
-def _columns(source: Source) -> ColumnNames:
-    return ColumnNames(dict.fromkeys(name for row in first_rows(source)[0] for name in row))
 
 
 def _fitting(parent: Source, theirs: ColumnNames, source: Source, columns: ColumnNames) -> dict[str, str]:

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunestream.data.columns import plain_name
-from tunestream.text import remarks
 from tunestream.text.shapes.cells import as_text, is_blank, structure
 from tunestream.text.shapes.items import Call, Tools, Unusable
 
-PARTS_READ = remarks.CHANGED_IN_2 + "Gemini's and Bedrock's thoughts, tools, calls and results are read"
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _WRAPPERS = ("tools", "toolspec", "functiondeclarations")
 _SETTINGS = ("cachepoint", "functioncallingconfig")
@@ -25,21 +23,19 @@ def _read_call(call: Mapping[str, Any]) -> Call:
     return Call(function["name"], as_text(next(given, "")) or "{}", as_text(call.get("id")) or None)
 
 
-def read_tools(cell: Any, noted: list[str]) -> Tools:
+def read_tools(cell: Any) -> Tools:
     """In the form that chat templates expect."""
-    functions = [_function(tool, "a tool") for tool in _unwrapped(cell, noted)]
-    noted += [PARTS_READ for each in functions if each.get("inputSchema")]
+    functions = [_function(tool, "a tool") for tool in _unwrapped(cell)]
     return [{"type": "function", "function": dict(_renamed(_without_nulls(each)))} for each in functions]
 
 
-def _unwrapped(cell: Any, noted: list[str]) -> Iterator[Mapping[str, Any]]:
+def _unwrapped(cell: Any) -> Iterator[Mapping[str, Any]]:
     for entry in _objects(cell, "tools"):
         keys = {plain_name(key): value for key, value in entry.items() if value is not None}
         if "name" in keys or "function" in keys:
             yield entry
         elif wrapper := next((key for key in _WRAPPERS if key in keys), None):
-            noted.append(PARTS_READ)
-            yield from map(_with_json_types, _unwrapped(keys[wrapper], noted))
+            yield from map(_with_json_types, _unwrapped(keys[wrapper]))
         elif keys.keys().isdisjoint(_SETTINGS):
             yield entry
 

@@ -1,24 +1,15 @@
-"""From the names of columns, and a source's own templates, to a layout."""
+"""From a source's templates and the names of a row's columns to a layout."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tunestream.config.source import Source
 from tunestream.data import columns as usual
-from tunestream.data.columns import ColumnNames
+from tunestream.data.columns import ColumnNames, plain_name
 from tunestream.text.examples import ExampleKind
 from tunestream.text.shapes.choices import Choices, ChosenIndex
 from tunestream.text.shapes.evidence import Evidence
-from tunestream.text.shapes.fields import Column, Field, Template, column_of
-from tunestream.text.shapes.layout import (
-    ChatLayout,
-    ChosenLayout,
-    LabelLayout,
-    Layout,
-    Opening,
-    PreferenceLayout,
-    TextLayout,
-)
+from tunestream.text.shapes.fields import Column, Field, column_of
+from tunestream.text.shapes.layout import Layout
 from tunestream.text.shapes.ratings import ratings_among
 
 TEMPLATE_KEYS = ("prompt", "completion", "chosen", "rejected", "text", "text_pair", "label")
@@ -27,182 +18,154 @@ TEMPLATE_KEYS = ("prompt", "completion", "chosen", "rejected", "text", "text_pai
 class Detector:
     """A template always wins. What the templates leave open is looked up among the columns they don't use."""
 
-    def __init__(self, source: Source, names: Iterable[str], evidence: Evidence | None = None) -> None:
-        self._source, self._evidence = source, evidence or Evidence()
+    def __init__(
+        self,
+        given: Mapping[str, Field],
+        names: Iterable[str],
+        evidence: Evidence,
+        not_chats: Iterable[str] = (),
+    ) -> None:
+        """`given` has the templates by their keys. `not_chats` are named as messages, but hold none."""
+        self._given, self._evidence = given, evidence
         everything = ColumnNames(names)
-        self._given = {
-            key: Template(text, everything)
-            for key in TEMPLATE_KEYS
-            if (text := getattr(source, key)) is not None
-        }
-        used = {column_of(path, everything) for template in self._given.values() for path in template.paths}
+        used = {column_of(path, everything) for key in given if key != "system" for path in given[key].paths}
         self._columns = ColumnNames(name for name in everything.names if name not in used)
-        self._plausible = ColumnNames(n for n in self._columns.names if n not in self._evidence.ruled_out)
-        self._has_choices = bool(
-            Choices.among(ColumnNames(n for n in everything.names if n not in self._evidence.ruled_out))
+        self._plausible = ColumnNames(n for n in self._columns.names if n not in evidence.ruled_out)
+        self._has_choices = Choices.among(
+            ColumnNames(n for n in everything.names if n not in evidence.ruled_out)
         )
-        self._is_nameless = set(everything.names) <= set(usual.NAMELESS)
-        self._pairs = (*usual.PAIRS, usual.NAMELESS) if self._is_nameless else usual.PAIRS
-        self._system = Template(source.system, everything, lenient=True) if source.system else None
+        self._nameless = evidence.nameless if set(everything.names) <= {"column1", *evidence.nameless} else ()
+        self._pairs = [*usual.PAIRS, *filter(None, [self._nameless])]
+        self._messages = self._find(usual.MESSAGES, but=not_chats)
 
     def layout(self, kind: ExampleKind) -> Layout | None:
         if kind == ExampleKind.LABELLED:
             return self._labelled()
         if kind == ExampleKind.PREFERENCE:
-            return self._preference() or self._rejected_beside_answer()
+            # As ms-swift has it, the chosen answer may be the usual one, or end the chat.
+            return self._preference(self._find(usual.COMPLETION) or self._messages)
         layout = self._supervised()
-        return self._rated(layout) if isinstance(layout, ChatLayout) else layout
-
-    def _supervised(self) -> Layout | None:
-        given = self._given
-        if "text" in given and not given.keys() & {"prompt", "completion", "label"}:
-            return TextLayout(given["text"])
-        answer = given.get("completion") or given.get("label")
-        opening = self._opening()
-        completion = answer or self._column(usual.COMPLETION)
-        if "chosen" in given or completion is None:
-            if pairs := self._preference():
-                return ChosenLayout(pairs)
-            completion = answer or given.get("chosen") or completion
-        if not (opening.messages or "prompt" in given) and (
-            chat := self._multiple_choice(opening, completion)
-        ):
-            return chat
-        if opening.messages or (opening.prompt and completion):
-            return ChatLayout(self._with_material(opening, completion), completion)
-        if "prompt" in given:
-            completion = self._column([*(second for _, second in self._pairs), *usual.LABEL])
-            return ChatLayout(opening, completion) if completion else None
-        if self._columns.hold_one_message():
-            return None
-        if pair := self._pair(answer):
-            is_label = isinstance(pair[1], Column) and ColumnNames([pair[1].name]).find(usual.LABEL)
-            aside = " (task classify would train a classifier)" if is_label else ""
-            opening = self._opening(pair[0])
-            if (texts := self._text_pair(but=pair[1])) and (is_label or answer):
-                opening = self._opening_of_pair(opening, *texts)
-            return ChatLayout(opening, pair[1], aside)
-        if (texts := self._text_pair()) and (label := answer or self._column(usual.LABEL)):
-            return ChatLayout(self._opening_of_pair(opening, *texts), label)
-        if (
-            opening.prompt
-            and (right := self._column(("correct_answer", "best_answer")))
-            and not self._column(usual.TEXT)
-        ):
-            return ChatLayout(self._with_material(opening, right), right)
-        if given:
-            return None
-        if text := self._column(usual.TEXT):
-            return TextLayout(text)
-        return TextLayout(text, in_segments=True) if (text := self._column(usual.SEGMENTS)) else None
-
-    def _with_material(self, opening: Opening, *answers: Field | None) -> Opening:
-        if not isinstance(opening.prompt, Column):
-            return opening
-        taken = [path for f in (opening.prompt, *opening.contexts, *answers) if f for path in f.paths]
-        if self._column(["input"]) and self._column(["instruction"]):  # Alpaca's "text" is the whole example.
-            taken += self._columns.each(["text"])
-        names = [name for name in self._plausible.each(usual.MATERIAL) if name not in taken]
-        return replace(opening, material=tuple(map(Column, names)))
-
-    def _multiple_choice(self, opening: Opening, answer: Field | None) -> ChatLayout | None:
-        choices, answer = Choices.among(self._plausible), answer or self._column(usual.RIGHT_CHOICE)
-        if opening.prompt is None and (stem := self._column(usual.STEM)):
-            opening = self._opening(stem)
-        if choices is None or answer is None or not isinstance(opening.prompt, Column):
-            return None
-        opening = self._with_material(opening, answer)
-        if isinstance(answer, Column) and self._evidence.first_index is not None:
-            answer = ChosenIndex(answer.name, choices, self._evidence.first_index)
-        return ChatLayout(replace(opening, material=(*opening.material, choices)), answer)
-
-    def _rated(self, layout: ChatLayout) -> ChatLayout:
-        if self._has_choices:  # Beside choices, a label of 0 or 1 is the number of one.
+        # Beside choices, a label of 0 or 1 is the number of one.
+        if layout is None or layout.text or layout.rejected or self._has_choices:
             return layout
         answer = layout.completion.paths if layout.completion else []
-        return replace(layout, ratings=ratings_among(self._columns, answer, self._evidence.ratings or {}))
+        return replace(layout, ratings=ratings_among(self._columns, answer, self._evidence.ratings))
 
-    def _text_pair(self, but: Field | None = None) -> tuple[Column, Column] | None:
-        pairs = ((self._column([a]), self._column([b], but)) for a, b in usual.TEXT_PAIRS)
-        return next(((first, second) for first, second in pairs if first and second), None)
+    def _supervised(self) -> Layout | None:
+        """The first arrangement that the columns fit."""
+        given = self._given
+        if "text" in given and given.keys().isdisjoint(("prompt", "completion", "label")):
+            return Layout(text=given["text"])
+        named = self._named("completion", "label", "chosen")
+        answer, chat = named or self._find(usual.COMPLETION), self._chat()
+        if ("chosen" in given or not answer) and (pair := self._preference()):
+            return replace(pair, only_chosen=True, aside=" (task dpo would use both answers)")
+        if chat.messages:
+            return replace(chat, completion=answer)
+        if self._named("prompt", "text"):
+            answer = answer or self._find([*(second for _, second in self._pairs), *usual.LABEL])
+            if answer or self._find(usual.CHOSEN) or len(given["prompt"].paths) != 1:
+                return answer and replace(chat, completion=answer)
+            return replace(chat, prompt=None, messages=chat.prompt)  # A lone prompt can only be a whole chat.
+        if chat_with_choices := self._multiple_choice(answer or self._find(usual.RIGHT_CHOICE)):
+            return chat_with_choices
+        if chat.prompt and answer:
+            return self._with_material(replace(chat, completion=answer))
+        if self._columns.hold_one_message():
+            return None
+        for first, second in () if named else self._pairs:
+            if (prompt := self._find([first])) and (answer := self._find([second])):
+                return replace(self._chat(prompt), completion=answer)
+        if labelled := self._label_as_answer(named or self._find(usual.LABEL)):
+            return labelled
+        text = self._find(usual.TEXT)
+        if chat.prompt and not text and (answer := self._find(usual.RIGHT_ANSWER)):
+            return self._with_material(replace(chat, completion=answer))
+        if self._named(*TEMPLATE_KEYS) or not (text or (segments := self._find(usual.SEGMENTS))):
+            return None
+        return Layout(text=text) if text else Layout(text=segments, in_segments=True)
 
-    def _opening_of_pair(self, single: Opening, first: Column, second: Column) -> Opening:
-        """`single` is that of one text, which may have the other as its context already."""
-        if str(single.prompt) == str(first) and str(second) in map(str, single.contexts):
-            return single
-        opening = self._opening(first)
-        contexts = tuple(field for field in opening.contexts if str(field) != str(second))
-        return replace(opening, contexts=contexts, material=(second,))
+    def _multiple_choice(self, answer: Field | None) -> Layout | None:
+        choices, prompt = Choices.among(self._plausible), self._prompt() or self._find(usual.STEM)
+        if not (choices and prompt and answer):
+            return None
+        if isinstance(answer, Column) and self._evidence.first_index is not None:
+            answer = ChosenIndex(answer.name, choices, self._evidence.first_index)
+        chat = self._with_material(replace(self._chat(prompt), completion=answer))
+        return replace(chat, material=(*chat.material, choices))
 
-    def _pair(self, answer: Field | None) -> tuple[Field, Field] | None:
-        """A prompt and its answer under names that say less."""
-        for first, second in self._pairs:
-            prompt, completion = self._column([first]), self._column([second])
-            if answer is None and prompt and completion:
-                return prompt, completion
-        text, label = self._column(usual.LABELLED_TEXT), answer or self._column(usual.LABEL)
-        return (text, label) if text and label else None
+    def _label_as_answer(self, label: Field | None) -> Layout | None:
+        text, second = self._texts(label)
+        if not (text and label):
+            return None
+        aside = " (task classify would train a classifier)" if isinstance(label, Column) else ""
+        chat = replace(self._chat(text), completion=label, aside=aside)
+        if second is None or plain_name(second.name) == "context":
+            return chat
+        return replace(chat, contexts=tuple(c for c in chat.contexts if c != second), material=(second,))
 
-    def _preference(self) -> PreferenceLayout | None:
-        chosen = self._given.get("chosen") or self._given.get("completion") or self._column(usual.CHOSEN)
-        rejected = self._given.get("rejected") or self._column(usual.REJECTED)
-        if chosen is None or rejected is None:
+    def _preference(self, usual_answer: Column | None = None) -> Layout | None:
+        chosen = self._named("chosen", "completion") or self._find(usual.CHOSEN) or usual_answer
+        rejected = self._named("rejected") or self._find(usual.REJECTED)
+        if not (chosen and rejected):
             return None
         # Beside a prompt, "messages" is as a rule a copy of the chosen side.
-        opening = self._with_material(self._opening(self._prompt()), chosen, rejected)
-        return PreferenceLayout(opening, chosen, rejected)
+        chat = self._chat(self._prompt())
+        messages = None if chat.messages == chosen else chat.messages
+        return self._with_material(replace(chat, messages=messages, chosen=chosen, rejected=rejected))
 
-    def _rejected_beside_answer(self) -> PreferenceLayout | None:
-        """As ms-swift has it: the chosen answer is the usual one, or ends the chat."""
-        rejected = self._given.get("rejected") or self._column(usual.REJECTED)
-        chosen = self._column(usual.COMPLETION) or self._column(usual.MESSAGES)
-        if chosen is None or rejected is None:
-            return None
-        opening = self._with_material(self._opening(self._prompt()), chosen, rejected)
-        is_chat = str(opening.messages) == str(chosen)
-        return PreferenceLayout(replace(opening, messages=None) if is_chat else opening, chosen, rejected)
+    def _labelled(self) -> Layout | None:
+        label = self._named("label", "completion") or self._find([*usual.ANY_LABEL, *self._nameless[::-1]])
+        text: Field | None
+        second: Field | None
+        text, second = self._texts(label)
+        if self._named("text", "prompt", "text_pair"):
+            text = self._named("text", "prompt") or self._find(usual.LABELLED_TEXT)
+            second = self._named("text_pair")
+        text = text or self._find(self._nameless, but=label.paths if label else ())
+        return Layout(text=text, text_pair=second, label=label) if text and label else None
 
-    def _labelled(self) -> LabelLayout | None:
-        given = self._given
-        text = given.get("text") or given.get("prompt") or self._column(usual.LABELLED_TEXT)
-        label = given.get("label") or given.get("completion") or self._column(usual.ANY_LABEL)
-        if self._is_nameless:
-            text, label = text or self._column(["column1"]), label or self._column(["column2"])
-        second: Field | None = given.get("text_pair")
-        if not given.keys() & {"text", "prompt", "text_pair"} and (texts := self._text_pair(but=label)):
-            text, second = texts
-        return LabelLayout(text, label, second) if text and label else None
+    def _texts(self, label: Field | None) -> tuple[Column | None, Column | None]:
+        """The one text to label, or the two."""
+        for names in usual.TEXT_PAIRS:
+            first, second = self._find(names[:1]), self._find(names[1:], but=label.paths if label else ())
+            if first and second:
+                return first, second
+        return self._find(usual.LABELLED_TEXT), None
 
-    def _opening(self, prompt: Field | None = None) -> Opening:
-        systems = tuple(field for field in (self._column(usual.SYSTEM), self._system) if field)
-        tools = self._column(usual.TOOLS)
-        if template := self._given.get("prompt") or self._given.get("text"):
-            if self._is_whole_chat(template):
-                return Opening(messages=template, systems=systems, tools=tools)
-            return Opening(template, systems=systems, tools=tools)
-        if prompt is None and (messages := self._column(usual.MESSAGES)):
-            return Opening(messages=messages, systems=systems, tools=tools)
-        prompt = prompt or self._prompt()
-        contexts = self._contexts(prompt) if prompt else ()
-        return Opening(prompt, contexts, None, self._column(usual.HISTORY), systems, tools)
+    def _chat(self, prompt: Column | None = None) -> Layout:
+        """All that comes before the answer, but for the material."""
+        systems = tuple(filter(None, (self._find(usual.SYSTEM), self._named("system"))))
+        chat = Layout(systems=systems, tools=self._find(usual.TOOLS))
+        if template := self._named("prompt", "text"):
+            return replace(chat, prompt=template)
+        if prompt is None and self._messages:
+            return replace(chat, messages=self._messages)
+        if not (prompt := prompt or self._prompt()):
+            return chat
+        names = [*usual.CONTEXT, *(usual.QUESTION if plain_name(prompt.name) == "instruction" else ())]
+        contexts = tuple(Column(name) for name in self._columns.each(names) if name != prompt.name)
+        return replace(chat, prompt=prompt, contexts=contexts, history=self._find(usual.HISTORY))
 
     def _prompt(self) -> Column | None:
-        prompt = self._column(usual.PROMPT)
-        names_asker = prompt and ColumnNames([prompt.name]).find(usual.SPEAKER)
-        if names_asker and not self._column(("assistant", "gpt", "bot")):
-            return self._column(usual.SAID) or prompt
+        prompt = self._find(usual.PROMPT)
+        if prompt and prompt == self._find(usual.SPEAKER) and not self._find(("assistant", "gpt", "bot")):
+            return self._find(usual.SAID) or prompt
         return prompt
 
-    def _contexts(self, prompt: Field) -> tuple[Column, ...]:
-        is_instruction = isinstance(prompt, Column) and usual.plain_name(prompt.name) == "instruction"
-        names = [*usual.CONTEXT, *(usual.QUESTION if is_instruction else ())]
-        return tuple(column for name in names if (column := self._column([name], but=prompt)))
+    def _with_material(self, chat: Layout) -> Layout:
+        if not chat.prompt or self._named("prompt", "text"):
+            return chat
+        fields = (chat.prompt, *chat.contexts, chat.completion, chat.chosen, chat.rejected)
+        taken = [path for field in fields if field for path in field.paths]
+        if self._find(["input"]) and self._find(["instruction"]):  # Alpaca's "text" is the whole example.
+            taken += self._columns.each(["text"])
+        names = self._plausible.each(usual.MATERIAL)
+        return replace(chat, material=tuple(Column(name) for name in names if name not in taken))
 
-    def _is_whole_chat(self, template: Template) -> bool:
-        """A lone `prompt`, with no answer in sight, can only name a column of messages."""
-        answers = [*usual.COMPLETION, *usual.CHOSEN, *usual.LABEL, *(second for _, second in self._pairs)]
-        return self._given.keys() == {"prompt"} and len(template.paths) == 1 and not self._column(answers)
+    def _named(self, *keys: str) -> Field | None:
+        return next((self._given[key] for key in keys if key in self._given), None)
 
-    def _column(self, names: Iterable[str], but: Field | None = None) -> Column | None:
-        name = self._columns.find(names, [but.name] if isinstance(but, Column) else ())
+    def _find(self, names: Iterable[str], but: Iterable[str] = ()) -> Column | None:
+        name = self._columns.find(names, but)
         return None if name is None else Column(name)

@@ -1,7 +1,7 @@
 """A source's templates, such as "Q: {question}". Data is put in once and never read as a template."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from tunestream.data.columns import ColumnNames
@@ -31,6 +31,9 @@ class Column:
 
     def __call__(self, row: Record) -> Any:
         return row.get(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Column) and other.name == self.name
 
     def __str__(self) -> str:
         return f'"{self.name}"'
@@ -70,6 +73,10 @@ class Template:
         return '"' + self._text.replace("\n", "\\n") + '"'
 
 
+def columns_of(rows: Iterable[Record]) -> ColumnNames:
+    return ColumnNames(dict.fromkeys(name for row in rows for name in row))
+
+
 def column_of(path: str, columns: ColumnNames) -> str | None:
     """The column that a path starts in."""
     return columns.find([path, *_steps(path)[:1]])
@@ -92,6 +99,14 @@ def reach(row: Record, path: str) -> Any:
         else:
             raise Unusable(f"it has no {{{path}}}")
     return value
+
+
+def peek(row: Record, path: str, default: Any = None) -> Any:
+    """As `reach`, but the row need not have the path."""
+    try:
+        return reach(row, path)
+    except Unusable:
+        return default
 
 
 def _steps(path: str) -> list[str]:

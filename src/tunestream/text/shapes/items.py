@@ -33,6 +33,10 @@ class Turn(NamedTuple):
     """Other keys that chat templates read: name, tool_call_id and reasoning_content."""
     parts: Parts = ()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.calls and (not self.content or self.content.isspace())
+
 
 Tools = Sequence[dict[str, Any]]
 

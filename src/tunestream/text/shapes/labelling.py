@@ -7,26 +7,22 @@ from typing import Any
 
 from tunestream.config.source import Source
 from tunestream.data import columns as usual
-from tunestream.data.columns import ColumnNames
 from tunestream.data.scalars import as_json
 from tunestream.text import remarks
-from tunestream.text.examples import ExampleKind
 from tunestream.text.shapes.cells import is_empty, structure
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
-from tunestream.text.shapes.fields import Record, Template, column_of
+from tunestream.text.shapes.fields import Record, Template, column_of, columns_of
 from tunestream.text.shapes.items import NotToLearn
 
 Answers = list[tuple[str, Any]]
 """Each annotator's answer to each question."""
 
-_CHANGED = remarks.CHANGED_IN_2 + "only the accepted labels of a labelling tool's export are read"
 _VERDICTS = {"accept", "reject", "ignore"}
 
 
 class Labelling:
-    def __init__(self, source: Source, kind: ExampleKind, records: Sequence[Record]) -> None:
-        self._kind = kind
-        columns = ColumnNames(dict.fromkeys(name for row in records for name in row))
+    def __init__(self, source: Source, records: Sequence[Record]) -> None:
+        columns = columns_of(records)
         templates = filter(None, (getattr(source, key) for key in (*TEMPLATE_KEYS, "system", "group")))
         paths = (path for text in templates for path in Template(text, columns).paths or [text])
         self._named = {name for path in paths if (name := column_of(path, columns))}
@@ -45,32 +41,26 @@ class Labelling:
     def sample(self, records: Sequence[Record]) -> Iterator[Record]:
         for row in records:
             with suppress(NotToLearn):
-                yield self.flattened(row, [])
+                yield self.flattened(row)
 
-    def flattened(self, row: Record, noted: list[str]) -> Record:
+    def flattened(self, row: Record) -> Record:
         """A lone question's answer is the "label". Several go by their own names."""
         if self._has_verdicts:
-            return self._accepted(row, noted)
+            return self._accepted(row)
         if not (found := self._is_export and _export(row)):
             return row
         fields, answers = found
         agreed = {name: _majority([value for key, value in answers if key == name]) for name in dict(answers)}
-        is_labelled = any(value is not None for value in agreed.values())
-        if not (is_labelled and self._named):
-            noted.append(_CHANGED)
-        if not is_labelled:
+        if all(value is None for value in agreed.values()):
             raise NotToLearn(remarks.UNLABELLED)
         if len(self._questions) == 1:
             agreed = {"label": agreed.get(self._questions[0])}
         return {**{name: value for name, value in row.items() if name in self._named}, **fields, **agreed}
 
-    def _accepted(self, row: Record, noted: list[str]) -> Record:
+    def _accepted(self, row: Record) -> Record:
         """Prodigy's `answer` is the annotator's verdict, and `accept` lists the options that were ticked."""
         if row.get("answer") != "accept":
-            noted.append(_CHANGED)
             raise NotToLearn(remarks.UNLABELLED)
-        if not self._named and (self._kind != ExampleKind.LABELLED or "accept" in row):
-            noted.append(_CHANGED)  # The verdict was taken for the answer.
         own = {"answer", "accept", "options", "config", "meta"} - self._named
         kept = {k: v for k, v in row.items() if k in self._named or not (k in own or str(k).startswith("_"))}
         return kept | {"label": _single(row["accept"])} if "accept" in row else kept

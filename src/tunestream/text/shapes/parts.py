@@ -5,95 +5,87 @@ from typing import Any
 
 from tunestream.data.columns import is_bookkeeping, plain_name
 from tunestream.text import remarks
-from tunestream.text.shapes.calls import PARTS_READ
 from tunestream.text.shapes.cells import as_mark, as_text, is_empty, structure
-from tunestream.text.shapes.items import Parts, Unusable
+from tunestream.text.shapes.items import Parts, Turn, Unusable
 
 WEIGHTS = ("weight", "train", "training", "loss")
 MORE_WEIGHTS = (
-    "loss_weight",
-    "loss_scale",
-    "loss_mask",
-    "step_loss_mask",
-    "trainable",
-    "train_on_turn",
-    "learn",
-    "output_with_loss",
+    *("loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
+    *("trainable", "train_on_turn", "learn", "output_with_loss"),
 )
 MASKS = ("masked", "is_masked", "mask")
 _TEXT_KEYS = {"type", "text", "value", "content", "cache_control", *WEIGHTS, *MORE_WEIGHTS, *MASKS}
 _OPAQUE = {"cachepoint", "reasoningcontent", "thoughtsignature"}
 """Parts that hold nothing but a setting, or reasoning that only its API can read."""
-MASKS_READ = remarks.CHANGED + "masks on turns and on parts of turns are followed"
-_VALUES_READ = remarks.CHANGED + 'parts with a "value" or a "content" are read'
+
+
+def classify(part: Any) -> tuple[str, Any]:
+    """Whether it is text, reasoning, a tool_call, a result or nothing, and the part in OpenAI's terms."""
+    keys = {plain_name(k): v for k, v in part.items() if v is not None} if isinstance(part, Mapping) else {}
+    match keys:
+        # ms-swift's and Axolotl's
+        case {"type": "text" | "reasoning" | "tool_call" as kind} if keys.keys() & {"value", "content"}:
+            if "text" not in keys:
+                words = keys.get("value", keys.get("content"))
+                return kind, words if kind == "tool_call" else {**part, "text": words}
+        # Anthropic's
+        case {"type": "thinking"}:
+            return "reasoning", {**part, "text": keys.get("thinking")}
+        case {"type": "tool_use"}:
+            return "tool_call", {"id": keys.get("id"), "name": keys.get("name"), "args": keys.get("input")}
+        case {"type": "tool_result"}:
+            return "result", {"content": keys.get("content"), "tool_call_id": keys.get("tooluseid")}
+        case {"type": _}:
+            pass
+        # Gemini's and Bedrock's
+        case {"thought": True}:
+            return "reasoning", {"text": keys.get("text")}
+        case {"reasoningcontent": {"reasoningText": {"text": thought}}}:
+            return "reasoning", {"text": thought}
+        case {"functioncall": Mapping() as call} | {"tooluse": Mapping() as call}:
+            given = {
+                "id": call.get("id") or call.get("toolUseId"),
+                "args": call.get("args") or call.get("input"),
+            }
+            return "tool_call", {"name": call.get("name"), **given}
+        case {"functionresponse": Mapping() as result}:
+            given = {"name": result.get("name"), "tool_call_id": result.get("id")}
+            return "result", {"content": as_text(result.get("response")), **given}
+        case {"toolresult": {"content": list(blocks)} as result}:
+            said = "\n".join(map(_read_block, blocks))
+            return "result", {"content": said, "tool_call_id": result.get("toolUseId")}
+        case _ if keys and keys.keys() <= _OPAQUE:
+            return "nothing", None
+    return "text", part
 
 
 def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[dict[str, Any]]:
     """The message in OpenAI's format: each tool result is a message, and calls and reasoning are keys."""
-    rest, said, calls, has_results = dict(message), [], [], False
-    thoughts: list[dict[str, Any]] = []
-    for part in typed_parts(message["content"], noted):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind in ("text", "reasoning", "tool_call"):
-            value = part.get("content") if part.get("value") is None else part["value"]
-            if value is None or part.get("text") is not None:
-                kind = "text"
-            else:
-                part = {**part, "text": value}
-                noted.append(_VALUES_READ)
-        if kind == "tool_use":
-            calls.append({"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input")})
-        elif kind == "tool_call":
-            calls.append(part["text"])
-        elif kind == "tool_result":
-            has_results = True
-            result = {"content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
-            yield {"role": "tool", "name": part.get("function"), **result}
-        elif kind in ("thinking", "reasoning"):
-            thought = part.get("thinking" if kind == "thinking" else "text")
-            thoughts.append({**part, "text": as_text(thought)})
-        else:
-            said.append(part)
-        if kind == "text":
+    found: dict[str, list[Any]] = {
+        kind: [] for kind in ("text", "reasoning", "tool_call", "result", "nothing")
+    }
+    for kind, part in map(classify, message["content"]):
+        found[kind].append(part)
+        if kind == "text" and isinstance(part, Mapping) and part.get("type") == "text":
             unused = (name for name in part if name not in _TEXT_KEYS and not is_empty(part[name]))
             noted += [f"{remarks.UNUSED_FIELD}{name}" for name in unused if not is_bookkeeping(name)]
-    if thoughts:
-        rest["reasoning_content"] = [{"text": as_text(rest.get("reasoning_content"))}, *thoughts]
-    if said or not has_results:
-        yield rest | {"content": said} | ({"calls": calls} if calls else {})
+    yield from ({"role": "tool", **result} for result in found["result"])
+    rest = message | {"content": found["text"], "calls": found["tool_call"] or message.get("calls")}
+    if thoughts := found["reasoning"]:
+        thoughts = [{"text": message.get("reasoning_content")}, *thoughts]
+        rest["reasoning_content"] = [{**thought, "text": as_text(thought["text"])} for thought in thoughts]
+    if found["text"] or not found["result"]:
+        yield rest
 
 
-def typed_parts(content: list[Any], noted: list[str]) -> Iterator[Any]:
-    """Gemini and Bedrock tell a part's type by its key. Those parts are given as Anthropic has them."""
-    for part in content:
-        if not isinstance(part, Mapping) or part.get("type") is not None:
-            yield part
-            continue
-        match {plain_name(key): value for key, value in part.items() if value is not None}:
-            case {"thought": True}:
-                yield {"type": "thinking", "thinking": part.get("text")}
-            case {"reasoningcontent": {"reasoningText": {"text": thought}}}:
-                yield {"type": "thinking", "thinking": thought}
-            case {"functioncall": Mapping() as call} | {"tooluse": Mapping() as call}:
-                given = {
-                    "id": call.get("id") or call.get("toolUseId"),
-                    "input": call.get("args") or call.get("input"),
-                }
-                yield {"type": "tool_use", "name": call.get("name"), **given}
-            case {"functionresponse": Mapping() as result}:
-                given = {"tool_use_id": result.get("id"), "content": as_text(result.get("response"))}
-                yield {"type": "tool_result", "function": result.get("name"), **given}
-            case {"toolresult": {"content": list(blocks)} as result}:
-                said = map(_read_block, blocks)
-                yield {
-                    "type": "tool_result",
-                    "tool_use_id": result.get("toolUseId"),
-                    "content": "\n".join(said),
-                }
-            case keys if not keys or keys.keys() - _OPAQUE:
-                yield part
-                continue
-        noted.append(PARTS_READ)
+def are_texts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content)
+
+
+def read_content(content: Any) -> str:
+    if isinstance(content, Mapping) and "type" in content and "text" in content:
+        content = [content]
+    return "".join(map(read_part, content)) if isinstance(content, list | tuple) else as_text(content)
 
 
 def _read_block(block: Any) -> str:
@@ -112,18 +104,20 @@ def read_part(part: Any) -> str:
     raise Unusable(f'a message has a part of type "{kind}", and only text can be trained')
 
 
-def is_trained(weight: Any) -> bool:
-    text = as_text(weight).strip().lower()
-    try:
-        return text in ("", "true") or (text != "false" and float(text) != 0)
-    except ValueError:
-        raise Unusable(f'the weight "{text[:40]}" is neither 0 nor 1') from None
-
-
-def is_masked(mask: Any) -> bool:
-    if as_text(mask).strip() and as_mark(mask) is None:
-        raise Unusable(f'the mask "{as_text(mask)[:40]}" is neither true nor false')
-    return bool(as_mark(mask))
+def masked(answer: Turn, message: dict[str, Any]) -> Turn:
+    """The answer, trained as far as the masks on its message and on that message's parts allow."""
+    mask, offsets, thoughts = (message.get(key) for key in ("masked", "offsets", "reasoning_content"))
+    if not _is_wanted({**message, "masked": None if isinstance(mask, list) else mask}):
+        return answer
+    parts = (
+        masked_parts(message.get("content"), mask)
+        if is_empty(offsets)
+        else _by_offsets(answer.content, offsets)
+    )
+    if are_texts(thoughts) and (reasoning := masked_parts(thoughts)):
+        parts = (*reasoning, *(parts or [(answer.content, True)]))
+    is_trained = not parts or any(text.strip() for text, trained in parts if trained)
+    return answer._replace(trained=True, parts=parts) if is_trained else answer
 
 
 def masked_parts(content: Any, masks: Any = None) -> Parts:
@@ -133,21 +127,12 @@ def masked_parts(content: Any, masks: Any = None) -> Parts:
     masks = masks if isinstance(masks, list) else [None] * len(content)
     if len(masks) != len(content):
         raise Unusable(f"a message has {len(content)} parts, but {len(masks)} masks")
-    parts = tuple(
-        (read_part(part), not is_masked(mask) and _is_wanted(part))
-        for part, mask in zip(content, masks, strict=True)
-    )
+    pairs = zip(content, masks, strict=True)
+    parts = tuple((read_part(part), not _is_masked(mask) and _is_wanted(part)) for part, mask in pairs)
     return () if all(trained for _, trained in parts) else parts
 
 
-def _is_wanted(part: Any) -> bool:
-    return not isinstance(part, Mapping) or (
-        all(is_trained(part.get(key)) for key in (*WEIGHTS, *MORE_WEIGHTS, "label"))
-        and not any(is_masked(part.get(key)) for key in MASKS)
-    )
-
-
-def parts_by_offsets(text: str, details: Any) -> Parts:
+def _by_offsets(text: str, details: Any) -> Parts:
     """Axolotl's `train_detail`: only what it names is trained, and each end offset is inclusive."""
     parts, position = [], 0
     try:
@@ -159,3 +144,24 @@ def parts_by_offsets(text: str, details: Any) -> Parts:
     except (KeyError, TypeError, ValueError):
         raise Unusable("its train_detail is not a list of begin_offset, end_offset and train") from None
     return (*parts, (text[position:], False))
+
+
+def _is_wanted(part: Any) -> bool:
+    return not isinstance(part, Mapping) or (
+        all(_is_trained(part[key]) for key in (*WEIGHTS, *MORE_WEIGHTS, "label") if key in part)
+        and not any(_is_masked(part[key]) for key in MASKS if key in part)
+    )
+
+
+def _is_trained(weight: Any) -> bool:
+    text = as_text(weight).strip().lower()
+    try:
+        return text in ("", "true") or (text != "false" and float(text) != 0)
+    except ValueError:
+        raise Unusable(f'the weight "{text[:40]}" is neither 0 nor 1') from None
+
+
+def _is_masked(mask: Any) -> bool:
+    if as_text(mask).strip() and as_mark(mask) is None:
+        raise Unusable(f'the mask "{as_text(mask)[:40]}" is neither true nor false')
+    return bool(as_mark(mask))

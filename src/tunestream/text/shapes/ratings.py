@@ -1,7 +1,7 @@
 """Columns that say whether a row's answer is one to learn."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +31,12 @@ class Ratings:
     columns: tuple[Column, ...] = ()
     doubtful: Column | None = None
     """A "label" that may as well be a class."""
-    former: str | None = None
-    """The column that format 1 took for the rating."""
 
-    def check(self, row: Record, noted: list[str]) -> None:
+    @property
+    def paths(self) -> list[str]:
+        return [column.name for column in (*self.columns, self.doubtful) if column]
+
+    def check(self, row: Record) -> None:
         if self.doubtful and as_mark(self.doubtful(row)) is False:
             raise InputError(
                 f"The column {self.doubtful} may rate the answers, or may only sort the rows.\n"
@@ -42,11 +44,7 @@ class Ratings:
                 'row, give it another name, such as "topic". `transform` can do either.'
             )
         cells = [column(row) for column in self.columns]
-        is_bad = any(as_mark(cell) is False or _BAD.fullmatch(_word(cell)) for cell in cells)
-        if is_bad != (self.former is not None and as_mark(row.get(self.former)) is False):
-            noted.append(remarks.CHANGED_IN_2 + "other rows count as rated bad")
-        if is_bad:
-            noted.append(remarks.CHANGED + "answers that the data rates as bad are left out")
+        if any(as_mark(cell) is False or _BAD.fullmatch(_word(cell)) for cell in cells):
             raise NotToLearn(remarks.RATED_BAD)
 
 
@@ -71,17 +69,15 @@ def _kind(cell: Any) -> str:
     return "number" if _NUMBER.fullmatch(word) else "text"
 
 
-def ratings_among(columns: ColumnNames, answer: list[str], kinds: dict[str, list[str]]) -> Ratings | None:
-    found, doubtful, all_marks = [], None, []
+def ratings_among(columns: ColumnNames, answer: list[str], kinds: Mapping[str, list[str]]) -> Ratings | None:
+    found, doubtful = [], None
     for name in (name for name in columns.each(_NAMES) if name not in answer):
         seen = set() if name in columns.each(usual.WEIGHT) else set(kinds.get(name, ()))  # Only 0 counts.
-        others = seen & {"number", "opinion", "text"}
-        all_marks += [] if others else [name]
         if plain_name(name) != "label":
             # Other numbers make it a scale, with no plain line between good and bad.
             is_other = "number" in seen or seen - {"bit", "boolean"} == {"text"}
             found += [] if is_other else [name]
-        elif not others:
+        elif seen.isdisjoint(("number", "opinion", "text")):
             as_in_kto = not answer or ColumnNames(answer).find(["completion"])
             if seen <= {"verdict"} or (
                 seen == {"boolean"} and (as_in_kto or ColumnNames(answer).find(("response", "output")))
@@ -89,5 +85,4 @@ def ratings_among(columns: ColumnNames, answer: list[str], kinds: dict[str, list
                 found.append(name)
             elif as_in_kto or seen != {"bit"}:
                 doubtful = Column(name)
-    former = ColumnNames(all_marks).find(usual.RATING)
-    return Ratings(tuple(map(Column, found)), doubtful, former) if found or former else None
+    return Ratings(tuple(map(Column, found)), doubtful) if found or doubtful else None

@@ -10,11 +10,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tunestream.text import remarks
 from tunestream.text.shapes.cells import common_length
-from tunestream.text.shapes.items import Call, Tools, Turn, Unusable
+from tunestream.text.shapes.items import Tools, Turn, Unusable
 from tunestream.text.tokenising.endings import Endings
-from tunestream.text.tokenising.rendering import Rendered, Renderer
+from tunestream.text.tokenising.rendering import ANSWERED, ASKED, CALLED, FURTHER, RESULT, Rendered, Renderer
 
 # Noncharacters: Unicode keeps them for a program's own use.
 _ANCHOR = re.compile("\ufdd0([0-9]+)\ufdd1")
@@ -34,24 +33,23 @@ class AnswerFinder:
     def __init__(self, render: Renderer, special_tokens: set[str], eos: str | None) -> None:
         self._render = render
         self.endings = Endings(render, special_tokens, eos or "")
-        asked = [Turn("user", "Question")]
-        self._has_generation_prompt = render(asked, prompting=True) != render.attempt(asked)
-        called = Turn("assistant", "", calls=(Call("Lookup", "{}", "call00001"),))
+        self._has_generation_prompt = render([ASKED], prompting=True) != render.attempt([ASKED])
         self._usual_headers = {
-            "user": self._learn_header(asked),
-            "tool": self._learn_header([*asked, called, Turn("tool", "Result")]),
+            chat[-1].role: self._learn_header(chat) for chat in ([ASKED], [ASKED, CALLED, RESULT])
         }
         self.prompt_markup = self.endings.markup_in(self._usual_headers["user"][0])
         """An answer that starts with some of it may share that with the generation prompt."""
 
     def _learn_header(self, turns: list[Turn]) -> tuple[str, str]:
         """The text from the last turn's content to the answer, and the part kept once more turns follow."""
-        later = [Turn("assistant", "Answer"), Turn("user", "Further"), Turn("assistant", "Reply")]
-        prompt, history = self._render.attempt(turns, prompting=True), self._render.attempt(turns + later)
+        prompt, history = (
+            self._render.attempt(turns, prompting=True),
+            self._render.attempt([*turns, ANSWERED, *FURTHER]),
+        )
         header = prompt.partition(turns[-1].content)[2]
         return header, self.endings.shared_start(header, history.partition(turns[-1].content)[2])
 
-    def find(self, turns: Sequence[Turn], tools: Tools, noted: list[str]) -> Rendered:
+    def find(self, turns: Sequence[Turn], tools: Tools) -> Rendered:
         text = self._render(turns, tools)
         anchored = [_anchor(turn, index) for index, turn in enumerate(turns)]
         bare, places = _remove_anchors(self._render([each.turn for each in anchored], tools))
@@ -64,7 +62,7 @@ class AnswerFinder:
         spans: list[tuple[int, int]] = []
         for index, turn in enumerate(turns):
             if turn.trained:
-                start = self._start(text, anchored, places, index, tools, noted)
+                start = self._start(text, anchored, places, index, tools)
                 stop = self._stop(text, anchored, places, index)
                 spans.append((max(start, spans[-1][1]) if spans else start, stop))
         user = next((i for i, turn in enumerate(turns) if turn.role == "user" and i in places), None)
@@ -72,13 +70,7 @@ class AnswerFinder:
         return Rendered(text, spans, min(prefix_end, spans[0][0]))
 
     def _start(
-        self,
-        text: str,
-        anchored: list[_Anchored],
-        places: dict[int, list[int]],
-        index: int,
-        tools: Tools,
-        noted: list[str],
+        self, text: str, anchored: list[_Anchored], places: dict[int, list[int]], index: int, tools: Tools
     ) -> int:
         turn, own = anchored[index].turn, places[index][0]
         words = anchored[index].before
@@ -95,8 +87,7 @@ class AnswerFinder:
         if content is None:
             return start
         if self.endings.markup_in(text[content:start]):
-            noted.append(remarks.CHANGED + "a <think> that the prompt opens is not trained")
-            return start
+            return start  # The content begins with a tag that the prompt has written.
         # What lies between the generation prompt and the content, the model must write itself.
         is_prompted = bool(header) and shared == header and self._has_generation_prompt
         reasons = "reasoning_content" in (turn.details or {})

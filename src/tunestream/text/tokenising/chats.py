@@ -1,7 +1,7 @@
 """Chats and preference pairs to tokens, within `max_length`."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ class ChatEncoder:
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             is_whole = len(sample) == len(pending.text) and remarks.BY_ANSWER not in noted
-            if is_whole and self._fits(example := self._example(pending, tokenised[0], noted)):
+            if is_whole and self._fits(example := self._example(pending, tokenised[0])):
                 return [example if len(example.ids) <= self._max_length else self._cut(example)]
             tokens = len(pending.prefix) + len(tokenised[0]) * len(pending.text) // len(sample)
             return self._split(Chat(self._clipped(chat.turns), chat.tools), max(1, tokens), noted)
@@ -75,9 +75,9 @@ class ChatEncoder:
     def draft_preference(self, pair: Preference, noted: list[str]) -> Draft:
         chats = [self._as_text(Chat(pair.prompt + side, pair.tools), noted) for side in pair[1:3]]
         chosen, rejected = (self._clipped(chat.turns) for chat in chats)
-        asked = len(chosen) - len(pair.chosen)
-        pair = Preference(chosen[:asked], chosen[asked:], rejected[asked:], chats[0].tools)
-        sides = [self._render(pair.prompt + side, pair.tools, noted) for side in (pair.chosen, pair.rejected)]
+        asked, tools = len(chosen) - len(pair.chosen), chats[0].tools
+        prompt, sides = chosen[:asked], [chosen[asked:], rejected[asked:]]
+        pending = [self._render(prompt + side, tools, noted) for side in sides]
         if remarks.BY_ANSWER in noted:
             raise Unusable(
                 "a side has several answers, and the chat template shows only the last as it is served. "
@@ -85,13 +85,12 @@ class ChatEncoder:
             )
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
-            examples = [self._example(*each, noted) for each in zip(sides, tokenised, strict=True)]
-            return self._fit_pair(pair, examples, noted)
+            return self._shortened(prompt, sides, tools, list(map(self._example, pending, tokenised)), noted)
 
-        return [side.text for side in sides], finish
+        return [each.text for each in pending], finish
 
     def _as_text(self, chat: Chat, noted: list[str]) -> Chat:
-        turns = self._template.markup.unwrapped(chat.turns, noted)
+        turns = self._template.markup.unwrapped(chat.turns)
         search = self._escape.pattern.search
         for turn in turns:
             if chat.tools or turn.calls or turn.details or search(turn.content):
@@ -103,11 +102,11 @@ class ChatEncoder:
         prefix_length, prefix = self._vocabulary.encode_prefix(text[:prefix_end])
         return _PendingChat(prefix, text[prefix_length:], spans, prefix_length, thinks)
 
-    def _encode(self, turns: list[Turn], tools: Tools, noted: list[str]) -> DraftExample:
+    def _encode(self, turns: list[Turn], tools: Tools) -> DraftExample:
         pending = self._render(turns, tools, [])
-        return self._example(pending, self._vocabulary.encode([pending.text])[0], noted)
+        return self._example(pending, self._vocabulary.encode([pending.text])[0])
 
-    def _example(self, pending: _PendingChat, tokenised: Tokenised, noted: list[str]) -> DraftExample:
+    def _example(self, pending: _PendingChat, tokenised: Tokenised) -> DraftExample:
         """A server tokenises the prompt alone, so "<think>\\n" must not merge with a line break after it."""
         cuts = list(self._merged(pending, tokenised)) if pending.thinks else []
         if not cuts:
@@ -118,8 +117,6 @@ class ChatEncoder:
             text, spans = pending.text[start:stop], [s for s in pending.spans if start <= s[0] - shift < stop]
             piece = _PendingChat(ids, text, spans, shift + start).example(self._vocabulary.encode([text])[0])
             ids, runs = piece.ids, runs + piece.runs
-        if ids != pending.prefix + tokenised.ids:
-            noted.append(remarks.CHANGED_IN_2 + "a prompt that opens a thought is tokenised as it is served")
         return DraftExample(ids, runs)
 
     def _merged(self, pending: _PendingChat, tokenised: Tokenised) -> Iterator[int]:
@@ -146,70 +143,58 @@ class ChatEncoder:
 
     def _split(self, chat: Chat, tokens: int, noted: list[str]) -> list[DraftExample]:
         """Each answer is trained once, with the system prompt and as many turns before it as fit."""
-        exchanges = Exchanges(chat.turns)
+        exchanges, tools = Exchanges(chat.turns), chat.tools
         examples, start = [], 0
         while start < len(exchanges):
-            stop, example = self._longest_window(exchanges, start, chat.tools, tokens, noted)
+            stop, example = self._longest_window(exchanges, start, tools, tokens)
             window = exchanges.window(start, stop)
+            parts = [(window, example)]
             if remarks.BY_ANSWER in noted and stop > start + 1:
-                for turns in (
-                    [*untrained(window[:i]), turn] for i, turn in enumerate(window) if turn.trained
-                ):
-                    examples += self._shorten(
-                        turns, chat.tools, self._encode(turns, chat.tools, noted), noted
-                    )
-            else:
-                examples += self._shorten(window, chat.tools, example, noted)
+                singles = ([*untrained(window[:i]), turn] for i, turn in enumerate(window) if turn.trained)
+                parts = [(turns, self._encode(turns, tools)) for turns in singles]
+            for turns, example in parts:
+                examples += self._shortened(turns[:-1], [turns[-1:]], tools, [example], noted)
             noted += [remarks.SPLIT] * (start == 0 and stop < len(exchanges))
             start = stop
         return examples
 
     def _longest_window(
-        self, exchanges: Exchanges, start: int, tools: Tools, total_tokens: int, noted: list[str]
+        self, exchanges: Exchanges, start: int, tools: Tools, tokens: int
     ) -> tuple[int, DraftExample]:
-        stop = exchanges.window_end(start, self._max_length / total_tokens)
-        example = self._encode(exchanges.window(start, stop), tools, noted)
-        if self._fits(example):
-            while stop < len(exchanges) and self._fits(
-                more := self._encode(exchanges.window(start, stop + 1), tools, noted)
-            ):
-                stop, example = stop + 1, more
-        while stop > start + 1 and not self._fits(example):
+        """Where it stops, and its example. `tokens` are the whole chat's."""
+        encoded = cache(lambda stop: self._encode(exchanges.window(start, stop), tools))
+        stop = exchanges.window_end(start, self._max_length / tokens)
+        while self._fits(encoded(stop)) and stop < len(exchanges) and self._fits(encoded(stop + 1)):
+            stop += 1
+        while stop > start + 1 and not self._fits(encoded(stop)):
             stop -= 1
-            example = self._encode(exchanges.window(start, stop), tools, noted)
-        return stop, example
+        return stop, encoded(stop)
 
-    def _shorten(
-        self, turns: list[Turn], tools: Tools, example: DraftExample, noted: list[str]
+    def _shortened(
+        self,
+        prompt: list[Turn],
+        sides: list[list[Turn]],
+        tools: Tools,
+        examples: list[DraftExample],
+        noted: list[str],
     ) -> list[DraftExample]:
-        """Shorten the context of one answer that doesn't fit with it, and then cut the answer."""
-        changes = []
-        for shorter, listed, change in shortenings(turns, tools):
-            if self._fits(example):
-                break
-            example = self._encode(shorter, listed, noted)
-            changes.append(change)
-        if not self._cut(example).runs:
-            noted.append(remarks.DROPPED)
-            return []
-        noted += dict.fromkeys(changes if self._fits(example) else [*changes, remarks.CUT])
-        return [self._cut(example)]
+        """One answer, or a pair's two, made to fit: the prompt is shortened, and then the answer is cut.
 
-    def _fit_pair(self, pair: Preference, sides: list[DraftExample], noted: list[str]) -> list[DraftExample]:
-        """Both sides keep the same prompt, or their likelihoods wouldn't compare."""
-        changes = []
-        answers = pair.chosen + pair.rejected
-        for shorter, tools, change in shortenings(pair.prompt + answers, pair.tools, len(answers)):
-            if all(map(self._fits, sides)):
+        A pair's sides keep the same prompt, or their likelihoods wouldn't compare.
+        """
+        changes, answers = [], [turn for side in sides for turn in side]
+        for shorter, listed, change in shortenings(prompt, answers, tools):
+            if all(map(self._fits, examples)):
                 break
-            prompt = shorter[: -len(answers)]
-            sides = [self._encode(prompt + side, tools, noted) for side in (pair.chosen, pair.rejected)]
+            examples = [self._encode(shorter + side, listed) for side in sides]
             changes.append(change)
-        chosen, rejected = map(self._cut, sides)
-        if not chosen.runs or not rejected.runs or chosen.ids == rejected.ids:
+        first, second = self._cut(examples[0]), self._cut(examples[1]) if examples[1:] else None
+        if not first.runs or (second and (not second.runs or first.ids == second.ids)):
             noted.append(remarks.DROPPED)
             return []
-        noted += dict.fromkeys(changes if all(map(self._fits, sides)) else [*changes, remarks.CUT])
-        shift = len(chosen.ids)
-        runs = chosen.runs + [(start + shift, stop + shift) for start, stop in rejected.runs]
-        return [DraftExample(chosen.ids + rejected.ids, runs, chosen_length=shift)]
+        noted += dict.fromkeys(changes if all(map(self._fits, examples)) else [*changes, remarks.CUT])
+        if second is None:
+            return [first]
+        shift = len(first.ids)
+        runs = first.runs + [(start + shift, stop + shift) for start, stop in second.runs]
+        return [DraftExample(first.ids + second.ids, runs, chosen_length=shift)]

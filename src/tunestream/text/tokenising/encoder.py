@@ -18,6 +18,7 @@ from tunestream.text.examples import ExampleKind
 from tunestream.text.shapes import Shape
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.text.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Text, Turn, Unusable
+from tunestream.text.shapes.unused import describe_unused
 from tunestream.text.shard import TokenShard
 from tunestream.text.tokenising.chats import ChatEncoder
 from tunestream.text.tokenising.escaping import Escaper
@@ -29,7 +30,7 @@ from tunestream.text.tokenising.texts import TextEncoder
 from tunestream.text.tokenising.vocabulary import vocabulary_of
 
 # Raise it with any change that gives a row other tokens, masks, groups or remarks: it renews every cache.
-VERSION = 6
+VERSION = 7
 _FAULTS = (Unusable, UnicodeEncodeError, RecursionError)
 
 
@@ -83,7 +84,7 @@ class Encoder(AnyEncoder):
         return remarks.describe_remark(kind, count, where)
 
     def describe_details(self, places: Mapping[str, int], locate: Callable[[int], str]) -> Iterator[str]:
-        return remarks.describe_unused(places, locate)
+        return describe_unused(places, locate)
 
     def draft(self, item: Item, noted: list[str]) -> Draft:
         if isinstance(item, Chat):
@@ -161,7 +162,7 @@ class SourceEncoder:
                 builder.note(index, [*noted, str(reason)])
                 continue
             except _FAULTS as fault:
-                builder.skip(index, _reason(fault), noted)
+                builder.skip(index, _reason(fault))
                 continue
             if only is not None and group is not None and group not in only:
                 continue
@@ -172,7 +173,7 @@ class SourceEncoder:
             try:
                 pieces = finish(tokenised[start:stop])
             except _FAULTS as fault:
-                builder.skip(index, _reason(fault), noted)
+                builder.skip(index, _reason(fault))
                 continue
             for piece in pieces:
                 builder.add(index, group, piece)

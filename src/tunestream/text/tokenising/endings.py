@@ -3,21 +3,19 @@
 import re
 
 from tunestream.text.shapes.cells import common_length
-from tunestream.text.shapes.items import Call, Turn
+from tunestream.text.shapes.items import Turn
 from tunestream.text.tokenising.escaping import any_of
-from tunestream.text.tokenising.rendering import Renderer
+from tunestream.text.tokenising.rendering import ANSWERED, ASKED, CALLED, FURTHER, RESULT, Renderer
 
 # A template's markup need not be in the vocabulary, as when the user brings a template of their own.
 _MARKUP = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"
-_ASKED, _ANSWERED = Turn("user", "Question"), Turn("assistant", "Answer")
-_CALLED = Turn("assistant", "", calls=(Call("Lookup", "{}", "call00001"),))
 
 
 class Endings:
     def __init__(self, render: Renderer, special_tokens: set[str], eos: str) -> None:
         self._render, self._eos = render, eos
         self._markup = re.compile(f"{any_of(special_tokens).pattern}|{_MARKUP}")
-        last = render([_ASKED, _ANSWERED]).rpartition("Answer")[2]
+        last = render([ASKED, ANSWERED]).rpartition("Answer")[2]
         endings = self._answer_endings(last)
         self._is_unmarked = not last.strip()
         self.of_answers = next(iter(endings), eos)
@@ -47,9 +45,7 @@ class Endings:
         return set(self._markup.findall(text))
 
     def _answer_endings(self, last: str) -> list[str]:
-        longer = self._render.attempt(
-            [_ASKED, _ANSWERED, Turn("user", "Further"), Turn("assistant", "Reply")]
-        )
+        longer = self._render.attempt([ASKED, ANSWERED, *FURTHER])
         middle = longer.rpartition("Answer")[2].partition("Further")[0] if longer else last
         shared = self.shared_start(last, middle)
         if self._eos and self._eos in shared:
@@ -62,11 +58,11 @@ class Endings:
 
     def _calls_ending(self) -> str:
         """Empty where a call ends as an answer does."""
-        tail = self._render.attempt([_ASKED, _CALLED]).partition("Lookup")[2]
+        tail = self._render.attempt([ASKED, CALLED]).partition("Lookup")[2]
         if not tail or self._any_ending.search(tail):
             return ""
         if self._is_unmarked:
-            answered = self._render.attempt([_ASKED, _CALLED, Turn("tool", "Result")]).partition("Lookup")[2]
+            answered = self._render.attempt([ASKED, CALLED, RESULT]).partition("Lookup")[2]
             match = self._markup.match(answered, len(tail))
             return match[0] if match else ""
         return "".join(self._markup.findall(tail)[-1:])

@@ -58,7 +58,7 @@ class Escaper:
         if isinstance(value, str):
             if not self.pattern.search(value):
                 return value
-            noted += (remarks.SPECIAL_TOKENS, remarks.CHANGED_IN_2 + "special tokens in the data stay text")
+            noted.append(remarks.SPECIAL_TOKENS)
             return type(value)(self.pattern.sub(lambda match: self._of[match[0]], value))
         if isinstance(value, Call):
             # JSON may spell "<" as an escape of its own, which is undone before the template sees it.

@@ -1,9 +1,12 @@
-"""Rows that were saved with a chat template applied, read back into turns so that it is applied once."""
+"""Rows that were saved with a chat template applied, read back into turns so that it is applied once.
+
+A header is what the template writes between two turns' contents, or before the first. A saved prompt is split
+at the headers.
+"""
 
 import re
-from functools import cache
+from collections.abc import Iterator
 
-from tunestream.text import remarks
 from tunestream.text.shapes.items import Turn, Unusable
 from tunestream.text.tokenising.endings import Endings
 from tunestream.text.tokenising.rendering import Renderer
@@ -15,38 +18,52 @@ _FOREIGN = (
 _FOREIGN_ANSWER = re.compile(
     r"<\|im_start\|>assistant|assistant<\|end_header_id\|>|<start_of_turn>model|<\|assistant\|>|\[/INST\]"
 )
-_DATE = re.compile(r"\d\d [A-Z][a-z]{2} \d{4}|\d{4}-\d\d-\d\d")
-_SLOT, _THOUGHT = "\ufdd2", "<think>\n"
-_MOST_EXCHANGES = 16
-_UNWRAPPED = remarks.CHANGED + "the chat template's markup in a row is not written a second time"
+_DATE = r"(?:\d\d [A-Z][a-z]{2} \d{4}|\d{4}-\d\d-\d\d)"
+_SLOT, _THINK = "\ufdd2", "<think>"
 
 
 class Markup:
     def __init__(self, render: Renderer, endings: Endings, bos: str | None, eos: str | None) -> None:
-        self._render, self._markup_in, self._literals = render, endings.markup_in, cache(self._learn)
+        self._render, self._markup_in = render, endings.markup_in
         self._ends = tuple(filter(None, (endings.of_answers, eos)))
-        roles = {"Question": "user", "Answer": "assistant", "Further": "user", "Reply": "assistant"}
-        text = render.attempt([Turn(role, words) for words, role in roles.items()])
-        between = re.search("(?s)Question(.*)Answer(.*)Further", text)
+        _, to_answer, to_user, *_ = self._around("user", "assistant", "user", "assistant", prompting=False)
+        self.between_turns = self._markup_in(to_answer + to_user)
         # Some tokenizers call the token that opens every turn their BOS.
-        self._bos = "" if not bos or (between and bos in between[1]) else bos
-        self.between_turns = self._markup_in(between[1] + between[2]) if between else set()
-        headers = {}
-        if between:
-            headers = {"assistant": self._bare(between[1]), "user": self._bare(between[2])}
-            if (system := re.sub("[Uu]ser", _as_system, headers["user"])) != headers["user"]:
-                headers["system"] = system
-        self._headers = headers if all(headers.values()) else {}
-        pattern = "|".join(f"(?P<{role}>{_loosely(header)})" for role, header in self._headers.items())
-        self._header = re.compile(pattern or r"\A(?!)")
-        starts = (header.split()[0] for header in self._headers.values())
-        openings = (text.lstrip()[:8] for text in self._literals("user")[:1] if text.strip())
-        self._starts = (*starts, *openings, *filter(None, [self._bos]), *_FOREIGN)
+        self._bos = "" if not bos or bos in to_answer else bos
+        headers = (
+            list(self._written_headers(to_answer, to_user)) if to_answer.strip() and to_user.strip() else []
+        )
+        # A saved prompt may lack a BOS or an ending. A system prompt may have no header but the BOS.
+        headers += [
+            (role, self._bare(text)) for role, text in headers if role == "system" or self._bare(text)
+        ]
+        headers.sort(key=lambda pair: -len(pair[1].strip()))
+        self._roles = [role for role, _ in headers]
+        self._header = re.compile("|".join(f"({_loosely(text)})" for _, text in headers) or r"\A(?!)")
+        starts = {text.split()[0][:8] for _, text in headers if text.strip()}
+        self._starts = (*starts, *filter(None, [self._bos]), *_FOREIGN)
 
-    def _learn(self, *roles: str) -> list[str]:
-        """What the template writes around a prompt of these turns."""
-        literals = self._render.attempt([Turn(role, _SLOT) for role in roles], prompting=True).split(_SLOT)
-        return literals if len(literals) == len(roles) + 1 else []
+    def _around(self, *roles: str, prompting: bool = True) -> list[str]:
+        """What the template writes around these turns. All is empty where it refuses or drops one."""
+        parts = self._render.attempt([Turn(role, _SLOT) for role in roles], prompting=prompting).split(_SLOT)
+        return parts if len(parts) == len(roles) + 1 else [""] * (len(roles) + 1)
+
+    def _written_headers(self, to_answer: str, to_user: str) -> Iterator[tuple[str, str]]:
+        """Each after the role that it opens. The first turn's may hold a default system prompt."""
+        opening, end = self._around("user")
+        to_system, after_system, other_end = self._around("system", "user")
+        user = self._bare(to_user) or to_user.strip()
+        answers = (text.rstrip().removesuffix(_THINK) for text in (to_answer, end, other_end))
+        yield from (("assistant", text) for text in answers if text.strip())
+        yield from (("user", text) for text in (to_user, opening) if text.strip())
+        if "user" in user or "User" in user:
+            yield "system", user.replace("user", "system").replace("User", "System")
+        # A system prompt that the template puts inside the user's turn stays there.
+        if after_system.rstrip().endswith(user):
+            yield from (("user", after_system), ("system", to_system))
+
+    def _role(self, header: re.Match[str]) -> str:
+        return self._roles[(header.lastindex or 0) - 1]
 
     def _bare(self, text: str) -> str:
         """Without the tokens that open a chat or end a turn."""
@@ -59,10 +76,10 @@ class Markup:
         """Whether plain text is a chat that was saved with a template applied."""
         if not text.lstrip().startswith(self._starts):
             return False
-        roles = {match.lastgroup for match in self._header.finditer(text) if self._markup_in(match[0])}
+        roles = {self._role(header) for header in self._header.finditer(text) if self._markup_in(header[0])}
         return "assistant" in roles or bool(_FOREIGN_ANSWER.search(text))
 
-    def unwrapped(self, turns: list[Turn], noted: list[str]) -> list[Turn]:
+    def unwrapped(self, turns: list[Turn]) -> list[Turn]:
         for turn in turns:
             if turn.content.lstrip().startswith(self._starts) or turn.content.rstrip().endswith(self._ends):
                 break
@@ -74,79 +91,41 @@ class Markup:
             if turn.role == "assistant":
                 found.append(self._answer(turn, begun))
                 begun = ""
-            elif turn.role == "user" and (
-                inside := self._undone(turn.content) or self._turns_in(turn.content)
-            ):
+            elif turn.role == "user" and (inside := self._turns_in(turn.content)):
                 begun = inside.pop().content if inside[-1].role == "assistant" else ""
                 found += inside
-            else:
-                is_foreign = turn.content.lstrip().startswith(_FOREIGN) and _FOREIGN_ANSWER.search(
-                    turn.content
+            elif turn.role == "user" and _is_foreign(turn.content):
+                raise Unusable(
+                    "its prompt was saved with another model's chat template. Store the bare messages, "
+                    "or set chat_template to the template that wrote them"
                 )
-                if turn.role == "user" and is_foreign:
-                    noted.append(remarks.CHANGED_IN_2 + "a prompt in another model's template is left out")
-                    raise Unusable(
-                        "its prompt was saved with another model's chat template. Store the bare messages, "
-                        "or set chat_template to the template that wrote them"
-                    )
-                if self._without_end(turn.content) != turn.content:
-                    noted.append(
-                        remarks.CHANGED_IN_2 + "an end-of-turn token that ends a question stays text"
-                    )
+            else:
                 found.append(turn)
-        if found != turns:
-            noted.append(_UNWRAPPED)
         return found
-
-    def _undone(self, prompt: str) -> list[Turn]:
-        """The turns of which the template makes just this prompt, on some day and apart from its BOS."""
-        for earlier in range(_MOST_EXCHANGES):
-            for system in ((), ("system",)):
-                roles = (*system, *("user", "assistant") * earlier, "user")
-                if not (literals := [text.strip() for text in self._literals(*roles)]):
-                    continue
-                date = _DATE.search(literals[0])
-                text = _DATE.sub(date[0], prompt, count=1) if date else prompt
-                opening, text = (each.strip().removeprefix(self._bos).strip() for each in (literals[0], text))
-                contents, rest = [], text.removeprefix(opening)
-                for literal in filter(None, literals[1:]):
-                    content, found, rest = rest.partition(literal)
-                    contents += [content.strip()] if found else []
-                markup = self._markup_in("".join(literals)) - {"<think>", "</think>"}
-                is_whole = text.startswith(opening) and len(contents) == len(roles) and not rest
-                if markup and is_whole and not markup & self._markup_in("".join(contents)):
-                    thought = [Turn("assistant", _THOUGHT)] if text.endswith(_THOUGHT.strip()) else []
-                    return [*map(Turn, roles, contents), *thought]
-        return []
 
     def _turns_in(self, prompt: str) -> list[Turn]:
         """By their headers, where it opens with one. A last answer is the start that the prompt gives it."""
         text = self._bare(prompt) + prompt[len(prompt.rstrip()) :]
-        matches = list(self._header.finditer(text))
-        if not matches or matches[0].start() or matches[0].lastgroup == "assistant":
+        headers = list(self._header.finditer(text))
+        roles = list(map(self._role, headers))
+        if "user" not in roles or headers[0].start() or roles[0] == "assistant":
             return []
+        stops = [*(header.start() for header in headers[1:]), len(text)]
+        contents = [text[header.end() : stop].lstrip() for header, stop in zip(headers, stops, strict=True)]
+        begun = contents[-1] if roles[-1] == "assistant" else None
         # A header of plain words, such as "User:", may as well open a transcript that the user asks about.
-        if not matches[0][0].startswith(("<", "[")) and (
-            matches[-1].lastgroup != "assistant" or text[matches[-1].end() :].strip()
-        ):
+        if not headers[0][0].startswith(("<", "[")) and (begun is None or begun.strip() not in ("", _THINK)):
             return []
-        stops = [*(match.start() for match in matches[1:]), len(text)]
-        contents = [text[match.end() : stop].lstrip() for match, stop in zip(matches, stops, strict=True)]
-        turns = [
-            Turn(str(match.lastgroup), self._without_end(content).rstrip().removesuffix(self._bos).rstrip())
-            for match, content in zip(matches, contents, strict=True)
-        ]
-        if turns[-1].role == "assistant":
-            turns[-1] = turns[-1]._replace(content=contents[-1])
-        return turns if any(turn.role == "user" for turn in turns) else []
+        contents = [self._without_end(each).rstrip().removesuffix(self._bos).rstrip() for each in contents]
+        return list(map(Turn, roles, contents if begun is None else [*contents[:-1], begun]))
 
     def _answer(self, turn: Turn, begun: str) -> Turn:
         text, header = turn.content, self._header.match(turn.content.lstrip())
-        if header and header.lastgroup == "assistant" and header[0].startswith(("<", "[")):
+        if header and self._role(header) == "assistant" and header[0].startswith(("<", "[")):
             text = text.lstrip()[header.end() :].lstrip()
         text = self._without_end(text)
-        if begun.strip() == _THOUGHT.strip() and ("</think>" not in text or "<think>" in text):
-            begun = ""
+        if begun.strip() == _THINK:
+            begun = f"{_THINK}\n" if "</think>" in text and _THINK not in text else ""
         parts = ((begun, False), *(turn.parts or [(text, True)])) if begun else turn.parts
         return turn._replace(content=begun + text, parts=parts)
 
@@ -158,9 +137,11 @@ class Markup:
         return text
 
 
-def _as_system(match: re.Match[str]) -> str:
-    return "system" if match[0].islower() else "System"
+def _is_foreign(prompt: str) -> bool:
+    return prompt.lstrip().startswith(_FOREIGN) and bool(_FOREIGN_ANSWER.search(prompt))
 
 
 def _loosely(header: str) -> str:
-    return r"\s*".join(map(re.escape, header.split()))
+    """A pattern for it with any spacing and on any day. An empty header can only open the text."""
+    words = re.findall(rf"{_DATE}|(?:(?!{_DATE})\S)+", header)
+    return r"\s*".join(_DATE if re.fullmatch(_DATE, word) else re.escape(word) for word in words) or r"\A"

@@ -56,9 +56,8 @@ class ShardBuilder:
                 if ":" in kind:
                     self._details.add(kind)
 
-    def skip(self, row: int, reason: str, noted: list[str]) -> None:
+    def skip(self, row: int, reason: str) -> None:
         self._skipped.append((row, reason))
-        self.note(row, [kind for kind in noted if kind.startswith((remarks.CHANGED, remarks.CHANGED_IN_2))])
 
     def add(self, row: int, group: int | None, piece: DraftExample) -> None:
         ids, runs, own_group, chosen_length, label = piece

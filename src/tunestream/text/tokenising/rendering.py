@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 from tunestream.text.shapes.items import Call, Tools, Turn, Unusable
 
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# What a template does is learned from small chats of these turns.
+ASKED, ANSWERED, RESULT = Turn("user", "Question"), Turn("assistant", "Answer", True), Turn("tool", "Result")
+CALLED = Turn("assistant", "", True, (Call("Lookup", '{"key": "Sought"}', "call00001"),))
+FURTHER = (Turn("user", "Further"), Turn("assistant", "Reply"))
 
 
 class Rendered(NamedTuple):
@@ -55,15 +59,15 @@ class Renderer:
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
         """Text keeps the arguments as typed. Some templates need it, and others would garble it."""
-        call = Call("lookup", '{"key": "value"}', "call00001")
-        turns = [Turn("user", "Question"), Turn("assistant", "", calls=(call,))]
-        from_text, from_object = (self._probe([_message(turn, t) for turn in turns]) for t in (True, False))
-        return from_text == from_object or (call.arguments in from_text and not from_object)
+        from_text, from_object = (
+            self._probe([_message(turn, t) for turn in (ASKED, CALLED)]) for t in (True, False)
+        )
+        return from_text == from_object or (CALLED.calls[0].arguments in from_text and not from_object)
 
     @cached_property
     def _needs_parts(self) -> bool:
         """The templates of some models that also take images accept no plain string."""
-        message = _message(Turn("user", "Question"), False)
+        message = _message(ASKED, False)
         return "Question" not in self._probe([message]) and "Question" in self._probe([_in_parts(message)])
 
     def _probe(self, messages: list[dict[str, Any]]) -> str:

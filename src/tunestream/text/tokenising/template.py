@@ -5,16 +5,15 @@ from typing import Any
 
 from tunestream.errors import InputError
 from tunestream.text import remarks
-from tunestream.text.shapes.items import Call, Tools, Turn, Unusable
+from tunestream.text.shapes.items import Tools, Turn, Unusable
 from tunestream.text.tokenising import rewrites
 from tunestream.text.tokenising.answers import AnswerFinder
 from tunestream.text.tokenising.frames import Frames
 from tunestream.text.tokenising.markup import Markup
-from tunestream.text.tokenising.rendering import Rendered, Renderer
+from tunestream.text.tokenising.rendering import ANSWERED, ASKED, CALLED, RESULT, Rendered, Renderer
 from tunestream.text.tokenising.thinking import Thinking
 from tunestream.text.tokenising.vocabulary import Vocabulary
 
-_ASKED, _ANSWERED = Turn("user", "Question"), Turn("assistant", "Answer", True)
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {
     "type": "function",
@@ -35,7 +34,7 @@ class ChatTemplate:
             self._finder = AnswerFinder(render, vocabulary.special_tokens, tokenizer.eos_token)
             thinking = Thinking(render, self._finder, source)
             self._find = thinking.find
-            self._find([_ASKED, _ANSWERED], (), [])
+            self._find([ASKED, ANSWERED], (), [])
         except Unusable as error:
             raise InputError(
                 f"A plain question and answer can't be trained, for {error}.\nSet chat_template to another."
@@ -43,15 +42,12 @@ class ChatTemplate:
         self._frames = Frames(self._find, source, self._finder.prompt_markup | {thinking.closing})
         self.markup = Markup(render, self._finder.endings, tokenizer.bos_token, tokenizer.eos_token)
         self.endings = list(filter(None, (self._finder.endings.of_answers, self._finder.endings.of_calls)))
-        self._takes_system = "Rules" in render.attempt([Turn("system", "Rules"), _ASKED, _ANSWERED])
-        self._lists_tools = "Lookup" in render.attempt([_ASKED, _ANSWERED], [_TOOL])
-        call = Turn("assistant", "", True, (Call("Lookup", '{"key": "Sought"}', "call00001"),))
-        self._takes_calls = "Sought" in render.attempt([_ASKED, call])
+        self._takes_system = "Rules" in render.attempt([Turn("system", "Rules"), ASKED, ANSWERED])
+        self._lists_tools = "Lookup" in render.attempt([ASKED, ANSWERED], [_TOOL])
+        self._takes_calls = "Sought" in render.attempt([ASKED, CALLED])
         # Some templates take every role that they don't know for the assistant's.
-        result, misread = (
-            render.attempt([_ASKED, _ANSWERED, Turn(role, "Result"), _ANSWERED])
-            for role in ("tool", "assistant")
-        )
+        result = render.attempt([ASKED, ANSWERED, RESULT, ANSWERED])
+        misread = render.attempt([ASKED, ANSWERED, RESULT._replace(role="assistant"), ANSWERED])
         self._takes_results = "Result" in result and result != misread
 
     def render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> Rendered:
@@ -69,7 +65,6 @@ class ChatTemplate:
                 rendered = framed or self._find(variant, listed, changes)
             except Unusable as refusal:
                 refusals.append(refusal)
-                noted += [change for change in changes if change.startswith(remarks.CHANGED_IN_2)]
                 continue
             noted += changes
             return _without_masked(rendered, variant)

@@ -62,7 +62,7 @@ class TextEncoder:
 
     def draft_text(self, item: Text, noted: list[str]) -> Draft:
         is_chat = self._escape.pattern.search(item.text) and self._is_chat(item.text)
-        item = self._without_wrapping(item, noted)
+        item = self._without_wrapping(item)
         if not is_chat:
             text, closing = item.text, self._wrapping[1]
             if closing and text.endswith(closing) and not isinstance(text, Passage):
@@ -85,7 +85,7 @@ class TextEncoder:
 
         return parts, finish
 
-    def _without_wrapping(self, item: Text, noted: list[str]) -> Text:
+    def _without_wrapping(self, item: Text) -> Text:
         """A text that was saved with its own BOS or EOS gets no second one."""
         text, (opening, closing) = item.text, self._wrapping
         if opening and text.startswith(opening) and text != opening:
@@ -94,7 +94,6 @@ class TextEncoder:
             text = text.rstrip()
         if text == item.text or isinstance(item.text, Passage):
             return item
-        noted.append(remarks.CHANGED + "a text with its own BOS or EOS gets no second one")
         parts = item.parts and ((item.parts[0][0].removeprefix(opening), item.parts[0][1]), *item.parts[1:])
         return Text(text, parts)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tunestream.text import remarks
 from tunestream.text.shapes.items import Tools, Turn, Unusable
 from tunestream.text.tokenising.answers import AnswerFinder
-from tunestream.text.tokenising.rendering import Rendered, Renderer
+from tunestream.text.tokenising.rendering import ASKED, Rendered, Renderer
 
 _THINKS = re.compile("think|thought|reasoning", re.IGNORECASE)
 _TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning|THINK)[>\]]"
@@ -26,21 +26,20 @@ _CANNOT_THINK = (
 class Thinking:
     def __init__(self, render: Renderer, finder: AnswerFinder, template: str) -> None:
         self._render, self._finder, self._thinks = render, finder, bool(_THINKS.search(template))
-        asked = [Turn("user", "Question")]
-        opened = _OPENS.search(render.attempt(asked, prompting=True))
+        opened = _OPENS.search(render.attempt([ASKED], prompting=True))
         self.opening = opened[1] if opened else "<think>"
         self.closing = f"{self.opening[0]}/{self.opening[1:]}"
         self._has_tags = bool(opened) or self.closing in template
         reasoned = Turn("assistant", "Answer", details={"reasoning_content": "Because"})
-        self._reasons = self._has_tags or "Because" in render.attempt([*asked, reasoned])
+        self._reasons = self._has_tags or "Because" in render.attempt([ASKED, reasoned])
 
     def find(self, turns: Sequence[Turn], tools: Tools, noted: list[str]) -> Rendered:
-        rendered = self._finder.find(turns, tools, noted)
+        rendered = self._finder.find(turns, tools)
         *earlier, last = (index for index, turn in enumerate(turns) if turn.trained)
         if self._thinks:
-            served = self._served(turns[: last + 1], tools, rendered, noted)
+            served = self._served(turns[: last + 1], tools, rendered)
             if earlier and (served.text != rendered.text or self._hides(turns, earlier, tools, served.text)):
-                noted += (remarks.BY_ANSWER, remarks.CHANGED_IN_2 + "each answer of a chat is an example")
+                noted.append(remarks.BY_ANSWER)
                 return rendered
             rendered = served
         if any(self._thought(turns[index]) not in rendered.text for index in (*earlier, last)):
@@ -63,7 +62,7 @@ class Thinking:
             rest if _OPENS.search(prompt[-_TAIL:]) or (is_markup and _THINKS.search(prompt[-_TAIL:])) else ""
         )
 
-    def _served(self, turns: Sequence[Turn], tools: Tools, rendered: Rendered, noted: list[str]) -> Rendered:
+    def _served(self, turns: Sequence[Turn], tools: Tools, rendered: Rendered) -> Rendered:
         """The chat with its last answer after that answer's own generation prompt."""
         prompt, answer = self._render.attempt(turns[:-1], tools, prompting=True), turns[-1]
         opened, closed = _OPENS.search(prompt[-_TAIL:]), _CLOSES.search(prompt[-_TAIL:])
@@ -73,14 +72,13 @@ class Thinking:
         is_lost = self._has_tags and thought not in rendered.text[rendered.spans[-1][0] :]
         if not (unshown or is_lost or is_doubled):
             return rendered._replace(thinks=True)
-        noted.append(remarks.CHANGED_IN_2 + "an answer follows the prompt that it is served with")
         if thought and (closed or (unshown and not opened)):
             raise Unusable(_CANNOT_THINK)
         if unshown and not (opened or closed) and len(self._finder.endings.markup_in(unshown)) < 2:
             raise Unusable(f"the chat template's prompt ends with {unshown!r}, and it shows no end to that")
         written, content = self._split(answer.content)
         details = {key: value for key, value in (answer.details or {}).items() if key != "reasoning_content"}
-        bare = self._finder.find([*turns[:-1], answer._replace(content=content, details=details)], tools, [])
+        bare = self._finder.find([*turns[:-1], answer._replace(content=content, details=details)], tools)
         (start, stop), lead = bare.spans[-1], ""
         if opened or thought:
             # The template may have written an empty thought, on either side of the answer's start.

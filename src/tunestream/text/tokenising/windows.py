@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate, takewhile
+from itertools import accumulate, pairwise, takewhile
 
 from tunestream.text import remarks
 from tunestream.text.shapes.items import Tools, Turn, untrained
@@ -43,29 +43,24 @@ class Exchanges:
         return untrained([request, *call] if request else call)
 
 
-def shortenings(turns: list[Turn], tools: Tools, answers: int = 1) -> Iterator[tuple[list[Turn], Tools, str]]:
-    """Ever shorter forms of a chat that end in the same `answers` turns, each with its remark."""
-    system = list(takewhile(lambda turn: turn.role == "system", turns))
+def shortenings(
+    prompt: list[Turn], answers: list[Turn], tools: Tools
+) -> Iterator[tuple[list[Turn], Tools, str]]:
+    """Ever shorter forms of the prompt and the tools, each with its remark."""
+    system = list(takewhile(lambda turn: turn.role == "system", prompt))
+    pairs = enumerate(pairwise(turn.role for turn in prompt), 1)
     requests = [
-        index
-        for index in range(1, len(turns) - answers)
-        if turns[index].role == "user" and turns[index - 1].role not in ("user", "system")
+        index for index, (before, role) in pairs if role == "user" and before not in ("user", "system")
     ]
-    kept = turns
+    kept = prompt
     while requests:
         # One at a time near the end, and in larger strides before, so that a long history stays cheap.
         requests = requests[len(requests) // 8 :]
-        kept = system + turns[requests.pop(0) :]
+        kept = system + prompt[requests.pop(0) :]
         yield kept, tools, remarks.CUT
-    called = {call.name for turn in kept for call in turn.calls}
-    spare = [index for index, tool in enumerate(tools) if tool["function"]["name"] not in called]
-    left_out: set[int] = set()
+    called = {call.name for turn in kept + answers for call in turn.calls}
+    needed = [index for index, tool in enumerate(tools) if tool["function"]["name"] in called]
+    spare = [index for index in range(len(tools)) if index not in needed]
     while spare:
-        count = max(1, len(spare) // 4)
-        left_out.update(spare[-count:])
-        del spare[-count:]
-        yield (
-            kept,
-            [tool for index, tool in enumerate(tools) if index not in left_out],
-            remarks.TOOLS_LEFT_OUT,
-        )
+        del spare[-max(1, len(spare) // 4) :]
+        yield kept, [tools[index] for index in sorted(needed + spare)], remarks.TOOLS_LEFT_OUT
