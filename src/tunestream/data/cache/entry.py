@@ -1,6 +1,7 @@
 """One source's files in the cache. `datasets` writes and memory-maps them. Each is named by all that
 decides its content and renamed into place, so any number of processes read and fill an entry at once."""
 
+import io
 import json
 import logging
 import mmap
@@ -12,7 +13,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -150,7 +151,7 @@ def put_outside(tables: Tables) -> list[Dataset]:
 
 
 def _write(folder: Path, name: str, tables: Iterable[pa.Table]) -> list[Path]:
-    writers: dict[pa.Schema, tuple[Path, BinaryIO, ArrowWriter]] = {}
+    writers: dict[pa.Schema, tuple[Path, io.BufferedRandom, ArrowWriter]] = {}
     with ExitStack() as stack:
         for table in tables:
             if (schema := table.schema.remove_metadata()) not in writers:
