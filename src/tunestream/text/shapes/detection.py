@@ -65,7 +65,7 @@ class Detector:
         if self._named("prompt", "text"):
             answer = answer or self._find([*(second for _, second in self._pairs), *usual.LABEL])
             if answer or self._find(usual.CHOSEN) or len(given["prompt"].paths) != 1:
-                return answer and replace(chat, completion=answer)
+                return replace(chat, completion=answer) if answer else None
             return replace(chat, prompt=None, messages=chat.prompt)  # A lone prompt can only be a whole chat.
         if chat_with_choices := self._multiple_choice(answer or self._find(usual.RIGHT_CHOICE)):
             return chat_with_choices
