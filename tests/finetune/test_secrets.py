@@ -66,3 +66,15 @@ def test_a_study_that_has_a_query_in_a_name_goes_on(server, model_folder, monkey
     for budget in ("2x", "3x"):
         assert main([*command, "--budget", budget]) == 0
     assert [use["name"] for use in tunestream.load("out").to_dict()["sources"]] == ["test.jsonl?download"]
+
+
+def test_a_url_as_the_folder_and_a_repeated_key_are_refused_without_their_secrets(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    Path("twice.yaml").write_text("model: m\ndata: {path: a/b, load: {token: hush, token: hush2}}\n")
+    assert main(["run", "--model", "m", "--data", "a/b", "--out", "s3://me:hush@bucket/study"]) == 2
+    assert main(["run", "twice.yaml"]) == 2
+    said = capsys.readouterr().err
+    assert "s3://bucket/study is a URL" in said and 'duplicate key "token"' in said and "hush" not in said
+    assert [path.name for path in Path().iterdir()] == ["twice.yaml"]

@@ -19,6 +19,7 @@ from tunestream.data.cache import entry
 from tunestream.data.cache.folder import list_entries
 from tunestream.data.reading import fingerprints
 from tunestream.data.shards import reader as modes
+from tunestream.data.shards import windows
 from tunestream.text.tokenising import Encoder
 
 
@@ -99,14 +100,17 @@ def test_one_changed_byte_that_no_sample_covers_is_noticed(
     tmp_path, tokenizer, tokenised_rows, cache_folder, monkeypatch
 ):
     monkeypatch.setattr(modes, "RANGES_BYTES", 0)  # As for a huge file.
+    monkeypatch.setattr(windows, "SHARD_ROWS", 300)
     monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)
     monkeypatch.setattr(fingerprints, "_PLACES", 2)
     path = numbered_file(tmp_path, 3000)
     data = stream(path, tokenizer=tokenizer, epochs=1)
     list(data)
+    shards = len(tokenised_rows)
     edit_in_place(path, b"[a1500]", b"[z1500]")
     assert set(tags(data, tokenizer)) ^ set(all_tags(3000)) == {"a1500", "z1500"}
-    assert len(list_entries(cache_folder)) == 1 and sum(tokenised_rows) < 4200
+    assert len(list_entries(cache_folder)) == 1 and sum(tokenised_rows) < 3400
+    assert len(tokenised_rows) == shards + 1
 
 
 def test_the_cache_of_datasets_misses_an_edit_that_keeps_size_and_time_stamp(tmp_path):

@@ -87,7 +87,7 @@ def sweep(
     """Tune any training command as it is. The same command resumes a study; a larger budget extends it.
 
     tunestream sweep 'lr={low: 1e-5, high: 1e-2, log: true}' --metric val_loss --steps 10 -- python train.py --lr {lr}
-    """
+    """  # noqa: E501
     started = time.monotonic()
     from tunestream.config.sweep import load_sweep
 

@@ -48,6 +48,7 @@ def read_yaml(file: Path, what: str, hint: str = "", *, yaml: YAML | None = None
         ) from None
     except (YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        problem = str(problem).partition(" with value")[0]  # That of a repeated key may be a token.
         raise InputError(
             f"{file}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}.\n"
             f'Check the indentation, and quote templates, as in "{{question}}". {hint}'.rstrip()
@@ -79,7 +80,7 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if isinstance(guard := values.get("guard"), Mapping) and "data" in guard:
         values["guard"] = {**guard, "data": _anchor_sources(guard["data"], folder)}
     for key in ("model", "chat_template", "out", "start_from"):
-        if isinstance(values.get(key), str | os.PathLike) and values[key]:
+        if isinstance(values.get(key), str | os.PathLike) and values[key] and "://" not in str(values[key]):
             path = _absolute(values[key], folder)
             if key in ("out", "start_from") or os.path.exists(path):
                 values[key] = path

@@ -20,6 +20,7 @@ from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import FolderLock, check_contents, this_process
 from tunestream.store.result import Result
+from tunestream.urls import redact
 
 
 class StudyFolder:
@@ -152,6 +153,8 @@ class StudyFolder:
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
+    if "://" in str(path):
+        raise InputError(f"A study's folder must be local, and {redact(str(path))} is a URL. Give a path.")
     return Path(path).expanduser().absolute()
 
 
