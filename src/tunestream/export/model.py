@@ -18,9 +18,9 @@ from tunestream.errors import InputError
 from tunestream.export.card import model_card, public_name, stand_in_for_base
 from tunestream.export.prompts import left_to_the_caller, prompts_of
 from tunestream.store.disk import follow_umask, naming_a_full_disk
-from tunestream.store.records import Description, Setup
+from tunestream.store.records import Description
 from tunestream.store.result import Result, conclusion_of, description_of
-from tunestream.tasks.language.loading import language_model_class
+from tunestream.tasks import task_named
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.train.served_template import carry_prompts
 
@@ -180,7 +180,7 @@ def merge_adapter(described: Description, folder: Path, origin: Path | None = No
     preload_bitsandbytes()
     from peft import PeftModel
 
-    base = _load_base(name, described.setup, bool(described.study.get("trust_remote_code"))).float()
+    base = _load_base(name, described).float()
     merged = PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload(
         safe_merge=True
     )
@@ -193,7 +193,7 @@ def merge_adapter(described: Description, folder: Path, origin: Path | None = No
         settings.write_bytes(with_stop_tokens)
 
 
-def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
+def _load_base(name: str, described: Description) -> Any:
     """As it was trained on: the same commit, the same number type, and for qlora the same rounding."""
     import torch
     import transformers
@@ -201,12 +201,11 @@ def _load_base(name: str, setup: Setup, trust_remote_code: bool) -> Any:
     from tunestream.train.pretrained import explained, with_built_in_kernels
     from tunestream.train.quantisation import quantisation_options
 
-    dtype = getattr(torch, setup.dtype)
-    hub: dict[str, Any] = {"revision": setup.revision, "trust_remote_code": trust_remote_code}
+    setup, kind = described.setup, getattr(transformers, task_named(described.task).auto_class(described))
+    dtype, trust = getattr(torch, setup.dtype), bool(described.study.get("trust_remote_code"))
+    hub: dict[str, Any] = {"revision": setup.revision, "trust_remote_code": trust}
     with explained(name):
         config = with_built_in_kernels(transformers.AutoConfig.from_pretrained(name, **hub))
         options = quantisation_options(config, setup.method, dtype, torch.device("cpu"))
-        model = getattr(transformers, language_model_class(setup.multimodal)).from_pretrained(
-            name, config=config, dtype=dtype, use_kernels=False, **hub, **options
-        )
+        model = kind.from_pretrained(name, config=config, dtype=dtype, use_kernels=False, **hub, **options)
         return model.dequantize() if "device_map" in options else model

@@ -45,12 +45,12 @@ class Choices:
     dtype: str | None = None
     micro_batch: dict[str, Any] = field(default_factory=dict)
     priors: dict[str, Any] = field(default_factory=dict)
-    """They stand in for parameters that a trial lacks because of `when`."""
+    """The values of the parameters that a trial lacks because of `when`."""
     held_out_share: float = 1.0
     """Below 1 where a time budget could not pay for scoring the whole default holdout."""
     task: Facts | None = None
     sample_tokens: int = 48
-    """The most that each of the report's sample answers has."""
+    """The length of the report's sample answers."""
     unscored: list[int] = field(default_factory=list)
     """Held-out groups that another of the study's models can't read."""
     model_bytes: int = 0
@@ -199,7 +199,7 @@ class TrainingContext:
 
     @cached_property
     def task(self) -> Task:
-        """With its model loaded."""
+        """The task with its model loaded."""
         self._make_room()
         base = self.task_type.load_model(self.study, self.task_facts, self._dtype())
         self.choices.model_bytes = sum(weight.nbytes for weight in base.model.parameters())
@@ -263,7 +263,7 @@ class TrainingContext:
             yield Run(self.task, weights, examples, self.micro, length=length, seed=seed), examples
 
     def first_examples(self, shares: Mapping[str, float], tokens: int, seed: int) -> list[Example]:
-        """Those that a run trains on first, up to about so many tokens, and a bounded number."""
+        """The examples that a run trains on first, up to about `tokens`."""
         found: list[Example] = []
         with closing(self._corpus(seed).training(shares)) as examples:
             while tokens > 0 and len(found) < _MOST_SAMPLED:
@@ -278,7 +278,7 @@ class TrainingContext:
             weight.data.copy_(values)
 
     def trained_groups(self, params: Mapping[str, Any], tokens: int, seed: int) -> set[int] | None:
-        """Those that a run of `tokens` has read, and all the training rows of the sources that are small."""
+        """The groups that a run of `tokens` has read, and those of all training rows of the small sources."""
         most = max((source.examples for source in self.corpus.summaries() if source.exact), default=0)
         groups = {example.group for _, split, example in self.corpus.in_file_order(most) if split == "train"}
         with closing(self._corpus(seed).training(self._shares(params))) as examples:

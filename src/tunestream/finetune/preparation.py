@@ -16,9 +16,7 @@ from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.going_on import agree_on_settings, widened, with_earlier_winner
-from tunestream.finetune.identity import (
-    model_identity,
-)
+from tunestream.finetune.identity import model_identity
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
@@ -129,7 +127,7 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     from tunestream.train.device import kind_of
 
     study, choices, base = context.study, context.choices, context.base
-    shared = f", {_sharing(context)} workers" if base.device.type == "cuda" else ""
+    shared = f", {_workers_per_device(context)} workers" if base.device.type == "cuda" else ""
     facts = FineTuningFacts(folder.database, kind_of(base.device) + shared)
     facts.dtype = choices.dtype
     context.task.prepare(lambda: context.held_out("validation").all() + context.corpus.sample())
@@ -206,14 +204,14 @@ def _free_memory(context: TrainingContext, model_bytes: int) -> int:
     from tunestream.train.device import free_memory
 
     held = model_bytes + (context.loaded.besides(context) if context.loaded else 0)
-    return (free_memory(context.base.device) + held) // _sharing(context) - model_bytes
+    return (free_memory(context.base.device) + held) // _workers_per_device(context) - model_bytes
 
 
 def worker_memory(context: TrainingContext) -> int:
     """Before any model is loaded."""
     from tunestream.train.device import choose_device, free_memory
 
-    return free_memory(choose_device(context.study.device)) // _sharing(context)
+    return free_memory(choose_device(context.study.device)) // _workers_per_device(context)
 
 
 def spare_memory(prepared: Prepared, room: int) -> int:
@@ -225,8 +223,7 @@ def spare_memory(prepared: Prepared, room: int) -> int:
     return int(0.7 * room) - (footprint.peak(context.micro, longest_example(context)) - footprint.model)
 
 
-def _sharing(context: TrainingContext) -> int:
-    """The workers on one device."""
+def _workers_per_device(context: TrainingContext) -> int:
     from tunestream.train.device import choose_device, device_count
 
     devices = device_count() if choose_device(context.study.device).type == "cuda" else 1

@@ -80,28 +80,28 @@ def compare(
     if any(not metric.is_custom and metric.label not in task.metrics for metric in metrics):
         task = a.task
     max_length = min(a.setup.max_length, b.setup.max_length)
-    splits = [TestSet(StudyReader(study, task, study.encoder(task, max_length))) for study in (a, b)]
+    test_sets = [TestSet(StudyReader(study, task, study.encoder(task, max_length))) for study in (a, b)]
 
     def warn(message: str) -> None:
         warnings.append(message)
         logger.warning(message)
 
     if sources:
-        found = [[split.reader.read_new(source) for split in splits] for source in sources]
+        found = [[test_set.reader.read_new(source) for test_set in test_sets] for source in sources]
         pairs = {first.source.name: pairs_of(first, second) for first, second in found}
     else:
-        pairs, overlaps = _common_test_set(splits)
+        pairs, overlaps = _common_test_set(test_sets)
         for message in overlaps:
             warn(message)
     if not (paired := Paired({name: each for name, each in pairs.items() if each})):
-        raise _nothing_in_common(splits, bool(sources))
+        raise _nothing_in_common(test_sets, bool(sources))
     whole = paired
-    for side, split in enumerate(splits):
+    for side, test_set in enumerate(test_sets):
         each = [pair[side] for source in whole.pairs.values() for pair in source]
-        groups = trained_groups(split.reader, chain(*each), must_know=not keep_trained)
+        groups = trained_groups(test_set.reader, chain(*each), must_know=not keep_trained)
         if trained := sum(any(example.group in groups for example in examples) for examples in each):
             warn(
-                f"{split.reader.study.name} was trained on {trained:,} of the {len(whole):,} examples, or on "
+                f"{test_set.reader.study.name} was trained on {trained:,} of the {len(whole):,} examples, or on "
                 f"their prompts. {'That flatters it' if keep_trained else 'They are left out'}."
             )
             paired = paired if keep_trained else paired.without(groups, side)
@@ -114,7 +114,7 @@ def compare(
     from tunestream.inference.scoring import Scorer
 
     scorers = [
-        Scorer(s.reader, paired.held_out(i), metrics, [a.facts, b.facts]) for i, s in enumerate(splits)
+        Scorer(s.reader, paired.held_out(i), metrics, [a.facts, b.facts]) for i, s in enumerate(test_sets)
     ]
     scored = [scorer.run(with_base=False)[1] for scorer in scorers]
     gains = {}
@@ -141,7 +141,7 @@ def _metrics(a: StoredStudy, b: StoredStudy, names: Sequence[str]) -> list[Metri
     return list({metric.label: metric for metric in metrics}.values())
 
 
-def _common_test_set(splits: list[TestSet]) -> tuple[dict[str, list[Pair]], list[str]]:
+def _common_test_set(test_sets: list[TestSet]) -> tuple[dict[str, list[Pair]], list[str]]:
     """And a warning for each study whose test rows the other was trained on.
 
     The rows are those of B's files, which as a rule are the newer, or else of A's.
@@ -149,8 +149,8 @@ def _common_test_set(splits: list[TestSet]) -> tuple[dict[str, list[Pair]], list
     common: dict[str, list[Pair]] = {}
     overlaps = []
     for side in (1, 0):
-        owner, other, pairs = splits[side], splits[1 - side], {}
-        tests, examples = (splits[0].groups, splits[1].groups), []
+        owner, other, pairs = test_sets[side], test_sets[1 - side], {}
+        tests, examples = (test_sets[0].groups, test_sets[1].groups), []
         for rows in owner.rows:
             try:
                 same = other.reader.read_same(rows, owner.bytes_to_search(rows.source.name))
@@ -170,14 +170,14 @@ def _common_test_set(splits: list[TestSet]) -> tuple[dict[str, list[Pair]], list
     return common, overlaps
 
 
-def _nothing_in_common(splits: list[TestSet], has_data: bool) -> InputError:
-    a, b = (split.reader.study for split in splits)
+def _nothing_in_common(test_sets: list[TestSet], has_data: bool) -> InputError:
+    a, b = (test_set.reader.study for test_set in test_sets)
     if has_data:
         return InputError(
             f"No row of the data gives an example to both {a.name} and {b.name}. See the above."
         )
     command = ["tunestream", "compare", *(wording.short_path(study.path) for study in (a, b))]
     fix = f"Compare them on rows that neither was trained on: {shlex.join(command)} --data FILE"
-    if faults := [fault for split in splits for fault in split.faults]:
+    if faults := [fault for test_set in test_sets for fault in test_set.faults]:
         return InputError(f"The test rows can't be read: {faults[0]}\n{fix}")
     return InputError(f"{a.name} and {b.name} have no test example in common.\n{fix}")

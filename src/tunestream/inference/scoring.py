@@ -32,7 +32,7 @@ class Scored:
     """By the metric's name."""
     predictions: list[dict[str, Any]]
     """In the order of `HeldOut.all`, if they were asked for or a metric needed them."""
-    found: dict[str, Any]
+    passes: dict[str, Any]
     is_guess: bool
 
     @property
@@ -77,7 +77,7 @@ class Scorer:
             stored = conclusion_of(study.result).guess
             guess = task.guess(self._held_out.all()) if stored is None else stored
             base = None if guess is None else self._score(task, self._metrics, guess=guess)
-        return base, self._score(task, self._metrics, predicts, of_base=base and base.found)
+        return base, self._score(task, self._metrics, predicts, base_passes=base and base.passes)
 
     def _task(self, model: BaseModel) -> Task:
         task = self._reader.task(model, self._reader.encoder, self._study.facts)
@@ -98,7 +98,7 @@ class Scorer:
             scores = {metric.label: task.score(outputs, metric) for metric in metrics}
             is_guess = outputs.guess is not None
             predictions = task.predictions(outputs) if (predicts or asking) and not is_guess else []
-        return Scored(scores, predictions, outputs.found, is_guess)
+        return Scored(scores, predictions, outputs.passes, is_guess)
 
 
 def _make_room() -> None:

@@ -71,11 +71,11 @@ class StoredStudy:
 
     @property
     def base_name(self) -> str:
-        """What training began from."""
-        return self.setup.adapter or self._under_adapter or self.setup.model
+        """The model or adapter that training began from."""
+        return self.setup.adapter or self._adapters_base or self.setup.model
 
     @cached_property
-    def _under_adapter(self) -> str | None:
+    def _adapters_base(self) -> str | None:
         """The model that the adapter in best/ names, where a user may have corrected the path."""
         file = self.best / "adapter_config.json"
         if self._is_of_a_trial or not file.is_file():
@@ -116,13 +116,13 @@ class StoredStudy:
 
     @property
     def _best_settings(self) -> Study:
-        if (base := self._under_adapter) and _is_gone(base):
+        if (base := self._adapters_base) and _is_gone(base):
             raise InputError(f"The base model of {self.name} is no longer in {base}. Put it back.\n{MOVED}")
         return self._settings(str(self.best), None, method=self.setup.method if base else "lora")
 
     @cached_property
     def processor(self) -> Any:
-        """The one that it trained with. That in best/ may have another EOS, for servers to stop at."""
+        """The tokenizer of training. The one in best/ may have another EOS, for servers to stop at."""
         study, saved = self._base_settings or self._best_settings, self.best / "chat_template.jinja"
         template = self.described.study.get("chat_template")
         template = str(saved) if template and saved.is_file() else template
@@ -141,7 +141,7 @@ class StoredStudy:
 
     def load_best(self) -> "BaseModel":
         """A whole model is stored in float32, and 16 bits would round its update away."""
-        return self._load(self._best_settings, exact=not self._under_adapter)
+        return self._load(self._best_settings, exact=not self._adapters_base)
 
     def _load(self, study: Study, *, exact: bool = False) -> "BaseModel":
         from tunestream.train.device import choose_device

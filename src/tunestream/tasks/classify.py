@@ -50,8 +50,7 @@ class Classification(TextTask):
         "accuracy": Formula("maximize"),
         "macro_f1": MacroF1("maximize"),
     }
-    pipeline, auto_class = "text-classification", "AutoModelForSequenceClassification"
-    baseline = "majority class"
+    pipeline, baseline = "text-classification", "majority class"
     base: Classifier
 
     @classmethod
@@ -212,6 +211,10 @@ class Classification(TextTask):
             settings["pad_token_id"] = tokenizer.pad_token_id
         save_merged(weights, folder, **settings)
         tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def auto_class(cls, described: Description) -> str:
+        return "AutoModelForSequenceClassification"
 
 
 def _decode(encoder: Any, example: Example, **options: Any) -> str:

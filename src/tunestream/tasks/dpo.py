@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,14 +15,13 @@ from tunestream.config.scoring import Metric
 from tunestream.tasks.language import decoding
 from tunestream.tasks.language.reference_table import ReferenceTable
 from tunestream.tasks.sft import Supervised, trained_counts
-from tunestream.tasks.task import Facts, Part, Task
+from tunestream.tasks.task import Part, Task
 from tunestream.text.examples import Example, ExampleKind, Tokens
 from tunestream.train.scores import Formula
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tunestream.tasks.language.model import LanguageModel
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
@@ -64,16 +62,13 @@ class DirectPreference(Supervised):
             "beta": {"low": 0.01, "high": 0.5, "log": True, "prior": 0.1},
         }
 
-    def __init__(
-        self, base: LanguageModel, encoder: Any = None, facts: Facts | None = None, folder: Path | None = None
-    ) -> None:
-        super().__init__(base, encoder, facts)
-        base.keep_pristine_on_device()
+    @cached_property
+    def _reference(self) -> ReferenceTable:
+        self.base.keep_pristine_on_device()
         # In 16 bits, rounding differs from batch to batch by more than a trained model's margins do at first.
-        is_rounded = base.dtype.itemsize < 4
-        self._reference = ReferenceTable(
-            folder and folder / "reference.db", base.fingerprint, by_batch=is_rounded
-        )
+        is_rounded = self.base.dtype.itemsize < 4
+        file = self._folder and self._folder / "reference.db"
+        return ReferenceTable(file, self.base.fingerprint, by_batch=is_rounded)
 
     def backward(
         self, batch: Sequence[Example], weights: Weights, micro: MicroBatching, scale: float = 1
@@ -123,7 +118,7 @@ class DirectPreference(Supervised):
         if outputs.weights:
             margins = outputs.of(self.margins, partial(self.fill_reference, weights=outputs.weights))
         else:
-            margins = outputs.of(self.log_odds) - (outputs.of_base or outputs.found)["log_odds"]
+            margins = outputs.of(self.log_odds) - (outputs.base_passes or outputs.passes)["log_odds"]
         wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)
         return np.column_stack([wins, np.ones(len(margins))])
 

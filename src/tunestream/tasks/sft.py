@@ -18,7 +18,7 @@ from tunestream.store.records import Description
 from tunestream.tasks.language import decoding, special_tokens
 from tunestream.tasks.language.answer_metrics import ANSWER_FORMULAS, AnswerFormula
 from tunestream.tasks.language.loading import adapter_code, language_model_class
-from tunestream.tasks.task import Facts, Part, Session, whole_model_code
+from tunestream.tasks.task import Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind, Tokens
 from tunestream.train.pretrained import is_decoder
@@ -151,6 +151,10 @@ class Supervised(TextTask):
         self.base.save(weights, self._encoder.tokenizer, folder, self._stops)
 
     @classmethod
+    def auto_class(cls, described: Description) -> str:
+        return language_model_class(described.setup.multimodal)
+
+    @classmethod
     def saves_adapter(cls, described: Description) -> bool:
         return described.setup.method != "full"
 
@@ -159,8 +163,8 @@ class Supervised(TextTask):
         cls, described: Description, folder: str, *, merged: bool = False, base: str | None = None
     ) -> str:
         if cls.saves_adapter(described) and not merged:
-            return adapter_code(described, folder, base)
-        return whole_model_code(language_model_class(described.setup.multimodal), described, folder)
+            return adapter_code(cls.auto_class(described), described, folder, base)
+        return super().loading_code(described, folder)
 
 
 def trained_counts(sequences: Sequence[Tokens]) -> list[int]:

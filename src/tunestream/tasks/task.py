@@ -50,7 +50,7 @@ class Session(ABC):
     """`tunestream chat` with one model."""
 
     usage: str
-    """For one who types."""
+    """The instructions that are shown in a terminal."""
     remembers = False
     """Whether earlier messages count."""
 
@@ -71,11 +71,10 @@ class Task(ABC, Generic[E]):
     title: ClassVar[str]
     """For messages and the model card."""
     metrics: ClassVar[Mapping[str, Formula]]
-    """Those that `statistics` serves. The first is the default, and `loss` is among them."""
+    """The metrics that `statistics` serves. The first is the default, and `loss` is among them."""
     suggested_model: ClassVar[str] = "distilbert/distilbert-base-uncased"
     pipeline: ClassVar[str] = "feature-extraction"
-    auto_class: ClassVar[str] = "AutoModel"
-    """The Hub's tag for the saved model, and the class of transformers that loads it."""
+    """The Hub's tag for the saved model."""
     baseline: ClassVar[str] = "constant guess"
     """What `guess` is called."""
     input_key: ClassVar[str] = "text"
@@ -83,7 +82,7 @@ class Task(ABC, Generic[E]):
     saved_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of a source whose templates the saved model adds by itself."""
     sequences: ClassVar[int] = 1
-    """In one example, each of up to `max_length` tokens."""
+    """How many sequences of up to `max_length` tokens one example has."""
     generates: ClassVar[bool] = False
     """Whether a prediction takes a pass for each token."""
     takes_guard: ClassVar[bool] = False
@@ -101,7 +100,7 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
-        """The one for `eval` and `compare`. They read few rows, so it may keep more of each for `texts`."""
+        """The encoder for `eval` and `compare`. They read few rows, so it may keep more of each for `texts`."""
         return cls.encoder(processor, max_length, group_of)
 
     @classmethod
@@ -116,7 +115,7 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        """How it reads them, in words, without a model."""
+        """Say how the task reads these rows, without a model."""
         return f"rows for {cls.title}"
 
     @classmethod
@@ -131,7 +130,7 @@ class Task(ABC, Generic[E]):
     @classmethod
     @abstractmethod
     def texts(cls, encoder: Any, example: E) -> dict[str, str]:
-        """Its `prompt` and its `reference` answer."""
+        """The example's `prompt` and its `reference` answer."""
 
     @classmethod
     def as_json(cls, encoder: Any, example: E) -> dict[str, Any]:
@@ -146,12 +145,12 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def notes(cls, encoder: Any) -> dict[str, str]:
-        """For `inspect`, by their titles."""
+        """What `inspect` says of the encoder, by title."""
         return {}
 
     @classmethod
     def token_ids(cls, examples: Sequence[E]) -> list[Ids]:
-        """To try 16 bits on. Without any, they are tried on random tokens."""
+        """The sequences on which `dtype: auto` tries 16 bits. Without any, it takes random tokens."""
         return []
 
     @classmethod
@@ -163,19 +162,19 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def check_model(cls, study: Study) -> None:
-        """Refuse one that can't do the task, before any row is read."""
+        """Refuse a model that can't do the task, before any row is read."""
         is_decoder(study)
 
     @classmethod
     @abstractmethod
     def load_model(cls, study: Study, facts: Facts, dtype: str) -> BaseModel:
-        """From `study.model`, which may be a folder that `save` wrote."""
+        """Load `study.model`, which may be a folder that `save` wrote."""
 
     def __init__(
         self, base: BaseModel, encoder: Any = None, facts: Facts | None = None, folder: Path | None = None
     ) -> None:
         """`folder` is the study's, where a task may keep what it computes."""
-        self.base, self._encoder, self.facts = base, encoder, dict(facts or {})
+        self.base, self.facts, self._encoder, self._folder = base, dict(facts or {}), encoder, folder
 
     def prepare(self, sample: Callable[[], list[E]]) -> None:
         """Called once a command, before any trial. It may warn, and add to `facts`."""
@@ -231,7 +230,7 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def reported_metrics(cls) -> list[str]:
-        """Those that a study reports beside its own."""
+        """The metrics that a study reports beside its own."""
         return list(cls.metrics)
 
     def score(self, outputs: Outputs, metric: Metric) -> Scores:
@@ -279,6 +278,11 @@ class Task(ABC, Generic[E]):
         self._encoder.tokenizer.save_pretrained(folder)
 
     @classmethod
+    def auto_class(cls, described: Description) -> str:
+        """The class of transformers that loads the whole model."""
+        return "AutoModel"
+
+    @classmethod
     def saves_adapter(cls, described: Description) -> bool:
         return False
 
@@ -290,16 +294,13 @@ class Task(ABC, Generic[E]):
 
         `base` is where an adapter's base model is looked for, if not where the adapter says.
         """
-        return whole_model_code(cls.auto_class, described, folder)
-
-
-def whole_model_code(auto_class: str, described: Description, folder: str) -> str:
-    arguments = json.dumps(folder, ensure_ascii=False) + trust_argument(described)
-    return (
-        f"from transformers import {auto_class}, AutoTokenizer\n"
-        f"model = {auto_class}.from_pretrained({arguments})\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({arguments})"
-    )
+        kind = cls.auto_class(described)
+        arguments = json.dumps(folder, ensure_ascii=False) + trust_argument(described)
+        return (
+            f"from transformers import {kind}, AutoTokenizer\n"
+            f"model = {kind}.from_pretrained({arguments})\n"
+            f"tokenizer = AutoTokenizer.from_pretrained({arguments})"
+        )
 
 
 def trust_argument(described: Description) -> str:

@@ -40,7 +40,7 @@ HEAD_FILE = "head.safetensors"
 
 
 class BaseModel:
-    """As it is, a model without a head."""
+    """By itself it loads the model without a head."""
 
     has_sequence_head: ClassVar[bool] = False
     """Whether transformers gives it a head with one output for each sequence."""
@@ -75,13 +75,14 @@ class BaseModel:
         weights = [*self.model.parameters(), *(self.given.weights if self.given else ())]
         self.fingerprint = _fingerprint(weights, f"{self.dtype} {self.method} {self.device.type}")
         self._autocast = bool(self.direct) and self.dtype != torch.float32
-        causal = is_decoder(study)
         with self.autocast():
-            if self.dtype == torch.float16:
-                _refuse_overflow(self.model, causal)
-            self.forward = choose_forward(
-                self.model, causal, max_length_for(study), self.dtype, self.has_sequence_head
-            )
+            self.forward = self._choose_forward()
+
+    def _choose_forward(self) -> Padded:
+        causal, max_length = is_decoder(self.study), max_length_for(self.study)
+        if self.dtype == torch.float16:
+            _refuse_overflow(self.model, causal)
+        return choose_forward(self.model, causal, max_length, self.dtype, self.has_sequence_head)
 
     def _load(self, config: Any) -> tuple[Any, set[str]]:
         """The frozen model, and the names of its weights that are trained under every method."""
@@ -144,7 +145,7 @@ class BaseModel:
         self._train_directly(dict(head.named_parameters(prefix="added_head")))
 
     def _train_directly(self, weights: dict[str, nn.Parameter]) -> None:
-        """They stay in float32, since small updates would vanish in bfloat16."""
+        """Trained weights stay in float32, since small updates would vanish in bfloat16."""
         for name, weight in weights.items():
             weight.data = weight.data.float()
             self.direct[name], self.pristine[name] = weight, weight.detach().cpu()

@@ -30,14 +30,14 @@ class Outputs:
     held_out: HeldOut
     micro: MicroBatching
     weights: Weights | None = None
-    """Those that are attached just now."""
+    """The weights that are attached just now."""
     guess: Any = None
     """Where it is given, this output stands for the model's on every example."""
     max_new_tokens: int | None = None
-    of_base: dict[str, Any] | None = None
-    """What the base model had `found`, where that is another model than `base`."""
+    base_passes: dict[str, Any] | None = None
+    """The `passes` of the untrained model, where that was loaded separately."""
     progress: Callable[[str, int], AbstractContextManager[Advance]] = _no_progress
-    found: dict[str, Any] = field(default_factory=dict)
+    passes: dict[str, Any] = field(default_factory=dict)
     """The result of each pass, by its name."""
 
     @cached_property
@@ -68,8 +68,8 @@ class Outputs:
 
     def once(self, name: str, attempt: Callable[[Advance], T]) -> T:
         """Make a pass, unless it has been made. `attempt` starts again if memory runs out."""
-        if name not in self.found:
+        if name not in self.passes:
             with torch.no_grad(), self.progress(name.replace("_", " "), len(self.examples)) as advance:
-                self.found[name] = self.micro.fitting(self.examples, lambda: attempt(advance))
-        found: T = self.found[name]
+                self.passes[name] = self.micro.fitting(self.examples, lambda: attempt(advance))
+        found: T = self.passes[name]
         return found

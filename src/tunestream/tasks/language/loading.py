@@ -11,7 +11,7 @@ def language_model_class(multimodal: bool) -> str:
     return "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
 
 
-def adapter_code(described: Description, folder: str, base: str | None) -> str:
+def adapter_code(kind: str, described: Description, folder: str, base: str | None) -> str:
     """An adapter's files can't say the number type of its base model, so these lines do."""
     setup, trust = described.setup, trust_argument(described)
     place, dtype = json.dumps(folder, ensure_ascii=False), json.dumps(setup.dtype)
@@ -22,14 +22,14 @@ def adapter_code(described: Description, folder: str, base: str | None) -> str:
         lines += [f"four_bit = BitsAndBytesConfig({four_bit})"]
     # For a multimodal model, peft's own choice of class would lack a tower, and so have other names.
     if setup.multimodal or base:
-        adapter, kind = "PeftModel", language_model_class(setup.multimodal)
+        adapter = "PeftModel"
         name = json.dumps(base or setup.model, ensure_ascii=False)
         revision = f", revision={json.dumps(setup.revision)}" if setup.revision else ""
         names = [kind, *names]
         lines += [f"base = {kind}.from_pretrained({name}{revision}, {options})"]
         lines += [f"model = PeftModel.from_pretrained(base, {place})"]
     else:
-        adapter = "AutoPeftModelForCausalLM"
+        adapter = kind.replace("Auto", "AutoPeft")
         lines += [f"model = {adapter}.from_pretrained({place}, {options})"]
     if setup.stop_tokens:  # peft reads no generation config from an adapter's folder.
         lines += [f"model.generation_config.eos_token_id = {setup.stop_tokens}"]
