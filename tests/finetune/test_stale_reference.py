@@ -18,7 +18,8 @@ def test_a_model_that_was_interrupted_leaves_no_reference_to_the_next(model_fold
     other = save_tiny_model(tmp_path / "other", initializer_range=0.3)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(search, "drive", interrupt)
-        tunestream.run(study | {"model": other}, progress=False)
+        # A time budget has the model timed on a few pairs before the search.
+        tunestream.run(study | {"model": other, "budget": "10m"}, progress=False)
     assert Path(study["out"], "reference.db").exists()
     after, fresh = (
         tunestream.run(study | {"out": out}, progress=False) for out in (study["out"], tmp_path / "new")
