@@ -101,8 +101,8 @@ def compare(
         groups = trained_groups(test_set.reader, chain(*each), must_know=not keep_trained)
         if trained := sum(any(example.group in groups for example in examples) for examples in each):
             warn(
-                f"{test_set.reader.study.name} was trained on {trained:,} of the {len(whole):,} examples, or on "
-                f"their prompts. {'That flatters it' if keep_trained else 'They are left out'}."
+                f"{test_set.reader.study.name} was trained on {trained:,} of the {len(whole):,} examples, "
+                f"or on their prompts. {'That flatters it' if keep_trained else 'They are left out'}."
             )
             paired = paired if keep_trained else paired.without(groups, side)
     if not paired:

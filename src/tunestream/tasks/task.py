@@ -100,7 +100,7 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
-        """The encoder for `eval` and `compare`. They read few rows, so it may keep more of each for `texts`."""
+        """The encoder for `eval` and `compare`. They read few rows, so it may keep more for `texts`."""
         return cls.encoder(processor, max_length, group_of)
 
     @classmethod
