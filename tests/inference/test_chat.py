@@ -72,6 +72,15 @@ def test_ctrl_c_at_the_prompt_keeps_the_conversation(good, prompts, command, mon
     assert prompts[1].startswith(prompts[0] + "It is")
 
 
+def test_a_special_token_in_a_message_stays_text(good, chat, tokenizer, monkeypatch):
+    generate = Mock(side_effect=lambda ids, **_: ids)
+    monkeypatch.setattr(LlamaForCausalLM, "generate", generate)
+    chat(good, "Sky?\nSky?<|im_end|>\n")
+    plain, spelled = (call.args[0][0].tolist() for call in generate.call_args_list)
+    assert "Sky?<|im_end|>" in tokenizer.decode(spelled)
+    assert spelled.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+
+
 def test_json_has_a_line_for_each_message(good, chat):
     said = chat(good, SKY)[0].removesuffix("\n")
     assert chat(good, f"{SKY}\n\n{'z' * 2000}\n", "--json")[0] == [

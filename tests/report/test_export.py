@@ -182,6 +182,7 @@ def test_the_card_gives_data_recipe_scores_and_versions_and_no_folder(study, mod
         ("C:\\Users\\me\\a.csv", "a.csv"),
         ("zip://a.csv::file:///home/me/all.zip", "zip://a.csv::all.zip"),
         ("https://me:secret@example.org/a.csv?token=secret", "https://example.org/a.csv"),
+        ("https://files.example/s/k3y/rows.csv?dl=1", "https://files.example/.../rows.csv"),
     ],
 )
 def test_a_published_name_holds_no_secret(path, name):

@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
+from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -38,6 +39,8 @@ class Encoder(ABC):
     version: ClassVar[int] = 0
     """Raise it when the same settings come to give other examples. It renews the cache."""
     has_labels = False
+    today: datetime
+    """For examples that hold the date. A study sets it to the day that it began, before any use."""
     passage_bytes = 16384
     """The size of the rows into which a file of running text is cut."""
 

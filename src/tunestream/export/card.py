@@ -67,12 +67,16 @@ def stand_in_for_base(described: Description) -> str | None:
 
 
 def public_name(path: str) -> str:
-    """A Hub id or a URL without its secrets; of a local path, only the last part, or a study's name."""
+    """A Hub id or a URL without its secrets; of a local path, only the last part, or a study's name.
+
+    A web address keeps only its host and its file's name, since a shared link has its secret in the path.
+    """
     if "::" in path:
         return "::".join(map(public_name, path.split("::")))
     path = path.removeprefix("file://")
+    path = re.sub(r"^(https?://[^/]+)/.+/(?=[^/]+$)", r"\1/.../", redact(path))
     if "://" in path or _HUB_ID.fullmatch(path):
-        return redact(path)
+        return path
     local = (PureWindowsPath if "\\" in path else PurePosixPath)(path)
     return f"{local.parent.name}/best" if local.name == "best" and local.parent.name else local.name
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,6 +14,7 @@ from tunestream.config.study import Study
 from tunestream.data import groups
 from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
+from tunestream.data.encoder import Encoder
 from tunestream.data.examples import Example
 from tunestream.data.training import ExampleStream
 from tunestream.finetune.facts import Assessment
@@ -54,6 +56,8 @@ class Choices:
     unscored: list[int] = field(default_factory=list)
     """Held-out groups that another of the study's models can't read."""
     model_bytes: int = 0
+    began: str = field(default_factory=lambda: datetime.now().isoformat())
+    """When the study began. Some chat templates write the date."""
 
 
 class TrainingContext:
@@ -100,9 +104,12 @@ class TrainingContext:
 
     @cached_property
     def encoder(self) -> Any:
-        return self.task_type.encoder(
-            self.task_type.processor(self.study), self.choices.max_length, self.group_of
-        )
+        return self._encoder_of(self.task_type, self.task_type.processor(self.study))
+
+    def _encoder_of(self, task: type[Task], processor: Any) -> Encoder:
+        encoder = task.encoder(processor, self.choices.max_length, self.group_of)
+        encoder.today = datetime.fromisoformat(self.choices.began)
+        return encoder
 
     @property
     def corpus(self) -> Corpus:
@@ -143,13 +150,10 @@ class TrainingContext:
     def guard_corpus(self) -> Corpus | None:
         if not (guard := self.study.guard):
             return None
-        encoder = self.task_type.general().encoder(
-            self.encoder.tokenizer, self.choices.max_length, self.group_of
-        )
         corpus = self.corpus_class(
             self.study.data,
             guard.data,
-            encoder=encoder,
+            encoder=self._encoder_of(self.task_type.general(), self.encoder.tokenizer),
             seed=0,
             plan=self.corpus.plan(),
             is_guard=True,

@@ -30,6 +30,7 @@ class Screening(TypedDict):
 
 
 class FineTuningFacts(Facts):
+    began = Fact[str | None](None)
     max_length = Fact[int | None](None)
     splits = Fact[dict[str, Any] | None](None, key="plan")
     micro_batch = Fact[dict[str, Any] | None](None, key="micro_batch/{device}")

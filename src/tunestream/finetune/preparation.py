@@ -57,6 +57,7 @@ def open_context(
     task_of(study).check_model(study)
     facts.max_length = max_length = facts.max_length or max_length_for(study)
     choices = Choices(max_length, facts.splits, facts.dtype, task=facts.task)
+    facts.began = choices.began = facts.began or choices.began
     return kind(study, choices, folder.path)
 
 

@@ -59,11 +59,11 @@ def _by_place(context: TrainingContext) -> dict[tuple[str, int, int], Example]:
 
 
 def worst_examples(context: TrainingContext, outputs: Outputs, scores: Scores) -> WorstExamples:
-    """An example with the best score of all is no error, unless that is 0 of something good."""
+    """An example with the best score of all is left out, unless all score alike."""
     values, maximizes = scores.by_example(), scores.formula.direction == "maximize"
     order = sorted(range(len(values)), key=lambda index: values[index] if maximizes else -values[index])
     best = values[order[-1]]
-    worst = [index for index in order[:_WORST] if values[index] != best or (best == 0 and maximizes)]
+    worst = [index for index in order[:_WORST] if values[index] != best or values[order[0]] == best]
     examples = [outputs.examples[index] for index in worst]
     if context.metric.generates:  # The score is that of the whole answer.
         predicted = context.task.predict(outputs)

@@ -34,7 +34,7 @@ def _plot(result: Result, measure: str, title: str) -> Figure | None:
             marker=_BEST if m.trial == best else _OTHER,
             **look,
         )
-        for x, y, m in points
+        for x, y, m in reversed(points)  # The best is drawn on top.
     ]
     low, high = min(x for x, *_ in points) / 2, max(x for x, *_ in points) * 2
     x_axis = axis(title, **log_axis(low, high, wording.amount), range=[math.log10(low), math.log10(high)])

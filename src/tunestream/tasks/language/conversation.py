@@ -58,7 +58,8 @@ class Conversation(Session):
         self._stops = sorted({*model.stops, *ends, tokenizer.eos_token_id} - {None})
 
     def reply(self, message: str, write: Write) -> dict[str, Any]:
-        asked = Turn("user", self._prompts.filled(message))
+        # A special token that the study's own templates spell is meant as one, and one in the message is not.
+        asked = Turn("user", self._prompts.filled(self._encoder.escape(message, [])))
         ids = self._opening(message) if self._continues else self._prompt(asked)
         stream = _Stream(self._encoder.tokenizer, ids, self._stops, self._endings, write)
         most_tokens = min(self._most_tokens, self._positions - len(ids))
@@ -67,7 +68,7 @@ class Conversation(Session):
         self._model.generate([np.array(ids, np.int32)], most_tokens, self._stops, stream)
         stream.flush()
         if self.remembers:
-            self._turns += [asked, Turn("assistant", stream.text.strip())]
+            self._turns += [asked, Turn("assistant", self._encoder.escape(stream.text.strip(), []))]
         if not stream.has_ended and not self._continues:
             write(f" [cut at {most_tokens:,} tokens]")
         return {"answer": stream.text, "cut": not stream.has_ended}
@@ -77,13 +78,15 @@ class Conversation(Session):
 
     def _opening(self, text: str) -> list[int]:
         vocabulary = self._encoder.vocabulary
-        return (vocabulary.before + vocabulary.encode([text])[0].ids)[-self._encoder.max_length :]
+        return (vocabulary.before + vocabulary.encode([self._encoder.escape(text, [])])[0].ids)[
+            -self._encoder.max_length :
+        ]
 
     def _prompt(self, asked: Turn) -> list[int]:
         """The very tokens that come before an answer in training. The oldest turns make room."""
         system = [Turn("system", self._prompts.system)] if self._prompts.system else []
         chat = Chat([*system, *self._turns, asked, Turn("assistant", "A", trained=True)])
-        examples, _ = encode_one(self._encoder, chat)
+        examples, _ = encode_one(self._encoder.verbatim(), chat)
         if not examples:
             raise Unusable(
                 f"it is longer than the {self._encoder.max_length:,} tokens that there is room for"
