@@ -3,9 +3,10 @@
 usage: search.py CURVES STUDIES [METHOD:BUDGET,BUDGET ...] [--suites NAME,NAME] [--keep FILE] [--plot FILE]
 
 CURVES is the folder that holds regret.py and its data. The suites are deberta, lcbench, taskset and recipes,
-and nmtlc's lora-last and lora-best. They leave out the tasks that the policy was developed on, which are
-deberta-dev, lcbench-dev and taskset-dev. The methods are regret.py's, and those of search_priced.py and
-search_ablations.py. Each suite gets about STUDIES studies for each method and budget.
+nmtlc's lora-last and lora-best, and the made-up diverging and crossing. They leave out the tasks that the
+policy was developed on, which are deberta-dev, lcbench-dev and taskset-dev. The methods are regret.py's, and
+those of search_priced.py and search_ablations.py.
+Each suite gets about STUDIES studies for each method and budget.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import numpy as np
 import search_ablations
 import search_priced
 from search_lora import lora_suites
+from search_misleading import misleading_suites
 from search_recipes import recipe_tasks
 
 EVERYTHING = [
@@ -36,6 +38,7 @@ def load_suites(regret, curves: Path, names: list[str]) -> dict[str, list]:
         "taskset": developed["taskset"][1::2],
         "taskset-dev": developed["taskset"][::2],
         "recipes": recipe_tasks(regret),
+        **misleading_suites(regret),
         **lora_suites(regret, curves / "nmtlc/zh-en.parquet"),
     }
     return {name: suites[name] for name in names}

@@ -7,9 +7,11 @@ import math
 import time
 
 import numpy as np
+from search_simulation import simulate
 
-from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.policies import make_policy
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.policies import make_scheduler
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
 SPACE = Space.parse({name: {"low": 0.0, "high": 1.0} for name in "abcdefg"})
@@ -17,19 +19,20 @@ SPACE = Space.parse({name: {"low": 0.0, "high": 1.0} for name in "abcdefg"})
 
 def time_decisions(steps: int, runs: int) -> np.ndarray:
     """A row for each decision of a whole study: the trials so far, and its milliseconds."""
-    policy, trials, spent, rows = make_policy("auto", SPACE, steps=steps, seed=0), [], 0, []
-    while True:
-        began = time.process_time()
-        segment = policy.decide(trials, StepBudget(runs * steps, runs * steps - spent))
+    scheduler, rows = make_scheduler("auto", [Branch(SPACE)], Fidelity.of(steps), 0), []
+    decide = scheduler.next
+
+    def timed(trials, budget):
+        began, segment = time.process_time(), decide(trials, budget)
         rows.append((len(trials), 1000 * (time.process_time() - began)))
-        if segment is None:
-            return np.array(rows)
-        if segment.trial == len(trials):
-            trials.append(TrialHistory(segment.trial, segment.params))
-        trial, spent = trials[segment.trial], spent + segment.stop - segment.start
-        value = sum(math.sin(5 * x + index) for index, x in enumerate(trial.params.values()))
-        trial.curve.append((segment.stop, value + 1 / segment.stop))
-        trial.state = "finished" if segment.stop == steps else "paused"
+        return segment
+
+    def loss(params, step):
+        return sum(math.sin(5 * x + index) for index, x in enumerate(params.values())) + 1 / step
+
+    scheduler.next = timed
+    simulate(scheduler, loss, runs * steps)
+    return np.array(rows)
 
 
 def main() -> None:

@@ -6,29 +6,21 @@ The trials of the `restarts` methods can't resume, as in a sweep, and pay for ea
 from functools import partial
 
 import numpy as np
+from search_simulation import simulate
 
-from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.policies import make_policy
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.policies import make_scheduler
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
 PRICE = 0.03
 
 
 def policy(task, budget, seed, price=PRICE, restarts=False):
-    """The policy alone, as a time budget drives it. With `restarts`, each run of it includes a start."""
-    auto, trials = make_policy("auto", Space.parse(task.space), steps=task.steps, seed=seed), []
-    cost = price * task.steps
-    left = total = budget * (task.steps + cost * restarts)
-    while segment := auto.decide(trials, StepBudget(total, left, cost, True, restarts=restarts)):
-        if segment.trial == len(trials):
-            trials.append(TrialHistory(segment.trial, segment.params))
-        for trial in trials if restarts else ():
-            trial.resumable = trial.number == segment.trial
-        trial, value = trials[segment.trial], task.value(segment.params, segment.stop)
-        left -= segment.stop - segment.start + (0 if restarts and segment.start else cost)
-        trial.curve += [(segment.stop, value)] if np.isfinite(value) else []
-        trial.state = ("paused", "finished")[segment.stop == task.steps] if np.isfinite(value) else "diverged"
-    assert left > -1e-6
+    """The scheduler alone, as a time budget drives it. With `restarts`, each run of it includes a start."""
+    fidelity, cost = Fidelity.of(task.steps, resumable=not restarts), price * task.steps
+    scheduler = make_scheduler("auto", [Branch(Space.parse(task.space))], fidelity, seed)
+    trials = simulate(scheduler, task.value, budget * (task.steps + cost * restarts), cost, charged=True)
     return min((trial.curve[-1][1] for trial in trials if trial.state == "finished"), default=np.inf)
 
 
@@ -73,6 +65,7 @@ def methods(regret) -> dict:
                 best = min(best, value)
 
     return {
+        "scheduler": partial(policy, price=0),
         "priced": policy,
         "priced-halving": halving,
         "priced-asha": asha,

@@ -1,12 +1,14 @@
-"""Drives a policy on a simulated clock, with a function in place of training, and checks its promises."""
+"""Drives the scheduler on a simulated clock, with a function for training, and checks its promises."""
 
 import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.policies import make_policy
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.history import StepBudget, mark_running
+from tunestream.search.policies import make_scheduler
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
 
@@ -33,18 +35,17 @@ class Simulation:
     def __post_init__(self):
         self.space = Space.parse(self.entries)
 
-    def new_policy(self):
-        return make_policy(
-            self.policy, self.space, steps=self.steps, seed=self.seed, first=self.first, earlier=self.earlier
-        )
+    def new_scheduler(self):
+        branch = Branch(self.space, first=self.first)
+        return make_scheduler(self.policy, [branch], Fidelity.of(self.steps), self.seed, self.earlier)
 
     def run(self, runs, forgetful=False, after_segment=None):
-        """`forgetful` makes the policy anew for each decision, as a study that is killed and resumed does."""
-        total, policy, running, now, worked = runs * self.steps, self.new_policy(), [], 0.0, 0.0
+        """`forgetful` makes the scheduler anew for each decision, as a killed and resumed study does."""
+        total, scheduler, running, now, worked = runs * self.steps, self.new_scheduler(), [], 0.0, 0.0
         while True:
             while len(running) < self.workers:
                 budget = StepBudget(total, total - self.spent, self.pause_cost, self.charged, self.workers)
-                segment = (self.new_policy() if forgetful else policy).decide(self.trials, budget)
+                segment = (self.new_scheduler() if forgetful else scheduler).next(self.trials, budget)
                 if segment is None:
                     break
                 self._start(segment)
@@ -65,14 +66,12 @@ class Simulation:
         return (segment.stop - segment.start + self.pause_cost) * (0.8 + 0.4 * (segment.trial * 0.618 % 1))
 
     def _start(self, segment):
-        if segment.trial == len(self.trials):
-            self.trials.append(TrialHistory(segment.trial, segment.params))
+        assert all(t.state == "paused" and not t.running_to for t in self.trials[segment.trial :][:1])
+        mark_running(self.trials, segment)
         trial = self.trials[segment.trial]
-        assert trial.state == "paused" and trial.running_to is None
         assert segment.start == (trial.step if trial.resumable else 0)
         assert trial.step < segment.stop <= self.steps
         assert {type(segment.trial), type(segment.start), type(segment.stop)} == {int}
-        trial.running_to = segment.stop
         self.spent += segment.stop - segment.start + self.pause_cost * self.charged
         self.segments.append(segment)
 

@@ -22,11 +22,11 @@ from ruamel.yaml import YAML
 from tiny import CHATML, COLOURS, colour_rows, tiny_config, write_jsonl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+from tunestream.search.policy import Policy
 from tunestream.study.objective import FineTuning
 
 import tunestream
 from tunestream.search.history import Segment
-from tunestream.search.policy import Policy
 
 ROWS = {
     "colours": colour_rows(30),

@@ -49,7 +49,7 @@ def test_it_learns_to_keep_out_of_where_trials_diverge():
     )
     states = [trial.state for trial in study.trials]
     assert states[:16].count("diverged") == 8
-    assert states[16:].count("diverged") < 0.35 * len(states[16:])
+    assert states[16:].count("diverged") < 0.15 * len(states[16:])
 
 
 def test_a_finalist_that_diverges_leaves_another():

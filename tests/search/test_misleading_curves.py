@@ -1,6 +1,7 @@
 """Curves whose early scores point the wrong way. `x` decides most, and `t` is the share of the run."""
 
 import math
+from functools import cache
 
 import numpy as np
 import pytest
@@ -39,9 +40,11 @@ def value_of(curve):
     return lambda p, step: curve(p["x"], step / 50) + 0.1 * ((p["y"] - 0.4) ** 2 + (p["z"] - 0.4) ** 2)
 
 
+@cache
 def random_finals(curve):
     points = np.random.default_rng(0).random((6000, 3))
-    return np.array([value_of(curve)(dict(zip(SPACE, point, strict=True)), 50) for point in points])
+    finals = [value_of(curve)(dict(zip(SPACE, point, strict=True)), 50) for point in points]
+    return np.nan_to_num(finals, nan=np.inf)
 
 
 def regret(curve, values):
@@ -65,7 +68,18 @@ def test_there_is_a_model_though_the_leaders_turn_to_nan_late(space, runs):
         assert Simulation(space, value, seed=seed).run(runs).best.params["x"] <= 0.7
 
 
-@pytest.mark.parametrize(("runs", "factor"), [(5, 2), (10, 1)])
+def late_blow_up(x, t):
+    return 3 + x if x > 0.62 and t > 0.5 else 1 - x / 2 + 1 / (1 + 10 * t)
+
+
+@pytest.mark.parametrize("runs", [5, 10])
+@pytest.mark.parametrize("curve", [late_nan, late_blow_up])
+def test_regret_is_below_random_searchs_where_the_leaders_diverge_late(curve, runs):
+    ours = [Simulation(SPACE, value_of(curve), seed=seed).run(runs).best_value for seed in SEEDS]
+    assert regret(curve, ours) < regret(curve, random_finals(curve).reshape(-1, runs).min(1))
+
+
+@pytest.mark.parametrize(("runs", "factor"), [(5, 1.5), (10, 1)])
 @pytest.mark.parametrize(
     "curve", [fast_starters_overfit, straight_lines_cross, slow_starters_end_lower, the_order_flips]
 )

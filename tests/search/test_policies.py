@@ -6,8 +6,7 @@ from simulation import Simulation
 from surfaces import BOWL, bowl
 
 from tunestream.errors import InputError
-from tunestream.search.history import TrialHistory
-from tunestream.search.policies import least_promising
+from tunestream.search.history import TrialHistory, least_promising
 
 
 def test_the_grid_is_refined_once_its_coarse_points_are_done():
@@ -44,7 +43,7 @@ def test_other_samplers_use_up_a_finite_space(policy):
 )
 def test_an_unknown_policy_is_refused(policy, message):
     with pytest.raises(InputError, match=message):
-        Simulation(BOWL, bowl, policy=policy).new_policy()
+        Simulation(BOWL, bowl, policy=policy).new_scheduler()
 
 
 def test_the_least_promising_trials_are_the_shortest_and_then_the_worst():

@@ -8,8 +8,7 @@ import pytest
 from simulation import Simulation
 from surfaces import BOWL, MIXED, bowl, fine_tuning
 
-from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.policies import least_promising
+from tunestream.search.history import StepBudget, TrialHistory, least_promising
 
 pytestmark = pytest.mark.parametrize("policy", ["auto", "random", "grid", "asha", "tpe"])
 
@@ -106,12 +105,12 @@ def test_a_study_resumed_before_every_decision_equals_an_unbroken_one(policy, en
 
 def test_asking_twice_gives_the_same_answer_and_changes_nothing(policy):
     study = Simulation(BOWL, bowl, policy=policy).run(3)
-    decider, before = study.new_policy(), copy.deepcopy(study.trials)
-    first = decider.decide(study.trials, StepBudget(500, 350))
-    decider.decide(
+    scheduler, before = study.new_scheduler(), copy.deepcopy(study.trials)
+    first = scheduler.next(study.trials, StepBudget(500, 350))
+    scheduler.next(
         [TrialHistory(0, dict.fromkeys("abcd", 0.1), "finished", [(50, 1.0)])], StepBudget(500, 450)
     )
-    assert decider.decide(study.trials, StepBudget(500, 350)) == first
+    assert scheduler.next(study.trials, StepBudget(500, 350)) == first
     assert study.trials == before
 
 
@@ -140,7 +139,7 @@ def test_trials_without_a_checkpoint_start_again_and_are_paid_for(policy):
 def test_a_trial_on_its_eighth_segment_goes_to_the_end(policy):
     curve = [(step, 1 / step) for step in range(1, 8)]
     study = Simulation(WITH_PRIORS, bowl, policy=policy)
-    segment = study.new_policy().decide(
+    segment = study.new_scheduler().next(
         [TrialHistory(0, study.space.default(), curve=curve)], StepBudget(500, 493)
     )
     assert (segment.trial, segment.start, segment.stop) == (0, 7, 50)

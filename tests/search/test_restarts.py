@@ -3,9 +3,11 @@
 import pytest
 
 from tunestream.config.units import Budget
+from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.policies import make_policy
+from tunestream.search.policies import make_scheduler
 from tunestream.search.ranking import Ranking, parse_requirements
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.driver import drive
@@ -18,7 +20,7 @@ def bowl(params, share):
     return (params["x"] - 0.3) ** 2 + (params["y"] - 0.6) ** 2 + 1 / share
 
 
-def study(runs, value=bowl, *, out=None, space=SPACE, fails_at=None, **settings):
+def study(runs, value=bowl, *, out=None, space=SPACE, fails_at=None, steps=10, **settings):
     calls = []
 
     def objective(trial):
@@ -30,7 +32,9 @@ def study(runs, value=bowl, *, out=None, space=SPACE, fails_at=None, **settings)
         return value(trial.params, trial.stop / trial.total_steps)
 
     with StudyFolder(out) as folder:
-        settings = Settings(**{"steps": 10} | settings, budget=Budget(runs, "runs"), restarts=True)
+        settings = Settings(
+            steps, Budget(runs, "runs"), fidelity=Fidelity.of(steps, resumable=False), **settings
+        )
         drive(objective, Space.parse(space), folder, settings)
         return folder.result(), calls
 
@@ -47,7 +51,9 @@ def test_every_step_is_paid_for_and_a_winner_is_finished(policy, steps, runs):
 
 def test_good_trials_go_on_at_once_and_the_default_never_pauses():
     result, _ = study(10, space={name: entry | {"prior": 0.9} for name, entry in SPACE.items()})
-    assert (result.segments[0].stop, len(result.trials) > 15) == (10, True)
+    assert result.segments[0].stop == 10
+    # A third of the other 90 steps go into starts, at 2 steps each.
+    assert 2 * len(result.trials[1:]) >= 30
     assert result.steps_spent - sum(trial.step for trial in result.trials) <= 5
     assert result.best.value < 1.01
 
@@ -67,10 +73,11 @@ def test_the_ends_of_a_range_are_left_out_at_first_and_reached_where_they_are_be
 
 @pytest.mark.parametrize("total", [100, 500])
 def test_many_workers_all_get_a_trial_before_any_has_reported(total):
-    policy, trials = make_policy("auto", Space.parse(SPACE), steps=10, seed=0), []
+    scheduler = make_scheduler("auto", [Branch(Space.parse(SPACE))], Fidelity.of(10, resumable=False), 0)
+    trials = []
     for number in range(32):
-        segment = policy.decide(trials, StepBudget(total, total - 2 * number, workers=32, restarts=True))
-        trials.append(TrialHistory(number, segment.params, state="running", running_to=segment.stop))
+        segment = scheduler.next(trials, StepBudget(total, total - 2 * number, workers=32))
+        trials.append(TrialHistory(number, segment.params, running_to=segment.stop))
     assert len({trial.params["x"] for trial in trials}) == 32
 
 

@@ -16,7 +16,7 @@ from tunestream.store.records import Conclusion
 from tunestream.tuning.events import Watch
 
 if TYPE_CHECKING:
-    from tunestream.finetune.candidate import Candidate
+    from tunestream.finetune.base_models import Candidate
     from tunestream.finetune.context import TrainingContext
     from tunestream.finetune.estimate import Estimate
 
@@ -68,7 +68,7 @@ def _prepared(
     from tunestream.finetune.description import announce
 
     with prepared_candidates(study, folder, kind, timed=timed) as candidates:
-        from tunestream.finetune.several import charges, check_budget
+        from tunestream.finetune.base_models import charges, check_budget
 
         check_budget(candidates)
         announce(candidates, charges(candidates))

@@ -14,9 +14,9 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import TRAINED_GROUPS
 from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
-from tunestream.search.model_selection import MODEL
 from tunestream.store.disk import follow_umask, naming_a_full_disk, write_whole
 from tunestream.store.folder import StudyFolder
+from tunestream.store.models import MODEL
 from tunestream.train.pretrained import commit_of, quietly
 from tunestream.train.served_template import carry_prompts
 

@@ -11,7 +11,7 @@ from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.finetune import description
-from tunestream.finetune.candidate import Candidate
+from tunestream.finetune.base_models import Candidate
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts

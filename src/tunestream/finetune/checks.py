@@ -10,7 +10,7 @@ from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.errors import InputError, no_such_file
 from tunestream.finetune.space import space_for
-from tunestream.search.policies import make_policy
+from tunestream.search.policies import find_policy
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.settings import check_first, check_runs
 from tunestream.tuning.warm_start import load_earlier
@@ -32,7 +32,7 @@ def _check(study: Study) -> None:
     # A bound that is left to the default isn't known until the model is loaded.
     if not any(map(_leaves_a_bound, study.search.values())):
         check_first(space, study.try_first)
-    make_policy(study.policy, space, steps=1, seed=0)
+    find_policy(study.policy)
     StudyFolder.check(str(study.out))
     if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
         load_earlier(study.start_from)

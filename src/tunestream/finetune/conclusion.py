@@ -9,8 +9,8 @@ from typing import Any
 from tunestream.config.scoring import Metric
 from tunestream.errors import TunestreamError
 from tunestream.finetune import description
+from tunestream.finetune.base_models import Candidate, candidate_of
 from tunestream.finetune.best_model import export_best
-from tunestream.finetune.candidate import Candidate, candidate_of
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.finalists import Finalist, Repeats

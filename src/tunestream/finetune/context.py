@@ -22,6 +22,7 @@ from tunestream.finetune.identity import settings_identity
 from tunestream.finetune.loaded_models import LoadedModels
 from tunestream.finetune.plan import Sizes
 from tunestream.store.records import Description
+from tunestream.store.trial_result import GUARD_RISE
 from tunestream.tasks import metric_of, task_of
 from tunestream.tasks.task import Facts, Task
 from tunestream.text.inheritance import with_inherited_templates
@@ -317,6 +318,10 @@ class TrainingContext:
 
     def scores_of(self, assessment: Assessment) -> Scores:
         return self.held_out("validation").scores(self.task_type.formula(self.metric), assessment["counts"])
+
+    def guard_limits(self, untrained: Assessment) -> dict[str, float]:
+        """The most that a segment may record. Each model is held to its own loss before training."""
+        return {GUARD_RISE: self.study.guard.tolerance} if self.study.guard else {}
 
     def assess(self, weights: "Weights | None") -> Assessment:
         scores = self.score(self.held_out("validation"), weights)

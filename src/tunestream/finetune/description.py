@@ -8,7 +8,7 @@ from typing import Any
 
 from tunestream import wording
 from tunestream.config.load import plain_values
-from tunestream.finetune.candidate import Candidate
+from tunestream.finetune.base_models import Candidate
 from tunestream.finetune.preparation import Prepared
 from tunestream.store.records import Description, Setup, SourceUse
 from tunestream.train.pretrained import adapter_file, commit_of, without_adapter

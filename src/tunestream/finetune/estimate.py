@@ -8,16 +8,14 @@ import psutil
 from rich.filesize import decimal
 
 from tunestream.config.study import Study
-from tunestream.finetune.candidate import Candidate
+from tunestream.finetune.base_models import Candidate, charges, joint_space, runs_in_budget
 from tunestream.finetune.cost import pause_cost
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.preparation import longest_example
-from tunestream.finetune.search import anytime, space_of
-from tunestream.finetune.several import runs_in_budget
-from tunestream.search.anytime import AnytimeScheduler
-from tunestream.search.history import Segment, StepBudget, TrialHistory
-from tunestream.search.model_selection import MODEL
-from tunestream.search.policies import make_policy
+from tunestream.finetune.search import branch_of, fidelity_of
+from tunestream.search.history import Segment, StepBudget, TrialHistory, mark_running
+from tunestream.search.policies import make_scheduler
+from tunestream.store.models import MODEL
 from tunestream.train.memory import Footprint
 
 _MOST_RUNS_REHEARSED = 20
@@ -77,7 +75,7 @@ def estimate(study: Study, candidates: Sequence[Candidate], started_seconds: flo
     checkpoints = min(trials * footprint.checkpoint, study.checkpoint_limit or math.inf)
     seconds = fixed + scale * work / parallel
     return Estimate(
-        seconds=study.budget.amount if timed and study.other_models else seconds,
+        seconds=min(seconds, study.budget.amount) if timed else seconds,
         tokens_per_second=1 / cost.throughput.training,
         trials=trials,
         memory=max(process, others + footprint.peak(context.micro, longest_example(context))),
@@ -88,23 +86,26 @@ def estimate(study: Study, candidates: Sequence[Candidate], started_seconds: flo
 def _rehearse(
     study: Study, candidates: Sequence[Candidate], runs: float, *, charged: bool
 ) -> tuple[int, list[Segment], float]:
-    """From the policy itself on made-up curves: the trials, the segments, and how many each stands for."""
-    first, space, scale = candidates[0].prepared, space_of(candidates), max(1.0, runs / _MOST_RUNS_REHEARSED)
-    cost, sizes = pause_cost(first.context, first.plan.length), {c.name: c.parameters for c in candidates}
-    policy = make_policy(study.policy, space, steps=STEPS, seed=study.seed)
-    scheduler = (
-        AnytimeScheduler(policy, rules) if (rules := anytime(study, candidates, scored=False)) else policy
+    """From the scheduler itself on made-up curves: the trials, the segments, and how many each stands for."""
+    first, space, scale = (
+        candidates[0].prepared,
+        joint_space(candidates),
+        max(1.0, runs / _MOST_RUNS_REHEARSED),
     )
-    total = left = runs / scale * STEPS + cost * charged
+    cost, sizes = pause_cost(first.context, first.plan.length), {c.name: c.parameters for c in candidates}
+    fidelity, branches = fidelity_of(candidates), [branch_of(study, c, runs) for c in candidates]
+    scheduler = make_scheduler(study.policy, branches, fidelity, study.seed)
+    # A time budget's `runs` are the largest model's.
+    total = left = (runs / scale * STEPS + cost * charged) * (max(charges(candidates)) if charged else 1)
     trials: list[TrialHistory] = []
     segments = []
-    while segment := scheduler.decide(trials, StepBudget(total, left, cost, charged)):
-        if segment.trial == len(trials):
-            trials.append(TrialHistory(segment.trial, segment.params))
+    while segment := scheduler.next(trials, StepBudget(total, left, cost, charged)):
+        mark_running(trials, segment)
         distance = float(abs(space.encode(segment.params) - 0.6).sum())
         behind = sum(size > sizes[segment.params.get(MODEL)] for size in sizes.values()) * space.width
-        trials[segment.trial].curve.append((segment.stop, behind + distance + 1 / segment.stop))
-        trials[segment.trial].state = "finished" if segment.stop >= STEPS else "paused"
-        left -= segment.stop - segment.start + cost * charged
+        trial = trials[segment.trial]
+        trial.curve.append((segment.stop, behind + distance + 1 / segment.stop))
+        trial.state, trial.running_to = "finished" if segment.stop >= STEPS else "paused", None
+        left -= (segment.stop - segment.start + cost * charged) * fidelity.cost(segment.params)
         segments.append(segment)
     return round(len(trials) * scale), segments, scale

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from tunestream.config.units import Budget
-from tunestream.finetune.candidate import Candidate, candidate_of
+from tunestream.finetune.base_models import Candidate, candidate_of
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.kept import Kept, KeptWeights
-from tunestream.finetune.objective import FineTuning
+from tunestream.finetune.objective import FineTuning, FineTuningOfEach
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.finetune.search import ranking_for
 from tunestream.search.ranking import Ranking
@@ -70,7 +70,7 @@ class Repeats(ExitStack):
                 for each in self._candidates:
                     each.context.unload()
             drive(
-                FineTuning(context, length, ranking, candidate.untrained),
+                FineTuningOfEach({candidate.name: FineTuning(context, length, ranking, candidate.untrained)}),
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),
                 folder,
                 Settings(

@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
-from tunestream.search.model_selection import MODEL
 from tunestream.store.database import Database
 from tunestream.store.facts import StudyFacts
 from tunestream.store.folder import StudyFolder
+from tunestream.store.models import MODEL
 
 _OF_THE_WHOLE_STUDY = {"seconds", "budget", "ended"}
 

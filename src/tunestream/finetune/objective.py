@@ -14,6 +14,7 @@ from tunestream.finetune.kept import ScoredRun
 from tunestream.finetune.local_files import local_files, relocated
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.search.ranking import Ranking
+from tunestream.store.models import MODEL
 from tunestream.store.trial_result import CURVE, DIVERGED_LATE, GUARD_RISE, HISTORY, KEPT_STEP, TRAINING
 from tunestream.train.device import tuned_cpu
 from tunestream.workers.trial import Trial
@@ -101,13 +102,25 @@ class FineTuning:
         ]
         trial.record(**{HISTORY: history, CURVE: curve})
 
+
+@dataclass
+class FineTuningOfEach:
+    """One objective for all of a study's base models."""
+
+    objectives: dict[str | None, FineTuning]
+
+    def __call__(self, trial: Trial) -> float:
+        return self.objectives[trial.params.get(MODEL)](trial)
+
     def files(self) -> list[Path]:
         """What a machine that doesn't share our disk needs a copy of."""
-        return local_files(self.context.study)
+        studies = (objective.context.study for objective in self.objectives.values())
+        return list(dict.fromkeys(file for study in studies for file in local_files(study)))
 
     def relocate(self, mapping: dict[Path, Path]) -> None:
-        old = self.context
-        self.context = type(old)(relocated(old.study, mapping), old.choices, None, old.loaded)
+        for objective in self.objectives.values():
+            old = objective.context
+            objective.context = type(old)(relocated(old.study, mapping), old.choices, None, old.loaded)
 
 
 class _Segment:

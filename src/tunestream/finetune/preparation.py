@@ -15,9 +15,9 @@ from tunestream.finetune.checks import check_token_budget
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
-from tunestream.finetune.going_on import agree_on_settings, widened, with_earlier_winner
 from tunestream.finetune.identity import model_identity
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
+from tunestream.finetune.resume import agree_on_settings, widened, with_earlier_winner
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
 from tunestream.train.pretrained import adapter_file, without_adapter

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from tunestream.config.known_functions import remember_functions
-from tunestream.finetune.candidate import Candidate, candidate_of
+from tunestream.finetune.base_models import Candidate, candidate_of, charges
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.model_folder import adopt
-from tunestream.finetune.several import charges
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import ListedModel, ModelScores
 

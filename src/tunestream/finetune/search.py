@@ -1,29 +1,30 @@
 """Hand built-in fine-tuning to the driver."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 from tunestream.config.study import Study
 from tunestream.config.units import Budget
-from tunestream.finetune import several
-from tunestream.finetune.candidate import Candidate
+from tunestream.finetune.base_models import Candidate, charges, joint_space, least_runs, runs_in_budget
 from tunestream.finetune.cost import pause_cost
-from tunestream.finetune.objective import FineTuning
+from tunestream.finetune.objective import FineTuning, FineTuningOfEach
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.source_screening import screening
-from tunestream.search.anytime import Anytime
 from tunestream.search.dimensions import Range
+from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import Params
-from tunestream.search.model_selection import MODEL
 from tunestream.search.ranking import Ranking
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.trial_result import GUARD_RISE
+from tunestream.store.models import MODEL
 from tunestream.tuning.driver import drive
 from tunestream.tuning.events import Watch
 from tunestream.tuning.settings import Settings
-from tunestream.workers.execution import Objective
+
+_PROBE = 15
+"""The steps of a short run, where only the learning rate is searched."""
+_RUNS_FOR_PARALLEL_SEARCH = 5
+"""Rate probes wait for each other. From this budget on, several workers are better off without them."""
 
 
 def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch) -> None:
@@ -34,8 +35,8 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
         run_seconds = sum(length.full * cost.throughput.training + cost.pause for cost in costs)
         runs = spare = (study.budget.amount - folder.seconds - reserve) / run_seconds
     else:
-        runs = several.runs_in_budget(candidates)
-        spare = runs - several.least_runs(candidates) + 1
+        runs = runs_in_budget(candidates)
+        spare = runs - least_runs(candidates) + 1
     # Which sources are unlike the validation data is a fact of the data, so the smallest model may tell.
     screened = screening(min(candidates, key=lambda candidate: candidate.parameters).prepared, folder, spare)
     mixtures = [{"mixture": screened["mixture"]}] if screened["mixture"] else []
@@ -45,47 +46,33 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
         budget_label=str(study.budget),
         reserve_seconds=reserve,
         seed=study.seed,
-        ranking=ranking_for(first),
+        ranking=Ranking(str(context.metric.direction), context.guard_limits(first.untrained)),
         workers=study.workers,
         timeout=study.timeout,
         ray=study.ray,
         policy=study.policy,
-        first=[] if study.other_models else [*study.try_first, *mixtures],
         start_from=study.start_from,
-        pause_cost=pause_cost(context, length),
-        step_seconds=length.full / STEPS * costs[0].throughput.training if costs else None,
-        anytime=anytime(study, candidates, mixtures),
+        pause_cost=max(pause_cost(c.context, c.prepared.plan.length) for c in candidates),
+        step_seconds=length.full / STEPS * costs[0].throughput.training / charges(candidates)[0]
+        if costs
+        else None,
+        fidelity=fidelity_of(candidates),
+        branches=[branch_of(study, c, runs, mixtures, _untrained_loss(c)) for c in candidates],
         epochs=length.full / context.sizes.epoch_tokens if context.sizes.known else None,
         checkpoint_limit=study.checkpoint_limit,
     )
-    observers = watch(context.metric.label)
-    objectives = {
-        str(c.name): FineTuning(c.context, c.prepared.plan.length, ranking_for(c), c.untrained)
-        for c in candidates
-    }
-    objective: Objective = objectives[str(first.name)]
-    if study.other_models:
-        objective = several.FineTuningOfSeveral(objectives)
-        if study.guard:  # Each model is held to its own start.
-            ranking = replace(settings.ranking, limits={GUARD_RISE: study.guard.tolerance})
-            settings = replace(settings, ranking=ranking)
-        if len(observers) > len(study.trackers) and not timed:  # The terminal's observer comes last.
-            charges = dict(zip(objectives, several.charges(candidates), strict=True))
-            models = [params[MODEL] for params in folder.database.trials()]
-            extra = sum(done.cost * (charges[models[done.trial]] - 1) for done in folder.database.segments())
-            observers[-1] = several.ChargedProgress(
-                observers[-1], charges, settings.budget.amount * STEPS, extra
-            )
+    objective = FineTuningOfEach(
+        {
+            c.name: FineTuning(c.context, c.prepared.plan.length, ranking_for(c), c.untrained)
+            for c in candidates
+        }
+    )
     if study.workers > 1 or study.ray or study.timeout:  # Other processes train, with their own copies.
         for candidate in candidates:
             candidate.context.unload()
-    if drive(objective, space_of(candidates), folder, settings, observers):
+    if drive(objective, joint_space(candidates), folder, settings, watch(context.metric.label)):
         for candidate in candidates:  # The segment that hangs may still have its adapter on the model.
             candidate.context.unload()
-
-
-def space_of(candidates: Sequence[Candidate]) -> Space:
-    return several.joint_space(candidates) if len(candidates) > 1 else candidates[0].prepared.plan.space
 
 
 def ranking_for(candidate: Candidate) -> Ranking:
@@ -94,31 +81,42 @@ def ranking_for(candidate: Candidate) -> Ranking:
     return Ranking(str(candidate.context.metric.direction), limits)
 
 
-def anytime(
-    study: Study, candidates: Sequence[Candidate], first: Sequence[Params] = (), *, scored: bool = True
-) -> Anytime | None:
-    """`first` is tried on each of several models. Unless `scored`, no base model's score is asked for."""
-    rules = [_anytime(study, candidate, scored) for candidate in candidates]
-    if len(candidates) == 1:
-        return rules[0]
-    return Anytime(
-        longest=max(own.longest if own else STEPS for own in rules),
-        paused_may_win=candidates[0].prepared.plan.length.keeps_best,
-        scheduler=partial(several.selection, study, candidates, rules, first),
+def fidelity_of(candidates: Sequence[Candidate]) -> Fidelity:
+    lengths = [candidate.prepared.plan.length for candidate in candidates]
+    costs = dict(zip((candidate.name for candidate in candidates), charges(candidates), strict=True))
+    return Fidelity(
+        rungs=(_PROBE, STEPS) if all(map(_searches_only_the_rate, candidates)) else Fidelity.of(STEPS).rungs,
+        max_steps=max(STEPS * length.longest // length.full for length in lengths),
+        keeps_best=lengths[0].keeps_best,
+        cost=lambda params: costs[params.get(MODEL)],
     )
 
 
-def _anytime(study: Study, candidate: Candidate, scored: bool) -> Anytime | None:
-    length, space = candidate.prepared.plan.length, candidate.prepared.plan.space
-    if not length.keeps_best and not length.is_searched:
-        return None
-    rate = space.dimensions["learning_rate"]
-    only_the_rate = space.width == 1 and isinstance(rate, Range) and rate.log
-    probes = only_the_rate and length.keeps_best and study.policy == "auto"
-    has_start = scored and not candidate.has_new_head
-    return Anytime(
-        longest=STEPS * length.longest // length.full,
-        paused_may_win=length.keeps_best,
-        rate="learning_rate" if probes and not study.try_first and not study.start_from else None,
-        untrained=ranking_for(candidate).loss(candidate.untrained["value"]) if has_start else None,
+def branch_of(
+    study: Study,
+    candidate: Candidate,
+    runs: float,
+    first: Sequence[Params] = (),
+    untrained: float | None = None,
+) -> Branch:
+    """`first` is tried on each model that is tuned."""
+    own = candidate.context.study.try_first
+    probes = _searches_only_the_rate(candidate) and (study.workers == 1 or runs < _RUNS_FOR_PARALLEL_SEARCH)
+    return Branch(
+        Space(Space.parse(candidate.fixed).dimensions | candidate.prepared.plan.space.dimensions),
+        candidate.fixed,
+        first=[*own, *first],
+        rate="learning_rate" if probes else None,
+        untrained=untrained,
+        is_asked_for=len(own) > sum(MODEL not in params for params in study.try_first),
     )
+
+
+def _searches_only_the_rate(candidate: Candidate) -> bool:
+    plan = candidate.prepared.plan
+    rate = plan.space.dimensions["learning_rate"]
+    return plan.length.keeps_best and plan.space.width == 1 and isinstance(rate, Range) and rate.log
+
+
+def _untrained_loss(candidate: Candidate) -> float | None:
+    return None if candidate.has_new_head else ranking_for(candidate).loss(candidate.untrained["value"])

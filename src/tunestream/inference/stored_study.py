@@ -18,9 +18,9 @@ from tunestream.export.model import best_folder, check_trust
 from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.identity import model_identity
 from tunestream.finetune.model_folder import database_of
-from tunestream.search.model_selection import MODEL
 from tunestream.store.database import Database
 from tunestream.store.facts import StudyFacts
+from tunestream.store.models import MODEL
 from tunestream.store.result import description_of, load
 from tunestream.tasks import task_named
 from tunestream.tasks.task import Task

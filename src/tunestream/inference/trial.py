@@ -13,10 +13,10 @@ from tunestream.export.card import public_name, usage
 from tunestream.export.loading import is_adapter
 from tunestream.export.model import hand_over, merge_adapter, staged
 from tunestream.inference.stored_study import MOVED, StoredStudy
-from tunestream.search.model_selection import MODEL
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
+from tunestream.store.models import MODEL
 from tunestream.store.result import ranked_trials, stored_params
 from tunestream.store.trial_result import TrialResult, kept_step
 

@@ -7,6 +7,7 @@ from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.labels import listed
 from tunestream.finetune.context import TrainingContext
+from tunestream.finetune.facts import Assessment
 from tunestream.migrations.changed_rows import changed_since_release
 from tunestream.migrations.corpus import EarlyFormat1Corpus, Format1Corpus, exact_group_of
 from tunestream.migrations.tasks import as_in_format_1
@@ -88,6 +89,10 @@ class EarlyFormat1Context(Format1Context):
         from tunestream.migrations.flat_checkpoints import with_names
 
         return with_names(state, weights)
+
+    def guard_limits(self, untrained: Assessment) -> dict[str, float]:
+        """Its segments recorded the guard's loss, and not how far that had risen."""
+        return {"guard": untrained["guard"] + self.study.guard.tolerance} if self.study.guard else {}
 
     @property
     def task_facts(self) -> Facts:

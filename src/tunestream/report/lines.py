@@ -59,7 +59,10 @@ class PlainLines:
 
     def _outcome(self, last: SegmentResult, progress: Progress, is_best: bool) -> str:
         text = f"trial {last.trial} {last.state}"
-        if last.state != "finished" or last.stop != progress.steps or progress.epochs:
+        if progress.steps <= last.start < last.stop:
+            name = f"trial {last.trial}{' (the default)' * progress.last_is_fork}"
+            text = f"{name} trained on to {progress.position(last.stop)}"
+        elif last.state != "finished" or last.stop != progress.steps or progress.epochs:
             text += f" {_at(progress, last.stop)}"
         if last.value is not None:
             text += f", {self._metric} {wording.score(last.value)}"

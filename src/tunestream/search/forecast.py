@@ -1,43 +1,44 @@
 """What the scores so far say about how any configuration, new or paused, would end."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from tunestream.search.dimensions import Array
+from tunestream.search.fidelity import Fidelity
 from tunestream.search.gaussian_process import GaussianProcess, Kernel, Posterior, PriorMean
-from tunestream.search.history import TrialHistory
-from tunestream.search.history_table import HistoryTable
-from tunestream.search.scores import most_telling, scores_of
+from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.history_table import HistoryTable, Mask
+from tunestream.search.scores import most_informative, scores_of
 from tunestream.search.space import Space
 
 _RADIUS = 0.21
 """As a share of each parameter's range, where scores are noisy."""
-_MOST_SCORES = 96
-"""That the model is given. Its cost grows with the cube of their number."""
+_MAX_SCORES = 96
+"""The model's cost grows with the cube of the number of scores that it reads."""
+_MAX_NEIGHBOURS = 200
 
 
 class Forecast:
     def __init__(
-        self,
-        space: Space,
-        table: HistoryTable,
-        first: int,
-        prior_mean: PriorMean | None = None,
-        *,
-        everywhere: bool = False,
+        self, history: HistoryTable, prior_mean: PriorMean | None = None, *, everywhere: bool = False
     ) -> None:
-        """It reads the rungs from `first` up. It dwells on good trials, unless it must hold `everywhere`."""
-        steps = np.array(table.milestones[first:])
-        self.points = table.points
-        self.scores = scores_of(table.values[:, first:], everywhere=everywhere or len(steps) == 1)
-        self.rows = most_telling(self.scores, _MOST_SCORES)
-        """The trials that the model knows."""
+        """It dwells on good trials, unless it must hold `everywhere`."""
+        self._history, self.points = history, history.points
+        first = history.first if everywhere or not history.misleads else history.top
+        values, steps = history.values[:, first:].copy(), np.array(history.rungs[first:])
+        self._kernel = _kernel(history, everywhere)
+        if not everywhere and len(steps) > 1:
+            # Late divergence is a cliff, which would bend a smooth model. It reads only the safe side.
+            values[self.risk(self.points, first + 1) > 0.5] = np.nan
+        self.scores = scores_of(values, everywhere=everywhere or len(steps) == 1)
+        self.rows = most_informative(self.scores, _MAX_SCORES)
+        """The trials that the model reads."""
         self.model = GaussianProcess(
-            space,
-            _kernel(space, table, everywhere),
-            table.points[self.rows],
+            history.space,
+            self._kernel,
+            self.points[self.rows],
             self.scores[self.rows],
             np.log(steps / steps[0]),
             prior_mean,
@@ -46,40 +47,75 @@ class Forecast:
         """Configurations this near each other are repeats. The less noise, the nearer they may lie."""
 
     @classmethod
-    def of_history(cls, space: Space, trials: Sequence[TrialHistory]) -> "Forecast":
+    def of_trials(cls, space: Space, trials: Sequence[TrialHistory]) -> "Forecast":
         """For trials that paused anywhere: the steps where most of them did serve as rungs."""
         stops, counts = np.unique([step for trial in trials for step, _ in trial.curve], return_counts=True)
-        milestones = {*stops[np.argsort(-counts, kind="stable")[:3]], stops.max(initial=1)} - {0}
-        return cls(
-            space, HistoryTable(space, sorted(map(int, milestones))).update(trials), 0, everywhere=True
-        )
+        last = int(stops.max(initial=1))
+        rungs = {*map(int, stops[np.argsort(-counts, kind="stable")[:3]]), last} - {0}
+        history = HistoryTable(space, Fidelity(tuple(sorted(rungs)), last))
+        return cls(history.update(trials, StepBudget(0, 0)), everywhere=True)
 
-    def of_trials(self, rows: np.ndarray) -> Posterior:
+    def final_scores(self, rows: np.ndarray) -> Posterior:
         own = np.full(len(self.points), -1)
         own[self.rows] = np.arange(len(self.rows))
         return self.model.posterior(self.points[rows], own[rows])
 
-    def crowding(self, points: Array, others: Array) -> Array:
-        """About how many of `others` each point would repeat."""
-        squared = (points**2).sum(1)[:, None] + (others**2).sum(1) - 2 * points @ others.T
-        return np.asarray(np.exp(-squared / (points.shape[1] * self.radius**2)).sum(1))
+    @cached_property
+    def _known(self) -> Array:
+        return self.final_scores(self.rows).mean
+
+    @property
+    def best_score(self) -> float:
+        return float(self._known.min())
 
     def best_first(self) -> np.ndarray:
-        return self.rows[np.argsort(self.of_trials(self.rows).mean, kind="stable")]
+        return self.rows[np.argsort(self._known, kind="stable")]
+
+    def crowding(self, points: Array, others: Array) -> Array:
+        """About how many of `others` each point would repeat."""
+        return np.asarray(np.exp(-_squared(points, others) / (points.shape[1] * self.radius**2)).sum(1))
+
+    def risk(self, points: Array, lowest: int = 0) -> Array:
+        """The chance of diverging, if the edge lies anywhere between the nearest trials that did and didn't.
+
+        It reads the rungs from `lowest` up. On one where all diverged, the trial that lies furthest from
+        them stands in for one that didn't.
+        """
+        history, risk = self._history, np.zeros(len(points))
+
+        def distances(these: Array, to: Mask) -> Array:
+            pair = these, history.points[to][-_MAX_NEIGHBOURS:]
+            squared = _squared(*(history.space.features(each) * self._kernel.scales for each in pair))
+            return np.asarray(np.sqrt(squared.min(1)) + 1e-9)
+
+        for rung in (rung for rung in range(lowest, history.top + 1) if history.diverged[:, rung].any()):
+            diverged = history.diverged[:, rung]
+            away, sound = distances(points, diverged), ~diverged & ~np.isnan(history.values[:, rung])
+            way = (
+                away + distances(points, sound) if sound.any() else distances(history.points, diverged).max()
+            )
+            risk = np.maximum(risk, 1 - away / way)
+        return risk
 
 
-def _kernel(space: Space, table: HistoryTable, everywhere: bool) -> Kernel:
+def _squared(points: Array, others: Array) -> Array:
+    return np.asarray(np.maximum((points**2).sum(1)[:, None] + (others**2).sum(1) - 2 * points @ others.T, 0))
+
+
+def _kernel(history: HistoryTable, everywhere: bool) -> Kernel:
     """Fitted on the rung with the most scores, and again only once their number has grown by some part."""
-    known = ~np.isnan(table.values)
+    known = ~np.isnan(history.values)
     rung = known.sum(0).argmax()
-    rows, everywhere = np.flatnonzero(known[:, rung]), everywhere or rung == len(table.milestones) - 1
+    rows, everywhere = np.flatnonzero(known[:, rung]), everywhere or rung == history.top
     rows = rows[: len(rows) - len(rows) % 2 ** max(0, len(rows).bit_length() - (4 if everywhere else 3))]
-    return _fitted(space, table.points[rows].tobytes(), table.values[rows, rung].tobytes(), everywhere)
+    return _fitted(
+        history.space, history.points[rows].tobytes(), history.values[rows, rung].tobytes(), everywhere
+    )
 
 
 @lru_cache(maxsize=2)
 def _fitted(space: Space, points: bytes, values: bytes, everywhere: bool) -> Kernel:
     scores = scores_of(np.frombuffer(values)[:, None], everywhere=everywhere)
-    rows = most_telling(scores, _MOST_SCORES)
+    rows = most_informative(scores, _MAX_SCORES)
     features = space.features(np.frombuffer(points).reshape(len(scores), space.width)[rows])
     return Kernel.fit(features, scores[rows, 0])

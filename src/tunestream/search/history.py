@@ -1,7 +1,7 @@
-"""A policy's inputs and its output."""
+"""The scheduler's inputs and its output."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -34,24 +34,28 @@ class TrialHistory:
     """The steps of its curve at which it broke a limit."""
     constraints: dict[str, float] = field(default_factory=dict)
     """How far its latest records lie beyond each limit."""
+    is_fork: bool = False
+    """It trains on from a copy of the default's checkpoint, and its curve begins with the default's."""
 
     @property
     def step(self) -> int:
         return self.curve[-1][0] if self.curve else 0
 
-    def key_at(self, step: int) -> SortKey:
-        """Behind all others where it has no score at that step."""
-        loss = dict(self.curve).get(step)
-        return (True, math.inf) if loss is None else (step in self.breaches, loss)
-
     @property
     def key(self) -> SortKey:
-        return self.key_at(self.step)
+        """Behind all others where it has no score."""
+        return (self.step in self.breaches, self.curve[-1][1]) if self.curve else (True, math.inf)
 
 
 def progress_key(trial: TrialHistory) -> tuple[int, SortKey]:
     """A sort key: lower for a trial that is further along, and then for one with a better value."""
     return -trial.step, trial.key
+
+
+def least_promising(trials: Sequence[TrialHistory]) -> list[int]:
+    """The paused trials, least likely to be resumed first."""
+    paused = [t for t in trials if t.state == "paused" and t.curve and t.running_to is None]
+    return [trial.number for trial in sorted(paused, key=progress_key, reverse=True)]
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,6 @@ class StepBudget:
     workers: int = 1
     paces: Mapping[int, float] = field(default_factory=dict)
     """Under a time budget, what a step of each paused trial costs, in average steps."""
-    restarts: bool = False
-    """Whether a paused trial stops being `resumable` once another segment starts."""
 
     @property
     def charged_pause(self) -> float:
@@ -80,10 +82,24 @@ class StepBudget:
 class Segment:
     """Train a trial from step `start` up to, and not including, `stop`.
 
-    A new trial that starts past step 0 goes on from a copy of the default's checkpoint.
+    A new trial that starts past step 0 is a fork of the default.
     """
 
     trial: int
     params: Params
     start: int
     stop: int
+
+
+def mark_running(trials: list[TrialHistory], segment: Segment) -> None:
+    if segment.trial == len(trials):
+        trials.append(TrialHistory(segment.trial, segment.params))
+    trial, default = trials[segment.trial], trials[0]
+    trial.running_to = segment.stop
+    if segment.start and not trial.curve:
+        trial.is_fork, trial.state, trial.curve, trial.breaches = (
+            True,
+            "finished",
+            list(default.curve),
+            default.breaches,
+        )

@@ -8,12 +8,17 @@ from operator import attrgetter, ne
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunestream.search.dimensions import Array
-from tunestream.search.history import TrialHistory
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.history import StepBudget, TrialHistory
 from tunestream.search.space import Space
 
+Mask = NDArray[np.bool_]
+MAX_DESIGN_SIZE = 16
 _FIELDS = attrgetter("state", "running_to", "resumable", "curve", "breaches", "params")
+_AMPLE_RUNS = 15
 
 
 def point_key(point: Array) -> bytes:
@@ -23,91 +28,129 @@ def point_key(point: Array) -> bytes:
 class HistoryTable:
     """Only the rows that changed are read again, so a decision in a large study costs little more."""
 
-    def __init__(self, space: Space, milestones: Sequence[int]) -> None:
-        self._space, self.milestones = space, tuple(milestones)
+    def __init__(self, space: Space, fidelity: Fidelity, *, pauses: bool = True) -> None:
+        """Without `pauses`, every trial is a full run."""
+        self.space, self.fidelity, self._pauses = space, fidelity, pauses
+        self.rungs, self.top = fidelity.rungs, len(fidelity.rungs) - 1
+        self.tried: set[bytes] = set()
         self._snapshots: list[tuple[Any, ...]] = []
         self._columns: dict[str, Any] = {
             "points": np.empty((0, space.width)),
-            "values": np.empty((0, len(milestones))),
-            **{name: np.empty(0, int) for name in ("step", "scheduled", "attempted", "start")},
-            **{name: np.empty(0, bool) for name in ("paused", "running", "failed")},
+            "losses": np.empty((0, len(self.rungs))),
+            "breached": np.empty((0, len(self.rungs)), bool),
+            "steps": np.empty((0, 3), int),
+            "states": np.empty((0, 2), bool),
         }
-        self.tried: set[bytes] = set()
-        self._set_views(0)
-
-    def _set_views(self, size: int) -> None:
-        columns = self._columns
-        self.points: Array = columns["points"][:size]
-        self.values: Array = columns["values"][:size]
-        """NaN where the trial has no value on that rung, and infinite where it failed on the way there."""
-        self.step = columns["step"][:size]
-        self.scheduled = columns["scheduled"][:size]
-        """Its step once its running segment, if any, has ended."""
-        self.start = columns["start"][:size]
-        """Where its next segment would start."""
-        self.attempted = columns["attempted"][:size]
-        """As `scheduled`, but for a failed trial the rung that it failed to reach."""
-        self.paused = columns["paused"][:size]
-        self.running = columns["running"][:size]
-        self.failed = columns["failed"][:size]
-        """Diverged or failed."""
 
     def __len__(self) -> int:
         return len(self._snapshots)
 
-    def update(self, trials: Sequence[TrialHistory]) -> "HistoryTable":
+    def update(self, trials: Sequence[TrialHistory], budget: StepBudget) -> "HistoryTable":
+        self.trials, self.budget = trials, budget
+        self._read_changes(trials)
+        points, losses, breached, steps, states = (rows[: len(trials)] for rows in self._columns.values())
+        self.points: Array = points
+        self.breached: Mask = breached
+        self.values: Array = np.where(_counted_breaches(losses, breached), np.inf, losses)
+        """NaN where a trial has no score. Infinite where it failed on the way there, or broke a limit."""
+        self.step, self.start, self.attempted = steps.T
+        """`start` is that of its next segment. `attempted` includes a running segment, or one that failed."""
+        self.paused, self.running = states.T
+        self.first = self._first_rung()
+        starts = budget.total / (self.rungs[self.first] + budget.charged_pause)
+        least = 10 if self.fidelity.resumable and self.first < self.top else 3
+        self.design_size = int(min(max(1.3 * starts**0.5, least), 4 * self.space.width + 1, MAX_DESIGN_SIZE))
+        self.has_few_starts = not self.fidelity.resumable and budget.total < _AMPLE_RUNS * (
+            self.rungs[-1] + budget.charged_pause
+        )
+
+        early, final = self.values[:, self.first], self.values[:, -1]
+        design = sorted(filter(math.isfinite, early[: self.design_size])) or [math.inf]
+        third, median = design[(len(design) - 1) // 3], design[(len(design) - 1) // 2]
+        self.laggards: Mask = early > third
+        """They began behind the best third of the initial design, which no model has chosen."""
+        self.diverged: Mask = np.isinf(self.values) | (self.values > np.maximum(early, median)[:, None])
+        """By rung. A finite score counts if it is worse than both its trial and the median one began."""
+        leaders = final[(early <= third) & ~np.isnan(final) & ~self.diverged[:, -1]]
+        self.misleads = bool(len(leaders) and (final[self.laggards] < leaders.min()).any())
+        """Whether a laggard has ended better than all the early leaders that have ended soundly."""
+        return self
+
+    def _first_rung(self) -> int:
+        """The lowest rung that is worth its evaluation."""
+        budget, rungs = self.budget, self.rungs
+        if not self._pauses or budget.charged_pause > rungs[-1]:  # A pause would cost more than it saves.
+            return self.top
+        if not self.fidelity.resumable:  # A script may evaluate before it trains.
+            return next((rung for rung in range(self.top) if not self._is_tied(rung)), self.top)
+        # A budget in runs doesn't pay for evaluations, so they must stay a small part of the time.
+        return int(
+            len(rungs) > 2 and budget.pause_cost > rungs[0] * (1.5 if budget.pauses_are_charged else 1 / 3)
+        )
+
+    def _is_tied(self, rung: int) -> bool:
+        values = self.values[~np.isnan(self.values[:, rung]), rung][:8]
+        # Not equality: another batch size rounds the same model's loss differently.
+        return (
+            len(values) > 1
+            and values.min() < np.inf
+            and math.isclose(values.min(), values.max(), rel_tol=1e-3)
+        )
+
+    def _read_changes(self, trials: Sequence[TrialHistory]) -> None:
         changed = list(compress(count(), map(ne, map(_FIELDS, trials), self._snapshots)))
         if len(trials) < len(self) or any(trials[row].params != self._snapshots[row][-1] for row in changed):
             self._snapshots, self.tried, changed = [], set(), []  # Another study's history.
-        if len(trials) > len(self._columns["step"]):
+        if len(trials) > len(self._columns["steps"]):
             for name, column in self._columns.items():
                 self._columns[name] = np.resize(column, (2 * len(trials), *column.shape[1:]))
-        if len(trials) != len(self.step):
-            self._set_views(len(trials))
         for row in range(len(self), len(trials)):
-            self.points[row] = self._space.encode(trials[row].params)
-            self.tried.add(point_key(self.points[row]))
+            self._columns["points"][row] = point = self.space.encode(trials[row].params)
+            self.tried.add(point_key(point))
             self._snapshots.append(())
             changed.append(row)
         for row in changed:
             self._read(row, trials[row])
-        return self
 
     def _read(self, row: int, trial: TrialHistory) -> None:
-        self._snapshots[row] = (
-            trial.state,
-            trial.running_to,
-            trial.resumable,
-            list(trial.curve),
-            trial.breaches,
-            trial.params,
+        self._snapshots[row] = tuple(list(f) if f is trial.curve else f for f in _FIELDS(trial))
+        _, losses, breached, steps, states = (rows[row] for rows in self._columns.values())
+        curve = (
+            [] if trial.is_fork else [(at, loss) for at, loss in trial.curve if at and math.isfinite(loss)]
         )
-        curve = [
-            (step, math.inf if step in trial.breaches else loss)  # To break a limit is as bad as to fail.
-            for step, loss in trial.curve
-            if step > 0 and math.isfinite(loss)
-        ]
-        self.values[row] = [_value_at(curve, milestone) for milestone in self.milestones]
-        self.step[row] = trial.step
-        self.scheduled[row] = trial.running_to or trial.step
-        self.start[row] = trial.step if trial.resumable else 0
-        self.running[row] = trial.running_to is not None
-        self.paused[row] = trial.state == "paused" and trial.running_to is None
-        self.failed[row] = trial.state in ("diverged", "failed")
-        self.attempted[row] = self.scheduled[row]
-        if self.failed[row]:
-            rung = min(bisect_right(self.milestones, trial.step), len(self.milestones) - 1)
-            self.values[row, rung], self.attempted[row] = math.inf, self.milestones[rung]
+        losses[:], breached[:] = zip(
+            *(_score_at(curve, trial.breaches, at) for at in self.rungs), strict=True
+        )
+        attempted = trial.running_to or trial.step
+        if trial.state in ("diverged", "failed"):
+            rung = min(bisect_right(self.rungs, trial.step), self.top)
+            losses[rung], attempted = math.inf, self.rungs[rung]
+        elif trial.state == "finished" and curve and trial.step < self.rungs[-1]:  # It stopped early.
+            (breached[-1], losses[-1]), attempted = trial.key, self.rungs[-1]
+        steps[:] = trial.step, trial.step * trial.resumable, 0 if trial.is_fork else attempted
+        states[:] = [trial.state == "paused" and bool(trial.running_to) is runs for runs in (False, True)]
 
 
-def _value_at(curve: list[tuple[int, float]], milestone: int) -> float:
-    after = bisect_left(curve, (milestone, -math.inf))
-    if after < len(curve) and curve[after][0] == milestone:
-        return curve[after][1]
+def _counted_breaches(losses: Array, breached: Mask) -> Mask:
+    """A latency stays, but an accuracy grows.
+
+    So early breaches count once a paused trial has kept to the limits, and until one recovers from a breach.
+    """
+    if not breached.any():
+        return breached
+    kept = np.isfinite(losses) & ~breached
+    recovered = (np.logical_or.accumulate(breached, axis=1) & kept).any()
+    is_top = np.arange(losses.shape[1]) == losses.shape[1] - 1
+    return np.asarray(breached & (is_top | (kept[:, :-1].any() and not recovered)))
+
+
+def _score_at(curve: list[tuple[int, float]], breaches: frozenset[int], step: int) -> tuple[float, bool]:
+    """The loss, and whether it breaks a limit."""
+    after = bisect_left(curve, (step, -math.inf))
+    if after < len(curve) and curve[after][0] == step:
+        return curve[after][1], step in breaches
     if not 0 < after < len(curve):
-        return math.nan
+        return math.nan, False
     (early, low), (late, high) = curve[after - 1], curve[after]
-    if math.inf in (low, high):
-        return math.inf
     # Learning curves are nearly straight against the logarithm of the step.
-    return low + (high - low) * math.log(milestone / early) / math.log(late / early)
+    return low + (high - low) * math.log(step / early) / math.log(late / early), late in breaches

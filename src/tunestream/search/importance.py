@@ -12,7 +12,7 @@ from tunestream.search.forecast import Forecast
 from tunestream.search.gaussian_process import GaussianProcess
 from tunestream.search.history import Params, TrialHistory
 from tunestream.search.mixture import Mixture
-from tunestream.search.proposals import generator
+from tunestream.search.sampler import generator
 from tunestream.search.space import Space
 
 __all__ = ["SourceEffect", "at_edges", "fit_model", "importances", "mixture_effects", "to_optuna"]
@@ -34,7 +34,7 @@ def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianPro
     """The model and the points it was fitted to, best first. None if trials are too few or all tie."""
     if len(trials) < _MIN_TRIALS or not space.width:
         return None
-    forecast = Forecast.of_history(space, trials)
+    forecast = Forecast.of_trials(space, trials)
     if len(forecast.rows) < _MIN_TRIALS or np.nanmax(abs(forecast.scores)) < 1e-6:
         return None
     return forecast.model, forecast.points[forecast.best_first()]
@@ -69,7 +69,7 @@ def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float
 def _ped_anova(space: Space, points: Array, values: Array) -> dict[str, float]:
     import optuna  # Slow to import.
 
-    from tunestream.search.sampler import quiet_optuna
+    from tunestream.search.optuna_sampler import quiet_optuna
 
     with quiet_optuna(), warnings.catch_warnings(action="ignore"):  # It warns of rarely met conditions.
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler())

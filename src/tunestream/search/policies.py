@@ -1,41 +1,48 @@
-"""The policies by name."""
+"""A policy's name stands for a sampler and a way of pruning."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from tunestream.search.baselines import Asha, Grid, Random
-from tunestream.search.history import Params, TrialHistory, progress_key
-from tunestream.search.policy import Policy
-from tunestream.search.space import Space
-from tunestream.search.stop_or_go import AutoOrStopOrGo
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.gp_sampler import GaussianProcessSampler
+from tunestream.search.halving import Pruning
+from tunestream.search.history import TrialHistory
+from tunestream.search.rate_probes import RateSampler
+from tunestream.search.sampler import Branch, GridSampler, RandomSampler, Sampler
+from tunestream.search.scheduler import Scheduler
 
-POLICIES: dict[str, type[Policy]] = {"auto": AutoOrStopOrGo, "random": Random, "grid": Grid, "asha": Asha}
+MakeSampler = Callable[[Branch, int, Sequence[TrialHistory]], Sampler]
 
 
-def make_policy(
-    policy: Any,
-    space: Space,
-    *,
-    steps: int,
-    seed: int,
-    first: Sequence[Params] = (),
-    earlier: Sequence[TrialHistory] = (),
-) -> Policy:
-    """`policy` is a name in POLICIES, or an Optuna sampler or its name.
+def _auto(branch: Branch, seed: int, earlier: Sequence[TrialHistory]) -> Sampler:
+    return (RateSampler if branch.rate else GaussianProcessSampler)(branch, seed, earlier)
 
-    `first` lists configurations to start first, whole or in part. `earlier` is another study's history.
-    """
+
+POLICIES: dict[str, tuple[MakeSampler, Pruning]] = {
+    "auto": (_auto, "rounds"),
+    "random": (RandomSampler, "none"),
+    "grid": (GridSampler, "none"),
+    "asha": (RandomSampler, "asha"),
+}
+
+
+def find_policy(policy: Any) -> tuple[MakeSampler, Pruning]:
+    """`policy` is a name in POLICIES, or an Optuna sampler or its name."""
     if isinstance(policy, str) and policy.lower() in POLICIES:
-        return POLICIES[policy.lower()](space, steps=steps, seed=seed, first=first, earlier=earlier)
-    from tunestream.search.sampler import OptunaSampler, find_sampler
+        return POLICIES[policy.lower()]
+    from tunestream.search.optuna_sampler import OptunaSampler, find_sampler
 
-    sampler = find_sampler(policy, list(POLICIES))
-    return OptunaSampler(sampler, space, steps=steps, seed=seed, first=first, earlier=earlier)
+    return partial(OptunaSampler, find_sampler(policy, list(POLICIES))), "none"
 
 
-def least_promising(trials: Sequence[TrialHistory]) -> list[int]:
-    """The paused trials, least likely to be resumed first."""
-    paused = [
-        trial for trial in trials if trial.state == "paused" and trial.curve and trial.running_to is None
-    ]
-    return [trial.number for trial in sorted(paused, key=progress_key, reverse=True)]
+def make_scheduler(
+    policy: Any,
+    branches: Sequence[Branch],
+    fidelity: Fidelity,
+    seed: int,
+    earlier: Sequence[TrialHistory] = (),
+) -> Scheduler:
+    """`earlier` is another study's history."""
+    make, pruning = find_policy(policy)
+    return Scheduler([make(branch, seed, branch.own(earlier)) for branch in branches], fidelity, pruning)

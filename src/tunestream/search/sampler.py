@@ -1,155 +1,148 @@
-"""Any Optuna sampler as a policy. Optuna knows no pauses, so every trial is one segment."""
+"""A sampler proposes the next configuration. These are the ones that use no model."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from copy import deepcopy
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import combinations_with_replacement
 from typing import Any
 
-import optuna
-from optuna.trial import TrialState
+import numpy as np
 
-from tunestream.errors import InputError, suggest
-from tunestream.search.baselines import WholeRuns
-from tunestream.search.distributions import suggest_params, to_optuna
+from tunestream.errors import InputError
+from tunestream.search.dimensions import Array, Dimension, Range
+from tunestream.search.gaussian_process import PriorMean
 from tunestream.search.history import Params, TrialHistory
-from tunestream.search.history_table import point_key
-from tunestream.search.policy import SearchState
-from tunestream.search.proposals import random_untried
+from tunestream.search.history_table import HistoryTable, Mask, point_key
+from tunestream.search.mixture import Mixture
 from tunestream.search.space import Space
 
-_MAX_ASKS = 20
-"""How often a sampler may repeat itself before a random configuration is taken in its place."""
+
+@dataclass(frozen=True)
+class Branch:
+    """A part of the space with its own ranges and default, such as a base model. Most studies have one."""
+
+    space: Space
+    fixed: Params = field(default_factory=dict)
+    """The values that tell its trials from those of other branches."""
+    first: Sequence[Params] = ()
+    """Configurations to queue, whole or in part."""
+    rate: str | None = None
+    """The learning rate's name, where nothing else is searched."""
+    untrained: float | None = None
+    """The loss before training, where known."""
+    is_asked_for: bool = False
+    """Whether `first` is tried even if the branch is behind."""
+
+    def own(self, trials: Sequence[TrialHistory]) -> list[TrialHistory]:
+        """Those of another study's trials that lie in this branch."""
+        return [replace(t, params=p) for t in trials if (p := self.fitted(t.params)) is not None]
+
+    def fitted(self, params: Params) -> Params | None:
+        """A configuration of the whole space as one of this branch. None if it lies outside."""
+        searched = {n: params[n] for n, d in self.space.dimensions.items() if n in params and d.width}
+        with suppress(InputError):
+            if self.fixed.items() <= params.items():
+                return self.space.complete(self.space.check(searched))
+        return None
 
 
-def find_sampler(policy: Any, own_names: Sequence[str]) -> optuna.samplers.BaseSampler:
-    """A sampler, its class, or its name: "TPESampler", "tpe" or "optuna.samplers.TPESampler"."""
-    if isinstance(policy, str):
-        names = {
-            name.removesuffix("Sampler").lower(): name
-            for name in optuna.samplers.__all__
-            if name.endswith("Sampler") and not name.startswith("Base")
-        }
-        short = policy.replace(":", ".").rpartition(".")[2].lower().removesuffix("sampler")
-        if short not in names:
-            known = dict.fromkeys([*own_names, *names])
-            raise InputError(f'policy: there is no "{policy}". {suggest(policy, known)}')
-        policy = getattr(optuna.samplers, names[short])
-    if isinstance(policy, type) and issubclass(policy, optuna.samplers.BaseSampler):
-        try:
-            return policy()
-        except TypeError:
-            raise InputError(
-                f"policy: {policy.__name__} needs arguments. Pass an instance from Python."
-            ) from None
-    if not isinstance(policy, optuna.samplers.BaseSampler):
-        raise InputError(
-            f"policy: {policy!r} is no policy. Give {', '.join(own_names)} or an Optuna sampler."
+def generator(seed: int, *purpose: int) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, len(purpose), *purpose])
+
+
+class Sampler(ABC):
+    """A proposal follows from the seed and the history alone, so a resumed study gets the same one."""
+
+    share = 2 / 3
+    """Where trials can train past a full run, new ones get this share of the budget first."""
+
+    def __init__(self, branch: Branch, seed: int, earlier: Sequence[TrialHistory] = ()) -> None:
+        """`earlier` has another study's trials."""
+        self.branch, self.space, self.seed, self.earlier = branch, branch.space, seed, earlier
+        self.has_default = self.space.default() is not None
+        wanted = [*([{}] if self.has_default else []), *branch.first]
+        for name, dimension in self.space.dimensions.items():
+            if isinstance(dimension, Mixture):
+                wanted += [{name: shares} for shares in dimension.always_tried]
+        whole = (self.space.complete(self.space.check(params)) for params in wanted)
+        self.queue = {point_key(self.space.encode(params)): params for params in whole}
+
+    def propose(self, history: HistoryTable) -> Params | None:
+        """None once there is nothing left to try."""
+        queued = self.queued(history)
+        return self.sample(history) if queued is None and self.space.width else queued
+
+    def queued(self, history: HistoryTable) -> Params | None:
+        """The default, then the user's own configurations, then the mixtures that are always tried."""
+        return next((params for key, params in self.queue.items() if key not in history.tried), None)
+
+    @abstractmethod
+    def sample(self, history: HistoryTable) -> Params | None: ...
+
+    def prior_mean(self, history: HistoryTable) -> PriorMean | None:
+        """The scores that it expects before any is known."""
+        return None
+
+    def ruled_out(self, history: HistoryTable) -> Mask:
+        """The trials that it knows are not worth training further."""
+        return np.zeros(len(history), bool)
+
+    def untried(self, history: HistoryTable, points: Iterable[Array] = ()) -> Params | None:
+        """The first of `points` that no trial has had, or else a random configuration."""
+
+        def candidates() -> Iterator[Array]:
+            yield from points
+            rng = generator(self.seed, 0, len(history))
+            for count in (4, 256):
+                yield from self.space.spread(rng.random((count, self.space.width)))
+            yield from map(self.space.encode, self.space.product() if self.space.is_finite else ())
+
+        decoded = (
+            self.space.decode(point) for point in candidates() if point_key(point) not in history.tried
         )
-    return policy
+        # Decoding rounds, perhaps to a configuration that was tried.
+        return next((p for p in decoded if point_key(self.space.encode(p)) not in history.tried), None)
 
 
-class OptunaSampler(WholeRuns):
-    """Optuna stores no sampler's state, so a resumed study replays its history to a fresh copy."""
-
-    def __init__(self, sampler: optuna.samplers.BaseSampler, space: Space, **settings: Any) -> None:
-        super().__init__(space, **settings)
-        self._sampler = sampler
-        self._restart()
-
-    def _restart(self) -> None:
-        with quiet_optuna():
-            self._study = optuna.create_study(sampler=_fresh_copy(self._sampler, self.seed))
-        self._asked: list[tuple[optuna.Trial, Params]] = []
-        self._numbers: dict[bytes, int] = {}
-        self._open: list[int] = []
-        for trial in self.earlier:
-            if trial.state == "finished":
-                params, distributions = to_optuna(self.space, trial.params)
-                value = trial.curve[-1][1]
-                self._study.add_trial(
-                    optuna.create_trial(params=params, distributions=distributions, value=value)
-                )
-
-    def propose(self, state: SearchState) -> Params | None:
-        trials = state.trials
-        if (fallback := random_untried(self.space, state.table, self.seed)) is None:
-            return None
-        if len(self._asked) > len(trials) + 1 or any(
-            params != trial.params for (_, params), trial in zip(self._asked, trials, strict=False)
-        ):
-            self._restart()
-        try:
-            with quiet_optuna():
-                for number in range(len(self._asked), len(trials) + 1):
-                    self._tell_outcomes(trials)
-                    self._replay(trials, number, fallback)
-        except ImportError as error:
-            raise InputError(f"policy: {type(self._sampler).__name__} needs a package: {error}") from None
-        return self._asked[len(trials)][1]
-
-    def _replay(self, trials: Sequence[TrialHistory], number: int, fallback: Params) -> None:
-        asked, params = (None, None) if number < len(self.given) else self._ask_for_a_new_one(trials)
-        real = trials[number].params if number < len(trials) else fallback if params is None else params
-        key = point_key(self.space.encode(real))
-        if asked is None or params is None or point_key(self.space.encode(params)) != key:
-            if asked is not None:
-                self._tell(asked, None)
-            self._study.enqueue_trial(to_optuna(self.space, real)[0])
-            asked = self._study.ask()
-            suggest_params(self.space, asked)
-        self._asked.append((asked, real))
-        self._numbers[key] = number
-        self._open.append(number)
-
-    def _ask_for_a_new_one(self, trials: Sequence[TrialHistory]) -> tuple[optuna.Trial | None, Params | None]:
-        for _ in range(_MAX_ASKS):
-            asked = self._study.ask()
-            params = suggest_params(self.space, asked)
-            if (same := self._numbers.get(point_key(self.space.encode(params)))) is None:
-                return asked, params
-            self._tell(asked, trials[same])
-        return None, None
-
-    def _tell_outcomes(self, trials: Sequence[TrialHistory]) -> None:
-        for number in [n for n in self._open if trials[n].state != "paused"]:
-            self._open.remove(number)
-            self._tell(self._asked[number][0], trials[number])
-
-    def _tell(self, asked: optuna.Trial, trial: TrialHistory | None) -> None:
-        # Samplers that run out call study.stop(), which raises outside Optuna's own loop.
-        with suppress(RuntimeError):
-            if trial is None or trial.state == "paused":
-                self._study.tell(asked, state=TrialState.FAIL)
-            elif trial.state == "finished":
-                for name, excess in trial.constraints.items():
-                    asked.set_constraint(name, min(excess, sys.float_info.max))
-                self._study.tell(asked, trial.curve[-1][1])
-            else:  # Samplers ignore a failed trial, but learn from a pruned one.
-                self._study.tell(asked, state=TrialState.PRUNED)
+class RandomSampler(Sampler):
+    def sample(self, history: HistoryTable) -> Params | None:
+        return self.untried(history)
 
 
-def _fresh_copy(sampler: optuna.samplers.BaseSampler, seed: int) -> optuna.samplers.BaseSampler:
-    """Seeded, where the user gave no seed. Optuna has no public way to do that to an existing sampler."""
-    locks = {id(part): part for part in _parts(sampler) if type(part).__module__ == "_thread"}
-    copy = deepcopy(sampler, locks)  # Locks can't be copied, and sharing them does no harm.
-    for offset, part in enumerate(_parts(copy)):
-        if type(part).__name__ == "LazyRandomState" and part._rng is None:
-            part.rng.seed((seed + offset) % 2**32)
-    return copy
+class GridSampler(Sampler):
+    """Every choice, and 3 values of each range; then 5, 9 and so on, so a larger budget refines the grid."""
+
+    @cached_property
+    def _enumeration(self) -> tuple[dict[bytes, Params], Iterator[Params]]:
+        return {}, self._configurations()
+
+    def _configurations(self) -> Iterator[Params]:
+        dimensions = self.space.dimensions
+        for doublings in range(1, 18):
+            values = {name: _grid_values(dimension, 2**doublings) for name, dimension in dimensions.items()}
+            yield from self.space.product(values)
+            if all(values[name] is dimension.values for name, dimension in dimensions.items()):
+                return
+
+    def sample(self, history: HistoryTable) -> Params | None:
+        listed, rest = self._enumeration
+        for key, params in listed.items():
+            if key not in history.tried:
+                return params
+        for params in rest:
+            key = point_key(self.space.encode(params))
+            if listed.setdefault(key, params) is params and key not in history.tried:
+                return params
+        return None
 
 
-def _parts(owner: object, depth: int = 4) -> Iterator[Any]:
-    for part in getattr(owner, "__dict__", {}).values() if depth else ():
-        yield part
-        yield from _parts(part, depth - 1)
-
-
-@contextmanager
-def quiet_optuna() -> Iterator[None]:
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(max(level, optuna.logging.WARNING))
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(level)
+def _grid_values(dimension: Dimension, parts: int) -> Sequence[Any]:
+    if isinstance(dimension, Mixture):
+        counts = map(Counter, combinations_with_replacement(dimension.sources, parts))
+        return [dimension.check(count) for count in counts]
+    if isinstance(dimension, Range) and (dimension.values is None or len(dimension.values) > parts + 1):
+        return list(dict.fromkeys(map(dimension.decode, np.linspace(0, 1, parts + 1)[:, None])))
+    return dimension.values or ()

@@ -6,6 +6,8 @@ from tunestream.search.dimensions import Array
 
 _SPREAD_ADDED = 0.3
 """The variance that a rung adds to the scores of the trials that reach it."""
+_ENOUGH_TO_RANK = 24
+"""From this many scores on, their ranks tell good regions apart better than their sizes do."""
 
 
 def scores_of(values: Array, *, everywhere: bool) -> Array:
@@ -28,6 +30,9 @@ def compressed(values: Array, *, everywhere: bool) -> Array:
     It is linear up to a knee, then logarithmic, then flat. Among short trials only the good ones matter.
     To locate an optimum, or to say what mattered, the model needs the shape of the surface `everywhere`.
     """
+    if not everywhere and len(values) >= _ENOUGH_TO_RANK:
+        ranks = sum(np.searchsorted(np.sort(values), values, side) for side in ("left", "right")) / 2
+        return np.asarray(np.log(np.minimum((ranks + 0.5) / (len(values) + 1), 0.4) + 0.05))
     knee, cap = (5, 50) if everywhere else (0.5, 1.3)
     finite = np.sort(values[np.isfinite(values)])
     best = finite[0] if len(finite) else 0.0
@@ -38,7 +43,7 @@ def compressed(values: Array, *, everywhere: bool) -> Array:
     )
 
 
-def most_telling(scores: Array, limit: int) -> np.ndarray:
+def most_informative(scores: Array, limit: int) -> np.ndarray:
     """The rows to fit, with about `limit` scores: those that got furthest, and a spread of the rest."""
     counts = (~np.isnan(scores)).sum(1)
     if counts.sum() <= limit:

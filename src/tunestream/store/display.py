@@ -48,6 +48,8 @@ def summary(
             lines.append(
                 f"{name.capitalize()}{trial}: {values['metric']} {score(entry.validation)}{test}{trained}"
             )
+    if (best := values["best"]) and (winner := trials[best.trial]).state == "paused":
+        lines.append(f"Every full run failed, so the best has only {winner.step} of {values['steps']} steps")
     if gain := conclusion.gain:
         interval = f"95% interval {score(gain.low)} to {score(gain.high)}"
         lines.append(f"Gain over the default: {score(gain.value)} ({interval})")

@@ -77,8 +77,8 @@ class Result:
             "metric": None if self._plain else search.get("metric", {}).get("name", "value"),
             "direction": search.get("direction"),
             "base": JsonObject(validation=None, test=None),
-            "default": self._entry(facts.default),
-            "best": self._entry(facts.best),
+            "default": self._entry(facts.default, facts.best),
+            "best": self._entry(facts.best, facts.best),
             "gain": None,
             **{name: totals.get(name) for name in COUNTERS},
             "train_seconds": totals.get("train_seconds", sum(done.loop_seconds for done in self.segments)),
@@ -102,11 +102,11 @@ class Result:
             entry.setdefault("epochs", round(tokens / values["setup"].epoch_tokens, 3))
         return values
 
-    def _entry(self, number: int | None) -> JsonObject | None:
+    def _entry(self, number: int | None, best: int | None) -> JsonObject | None:
         if number is None or number >= len(self.trials):
             return None
         trial = self.trials[number]
-        value = trial.value if trial.state == "finished" else None
+        value = trial.value if trial.state == "finished" or number == best else None
         return JsonObject(trial=number, params=trial.params, value=value, validation=value, test=None)
 
     def __getattr__(self, name: str) -> Any:

@@ -64,7 +64,7 @@ def kept_step(trial: TrialResult) -> int:
 
 
 def search_curve(trial: TrialResult) -> list[tuple[int, float | None]]:
-    """As the policy saw it: the value that each segment ended with."""
+    """As the scheduler saw it: the value that each segment ended with."""
     curve: list[tuple[int, float | None]] = []
     for segment in trial.segments:
         curve = curve if segment.state == "failed" else with_point(curve, segment.stop, segment.value)

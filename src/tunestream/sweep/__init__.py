@@ -11,6 +11,7 @@ from pathlib import Path
 from tunestream.config.sweep import Sweep
 from tunestream.credentials import HIDDEN, hide_in
 from tunestream.errors import InputError, import_extra
+from tunestream.search.fidelity import Fidelity
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
@@ -101,7 +102,7 @@ def _prepare(sweep: Sweep, space: Space) -> tuple[CommandTemplate, Settings]:
         policy=sweep.policy,
         first=sweep.try_first,
         start_from=sweep.start_from,
-        restarts=not template.resumes,
+        fidelity=Fidelity.of(sweep.steps or 1, resumable=template.resumes),
     )
 
 

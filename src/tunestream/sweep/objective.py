@@ -10,7 +10,7 @@ from typing import Any
 
 from tunestream.config.sweep import Sweep
 from tunestream.errors import InputError
-from tunestream.search.rungs import free_milestones
+from tunestream.search.fidelity import Fidelity
 from tunestream.store.database import COUNTERS, SegmentResult
 from tunestream.store.trial_result import CURVE, KEPT_STEP
 from tunestream.sweep.command import CommandTemplate
@@ -253,7 +253,8 @@ class CommandObjective:
                 self._warn(f"A run ended without reporting {name}, so it can't win. {run.names(name)}", name)
         # A command that resumes counts its reports from where it stood.
         before = step - count if self._template.resumes else 0
-        rungs, every = free_milestones(trial.total_steps), math.ceil(trial.total_steps / _MOST_POINTS)
+        rungs = Fidelity.of(trial.total_steps, resumable=False).rungs
+        every = math.ceil(trial.total_steps / _MOST_POINTS)
         passed = [
             at
             for at in range(max(trial.start, before) + 1, min(step, before + count))

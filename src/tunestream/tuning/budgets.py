@@ -5,17 +5,12 @@ from collections import deque
 from dataclasses import replace
 from statistics import median_low
 
-from tunestream.search.history import Segment, StepBudget
-from tunestream.search.policies import least_promising
-from tunestream.search.rungs import free_milestones
+from tunestream.search.history import Segment, StepBudget, least_promising
 from tunestream.store.database import SegmentResult
 from tunestream.store.folder import StudyFolder
 from tunestream.tuning.settings import Settings, check_seconds
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
-
-SPARE_RUNS = 3
-"""How far a study goes past its budget while every finalist has failed."""
 
 
 class RunBudget:
@@ -28,19 +23,14 @@ class RunBudget:
     def in_steps(self, workers: int) -> StepBudget:
         self._state.expect_a_decision(workers)
         left = self._total - self._state.spent - self._state.promised
-        pause, restarts = self._settings.pause_cost, self._settings.restarts
-        return StepBudget(self._total, max(0, left), pause, False, workers, restarts=restarts)
+        return StepBudget(self._total, max(0, left), self._settings.pause_cost, False, workers)
 
     def adjust(self, segment: Segment | None) -> Segment | None:
         return segment
 
     def may_repeat(self) -> bool:
         """Whether the segments that an earlier command left running still fit."""
-        spare = SPARE_RUNS * self._settings.steps if self._state.has_only_failures else 0
-        return self._state.spent + self._state.promised <= self._total + spare
-
-    def has_a_spare_run(self) -> bool:
-        return self._state.spent <= self._total + (SPARE_RUNS - 1) * self._settings.steps
+        return self._state.spent + self._state.promised <= self._total + 1e-6
 
     def loop_seconds(self) -> float | None:
         return None
@@ -96,47 +86,61 @@ class TimeBudget:
         segments = list(self._recent)[len(self._recent) > 1 :]
         if segments:
             # Where trials restart, one that goes on was never ended, and shows nothing of a start's cost.
-            whole = [s for s in segments if not (self._settings.restarts and s.start)] or self._recent
+            whole = [s for s in segments if self._state.fidelity.resumable or not s.start] or self._recent
             shortest = min(s.stop - s.start for s in whole)
-            outside = [s.seconds - s.loop_seconds for s in whole if s.stop - s.start <= 4 * shortest]
+            cost = self._state.cost
+            outside = [
+                (s.seconds - s.loop_seconds) / cost(s.trial)
+                for s in whole
+                if s.stop - s.start <= 4 * shortest
+            ]
             self._pause = median_low(outside) if self._settings.steps > 1 else 0.0
-            inside = sum(max(s.loop_seconds, s.seconds - self._pause) for s in segments)
-            self._step = max(inside / sum(s.stop - s.start for s in segments), 1e-7)
+            inside = sum(max(s.loop_seconds, s.seconds - self._pause * cost(s.trial)) for s in segments)
+            self._step = max(inside / sum((s.stop - s.start) * cost(s.trial) for s in segments), 1e-7)
 
     def _paces(self, step: float) -> dict[int, float]:
         """A trial's parameters may make it far slower than the average. The first result gets a margin."""
         margin = self.MARGIN if self._state.leader is None else 1.0
         return {
-            number: margin * max(1.0, latest.loop_seconds / max(1, latest.stop - latest.start) / step)
+            number: margin
+            * max(
+                1.0,
+                latest.loop_seconds / max(1, latest.stop - latest.start) / step / self._state.cost(number),
+            )
             for number, latest in self._state.latest.items()
             if latest.state == "paused"
         }
 
     def in_steps(self, workers: int) -> StepBudget:
-        steps, state, restarts = self._settings.steps, self._state, self._settings.restarts
+        steps, state = self._settings.steps, self._state
         state.expect_a_decision(workers)
         if self._step is None:
             total: float = 10 * steps * workers
-            return StepBudget(total, total - state.promised, 0.0, True, workers, restarts=restarts)
+            return StepBudget(total, total - state.promised, 0.0, True, workers)
         serial = max(0.0, self._seconds_left / self._step)
         # The winner's steps can't be shared out, so only one worker's worth of the end counts.
         ahead = serial + (workers - 1) * max(0.0, serial - steps)
         pause = (self._pause + self._driver_seconds * workers) / self._step
-        paid = len(state.trials) if restarts else sum(len(trial.curve) for trial in state.trials)
+        paid = (
+            sum(len(trial.curve) for trial in state.trials) if state.fidelity.resumable else len(state.trials)
+        )
         total = state.spent + pause * paid + ahead
         return StepBudget(
-            total, max(0.0, ahead - state.promised), pause, True, workers, self._paces(self._step), restarts
+            total, max(0.0, ahead - state.promised), pause, True, workers, self._paces(self._step)
         )
 
     def adjust(self, segment: Segment | None) -> Segment | None:
-        """The policy's segment while there is time. A study with no result finishes a trial even without."""
+        """The scheduler's segment while there is time. Without, a study with no result still tries a run."""
         steps, state = self._settings.steps, self._state
-        if segment and self._step is None and self._settings.restarts and not segment.start:
+        if segment and self._step is None and not state.fidelity.resumable and not segment.start:
             # Two reports give a pace.
-            return replace(segment, stop=min(steps, max(2, free_milestones(steps)[0])))
+            return replace(segment, stop=min(steps, max(2, state.fidelity.rungs[0])))
         if segment and self._step is None:  # A few steps to learn the pace, and to refuse a hopeless budget.
             return replace(segment, stop=min(segment.stop, segment.start + max(2, steps // 50)))
-        paused = least_promising(state.trials) if state.leader is None else []
+        is_owed = state.leader is None and not any(
+            t.curve and t.state in ("diverged", "failed") for t in state.trials
+        )
+        paused = least_promising(state.trials) if is_owed else []
         default_waits = state.default is not None and state.default in paused
         if segment and self._seconds_left > 0 and (segment.trial == 0 or not default_waits):
             return segment
@@ -147,9 +151,6 @@ class TimeBudget:
 
     def may_repeat(self) -> bool:
         return self._seconds_left > 0 or self._state.leader is None
-
-    def has_a_spare_run(self) -> bool:
-        return self._seconds_left > -(SPARE_RUNS - 1) * self._settings.steps * (self._step or 0)
 
     def loop_seconds(self) -> float | None:
         """When a job's loop is cut short. Never before a trial has finished: there would be no result."""

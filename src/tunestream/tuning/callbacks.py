@@ -72,10 +72,12 @@ class Callbacks:
             used, left = seconds / budget.amount, max(0.0, budget.amount - seconds)
         else:
             total = budget.amount * self._settings.steps
-            done = state.spent + sum(max(0, event.step - state.running[event.trial].start) for event in live)
+            done = state.spent + sum(
+                max(0, e.step - state.running[e.trial].start) * state.cost(e.trial) for e in live
+            )
             used, left = done / total, self._time_for(max(0.0, total - done), done, elapsed)
         tokens = self._tokens + sum(counters_in(event.records).get("tokens", 0) for event in live)
-        scored = (trial for trial in state.trials if trial.curve and trial.state in ("paused", "finished"))
+        scored = (state.trials[number] for number, done in state.latest.items() if done.value is not None)
         leaders = heapq.nsmallest(
             5, scored, key=lambda trial: (-min(trial.step, self._settings.steps), trial.key)
         )
@@ -92,6 +94,7 @@ class Callbacks:
             running=[self._running(state.trials[number]) for number in state.running],
             last=last,
             last_params=self._space.to_json(state.trials[last.trial].params) if last else None,
+            last_is_fork=bool(last and state.trials[last.trial].is_fork),
             fixed=[name for name, dimension in self._space.dimensions.items() if not dimension.width],
             epochs=self._settings.epochs,
         )

@@ -1,4 +1,4 @@
-"""The one loop: ask the policy, hand a segment to a worker, record the outcome."""
+"""The one loop: ask the scheduler, hand a segment to a worker, record the outcome."""
 
 import logging
 import math
@@ -10,11 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 from tunestream.errors import InputError
-from tunestream.search.anytime import AnytimeScheduler
 from tunestream.search.history import Segment
-from tunestream.search.last_resort import safest_trial
-from tunestream.search.late_pauses import LatePauses
-from tunestream.search.policies import make_policy
+from tunestream.search.policies import make_scheduler
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 from tunestream.store import randomness
 from tunestream.store.database import COUNTERS, SegmentResult, counters_in
@@ -26,8 +24,8 @@ from tunestream.tuning.callbacks import Callbacks, survives
 from tunestream.tuning.checks import check_for
 from tunestream.tuning.edits import check_edit, is_edited
 from tunestream.tuning.events import Observer
-from tunestream.tuning.failures import ALIKE, Failures
-from tunestream.tuning.going_on import agree_on_search
+from tunestream.tuning.failures import Failures
+from tunestream.tuning.resume import agree_on_search
 from tunestream.tuning.settings import Settings, check_first
 from tunestream.tuning.state import StudyState
 from tunestream.tuning.warm_start import earlier_trials, earlier_winner, warn_if_untried
@@ -87,11 +85,14 @@ class _Driver:
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)
         self.earlier_winner = winner = earlier_winner(folder, space, settings)
-        first += winner
-        policy = make_policy(settings.policy, space, steps=steps, seed=seed, first=first, earlier=earlier)
-        scheduler = LatePauses(policy) if settings.keep == "best" else policy
-        self.policy = AnytimeScheduler(policy, settings.anytime, winner) if settings.anytime else scheduler
+        branches = []
+        for branch in settings.branches or [Branch(space, first=first)]:
+            own = [params for params in map(branch.fitted, winner) if params is not None]
+            branches.append(
+                replace(branch, first=[*branch.first, *own], is_asked_for=branch.is_asked_for or bool(own))
+            )
         self.state = state = StudyState(folder, space, settings)
+        self.scheduler = make_scheduler(settings.policy, branches, state.fidelity, seed, earlier)
         timed = settings.budget.unit == "seconds"
         self.budget = TimeBudget(state, settings, folder) if timed else RunBudget(state, settings)
         self.callbacks = Callbacks(observers, state, space, settings, folder)
@@ -102,9 +103,6 @@ class _Driver:
         """The trials that workers have, with what their segments had counted before this attempt."""
         self.own_seconds = 0.0
         self.changed, self.is_stalled = True, False
-        self.paused_may_win = settings.keep == "best" or (
-            settings.anytime and settings.anytime.paused_may_win
-        )
 
     def run(self, workers: Workers) -> None:
         self._prepare()
@@ -118,10 +116,10 @@ class _Driver:
             if not self.state.latest and not self.state.checkpoints.size:
                 self.state.forget_everything()
             raise
-        if self.paused_may_win:
+        if self.state.fidelity.keeps_best:
             self._finish_a_paused_winner()
         if self.state.leader is None:
-            self.failures.explain_no_winner()
+            self._settle_for_a_paused_trial()
         elif self.state.best is None and self.settings.ranking.require:
             self.failures.explain_unmet(self.settings.ranking.require)
         if self.earlier_winner:
@@ -143,16 +141,34 @@ class _Driver:
             )
 
     def _finish_a_paused_winner(self) -> None:
-        """It ends where it stands, at no cost."""
-        if (latest := self.state.paused_winner()) is not None:
-            number, step = latest.trial, latest.stop
+        """Mark the best paused trial as finished, if it has scored better than every finished one."""
+        state = self.state
+        leaders = [] if state.leader is None else [state.leader]
+        rivals = [*leaders, *(number for number in state.paused_candidates() if number != state.default)]
+        if (number := min(rivals, key=lambda n: state.trials[n].key, default=None)) not in (None, *leaders):
+            assert number is not None
+            latest, step = state.latest[number], state.latest[number].stop
             records = {name: value for name, value in latest.records.items() if name not in COUNTERS}
             ending = SegmentResult(
                 number, step, step, "finished", latest.value, 0, 0, 0, self.folder.seconds, None, records
             )
-            self.state.start(Segment(number, self.state.trials[number].params, step, step))
-            self.state.end(ending, self.state.checkpoints.get(number))
+            state.start(Segment(number, state.trials[number].params, step, step))
+            state.end(ending, state.checkpoints.get(number))
             self.callbacks.update(ending)
+
+    def _settle_for_a_paused_trial(self) -> None:
+        """Where every full run has failed. The trial stays paused, so a larger budget goes on as usual."""
+        states, paused = self.state.states(), self.state.paused_candidates()
+        if not (paused and states["diverged"] + states["failed"]):
+            self.failures.explain_no_winner()
+            return
+        self.folder.facts.best = paused[-1]
+        logger.warning(
+            "Every full run failed, so the best is trial %d, which is not a full run: "
+            "it paused at %.0f%% of one. Raise the budget to try more.",
+            paused[-1],
+            100 * self.state.trials[paused[-1]].step / self.settings.steps,
+        )
 
     def _prepare(self) -> None:
         facts, state = self.folder.facts, self.state
@@ -214,21 +230,7 @@ class _Driver:
         return segment.trial
 
     def _decide(self, capacity: int) -> Segment | None:
-        segment = self.policy.decide(self.state.trials, self.budget.in_steps(capacity))
-        return self.budget.adjust(segment) or self._last_resort()
-
-    def _last_resort(self) -> Segment | None:
-        """A full run past the budget, where the study would end with no winner."""
-        state = self.state
-        if state.running or not state.has_only_failures or not self.budget.has_a_spare_run():
-            return None
-        if self.paused_may_win and state.paused_winner():
-            return None
-        trial = safest_trial(self.space, state.trials, self.settings.seed)
-        if trial is None or (not trial.curve and len(state.trials) >= ALIKE):  # Nothing seems to work.
-            return None
-        logger.warning("Every finalist has failed, so trial %d is trained past the budget.", trial.number)
-        return Segment(trial.number, trial.params, trial.step if trial.resumable else 0, self.settings.steps)
+        return self.budget.adjust(self.scheduler.next(self.state.trials, self.budget.in_steps(capacity)))
 
     def _job(self, number: int) -> Job:
         state, settings = self.state, self.settings

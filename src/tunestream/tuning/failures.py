@@ -13,7 +13,7 @@ from tunestream.workers.supervisor import gist
 
 logger = logging.getLogger(__name__)
 
-ALIKE = 8
+_ALIKE = 8
 """So many first trials must fail alike. Where half of a space fails, that stops 1 sound study in 256."""
 
 
@@ -46,7 +46,7 @@ class Failures:
         self._kinds[outcome.kind] += 1
         if self._kinds[outcome.kind] == 1:
             logger.warning("Trial %d failed, and the study goes on: %s", outcome.trial, gist(outcome))
-        if self._kinds[outcome.kind] >= ALIKE and len(self._kinds) == 1 and self._nothing_worked():
+        if self._kinds[outcome.kind] >= _ALIKE and len(self._kinds) == 1 and self._nothing_worked():
             self._stop(f"The first {self._kinds[outcome.kind]} trials all failed alike", outcome.cause)
 
     def _nothing_worked(self) -> bool:

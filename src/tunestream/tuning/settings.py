@@ -10,9 +10,10 @@ from typing import Any
 
 from tunestream.config.units import Budget
 from tunestream.errors import InputError, suggest
-from tunestream.search.anytime import Anytime
+from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import Params
 from tunestream.search.ranking import Ranking
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
 
@@ -42,11 +43,12 @@ class Settings:
     """One evaluation and checkpoint, in steps. Under a time budget it serves until they have been timed."""
     step_seconds: float | None = None
     """Under a time budget, a guess that serves until a segment has been timed."""
-    anytime: Anytime | None = None
+    fidelity: Fidelity | None = None
+    """Default: trials can pause at any of `steps`, and end there."""
+    branches: Sequence[Branch] = ()
+    """Default: the whole space is one."""
     keep: str = "last"
-    """With "best", the driver keeps each trial's best pause. An `anytime` objective keeps its own."""
-    restarts: bool = False
-    """The objective can't resume: a paused trial goes on as its worker's next job, or else from step 0."""
+    """With "best", the driver keeps each trial's best pause."""
     code: str | None = None
     """A hash of the objective's code. Where it has changed, stored trials must score as they did."""
     direction_is_assumed: bool = False

@@ -1,13 +1,11 @@
-"""The study as the policy sees it, kept in step with study.db."""
+"""The study as the scheduler sees it, kept in step with study.db."""
 
 import shutil
 import tempfile
 from collections import Counter
 
-from tunestream.search.early_breaches import EarlyBreaches
-from tunestream.search.history import Segment, TrialHistory, with_point
-from tunestream.search.policies import least_promising
-from tunestream.search.rungs import free_milestones
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.history import Segment, TrialHistory, least_promising, mark_running, with_point
 from tunestream.search.space import Space
 from tunestream.store.checkpoint import Checkpoint
 from tunestream.store.checkpoint_store import earlier_slot
@@ -22,6 +20,7 @@ class StudyState:
     def __init__(self, folder: StudyFolder, space: Space, settings: Settings) -> None:
         self._folder, self._space, self._settings = folder, space, settings
         self._database, self.checkpoints = folder.database, folder.checkpoints
+        self.fidelity = settings.fidelity or Fidelity.of(settings.steps, keeps_best=settings.keep == "best")
         self.trials = [
             TrialHistory(number, space.from_json(params))
             for number, params in enumerate(self._database.trials())
@@ -29,13 +28,14 @@ class StudyState:
         self.default = None if space.default() is None else 0
         self.leader: int | None = None
         """The best finished trial, admitted or not."""
-        self.spent = 0
+        self.spent: float = 0
+        """In steps, each at its trial's cost."""
         self.latest: dict[int, SegmentResult] = {}
         self.running: dict[int, Segment] = {}
         self.saved_counters: dict[int, dict[str, float]] = {}
         """What running segments had counted at their last save."""
-        self._breaches = EarlyBreaches(self.trials) if settings.ranking.require else None
         for segment in (segments := self._database.segments()):
+            mark_running(self.trials, Segment(segment.trial, {}, segment.start, segment.stop))
             self._apply(segment)
         for number, start, stop, counters in self._database.running():
             self._mark_running(Segment(number, self.trials[number].params, start, stop))
@@ -44,7 +44,7 @@ class StudyState:
             trial.resumable = not trial.curve or bool(self.checkpoints.get(trial.number))
         self._held: int | None = None
         """Where trials restart, the one that can still go on."""
-        if settings.restarts:
+        if not self.fidelity.resumable:
             for trial in self.trials:
                 trial.resumable = not trial.curve
             # An interrupted study decides as an unbroken one would, and doesn't charge what it repeats.
@@ -65,18 +65,16 @@ class StudyState:
         return self.leader if admitted else None
 
     @property
-    def has_only_failures(self) -> bool:
-        """Whether trials have ended, and none of them well."""
-        return self.leader is None and any(trial.state in ("diverged", "failed") for trial in self.trials)
+    def promised(self) -> float:
+        """What the running segments cost."""
+        return sum((s.stop - s.start) * self.cost(s.trial) for s in self.running.values())
 
-    @property
-    def promised(self) -> int:
-        """The steps of the running segments."""
-        return sum(segment.stop - segment.start for segment in self.running.values())
+    def cost(self, number: int) -> float:
+        return self.fidelity.cost(self.trials[number].params)
 
     def _mark_running(self, segment: Segment) -> None:
         self.running[segment.trial] = segment
-        self.trials[segment.trial].running_to = segment.stop
+        mark_running(self.trials, segment)
 
     def _hold(self, number: int | None) -> None:
         if self._held is not None and self._held != number:
@@ -93,18 +91,16 @@ class StudyState:
         trial.state, trial.running_to, trial.resumable = segment.state, None, True
         trial.stopped = segment.state == "finished" and segment.cause is not None
         self.latest[segment.trial] = segment
-        self.spent += segment.cost
+        self.spent += segment.cost * self.cost(segment.trial)
         if segment.value is not None:
             ranking, paused = self._settings.ranking, segment.state == "paused"
             is_breach, loss = ranking.sort_key(segment.value, segment.records, paused=paused)
-            for step, passed in segment.records.get(CURVE, ()) if self._settings.restarts else ():
-                if step in free_milestones(self._settings.steps):  # It needn't pause to be seen on a rung.
+            for step, passed in () if self.fidelity.resumable else segment.records.get(CURVE, ()):
+                if step in self.fidelity.rungs:  # It needn't pause to be seen on a rung.
                     trial.curve = with_point(trial.curve, step, ranking.loss(passed))
             trial.curve = with_point(trial.curve, segment.stop, loss)
             earlier = frozenset(step for step in trial.breaches if step < segment.stop)
             trial.breaches = earlier | {segment.stop} if is_breach else earlier
-            if self._breaches:
-                self._breaches.note(trial)
             trial.constraints = ranking.constraints(segment.records, paused=paused)
             if segment.state == "finished" and (
                 self.leader is None or trial.key < self.trials[self.leader].key
@@ -113,12 +109,10 @@ class StudyState:
 
     def start(self, segment: Segment) -> None:
         is_new = segment.trial == len(self.trials)
-        if is_new:
-            self.trials.append(TrialHistory(segment.trial, segment.params))
         self._mark_running(segment)
         self._hold(None)
         with self.checkpoints.transaction():
-            if self._settings.restarts and not segment.start:
+            if not self.fidelity.resumable and not segment.start:
                 self.checkpoints.drop(segment.trial)
             if is_new and segment.start and (original := self.checkpoints.get(0)):
                 self.checkpoints.put(segment.trial, original.in_memory())
@@ -143,7 +137,7 @@ class StudyState:
         del self.running[segment.trial]
         self.saved_counters.pop(segment.trial, None)
         self._apply(segment)
-        if self._settings.restarts:
+        if not self.fidelity.resumable:
             self._hold(segment.trial)
         with self.checkpoints.transaction():
             self._database.end(segment)
@@ -166,27 +160,24 @@ class StudyState:
             self.keep_to_the_limit()
 
     def _needs_checkpoint(self, number: int) -> bool:
-        trial, anytime = self.trials[number], self._settings.anytime
-        may_go_on = (
-            trial.state == "finished" and not trial.stopped and anytime and trial.step < anytime.longest
-        )
-        return bool(may_go_on) or trial.state == "paused" or number in (self.leader, self.default)
+        trial = self.trials[number]
+        may_go_on = trial.state == "finished" and not trial.stopped and trial.step < self.fidelity.max_steps
+        return may_go_on or trial.state == "paused" or number in (self.leader, self.default)
 
     def finished_before(self, segment: Segment) -> SegmentResult | None:
         """The last outcome of the finished trial that a segment goes on from, if it does."""
         earlier = self.latest.get(segment.trial if segment.trial in self.latest or not segment.start else 0)
         return earlier if earlier and earlier.state == "finished" else None
 
-    def paused_winner(self) -> SegmentResult | None:
-        """The last outcome of a paused trial that has trained, and scored better than every finished one."""
-        numbers = [n for n in least_promising(self.trials) if self.trials[n].resumable and n != self.default]
-        if self._settings.keep == "best":
-            trained = [n for n in numbers if self._settings.ranking.admits(self.latest[n].records)]
-        else:
-            trained = [n for n in numbers if self.latest[n].records.get("tokens")]
-        rivals = trained if self.leader is None else [self.leader, *trained]
-        best = min(rivals, key=lambda n: self.trials[n].key, default=self.leader)
-        return None if best is None or best == self.leader else self.latest[best]
+    def paused_candidates(self) -> list[int]:
+        """The paused trials that could be handed over as they are, the least promising first."""
+        return [
+            number
+            for number in least_promising(self.trials)
+            if self.checkpoints.get(number) and self._settings.ranking.admits(self.latest[number].records)
+            # In fine-tuning, a short first segment may hold no whole batch.
+            if not self._folder.plain or self.latest[number].records.get("tokens")
+        ]
 
     def keep_to_the_limit(self) -> None:
         """Only between segments: saves inside one follow the clock, and must not change the study."""

@@ -45,6 +45,11 @@ def advise(
     """`prompts` counts the validation set's groups, and `in_validation` is best over default on it."""
     if not result.best or not _points(result, result.trials[result.best.trial]):
         return []
+    if result.trials[result.best.trial].state == "paused":
+        return [
+            "Every full run failed, so the best trial is not a full run. Raise the budget.",
+            *_failures(result),
+        ]
     room_to_gain = list(_solved(result, conclusion)) or [
         *_edges(result, conclusion.importances or {}),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),

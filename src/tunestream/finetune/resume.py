@@ -13,7 +13,7 @@ from tunestream.finetune.plan import Plan, RunLength, Sizes, run_length
 from tunestream.search.space import Space
 from tunestream.search.widening import Widening
 from tunestream.store.folder import StudyFolder
-from tunestream.tuning.going_on import widen
+from tunestream.tuning.resume import widen
 from tunestream.tuning.settings import check_first
 from tunestream.tuning.warm_start import leader_of, load_earlier
 

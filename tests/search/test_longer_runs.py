@@ -5,9 +5,10 @@ from itertools import pairwise
 
 import pytest
 
-from tunestream.search.anytime import Anytime, AnytimeScheduler
-from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.policies import make_policy
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.history import StepBudget, mark_running
+from tunestream.search.policies import make_scheduler
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
 RATE = {"lr": {"low": 1e-5, "high": 1e-1, "log": True, "prior": 1e-3}}
@@ -25,25 +26,24 @@ def curve(best_rate=1e-3, turn=300):
 def study(runs, loss, *, longest=800, entries=RATE, policy="auto", workers=1, pause=0.0, trials=None):
     """A new scheduler makes each decision, as after a resume. The objective keeps its best score."""
     space, trials, running, charged = Space.parse(entries), trials or [], [], pause > 0
-    spent = sum(trial.step for trial in trials) - 100 * sum(trial.curve[0][0] > 100 for trial in trials)
-    probed = "lr" if entries is RATE and policy == "auto" else None
+    spent = sum(trial.step - 100 * trial.is_fork for trial in trials)
+    probes = entries is RATE and (workers == 1 or runs < 5)
+    branch = Branch(space, rate="lr" if probes else None, untrained=4.0)
+    fidelity = Fidelity((15, 100) if entries is RATE else (4, 20, 100), longest, keeps_best=True)
     while True:
-        scheduler = AnytimeScheduler(
-            make_policy(policy, space, steps=100, seed=0), Anytime(longest, rate=probed, untrained=4.0)
-        )
+        scheduler = make_scheduler(policy, [branch], fidelity, 0)
         budget = StepBudget(100 * runs, 100 * runs - spent, pause or 10, charged, workers)
-        if len(running) < workers and (segment := scheduler.decide(trials, budget)):
-            if segment.trial == len(trials):
-                trials.append(TrialHistory(segment.trial, segment.params))
+        if len(running) < workers and (segment := scheduler.next(trials, budget)):
+            assert segment.trial not in [other.trial for other in running]
+            mark_running(trials, segment)
             trial = trials[segment.trial]
-            assert trial.running_to is None and not trial.stopped and segment.start < segment.stop <= longest
-            assert segment.start == (trial.step or (100 if segment.start else 0))
-            trial.running_to, spent = segment.stop, spent + segment.stop - segment.start + pause
+            assert not trial.stopped and trial.step == segment.start < segment.stop <= longest
+            spent += segment.stop - segment.start + pause
             running.append(segment)
         elif running:
             segment = running.pop(0)
             trial, value = trials[segment.trial], loss(segment.params, segment.stop)
-            before = (trial.curve or trials[0].curve)[-1][1] if segment.start else math.inf
+            before = trial.curve[-1][1] if segment.start else math.inf
             trial.running_to, trial.stopped = None, segment.start >= 100 and value >= before
             trial.state = "diverged" if math.isnan(value) else "finished" if segment.stop >= 100 else "paused"
             trial.curve += [] if math.isnan(value) else [(segment.stop, min(value, before))]
@@ -110,6 +110,6 @@ def test_every_policy_leaves_room_to_train_its_winner_on(policy):
     assert winner(trials).step >= 300 and sum(trial.state == "finished" for trial in trials) >= 3
 
 
-def test_a_default_that_diverges_leaves_the_search_to_the_policy():
+def test_a_default_that_diverges_gives_way_to_lower_rates():
     trials = study(5, lambda params, step: math.nan if params["lr"] > 5e-4 else curve(1e-4)(params, step))
     assert trials[0].state == "diverged" and winner(trials).step > 100

@@ -6,34 +6,32 @@ from itertools import groupby
 
 import pytest
 
-from tunestream.search.anytime import Anytime, AnytimeScheduler
-from tunestream.search.history import StepBudget, TrialHistory
-from tunestream.search.model_selection import Contestant, ModelSelection
-from tunestream.search.policies import make_policy
+from tunestream.search.fidelity import Fidelity
+from tunestream.search.history import StepBudget, mark_running
+from tunestream.search.policies import make_scheduler
+from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
-SPACE = Space.parse({"lr": {"low": 1e-4, "high": 1e-2, "log": True, "prior": 1e-3}})
+RATE = {"lr": {"low": 1e-4, "high": 1e-2, "log": True, "prior": 1e-3}}
 
 
 def curve(floor, start=1.0, best_rate=1e-3):
     return lambda rate, step: floor + start * step**-0.5 + 0.2 * math.log10(rate / best_rate) ** 2
 
 
-def selection(curves, charges=None, side_by_side=False, winners=None):
-    models = [
-        Contestant(
-            name,
-            AnytimeScheduler(
-                make_policy("auto", SPACE, steps=100, seed=0), Anytime(800, rate="lr", forks=not index)
-            ),
-            SPACE.default(),
-            (charges or {}).get(name, 1),
-            pause_cost=5,
-            earlier_winner=(winners or {}).get(name),
+def scheduler_for(curves, charges, probes, winners):
+    branches = [
+        Branch(
+            Space.parse({"model": name} | RATE),
+            {"model": name},
+            first=[winners[name]] if name in winners else [],
+            rate="lr" if probes else None,
+            is_asked_for=name in winners,
         )
-        for index, name in enumerate(curves)
+        for name in curves
     ]
-    return ModelSelection(models, (15, 100), 0.01, side_by_side)
+    fidelity = Fidelity((15, 100), 800, keeps_best=True, cost=lambda params: charges.get(params["model"], 1))
+    return make_scheduler("auto", branches, fidelity, 0)
 
 
 def search(curves, *budgets, workers=1, charges=None, winners=None):
@@ -44,14 +42,16 @@ def search(curves, *budgets, workers=1, charges=None, winners=None):
     trials, segments, running, now = [], [], [], 0
     for total in budgets:
         while True:
-            budget = StepBudget(total, total - sum(s.stop - s.start for s in segments), 5, False, workers)
-            scheduler = selection(curves, charges, workers > 1, winners)
-            if len(running) < workers and (segment := scheduler.decide(trials, budget)):
+            spent = sum((s.stop - s.start) * (charges or {}).get(s.params["model"], 1) for s in segments)
+            assert spent <= total + 1e-6
+            budget = StepBudget(total, total - spent, 5, False, workers)
+            scheduler = scheduler_for(curves, charges or {}, workers == 1 or total < 500, winners or {})
+            if len(running) < workers and (segment := scheduler.next(trials, budget)):
                 if segment.trial == len(trials):
                     assert not segment.start or segment.params == trials[0].params  # Only trial 0 is copied.
-                    trials.append(TrialHistory(segment.trial, segment.params))
-                assert trials[segment.trial].params == segment.params and not trials[segment.trial].running_to
-                trials[segment.trial].running_to = segment.stop
+                assert segment.trial not in [number for _, number in running]
+                mark_running(trials, segment)
+                assert trials[segment.trial].params == segment.params
                 segments.append(segment)
                 heappush(running, (now + segment.stop - segment.start, segment.trial))
             elif running:
