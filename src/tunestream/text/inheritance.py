@@ -1,6 +1,6 @@
 """`validation`, `test` and `guard` are read through the templates of the training source most like them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tunestream import wording
 from tunestream.config.source import Source
@@ -17,6 +17,11 @@ _KEYS = (*TEMPLATE_KEYS, "system", "conversation", "group")
 
 def with_inherited_templates(study: Study) -> Study:
     parents = [source for source in study.data if source.weight != 0]
+    if any(parent.transform for parent in parents):
+        given = {role: getattr(study, role) for role in ("validation", "test")}
+        study = study.model_copy(
+            update={role: [_transformed(each, parents) for each in sets] for role, sets in given.items()}
+        )
     if not any(getattr(parent, key) for parent in parents for key in _KEYS):
         return study
 
@@ -39,6 +44,30 @@ def with_inherited_templates(study: Study) -> Study:
     validation, test, guarded = ([inheriting(source) for source in sources] for sources in roles)
     guard = study.guard and study.guard.model_copy(update={"data": guarded})
     return study.model_copy(update={"validation": validation, "test": test, "guard": guard})
+
+
+def _transformed(source: Source, parents: list[Source]) -> Source:
+    """With the transform of the training source whose stored columns it has, unless it has a template."""
+    if source.weight == 0 or any(getattr(source, key) is not None for key in ("transform", *TEMPLATE_KEYS)):
+        return source
+    own, *stored = map(_stored_columns, (source, *parents))
+    likeness = {
+        parent.name: (parent.path == source.path, len(theirs))
+        for parent, theirs in zip(parents, stored, strict=True)
+        if theirs <= own
+    }
+    ways = {
+        p.name: p.transform for p in parents if likeness.get(p.name) == max(likeness.values(), default=())
+    }
+    transform = next(iter(ways.values()), None)
+    if any(other != transform for other in ways.values()):
+        raise _unclear(source, ways, ["transform"])
+    return source.model_copy(update={"transform": transform})
+
+
+def _stored_columns(source: Source) -> set[str]:
+    bare = source.model_copy(update=dict.fromkeys(("filter", "transform", "conversation")))
+    return set(columns_of(first_rows(bare)[0]).names)
 
 
 def _fitting(parent: Source, theirs: ColumnNames, source: Source, columns: ColumnNames) -> dict[str, str]:
@@ -66,8 +95,12 @@ def _agreed(source: Source, ways: Mapping[str, dict[str, str]], *, is_related: b
     first = next(iter(ways.values()))
     differing = [key for key in _KEYS if any(way.get(key) != first.get(key) for way in ways.values())]
     if is_related and differing not in ([], ["group"]):
-        raise InputError(
-            f"{source.name} resembles {wording.listed(list(ways))} alike, which differ in their "
-            f'{wording.listed(differing)}.\nGive it its own in the study file. For no system prompt, give "".'
-        )
+        raise _unclear(source, ways, differing)
     return {key: text for key, text in first.items() if key not in differing}
+
+
+def _unclear(source: Source, parents: Iterable[str], keys: list[str]) -> InputError:
+    return InputError(
+        f"{source.name} resembles {wording.listed(list(parents))} alike, which differ in their "
+        f'{wording.listed(keys)}.\nGive it its own in the study file. For no system or transform, give "".'
+    )

@@ -21,7 +21,7 @@ Placed = tuple[int, Row]
 def evident_column(source: Source, first: Callable[[], pa.Table | None]) -> str | None:
     """The column that joins messages, where the stored columns leave no doubt that there is one."""
     templates = source.prompt, source.completion, source.chosen, source.text, source.label
-    if any(templates) or source.transform is not None or (table := first()) is None:
+    if any(templates) or source.transform or (table := first()) is None:
         return None
     rows = (row for record in rows_of(table.slice(0, 16)) for row in record if isinstance(row, Mapping))
     return conversation_column(list(next(rows, ())))

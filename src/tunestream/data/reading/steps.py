@@ -15,7 +15,7 @@ from tunestream.urls import redact
 class Steps:
     def __init__(self, source: Source) -> None:
         self.filter = None if source.filter is None else load_function(source.filter)
-        self.transform = None if source.transform is None else load_function(source.transform)
+        self.transform = load_function(source.transform) if source.transform else None
         self.any = self.filter is not None or self.transform is not None
 
     def code(self) -> str:
