@@ -3,12 +3,14 @@
 import io
 import shutil
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import CHATML, colour_rows, write_jsonl
+from tiny import CHATML, colour_rows, tiny_tokenizer, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+import tunestream
 from tunestream.train.served_template import Prompts, carry_prompts, without_prompts
 
 NO_SYSTEM = "{% if messages[0]['role'] == 'system' %}{{ raise_exception('No.') }}{% endif %}" + CHATML
@@ -108,3 +110,38 @@ def test_what_needs_more_than_a_message_is_left_to_the_caller(trained, project, 
     err = command("export", trained("differing", data=data).path, "--to", tmp_path / "b")[1]
     assert "can't add the study's prompt" in err
     assert served(tmp_path / "b") == rendered(CHATML, chat(("system", "Say {yes}."), ("user", "Hi")))
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Höhe <b>"}} for name in ("tide", "wind")
+]
+CALLS = [
+    {"type": "function", "function": {"name": "tide", "arguments": a}} for a in ('{"at":1}', {"at": "é"})
+]
+CALLING = [
+    {"role": "user", "content": "When?"},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    *chat(("tool", "12:04"), ("tool", "13:00")),
+    {"role": "assistant", "content": "Once more.", "tool_calls": CALLS[:1]},
+    *chat(("tool", "14:00"), ("assistant", "At noon."), ("user", "Thanks."), ("assistant", "Yes.")),
+]
+NO_RESULTS = "{% for m in messages if m.role == 'tool' %}{{ raise_exception('No.') }}{% endfor %}" + CHATML
+
+
+@pytest.mark.parametrize("system", [[], chat(("system", "Mine."))])
+@pytest.mark.parametrize(
+    "template",
+    [CHATML, NO_SYSTEM, NO_RESULTS, "{{ tools | tojson }}" + CHATML],
+)
+def test_a_request_with_tools_is_written_out_as_in_training(tmp_path, template, system):
+    tokenizer, row = tiny_tokenizer(template), {"messages": system + CALLING, "tools": TOOLS}
+    trained = next(iter(tunestream.stream(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer)))
+    tokenizer.chat_template = carried(tmp_path, template, Prompts(rewrites=True))
+    text = tokenizer.apply_chat_template(row["messages"], TOOLS, tokenize=False)
+    assert "wind" in text and text.strip() == tokenizer.decode(trained["input_ids"]).strip()
+
+
+def test_a_model_that_was_trained_on_tools_is_shown_them(trained, project):
+    write_jsonl(project / "tools.jsonl", [row | {"tools": TOOLS} for row in colour_rows(30)])
+    tokenizer = AutoTokenizer.from_pretrained(trained("tooled", "tools.jsonl", {}).path / "best")
+    assert '<tools>\n{"name": "tide"' in tokenizer.apply_chat_template(CALLING[:1], TOOLS, tokenize=False)

@@ -7,6 +7,7 @@ from tunestream.data.columns import ColumnNames
 from tunestream.store.records import Description
 from tunestream.store.result import Result, conclusion_of
 from tunestream.tasks import task_named
+from tunestream.text.remarks import SYSTEM_MOVED, TOOLS_WRITTEN_OUT
 from tunestream.text.shapes.fields import Template
 from tunestream.train.served_template import Prompts
 
@@ -26,9 +27,11 @@ def prompts_of(result: Result, described: Description) -> tuple[Prompts, dict[st
         _shared([_constant(text, shown) for text in systems]),
         _shared(list(map(_pieces, templates))),
     )
+    noted = {kind for use in described.sources if use.role == "data" for kind in use.remarks}
+    rewrites = bool(noted & {TOOLS_WRITTEN_OUT, SYSTEM_MOVED})
     left = {"system": systems if system is None else [], key: templates if pieces is None else []}
     return (
-        Prompts(system or "", pieces or ("", "")),
+        Prompts(system or "", pieces or ("", ""), rewrites),
         {name: list(dict.fromkeys(filter(None, texts))) for name, texts in left.items() if any(texts)},
     )
 

@@ -23,6 +23,7 @@ TEXT_PAIRS = "text pairs:"
 """No warning: it tells the study that its classifier takes two texts."""
 
 _RAISE = "Raise train.max_length to keep more."
+_SAVED = "The chat template that a study saves does the same."
 _WORDS = {
     CUT: ("example", "cut short by max_length", _RAISE),
     DROPPED: ("example", "dropped, since max_length left nothing to train", _RAISE),
@@ -35,13 +36,13 @@ _WORDS = {
     TOOLS_WRITTEN_OUT: (
         "chat",
         "with tools or tool calls that the chat template would drop, written out as text",
-        "Write them the same way at inference; `tunestream inspect` shows how.",
+        _SAVED,
     ),
     TOOLS_LEFT_OUT: ("example", "with uncalled tools left off the list to fit max_length", _RAISE),
     SYSTEM_MOVED: (
         "chat",
         "with the system prompt moved into the user's turn, since the chat template takes none",
-        "Do the same at inference.",
+        _SAVED,
     ),
     TURNS_JOINED: (
         "chat",

@@ -1,4 +1,4 @@
-"""A chat template that puts in a study's `system` and `prompt` itself, since a server knows neither."""
+"""A chat template that does to a request what a study did to its rows, since a server knows nothing of it."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tunestream.text.tokenising.rendering import TOOL
 
 _BEGIN, _END = "{#- The prompts of the tunestream study. #}\n", "\n{#- The model's own template. #}\n"
 # A loop over a message's content would make vLLM send every content as a list of parts.
@@ -22,9 +24,6 @@ _FILL = """\
             and tuned_prompt[1] in text) %}
             {%- set text = tuned_prompt | join(text) %}
         {%- endif %}
-        {%- if loop.first and tuned_system and not tuned_takes_system %}
-            {%- set text = tuned_system + '\\n\\n' + text %}
-        {%- endif %}
         {%- set is_text = message['content'] is string %}
         {%- set parts = text if is_text else message['content'][:-1] + [{'type': 'text', 'text': text}] %}
         {%- set tuned.messages = tuned.messages + [{'role': 'user', 'content': parts}] %}
@@ -32,11 +31,52 @@ _FILL = """\
         {%- set tuned.messages = tuned.messages + [message] %}
     {%- endif %}
 {%- endfor %}
-{%- if tuned_system and tuned_takes_system and messages[0]['role'] not in ['system', 'developer'] %}
+{%- if tuned_system and messages[0]['role'] not in ['system', 'developer'] %}
     {%- set is_text = messages[0]['content'] is string %}
     {%- set parts = tuned_system if is_text else [{'type': 'text', 'text': tuned_system}] %}
     {%- set tuned.messages = [{'role': 'system', 'content': parts}] + tuned.messages %}
 {%- endif %}
+{%- set messages = tuned.messages %}"""
+# As text/tokenising/rewrites.py does, for what the model's own template would drop.
+_REWRITE = """\
+{%- set tuned = namespace(messages=[], text='', changed=false) %}
+{%- set is_text = messages[0]['content'] is string %}
+{%- if tools is defined and tools and not tuned_takes['tools'] %}
+    {%- set listed %}<tools>{% for tool in tools %}{{ '\\n' + tool['function'] | default(tool) | tojson }}
+        {%- endfor %}{{ '\\n' }}</tools>{% endset %}
+    {%- set at = 1 if messages[0]['role'] == 'system' else 0 %}
+    {%- set messages = messages[:at] + [{'role': 'tools', 'content': listed}] + messages[at:] %}
+    {%- set tools = none %}
+{%- endif %}
+{%- for message in messages %}
+    {%- set role, text = message['role'], message['content'] or '' %}
+    {%- set text = text if text is string else text | map(attribute='text') | join %}
+    {%- set calls = not tuned_takes['calls'] and message['tool_calls'] %}
+    {%- if calls %}
+        {%- set written %}{% for call in calls %}
+            {%- set call = call['function'] | default(call) %}
+            {{- ('' if loop.first else '\\n') + '<tool_call>\\n{"name": ' + call['name'] | tojson }}
+            {{- ', "arguments": ' }}
+            {{- call['arguments'] if call['arguments'] is string else call['arguments'] | tojson }}
+            {{- '}\\n</tool_call>' }}
+        {%- endfor %}{% endset %}
+        {%- set text = text + '\\n\\n' + written if text | trim else written %}
+    {%- elif role == 'tool' and not (tuned_takes['calls'] or tuned_takes['results']) %}
+        {%- set role, text = 'user', '<tool_response>\\n' + text + '\\n</tool_response>' %}
+    {%- elif role in ['system', 'tools'] %}
+        {%- set role = 'system' if tuned_takes['system'] else 'user' %}
+    {%- endif %}
+    {%- set changed = calls or role != message['role'] %}
+    {%- if (changed or tuned.changed) and role != 'assistant' and not loop.first
+        and role == tuned.messages[-1]['role'] %}
+        {%- set text, changed = tuned.text + '\\n\\n' + text if tuned.text | trim else text, true %}
+        {%- set tuned.messages = tuned.messages[:-1] %}
+    {%- endif %}
+    {%- set new = {'role': role, 'content': text if is_text else [{'type': 'text', 'text': text}]} %}
+    {%- set tuned.messages = tuned.messages + [new if changed else message] %}
+    {%- set tuned.text = text %}
+    {%- set tuned.changed = changed %}
+{%- endfor %}
 {%- set messages = tuned.messages %}"""
 
 
@@ -45,6 +85,8 @@ class Prompts:
     system: str = ""
     pieces: Sequence[str] = ("", "")
     """The words of the prompt template, between which a message stands."""
+    rewrites: bool = False
+    """Whether training wrote out tools or system turns that the model's own template drops."""
 
     def filled(self, message: str) -> str:
         """A message that has the template's words already stays as it is."""
@@ -56,14 +98,14 @@ class Prompts:
 def carry_prompts(folder: Path, prompts: Prompts) -> None:
     """Into each chat template of a saved model."""
     for file in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
-        if prompts.system or any(prompts.pieces):
+        if prompts != Prompts():
             own = without_prompts(file.read_text(encoding="utf-8"))
-            values = {"system": prompts.system, "prompt": prompts.pieces, "takes_system": _takes_system(own)}
+            values = {"system": prompts.system, "prompt": prompts.pieces, "takes": _takes(own)}
             # Jinja reads JSON's strings as JSON does, and each stays on its line.
             lines = [
                 f"{{%- set tuned_{k} = {json.dumps(v, ensure_ascii=False)} %}}" for k, v in values.items()
             ]
-            file.write_text(_BEGIN + "\n".join([*lines, _FILL]) + _END + own, encoding="utf-8")
+            file.write_text(_BEGIN + "\n".join([*lines, _FILL, _REWRITE]) + _END + own, encoding="utf-8")
 
 
 def without_prompts(template: Any) -> Any:
@@ -73,17 +115,34 @@ def without_prompts(template: Any) -> Any:
     return template and re.sub(f"(?s)^{re.escape(_BEGIN)}.*?{re.escape(_END)}", "", template)
 
 
-def _takes_system(template: str) -> bool:
-    """Where it doesn't, training has put the system prompt into the user's turn."""
+def _takes(template: str) -> dict[str, bool]:
+    """Which parts of a chat it shows. Training has written the others into the turns."""
+    asked, answered = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
+    calls = [
+        {"id": "call00001", "type": "function", "function": {"name": "Lookup", "arguments": arguments}}
+        for arguments in ({"key": "Sought"}, '{"key": "Sought"}')
+    ]
+    result, misread = (
+        _rendered(template, [asked, answered, {"role": role, "content": "Result"}, answered])
+        for role in ("tool", "assistant")
+    )
+    return {
+        "system": "Rules" in _rendered(template, [{"role": "system", "content": "Rules"}, asked, answered]),
+        "tools": "Lookup" in _rendered(template, [asked, answered], [TOOL]),
+        "calls": any("Sought" in _rendered(template, [asked, answered | {"tool_calls": [c]}]) for c in calls),
+        "results": "Result" in result and result != misread,
+    }
+
+
+def _rendered(template: str, chat: list[Any], tools: list[Any] | None = None) -> str:
+    """With contents as text or as parts, whichever it shows. Empty where it refuses."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    turns = {"system": "Rules", "user": "Question", "assistant": "Answer"}
-    for shaped in (str, lambda text: [{"type": "text", "text": text}]):
-        chat: Any = [{"role": role, "content": shaped(text)} for role, text in turns.items()]
+    for messages in (chat, [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]):
         with suppress(Exception):  # A template is a program, and can raise anything.
-            if (
-                "Rules"
-                in render_jinja_template([chat], chat_template=template, bos_token="", eos_token="")[0][0]
-            ):
-                return True
-    return False
+            text = render_jinja_template(
+                [messages], tools, chat_template=template, bos_token="", eos_token=""
+            )
+            if "Question" in text[0][0]:
+                return str(text[0][0])
+    return ""

@@ -14,6 +14,11 @@ _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 ASKED, ANSWERED, RESULT = Turn("user", "Question"), Turn("assistant", "Answer", True), Turn("tool", "Result")
 CALLED = Turn("assistant", "", True, (Call("Lookup", '{"key": "Sought"}', "call00001"),))
 FURTHER = (Turn("user", "Further"), Turn("assistant", "Reply"))
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "Lookup", "description": "Finds.", "parameters": _PARAMETERS},
+}
 
 
 class Rendered(NamedTuple):

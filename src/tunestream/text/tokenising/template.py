@@ -10,15 +10,9 @@ from tunestream.text.tokenising import rewrites
 from tunestream.text.tokenising.answers import AnswerFinder
 from tunestream.text.tokenising.frames import Frames
 from tunestream.text.tokenising.markup import Markup
-from tunestream.text.tokenising.rendering import ANSWERED, ASKED, CALLED, RESULT, Rendered, Renderer
+from tunestream.text.tokenising.rendering import ANSWERED, ASKED, CALLED, RESULT, TOOL, Rendered, Renderer
 from tunestream.text.tokenising.thinking import Thinking
 from tunestream.text.tokenising.vocabulary import Vocabulary
-
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "Lookup", "description": "Finds.", "parameters": _PARAMETERS},
-}
 
 
 class ChatTemplate:
@@ -43,7 +37,7 @@ class ChatTemplate:
         self.markup = Markup(render, self._finder.endings, tokenizer.bos_token, tokenizer.eos_token)
         self.endings = list(filter(None, (self._finder.endings.of_answers, self._finder.endings.of_calls)))
         self._takes_system = "Rules" in render.attempt([Turn("system", "Rules"), ASKED, ANSWERED])
-        self._lists_tools = "Lookup" in render.attempt([ASKED, ANSWERED], [_TOOL])
+        self._lists_tools = "Lookup" in render.attempt([ASKED, ANSWERED], [TOOL])
         self._takes_calls = "Sought" in render.attempt([ASKED, CALLED])
         # Some templates take every role that they don't know for the assistant's.
         result = render.attempt([ASKED, ANSWERED, RESULT, ANSWERED])
