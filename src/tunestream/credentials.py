@@ -16,7 +16,7 @@ _LIKELY = r"key|pass|pwd|pat|auth|sig|signature"
 _NAME = rf"[\w.-]{{0,80}}?(?i:{_SURE}|token|{_LIKELY})"
 _VOCABULARY = "bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|special|image|per|next|first|last"
 _NO_VALUE = re.compile(
-    r"\$?\{.*\}|<.*>|\[.*\]|\*+|(?-i:\$[A-Z_]+)|[-+]?\d*\.\d+(e[-+]?\d+)?|true|false|null|none|", re.I
+    r"\$?\{.*\}|<.*>|\[.*\]|\*+|(?-i:\$[A-Z_]+)|[-+]?\d*\.\d+(e[-+]?\d+)?\W*|true|false|null|none|", re.I
 )
 """Values that are no credentials, such as {token}, ${HF_TOKEN} and <pad>."""
 _ANY_SIGN = re.compile(rf"{_SURE}|{_LIKELY}|token|://|bearer|hf_|gh[opsu]_|wandb_|sk-")

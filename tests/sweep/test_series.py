@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tunestream.config.sweep import Sweep
+from tunestream.credentials import hide
 from tunestream.errors import InputError
 from tunestream.sweep.direction import direction_of
 from tunestream.sweep.output import Output
@@ -40,6 +41,9 @@ def epochs(form):
         (epochs("{{'loss': {t}, 'epoch': {n}}}\n{{'eval_loss': {v}, 'epoch': {n}}}"), "eval_loss"),
         (epochs("loss: {t}\nValidation Loss: {v}"), "Validation Loss"),
         (epochs("\rTraining: 50% loss={t}\n\rValidating: 50% loss={v}"), "Validating loss"),
+        (epochs("[{n}] training's loss: {t} valid_1's loss: {v}"), "valid_ loss"),
+        (epochs("epoch {n}: loss={t} vloss={v}"), "vloss"),
+        (epochs("epoch {n}: loss={t} ValLoss={v}"), "ValLoss"),
         (epochs("books loss: {t}\nweb loss: {v}"), "web loss"),
         (epochs("top-1 loss: {t}\ntop-5 loss: {v}"), "top-5 loss"),
         ("epoch,split,loss\n" + epochs("{n},train,{t}\n{n},val,{v}"), "val loss"),
@@ -181,3 +185,8 @@ def test_accuracy_is_minimised_only_on_request(script, sweep, flag, best):
     command = [*script("print('val_accuracy:', x)"), *X]
     assert sweep(f"--metric val_accuracy {flag}", command, ["x=[1, 2]"]).best.value == best
     assert Path("study/repeat.sh").read_text().endswith(f"--x {best}\n")
+
+
+@pytest.mark.parametrize("form", ['{{"acc_token": {v}}}', "[epoch {n} acc_token={v}]", "acc_token: {v}%"])
+def test_a_metric_of_tokens_is_no_credential(form):
+    assert read(hide(epochs(form)), "acc_token") == HELD_OUT

@@ -78,7 +78,7 @@ class _Search:
         whole = re.escape(self._name)
         self._whole, self._last = _finder(whole), _finder(re.escape(self.last_word))
         self._held_out = _finder(
-            rf"(?i:(?:{HELD_OUT})(?:[_/.-]| (?!(?-i:{whole}))){whole}|{whole}[_/.-](?:{HELD_OUT}))"
+            rf"(?i:(?:{HELD_OUT}|v)(?:[_/.-]?| (?!(?-i:{whole}))){whole}|{whole}[_/.-](?:{HELD_OUT}))"
         )
 
     def find(self, line: str, heading: str) -> list[tuple[str, re.Match[str]]]:
@@ -87,7 +87,8 @@ class _Search:
             return []
         found = [(f"{heading} {before}", match) for before, match in _values(self._whole, line)]
         if self._qualifiers and not found:
-            in_order = ".*".join(rf"(?<!\w){re.escape(word)}(?!\w)" for word in self._qualifiers)
+            end = r"(?:(?!\w)|(?<!\d)(?=\d))"  # The advice names valid_1 without its number.
+            in_order = ".*".join(rf"(?<!\w){re.escape(word)}{end}" for word in self._qualifiers)
             for before, match in _values(self._last, line):
                 text = f"{heading} {before[-500:]}"
                 given = re.match(f".*{in_order}", text)
