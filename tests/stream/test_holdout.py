@@ -15,6 +15,7 @@ from streams import (
 from tiny import write_jsonl
 
 from tunestream import InputError
+from tunestream.data.groups import group_of
 from tunestream.data.holdout import choose_holdout
 
 
@@ -186,6 +187,11 @@ def test_prompts_that_differ_in_case_spacing_or_punctuation_share_a_split(tmp_pa
     with corpus_of(source, tokenizer) as corpus:
         splits = [split for _, split, _ in corpus.in_file_order()]
     assert splits[::3] == splits[1::3] == splits[2::3] and splits.count("test") == 60
+
+
+def test_closing_quotes_dashes_and_invisible_spaces_do_not_part_prompts():
+    twins = ['Say "tide"', 'Say "tide', 'Say "tide?”', 'Say "tide -', 'Say\u200b "tide']
+    assert len(set(map(group_of, twins))) == 1 and group_of("-5") != group_of("5")
 
 
 def test_a_huge_given_set_is_sampled_and_the_user_told(tmp_path, tokenizer, caplog):

@@ -46,8 +46,8 @@ def make_plan(
     if emptied := [name for name, left in groups.items() if not left]:
         raise InputError(
             f"Every prompt of {emptied[0]} is also in the validation or test data, so none is left to train "
-            "on.\nLeave out `validation` and `test`, and they are held out for you. If rows with one prompt "
-            "are independent, name a column that tells them apart as the source's `group`."
+            "on.\nLeave out `validation` and `test`, and they are held out for you. If one prompt has many "
+            "different answers, name a column that tells the rows apart as the source's `group`."
         )
     excluded = {example.group for found in shared.values() for example in found}
     held_out = choose_holdout(groups, splits, excluded, classes)
