@@ -106,7 +106,7 @@ class _Driver:
 
     def run(self, workers: Workers) -> None:
         self._prepare()
-        self._check_direction()
+        self._check_direction(self.folder.database.segments())
         try:
             patience = self._patience if self.settings.budget.unit == "seconds" else None
             if is_edited(self.folder, self.settings):
@@ -313,12 +313,11 @@ class _Driver:
         self.budget.observe(result, outcome, self.own_seconds + time.monotonic() - began)
         self.own_seconds = 0.0
         self.failures.note(outcome)
-        if segment.start:
-            self._check_direction()
+        self._check_direction([result])
 
-    def _check_direction(self) -> None:
-        if self.settings.direction_is_assumed:
-            self.failures.refuse_rising_scores()
+    def _check_direction(self, segments: list[SegmentResult]) -> None:
+        if self.settings.direction_is_assumed and self.settings.steps > 1:
+            self.failures.refuse_rising_scores(segments)
 
 
 def _add(counters: dict[str, float], more: dict[str, float]) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """When failed trials mean that the objective itself is broken."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from tunestream.errors import InputError, TunestreamError
 from tunestream.search.ranking import Requirement
 from tunestream.store.database import SegmentResult, scalars
+from tunestream.store.trial_result import CURVE
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
 from tunestream.workers.supervisor import gist
@@ -21,18 +22,26 @@ class Failures:
     def __init__(self, state: StudyState) -> None:
         self._state = state
         self._kinds: Counter[str | None] = Counter()
+        self._scores: defaultdict[int, dict[int, float]] = defaultdict(dict)
 
     def refuse_misuse(self, outcome: Outcome) -> None:
         """Once the objective has been seen to work to the end, a slip fails only its own trial."""
         if outcome.misuse and self._state.leader is None:
             raise InputError(outcome.cause)
 
-    def refuse_rising_scores(self) -> None:
-        """A loss may rise in some trials. Where nearly all rise and never fall, it is no loss."""
-        curves = [[loss for _, loss in trial.curve] for trial in self._state.trials if trial.curve[1:]]
-        fell = sum(min(curve) < curve[0] for curve in curves)
-        rose = [curve for curve in curves if min(curve) == curve[0] < curve[-1]]
-        if len(rose) >= 3 * (fell + 1):
+    def refuse_rising_scores(self, segments: Iterable[SegmentResult]) -> None:
+        """Given the segments that are new to it. A loss may rise early on, or in some trials.
+
+        Where it rose in every finished trial and in nearly all others, and never fell, it is no loss.
+        """
+        for done in segments:  # With keep="best", a segment's value is the best so far.
+            points = done.records.get(CURVE, [(done.stop, done.value)])
+            self._scores[done.trial].update((step, value) for step, value in points if value is not None)
+        curves = {n: [own[step] for step in sorted(own)] for n, own in self._scores.items() if len(own) > 1}
+        fell = sum(min(curve) < curve[0] for curve in curves.values())
+        rose = [curve for curve in curves.values() if min(curve) == curve[0] < curve[-1]]
+        finished = [curve for n, curve in curves.items() if self._state.trials[n].state == "finished"]
+        if finished and all(curve in rose for curve in finished) and len(rose) >= 3 * (fell + 1):
             raise InputError(
                 f"The score rises with training, as from {rose[0][0]:.4g} to {rose[0][-1]:.4g}, "
                 "and tune() looks for the lowest.\n"
