@@ -43,6 +43,7 @@ def epochs(form):
         (epochs("\rTraining: 50% loss={t}\n\rValidating: 50% loss={v}"), "Validating loss"),
         (epochs("[{n}] training's loss: {t} valid_1's loss: {v}"), "valid_ loss"),
         (epochs("epoch {n}: loss={t} vloss={v}"), "vloss"),
+        (epochs("epoch {n}: loss={t} val={v}"), "val"),
         (epochs("epoch {n}: loss={t} ValLoss={v}"), "ValLoss"),
         (epochs("books loss: {t}\nweb loss: {v}"), "web loss"),
         (epochs("top-1 loss: {t}\ntop-5 loss: {v}"), "top-5 loss"),

@@ -77,8 +77,10 @@ class _Search:
         *self._qualifiers, self.last_word = self._name.split() or [self._name]
         whole = re.escape(self._name)
         self._whole, self._last = _finder(whole), _finder(re.escape(self.last_word))
+        # In "loss=0.6 val=0.5", the name is said only once.
+        bare = "" if re.search(f"(?i){HELD_OUT}", self._name) else rf"|(?:{HELD_OUT})(?= ?[:=] ?-?\d+\.\d)"
         self._held_out = _finder(
-            rf"(?i:(?:{HELD_OUT}|v)(?:[_/.-]?| (?!(?-i:{whole}))){whole}|{whole}[_/.-](?:{HELD_OUT}))"
+            rf"(?i:(?:{HELD_OUT}|v)(?:[_/.-]?| (?!(?-i:{whole}))){whole}|{whole}[_/.-](?:{HELD_OUT}){bare})"
         )
 
     def find(self, line: str, heading: str) -> list[tuple[str, re.Match[str]]]:
