@@ -66,14 +66,16 @@ class HistoryTable:
 
         early, final = self.values[:, self.first], self.values[:, -1]
         design = sorted(filter(math.isfinite, early[: self.design_size])) or [math.inf]
-        third, median = design[(len(design) - 1) // 3], design[(len(design) - 1) // 2]
+        third = design[(len(design) - 1) // 3]
         self.laggards: Mask = early > third
         """They began behind the best third of the initial design, which no model has chosen."""
-        self.diverged: Mask = np.isinf(self.values) | (self.values > np.maximum(early, median)[:, None])
-        """By rung. A finite score counts if it is worse than both its trial and the median one began."""
+        self.diverged: Mask = np.isinf(self.values) | (self.values > np.maximum(early, design[-1])[:, None])
+        """By rung. A finite score counts if it is worse than its trial and the whole design began."""
         leaders = final[(early <= third) & ~np.isnan(final) & ~self.diverged[:, -1]]
         self.misleads = bool(len(leaders) and (final[self.laggards] < leaders.min()).any())
         """Whether a laggard has ended better than all the early leaders that have ended soundly."""
+        if self.misleads:  # The model then reads final scores alone, where a poor one is no cliff.
+            self.diverged = np.isinf(self.values)
         return self
 
     def _first_rung(self) -> int:

@@ -38,14 +38,18 @@ class RateSampler(Sampler):
         """A longer run favours a lower rate.
 
         So a rate that did no better than a lower one is out, and so are those above it, unless they lead.
+        So is a probe below a full run that was too slow.
         """
         rates, values = self._rates(history), history.values
         final = np.nan_to_num(values[:, -1], nan=np.inf, posinf=np.inf)
         beats = (values[:, None] < values).any(2) | (values[:, None, -1] == values[:, -1])
-        lowest_loser = rates[((rates[:, None] < rates) & beats).any(0)].min(initial=np.inf)
+        is_out = rates >= rates[((rates[:, None] < rates) & beats).any(0)].min(initial=np.inf)
         leads = (values < final.min(initial=np.inf)).any(1)
-        leads[np.argsort(final, kind="stable")[:1]] |= np.isfinite(final).any()
-        return np.asarray((rates >= lowest_loser) & ~leads | (rates >= self._levelled_off(history)))
+        if np.isfinite(final).any():
+            leads[best := final.argmin()] = True
+            below = rates[np.isfinite(final) & (final > final[best]) & (rates < rates[best])]
+            is_out |= history.paused & (rates < below.max(initial=0))
+        return np.asarray(is_out & ~leads | (rates >= self._levelled_off(history)))
 
     def _rates(self, history: HistoryTable) -> Array:
         return np.array([trial.params[str(self.branch.rate)] for trial in history.trials], float)
