@@ -39,7 +39,7 @@ def test_the_folder_holds_what_the_contract_lists(finished):
     }
     assert {"README.md", "study.yaml", "adapter_config.json"} <= {p.name for p in (out / "best").iterdir()}
     stored = json.loads((out / "result.json").read_text())
-    assert (stored["format"], stored["metric"], stored["direction"]) == (1, "loss", "minimize")
+    assert (stored["format"], stored["metric"], stored["direction"]) == (2, "loss", "minimize")
     assert stored["default"]["trial"] == 0 and stored["trials"][0]["state"] == "finished"
     assert stored["best"]["validation"] < stored["default"]["validation"] < stored["base"]["validation"]
     assert stored["gain"]["low"] <= stored["gain"]["value"] <= stored["gain"]["high"]
@@ -193,7 +193,7 @@ def test_a_winner_with_an_idle_source_and_an_inactive_parameter_is_replayed(
 
 
 def test_failing_sample_answers_do_not_cost_the_model(model_folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("tunestream.finetune.samples.generate", lambda *_: 1 / 0)
+    monkeypatch.setattr("tunestream.tasks.language.model.LanguageModel.generate", lambda *_: 1 / 0)
     result = tunestream.run(small_study(model_folder, tmp_path, budget="1x"), progress=False)
     assert result.samples == [] and adapter(result.path) and "lacks sample answers" in caplog.text
 

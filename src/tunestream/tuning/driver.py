@@ -317,7 +317,7 @@ class _Driver:
 
     def _check_direction(self, segments: list[SegmentResult]) -> None:
         if self.settings.direction_is_assumed and self.settings.steps > 1:
-            self.failures.refuse_rising_scores(segments)
+            self.failures.refuse_rising_scores(segments, self.settings.steps)
 
 
 def _add(counters: dict[str, float], more: dict[str, float]) -> dict[str, float]:

@@ -29,7 +29,7 @@ class Failures:
         if outcome.misuse and self._state.leader is None:
             raise InputError(outcome.cause)
 
-    def refuse_rising_scores(self, segments: Iterable[SegmentResult]) -> None:
+    def refuse_rising_scores(self, segments: Iterable[SegmentResult], steps: int) -> None:
         """Given the segments that are new to it. A loss may rise early on, or in some trials.
 
         Where it rose in every finished trial and in nearly all others, and never fell, it is no loss.
@@ -37,7 +37,9 @@ class Failures:
         for done in segments:  # With keep="best", a segment's value is the best so far.
             points = done.records.get(CURVE, [(done.stop, done.value)])
             self._scores[done.trial].update((step, value) for step, value in points if value is not None)
-        curves = {n: [own[step] for step in sorted(own)] for n, own in self._scores.items() if len(own) > 1}
+        # A loss that is first seen later in its run may be overfitting already.
+        seen_early = {n: own for n, own in self._scores.items() if len(own) > 1 and min(own) <= steps / 5}
+        curves = {n: [own[step] for step in sorted(own)] for n, own in seen_early.items()}
         fell = sum(min(curve) < curve[0] for curve in curves.values())
         rose = [curve for curve in curves.values() if min(curve) == curve[0] < curve[-1]]
         finished = [curve for n, curve in curves.items() if self._state.trials[n].state == "finished"]
