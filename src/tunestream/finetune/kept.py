@@ -93,7 +93,7 @@ class KeptWeights:
     weights: Weights
     context: type[TrainingContext]
     kept: Kept | None = None
-    """None in a checkpoint of release 0.1.0."""
+    """None where the checkpoint holds only the end of its run."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self.weights.state_dict()}
