@@ -83,7 +83,7 @@ class Corpus(Generic[E]):
         self._sources = Sources(roles, encoder, modes, census if census and not plan else Census())
         self._streams: WeakSet[ExampleStream] = WeakSet()
         self._reported: set[str] = set()
-        self._overlaps: dict[str, Overlap] = {}
+        self._held_out: dict[str, dict[str, list[E]]] = {}
         try:
             self._plan = cast(SplitPlan, plan) if plan else self._make_plan()
         except BaseException:
@@ -161,6 +161,11 @@ class Corpus(Generic[E]):
 
     def held_out(self, split: str) -> dict[str, list[E]]:
         """By source. A source that has none is left out."""
+        if split not in self._held_out:
+            self._held_out[split] = self._find_held_out(split)
+        return self._held_out[split]
+
+    def _find_held_out(self, split: str) -> dict[str, list[E]]:
         if given := self._scored_samples(split):
             seen = self._left_out(split)
             unseen = {sample.name: [e for e in sample.sampled() if e not in seen] for sample in given}
@@ -262,9 +267,7 @@ class Corpus(Generic[E]):
         return self._sources.surveyed(role)
 
     def _left_out(self, role: str) -> Overlap:
-        if role not in self._overlaps:
-            self._overlaps[role] = self._sources.overlap(*self._KEPT_APART.get(role, ()))
-        return self._overlaps[role]
+        return self._sources.overlap(*self._KEPT_APART.get(role, ()))
 
     def _rows_of(self, role: str, name: str) -> Iterator[tuple[int, str, E]]:
         def numbered() -> Iterator[tuple[int, E]]:

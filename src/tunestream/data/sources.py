@@ -34,6 +34,7 @@ class Sources:
         self._encoder, self._modes, self._census = encoder, modes, census
         self._opened: dict[Key, EncodedSource] = {}
         self.surveys: dict[Key, Survey] = {}
+        self._overlaps: dict[tuple[str, ...], Overlap] = {}
         for role, sources in roles.items():
             if (sources or role == "data") and not self.in_use(role):
                 raise InputError(f"No source under `{role}` has a weight above 0. Give at least one a share.")
@@ -86,7 +87,9 @@ class Sources:
         return found
 
     def overlap(self, *roles: str) -> Overlap:
-        return Overlap(shard for sample in self.surveyed(*roles) for shard in sample.shards)
+        if roles not in self._overlaps:
+            self._overlaps[roles] = Overlap(shard for each in self.surveyed(*roles) for shard in each.shards)
+        return self._overlaps[roles]
 
     def sample_hashes(self) -> dict[str, str]:
         """Of the sources whose content has no hash, such as generators."""
