@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tunestream
 from tunestream.cli import main
-from tunestream.export.loading import loading_code
 from tunestream.store.result import description_of
+from tunestream.tasks import task_named
 
 QUICK = {"length": "600 tokens", "learning_rate": 0.01}
 
@@ -40,7 +40,7 @@ def run(model, folder, **keys):
 
 def shipped(result):
     names = {}
-    exec(loading_code(description_of(result), str(result.path / "best")), names)
+    exec(task_named(result.task).loading_code(description_of(result), str(result.path / "best")), names)
     return names["model"]
 
 

@@ -30,8 +30,8 @@ from transformers import (
 import tunestream
 from tunestream.cli import main
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.export.loading import loading_code
 from tunestream.store.result import description_of
+from tunestream.tasks import task_named
 from tunestream.train.forward import Padded
 from tunestream.train.weights import Weights
 
@@ -45,9 +45,8 @@ def run(model, tmp_path, **keys):
 
 def loaded(result, folder=None):
     names = {}
-    exec(
-        loading_code(description_of(result), str(folder or result.path / "best"), merged=bool(folder)), names
-    )
+    place = str(folder or result.path / "best")
+    exec(task_named(result.task).loading_code(description_of(result), place, merged=bool(folder)), names)
     return names["model"], names["tokenizer"]
 
 

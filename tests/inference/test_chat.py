@@ -91,7 +91,7 @@ def test_json_has_a_line_for_each_message(good, chat):
 
 def test_an_answer_is_written_as_it_comes(good):
     pieces = []
-    open_session(StoredStudy(good.path))[0].reply(SKY, pieces.append)
+    open_session(StoredStudy(good.path)).reply(SKY, pieces.append)
     assert pieces[:2] == ["It", " is"] and pieces[-1] == "."
 
 

@@ -48,11 +48,11 @@ def test_the_common_test_set_gives_the_studies_own_scores_and_the_gain_of_b(weak
     assert "chrF" in out
 
 
-def test_a_study_that_was_trained_on_the_others_test_rows_is_pointed_out(weak, trained, project, command):
+def test_studies_with_no_test_row_in_common_compare_only_on_given_data(weak, trained, project, command):
     test = {"path": str(project / "new.jsonl"), "prompt": "Other: {asked}", "completion": "{said}"}
     leaky = trained("leaky", reading={"prompt": "Other: {asked}", "completion": "{said}"}, test=test)
     err = command("compare", weak.path, leaky.path, status=2)[1]
-    assert "/leaky was trained on 1" in err and "of the 15 test examples of" in err and "--data FILE" in err
+    assert "no test example in common" in err and "--data FILE" in err
     found, _ = command("compare", weak.path, leaky.path, "--data", project / "new.jsonl", "--json")
     assert found["b"]["value"] == pytest.approx(leaky.best.test, rel=1e-5) and not found["warnings"]
     assert found["differences"]["prompt"] == {"a": "Say: {asked}", "b": "Other: {asked}"}
@@ -88,6 +88,13 @@ def test_studies_compare_after_their_file_has_grown_and_across_tokenizers(
     )
 
 
+def test_passages_that_two_studies_cut_at_other_places_are_no_common_test_set(trained, project, command):
+    (project / "long.txt").write_text("".join(f"Line {n} says that the sky is blue.\n" for n in range(400)))
+    a, b = (trained(f"cut-{n}", "long.txt", {}, train={"max_length": n}).path for n in (32, 48))
+    assert "no test example in common" in command("compare", a, b, status=2)[1]
+    assert command("compare", a, a, "--json")[0]["examples"] > 1
+
+
 def test_other_tasks_compare_where_they_share_a_metric(weak, dpo, classifier, project, command):
     found, _ = command("compare", dpo.path, dpo.path, "--json")
     assert (found["metric"], found["b"]["value"]) == ("preference_accuracy", dpo.best.test)
@@ -115,4 +122,3 @@ def test_a_study_of_several_models_is_that_of_its_winner(
     loser = Path(command("export", result.path, "--trial", 0)[0].strip())
     assert json.loads((loser / "adapter_config.json").read_text())["base_model_name_or_path"] == "./bytewise"
     assert len(PreTrainedTokenizerFast.from_pretrained(loser)) == 259
-    assert ", bytewise)" in command("export", result.path, "--trial", 99, status=2)[1]

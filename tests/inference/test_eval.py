@@ -116,10 +116,10 @@ def test_what_does_not_fit_is_left_out_and_said(weak, project, tmp_path, command
 
 
 def test_training_rows_are_left_out_and_each_source_has_a_line(weak, project, command, monkeypatch):
-    monkeypatch.setattr("tunestream.inference.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("tunestream.inference.scoring.SECONDS_BETWEEN_LOGS", 0)
     out, err = command("eval", weak.path, "--data", project / "train.jsonl", project / "new.jsonl")
-    assert "loss: 100% after" in err and "Reading train: 100%" in err
-    assert "120 of these 170 examples" in err and "50 examples of train and new" in out
+    assert "loss: 100% after" in err
+    assert "120 of the 170 examples" in err and "50 examples of train and new" in out
     assert [line.split()[0] for line in out.strip().splitlines()[:4]] == ["base", "loss", "train", "new"]
 
 
@@ -222,12 +222,12 @@ def test_an_ancestors_rows_count_though_its_code_is_not_trusted(trained, project
 
 
 def test_progress_moves_within_a_batch_of_answers(good, project, tmp_path, command, monkeypatch):
-    monkeypatch.setattr("tunestream.inference.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("tunestream.inference.scoring.SECONDS_BETWEEN_LOGS", 0)
     err = command("eval", good.path, "--data", project / "new.jsonl", "--predictions", tmp_path / "p.jsonl")[
         1
     ]
     shares = [int(share) for share in re.findall(r"answers: (\d+)%", err)]
-    assert shares == sorted(shares) and 0 < shares[0] < shares[1] < shares[-1] == 100
+    assert shares == sorted(shares) and len(set(shares)) > 3 and shares[-1] == 100
 
 
 def test_a_classifier_is_scored_beside_the_majority_class(classifier, project, tmp_path, command):

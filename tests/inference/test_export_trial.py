@@ -52,9 +52,12 @@ def test_the_winners_trial_is_the_model_in_best(name, request, command, tmp_path
 def test_without_a_checkpoint_the_trials_that_have_one_are_named(weak, folder, command):
     held = {int(file.name.split("-")[1]) for file in (folder / "checkpoints").iterdir()}
     dropped = min({0, 1, 2} - held)
-    for number, words in ((dropped, "has no checkpoint"), (9, "has no trial 9"), (-1, "has no trial -1")):
+    for number in (dropped, 9, -1):
         err = command("export", folder, "--trial", number, status=2)[1]
-        assert words in err and f"loss: {weak.best.trial} ({weak.best.value:.3f})" in err
+        assert (
+            f"no checkpoint of trial {number}" in err
+            and f"loss: {weak.best.trial} ({weak.best.value:.3f})" in err
+        )
     next((folder / "checkpoints").glob(f"trial-{weak.best.trial}-*")).write_bytes(b"half")
     assert "damaged" in command("export", folder, "--trial", weak.best.trial, status=2)[1]
 
@@ -96,10 +99,10 @@ def test_a_killed_export_does_not_block_the_same_command(folder, tmp_path, exist
     arguments = ["export", str(folder), "--to", str(to)]
     if not (child := os.fork()):
         try:
-            shutil.move = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            os.renames = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
             main(arguments)
         finally:
             os._exit(0)
-    assert os.WIFSIGNALED(os.waitpid(child, 0)[1]) and list(to.parent.rglob(".export-*"))
+    assert os.WIFSIGNALED(os.waitpid(child, 0)[1]) and list(to.parent.rglob(".export"))
     assert main(arguments) == 0
     assert os.listdir(to.parent) == [to.name] and set(os.listdir(to)) == set(os.listdir(folder / "best"))

@@ -1,4 +1,4 @@
-"""The command line. One file a command: parse, call, print."""
+"""The command line. A command parses, calls and prints, and imports what it needs only when it runs."""
 
 import atexit
 import gc
@@ -8,21 +8,15 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 import tunestream
+from tunestream.cli import cache, chat, models, studies, sweep
 from tunestream.errors import InputError, TunestreamError
-from tunestream.refusal import ChangedStudyError
 from tunestream.urls import redact_words
-
-COMMANDS = (
-    *("run", "sweep", "inspect", "init", "status", "report"),
-    *("eval", "compare", "chat", "export", "cache", "schema"),
-)
 
 
 class _Commands(TyperGroup):
@@ -42,9 +36,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in COMMANDS:
-    _module = import_module(f"{__name__}.{_name}")
-    app.command(_name, cls=getattr(_module, "Command", None))(getattr(_module, _name))
+app.command()(studies.run)
+app.command(cls=sweep.Command)(sweep.sweep)
+for _command in (
+    *(studies.inspect, studies.init, studies.status, studies.report),
+    *(models.eval, models.compare, chat.chat, models.export, cache.cache, studies.schema),
+):
+    app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -101,9 +99,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except TunestreamError as error:
-        given = sys.argv[1:] if arguments is None else arguments
-        message = error.for_command(given) if isinstance(error, ChangedStudyError) else error
         with suppress(OSError):
-            print(f"error: {message}", file=sys.stderr)
+            print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0

@@ -1,7 +1,8 @@
-"""The arguments that describe a study, which several commands share."""
+"""The arguments that several commands share, and the study that they describe."""
 
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -13,47 +14,52 @@ if TYPE_CHECKING:
     from tunestream.config.study import Study
 
 
-def _template(about: str) -> Any:
-    return Option(help=about, rich_help_panel="Templates, for every source")
+def option(kind: Any, about: str, metavar: str | None = None, **more: Any) -> Any:
+    """An annotation for `with_flags`."""
+    return Annotated[kind | None, Option(help=about, metavar=metavar, **more)]
 
 
 Settings = Annotated[
     list[str] | None,
     Argument(metavar="[STUDY.yaml] [key=value]...", help="A study file, and dotted keys to override."),
 ]
-Model = Annotated[str | None, Option("--model", help="A Hub id or a folder.")]
-Models = Annotated[
-    list[str] | None,
-    Option("--model", help="A Hub id or a folder, of a model or an adapter. Repeat to choose among several."),
-]
-Data = Annotated[
-    list[str] | None,
-    Option("--data", metavar="PATH", help="A file, glob, folder, URL or Hub dataset id. Repeat for several."),
-]
-Validation = Annotated[
-    list[str] | None, Option("--validation", metavar="PATH", help="Default: held out of the data.")
-]
-Test = Annotated[list[str] | None, Option("--test", metavar="PATH", help="Default: held out of the data.")]
-Task = Annotated[str | None, Option("--task", help="sft (the default), dpo or classify.")]
-Prompt = Annotated[str | None, _template('Such as "{question}".')]
-Completion = Annotated[str | None, _template('Such as "{answer}".')]
-Text = Annotated[str | None, _template("Plain text, or the text to classify.")]
-Label = Annotated[str | None, _template("The class of a text.")]
-TextPair = Annotated[str | None, _template("The second text of a pair to classify.")]
-Chosen = Annotated[str | None, _template("For dpo, the better answer.")]
-Rejected = Annotated[str | None, _template("For dpo, the worse answer.")]
-System = Annotated[str | None, _template("A system prompt for rows that have none.")]
-Budget = Annotated[
-    str | None, Option("--budget", help='"10x" epochs or given runs (the default), "30m", "50M tokens".')
-]
-Out = Annotated[str | None, Option("--out", metavar="DIR", help="The study's folder.")]
-Workers = Annotated[int | None, Option("--workers", help="Segments that run at the same time.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The study's folder.")]
+Out = Annotated[str | None, Option(metavar="DIR", help="The study's folder.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help='A Ray cluster to run on, or "local".')]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Trust = Annotated[
+    bool, Option("--trust-remote-code", help="Run the code that the study names, or that its model brings.")
+]
 
-SOURCES = {"data": Data, "validation": Validation, "test": Test}
-TEMPLATES = {"prompt": Prompt, "completion": Completion, "text": Text, "label": Label, "text_pair": TextPair}
-TEMPLATES |= {"chosen": Chosen, "rejected": Rejected, "system": System}
-STUDY = {"model": Models, **SOURCES, "task": Task, "budget": Budget, "out": Out, "workers": Workers}
+SOURCES = {
+    "data": option(list[str], "A file, glob, folder, URL or Hub dataset id. Repeat for several.", "PATH"),
+    "validation": option(list[str], "Default: held out of the data.", "PATH"),
+    "test": option(list[str], "Default: held out of the data.", "PATH"),
+}
+TEMPLATES = {
+    name: option(str, about, rich_help_panel="Templates, for every source")
+    for name, about in {
+        "prompt": 'Such as "{question}".',
+        "completion": 'Such as "{answer}".',
+        "text": "Plain text, or the text to classify.",
+        "label": "The class of a text.",
+        "text_pair": "The second text of a pair to classify.",
+        "chosen": "For dpo, the better answer.",
+        "rejected": "For dpo, the worse answer.",
+        "system": "A system prompt for rows that have none.",
+    }.items()
+}
+STUDY = {
+    "model": option(
+        list[str], "A Hub id or a folder, of a model or an adapter. Repeat to choose among them."
+    ),
+    **SOURCES,
+    "task": option(str, "sft (the default), dpo or classify."),
+    "budget": option(str, '"10x" epochs or given runs (the default), "30m", "50M tokens".'),
+    "out": Out,
+    "workers": option(int, "Segments that run at the same time."),
+    **TEMPLATES,
+}
 
 
 def with_flags(**flags: Any) -> Callable[[Any], Any]:
@@ -62,7 +68,8 @@ def with_flags(**flags: Any) -> Callable[[Any], Any]:
     def add(command: Any) -> Any:
         *own, _ = signature(command).parameters.values()
         shared = [Parameter(n, own[0].kind, default=None, annotation=kind) for n, kind in flags.items()]
-        command.__signature__ = Signature([own[0], *shared, *own[1:]])
+        required = sum(parameter.default is Parameter.empty for parameter in own)
+        command.__signature__ = Signature([*own[:required], *shared, *own[required:]])
         return command
 
     return add
@@ -76,14 +83,10 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
     from tunestream.tasks import task_of
 
     files = [argument for argument in settings or [] if not is_override(argument)]
-    if len(files) > 1:
+    if len(files) > 1 or any("://" in file for file in files):
         raise InputError(
-            f'Expected one study file, but got "{redact(files[0])}" and "{redact(files[1])}".\n'
+            f"Expected one local study file, but got {' and '.join(repr(redact(file)) for file in files)}.\n"
             "Give each source its own --data, and quote globs and values with spaces: 'train.length=2 epochs'"
-        )
-    if files and "://" in files[0]:
-        raise InputError(
-            f"{redact(files[0])} is a URL, and a study file must be local. Data goes after --data."
         )
     flags = {key: value for key, value in flags.items() if value not in (None, [])}
     if isinstance(models := flags.get("model"), list) and len(models) == 1:

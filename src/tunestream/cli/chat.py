@@ -1,3 +1,5 @@
+"""`tunestream chat`: the terminal's side of a session."""
+
 import json
 import logging
 import re
@@ -9,7 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from tunestream import wording
-from tunestream.cli.eval import Folder, TrustRemoteCode
+from tunestream.cli.arguments import Folder, Json, Trust
 
 logger = logging.getLogger("tunestream")
 
@@ -17,36 +19,23 @@ logger = logging.getLogger("tunestream")
 def chat(
     folder: Folder,
     system: Annotated[str | None, Option(help="The system prompt. Default: the study's.")] = None,
-    history: Annotated[
-        bool | None,
-        Option(
-            help="Whether earlier turns count. Default: in a terminal, if the model has seen conversations."
-        ),
-    ] = None,
-    as_json: Annotated[
-        bool, Option("--json", help="Print a JSON object for each message, one a line.")
-    ] = False,
-    trust_remote_code: TrustRemoteCode = False,
+    history: Annotated[bool | None, Option(help="Whether earlier turns count.")] = None,
+    as_json: Json = False,
+    trust: Trust = False,
 ) -> None:
     """Talk to a study's model, or see a classifier's likeliest classes.
 
     Each line is a message, typed or from a pipe. With history, an empty line starts a new conversation.
     """
-    from tunestream.inference.stored_study import StoredStudy
-
-    study, is_typed = StoredStudy(folder, trust_remote_code=trust_remote_code), sys.stdin.isatty()
-    logger.info(f"Loading the model of {study.name}.")
     from tunestream.inference.chat import open_session
+    from tunestream.inference.stored_study import StoredStudy
     from tunestream.text.shapes.items import Unusable
 
-    session, notes = open_session(study, system, history if is_typed else bool(history))
-    for note in [*notes, *[session.usage] * is_typed]:
-        logger.info(wording.printable(note))
-    for message in _typed() if is_typed else _piped():
+    study, is_typed = StoredStudy(folder, trust_remote_code=trust), sys.stdin.isatty()
+    session = open_session(study, system, history if is_typed else bool(history))
+    for message in _typed(session.usage) if is_typed else _piped():
         if not message.strip():
             session.clear()
-            if is_typed and session.remembers:
-                logger.info("A new conversation.")
             continue
         reply: dict[str, Any] = {"answer": None}
         try:
@@ -61,23 +50,22 @@ def chat(
         _write("\n\n" if is_typed else "\n")
 
 
-def _typed() -> Iterator[str]:
+def _typed(usage: str) -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  It gives input() its editing keys and its history.
-    with suppress(EOFError):
-        while (line := _ask()).strip() not in ("/exit", "/quit", "/bye"):
-            yield line
-    print()
-
-
-def _ask() -> str:
-    """A Ctrl-C that was meant for an answer may come just after it, and must not cost the conversation."""
+    logger.info(usage)
     while True:
         try:
-            return input("> ")
-        except KeyboardInterrupt:
+            line = input("> ")
+        except KeyboardInterrupt:  # One that was meant for an answer must not cost the conversation.
+            logger.info("\nCtrl-D leaves.")
+            continue
+        except EOFError:
             print()
-            logger.info("Ctrl-D leaves.")
+            return
+        if line.strip() in ("/exit", "/quit", "/bye"):
+            return
+        yield line
 
 
 def _piped() -> Iterator[str]:
@@ -90,5 +78,4 @@ def _write(text: str) -> None:
     """A model's words must not steer the terminal."""
     if sys.stdout.isatty():
         text = re.sub(r"[^\n\t]+", lambda match: wording.printable(match[0]), text.replace("\r", ""))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(text, end="", flush=True)

@@ -16,10 +16,8 @@ from tunestream.urls import redact
 from tunestream.wording import printable
 
 
-def converted_study(
-    config: Path, to: Path, flags: Mapping[str, Any], templates: Mapping[str, str]
-) -> tuple[str, int]:
-    """The study file's text, and the number of keys not carried over. `flags` override the configuration."""
+def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates: Mapping[str, str]) -> str:
+    """The study file's text. `flags` override the configuration."""
     values = read_yaml(config, "configuration")
     if not (trainer := trainer_of(values)):
         raise InputError(
@@ -55,7 +53,7 @@ def converted_study(
         lines += textwrap.wrap(
             text, 110, initial_indent="# - ", subsequent_indent="#   ", break_long_words=False
         )
-    return "\n".join(lines).rstrip() + "\n", sum(map(len, left.values()))
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def _moved(source: dict[str, Any], config: Path, to: Path) -> dict[str, Any]:

@@ -4,10 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any
 
 from tunestream import wording
-from tunestream.export.loading import is_adapter, loading_code
 from tunestream.export.prompts import left_to_the_caller, prompts_of
 from tunestream.store.records import Description
 from tunestream.store.result import Result, description_of, ranking_of
@@ -23,15 +21,19 @@ _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all 
 def model_card(result: Result, *, merged: bool = False, exported: bool = False) -> str:
     described = description_of(result)
     assert described
-    setup, adapter = described.setup, is_adapter(described) and not merged
-    model = setup.model
+    setup, task, name = described.setup, task_named(described.task), _text(public_name(described.setup.model))
+    adapter = task.saves_adapter(described) and not merged
+    front = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": task.pipeline}
+    # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
+    front |= {"base_model": setup.model} if _HUB_ID.fullmatch(setup.model) and setup.revision else {}
+    tags = json.dumps(["tunestream", described.task, setup.method])
     revision = f" at revision {_text(setup.revision)}" if setup.revision else ""
     origin = f", starting from the adapter {_text(public_name(setup.adapter))}" if setup.adapter else ""
     blocks = [
-        _front_matter(described, adapter),
-        f"# {_text(public_name(model))}, tuned",
-        f"{'An adapter for' if adapter else 'A whole model made from'} {_text(public_name(model))}"
-        f"{revision}, by {task_named(described.task).title} with {_METHODS[setup.method]}{origin}. "
+        "\n".join(["---", *(f"{key}: {json.dumps(v)}" for key, v in front.items()), f"tags: {tags}", "---"]),
+        f"# {name}, tuned",
+        f"{'An adapter for' if adapter else 'A whole model made from'} {name}"
+        f"{revision}, by {task.title} with {_METHODS[setup.method]}{origin}. "
         f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a "
         f"budget of {result.budget}. The licences of the base model and of the data apply to it.",
         *usage(result, described, merged=merged, exported=exported),
@@ -46,14 +48,15 @@ def model_card(result: Result, *, merged: bool = False, exported: bool = False) 
 
 def usage(result: Result, described: Description, *, merged: bool, exported: bool) -> Iterator[str]:
     yield "## Use"
+    task = task_named(described.task)
     base = stand_in_for_base(described) if exported or described.setup.multimodal else None
-    if base and is_adapter(described) and not merged:
+    if base and task.saves_adapter(described) and not merged:
         yield f"The base model was a local folder. Put the path of your copy in place of {_text(base)}."
-    yield f"In this folder:\n\n```python\n{loading_code(described, '.', merged=merged, base=base)}\n```"
+    yield f"In this folder:\n\n```python\n{task.loading_code(described, '.', merged=merged, base=base)}\n```"
     prompts, left = prompts_of(result, described)[0], left_to_the_caller(result, described)
     if prompts.system:
         yield "The chat template adds the system prompt of training, where a request has none."
-    if any(prompts.pieces) and task_named(described.task).input_key not in left:
+    if any(prompts.pieces) and task.input_key not in left:
         yield "The chat template puts each message into the prompt of training, so send it bare."
     for key, templates in left.items():
         yield f"**The model does not add the {key} template that it was trained with.** Fill it in yourself:"
@@ -81,19 +84,6 @@ def public_name(path: str) -> str:
     return f"{local.parent.name}/best" if local.name == "best" and local.parent.name else local.name
 
 
-def _front_matter(described: Description, adapter: bool) -> str:
-    setup = described.setup
-    facts: dict[str, Any] = {
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": task_named(described.task).pipeline,
-        "tags": ["tunestream", described.task, setup.method],
-    }
-    # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
-    if _HUB_ID.fullmatch(setup.model) and setup.revision:
-        facts["base_model"] = setup.model
-    return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "---"])
-
-
 def _scores(result: Result, described: Description) -> Iterator[str]:
     yield "## Scores"
     yield _text(choice_of_model(result))
@@ -105,11 +95,7 @@ def _scores(result: Result, described: Description) -> Iterator[str]:
         yield _table(tables.titled(result, [[f"{split} source", *sources], *rows]))
     yield _table(tables.confirmations(result))
     setup = described.setup
-    base = (
-        "The base is the adapter that training started from"
-        if setup.adapter
-        else "The base model is untrained"
-    )
+    base = "The base is the adapter that training began from" if setup.adapter else "The base is untrained"
     if setup.majority_baseline:
         base = f"The {setup.baseline} gives one answer to all"
     yield (
@@ -126,7 +112,7 @@ def _data(result: Result, described: Description) -> Iterator[str]:
             source.get("name"): public_name(path)
             for role in ("data", "validation", "test")
             for source in described.study.get(role) or []
-            if isinstance(source, dict) and isinstance(path := source.get("path"), str)
+            if (path := source.get("path"))
         }
         yield "## Data"
         column = ["from", *(places.get(source.name, "") for source in tables.source_uses(result))]

@@ -1,5 +1,6 @@
 """`chat`: a study's model, answering one message at a time."""
 
+import logging
 from dataclasses import replace
 
 from tunestream import wording
@@ -8,23 +9,16 @@ from tunestream.inference.stored_study import StoredStudy
 from tunestream.tasks.task import Session
 
 
-def open_session(
-    study: StoredStudy, system: str | None = None, history: bool | None = None
-) -> tuple[Session, list[str]]:
-    """The session, and notes on what it adds to each message and what it can't.
-
-    `history` says whether earlier turns count. By default they do, if the model has seen conversations.
-    """
+def open_session(study: StoredStudy, system: str | None = None, history: bool | None = None) -> Session:
+    """`history` says whether earlier turns count. By default they do, if the model has seen conversations."""
     prompts, left = prompts_of(study.result, study.described)
     if system is not None and "system" in study.task.saved_keys:
         prompts = replace(prompts, system=system)
         left.pop("system", None)
-    template = "{message}".join(prompts.pieces)
-    notes = [f'Each message is put into the study\'s template, "{template}".'] if any(prompts.pieces) else []
-    notes += [
-        f"The study's {key} is not added, since a message alone can't fill it: {wording.listed(texts)}"
-        for key, texts in left.items()
-    ]
-    notes += [f'The system prompt is "{prompts.system}".'] if prompts.system else []
+    notes = [f"Loading the model of {study.name}."]
+    notes += [f'Each message is put into "{prompts.filled("{message}")}".'] * any(prompts.pieces)
+    notes += [f'The system prompt is "{prompts.system}".'] * bool(prompts.system)
+    notes += [f"The study's {key} is not added, since a message alone can't fill it." for key in left]
+    logging.getLogger("tunestream").info("\n".join(map(wording.printable, notes)))
     task = study.task(study.load_best(), study.encoder(), study.facts)
-    return task.session(study.described, prompts, history), notes
+    return task.session(study.described, prompts, history)

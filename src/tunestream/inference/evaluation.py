@@ -1,164 +1,156 @@
-"""`eval`: a study's model beside its base model, on new data."""
+"""`eval` and `compare`: a study's model beside its base model, or beside another study's."""
 
 import logging
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-import orjson
+import numpy as np
 
-from tunestream import wording
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
-from tunestream.errors import InputError
+from tunestream.errors import InputError, TunestreamError
+from tunestream.inference.cases import Case, cases_of, common_test_set, count_examples
 from tunestream.inference.overlap import trained_groups
-from tunestream.inference.reading import Rows, StudyReader
+from tunestream.inference.reading import StudyReader
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.search.ranking import Ranking
-from tunestream.store.disk import write_whole
 from tunestream.store.records import Gain
 from tunestream.train.scores import HeldOut
 from tunestream.verdict.bootstrap import paired_gain
 
-if TYPE_CHECKING:
-    from tunestream.inference.scoring import Scored
-
 logger = logging.getLogger("tunestream")
 
+_BY_TOKEN = ("loss", "perplexity", "token_accuracy")
 
-@dataclass(frozen=True)
+
 class Evaluation:
-    study: StoredStudy
-    rows: list[Rows]
-    metrics: list[Metric]
-    """The first gives each prediction's `score`."""
-    best: "Scored"
-    base: "Scored | None"
-    gains: dict[str, Gain]
-    trained_examples: int
+    """Making one reads the rows and scores the models. Without `sources`, the rows are the test set."""
 
-    @property
-    def examples(self) -> int:
-        return sum(len(rows.all()) for rows in self.rows)
+    def __init__(
+        self,
+        studies: Sequence[StoredStudy],
+        sources: Sequence[Source],
+        metrics: Sequence[str],
+        keep_trained: bool = False,
+        *,
+        predicts: bool = False,
+    ) -> None:
+        self.studies, self.on_test_set = studies, not sources
+        self.warnings: list[str] = []
+        self.trained_examples = 0
+        if len({study.task.general() for study in studies}) > 1:
+            tasks = " and ".join(f"{study.name} is for {study.task.title}" for study in studies)
+            raise InputError(f"{tasks}, so they share no metric.\nScore each with `tunestream eval`.")
+        for study in studies:
+            study.check_functions()
+        wanted = _metrics(studies, metrics)
+        readers, self.cases = _read(studies, sources, wanted if metrics else [])
+        self.metrics = [m for m in wanted if m.is_custom or m.label in readers[0].task.metrics]
+        """The first decides. Rows for a more general task may not give all that were wanted."""
+        self._leave_out_trained(keep_trained)
+        held_out = [self._checked_examples(side, reader) for side, reader in enumerate(readers)]
+        from tunestream.inference.scoring import score
 
-    def as_json(self) -> dict[str, Any]:
-        by_metric = {name: scores.by_source() for name, scores in self.best.scores.items()}
-        names = [rows.source.name for rows in self.rows]
-        return {
-            "metrics": self.best.values,
-            "base": self.base and self.base.values,
-            "gain": {name: asdict(gain) for name, gain in self.gains.items()},
-            "by_source": {name: {metric: by_metric[metric][name] for metric in by_metric} for name in names},
-            "examples": self.examples,
-            "trained_examples": self.trained_examples,
-            "base_model": None if self.base and self.base.is_guess else self.study.base_name,
-        }
-
-    def predictions(self) -> Iterator[dict[str, Any]]:
-        places = [
-            {"source": rows.source.name, "row": rows.numbers[place]}
-            for rows in self.rows
-            for place, examples in rows.examples.items()
-            for _ in examples
+        facts, is_alone = [study.facts for study in studies], len(studies) == 1
+        scored = [
+            score(reader, examples, self.metrics, facts, with_base=is_alone, predicts=predicts)
+            for reader, examples in zip(readers, held_out, strict=True)
         ]
-        by_metric = {metric: found.by_example() for metric, found in self.best.scores.items()}
-        for index, prediction in enumerate(self.best.predictions):
-            scores = {metric: values[index] for metric, values in by_metric.items()}
-            line = places[index] | prediction | {"score": scores[self.metrics[0].label], "scores": scores}
-            if self.base and self.base.predictions:
-                line["base_answer"] = self.base.predictions[index]["answer"]
-            yield line
+        self.rival, self.best = scored[0] if is_alone else (scored[0][1], scored[1][1])
+        """The base model, if it is to be had, or the first study; and the last study."""
+        self.gains = {metric.label: self._gain(metric) for metric in self.metrics if self.rival}
+
+    def _warn(self, message: str) -> None:
+        self.warnings.append(message)
+        logger.warning(message)
+
+    def _leave_out_trained(self, keep: bool) -> None:
+        whole, trained = self.cases, set[int]()
+        for side, study in enumerate(self.studies):
+            try:
+                groups = trained_groups(study, {e.group for case in whole for e in case.examples[side]})
+            except TunestreamError as error:
+                fault = f"It can't be told which rows {study.name} was trained on: {error}".splitlines()[0]
+                if not keep:
+                    raise InputError(f"{fault}\nIf these rows are new to it, add --keep-trained.") from None
+                logger.warning(fault)
+                continue
+            own = {i for i, case in enumerate(whole) if any(e.group in groups for e in case.examples[side])}
+            if count := count_examples([whole[index] for index in own]):
+                self._warn(
+                    f"{study.name} was trained on {count:,} of the {count_examples(whole):,} examples, or on "
+                    f"their prompts. {'That flatters it' if keep else 'They are left out'}."
+                )
+            trained |= own
+        self.trained_examples = count_examples([whole[index] for index in trained])
+        self.cases = [case for index, case in enumerate(whole) if keep or index not in trained]
+        if not self.cases:
+            raise InputError("No example is left. Give new rows, or add --keep-trained to score these.")
+
+    def _checked_examples(self, side: int, reader: StudyReader) -> HeldOut:
+        held_out = HeldOut({}, {case.source: 1.0 for case in self.cases})
+        for case in self.cases:
+            held_out.examples.setdefault(case.source, []).extend(case.examples[side])
+        for metric in self.metrics:
+            for name, examples in held_out.examples.items():
+                reader.task.check_examples(reader.study.facts, name, examples, metric)
+            if reader.task.formula(metric).needs_base and reader.study.base_name != self.studies[0].base_name:
+                self._warn(f"Each model's {metric.label} is measured against its own base, and those differ.")
+        return held_out
+
+    def _gain(self, metric: Metric) -> Gain:
+        """The interval draws whole groups, so both models' examples of a case must be in the same one."""
+        assert self.rival
+        pair = []
+        for side, scored in ((-1, self.best), (0, self.rival)):
+            groups: dict[str, list[int]] = {case.source: [] for case in self.cases}
+            for case in self.cases:
+                groups[case.source] += [case.examples[0][0].group] * len(case.examples[side])
+            arrays = {name: np.array(each, np.uint64) for name, each in groups.items()}
+            pair.append(replace(scored.scores[metric.label], groups=arrays))
+        return paired_gain([(pair[0], pair[1])], Ranking(str(metric.direction)), 0)
 
 
-def evaluate(
-    study: StoredStudy,
-    sources: Sequence[Source],
-    names: Sequence[str],
-    predictions: Path | None,
-    *,
-    keep_trained: bool = False,
-) -> Evaluation:
-    """Without `names`, in the study's metric. The loss is always among them."""
-    study.check_functions()
-    usual = study.task.reported_metrics() or ["loss"]
-    metrics = list(
-        {m.label: m for m in map(study.metric_named, [*(names or study.usable_metric()), *usual])}.values()
-    )
-    if predictions:
-        _check_destination(predictions, study, sources)
-    reader, found = _read(study, sources, names)
-    if dropped := [m.label for m in metrics if not m.is_custom and m.label not in reader.task.metrics]:
-        logger.info(
-            f"Not all of the data has rows for {study.task.name}, so {wording.listed(dropped)} is left out."
-        )
-        metrics = [metric for metric in metrics if metric.label not in dropped]
-    examples = [example for rows in found for example in rows.all()]
-    groups = trained_groups(reader, examples, must_know=not keep_trained)
-    if trained := sum(example.group in groups for example in examples):
-        found = found if keep_trained else [kept for rows in found if (kept := rows.without(groups)).examples]
-        if not found:
-            raise all_trained([study])
-        logger.warning(
-            f"{trained:,} of these {len(examples):,} examples have a prompt that is in the training data of "
-            f"{study.name}. {'That flatters its scores' if keep_trained else 'They are left out'}."
-        )
-    from tunestream.inference.scoring import Scorer
-
-    held_out = HeldOut(
-        {rows.source.name: rows.all() for rows in found}, {rows.source.name: 1.0 for rows in found}
-    )
-    base, best = Scorer(reader, held_out, metrics).run(with_base=True, predicts=bool(predictions))
-    gains = {
-        m.label: paired_gain([(best.scores[m.label], base.scores[m.label])], Ranking(str(m.direction)), 0)
-        for m in metrics
-        if base
-    }
-    evaluation = Evaluation(study, found, metrics, best, base, gains, trained)
-    if predictions:
-        write_whole(predictions, b"".join(orjson.dumps(line) + b"\n" for line in evaluation.predictions()))
-    return evaluation
-
-
-def all_trained(studies: Sequence[StoredStudy]) -> InputError:
-    return InputError(
-        f"Every prompt here is in the training data of {' or '.join(study.name for study in studies)}, so a "
-        "score would flatter.\nGive new rows, or add --keep-trained to see the fit to these."
-    )
+def _metrics(studies: Sequence[StoredStudy], names: Sequence[str]) -> list[Metric]:
+    """Unless they are named, the metric that all were tuned for. The loss is always among them."""
+    first, last = studies[0], studies[-1]
+    if not names and first.metric.label == last.metric.label:
+        try:
+            names = [last.metric_named(last.metric.label).label]
+        except InputError as error:  # A function that can't be had.
+            logger.warning(f"The metric of {last.name} is left out. {str(error).splitlines()[0]}")
+    names = [*names, *(last.task.reported_metrics() or ["loss"])]
+    has_bytes = first is not last and "bits_per_byte" in last.task.metrics
+    if has_bytes and first.processor.get_vocab() != last.processor.get_vocab():
+        logger.info("The models have different tokenizers, so bits per byte stand for scores by the token.")
+        names = ["bits_per_byte" if name in _BY_TOKEN else name for name in names]
+    owners = {first.metric.label: first, last.metric.label: last}
+    metrics = [owners.get(name, last).metric_named(name) for name in names]
+    return list({metric.label: metric for metric in metrics}.values())
 
 
 def _read(
-    study: StoredStudy, sources: Sequence[Source], names: Sequence[str]
-) -> tuple[StudyReader, list[Rows]]:
-    """For the study's task, or failing that for its general one, unless that lacks a metric in `names`."""
-    own, general, errors = study.task, study.task.general(), []
-    needs_own = general is own or set(names) & (own.metrics.keys() - general.metrics.keys())
-    for task in [own] if needs_own else [own, general]:
-        reader = StudyReader(study, task, study.encoder(task))
+    studies: Sequence[StoredStudy], sources: Sequence[Source], needed: Sequence[Metric]
+) -> tuple[list[StudyReader], list[Case]]:
+    """As rows for the studies' own task, or failing that for the general one, if it has the metrics."""
+    general, max_length = studies[0].task.general(), min(study.setup.max_length for study in studies)
+    own = studies[0].task if studies[0].task is studies[-1].task else general
+    lacking = [m.label for m in needed if not m.is_custom and m.label not in general.metrics]
+    if lacking and own is general:
+        raise InputError(f"--metric: only one of the studies has {lacking[0]}. Name one of {general.name}.")
+    errors = []
+    for task in dict.fromkeys([own] if lacking else [own, general]):
+        readers = [StudyReader(study, task, max_length) for study in studies]
         try:
-            return reader, [reader.read_new(source) for source in sources]
+            rows = {source.name: [reader.read(source) for reader in readers] for source in sources}
         except InputError as error:
             errors.append(error)
+            continue
+        cases = [case for name, each in rows.items() for case in cases_of(name, each)]
+        if cases := cases if sources else common_test_set(readers):
+            return readers, cases
+        raise InputError(
+            f"{' and '.join(study.name for study in studies)} have no {'test ' * (not sources)}example in "
+            "common.\nCompare them on rows that both can read and neither was trained on, with --data FILE."
+        )
     raise errors[0]
-
-
-def _check_destination(file: Path, study: StoredStudy, sources: Sequence[Source]) -> None:
-    """Before the work, which may take long."""
-    stored = [source.get("path") for source in study.sources("data", "validation", "test")]
-    paths = [Path(path) for path in (*stored, *(source.path for source in sources)) if path]
-    real = file.resolve()
-    if any(real.is_relative_to(path.resolve()) or real.match(str(path)) for path in paths):
-        raise InputError(f"--predictions: {file} is, or would become, part of the data. Name another file.")
-    if (
-        file.suffix not in (".jsonl", ".json")
-        or real == (study.path / "result.json").resolve()
-        or (real.is_relative_to(study.best.resolve()) or file.is_dir())
-    ):
-        raise InputError(f"--predictions: got {file}. Name a file of its own, such as predictions.jsonl.")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--predictions: cannot make {file.parent}: {error.strerror}.") from None
-    if not os.access(file.parent, os.W_OK):
-        raise InputError(f"--predictions: cannot write in {file.parent}. Name a file in another folder.")

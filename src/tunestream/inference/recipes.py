@@ -1,6 +1,5 @@
 """What went into a study's model, in words that compare."""
 
-from pathlib import Path
 from typing import Any
 
 from tunestream import wording
@@ -11,50 +10,40 @@ from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.verdict import tables
 
 
-def recipe_differences(first: StoredStudy, second: StoredStudy) -> dict[str, tuple[Any, Any]]:
-    """None stands for what one of the two does not have."""
-    ours, theirs = _recipe(first), _recipe(second)
+def recipe_differences(*studies: StoredStudy) -> dict[str, tuple[Any, Any]]:
+    """Of two studies. None stands for what one of them does not have."""
+    ours, theirs = map(_recipe, studies)
     if ours["model"] != theirs["model"]:
         del ours["revision"], theirs["revision"]
-    if ours["data"] == theirs["data"] and _content(first) != _content(second):
+    if ours.pop("content") != theirs.pop("content") and ours["data"] == theirs["data"]:
         theirs["data"] += ", with other content"
     pairs = {key: (ours.get(key), theirs.get(key)) for key in ours | theirs}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _content(study: StoredStudy) -> list[str | None]:
-    return [study.identity["content"].get(f"data/{source['name']}") for source in study.sources("data")]
-
-
 def _recipe(study: StoredStudy) -> dict[str, Any]:
-    result, setup, given = study.result, study.setup, study.described.study
-    sizes = [
-        f"{use.name} ({'' if use.exact else 'about '}{wording.counted(use.rows, 'row')})"
-        for use in tables.source_uses(result)
-        if use.role == "data"
-    ]
-    reading = {
-        key: ", ".join(
-            dict.fromkeys(_short(source[key]) for source in study.sources("data") if key in source)
-        )
-        for key in (*TEMPLATE_KEYS, "system", "filter", "transform")
-    }
+    result, setup, given, data = study.result, study.setup, study.described.study, study.sources("data")
+    uses = [use for use in study.described.sources if use.role == "data"]
+    sizes = [f"{use.name} ({'about ' * (not use.exact)}{wording.counted(use.rows, 'row')})" for use in uses]
     params = stored_params(result)[result.best.trial]
-    # A tunable that is newer than a study had its plain default there.
-    lacking = ("lora_", "beta", "head_init", "mixture")
-    tunables = {name: getattr(Hyperparameters(), name) for name in TUNABLES if not name.startswith(lacking)}
-    if setup.method != "full":
-        tunables["lora_variant"] = "plain"
+    # A tunable that is newer than a study had its plain default there. These don't apply to every study.
+    optional = ("lora_", "beta", "head_init", "mixture")
     return {
-        "model": _short(study.base_name),
+        "model": wording.short_place(study.base_name),
         "revision": setup.revision,
         "task": study.task.name,
         "method": setup.method,
         "data": ", ".join(sizes),
-        **{key: value for key, value in reading.items() if value},
-        "chat_template": _short(given["chat_template"]) if "chat_template" in given else None,
+        "content": [study.identity["content"].get(f"data/{source['name']}") for source in data],
+        **{
+            key: ", ".join(dict.fromkeys(wording.short_place(s[key]) for s in data if key in s)) or None
+            for key in (*TEMPLATE_KEYS, "system", "filter", "transform")
+        },
+        "chat_template": wording.short_place(given.get("chat_template", "")) or None,
         "length": tables.trained_length(result, "best"),
-        **tunables | {name: value for name, value in params.items() if name in TUNABLES},
+        **{name: getattr(Hyperparameters(), name) for name in TUNABLES if not name.startswith(optional)},
+        "lora_variant": None if setup.method == "full" else "plain",
+        **{name: value for name, value in params.items() if name in TUNABLES},
         "lora_targets": ", ".join(given.get("train", {}).get("lora_targets", ())) or None,
         "max_length": setup.max_length,
         "dtype": setup.dtype,
@@ -62,7 +51,3 @@ def _recipe(study: StoredStudy) -> dict[str, Any]:
         "budget": result.budget,
         "seed": given.get("seed", 0),
     }
-
-
-def _short(text: str) -> str:
-    return wording.short_path(Path(text)) if text.startswith("/") else text

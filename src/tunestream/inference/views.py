@@ -1,103 +1,143 @@
-"""What `eval` and `compare` print."""
+"""What `eval` and `compare` print, as text or as JSON, and the file of predictions."""
 
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
+import orjson
 from rich.console import Console, JustifyMethod
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from tunestream import wording
-from tunestream.config.scoring import Metric
-from tunestream.inference.comparison import Comparison
+from tunestream.config.source import Source
+from tunestream.errors import InputError
+from tunestream.inference.cases import count_examples
 from tunestream.inference.evaluation import Evaluation
+from tunestream.inference.recipes import recipe_differences
+from tunestream.inference.stored_study import StoredStudy
+from tunestream.store.disk import write_whole
 from tunestream.store.records import Gain
 from tunestream.verdict.sentence import interval
 
-_LONGEST_SETTING = 60
 
-
-def print_evaluation(found: Evaluation) -> None:
-    base, several = found.base, len(found.rows) > 1
-    rival = found.study.setup.baseline if base and base.is_guess else "base"
-    table = [["", rival, "tuned", "gain", "95% interval"] if base else ["", "tuned"]]
-    for metric in found.metrics:
-        models = [model.scores[metric.label] for model in (base, found.best) if model]
-        gain = _gain(found.gains[metric.label]) if base else []
-        table.append([_titled(metric), *(wording.score(s.value) for s in models), *gain])
-        for name in models[0].counts if several else ():
-            table.append([f"  {name}", *(wording.score(s.by_source()[name]) for s in models)])
-    _print_table(table)
-    names = wording.listed([rows.source.name for rows in found.rows])
-    _say(f"\nOn {wording.counted(found.examples, 'example')} of {wording.printable(names)}.")
-
-
-def print_comparison(found: Comparison) -> None:
-    a, b = (study.name for study in found.studies)
-    table = [["", a, b, "gain", "95% interval"]]
-    for metric in found.metrics:
-        values = (wording.score(values[metric.label]) for values in found.values)
-        table.append([_titled(metric), *values, *_gain(found.gains[metric.label])])
-    _print_table(table)
-    if found.differences:
-        rows = [[key, *map(_setting, pair)] for key, pair in found.differences.items()]
-        _print_table([["what differed", a, b], *rows], "left")
-    examples = wording.counted(
-        sum(found.examples.values()), "test example" if found.on_test_set else "example"
+def print_evaluation(found: Evaluation, as_json: bool) -> None:
+    [study], base = found.studies, found.rival
+    if not as_json:
+        _print_scores(found, study.setup.baseline if base and base.is_guess else "base", "tuned")
+        print(f"\nOn {_examples(found)}.")
+        return
+    by_metric = {name: scores.by_source() for name, scores in found.best.scores.items()}
+    _print_json(
+        metrics=found.best.values,
+        base=base and base.values,
+        gain={name: asdict(gain) for name, gain in found.gains.items()},
+        by_source={name: {m: by_metric[m][name] for m in by_metric} for name in _sources(found)},
+        examples=count_examples(found.cases),
+        trained_examples=found.trained_examples,
+        base_model=None if base and base.is_guess else study.base_name,
     )
-    where = "that both hold out" if found.on_test_set else f"of {wording.listed(list(found.examples))}"
-    _say(f"\n{_verdict(found)}, on {examples} {wording.printable(where)}.")
-    if not found.differences:
-        _say("Their recipes are the same.")
 
 
-def _verdict(found: Comparison) -> str:
-    (a, b), metric = (study.name for study in found.studies), found.metrics[0]
+def check_destination(file: Path, study: StoredStudy, sources: Sequence[Source]) -> None:
+    """Of the predictions, before the work, which may take long."""
+    stored = [source.get("path") for source in study.sources("data", "validation", "test")]
+    real, paths = file.resolve(), filter(None, [*stored, *(source.path for source in sources)])
+    if any(real.is_relative_to(Path(path).resolve()) or real.match(path) for path in paths):
+        raise InputError(f"--predictions: {file} is, or would become, part of the data. Name another file.")
+    is_the_studys = real == study.path.resolve() / "result.json" or real.is_relative_to(study.best.resolve())
+    with suppress(OSError):
+        if file.suffix in (".jsonl", ".json") and not is_the_studys and not file.is_dir():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            return TemporaryFile(dir=file.parent).close()
+    raise InputError(f"--predictions: cannot write {file}. Name a new file, such as predictions.jsonl.")
+
+
+def write_predictions(found: Evaluation, file: Path) -> None:
+    places = [{"source": case.source, "row": case.row} for case in found.cases for _ in case.examples[0]]
+    by_metric, lines = {metric: each.by_example() for metric, each in found.best.scores.items()}, []
+    for index, prediction in enumerate(found.best.predictions):
+        scores = {metric: values[index] for metric, values in by_metric.items()}
+        line = places[index] | prediction | {"score": scores[found.metrics[0].label], "scores": scores}
+        if found.rival and found.rival.predictions:
+            line["base_answer"] = found.rival.predictions[index]["answer"]
+        lines.append(orjson.dumps(line) + b"\n")
+    write_whole(file, b"".join(lines))
+
+
+def print_comparison(found: Evaluation, as_json: bool) -> None:
+    assert found.rival
+    (a, b), metric, differences = found.studies, found.metrics[0], recipe_differences(*found.studies)
     gain = found.gains[metric.label]
+    if not as_json:
+        _print_scores(found, a.name, b.name)
+        rows = [[key, *map(wording.setting, pair)] for key, pair in differences.items()]
+        _print_table(["what differed", a.name, b.name], rows or [["nothing"]], "left")
+        verdict = _verdict(a.name, b.name, wording.metric_name(metric.label), gain)
+        print(f"\n{verdict}, on {_examples(found)}.")
+        return
+    _print_json(
+        metric=metric.label,
+        direction=metric.direction,
+        gain=asdict(gain),
+        a={"study": str(a.path), "value": found.rival.values[metric.label], "metrics": found.rival.values},
+        b={"study": str(b.path), "value": found.best.values[metric.label], "metrics": found.best.values},
+        gains={name: asdict(each) for name, each in found.gains.items()},
+        on="test" if found.on_test_set else "data",
+        examples=count_examples(found.cases),
+        differences={key: {"a": ours, "b": theirs} for key, (ours, theirs) in differences.items()},
+        warnings=found.warnings,
+    )
+
+
+def _verdict(a: str, b: str, metric: str, gain: Gain) -> str:
     if gain.value == 0:
-        return f"The two are equal in {_name(metric)}"
+        return f"The two are equal in {metric}"
     if gain.value < 0:
         a, b, gain = b, a, Gain(-gain.value, gain.high and -gain.high, gain.low and -gain.low)
-    size = f"by {wording.score(gain.value, 2)} in {_name(metric)} ({interval(gain)})"
-    return (
-        f"{b} is better: it beats {a} {size}"
-        if gain.is_real
-        else f"The difference is within noise: {b} leads {size}"
-    )
+    lead = f"{b} is better: it beats {a}" if gain.is_real else f"The difference is within noise: {b} leads"
+    return f"{lead} by {wording.score(gain.value, 2)} in {metric} ({interval(gain)})"
 
 
-def _name(metric: Metric) -> str:
-    return wording.metric_name(metric.label)
+def _sources(found: Evaluation) -> list[str]:
+    return list(dict.fromkeys(case.source for case in found.cases))
 
 
-def _titled(metric: Metric) -> str:
-    return _name(metric) + " (lower is better)" * (metric.direction == "minimize")
+def _examples(found: Evaluation) -> str:
+    if found.on_test_set:
+        return f"{wording.counted(count_examples(found.cases), 'test example')} that both hold out"
+    names = wording.printable(wording.listed(_sources(found)))
+    return f"{wording.counted(count_examples(found.cases), 'example')} of {names}"
 
 
-def _gain(gain: Gain) -> list[str]:
-    bounds = "-" if gain.low is None else f"{wording.score(gain.low, 2)} to {wording.score(gain.high, 2)}"
-    return [wording.score(gain.value, 2), bounds]
+def _print_scores(found: Evaluation, rival: str, best: str) -> None:
+    rows, sources = [], _sources(found)
+    for metric in found.metrics:
+        models = [model.scores[metric.label] for model in (found.rival, found.best) if model]
+        title = wording.metric_name(metric.label) + " (lower is better)" * (metric.direction == "minimize")
+        rows.append([title, *(wording.score(scores.value) for scores in models)])
+        if gain := found.gains.get(metric.label):
+            value, low, high = (wording.score(each, 2) for each in (gain.value, gain.low, gain.high))
+            rows[-1] += [value, "-" if gain.low is None else f"{low} to {high}"]
+        for name in sources if len(sources) > 1 else ():
+            rows.append([f"  {name}", *(wording.score(scores.by_source()[name]) for scores in models)])
+    _print_table(["", rival, best, "gain", "95% interval"] if found.rival else ["", best], rows, "right")
 
 
-def _setting(value: Any) -> str:
-    text = "-" if value is None else wording.setting(value)
-    return text if len(text) <= _LONGEST_SETTING else f"{text[: _LONGEST_SETTING - 23]}...{text[-20:]}"
-
-
-def _print_table(rows: list[list[str]], justify: JustifyMethod = "right") -> None:
-    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 3), header_style="dim")
-    table.add_column(rows[0][0], no_wrap=True)
-    for title in rows[0][1:]:
-        table.add_column(Text(title), justify=justify, overflow="fold")
-    for row in rows[1:]:
+def _print_table(head: list[str], rows: list[list[str]], justify: JustifyMethod) -> None:
+    columns = [Column(Text(title), justify=justify, overflow="fold") for title in head[1:]]
+    table = Table(head[0], *columns, box=None, pad_edge=False, padding=(0, 0, 0, 3), header_style="dim")
+    for row in rows:
         table.add_row(*(Text(wording.printable(cell)) for cell in row))
-    console = Console(highlight=False, force_jupyter=False)
-    if not console.is_terminal:
-        console.width = 1000
-    with console.capture() as captured:
-        console.print(table)
-    _say("\n" + "\n".join(line.rstrip() for line in captured.get().splitlines()))
+    print()
+    Console(width=None if sys.stdout.isatty() else 1000, force_jupyter=False).print(table)
 
 
-def _say(text: str) -> None:
-    encoding = Console().encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+def _print_json(**values: Any) -> None:
+    """In ASCII, which every terminal takes, and with null for a score that is not finite."""
+    print(json.dumps(orjson.loads(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)), indent=2))

@@ -1,8 +1,9 @@
 """Progress as a view that is redrawn in place."""
 
 import sys
-from collections.abc import Collection, Sequence
+from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -11,9 +12,9 @@ from rich.text import Text
 
 from tunestream import wording
 from tunestream.report.lines import closing_line, pace
-from tunestream.tuning.events import Progress, Standing
+from tunestream.tuning.events import Progress
 
-_GAP = 2
+_STYLES = {"best": "bold green", "running": "cyan"}
 _MOST_RUNNING = 8
 _SECONDS_BETWEEN_DRAWS = 0.2
 
@@ -47,71 +48,41 @@ class LiveView:
             self._console.print(Text(closing_line(self._latest)), soft_wrap=True)
 
     def _view(self, progress: Progress) -> RenderableType:
-        head = self._head(progress)
-        if not progress.leaders and not progress.running:
-            return Group("", head)
-        return Group("", head, "", self._table(progress))
-
-    def _head(self, progress: Progress) -> RenderableType:
         facts = "  ".join([*pace(progress), wording.counted(progress.trials, "trial")])
         text = Text.assemble((f"{progress.used:4.0%}", "bold"), f" of {progress.budget}  ", facts)
-        width = max(4, min(30, self._console.width - len(text) - 2))
-        head = Table.grid(padding=(0, 1))
-        head.add_column(width=width)
-        head.add_column(no_wrap=True)
+        width, head = max(4, min(30, self._console.width - len(text) - 2)), Table.grid(padding=(0, 1))
         head.add_row(ProgressBar(1.0, progress.used, width=width, complete_style="cyan"), text)
-        return head
+        return Group("", head, "", *self._table(progress))
 
-    def _table(self, progress: Progress) -> Table:
-        running = {trial.number for trial in progress.running}
+    def _table(self, progress: Progress) -> list[Text]:
+        """A narrow terminal loses whole columns."""
+        running = {trial.number: "running" for trial in progress.running}
         trials = [trial for trial in progress.leaders if trial.number not in running]
         trials += progress.running[:_MOST_RUNNING]
-        states = [
-            "running" if trial.number in running else "best" if trial.number == progress.best else trial.state
+        states = {progress.best: "best"} | running
+        rows = [
+            {
+                "trial": str(trial.number),
+                "state": states.get(trial.number, trial.state),
+                "trained" if progress.epochs else "step": progress.position(trial.step),
+                self._metric: wording.score(trial.value),
+                # The space keeps a parameter apart from a column of the same name.
+                **{f"{name} ": _cell(v) for name, v in trial.params.items() if name not in progress.fixed},
+                **{wording.metric_name(name): _cell(v) for name, v in trial.training.items()},
+            }
             for trial in trials
         ]
-        columns = [
-            ["trial", *(str(trial.number) for trial in trials)],
-            ["state", *states],
-            ["trained" if progress.epochs else "step", *(progress.position(trial.step) for trial in trials)],
-            [self._metric, *(wording.score(trial.value) for trial in trials)],
-        ]
-        room = self._console.width - sum(_width(column) for column in columns) + _GAP
-        for column in [*_parameter_columns(trials, progress.fixed), *_training_columns(trials)]:
-            if _width(column) <= room:
-                columns.append(column)
-                room -= _width(column)
-        table = Table(box=None, padding=(0, _GAP // 2), pad_edge=False, header_style="dim")
-        for index, column in enumerate(columns):
-            table.add_column(Text(column[0]), justify="left" if index == 1 else "right", no_wrap=True)
-        for row, state in enumerate(states, 1):
-            style = {"best": "bold green", "running": "cyan"}.get(state)
-            table.add_row(*(Text(column[row]) for column in columns), style=style)
-        return table
+        lines = [Text(style="dim"), *(Text(style=_STYLES.get(row["state"], "")) for row in rows)]
+        for name in dict.fromkeys(name for row in rows for name in row):
+            cells = [wording.printable(name.rstrip()), *(row.get(name, "") for row in rows)]
+            if lines[0].cell_len + (width := max(map(cell_len, cells)) + 2) <= self._console.width:
+                for line, cell in zip(lines, cells, strict=True):
+                    line.append(" " * (width - cell_len(cell)) + cell)
+        return lines
 
 
-def _parameter_columns(trials: Sequence[Standing], fixed: Collection[str]) -> list[list[str]]:
-    names = dict.fromkeys(name for trial in trials for name in trial.params if name not in fixed)
-    return [[wording.printable(name), *(_cell(trial, name) for trial in trials)] for name in names]
-
-
-def _training_columns(trials: Sequence[Standing]) -> list[list[str]]:
-    names = dict.fromkeys(name for trial in trials for name in trial.training)
-    return [
-        [wording.metric_name(name), *(wording.setting(trial.training.get(name, "-")) for trial in trials)]
-        for name in names
-    ]
-
-
-def _cell(trial: Standing, name: str) -> str:
-    value = trial.params.get(name, "")
+def _cell(value: Any) -> str:
     if isinstance(value, dict) and wording.is_mixture(value):
         return "/".join(f"{100 * part:.0f}" for part in value.values())
     text = wording.setting(value)
-    if len(text) <= 24:
-        return text
-    return f"...{text[-21:]}" if "/" in text else f"{text[:21]}..."  # Paths and Hub ids differ at the end.
-
-
-def _width(column: list[str]) -> int:
-    return max(Text(cell).cell_len for cell in column) + _GAP
+    return text if len(text) <= 24 else f"{text[:8]}...{text[-13:]}"

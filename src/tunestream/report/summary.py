@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream import wording
-from tunestream.export.loading import is_adapter, loading_code
 from tunestream.store.models import short_names
 from tunestream.store.result import Result, description_of, models_of
+from tunestream.tasks import task_named
 from tunestream.verdict import importance, tables
 from tunestream.verdict.advice import advice_of
 from tunestream.verdict.sentence import choice_of_model, verdict_of
@@ -87,9 +87,9 @@ def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
 def _next_steps(result: Result, folder: str) -> list[str]:
     lines = []
     if result.path and (result.path / "best").is_dir() and (described := description_of(result)):
-        code = loading_code(described, f"{folder}/best")
+        code = task_named(described.task).loading_code(described, f"{folder}/best")
         lines += ["", "Load the model:", *(f"    {line}" for line in code.splitlines())]
-        if is_adapter(described):
+        if task_named(described.task).saves_adapter(described):
             lines += ["Or make a stand-alone model:", f"    tunestream export {shlex.quote(folder)} --merge"]
     if result.path and (result.path / "report.html").is_file():
         lines += ["", f"Report: {folder}/report.html ({tables.effort(result)})"]

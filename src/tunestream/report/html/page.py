@@ -6,7 +6,6 @@ from typing import Any
 
 from tunestream import wording
 from tunestream.export.card import public_name, stand_in_for_base
-from tunestream.export.loading import loading_code
 from tunestream.report.html import bar_plots
 from tunestream.report.html.confusion import confusion_plot
 from tunestream.report.html.figure import Figure
@@ -23,6 +22,7 @@ from tunestream.store.result import (
     ranking_of,
     stored_params,
 )
+from tunestream.tasks import task_named
 from tunestream.verdict import importance, tables
 from tunestream.verdict.advice import advice_of
 from tunestream.verdict.sentence import choice_of_model, interval, verdict_of
@@ -44,7 +44,8 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     described, conclusion, code = description_of(result), conclusion_of(result), ""
     if described and conclusion.verdict and result.path and (result.path / "best").is_dir():
         is_multimodal = described.setup.multimodal  # Only then do the lines name the base model.
-        code = loading_code(described, "best", base=stand_in_for_base(described) if is_multimodal else None)
+        base = stand_in_for_base(described) if is_multimodal else None
+        code = task_named(described.task).loading_code(described, "best", base=base)
     page = {
         "name": result.path.name if result.path else "study",
         "status": result.status,

@@ -4,13 +4,12 @@ import os
 import re
 import time
 from typing import Any
+from uuid import uuid4
 
-from tunestream.report.trackers.tracker import Tracker, final_scores, history, winning_params
-from tunestream.store.database import SegmentResult
+from tunestream.report.trackers.tracker import Entry, Tracker, final_scores, winning_params
+from tunestream.store.disk import write_whole
 from tunestream.store.result import Result, conclusion_of
 from tunestream.tuning.events import Progress
-
-_PARENT = "mlflow.parentRunId"
 
 
 class MLflow(Tracker):
@@ -27,30 +26,26 @@ class MLflow(Tracker):
         found = self._client.get_experiment_by_name(name)
         artifacts = None if is_chosen or self.out is None else (self.out / "mlflow").as_uri()
         self._experiment = found.experiment_id if found else self._client.create_experiment(name, artifacts)
-        self._runs: dict[str, str] = {}
-        self._study = self._run("tunestream.finetune", self.key, self.name, {})
+        # The key is the same in every command on one study, and another for a new study in the same place.
+        file = self.out and self.out / ".tracking-id"
+        if file and not file.is_file():
+            write_whole(file, uuid4().hex.encode())
+        self._key = file.read_text().strip() if file else uuid4().hex
+        self._study = self._run("tunestream.finetune", self._key, self.name, {})
         self._client.update_run(self._study, "RUNNING")
 
     def _run(self, tag: str, key: str, name: str, tags: dict[str, str]) -> str:
         """The id of the run that has `key` as this tag, perhaps from an earlier command. Else a new one."""
-        if key not in self._runs:
-            found = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{key}'", max_results=1)
-            run = (
-                found[0]
-                if found
-                else self._client.create_run(self._experiment, None, tags | {tag: key}, name)
-            )
-            self._runs[key] = run.info.run_id
-        return self._runs[key]
+        found = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{key}'", max_results=1)
+        run = found[0] if found else self._client.create_run(self._experiment, None, tags | {tag: key}, name)
+        return str(run.info.run_id)
 
-    def log_segment(
-        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
-    ) -> None:
-        trial = segment.trial
-        run = self._run("tunestream.trial", f"{self.key}-{trial}", f"trial-{trial}", {_PARENT: self._study})
-        self._log(run, [(segment.stop, values), *history(segment).items()], params, {"state": segment.state})
+    def log_segment(self, entry: Entry, progress: Progress) -> None:
+        trial, state, parent = entry.segment.trial, entry.segment.state, {"mlflow.parentRunId": self._study}
+        run = self._run("tunestream.trial", f"{self._key}-{trial}", f"trial-{trial}", parent)
+        self._log(run, entry.points, entry.params, {"state": state})
         # MLflow has no paused state, and a paused trial may never go on.
-        self._client.set_terminated(run, "FAILED" if segment.state in ("diverged", "failed") else "FINISHED")
+        self._client.set_terminated(run, "FAILED" if state in ("diverged", "failed") else "FINISHED")
 
     def log_result(self, result: Result) -> None:
         self.start()
@@ -60,13 +55,7 @@ class MLflow(Tracker):
             tags["mlflow.note.content"] = verdict
         self._log(self._study, [(result.steps_spent, final_scores(result))], {}, tags)
 
-    def _log(
-        self,
-        run: str,
-        points: list[tuple[int, dict[str, float]]],
-        params: dict[str, Any],
-        tags: dict[str, Any],
-    ) -> None:
+    def _log(self, run: str, points: list[Any], params: dict[str, Any], tags: dict[str, Any]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         now = int(time.time() * 1000)

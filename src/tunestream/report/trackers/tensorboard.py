@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tunestream.report.trackers.tracker import Tracker, final_scores, history
-from tunestream.store.database import SegmentResult
+from tunestream.report.trackers.tracker import Entry, Tracker, final_scores
 from tunestream.store.result import Result
 from tunestream.tuning.events import Progress
 
@@ -18,16 +17,14 @@ class TensorBoard(Tracker):
         # Studies with no folder of their own share this one, and must not draw into each other's curves.
         self.folder /= "" if self.out else time.strftime("%Y%m%d-%H%M%S")
 
-    def log_segment(
-        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
-    ) -> None:
+    def log_segment(self, entry: Entry, progress: Progress) -> None:
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        run = self.folder / f"trial-{segment.trial}"
-        summaries = [(step, _scalars(at)) for step, at in [(segment.stop, values), *history(segment).items()]]
+        run = self.folder / f"trial-{entry.segment.trial}"
+        summaries = [(step, _scalars(values)) for step, values in entry.points]
         if not run.exists():
-            plain = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in params.items()}
-            summaries.insert(0, (segment.stop, hparams_pb(plain, trial_id=run.name)))
+            plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in entry.params.items()}
+            summaries.insert(0, (entry.segment.stop, hparams_pb(plain, trial_id=run.name)))
         _append(run, summaries)
 
     def log_result(self, result: Result) -> None:

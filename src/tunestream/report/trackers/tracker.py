@@ -3,17 +3,28 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
+from typing import Any, NamedTuple
 
 from tunestream.store.database import SegmentResult
-from tunestream.store.disk import write_whole
 from tunestream.store.result import Result
 from tunestream.store.trial_result import HISTORY, TRAINING
 from tunestream.tuning.events import Progress
 from tunestream.wording import flat
+
+
+class Entry(NamedTuple):
+    """A segment that has ended."""
+
+    segment: SegmentResult
+    params: dict[str, Any]
+    values: dict[str, float]
+    history: dict[int, dict[str, float]]
+    """Its "train/loss", "train/grad_norm" and "train/learning_rate", by the tokens trained."""
+
+    @property
+    def points(self) -> list[tuple[int, dict[str, float]]]:
+        return [(self.segment.stop, self.values), *self.history.items()]
 
 
 class Tracker(ABC):
@@ -24,46 +35,31 @@ class Tracker(ABC):
         self.name = self.out.name if self.out else "study"
         self._started = False
 
-    @cached_property
-    def key(self) -> str:
-        """The same in every command on one study, and another for a new study in the same place."""
-        if self.out is None:
-            return uuid4().hex
-        if not (file := self.out / ".tracking-id").is_file():
-            write_whole(file, uuid4().hex.encode())
-        return file.read_text().strip()
-
     def update(self, progress: Progress) -> None:
         if not self._started:
             self._started = True
             self.start()
         if segment := progress.last:
             values = numbers(segment.records | {self.metric: segment.value})
-            self.log_segment(segment, flat(progress.last_params or {}), values, progress)
+            history = {
+                point["tokens"]: {f"train/{name}": point[name] for name in TRAINING}
+                for point in segment.records.get(HISTORY, ())
+                if segment.start < point["step"] and segment.start < segment.stop
+            }
+            self.log_segment(Entry(segment, flat(progress.last_params or {}), values, history), progress)
 
     @abstractmethod
     def start(self) -> None:
         """Called before the first segment, when imports and questions to the user hold up no trial."""
 
     @abstractmethod
-    def log_segment(
-        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
-    ) -> None: ...
+    def log_segment(self, entry: Entry, progress: Progress) -> None: ...
 
     @abstractmethod
     def log_result(self, result: Result) -> None: ...
 
     def close(self) -> None:  # noqa: B027 (most hold nothing open)
         pass
-
-
-def history(segment: SegmentResult) -> dict[int, dict[str, float]]:
-    """The segment's "train/loss", "train/grad_norm" and "train/learning_rate", by the tokens trained."""
-    return {
-        point["tokens"]: {f"train/{name}": point[name] for name in TRAINING}
-        for point in segment.records.get(HISTORY, ())
-        if segment.start < point["step"] and segment.start < segment.stop
-    }
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:

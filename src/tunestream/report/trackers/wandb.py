@@ -6,8 +6,7 @@ Starting a run takes seconds, so trials are rows in the search's run and not run
 import os
 from typing import Any
 
-from tunestream.report.trackers.tracker import Tracker, final_scores, history, winning_params
-from tunestream.store.database import SegmentResult
+from tunestream.report.trackers.tracker import Entry, Tracker, final_scores, winning_params
 from tunestream.store.result import Result, conclusion_of, stored_params
 from tunestream.tuning.events import Progress
 from tunestream.wording import flat
@@ -30,18 +29,17 @@ class WeightsAndBiases(Tracker):
             settings=wandb.Settings(console="off", quiet=True),
         )
 
-    def log_segment(
-        self, segment: SegmentResult, params: dict[str, Any], values: dict[str, float], progress: Progress
-    ) -> None:
+    def log_segment(self, entry: Entry, progress: Progress) -> None:
+        segment, params, values, history = entry
         row: dict[str, Any] = {"trial": segment.trial, "trial_step": segment.stop, "state": segment.state}
         row |= {"budget_used": progress.used} | {f"params/{name}": value for name, value in params.items()}
         if segment.trial == progress.best and segment.state == "finished":
             row[f"best_{self.metric}"] = segment.value
         self._run.log(values | row)
-        if points := history(segment):  # Each trial has a section of plots, against its own tokens.
+        if history:  # Each trial has a section of plots, against its own tokens.
             section = f"trial-{segment.trial}"
             self._run.define_metric(f"{section}/*", step_metric=f"{section}/tokens")
-            for tokens, at in points.items():
+            for tokens, at in history.items():
                 self._run.log(flat({section: at | {"tokens": tokens}}, "/"))
 
     def log_result(self, result: Result) -> None:

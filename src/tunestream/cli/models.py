@@ -1,0 +1,119 @@
+"""The commands that score a study's model, and hand it over."""
+
+import glob
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tunestream.cli.arguments import SOURCES, TEMPLATES, Folder, Json, Trust, option, study_from, with_flags
+from tunestream.errors import InputError, no_such_file
+
+if TYPE_CHECKING:
+    from tunestream.config.source import Source
+    from tunestream.inference.stored_study import StoredStudy
+
+_METRIC = "Such as chrf or module:function. Repeat for several. Default: the study's, and the loss."
+_MORE = Argument(metavar="[data.KEY=VALUE]...", help="How to read the data, such as data.load.split=test.")
+_scoring_flags = with_flags(
+    more=Annotated[list[str] | None, _MORE],
+    data=SOURCES["data"],
+    metric=option(list[str], _METRIC, "NAME"),
+    keep_trained=Annotated[bool, Option("--keep-trained", help="Also score rows that were trained on.")],
+    trust=Trust,
+    **TEMPLATES,
+)
+
+
+@_scoring_flags
+def eval(
+    folder: Folder,
+    predictions: Annotated[
+        Path | None, Option(metavar="FILE.jsonl", help="Write each example's answer and score.")
+    ] = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Score a study's model on new data, beside its base model. The data is read as the study's was."""
+    if not (sources := _sources(flags)):
+        raise InputError("Give the data to score on, as in --data test.jsonl")
+    from tunestream.inference import views
+    from tunestream.inference.evaluation import Evaluation
+
+    study, file = _stored(folder, flags["trust"]), predictions and predictions.expanduser()
+    if file:
+        views.check_destination(file, study, sources)
+    found = Evaluation([study], sources, flags["metric"] or [], flags["keep_trained"], predicts=bool(file))
+    if file:
+        views.write_predictions(found, file)
+    views.print_evaluation(found, as_json)
+
+
+@_scoring_flags
+def compare(
+    a: Annotated[Path, Argument(metavar="A", help="One study's folder.")],
+    b: Annotated[Path, Argument(metavar="B", help="Another's. The gain is that of B over A.")],
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Say which of two studies has the better model, on --data or on the test rows that both hold out."""
+    sources = _sources(flags)
+    from tunestream.inference.evaluation import Evaluation
+    from tunestream.inference.views import print_comparison
+
+    studies = [_stored(folder, flags["trust"]) for folder in (a, b)]
+    print_comparison(Evaluation(studies, sources, flags["metric"] or [], flags["keep_trained"]), as_json)
+
+
+def export(
+    folder: Folder,
+    merge: Annotated[bool, Option("--merge", help="Merge the adapter into a stand-alone model.")] = False,
+    trial: Annotated[int | None, Option(metavar="N", help="This trial, in place of the winner.")] = None,
+    to: Annotated[Path | None, Option(metavar="PATH", help="Default: DIR/merged or DIR/trial-N.")] = None,
+    optuna: Annotated[str | None, Option(metavar="URL", help="A storage, like sqlite:///all.db.")] = None,
+    name: Annotated[str | None, Option(help="The study's name in Optuna. Default: that of DIR.")] = None,
+    trust: Trust = False,
+) -> None:
+    """Write the winning model, or another trial's, to a folder of its own, or the trials to Optuna."""
+    from tunestream.store.result import load
+
+    if trial is not None:
+        from tunestream.inference.trial import export_trial
+
+        print(export_trial(_stored(folder, trust, trial), trial, to, merge=merge))
+    elif merge or to:
+        from tunestream.export.model import export_model
+
+        print(export_model(load(folder), to, merge=merge, trust_remote_code=trust))
+    elif not optuna:
+        raise InputError("Say what to export, with --merge, --to, --trial or --optuna. See --help.")
+    if optuna:
+        from tunestream.export.trials import export_trials
+
+        print(export_trials(load(folder), optuna, name))
+
+
+def _stored(folder: Path, trust: bool, trial: int | None = None) -> "StoredStudy":
+    from tunestream.inference.stored_study import StoredStudy
+
+    return StoredStudy(folder, trust_remote_code=trust, trial=trial)
+
+
+def _sources(flags: dict[str, Any]) -> "list[Source]":
+    """Further paths may follow one --data, as a shell's glob gives them."""
+    from tunestream.config.overrides import is_override
+
+    more, templates = flags["more"] or [], {key: flags[key] for key in TEMPLATES}
+    settings, paths = list(filter(is_override, more)), [word for word in more if not is_override(word)]
+    if others := [setting for setting in settings if not setting.startswith("data.")]:
+        raise InputError(f'Got "{others[0]}", but only keys of the data can be set: data.load.split=test')
+    if not flags["data"]:
+        if more or any(templates.values()):
+            raise InputError(f"Name the data with --data, as in --data {(paths or ['test.jsonl'])[0]}")
+        return []
+    sources = study_from(settings, model="none", data=[*flags["data"], *paths], **templates).data
+    for path in (source.path or "" for source in sources):
+        if os.path.isabs(path) and not (os.path.exists(path) or glob.has_magic(path) or "::" in path):
+            raise no_such_file(path)
+    return sources
