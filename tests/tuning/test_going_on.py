@@ -133,7 +133,7 @@ def test_a_winner_outside_the_space_is_tried_at_the_nearest_values(tmp_path, cap
     space = {"a": {"low": 0.6, "high": 1.0}, "b": [2, 8], "c": {"choices": ["y", "z"], "prior": "z"}, "d": 2}
     result = once(space | {"m": {"mixture": ["p", "q"]}}, None, start_from=tmp_path)
     assert result.trials[0].params == {"a": 0.6, "b": 8, "c": "z", "d": 2, "m": {"p": 0.5, "q": 0.5}}
-    assert "a is 0.6 in place of 0.5, b is 8 in place of 16, c is z in place of x, d is 2" in caplog.text
+    assert "at the nearest values: a=0.6 b=8 c=z" in caplog.text
 
 
 def test_an_unfinished_study_gives_its_leading_trial(tmp_path, caplog):
@@ -143,7 +143,6 @@ def test_an_unfinished_study_gives_its_leading_trial(tmp_path, caplog):
         tunestream.tune(walk, SPACE, steps=STEPS, budget="2x", start_from=tmp_path)
     [record] = caplog.records
     assert record.levelname == "INFO" and "leading trial" in record.message
-    assert "is this study's default" in record.message
 
 
 def test_a_winner_that_the_budget_did_not_reach_is_owned_up_to(earlier, caplog):

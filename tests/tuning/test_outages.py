@@ -3,12 +3,15 @@
 import asyncio
 import ctypes
 import errno
+import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -260,41 +263,38 @@ def test_a_time_budget_ends_a_hang_with_one_worker(tmp_path, caplog):
     assert "trial 1 seems to hang" in caplog.text
 
 
-def deadlock(library=ctypes.CDLL):
-    """No signal ends it."""
-    libc, mutex = library(None), ctypes.create_string_buffer(64)
-    libc.pthread_mutex_lock(mutex)
-    libc.pthread_mutex_lock(mutex)
+def test_under_a_time_budget_the_objective_keeps_the_callers_connections_and_event_loop():
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    with closing(sqlite3.connect(":memory:")) as database, closing(loop):
+
+        def objective(trial):
+            asyncio.get_event_loop().run_until_complete(asyncio.sleep(0))
+            return database.execute("SELECT ?", [trial.params["x"]]).fetchone()[0]
+
+        result = tune(objective, {"x": [1, 2]}, steps=1, budget="1h")
+    asyncio.set_event_loop(None)
+    assert result.best.value == 1 and not failed(result)
 
 
-def test_it_ends_a_hang_in_native_code_and_the_objective_keeps_the_callers_variables():
-    lock, calls = threading.Lock(), []
-
-    def objective(trial):
-        with lock:
-            calls.append(trial.number)
-        if trial.number == 2:
-            deadlock()
-        return walk(trial)
-
-    assert tune(objective, budget="1s").best and calls[-1] == 2
-
-
-FREEZING = """
+DEADLOCKING = """
 import ctypes, sys
 from objectives import tune, walk
-from tuning.test_outages import deadlock
-tune(lambda trial: deadlock(ctypes.PyDLL) if trial.number == 2 else walk(trial), budget="1s", out=sys.argv[1])
+def deadlock():  # No signal ends it.
+    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+tune(lambda trial: deadlock() if trial.number == 2 else walk(trial), budget="2s", out=sys.argv[1])
 """
 
 
-def test_a_hang_that_holds_the_interpreters_lock_ends_the_process_and_shows_where(tmp_path):
-    command = [sys.executable, "-c", FREEZING, tmp_path]
+def test_a_hang_in_native_code_ends_the_process_shows_where_and_leaves_the_result(tmp_path):
+    command = [sys.executable, "-c", DEADLOCKING, tmp_path]
     ended = subprocess.run(
         command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300
     )
-    assert ended.returncode == 1 and "in deadlock" in ended.stderr
-    assert tunestream.load(tmp_path).trials[0].state == "finished"
+    assert ended.returncode == 1 and "in deadlock" in ended.stderr and "give a timeout" in ended.stderr
+    written = json.loads((tmp_path / "result.json").read_text())
+    assert written["best"]["value"] == unbroken_value(written["best"]["params"])
 
 
 def test_ctrl_c_stops_an_objective_under_a_time_budget():

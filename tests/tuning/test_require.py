@@ -55,7 +55,7 @@ def test_the_search_closes_in_on_the_bound():
 
 @pytest.mark.parametrize(
     ("require", "note"),
-    [({"latency_ms": "< 0"}, "The nearest had"), ({"ms": "< 5"}, "they recorded latency_ms")],
+    [({"latency_ms": "< 0"}, "the nearest, trial"), ({"ms": "< 5"}, "has no ms")],
 )
 def test_where_none_keeps_to_it_there_is_no_best(require, note, caplog, tmp_path):
     assert tune(require=require, budget="3x", out=tmp_path).best is None and note in caplog.text

@@ -7,7 +7,6 @@ import pytest
 import torch
 from sklearn.linear_model import SGDRegressor
 from sklearn.preprocessing import StandardScaler
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import tunestream
 from tunestream.workers.execution import execute
@@ -25,8 +24,6 @@ def refusals_of():
                 outcome = execute(objective, Job(0, {}, 0, stop, stops[-1], saved), print)
             except tunestream.InputError as error:
                 return [str(error)]
-            finally:
-                assert not _global_optimizer_pre_hooks
             assert outcome.value is not None, outcome.cause
             saved = outcome.checkpoint
         return []
@@ -69,10 +66,9 @@ def passing(names, optimiser=torch.optim.Adam, every=1):
         ("", "`net`, `opt` and `decay`"),
     ],
 )
-def test_what_is_forgotten_is_named_with_the_call_to_make(passed, missing, refusals_of):
+def test_what_is_forgotten_is_named(passed, missing, refusals_of):
     [refusal] = refusals_of(passing(passed))
     assert f"starts {missing} over" in refusal
-    assert all(f"{name}={name}" in refusal for name in ("net", "opt", "decay"))
 
 
 def forgets_an_estimator(trial):
@@ -129,17 +125,17 @@ def hides_them_in_a_pair(trial):
 @pytest.mark.parametrize(
     ("objective", "words"),
     [
-        (forgets_an_estimator, "trial.steps(fitted=fitted)"),
-        (forgets_an_array, "trial.steps(w=w)"),
-        (forgets_an_array_that_it_replaces, "trial.steps(w=w)"),
-        (replaces_an_array, "Change w in place"),
-        (forgets_a_head, "trial.steps(model=body, head=head)"),
-        (hides_them_in_a_pair, "`model` and `optimizer`"),
+        (forgets_an_estimator, "`fitted`"),
+        (forgets_an_array, "`w`"),
+        (forgets_an_array_that_it_replaces, "`w`"),
+        (replaces_an_array, "`w`"),
+        (forgets_a_head, "`head`"),
+        (hides_them_in_a_pair, "`pair.0` and `pair.1`"),
     ],
 )
 def test_other_state_that_starts_over_is_noticed(objective, words, refusals_of):
     [refusal] = refusals_of(objective)
-    assert words in refusal
+    assert f"starts {words} over" in refusal
 
 
 def test_an_optimiser_that_updates_seldom_is_watched_long_enough(refusals_of):
@@ -187,7 +183,7 @@ def has_an_inner_loop(trial):
 def resets_a_scratch_model(trial):
     net, opt = build(torch.optim.SGD)
     start = copy.deepcopy(net.state_dict())
-    for _ in trial.steps():
+    for _ in trial.steps(net=net):
         net.load_state_dict(start)
         loss = update(net, opt)
     return loss

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +18,8 @@ import tunestream
 from tunestream import InputError
 from tunestream.refusal import ChangedStudyError
 from tunestream.workers import resources, start_workers
-from tunestream.workers.messages import Damaged, Job, Lost, Outcome, Saved, Started
-from tunestream.workers.ray.cluster import LoopbackNode, connected, temporary_token
+from tunestream.workers.messages import DIED, Again, Job, Outcome, Saved, Started
+from tunestream.workers.ray.cluster import connected, loopback_node, temporary_token
 from tunestream.workers.ray.pool import worker_slots
 
 PARAMS = {"x": 0.5, "y": 0.5}
@@ -27,14 +28,16 @@ PARAMS = {"x": 0.5, "y": 0.5}
 class Cluster:
     def __init__(self, stack):
         self.stack = stack
-        self.address = self.add_node(None, num_cpus=0).address()
-        self.nodes = [self.add_node(self.address), self.add_node(self.address)]
-        for node in self.nodes:
-            node.address()
+        self.nodes, self.address = [], None
+        self.address = self.add_node(num_cpus=0)
+        self.add_node()
+        self.add_node()
 
-    def add_node(self, head, num_cpus=1):
-        node = LoopbackNode(head, num_cpus=num_cpus, num_gpus=0, object_store_memory=100 * 2**20)
-        return self.stack.enter_context(closing(node))
+    def add_node(self, num_cpus=1):
+        """It ends with the thread that starts it, or when its entry in `nodes` is closed."""
+        self.nodes.append(self.stack.enter_context(ExitStack()))
+        node = loopback_node(self.address, num_cpus=num_cpus, num_gpus=0, object_store_memory=100 * 2**20)
+        return self.nodes[-1].enter_context(node)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +83,7 @@ def finish(workers, *jobs):
     wait_until(lambda: workers.wait(hear, 0) or len(workers.slots) >= len(jobs))
     for slot, job in zip(workers.slots, jobs, strict=False):
         workers.submit(slot, job)
-    ended = lambda: sum(isinstance(event, Outcome | Damaged | Lost) for event in events)  # noqa: E731
+    ended = lambda: sum(isinstance(event, Outcome | Again) for event in events)  # noqa: E731
     wait_until(lambda: workers.wait(hear, 1) or ended() == len(jobs))
     return events
 
@@ -118,7 +121,9 @@ class TestEveryKindOfWorker:
     def test_a_damaged_checkpoint_is_not_used(self, workers, tmp_path):
         saved = finish(workers, job(5))[-1].checkpoint
         for content in (saved.content[:-1], tmp_path / "gone"):
-            assert finish(workers, job(checkpoint=replace(saved, content=content))) == [Damaged(0)]
+            assert finish(workers, job(checkpoint=replace(saved, content=content))) == [
+                Again(0, is_damaged=True)
+            ]
 
     def test_a_bad_end_comes_with_its_cause(self, workers):
         failed, diverged = (
@@ -137,7 +142,7 @@ class TestEveryKindOfWorker:
 
     def test_a_worker_that_dies_is_replaced(self, workers):
         for _ in range(2 if workers.are_others else 0):
-            assert isinstance(finish(workers, job(action="die"))[-1], Lost)
+            assert finish(workers, job(action="die"))[-1].kind == DIED
         assert finish(workers, job())[-1].state == "finished"
 
     def test_a_fault_in_the_input_stops_the_study(self, workers):
@@ -164,7 +169,7 @@ def test_a_segment_whose_worker_dies_runs_again_a_bounded_number_of_times(tmp_pa
     result = tune(objective, workers=2, out=tmp_path / "study")
     assert [t.number for t in result.trials if t.state == "failed"] == [1]
     assert (tmp_path / "calls-1").read_text() == "xxx"
-    assert "died with signal 9" in result.trials[1].cause
+    assert "died of signal 9" in result.trials[1].cause
     assert_whole(result, 6)
     assert psutil.Process().children() == before
 
@@ -327,12 +332,13 @@ def test_a_node_is_killed_another_joins_and_nothing_is_lost(cluster, tmp_path, c
         wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
         before.extend(tunestream.load(tmp_path / "study").segments)
         cluster.nodes.pop().close()
-        cluster.nodes.append(cluster.add_node(cluster.address))
+        cluster.add_node()
 
-    before, chaos = [], threading.Thread(target=kill_and_add, daemon=True)
-    chaos.start()
-    result = tune(objective, ray=cluster.address, budget="10x", out=tmp_path / "study")
-    chaos.join()
+    before = []
+    with ThreadPoolExecutor(1) as thread:
+        chaos = thread.submit(kill_and_add)
+        result = tune(objective, ray=cluster.address, budget="10x", out=tmp_path / "study")
+        chaos.result()
     assert "runs its segment again" in caplog.text
     assert before and result.segments[: len(before)] == before
     assert len({segment.records["node"] for segment in result.segments}) >= 2

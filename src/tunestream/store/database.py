@@ -84,7 +84,10 @@ class Database:
         self.path = path
         address = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}" if path else ":memory:"
         with self._plain_errors():
-            self._connection = sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+            # Another thread writes the result of a study whose own thread hangs.
+            self._connection = sqlite3.connect(
+                address, uri=True, timeout=60, isolation_level=None, check_same_thread=False
+            )
         try:
             self._check_format(create)
         except BaseException:

@@ -1,7 +1,10 @@
 """The one loop: ask the scheduler, hand a segment to a worker, record the outcome."""
 
+import faulthandler
 import logging
 import math
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -18,6 +21,7 @@ from tunestream.store import randomness
 from tunestream.store.database import COUNTERS, SegmentResult, counters_in
 from tunestream.store.disk import naming_a_full_disk
 from tunestream.store.folder import StudyFolder
+from tunestream.store.result import unmet_requirement
 from tunestream.tuning.best_pause import set_aside, with_its_best
 from tunestream.tuning.budgets import RunBudget, TimeBudget
 from tunestream.tuning.callbacks import Callbacks, survives
@@ -30,13 +34,15 @@ from tunestream.tuning.settings import Settings, check_first
 from tunestream.tuning.state import StudyState
 from tunestream.tuning.warm_start import earlier_trials, earlier_winner, warn_if_untried
 from tunestream.workers import start_workers
-from tunestream.workers.dispatch import Dispatcher, Patience
+from tunestream.workers.dispatch import Dispatcher
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
-from tunestream.workers.messages import Damaged, Event, Job, Outcome, Saved, Stepped, Workers
+from tunestream.workers.messages import Again, Event, Job, Outcome, Saved, Stepped, Workers
 from tunestream.workers.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
+
+_DAMAGED = "The checkpoint of trial %d is damaged, so it is trained again."
 
 
 def drive(
@@ -48,7 +54,7 @@ def drive(
 ) -> bool:
     """Run the study in `folder` until its budget is spent. The observers are closed at the end.
 
-    Returns whether a segment that hangs was left behind.
+    Returns whether a segment that hung was given up.
     """
     with ExitStack() as stack:
         for observer in observers:
@@ -97,8 +103,8 @@ class _Driver:
         self.budget = TimeBudget(state, settings, folder) if timed else RunBudget(state, settings)
         self.callbacks = Callbacks(observers, state, space, settings, folder)
         self.failures = Failures(state)
-        self.repeats: deque[int] = deque(state.running if self.budget.may_repeat() else ())
-        """Trials whose segment was decided before, and must run again."""
+        self.waiting: deque[int] = deque(state.running if self.budget.may_repeat() else ())
+        """The trials whose segment is decided, and has no worker yet."""
         self.active: dict[int, dict[str, float]] = {}
         """The trials that workers have, with what their segments had counted before this attempt."""
         self.own_seconds = 0.0
@@ -107,11 +113,12 @@ class _Driver:
     def run(self, workers: Workers) -> None:
         self._prepare()
         self._check_direction(self.folder.database.segments())
+        patience = self._patience if self.settings.budget.unit == "seconds" else None
+        dispatcher = Dispatcher(workers, patience, self._exit_if_stuck)
         try:
-            patience = self._patience if self.settings.budget.unit == "seconds" else None
             if is_edited(self.folder, self.settings):
-                self._check_edit(Dispatcher(workers, patience))
-            self._search(Supervisor(workers, partial(check_for, self.state), patience))
+                self._check_edit(dispatcher)
+            self._search(Supervisor(dispatcher, partial(check_for, self.state)), dispatcher)
         except InputError:
             if not self.state.latest and not self.state.checkpoints.size:
                 self.state.forget_everything()
@@ -121,7 +128,10 @@ class _Driver:
         if self.state.leader is None:
             self._settle_for_a_paused_trial()
         elif self.state.best is None and self.settings.ranking.require:
-            self.failures.explain_unmet(self.settings.ranking.require)
+            logger.warning(
+                "There is no best, since %s. Raise the budget, or loosen the requirement in a new study.",
+                unmet_requirement(self.folder.result()),
+            )
         if self.earlier_winner:
             warn_if_untried(self.earlier_winner[0], self.state.trials, self.space)
         if self.state.is_over_the_limit():
@@ -132,7 +142,7 @@ class _Driver:
 
     def _check_edit(self, dispatcher: Dispatcher) -> None:
         """Only where new trials would compete with the old: a finished study runs nothing."""
-        if self.repeats or self._decide(self.settings.workers):
+        if self.waiting or self._decide(self.settings.workers):
             check_edit(self.state, self.space, self.folder, self.settings, dispatcher)
         else:
             logger.warning(
@@ -182,22 +192,21 @@ class _Driver:
         for number in {n for n in (state.default, state.leader) if n is not None} - state.running.keys():
             saved = state.checkpoints.get(number)
             if saved and state.trials[number].state == "finished" and not saved.is_sound():
-                logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
-                self.repeats.append(number)
+                logger.warning(_DAMAGED, number)
+                self.waiting.append(number)
         self.callbacks.update()
 
-    def _search(self, workers: Supervisor) -> None:
-        room = 0, False
+    def _search(self, workers: Supervisor, dispatcher: Dispatcher) -> None:
+        room = None
         while True:
             raise_if_interrupted()
-            if self.changed or room != (workers.capacity, workers.has_room):
-                while workers.has_room and (number := self._next(workers.capacity)) is not None:
-                    workers.submit(self._job(number))
-                self.changed, room = False, (workers.capacity, workers.has_room)
-            if not (self.active or self.repeats) or (self.budget.is_overrun() and not self._is_retraining()):
+            if self.changed or room != (workers.slots, workers.free):
+                self._hand_out(workers)
+                self.changed, room = False, (workers.slots, workers.free)
+            if not (self.active or self.waiting) or (self.budget.is_overrun() and not self._is_retraining()):
                 return
             workers.wait(self._hear, 0.1)
-            if workers.is_stalled:
+            if dispatcher.is_stalled:
                 self.is_stalled = True
                 trials = ", ".join(map(str, sorted(self.active)))
                 logger.warning(
@@ -208,26 +217,42 @@ class _Driver:
 
     def _is_retraining(self) -> bool:
         """Whether a finished trial is getting back the checkpoint that the result needs."""
-        return not {*self.active, *self.repeats} <= self.state.running.keys()
+        return not {*self.active, *self.waiting} <= self.state.running.keys()
 
-    def _patience(self) -> Patience:
-        """A study with no result yet waits longer."""
+    def _patience(self) -> float:
+        """The seconds of silence that end a study whose time is up. One with no result yet waits longer."""
         budget = self.settings.budget.amount
-        left = budget - self.settings.reserve_seconds - self.folder.seconds
-        silence = max(budget, 5.0) if self.state.leader is None else 2.0
-        return Patience(left, math.inf if self._is_retraining() else silence, max(budget, 10.0))
+        if self.folder.seconds < budget - self.settings.reserve_seconds or self._is_retraining():
+            return math.inf
+        return max(budget, 5.0) if self.state.leader is None else 2.0
 
-    def _next(self, capacity: int) -> int | None:
-        if self.repeats:
-            return self.repeats.popleft()
-        began = time.monotonic()
-        if (segment := self._decide(capacity)) is None:
-            return None
-        if self.settings.keep == "best":
-            set_aside(self.state, segment)
-        self.state.start(segment)
-        self.own_seconds += time.monotonic() - began
-        return segment.trial
+    def _exit_if_stuck(self, seconds: float) -> None:
+        """Native code ends only with its process. That ends where it loses no trial and no notebook."""
+        budget, is_interactive = self.settings.budget, hasattr(sys, "ps1")
+        is_hopeless = budget.unit == "seconds" and seconds >= max(budget.amount, 10)
+        if is_hopeless and self._patience() < math.inf and self.folder.path and not is_interactive:
+            try:
+                faulthandler.dump_traceback(2)
+                logger.error("The objective still hangs, so the process ends. The study is in its folder.")
+                self.folder.write_result()
+                sys.stdout.flush()
+            finally:
+                os._exit(1)
+
+    def _hand_out(self, workers: Supervisor) -> None:
+        """One segment is decided even while no worker is up, since that shows whether any is left."""
+        while workers.free or not (self.active or self.waiting):
+            if not self.waiting:
+                began = time.monotonic()
+                if (segment := self._decide(max(1, len(workers.slots)))) is None:
+                    return
+                if self.settings.keep == "best":
+                    set_aside(self.state, segment)
+                self.state.start(segment)
+                self.waiting.append(segment.trial)
+                self.own_seconds += time.monotonic() - began
+            if workers.free:
+                workers.submit(self._job(self.waiting.popleft()))
 
     def _decide(self, capacity: int) -> Segment | None:
         return self.budget.adjust(self.scheduler.next(self.state.trials, self.budget.in_steps(capacity)))
@@ -259,20 +284,16 @@ class _Driver:
                 self.state.save(number, event.checkpoint, _add(self.active[number], event.counters))
         else:
             self.changed, before = True, self.active.pop(number)
-            if not isinstance(event, Outcome):
-                self._repeat(number, is_damaged=isinstance(event, Damaged))
-            elif segment:
+            if isinstance(event, Again):  # It is not charged: the study ends as one without the fault would.
+                self.waiting.append(number)
+                if event.is_damaged:
+                    logger.warning(_DAMAGED, number)
+                    with self.state.checkpoints.transaction():
+                        self.state.checkpoints.drop(number)
+            elif isinstance(event, Outcome) and segment:
                 self._record(segment, event, before)
-            elif event.checkpoint:
+            elif isinstance(event, Outcome) and event.checkpoint:
                 self.state.save(number, event.checkpoint, {})
-
-    def _repeat(self, number: int, *, is_damaged: bool) -> None:
-        """Work that is done again is not charged again: the study ends as one without the fault would."""
-        if is_damaged:
-            logger.warning("The checkpoint of trial %d is damaged, so it is trained again.", number)
-            with self.state.checkpoints.transaction():
-                self.state.checkpoints.drop(number)
-        self.repeats.append(number)
 
     def _record(self, segment: Segment, outcome: Outcome, before: dict[str, float]) -> None:
         self.failures.refuse_misuse(outcome)

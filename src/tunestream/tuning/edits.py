@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from tunestream import wording
-from tunestream.errors import TunestreamError
 from tunestream.search.dimensions import Choice
 from tunestream.search.history import TrialHistory, progress_key
 from tunestream.search.space import Space
@@ -19,7 +18,8 @@ from tunestream.tuning.settings import Settings
 from tunestream.tuning.state import StudyState
 from tunestream.tuning.warm_start import tell
 from tunestream.workers.dispatch import Dispatcher
-from tunestream.workers.messages import Event, Job, Lost, Outcome
+from tunestream.workers.messages import Job
+from tunestream.workers.supervisor import outage_error
 
 _NOISE = 5
 """A score that varies from run to run may lie so many times the range of three runs from their mean."""
@@ -86,17 +86,6 @@ def _agrees(stored: float, scores: list[float]) -> bool:
 
 
 def _score(dispatcher: Dispatcher, job: Job) -> float:
-    events: list[Event] = []
-    while not events or not isinstance(end := events[-1], Outcome | Lost):
-        if not (dispatcher.queued or dispatcher.running):
-            dispatcher.enqueue(job, ())
-        dispatcher.assign(())
-        dispatcher.wait(lambda slot, job, event: events.append(event), 0.1)
-        if dispatcher.is_stalled:
-            events.append(Lost(job.trial, "It seems to hang, and the time is up."))
-    if isinstance(end, Lost) or end.state == "failed":
-        raise TunestreamError(
-            f"The study has stopped, because trial {job.trial} worked before and now fails:\n\n"
-            f"{end.cause}\n\nMend the cause, then run the same command."
-        )
-    return math.nan if end.value is None else end.value
+    if (outcome := dispatcher.run_alone(job)).state == "failed":
+        raise outage_error(outcome)
+    return math.nan if outcome.value is None else outcome.value

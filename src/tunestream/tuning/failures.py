@@ -2,15 +2,13 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tunestream.errors import InputError, TunestreamError
-from tunestream.search.ranking import Requirement
-from tunestream.store.database import SegmentResult, scalars
+from tunestream.store.database import SegmentResult
 from tunestream.store.trial_result import CURVE
 from tunestream.tuning.state import StudyState
 from tunestream.workers.messages import Outcome
-from tunestream.workers.supervisor import gist
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +54,7 @@ class Failures:
             return
         self._kinds[outcome.kind] += 1
         if self._kinds[outcome.kind] == 1:
-            logger.warning("Trial %d failed, and the study goes on: %s", outcome.trial, gist(outcome))
+            logger.warning("Trial %d failed, and the study goes on: %s", outcome.trial, outcome.gist)
         if self._kinds[outcome.kind] >= _ALIKE and len(self._kinds) == 1 and self._nothing_worked():
             self._stop(f"The first {self._kinds[outcome.kind]} trials all failed alike", outcome.cause)
 
@@ -72,39 +70,15 @@ class Failures:
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         failed = [segment for segment in self._state.latest.values() if segment.state == "failed"]
         if failed:
-            spent = (
-                "\n\nThe budget is spent, so this may be from an earlier call. Once it is mended, "
-                "raise the budget to go on from the paused trials, or choose a new folder."
-            )
-            cause = f"{_commonest(failed)}{'' if self._nothing_worked() else spent}"
-            self._stop(f"No trial finished ({counts})", cause)
+            cause = Counter(segment.cause for segment in failed).most_common(1)[0][0]
+            advice = "\n\nThe budget is spent. Mend the cause, then raise the budget or choose a new folder."
+            self._stop(f"No trial finished ({counts})", f"{cause}{'' if self._nothing_worked() else advice}")
         advice = (
             "Narrow the ranges, such as the learning rate's" if states["diverged"] else "Raise the budget"
         )
         logger.warning("No trial finished (%s), so there is no best. %s.", counts or "none began", advice)
 
-    def explain_unmet(self, require: Sequence[Requirement]) -> None:
-        """For a study whose finished trials all break a requirement."""
-        finished = [done.records for done in self._state.latest.values() if done.state == "finished"]
-        notes = []
-        for rule in require:
-            nearest = min((records.get(rule.name) for records in finished), key=rule.excess)
-            if nearest is None:
-                names = ", ".join(sorted({name for records in finished for name in scalars(records)}))
-                notes.append(f"None recorded {rule.name}; they recorded {names or 'nothing'}.")
-            elif rule.excess(nearest) > 0:
-                notes.append(f"The nearest had {rule.name} = {nearest!r}.")
-        logger.warning(
-            "No finished trial keeps to %s, so there is no best. %s",
-            " and ".join(map(str, require)),
-            " ".join([*notes, "Raise the budget, or loosen the requirement in a new study."]),
-        )
-
     def _stop(self, headline: str, cause: str | None) -> None:
         if self._nothing_worked():
             self._state.forget_everything()
         raise TunestreamError(f"{headline}:\n\n{cause}")
-
-
-def _commonest(failed: list[SegmentResult]) -> str | None:
-    return Counter(segment.cause for segment in failed).most_common(1)[0][0]

@@ -85,23 +85,12 @@ def _copy(result: Result, folder: StudyFolder, space: Space, settings: Settings)
     if leader is None or winner is None:
         logger.warning("start_from: no trial of %s has a score, so there is no winner to try.", name)
         return
-    title = "winner" if result.best else "leading trial"
     searched = {key: value for key, value in winner.items() if space.dimensions[key].width}
-    moved = [
-        f"{key} is {wording.setting(value)} in place of {wording.setting(leader.params[key])}"
-        for key, value in winner.items()
-        if leader.params.get(key, value) != value
-    ]
-    is_default = (default := space.default()) is not None and space.to_json(default) == winner
-    has_room = default is None or settings.budget.unit != "runs" or settings.budget.amount >= 2
-    fate = (
-        "is this study's default" if is_default else "is tried first" if has_room else "needs a budget of 2x"
-    )
+    is_moved = any(leader.params.get(key, value) != value for key, value in winner.items())
     tell(
-        f"start_from: the {title} of {name}, trial {leader.number}, {fate}: "
-        f"{wording.settings(searched or winner)}. "
-        + f"To fit this study's space, {wording.listed(moved)}. " * bool(moved)
-        + f"{len(trials):,} of its {wording.counted(len(result.trials), 'trial')} lie in this space."
+        f"start_from: the {'winner' if result.best else 'leading trial'} of {name}, trial {leader.number}, "
+        f"is tried first{', at the nearest values' * is_moved}: {wording.settings(searched or winner)}. "
+        f"{len(trials):,} of its {wording.counted(len(result.trials), 'trial')} lie in this space."
     )
 
 

@@ -9,6 +9,7 @@ from tunestream.errors import InputError
 from tunestream.workers.execution import Objective
 from tunestream.workers.inline import InlineWorker
 from tunestream.workers.messages import Workers
+from tunestream.workers.processes import ProcessWorkers
 
 
 def start_workers(
@@ -25,8 +26,6 @@ def start_workers(
         from tunestream.workers.ray.pool import RayWorkers
 
         return RayWorkers(objective, ray, count, files, gpus)
-    from tunestream.workers.processes import ProcessWorkers
-
     if count > 1 or gpus:
         return ProcessWorkers(objective, count, gpus)
     if killable and os.name == "posix":

@@ -1,16 +1,14 @@
-"""Which worker runs which job, and for how long it may."""
+"""The jobs that workers are running, and how long each may take."""
 
-import faulthandler
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tunestream.workers.inline import InlineWorker
-from tunestream.workers.messages import Event, Job, Outcome, Saved, Started, Stepped, Workers
-
-TIMEOUT = "timeout"
-"""The `kind` of an outcome whose segment timed out."""
+from tunestream.workers.interrupts import left_when
+from tunestream.workers.messages import TIMEOUT, Event, Job, Outcome, Saved, Started, Stepped, Workers
 
 
 @dataclass
@@ -21,52 +19,39 @@ class _Running:
     """Both clocks start when the objective is called: a new worker's imports don't count."""
 
 
-@dataclass(frozen=True)
-class Patience:
-    """How long to wait for workers under a time budget, in seconds."""
-
-    left: float
-    silence: float
-    """Once the time is up, the study ends after this long without an event."""
-    frozen: float
-    """Once the time is up, the process exits if native code blocks the driver for this long."""
-
-
 class Dispatcher:
-    def __init__(self, workers: Workers, patience: Callable[[], Patience] | None) -> None:
-        self.workers, self._patience = workers, patience
+    """Under a time budget, `patience` gives the seconds of silence after which the study ends.
+
+    `on_stuck` hears how long an overdue objective in this process has ignored its interrupt.
+    """
+
+    def __init__(
+        self, workers: Workers, patience: Callable[[], float] | None, on_stuck: Callable[[float], None]
+    ) -> None:
+        self.workers, self._patience, self._on_stuck = workers, patience, on_stuck
         self.running: dict[str, _Running] = {}
         self.is_stalled = False
         """Whether the time is up and the workers seem to hang."""
-        self._queue: list[tuple[Job, Collection[str]]] = []
-        self._last_trial: dict[str, int] = {}
-        self._longest_silence = 0.0
-
-    def free(self, reserved: Collection[str]) -> list[str]:
-        return [slot for slot in self.workers.slots if slot not in self.running and slot not in reserved]
-
-    def enqueue(self, job: Job, avoid: Collection[str]) -> None:
-        """The job goes to a slot in `avoid` only if there is no other."""
-        self._queue.append((job, avoid))
-
-    @property
-    def queued(self) -> int:
-        return len(self._queue)
-
-    def assign(self, reserved: Collection[str]) -> None:
-        for job, avoid in list(self._queue):
-            others = {*self.workers.slots, *self.workers.starting} - set(avoid)
-            if slots := [slot for slot in self.free(reserved) if slot in others or not others]:
-                self._queue = [entry for entry in self._queue if entry[0] is not job]
-                # The worker that had the trial last may still hold its model or its process.
-                self.start(max(slots, key=lambda slot: self._last_trial.get(slot) == job.trial), job)
+        self._longest_silence, self._is_listening = 0.0, False
 
     def start(self, slot: str, job: Job) -> None:
-        self.running[slot], self._last_trial[slot] = _Running(job), job.trial
+        self.running[slot] = _Running(job)
         self.workers.submit(slot, job)
+
+    def run_alone(self, job: Job) -> Outcome:
+        """For a job that has no checkpoint, while no other runs."""
+        events: list[Event] = []
+        while not (events and isinstance(last := events[-1], Outcome)):
+            if self.is_stalled:
+                return Outcome(job.trial, "failed", 0, cause="It seems to hang, and the time is up.")
+            if self.workers.slots and not self.running:
+                self.start(self.workers.slots[0], job)
+            self.wait(lambda slot, job, event: events.append(event), 0.1)
+        return last
 
     def wait(self, listener: Callable[[str, Job, Event], None], seconds: float) -> None:
         def hear(slot: str, event: Event) -> None:
+            self._is_listening = True
             running, now = self.running[slot], time.monotonic()
             self._longest_silence = max(self._longest_silence, now - running.heard_at)
             running.heard_at = now
@@ -76,15 +61,11 @@ class Dispatcher:
                 listener(slot, running.job, event)
             else:
                 listener(slot, self.running.pop(slot).job, event)
+            self._is_listening = False
 
         is_limited = self._patience or any(running.job.timeout for running in self.running.values())
-        if is_limited and isinstance(self.workers, InlineWorker):
-            try:
-                self.workers.wait(hear, seconds, self._is_overdue)
-            finally:
-                if self._patience:
-                    faulthandler.cancel_dump_traceback_later()
-        else:
+        is_watched = is_limited and isinstance(self.workers, InlineWorker)
+        with left_when(self._is_overdue, self._on_stuck) if is_watched else nullcontext():
             self.workers.wait(hear, seconds)
         for slot in self._late():
             job = self.running.pop(slot).job
@@ -93,24 +74,15 @@ class Dispatcher:
             listener(slot, job, Outcome(job.trial, "failed", 0, cause=cause, kind=TIMEOUT))
         self.is_stalled = self._is_silent()
 
+    def _is_overdue(self) -> bool:
+        """The driver's own work, such as a commit, is never interrupted."""
+        return not self._is_listening and (bool(self._late()) or self._is_silent())
+
     def _late(self) -> list[str]:
         return [slot for slot, running in list(self.running.items()) if running.deadline < time.monotonic()]
 
     def _is_silent(self) -> bool:
         """A slow evaluation is no hang, so the silence must be far longer than any before."""
         heard_at = max((running.heard_at for running in list(self.running.values())), default=math.inf)
-        silence = time.monotonic() - heard_at
-        patience = self._patience and self._patience()
-        return bool(patience and patience.left <= 0 and silence > self._allowed(patience.silence))
-
-    def _allowed(self, silence: float) -> float:
-        return max(3 * self._longest_silence, silence)
-
-    def _is_overdue(self) -> bool:
-        """Polled while the objective runs in this process."""
-        if self._patience:
-            # Native code that holds the interpreter's lock stops this thread too, but not faulthandler's.
-            patience = self._patience()
-            seconds = max(patience.left, 0) + self._allowed(patience.frozen)
-            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
-        return bool(self._late() or self._is_silent())
+        allowed = max(3 * self._longest_silence, self._patience()) if self._patience else math.inf
+        return time.monotonic() - heard_at > allowed

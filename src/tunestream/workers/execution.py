@@ -8,6 +8,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tunestream.errors import InputError, TunestreamError
@@ -15,16 +16,16 @@ from tunestream.search.history import State
 from tunestream.store import randomness
 from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full, naming_a_full_disk
 from tunestream.workers.interrupts import Overdue, raise_if_interrupted
-from tunestream.workers.messages import Damaged, Job, Listener, Outcome, Started
+from tunestream.workers.messages import Again, Job, Listener, Outcome, Started
 from tunestream.workers.trial import MisuseError, Trial
 
 Objective = Callable[[Trial], Any]
 
 
-def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Damaged:
+def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Again:
     """Raises only what must stop the study: invalid input, a full disk, closed output, an interrupt."""
     if job.checkpoint and not job.checkpoint.is_sound():
-        return Damaged(job.trial)
+        return Again(job.trial, is_damaged=True)
     listener(Started(job.trial))
     outcome = _call(objective, Trial(job, listener))
     if outcome.state == "failed" and "memory" in (outcome.cause or "").lower():
@@ -65,47 +66,35 @@ def _raise_if_it_stops_the_study(error: BaseException) -> None:
         handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
         if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise error
-    if not isinstance(error, OSError):
-        return
     # ENOSPC without a file, or in /dev/shm, is the trial's own fault: it ran out of shared memory or watches.
-    if error.filename and is_disk_full(error) and not str(error.filename).startswith("/dev/shm"):
+    if not str(getattr(error, "filename", None) or "/dev/shm").startswith("/dev/shm") and is_disk_full(error):
         raise disk_full_error(error, None) from error
-    if error.errno in (errno.EPIPE, errno.EIO) and _output_is_closed():
-        raise TunestreamError(
-            "The objective prints to a pipe or terminal that was closed. No trial is charged for it.\n"
-            "Run the same command with its output in a file: a study with a folder goes on where it stopped."
-        ) from error
-
-
-def _output_is_closed() -> bool:
-    if not hasattr(select, "poll"):
-        return False
-    poll = select.poll()
-    for descriptor in (1, 2):
-        poll.register(descriptor, select.POLLOUT)
-    return any(flags & (select.POLLERR | select.POLLHUP) for _, flags in poll.poll(0))
+    # A check may print too little to fill the buffer, and would pass.
+    if getattr(error, "errno", None) in (errno.EPIPE, errno.EIO) and hasattr(select, "poll"):
+        output = select.poll()
+        for descriptor in (1, 2):
+            output.register(descriptor, select.POLLOUT)
+        if any(flags & (select.POLLERR | select.POLLHUP) for _, flags in output.poll(0)):
+            raise TunestreamError(
+                "The objective prints to a pipe or terminal that was closed. No trial is charged for it.\n"
+                "Run the same command with its output in a file: a study with a folder goes on from here."
+            ) from error
 
 
 def _as_number(returned: Any) -> float:
-    if returned is None:
-        raise MisuseError(
-            "The objective returned nothing (None).\n"
-            "After the loop, return the metric, such as the validation loss."
-        )
-    try:
+    with suppress(TypeError, ValueError, RuntimeError):
         if not isinstance(returned, str | bytes):
             return float(returned.item() if hasattr(returned, "item") else returned)
-    except (TypeError, ValueError, RuntimeError):
-        pass
+    found = "nothing (None)" if returned is None else f"a {type(returned).__name__}"
     raise MisuseError(
-        f"The objective returned a {type(returned).__name__}, and must return one number.\n"
-        "Return the metric, and keep other values with trial.record(name=value)."
+        f"The objective returned {found}, and must return one number.\n"
+        "After the loop, return the metric, and keep other values with trial.record(name=value)."
     )
 
 
 def _finish_segment(trial: Trial, value: float) -> Outcome:
-    if trial._unsaved_fault:
-        raise InputError(trial._unsaved_fault)
+    if trial._restarts:
+        raise InputError(trial._restarts)
     if trial._objects is None and trial.total_steps == 1:
         trial._step = 1
     if not math.isfinite(value):

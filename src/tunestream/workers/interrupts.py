@@ -3,12 +3,16 @@
 A library may catch KeyboardInterrupt, as scikit-learn's MLPs do, and the study must stop all the same.
 """
 
+import logging
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
+logger = logging.getLogger(__name__)
+
+_CLEAN_UP_SECONDS = 2.0
 _interrupted = threading.Event()
 
 
@@ -41,3 +45,42 @@ def stopping_on_signals() -> Iterator[None]:
 
 class Overdue(BaseException):
     """Raised inside an objective whose time is up. Like KeyboardInterrupt, it passes `except Exception`."""
+
+
+@contextmanager
+def left_when(is_overdue: Callable[[], bool], on_stuck: Callable[[float], None]) -> Iterator[None]:
+    """Leave the block once it is overdue. That needs a signal, and so the main thread on Linux or macOS.
+
+    Native code may ignore signals. Another thread then keeps calling `on_stuck` with the seconds so far.
+    """
+    if not hasattr(signal, "pthread_kill") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    main, done = threading.get_ident(), threading.Event()
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if not done.is_set() and is_overdue():
+            raise Overdue
+
+    def watch() -> None:
+        signals = 0
+        while not done.wait(_CLEAN_UP_SECONDS if signals else 0.1):
+            signals = signals + 1 if is_overdue() else 0
+            if signals:
+                # A signal also ends a sleep or a blocked read. Programs leave this one alone, unlike SIGALRM.
+                signal.pthread_kill(main, signal.SIGURG)
+                on_stuck((signals - 1) * _CLEAN_UP_SECONDS)
+            if signals == 3:
+                logger.warning(
+                    "The objective's time is up, but it cannot be interrupted, as in native code. "
+                    "To go past such a trial, give a timeout and an objective that can be pickled."
+                )
+
+    before = signal.signal(signal.SIGURG, interrupt)
+    with suppress(Overdue):
+        try:
+            threading.Thread(target=watch, daemon=True).start()
+            yield
+        finally:
+            done.set()
+            signal.signal(signal.SIGURG, before or signal.SIG_DFL)

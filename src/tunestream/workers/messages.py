@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from tunestream import wording
 from tunestream.search.history import Params, State
 from tunestream.store.checkpoint import Checkpoint
+
+TIMEOUT, DIED = "timeout", "died"
+"""The kinds of failure that no exception caused: a segment timed out, or its worker died."""
 
 
 @dataclass(frozen=True)
@@ -71,20 +75,10 @@ class Outcome:
     """Equal for failures that are alike: the exception's class and the line that raised it."""
     misuse: bool = False
 
-
-@dataclass(frozen=True)
-class Damaged:
-    """The job's checkpoint failed its checksum, and the objective was not called."""
-
-    trial: int
-
-
-@dataclass(frozen=True)
-class Lost:
-    """The job's worker died."""
-
-    trial: int
-    cause: str
+    @property
+    def gist(self) -> str:
+        """The cause in one line."""
+        return " ".join((self.cause or "").splitlines()) if self.misuse else wording.error_line(self.cause)
 
 
 @dataclass(frozen=True)
@@ -92,15 +86,17 @@ class Again:
     """The job has ended without an outcome, and must be submitted again."""
 
     trial: int
+    is_damaged: bool = False
+    """Whether its checkpoint failed its checksum."""
 
 
-Event = Started | Stepped | Saved | Outcome | Damaged | Lost | Again
+Event = Started | Stepped | Saved | Outcome | Again
 Listener = Callable[[Event], None]
 SlotListener = Callable[[str, Event], None]
 
 
 class Workers(Protocol):
-    """Named slots, each with one worker. A job ends in one Outcome, Damaged, Lost or Again."""
+    """Named slots, each with one worker. A job ends in one Outcome or Again."""
 
     @property
     def slots(self) -> list[str]:
@@ -115,8 +111,8 @@ class Workers(Protocol):
     def wait(self, listener: SlotListener, seconds: float) -> None:
         """Pass events to `listener`, waiting up to `seconds` for one. Raises errors that stop the study."""
 
-    def replace(self, slot: str, after: float = 0.0) -> None:
-        """Kill the slot's worker, drop its events, and start a new one `after` so many seconds."""
+    def replace(self, slot: str) -> None:
+        """Kill the slot's worker, drop its events, and start a new one."""
 
     def close(self) -> None:
         """Stop immediately, leaving no process running."""

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from multiprocessing import connection
@@ -12,7 +13,7 @@ from typing import Any
 from tunestream.errors import InputError
 from tunestream.workers import remote, resources
 from tunestream.workers.execution import Objective
-from tunestream.workers.messages import Damaged, Job, Lost, Outcome, SlotListener
+from tunestream.workers.messages import DIED, Again, Job, Outcome, SlotListener
 
 
 class _Process:
@@ -21,10 +22,10 @@ class _Process:
     def __init__(self, environment: dict[str, str]) -> None:
         self.connection, child_end = connection.Pipe()
         self.trial: int | None = None
-        self.outbox: list[bytes] = []
+        self.has_objective = False
         code = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
-            f"from tunestream.workers.child import main; main({child_end.fileno()}, {os.getpid()})"
+            f"from {__name__} import serve; serve({child_end.fileno()}, {os.getpid()})"
         )
         with child_end:
             # In a group of its own: Ctrl-C reaches the driver alone, which then ends the whole group.
@@ -36,19 +37,12 @@ class _Process:
                 process_group=0,
             )
 
-    def kill(self) -> None:
+    def kill(self) -> int:
+        """Returns its exit status."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.popen.pid, signal.SIGKILL)
-
-    def reap(self) -> str:
-        """Kill the process, wait for it and describe its exit status."""
-        self.kill()
-        status = self.popen.wait()
         self.connection.close()
-        if status >= 0:
-            return f"exit status {status}"
-        hint = ", as when the machine runs out of memory" if -status == signal.SIGKILL else ""
-        return f"signal {-status} ({signal.strsignal(-status)}){hint}"
+        return self.popen.wait()
 
 
 class ProcessWorkers:
@@ -59,70 +53,81 @@ class ProcessWorkers:
         environments = resources.environments(count, resources.usable_cores(), resources.visible_gpus(), gpus)
         self._environments = {str(slot): environment for slot, environment in enumerate(environments)}
         self._processes: dict[str, _Process] = {}
-        self._closed_until = dict.fromkeys(self._environments, 0.0)
         self._shown: set[Any] = set()
-        self.starting: list[str] = []
-
-    @property
-    def slots(self) -> list[str]:
-        return [slot for slot, until in self._closed_until.items() if until <= time.monotonic()]
+        self.slots, self.starting = list(self._environments), list[str]()
 
     def submit(self, slot: str, job: Job) -> None:
-        pickled, is_up = remote.dumps(job), slot in self._processes
-        process = self._processes[slot] if is_up else self._start(slot)
-        process.trial = job.trial
-        process.outbox.append(pickled)
-        if is_up:
-            self._send(process)
-
-    def replace(self, slot: str, after: float = 0.0) -> None:
-        self._closed_until[slot] = time.monotonic() + after
-        if slot in self._processes:
-            self._processes.pop(slot).reap()
-
-    def _start(self, slot: str) -> _Process:
-        process = self._processes[slot] = _Process(self._environments[slot])
-        # Sent in `wait`: a large message blocks until it is read, and the others should start meanwhile.
-        process.outbox = [remote.dumps((sys.argv, remote.log_level())), self._objective]
-        return process
-
-    def _send(self, process: _Process) -> None:
+        # All at once, since a large message blocks until its process is up.
+        for missing in self._environments.keys() - self._processes.keys():
+            self._processes[missing] = _Process(self._environments[missing])
+        process = self._processes[slot]
         with suppress(ConnectionError):  # `wait` will find it dead.
-            while process.outbox:
-                process.connection.send_bytes(process.outbox.pop(0))
+            if not process.has_objective:
+                process.connection.send((sys.argv, remote.log_level(), self._objective))
+            process.connection.send_bytes(remote.dumps(job))
+        process.trial, process.has_objective = job.trial, True
+
+    def replace(self, slot: str) -> None:
+        if slot in self._processes:
+            self._processes.pop(slot).kill()
 
     def wait(self, listener: SlotListener, seconds: float) -> None:
-        for process in self._processes.values():
-            self._send(process)
         ready = connection.wait([process.connection for process in self._processes.values()], seconds)
         for slot, process in list(self._processes.items()):
+            # Its own children may hold the connection open after it died.
+            message = None if ready or process.popen.poll() is None else self._bury(slot)
             if process.connection in ready:
                 try:
                     message = process.connection.recv()
                 except (EOFError, OSError):
-                    self._handle_death(slot, listener)
-                else:
-                    self._deliver(slot, message, listener)
-            # Its own children may hold the connection open after it died.
-            elif not ready and process.popen.poll() is not None:
-                self._handle_death(slot, listener)
+                    message = self._bury(slot)
+            if isinstance(message, Outcome | Again):
+                process.trial = None
+            if message and remote.is_event(message, self._shown):
+                listener(slot, message)
 
-    def _deliver(self, slot: str, message: Any, listener: SlotListener) -> None:
-        if isinstance(message, Outcome | Damaged):
-            self._processes[slot].trial = None
-        if remote.is_event(message, self._shown):
-            listener(slot, message)
-
-    def _handle_death(self, slot: str, listener: SlotListener) -> None:
+    def _bury(self, slot: str) -> Outcome | None:
+        """The outcome of a dead worker's job, if it had one."""
         process = self._processes.pop(slot)
         with suppress(subprocess.TimeoutExpired):
             process.popen.wait(5)  # It closes the connection a moment before it has an exit status.
-        status = process.reap()
-        if process.trial is not None:
-            listener(slot, Lost(process.trial, f"Its worker process died with {status}."))
+        cause = f"Its worker process {describe_exit(process.kill())}."
+        return None if process.trial is None else Outcome(process.trial, "failed", 0, cause=cause, kind=DIED)
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.kill()
-        while self._processes:
-            self._processes.popitem()[1].reap()
+        for slot in self.slots:
+            self.replace(slot)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", as when the machine runs out of memory" if -status == signal.SIGKILL else ""
+    return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def serve(socket: int, parent: int) -> None:
+    """The main loop of a worker process."""
+    os.set_inheritable(socket, False)
+    driver, lock = connection.Connection(socket), threading.Lock()
+
+    def exit_with_parent() -> None:
+        """A driver that gets SIGKILL cannot stop its workers."""
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)
+
+    def send(message: Any) -> None:
+        with suppress(OSError):
+            sys.stdout.flush()  # The driver kills its workers when the study ends.
+        with lock:
+            driver.send_bytes(remote.dumps(message))
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        sys.argv[:], level, objective = driver.recv()
+        runner = remote.Runner(send, level)
+        error = runner.load(objective)
+        while job := driver.recv_bytes():
+            send(error or runner.run(job))
+    os.killpg(0, signal.SIGKILL)

@@ -5,16 +5,16 @@ one more attempt. If not, the worker is replaced, and then retired. If it is the
 """
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tunestream import wording
 from tunestream.errors import TunestreamError
-from tunestream.workers.dispatch import TIMEOUT, Dispatcher, Patience
+from tunestream.workers.dispatch import Dispatcher
 from tunestream.workers.inline import InlineWorker
-from tunestream.workers.messages import Again, Event, Job, Listener, Lost, Outcome, Workers
+from tunestream.workers.messages import DIED, TIMEOUT, Again, Event, Job, Listener, Outcome
 
 logger = logging.getLogger(__name__)
 
@@ -22,176 +22,118 @@ ATTEMPTS = 3
 """The attempts at a check, and at a segment that kills or harms its worker. Other segments get two."""
 CHECK_EVERY = 4
 """Once a kind of failure was traced to a trial, it is checked again only after so many in a row."""
-RETIRED_SECONDS = 1800
+RETIRED_MINUTES = 30
 
 
 @dataclass
 class _Failure:
     slot: str
     job: Job
-    event: Outcome | Lost
-    check: Job | None = None
-    failed_checks: int = 0
+    outcome: Outcome
+    checks: int = 0
+    """How many have started."""
 
 
 class Supervisor:
-    """`check_for` makes the check from a failed job, the step that it reached, and whether an earlier check
-    of it passed. It returns None while no trial has worked.
+    """`check_for` makes the check from a failed job, the step that it reached, and whether it has failed
+    before. It returns None while no trial has worked.
     """
 
-    def __init__(
-        self,
-        workers: Workers,
-        check_for: Callable[[Job, int, bool], Job | None],
-        patience: Callable[[], Patience] | None = None,
-    ) -> None:
-        self._workers, self._check_for = workers, check_for
-        self._dispatcher = Dispatcher(workers, patience)
+    def __init__(self, dispatcher: Dispatcher, check_for: Callable[[Job, int, bool], Job | None]) -> None:
+        self._dispatcher, self._workers, self._check_for = dispatcher, dispatcher.workers, check_for
         self._suspects: dict[str, _Failure] = {}
-        self._early: list[_Failure] = []
-        """Failures from before anything worked. They wait for what the other workers find."""
-        self._failed_on: defaultdict[int, list[str]] = defaultdict(list)
-        self._blamed: defaultdict[int, list[str | None]] = defaultdict(list)
-        """The kinds of failure in each trial's segment for which no other cause was found."""
+        self._blamed: defaultdict[int, list[_Failure]] = defaultdict(list)
+        """The failures of each trial's segment for which no other cause was found."""
         self._own_kinds: set[str | None] = set()
         self._in_a_row: Counter[str] = Counter()
+        self._last_trial: dict[str, int] = {}
+        self._retired_until: dict[str, float] = {}
 
     @property
-    def capacity(self) -> int:
-        return max(1, len(self._workers.slots))
+    def slots(self) -> list[str]:
+        return [slot for slot in self._workers.slots if self._retired_until.get(slot, 0) <= time.monotonic()]
 
     @property
-    def has_room(self) -> bool:
-        if not self._workers.slots:
-            return not (self._dispatcher.queued or self._dispatcher.running or self._suspects or self._early)
-        return bool(self._dispatcher.free(self._reserved()))
-
-    @property
-    def is_stalled(self) -> bool:
-        return self._dispatcher.is_stalled
-
-    def _reserved(self) -> set[str]:
-        early = Counter(failure.slot for failure in self._early)
-        return {*self._suspects, *(slot for slot, count in early.items() if count >= ATTEMPTS)}
+    def free(self) -> list[str]:
+        return [s for s in self.slots if s not in self._dispatcher.running and s not in self._suspects]
 
     def submit(self, job: Job) -> None:
-        self._dispatcher.enqueue(job, self._failed_on.get(job.trial, ()))
-        self._dispatcher.assign(self._reserved())
+        """To a free slot. The worker that had the trial last may still hold its process."""
+        failed_on = {failure.slot for failure in self._blamed.get(job.trial, ())}
+        slot = max(self.free, key=lambda s: (s not in failed_on, self._last_trial.get(s) == job.trial))
+        self._last_trial[slot] = job.trial
+        self._dispatcher.start(slot, job)
 
     def wait(self, listener: Listener, seconds: float) -> None:
-        """Each job ends in one Outcome, Damaged or Again."""
-        if self._early and self._settle_early(listener):
-            return
+        """Each job ends in one Outcome or Again."""
+        running, starting = self._dispatcher.running, self._workers.starting
         for slot, failure in list(self._suspects.items()):
-            if slot in self._dispatcher.running or slot in self._workers.starting:
+            if slot in running or slot in starting:
                 continue
-            if failure.check and slot in self._workers.slots:
-                self._dispatcher.start(slot, failure.check)
-            else:  # Its node is gone.
+            check = self._check_for(failure.job, failure.outcome.step, failure.job.trial in self._blamed)
+            if check and slot in self.slots:
+                failure.checks += 1
+                self._dispatcher.start(slot, check)
+            elif check or not (running or starting):  # Its node is gone, or no worker can supply a check.
                 self._blame_trial(self._suspects.pop(slot), listener)
                 seconds = 0
         self._dispatcher.wait(partial(self._hear, listener), seconds)
-        self._dispatcher.assign(self._reserved())
-
-    def _settle_early(self, listener: Listener) -> bool:
-        can_check = self._check_for(self._early[0].job, 0, False) is not None
-        if not can_check and (self._dispatcher.running or self._workers.starting):
-            return False
-        early, self._early = self._early, []
-        for failure in early:
-            if can_check and isinstance(failure.event, Outcome):
-                _run_again(failure, listener)
-            else:
-                self._blame_trial(failure, listener)
-        self._dispatcher.assign(self._reserved())
-        return True
 
     def _hear(self, listener: Listener, slot: str, job: Job, event: Event) -> None:
-        if isinstance(event, Lost) or (isinstance(event, Outcome) and event.state == "failed"):
-            if job.is_check:
-                self._check_failed(self._suspects[slot], event, listener)
-            else:
-                self._failed(_Failure(slot, job, event), listener)
-        elif not job.is_check:
-            if isinstance(event, Outcome):
-                self._in_a_row[slot] = 0
-                self._forget(job.trial)
-            listener(event)
-        elif isinstance(event, Outcome):
-            self._in_a_row[slot] = 0
+        if not isinstance(event, Outcome):
+            if not job.is_check:
+                listener(event)
+            return
+        self._in_a_row[slot] = self._in_a_row[slot] + 1 if event.state == "failed" else 0
+        is_known = event.kind in self._own_kinds and not job.checkpoint and self._in_a_row[slot] < CHECK_EVERY
+        if job.is_check and event.state == "failed":
+            self._check_failed(self._suspects[slot], event, listener)
+        elif job.is_check:
             self._blame_trial(self._suspects.pop(slot), listener)
-
-    def _failed(self, failure: _Failure, listener: Listener) -> None:
-        slot, job, event = failure.slot, failure.job, failure.event
-        self._failed_on[job.trial].append(slot)
-        self._in_a_row[slot] += 1
-        step = event.step if isinstance(event, Outcome) else 0
-        failure.check = self._check_for(job, step, job.trial in self._blamed)
-        is_plain = isinstance(event, Outcome) and (event.kind != TIMEOUT or failure.check is not None)
-        is_alone = len({*self._workers.slots, *self._workers.starting}) == 1
-        is_known = isinstance(event, Outcome) and event.kind in self._own_kinds and not job.checkpoint
-        if is_plain and (
-            is_alone if failure.check is None else is_known and self._in_a_row[slot] < CHECK_EVERY
-        ):
-            self._forget(job.trial)
-            listener(event)
-        elif failure.check:
-            self._suspects[slot] = failure
+        elif event.state == "failed" and not is_known:
+            self._suspects[slot] = _Failure(slot, job, event)
         else:
-            self._early.append(failure)
+            self._blamed.pop(job.trial, None)
+            listener(event)
 
     def _blame_trial(self, failure: _Failure, listener: Listener) -> None:
-        number, event = failure.job.trial, failure.event
-        kinds = self._blamed[number]
-        kinds.append(event.kind if isinstance(event, Outcome) else None)
-        allowed = ATTEMPTS if isinstance(event, Lost) or failure.failed_checks else 2
-        if kinds.count(kinds[-1]) < allowed and len(kinds) < 2 * ATTEMPTS:
-            _run_again(failure, listener)
+        outcome, failures = failure.outcome, self._blamed[failure.job.trial]
+        failures.append(failure)
+        harms_its_worker = outcome.kind == DIED or failure.checks > 1
+        may_pass = failure.checks or outcome.kind == TIMEOUT or len(self.slots) > 1
+        allowed = ATTEMPTS if harms_its_worker else 2 if may_pass else 1
+        if sum(f.outcome.kind == outcome.kind for f in failures) < allowed and len(failures) < 2 * ATTEMPTS:
+            if outcome.kind in (DIED, TIMEOUT):
+                logger.warning("Trial %d runs its segment again. %s", outcome.trial, outcome.gist)
+            listener(Again(outcome.trial))
             return
-        self._forget(number)
-        if isinstance(event, Lost):
-            cause = f"{event.cause} That was attempt {ATTEMPTS} of {ATTEMPTS}."
-            event = Outcome(number, "failed", 0, cause=cause, kind=event.cause)
-        elif failure.check and not failure.failed_checks:  # One that harms its worker is checked each time.
-            self._own_kinds.add(event.kind)
-        listener(event)
+        if failure.checks and not harms_its_worker:
+            self._own_kinds.add(outcome.kind)
+        del self._blamed[outcome.trial]
+        listener(outcome)
 
-    def _check_failed(self, failure: _Failure, event: Outcome | Lost, listener: Listener) -> None:
+    def _check_failed(self, failure: _Failure, check: Outcome, listener: Listener) -> None:
         slot = failure.slot
-        failure.failed_checks += 1
-        if failure.failed_checks < ATTEMPTS:
-            self._workers.replace(slot)
+        self._workers.replace(slot)
+        if failure.checks < ATTEMPTS:
             return
-        if not {*self._workers.slots, *self._workers.starting} - {slot}:
+        if not {*self.slots, *self._workers.starting} - {slot}:
             advice = (
                 "\nIf a trial has spoiled this process, as a CUDA error does, set a timeout: the objective "
                 "then runs in a process that can be replaced."
-            ) * isinstance(self._workers, InlineWorker)
-            raise TunestreamError(
-                f"The study has stopped, because trial {event.trial} worked before and now fails too:\n\n"
-                f"{event.cause}\n\nNo trial is charged for this. Mend the cause, then run the same command: "
-                f"a study with a folder goes on where it stopped.{advice}"
             )
+            raise outage_error(check, advice * isinstance(self._workers, InlineWorker))
         logger.warning(
             "Worker %s fails what worked before, also when replaced. It is retired for %d minutes. %s",
-            *(slot, RETIRED_SECONDS // 60, gist(event)),
+            *(slot, RETIRED_MINUTES, check.gist),
         )
-        self._workers.replace(slot, RETIRED_SECONDS)
-        del self._suspects[slot]
-        listener(Again(failure.job.trial))
-
-    def _forget(self, trial: int) -> None:
-        self._failed_on.pop(trial, None)
-        self._blamed.pop(trial, None)
+        self._retired_until[slot] = time.monotonic() + 60 * RETIRED_MINUTES
+        listener(Again(self._suspects.pop(slot).job.trial))
 
 
-def _run_again(failure: _Failure, listener: Listener) -> None:
-    if isinstance(failure.event, Lost) or failure.event.kind == TIMEOUT:
-        logger.warning("Trial %d runs its segment again. %s", failure.job.trial, gist(failure.event))
-    listener(Again(failure.job.trial))
-
-
-def gist(failure: Outcome | Lost) -> str:
-    """The failure's cause in one line."""
-    is_misuse = isinstance(failure, Outcome) and failure.misuse
-    return " ".join((failure.cause or "").splitlines()) if is_misuse else wording.error_line(failure.cause)
+def outage_error(check: Outcome, advice: str = "") -> TunestreamError:
+    return TunestreamError(
+        f"The study has stopped, because trial {check.trial} worked before and now fails:\n\n"
+        f"{check.cause}\n\nNo trial is charged for this. Mend the cause, then run the same command: "
+        f"a study with a folder goes on where it stopped.{advice}"
+    )

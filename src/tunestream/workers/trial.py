@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from tunestream.errors import InputError, TunestreamError
@@ -12,10 +13,10 @@ from tunestream.store import checkpoint, objects, randomness
 from tunestream.store.database import counters_in, scalars
 from tunestream.workers.interrupts import raise_if_interrupted
 from tunestream.workers.messages import Job, Listener, Saved, Stepped
-from tunestream.workers.unsaved import UnsavedState
+from tunestream.workers.unsaved import UnsavedState, describe_restarts
 
-_SAMPLES = "unsaved"
-"""The key under which a checkpoint keeps `UnsavedState.samples()`, beside its random state."""
+_UNSAVED = "unsaved"
+"""The key under which a checkpoint keeps `UnsavedState.changed()`, beside its random state."""
 
 
 class MisuseError(TunestreamError):
@@ -46,7 +47,7 @@ class Trial:
         self._save_every = math.inf
         self._early_cause: str | None = None
         self._unsaved: UnsavedState | None = None
-        self._unsaved_fault: str | None = None
+        self._restarts: str | None = None
 
     def __repr__(self) -> str:
         return f"Trial(number={self.number}, params={self.params}, start={self.start}, stop={self.stop})"
@@ -64,11 +65,9 @@ class Trial:
         for name, value in state.items():
             objects.check(name, value)
         self._objects = state
-        if not self._job.plain and self.stop - self.start < self.total_steps:
-            self._unsaved = UnsavedState(state, sys._getframe(1))
         if saved := self._job.checkpoint:
             self._random_state = checkpoint.load(saved, state, plain=self._job.plain)
-        return self._loop()
+        return self._loop(state, sys._getframe(1))
 
     def record(self, /, **values: Any) -> None:
         """Store JSON data, arrays or tensors beside this segment's value."""
@@ -96,15 +95,15 @@ class Trial:
         now = time.monotonic()
         interval, self._save_checked_at = now - self._save_checked_at, now
         if now + interval - self._saved_at >= self._save_every and self._objects is not None:
-            saved = self._save(self._capture(), step)
+            saved = self._save(randomness.capture(), step)
             self._listener(Saved(self.number, saved, counters_in(self._records)))
             self._saved_at = self._save_checked_at = time.monotonic()
 
-    def _loop(self) -> Iterator[int]:
+    def _loop(self, passed: dict[str, Any], caller: FrameType) -> Iterator[int]:
         if self._random_state is not None:
             randomness.restore(self._random_state)
-        if self._unsaved:
-            self._unsaved.begin()
+        if not self._job.plain and self.stop - self.start < self.total_steps:
+            self._unsaved = UnsavedState(passed, caller)
         self._loop_began = self._save_checked_at = time.monotonic()
         try:
             while self._step < self.stop:
@@ -117,8 +116,8 @@ class Trial:
 
     def _after_step(self, began: float) -> None:
         raise_if_interrupted()
-        if self._unsaved:
-            self._unsaved.stepped()
+        if self._unsaved and self._step == self.start + 1:
+            self._unsaved.after_first_step()
         now = time.monotonic()
         self._fastest_step = min(self._fastest_step, now - began)
         if self._job.seconds is not None:
@@ -134,12 +133,9 @@ class Trial:
     def _end_loop(self) -> None:
         if self._loop_began and not self._loop_ended:
             self._loop_ended = time.monotonic()
-            restored, self._random_state = self._random_state or {}, self._capture()
-            if self._unsaved:
-                self._unsaved_fault, self._unsaved = self._unsaved.end(restored.get(_SAMPLES, {})), None
-
-    def _capture(self) -> dict[str, Any]:
-        return randomness.capture() | ({_SAMPLES: self._unsaved.samples()} if self._unsaved else {})
+            changed, self._unsaved = self._unsaved.changed() if self._unsaved else {}, None
+            self._restarts = describe_restarts((self._random_state or {}).get(_UNSAVED, {}), changed)
+            self._random_state = randomness.capture() | {_UNSAVED: changed}
 
     def _save(self, random_state: Any, step: int) -> checkpoint.Checkpoint:
         job = self._job

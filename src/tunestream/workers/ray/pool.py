@@ -13,7 +13,7 @@ from typing import Any
 from tunestream.errors import InputError, TunestreamError
 from tunestream.workers import remote
 from tunestream.workers.execution import Objective
-from tunestream.workers.messages import Again, Damaged, Job, Lost, Outcome, SlotListener
+from tunestream.workers.messages import DIED, Again, Job, Outcome, SlotListener
 from tunestream.workers.ray.actor import Actor
 from tunestream.workers.ray.bundle import FileBundle
 from tunestream.workers.ray.cluster import connected
@@ -71,7 +71,7 @@ class _Worker:
         self.is_ready = False
         self.pending: Any = None
         """The reference of the call that it waits for."""
-        self.on_death: Again | Lost | None = None
+        self.on_death: Again | Outcome | None = None
         """The event for its job, should the actor die now."""
 
     def begin(self, calls: _Calls) -> None:
@@ -85,7 +85,6 @@ class RayWorkers:
         self._objective, self._count, self._gpus = remote.dumps(objective), count, gpus
         self._bundle = FileBundle.for_objective(objective, files)
         self._workers: dict[str, _Worker] = {}
-        self._closed_until: dict[str, float] = {}
         self._failed_starts: Counter[str] = Counter()
         self._last_failure = ""
         self._copying: set[str] = set()
@@ -107,8 +106,7 @@ class RayWorkers:
         job = replace(job, folder=None, checkpoint=job.checkpoint and job.checkpoint.in_memory())
         self._workers[slot].begin(_run(self._workers[slot], job.trial, remote.dumps(job)))
 
-    def replace(self, slot: str, after: float = 0.0) -> None:
-        self._closed_until[slot] = time.monotonic() + after
+    def replace(self, slot: str) -> None:
         if worker := self._workers.pop(slot, None):
             worker.calls.close()
             self._ray.kill(worker.actor)
@@ -149,8 +147,7 @@ class RayWorkers:
         if slots and not healthy:
             raise TunestreamError(f"No worker starts on the Ray cluster:\n{self._last_failure}")
         for slot in healthy:
-            is_free = slot.name not in self._workers and self._closed_until.get(slot.name, 0) <= now
-            if is_free and (self._count == 1 or len(self._workers) < self._count):
+            if slot.name not in self._workers and (self._count == 1 or len(self._workers) < self._count):
                 self._start_actor(slot)
         if self.slots:
             self._waiting_since = now
@@ -194,9 +191,9 @@ class RayWorkers:
 def _run(worker: _Worker, trial: int, pickled_job: bytes) -> _Calls:
     worker.on_death = Again(trial)  # A death before the ping is no fault of the job.
     yield worker.actor.ping.remote()
-    worker.on_death = Lost(trial, "Its Ray worker or node died.")
+    worker.on_death = Outcome(trial, "failed", 0, cause="Its Ray worker or node died.", kind=DIED)
     event = yield worker.actor.start.remote(pickled_job)
     del pickled_job  # It may hold a large checkpoint.
-    while not isinstance(event, Outcome | Damaged | TunestreamError):
+    while not isinstance(event, Outcome | Again | TunestreamError):
         event = yield worker.actor.next_event.remote()
     yield None
