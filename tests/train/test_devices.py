@@ -194,9 +194,9 @@ def test_the_activations_of_experts_and_linear_attention_are_not_underestimated(
     assert kept <= Footprint.of(network, rank=1, copies=3).per_token(False) <= 2 * kept
 
 
-def test_qlora_says_that_fused_experts_stay_whole(tmp_path, caplog):
-    network_for(save_tiny_model(tmp_path, "mixtral", hidden_size=64, **EXPERTS), method="qlora")
-    assert "can't quantise this model's fused experts" in caplog.text
+def test_qlora_leaves_fused_experts_whole(tmp_path):
+    base = network_for(save_tiny_model(tmp_path, "mixtral", hidden_size=64, **EXPERTS), method="qlora")
+    assert {w.dtype for name, w in base.model.named_parameters() if "experts" in name} == {torch.float32}
 
 
 def save_quantised(tmp_path, tokenizer, bits, spared=None):

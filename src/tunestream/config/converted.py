@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunestream.config.conversion import Conversion
 from tunestream.config.load import read_yaml, to_yaml
 from tunestream.config.study import Study
-from tunestream.config.trainers import convert, trainer_of
+from tunestream.config.trainers import trainer_of
 from tunestream.errors import InputError
 from tunestream.urls import redact
 from tunestream.wording import printable
@@ -24,7 +25,7 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
             f"{config} is no configuration of TRL (model_name_or_path), Axolotl (base_model) or torchtune "
             "(model._component_).\nTo tune another trainer's, use tunestream sweep."
         )
-    conversion = convert(values, trainer)
+    conversion = Conversion(values, trainer)
     study = conversion.study | dict(flags)
     study = {key: value for key, value in study.items() if value or (key, value) == ("seed", 0)}
     for key, example in (("model", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("data", "train.jsonl")):
@@ -34,7 +35,8 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
         study[key] = _from_the_study(str(study[key]), config, to)
     for role in study.keys() & {"data", "validation", "test"}:
         sources = [source if isinstance(source, dict) else {"path": source} for source in study[role]]
-        study[role] = [_moved(source, config, to) | dict(templates) for source in sources]
+        moved = [s | {"path": _from_the_study(s["path"], config, to)} | dict(templates) for s in sources]
+        study[role] = list(map(copy.deepcopy, moved))  # A shared object would be written as a YAML anchor.
     if (rate := study["train"].pop("learning_rate", None)) is not None:
         study["search"] = {"learning_rate": {"prior": rate}}
     study["budget"] = "10x"
@@ -42,23 +44,14 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
     lines = [
         f"# From the {trainer} configuration {config.name!r}. The rest takes tunestream's defaults.",
         "# Paths are relative to this file. A value under train is fixed: move it to search to tune it.",
+        *["# Its learning rate is tried first, and the verdict compares with it."] * bool(rate),
+        f"\n{to_yaml(study)}",
+        *["# Not carried over:"] * bool(left := conversion.left()),
     ]
-    if rate:
-        lines += ["# The configuration's learning rate is tried first, and the verdict compares with it."]
-    lines += ["", to_yaml(study)]
-    left = conversion.left()
-    lines += ["# Not carried over:"] * bool(left)
     for reason, keys in left.items():
-        text = printable(f"{', '.join(keys)}: {reason}.")
-        lines += textwrap.wrap(
-            text, 110, initial_indent="# - ", subsequent_indent="#   ", break_long_words=False
-        )
+        text = printable(f"# - {', '.join(keys)}: {reason}.")
+        lines += textwrap.wrap(text, 110, subsequent_indent="#   ", break_long_words=False)
     return "\n".join(lines).rstrip() + "\n"
-
-
-def _moved(source: dict[str, Any], config: Path, to: Path) -> dict[str, Any]:
-    moved = source | {"path": _from_the_study(source["path"], config, to)}
-    return copy.deepcopy(moved)  # Sources that share an object would be written with YAML anchors.
 
 
 def _from_the_study(path: str, config: Path, to: Path) -> str:

@@ -61,14 +61,11 @@ def _read(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} holds no study. It needs keys such as `model:` and `data:`.")
     if trainer := trainer_of(values):
         raise InputError(
-            f"{file} is a configuration of {trainer}, not a study file. Turn it into one with:\n"
-            f"  tunestream init --from {shlex.quote(str(file))}\n"
-            f"Or tune it as it is, with {trainer} as the trainer: see tunestream sweep --help"
+            f"{file} is a configuration of {trainer}, not a study file. Tune it with sweep, or convert it:\n"
+            f"  tunestream init --from {shlex.quote(str(file))}"
         )
     if "command" in values:
-        raise InputError(
-            f"{file} describes a sweep. Start it with: tunestream sweep {shlex.quote(str(file))}"
-        )
+        raise InputError(f"{file} describes a sweep. Run: tunestream sweep {shlex.quote(str(file))}")
     return values
 
 

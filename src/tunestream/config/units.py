@@ -2,9 +2,8 @@
 
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Self
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
@@ -13,11 +12,13 @@ from tunestream.errors import InputError
 _AMOUNT = re.compile(r"\s*(\d[\d_]*(?:,\d{3})*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(.*?)\s*", re.IGNORECASE)
 _TOKENS = re.compile(r"([kmb]?)\s*tokens?")
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
-_SECONDS = {
-    **dict.fromkeys(("s", "sec", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86400),
+_UNITS = {
+    **dict.fromkeys(("x", "×", "run", "runs"), (1, "runs")),
+    **dict.fromkeys(("epoch", "epochs"), (1, "epochs")),
+    **dict.fromkeys(("s", "sec", "second", "seconds"), (1, "seconds")),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), (60, "seconds")),
+    **dict.fromkeys(("h", "hour", "hours"), (3600, "seconds")),
+    **dict.fromkeys(("d", "day", "days"), (86400, "seconds")),
 }
 
 
@@ -28,65 +29,52 @@ def _split(text: object) -> tuple[float, str]:
     return (amount, match[2]) if match and 0 < amount < math.inf else (0.0, "")
 
 
-def _tokens(amount: float, unit: str) -> int:
-    match = _TOKENS.fullmatch(unit.lower())
-    return round(amount * _SCALES[match[1]]) if match else 0
-
-
-def _spell_tokens(amount: float) -> str:
-    for suffix, scale in (("M", 10**6), ("k", 10**3)):
-        if amount % scale == 0:
-            return f"{amount // scale:.0f}{suffix} tokens"
-    return f"{amount:.0f} tokens"
+def _measure(text: object) -> tuple[float, str]:
+    """The amount in runs, epochs, seconds or tokens, and which of them. The amount is 0 for anything else."""
+    amount, unit = _split(text)
+    if match := _TOKENS.fullmatch(unit.lower()):
+        return round(amount * _SCALES[match[1]]), "tokens"
+    # "50M" is far more likely tokens with the word left off than fifty minutes.
+    scale, name = _UNITS.get(unit if unit == "M" else unit.lower(), (0, ""))
+    return amount * scale, name
 
 
 @dataclass(frozen=True)
-class Budget:
-    """What a study may spend: full runs, seconds or input tokens."""
-
+class _Amount:
     amount: float
-    unit: Literal["runs", "seconds", "tokens"]
+    unit: str
+    _units: ClassVar[tuple[str, ...]]
+    _examples: ClassVar[str]
 
     @classmethod
-    def parse(cls, text: object) -> "Budget":
+    def parse(cls, text: object) -> Self:
         if isinstance(text, cls):
             return text
-        amount, unit = _split(text)
-        if unit.lower() in ("x", "×", "run", "runs"):
-            return cls(amount, "runs")
-        if tokens := _tokens(amount, unit):
-            return cls(tokens, "tokens")
-        # "50M" is far more likely tokens with the word left off than fifty minutes.
-        if unit != "M" and unit.lower() in _SECONDS:
-            return cls(amount * _SECONDS[unit.lower()], "seconds")
-        raise InputError(
-            f'{text!r} is no budget. Give full runs ("10x"), a time ("90s", "30m", "2h") '
-            'or tokens ("50M tokens").'
-        )
+        amount, unit = _measure(text)
+        if not amount or unit not in cls._units:
+            raise InputError(f"{text!r} is no {cls.__name__.lower()}. Give {cls._examples}.")
+        return cls(amount, unit)
 
     def __str__(self) -> str:
         if self.unit == "tokens":
-            return _spell_tokens(self.amount)
-        return f"{self.amount:.12g}{'x' if self.unit == 'runs' else 's'}"
+            suffix = next((suffix for suffix in "Mk" if self.amount % _SCALES[suffix.lower()] == 0), "")
+            return f"{self.amount / _SCALES[suffix.lower()]:.0f}{suffix} tokens"
+        suffix = {"runs": "x", "seconds": "s", "epochs": " epoch" + "s" * (self.amount != 1)}[self.unit]
+        return f"{self.amount:.12g}{suffix}"
 
 
-@dataclass(frozen=True)
-class Length:
+class Budget(_Amount):
+    """What a study may spend: full runs, seconds or input tokens."""
+
+    _units = ("runs", "seconds", "tokens")
+    _examples = 'full runs ("10x"), a time ("90s", "30m", "2h") or tokens ("50M tokens")'
+
+
+class Length(_Amount):
     """How long one full run is."""
 
-    amount: float
-    unit: Literal["epochs", "tokens"]
-
-    @classmethod
-    def parse(cls, text: object) -> "Length":
-        if isinstance(text, cls):
-            return text
-        amount, unit = _split(text)
-        if unit.lower() in ("epoch", "epochs"):
-            return cls(amount, "epochs")
-        if tokens := _tokens(amount, unit):
-            return cls(tokens, "tokens")
-        raise InputError(f'{text!r} is no length. Give epochs ("2 epochs") or tokens ("500k tokens").')
+    _units = ("epochs", "tokens")
+    _examples = 'epochs ("2 epochs") or tokens ("500k tokens")'
 
     @classmethod
     def of(cls, tokens: int, epoch_tokens: int | None, least: int | None = None) -> "Length":
@@ -99,11 +87,6 @@ class Length:
 
     def tokens(self, epoch_tokens: int) -> int:
         return max(1, round(self.amount * (epoch_tokens if self.unit == "epochs" else 1)))
-
-    def __str__(self) -> str:
-        if self.unit == "tokens":
-            return _spell_tokens(self.amount)
-        return f"{self.amount:.12g} epoch{'' if self.amount == 1 else 's'}"
 
 
 def parse_bytes(text: object) -> int:
@@ -120,8 +103,7 @@ def parse_bytes(text: object) -> int:
 
 def parse_timeout(value: object) -> float:
     """In seconds."""
-    with suppress(InputError, ValueError):
-        limit = Budget.parse(f"{value}s" if str(value).strip()[-1:].isdigit() else value)
-        if limit.unit == "seconds":
-            return limit.amount
+    amount, unit = _measure(f"{value}s" if str(value).strip()[-1:].isdigit() else value)
+    if amount and unit == "seconds":
+        return amount
     raise InputError(f'timeout: got {value!r}. Give a positive time, such as "90s", "10m" or "2h".')

@@ -29,7 +29,7 @@ from tunestream.train.pretrained import (
     weight_options,
     without_adapter,
 )
-from tunestream.train.quantisation import quantisation_options, warn_of_whole_experts
+from tunestream.train.quantisation import quantisation_options
 from tunestream.train.targets import find_targets, typical_weight
 from tunestream.train.tokenizer import max_length_for
 
@@ -100,9 +100,7 @@ class BaseModel:
             model, found = kind.from_pretrained(
                 study.model, config=config, dtype=stored, output_loading_info=True, **options
             )
-        if "device_map" in options:
-            warn_of_whole_experts(model)
-        else:
+        if "device_map" not in options:
             model.to(self.device)
         for layer in model.modules():
             # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that can't train.

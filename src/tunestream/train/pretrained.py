@@ -96,9 +96,7 @@ def _config_stamp(model: str) -> int | None:
         return None
     if os.path.isfile(config := os.path.join(model, "config.json")):
         return os.stat(config).st_mtime_ns
-    if os.path.isfile(os.path.join(model, "study.db")):
-        raise InputError(f"model: {model} is a study. Give its model: {os.path.join(model, 'best')}")
-    raise InputError(f"model: {model} has no config.json. Give the folder that save_pretrained wrote.")
+    raise InputError(f"model: {model} has no config.json. Give a saved model, such as a study's best/.")
 
 
 @cache
@@ -123,13 +121,10 @@ def is_decoder(study: Study) -> bool:
     from transformers.models.auto import modeling_auto as kinds
 
     config = load_config(study)
-    masked = config.model_type in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    decoder = not masked or bool(getattr(config, "is_decoder", False))
     if config.is_encoder_decoder:
-        raise InputError(
-            f'model: "{study.model}" is an encoder-decoder. Give a decoder, or an encoder to classify.'
-        )
-    return decoder
+        raise InputError(f'model: "{study.model}" is an encoder-decoder. Give a decoder or an encoder.')
+    masked = config.model_type in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return not masked or bool(getattr(config, "is_decoder", False))
 
 
 def parameter_count(study: Study) -> int:
@@ -210,23 +205,12 @@ def explained(model: str) -> Iterator[None]:
 
 
 def _cause(error: BaseException, model: str) -> str:
-    chain: list[BaseException] = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
-        chain.append(earlier)
-    kinds = {type(link).__name__ for link in chain}
-    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
-    first_line = str(error).strip().partition("\n")[0]
     if "trust_remote_code" in str(error):
         return "it brings its own code.\nIf you trust that code, set trust_remote_code=true."
-    if "GatedRepoError" in kinds:
-        return "it is gated.\nAccept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
-    if "RevisionNotFoundError" in kinds:
-        return "the Hub has no such revision of it.\nCheck `revision`."
+    cause = str(error).strip().partition("\n")[0]
     if os.path.isdir(model):
-        return f"{first_line}\nThe folder needs the model and its tokenizer, as save_pretrained writes them."
-    if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
-        return (
-            "it is no folder, and the Hub has no such model open to you.\n"
-            "Check the spelling. For a private or gated model, run `hf auth login` or set HF_TOKEN."
-        )
-    return f"{first_line}\nCheck the name and your connection, or give a folder."
+        return f"{cause}\nThe folder needs the model and its tokenizer, as save_pretrained writes them."
+    return (
+        f"{cause}\nCheck the name, `revision` and your connection, or give a folder. For a private or gated "
+        "model, accept its terms on the Hub, and run `hf auth login` or set HF_TOKEN."
+    )

@@ -10,8 +10,6 @@ from transformers import BitsAndBytesConfig
 
 from tunestream.errors import InputError, import_extra
 
-logger = logging.getLogger("tunestream")
-
 _UNPACKED_AT_LOADING = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 """Their kernels have no backward pass."""
 
@@ -88,14 +86,3 @@ def quantisation_options(
     if method == "qlora":
         return {"quantization_config": four_bit(dtype, spared), "device_map": {"": device}}
     return {}
-
-
-def warn_of_whole_experts(model: Any) -> None:
-    """bitsandbytes takes linear layers alone, and transformers keeps a layer's experts in one tensor."""
-    fused = sum(w.nbytes for name, w in model.named_parameters() if w.dim() == 3 and "experts" in name)
-    if fused:
-        share = fused / sum(weight.nbytes for weight in model.parameters())
-        logger.warning(
-            f"qlora can't quantise this model's fused experts, which are {share:.0%} of its memory "
-            f"({fused / 1e9:.1f} GB). train.method=lora needs little more, and is faster."
-        )
