@@ -202,7 +202,7 @@ def test_a_users_metric_judges_labels_and_may_neither_raise_nor_change(model_fol
     accuracy = run(study | {"metric": "accuracy", "out": tmp_path / "accuracy"}).best.test
     assert run(study | {"metric": f"{judge}:score"}).best.test == accuracy
     judge.write_text("def score(answer, reference):\n    return 2 * (answer == reference)\n")
-    with pytest.raises(tunestream.InputError, match="The code of the metric score changed"):
+    with pytest.raises(tunestream.InputError, match="The code of the metric changed"):
         run(study | {"metric": f"{judge}:score"})
 
 

@@ -67,7 +67,7 @@ def test_the_same_command_resumes_and_another_is_refused(script, sweep, capsys):
     sweep("--steps 10", [*command, "--y", "1"], status=2)
     assert "command changed" in capsys.readouterr().err
     sweep("--steps 10 --metric latency_ms", command, status=2)
-    assert "from loss to latency_ms" in capsys.readouterr().err
+    assert 'from "loss" to "latency_ms"' in capsys.readouterr().err
 
 
 def test_a_trial_that_is_wanted_back_runs_from_its_start_in_an_empty_folder(script, sweep):
@@ -305,12 +305,12 @@ def test_a_sweep_file_runs_beside_itself(script, monkeypatch, tmp_path):
         ("x=[1,2] --metric m python train.py", "Put -- before"),
         ("x=[1,2] --metric m python train.py --x {x}", "put -- before"),
         ("x=1 x=2 --metric m -- true {x}", "given twice"),
-        ("x=[1,2] --metric m -- true {x:.2e}", "but has {x:.2e}"),
+        ("x=[1,2] --metric m -- true {x:.2e}", "exactly {x}"),
         ("x=low:1 x=high:2 --metric m -- true {x}", "with the quotes"),
         ("x=1,2 --metric m -- true {x}", "x=[1,2]"),
-        ("rate=[1,2] --metric m -- true {rat}", "no place for rate, but has {rat}"),
+        ("rate=[1,2] --metric m -- true {rat}", "no place for rate"),
         ("x=[1,2] --metric m -- no-such-program {x}", "no such program"),
-        ("x=[1,2] --metric m -- train.py {x}", "python train.py"),
+        ("x=[1,2] --metric m -- train.py {x}", "start a script with python"),
         ("x=[1,2] --metric m -- true {x} {trial.foldr}", "trial.folder"),
         ("x=[1,2] --metric m -- true {x} {trial.stop}", "--steps"),
         ("x=[1,2] --metric m --require m=3 -- true {x}", "latency_ms <= 20"),

@@ -16,7 +16,7 @@ from tunestream.config.section import Section, Whole
 from tunestream.config.study import ONE_OR_MORE, Configurations, Seconds, Text, Trackers, WrittenBudget
 from tunestream.config.trainers import trainer_of
 from tunestream.config.units import Budget
-from tunestream.errors import InputError, suggest
+from tunestream.errors import InputError
 
 _EXAMPLE = (
     "tunestream sweep 'lr={low: 1e-5, high: 1e-2, log: true}' --metric val_loss -- python train.py --lr {lr}"
@@ -66,12 +66,6 @@ class Sweep(Section):
     def booleans(self) -> dict[str, list[str]]:
         """The words for false and true, of each parameter that was written with True or TRUE."""
         return self._booleans
-
-    @classmethod
-    def advice_for(cls, unknown_key: str) -> str:
-        renamed = {"space": "search", "parameters": "search", "program": "command"}
-        renamed |= {"direction": "maximize", "minimize": "maximize"}
-        return suggest(renamed.get(unknown_key, unknown_key), cls.known_keys())
 
     @field_validator("command", mode="before")
     @classmethod

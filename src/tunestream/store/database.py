@@ -11,7 +11,7 @@ from typing import Any
 from tunestream import wording
 from tunestream.errors import InputError, TunestreamError
 from tunestream.search.history import State
-from tunestream.store.disk import DiskFullError, disk_full_error
+from tunestream.store.disk import DiskFullError
 
 FORMAT = 2
 _APPLICATION_ID = int.from_bytes(b"tune")
@@ -149,27 +149,20 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            raise self._explain(error) from error
-
-    def _explain(self, error: sqlite3.DatabaseError) -> TunestreamError:
-        kind = getattr(error, "sqlite_errorname", "")
-        if kind.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            return self._damaged(error)
-        if kind == "SQLITE_FULL":
-            return disk_full_error(error, self.path)
-        if kind.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
-            # An exhausted quota, or a disk with no room for the journal, looks like this.
-            return DiskFullError(
-                f"Cannot write {self.path}: {error}. The disk may be full or read-only.\n"
-                "Make room, then run the same command: the study goes on where it stopped."
-            )
-        return TunestreamError(f"Cannot use {self.path}: {error}.")
+            kind = getattr(error, "sqlite_errorname", "")
+            if kind.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+                raise self._damaged(error) from error
+            # An exhausted quota, or a disk with no room for the journal, is not reported as full.
+            if kind.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
+                raise DiskFullError(
+                    f"Cannot write {self.path}: {error}. The disk may be full or read-only.\n"
+                    "Make room, then run the same command: the study goes on where it stopped."
+                ) from error
+            raise TunestreamError(f"Cannot use {self.path}: {error}.") from error
 
     def execute(self, statement: str, *values: Any) -> list[Any]:
-        try:
+        with self._plain_errors():
             return self._connection.execute(statement, values).fetchall()
-        except sqlite3.DatabaseError as error:
-            raise self._explain(error) from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

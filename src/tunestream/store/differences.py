@@ -3,128 +3,65 @@
 import json
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from tunestream import wording
 from tunestream.urls import redact
 
 _ABSENT = object()
-_ROLES = {
-    "data": "training data",
-    "validation": "validation set",
-    "test": "test set",
-    "guard": "guard's data",
+_ROLES = {"data": "training data", "validation": "validation set", "test": "test set"}
+_HASHES = {
+    "chat_template": "The chat template",
+    "metric.code": "The code of the metric",
+    "model.files": "The model's files",
+    "base_model.files": "The base model's files",
 }
+"""The dotted keys whose values would tell a reader nothing."""
+_Values = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Side:
-    """One of the two studies."""
-
-    identity: Mapping[str, Any]
-    study: Mapping[str, Any] = field(default_factory=dict)
-    """The study file's keys, which have the paths that an identity leaves out."""
-
-    def path(self, role: str, name: str) -> str | None:
-        sources = (self.study.get("guard") or {}).get("data") if role == "guard" else self.study.get(role)
-        path = next((source.get("path") for source in sources or () if source["name"] == name), None)
-        return path and wording.short_place(redact(path))
-
-
-def differences(stored: Side, given: Side, folder: str) -> Iterator[str]:
-    """For the top-level keys that both identities have."""
-    for key, now in given.identity.items():
-        if key not in stored.identity or _same(was := stored.identity[key], now):
-            continue
-        if key == "guard" and was and now:
-            yield from _sources(key, was["data"], now["data"], stored, given, folder)
-            yield from _values(was | {"data": None}, now | {"data": None}, key)
-        elif key == "guard":
-            yield f"The guard was {'removed' if was else 'added'}."
-        elif key in _ROLES:
-            yield from _sources(key, was, now, stored, given, folder)
+def differences(
+    stored: _Values, given: _Values, studies: tuple[_Values, _Values], folder: str
+) -> Iterator[str]:
+    """For the top-level keys that both identities have. `studies` hold the paths that those leave out."""
+    for key, now in given.items():
+        was = stored.get(key, now)
+        if key in _ROLES and was.keys() != now.keys():
+            before, after = (_paths(study.get(key) or ()) for study in studies)
+            command = shlex.join(
+                ["tunestream", "eval", folder, *(w for path in after for w in ("--data", path))]
+            )
+            advice = f" To score the model on it, run `{command}`." * bool(key == "test" and after)
+            old, new = (
+                wording.listed(paths) or "a part of the training data"
+                for paths in (before or [*was], after or [*now])
+            )
+            yield f"The {_ROLES[key]} changed from {old} to {new}.{advice}"
         elif key == "content":
-            yield from _contents(was, now, given, folder)
-        elif key == "model":
-            yield from _model(was, now, stored)
-        elif key == "chat_template":
-            yield "The chat template changed."
-        elif key == "metric" and was["name"] != now["name"]:
-            yield f"The metric changed from {was['name']} to {now['name']}."
-        elif key == "metric" and was.get("code") != now.get("code"):
-            yield f"The code of the metric {now['name']} changed."
+            for label in (label for label in was | now if was.get(label, _ABSENT) != now.get(label, _ABSENT)):
+                yield f"The source {label} has changed: its rows, or a function that reads them."
         else:
             yield from _values(was, now, key)
 
 
-def _sources(
-    role: str, was: dict[str, Any], now: dict[str, Any], stored: Side, given: Side, folder: str
-) -> Iterator[str]:
-    if was.keys() != now.keys():
-        before, after = (
-            wording.listed([side.path(role, name) or name for name in names]) or "a part of the training data"
-            for side, names in ((stored, was), (given, now))
-        )
-        yield f"The {_ROLES[role]} changed from {before} to {after}.{_to_score(role, [*now], given, folder)}"
-    for name in (name for name in now if name in was):
-        for sentence in _values(was[name], now[name], ""):
-            yield f"For {name} in the {_ROLES[role]}, {sentence}"
-
-
-def _contents(was: dict[str, Any], now: dict[str, Any], given: Side, folder: str) -> Iterator[str]:
-    for label in was | now:
-        if was.get(label, _ABSENT) != now.get(label, _ABSENT):
-            role, _, name = label.partition("/")
-            yield (
-                f"In the {_ROLES[role]}, {name} has changed: its rows, or a function that reads them, "
-                f"are not those that the study began with.{_to_score(role, [name], given, folder)}"
-            )
-
-
-def _to_score(role: str, names: list[str], given: Side, folder: str) -> str:
-    if role != "test" or not names:
-        return ""
-    flags = [word for name in names for word in ("--data", given.path(role, name) or "PATH")]
-    return f" To score the model on it, run `{shlex.join(['tunestream', 'eval', folder, *flags])}`."
-
-
-def _model(was: dict[str, Any], now: dict[str, Any], stored: Side) -> Iterator[str]:
-    before = was.get("id") or wording.short_place(str(stored.study.get("model", "a folder")))
-    if "files" in was and "files" in now:
-        yield f"The model changed: its files are not those that {before} had when the study began."
-    elif was.get("id") != now.get("id"):
-        yield f"The model changed from {before} to {now.get('id', 'one in a folder')}."
-    elif was.get("commit") and was["commit"] != now.get("commit"):
-        yield f"The model {before} is at another commit. The study began with revision={was['commit']}."
-    else:
-        yield from _values(was, now, "model")
+def _paths(sources: Any) -> list[str]:
+    return [wording.short_place(redact(source.get("path") or source["name"])) for source in sources]
 
 
 def _values(was: Any, now: Any, place: str) -> Iterator[str]:
     """A sentence for each dotted key whose JSON values differ."""
-    if _same(was, now):
+    if was == now or _text(was) == _text(now):  # NaN differs from itself.
         return
-    if all(isinstance(value, dict) or value is _ABSENT for value in (was, now)):
-        was, now = ({} if value is _ABSENT else value for value in (was, now))
-        if was or now:
-            for key in was | now:
-                inner = f"{place}.{key}" if place else key
-                yield from _values(was.get(key, _ABSENT), now.get(key, _ABSENT), inner)
-            return
-    if was is _ABSENT:
-        yield f"{place} was not set, and is now {_short(now)}."
-    elif now is _ABSENT:
-        yield f"{place} was {_short(was)}, and is no longer set."
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            yield from _values(was.get(key, _ABSENT), now.get(key, _ABSENT), f"{place}.{key}")
+    elif place in _HASHES:
+        yield f"{_HASHES[place]} changed."
     else:
-        yield f"{place} changed from {_short(was)} to {_short(now)}."
+        before, after = (t if len(t) <= 200 else f"{t[:120]} ... {t[-75:]}" for t in map(_text, (was, now)))
+        advice = " To go on, give the former as the revision." * place.endswith("model.commit")
+        yield f"{place} changed from {before} to {after}.{advice}"
 
 
-def _same(was: Any, now: Any) -> bool:
-    """Also compares as JSON text, since NaN differs from itself."""
-    return bool(was == now) or (_ABSENT not in (was, now) and json.dumps(was) == json.dumps(now))
-
-
-def _short(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 200 else f"{text[:120]} ... {text[-75:]}"
+def _text(value: Any) -> str:
+    return "unset" if value is _ABSENT else json.dumps(value, ensure_ascii=False)

@@ -15,7 +15,7 @@ from tunestream.refusal import ChangedStudyError
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
-from tunestream.store.differences import Side, differences
+from tunestream.store.differences import differences
 from tunestream.store.disk import disk_full_error, is_disk_full, write_whole
 from tunestream.store.facts import StudyFacts
 from tunestream.store.lock import FolderLock, check_contents, this_process
@@ -92,9 +92,9 @@ class StudyFolder:
 
     def differences(self, identity: Mapping[str, Any]) -> list[str]:
         described = self.facts.description
-        stored = Side(self.facts.identity, described.study if described else {})
-        given = Side(json.loads(json.dumps(identity)), self._study)
-        return list(differences(stored, given, wording.short_path(self.path or Path())))
+        studies = described.study if described else {}, self._study
+        given, name = json.loads(json.dumps(identity)), wording.short_path(self.path or Path())
+        return list(differences(self.facts.identity, given, studies, name))
 
     def changed(self, changes: list[str], *, teaches: bool = True) -> InputError:
         scored = any(segment.value is not None for segment in self.database.segments())

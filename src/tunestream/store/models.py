@@ -1,5 +1,6 @@
 """How each base model of a study of several has done so far."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,13 +39,9 @@ def standings(
             "runs": sum(segment.cost for segment in done) / steps,
             "tokens_per_second": tokens / seconds if tokens and seconds else None,
         }
-        order = (
-            leader is None or leader != best,
-            leader is None,
-            scores.get(-1 if leader is None else leader),
-        )
+        order = leader is None or leader != best, (True, math.inf) if leader is None else scores[leader]
         found.append((order, ModelStanding(**dict(model), **progress)))
-    return [standing for _, standing in sorted(found, key=lambda pair: (*pair[0][:2], pair[0][2] or ()))]
+    return [standing for _, standing in sorted(found, key=lambda pair: pair[0])]
 
 
 def table(models: Sequence[ModelStanding], metric: str) -> list[list[str]]:
@@ -61,16 +58,8 @@ def table(models: Sequence[ModelStanding], metric: str) -> list[list[str]]:
         ]
         for model in models
     ]
-    head = [
-        f"{wording.metric_name(metric)} by model",
-        "parameters",
-        "tokens/s",
-        "trials",
-        "runs",
-        "base",
-        "best",
-    ]
-    return [head, *rows] if rows else []
+    head = ["parameters", "tokens/s", "trials", "runs", "base", "best"]
+    return [[f"{wording.metric_name(metric)} by model", *head], *rows] if rows else []
 
 
 def short_names(models: Sequence[ModelStanding]) -> dict[str, str]:

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +88,8 @@ class CommandTemplate:
         if config := self.config:
             self._named |= self._names_in([text for text in config.leaves.values() if isinstance(text, str)])
             self._keys = [n for n in unplaced if config.has(n) or n not in self._named | parents]
-            self._warn_of_new_keys(config)
+            for key in (key for key in self._keys if not config.has(key)):
+                logger.warning("%s has no key %s, so each trial's copy adds it.", config.path, key)
             config.copy(dict.fromkeys(self._keys), {})
         self._named |= self._names_in([value for value in example.values() if isinstance(value, str)])
         self._moves_output = bool(
@@ -179,37 +179,21 @@ class CommandTemplate:
                 f"Both {found[0].path} and {found[1].path} have keys to set. Choose one with --config."
             )
         if needed and not found:
-            others = [name for word in self._words for name in names_in(word) if name not in self._parameters]
-            close = [name for name in others if name.startswith(f"{needed[0]}:")]  # As in an f-string.
-            close = close or get_close_matches(needed[0], others, n=1)
             raise InputError(
-                f"The command has no place for {needed[0]}{f', but has {{{close[0]}}}' if close else ''}.\n"
-                f"Write {{{needed[0]}}} where its value goes. To add it as a key to a configuration that "
-                "the command reads, name that file with --config."
+                f"The command has no place for {needed[0]}.\n"
+                f"Write exactly {{{needed[0]}}} where its value goes. To add it as a key to a configuration "
+                "that the command reads, name that file with --config."
             )
         return found[0] if found else None
 
-    def _warn_of_new_keys(self, config: ConfigFile) -> None:
-        for key in self._keys:
-            if not config.has(key):
-                close = get_close_matches(key, config.leaves, n=1, cutoff=0.8)
-                advice = f' Did you mean "{close[0]}"?' if close else ""
-                logger.warning("%s has no key %s, so each trial's copy adds it.%s", config.path, key, advice)
-
     def _check_program(self) -> None:
-        program = self._arguments[0]
-        place = os.path.join(self._cwd, program)
-        if names_in(program) or shutil.which(
-            place if os.sep in program else program, path=self._variables.get("PATH")
-        ):
-            return
-        if os.path.isfile(place):
-            advice = f"Start it with its interpreter, as in: python {shlex.quote(program)}"
-        elif " " in program:
-            advice = "No shell is involved: give the command after -- without quotes around it."
-        else:
-            advice = "Check its name, and that its environment is active."
-        raise InputError(f"Cannot run {program}: there is no such program. {advice}")
+        program, path = self._arguments[0], self._variables.get("PATH")
+        place = os.path.join(self._cwd, program) if os.sep in program else program
+        if not names_in(program) and not shutil.which(place, path=path):
+            raise InputError(
+                f"Cannot run {program}: there is no such program. Check that its environment is active.\n"
+                "No shell is involved, so put no quotes around the command, and start a script with python."
+            )
 
     def values(self, params: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each placeholder. `own` has those of {trial.NAME}."""

@@ -18,15 +18,12 @@ class Events:
         self.candidates = {name: Candidates(name) for name in (metric, *required)}
         self.seen: Counter[str] = Counter()
 
-    def files(self) -> list[Path]:
-        """The event files that this run wrote."""
-        try:
-            return sorted(set(self._folder.rglob(_FILES)) - self._earlier)
-        except FileNotFoundError:  # The command has just removed a folder, such as an old checkpoint.
-            return list(self._loaders)
-
     def read(self) -> None:
-        for file in self.files():
+        try:
+            files = sorted(set(self._folder.rglob(_FILES)) - self._earlier)
+        except FileNotFoundError:  # The command has just removed a folder, such as an old checkpoint.
+            files = list(self._loaders)
+        for file in files:
             folder = file.parent.name  # Keras and add_scalars() write one tag to several folders.
             for tag, value in self._scalars(file):
                 self.seen[tag] += 1

@@ -6,10 +6,10 @@ Stdin closes however its owner dies. This file runs as a script, and reads the c
 import ctypes
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 
@@ -50,12 +50,9 @@ def _end_descendants() -> None:
         time.sleep(0.005)
 
 
-def _wait(child: int) -> int:
-    """Its exit status, as a shell gives it."""
-    while (ended := os.wait())[0] != child:
-        pass
-    status = os.waitstatus_to_exitcode(ended[1])
-    return status if status >= 0 else 128 - status
+def _as_in_a_shell(status: int) -> int:
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
 
 
 def _keep() -> int:
@@ -68,28 +65,17 @@ def _keep() -> int:
     except (OSError, ValueError) as error:
         print(f"Cannot run {arguments[0]}: {error}", file=sys.stderr, flush=True)
         return 127
-    statuses, over = [], threading.Event()
-
-    def wait_for_the_command() -> None:
-        with suppress(ChildProcessError):
-            statuses.append(_wait(command.pid))
-        over.set()
-
-    def wait_for_the_owner() -> None:
-        os.read(0, 1)
-        over.set()
-
-    for watch in (wait_for_the_command, wait_for_the_owner):
-        threading.Thread(target=watch, daemon=True).start()
-    over.wait()
-    _end_descendants()
-    return statuses[0] if statuses else 1
+    while not select.select([0], [], [], 0.01)[0]:
+        ended, status = os.waitpid(-1, os.WNOHANG)  # An orphan that it has adopted, or the command.
+        if ended == command.pid:
+            return _as_in_a_shell(status)
+    return 1
 
 
 if __name__ == "__main__":
     # Two keepers, so that either may be killed: Ray kills the direct children of a worker that it stops.
     _adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _status = _wait(_inner) if (_inner := os.fork()) else _keep()
+    _status = _as_in_a_shell(os.waitpid(_inner, 0)[1]) if (_inner := os.fork()) else _keep()
     _end_descendants()
     os._exit(_status)

@@ -48,8 +48,8 @@ class CommandObjective:
         self._digests = {} if sweep.ray else digests  # A node's copies have other paths.
         self._watched = [file for file in self._digests if file.endswith(SCRIPTS)]
         self._run: Run | None = None
-        self._frozen_at: tuple[int, int] | None = None
-        """The trial and step of a command that waits for the search's decision."""
+        self._paused_at: tuple[int, int] | None = None
+        """The trial and step of a command that runs on until the search has decided."""
         self._step_seconds = 0.0
         self._warned: set[str] = set()
 
@@ -57,32 +57,29 @@ class CommandObjective:
         return self._template.files()
 
     def close(self) -> None:
-        run, self._run, self._frozen_at = self._run, None, None
+        run, self._run, self._paused_at = self._run, None, None
         if run:
             run.end()
 
     def __call__(self, trial: Trial) -> float:
-        is_check = getattr(trial._job, "is_check", False)
-        if is_check or self._frozen_at != (trial.number, trial.start):
+        is_check = trial._job.is_check
+        if is_check or self._paused_at != (trial.number, trial.start):
             self.close()
-        self._frozen_at = None
+        self._paused_at = None
         scratch = tempfile.TemporaryDirectory(prefix="tunestream-") if is_check else None
         folder = Path(scratch.name if scratch else self._trials, str(trial.number))
         try:
             trial.record(folder=str(folder))
             return self._resume(trial, folder) if self._template.resumes else self._follow(trial, folder)
         finally:
-            if scratch or not self._frozen_at:
+            if scratch or not self._paused_at:
                 self.close()
             if scratch:
                 scratch.cleanup()
 
     def _follow(self, trial: Trial, folder: Path) -> float:
-        """Run a command that can't resume. It is suspended at the pause, and ended unless it runs next."""
-        if run := self._run:
-            run.tree.thaw()
-        else:
-            run = self._start(trial, folder, 0)
+        """Run a command that can't resume. After a pause it is ended, unless it is this worker's next job."""
+        run = self._run or self._start(trial, folder, 0)
         self._wait(trial, run, trial.start)  # After an interruption, the command must catch up.
         for step in trial.steps():
             if not self._wait(trial, run, step + 1):
@@ -91,8 +88,7 @@ class CommandObjective:
                 return self._conclude(trial, run, step + 1, step + 1)
         step = trial._step
         if step < trial.total_steps and len(run.reports) >= step:
-            run.tree.freeze()
-            self._frozen_at = trial.number, step
+            self._paused_at = trial.number, step
             return self._conclude(trial, run, step, step)
         self._wait_for_the_end(trial, run)
         self._check_reported(run)
@@ -149,13 +145,8 @@ class CommandObjective:
         own |= {"start": start, "stop": trial.stop, "total_steps": trial.total_steps}
         values, events = self._template.values(trial.params, own), self._sweep.tensorboard
         place = Path(self._sweep.cwd, fill(events, values)) if events else None
-        self._run = Run(
-            self._template.prepare(values),
-            folder,
-            self._sweep,
-            place,
-            self._template.credentials(self._digests),
-        )
+        credentials = self._template.credentials(self._digests)
+        self._run = Run(self._template.prepare(values), folder, self._sweep, place, credentials)
         return self._run
 
     def _wait(self, trial: Trial, run: Run, count: float) -> bool:
@@ -168,7 +159,7 @@ class CommandObjective:
             trial._listener(Stepped(trial.number, max(trial.start, trial._step - 1), {}))
             if now - began >= _PATIENCE and self._sweep.steps and not (self._has_reported or run.reports):
                 metric, logs = self._sweep.metric, short_path(self._trials)
-                self._warn(f"No {metric} yet; the logs are in {logs}. {run.names(metric)}", "silence")
+                self._warn(f"No {metric} yet; the logs are in {logs}. {run.names}", "silence")
         self._has_reported |= bool(run.reports)
         if len(run.reports) < count and run.tree.status:
             trial._step = max(trial.start, trial._step - (count < math.inf))
@@ -182,12 +173,10 @@ class CommandObjective:
             self._watched = sorted({*self._watched, *configs.keys() - edited(configs)})
 
     def _check_reported(self, run: Run) -> None:
+        if not run.reports and self._has_reported:
+            raise CommandError(run.no_metric(), "silence")
         if not run.reports:
-            raise (
-                CommandError(run.no_metric(), "silence")
-                if self._has_reported
-                else InputError(run.no_metric())
-            )
+            raise InputError(run.no_metric())
 
     def _check_count(self, trial: Trial, run: Run) -> None:
         """Compare a whole run's reports with --steps."""
@@ -195,16 +184,11 @@ class CommandObjective:
         sweep, count = self._sweep, len(run.reports)
         metric, steps = sweep.metric, sweep.steps
         reported = f"A run reported {metric} {counted(count, 'time')}"
-        if (
-            steps
-            and steps > 2
-            and count == 1
-            and not trial.number
-            and not (sweep.pattern or sweep.tensorboard)
-        ):
+        is_named_exactly = sweep.pattern or sweep.tensorboard
+        if count == 1 and (steps or 0) > 2 and not trial.number and not is_named_exactly:
             raise UnclearMetricError(
                 f"--steps is {steps}, but only this line gave {metric}:\n    {run.example}\n"
-                f"If it is the score, leave out --steps. Otherwise change --metric. {run.names(metric)}"
+                f"If it is the score, leave out --steps. Otherwise change --metric. {run.names}"
             )
         if steps and count >= max(2 * steps, steps + 2) and not self._is_settled:
             raise UnclearMetricError(
@@ -247,10 +231,10 @@ class CommandObjective:
         records |= {name: last.others[name] for name in sweep.require if name in last.others}
         if sweep.metric in sweep.require:
             records[sweep.metric] = score(count)
-        if run.has_ended and not self._frozen_at:
+        if run.has_ended and not self._paused_at:
             records |= {name: value for name, value in run.required.items() if name != sweep.metric}
             for name in sweep.require.keys() - records.keys() if step == trial.total_steps else ():
-                self._warn(f"A run ended without reporting {name}, so it can't win. {run.names(name)}", name)
+                self._warn(f"A run ended without reporting {name}, so it can't win. {run.names}", name)
         # A command that resumes counts its reports from where it stood.
         before = step - count if self._template.resumes else 0
         rungs = Fidelity.of(trial.total_steps, resumable=False).rungs

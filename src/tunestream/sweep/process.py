@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 from filelock import FileLock, Timeout
 
 from tunestream.sweep.command import Invocation
@@ -40,7 +39,6 @@ class ProcessTree:
             self._selector.register(pipe, selectors.EVENT_READ, (number, decoder))
         variables = {"PYTHONUNBUFFERED": "1"} | invocation.variables
         self._lifeline.write(f"{json.dumps([invocation.arguments, variables, invocation.cwd])}\n".encode())
-        self._frozen: list[psutil.Process] = []
         self.status: int | None = None
         """Its exit status, once all of its output has been read."""
 
@@ -56,20 +54,6 @@ class ProcessTree:
                 self._selector.unregister(key.fileobj)
         if not self._selector.get_map() or (has_ended and not ready):
             self.status = self._keeper.wait()
-
-    def freeze(self) -> None:
-        if self._keeper.poll() is None:
-            with suppress(psutil.Error):
-                for keeper in psutil.Process(self._keeper.pid).children():
-                    self._frozen = keeper.children(recursive=True)
-        for process in self._frozen:
-            with suppress(psutil.Error):
-                process.suspend()
-
-    def thaw(self) -> None:
-        while self._frozen:
-            with suppress(psutil.Error):
-                self._frozen.pop().resume()
 
     def end(self) -> None:
         self._lifeline.close()

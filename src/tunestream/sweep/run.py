@@ -8,13 +8,14 @@ from pathlib import Path
 
 from tunestream.config.sweep import Sweep
 from tunestream.credentials import Credentials
-from tunestream.errors import TunestreamError, suggest
+from tunestream.errors import TunestreamError
 from tunestream.sweep.command import Invocation
 from tunestream.sweep.events import Events
 from tunestream.sweep.output import Output
 from tunestream.sweep.process import ProcessTree
 from tunestream.sweep.series import Candidates, Report, UnclearMetricError
 from tunestream.wording import printable, short_path
+from tunestream.workers.processes import describe_exit
 
 LOG = "output.log"
 _QUIET = 0.05
@@ -127,10 +128,7 @@ class Run:
     def failure(self) -> CommandError:
         """The error for a command that exited with one. Warnings and the report quote its last line."""
         status, lines = self.tree.status or 0, self._output.last_lines
-        how = f"exited with status {status}"
-        if 128 < status < 128 + signal.NSIG:
-            hint = ", as when the machine runs out of memory" if status == 128 + signal.SIGKILL else ""
-            how = f"died of signal {status - 128} ({signal.strsignal(status - 128)}){hint}"
+        how = describe_exit(128 - status if 128 < status < 128 + signal.NSIG else status)
         errors = [match[1] for line in lines if (match := _ERROR.fullmatch(line))]
         errors = [line for line in errors if not any(name in line for name in _LAUNCHER_ERRORS)]
         error = printable((errors or lines or [""])[-1].strip())
@@ -139,27 +137,19 @@ class Run:
             f"{self._tail()}\n{headline}", re.sub(r"\S*\d\S*", "#", f"{error}") + f" {status}"
         )
 
-    def names(self, wanted: str) -> str:
+    @property
+    def names(self) -> str:
         """A sentence that lists the names that the command did report."""
-        seen = [printable(name) for name, _ in (self._output.seen + self._events.seen).most_common()]
-        if not seen:
-            return "It gave no name with a number."
-        nearest = suggest(wanted, seen)
-        listed = ", ".join(seen[:30]) + (", ..." if len(seen) > 30 else "")
-        return f"It reported: {listed}.{f' {nearest}' if nearest.startswith('Did') else ''}"
+        seen = [printable(name) for name, _ in (self._output.seen + self._events.seen).most_common(30)]
+        return f"It reported: {', '.join(seen) or 'no name with a number'}."
 
     def no_metric(self) -> str:
         """The message for a command that ended well, but without the metric."""
-        metric, pattern = self._sweep.metric, self._sweep.pattern
-        if self._only_events:
-            advice = "Check --metric and --tensorboard."
-        elif not self._can_read_events and self._events.files():
-            advice = "To have its TensorBoard files read, run: pip install tensorboard"
-        else:
-            advice = (
-                "Check --pattern." if pattern else "Give one with --metric, or find yours with --pattern."
-            )
-        return f"{self._tail()}\nThe command ended without reporting {metric}. {self.names(metric)} {advice}"
+        install = " Event files need `pip install tensorboard`." * (not self._can_read_events)
+        return (
+            f"{self._tail()}\nThe command ended without reporting {self._sweep.metric}. {self.names} "
+            f"Name it with --metric, or find it with --pattern or --tensorboard.{install}"
+        )
 
     def _tail(self) -> str:
         lines = [f"    {printable(line.expandtabs())}" for line in list(self._output.last_lines)[-20:]]
