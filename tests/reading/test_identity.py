@@ -13,7 +13,6 @@ import pytest
 from readers import jsonl, numbered, read, reader_of, save
 
 from tunestream.data.content import checked, start_hashing
-from tunestream.data.reading import objects
 from tunestream.data.shards import Reader
 from tunestream.errors import InputError
 from tunestream.migrations.hashes import format_1_fingerprint
@@ -146,12 +145,12 @@ def test_datasets_would_miss_an_edit_to_an_imported_function(tmp_path, monkeypat
     assert Hasher.hash(change) == before
 
 
-def test_every_row_of_a_long_dataset_is_hashed(monkeypatch):
-    monkeypatch.setattr(objects, "_JSON_HASHED_ROWS", 512)
-    stored = start_hashing(reader_of(datasets.Dataset.from_list(ROWS)))()
-    pieces = [datasets.Dataset.from_list(rows) for rows in (ROWS[:1], ROWS[:777], ROWS[777:])]
+def test_every_row_of_a_long_dataset_is_hashed():
+    rows = ROWS * 10  # More than the quick hash covers.
+    stored = start_hashing(reader_of(datasets.Dataset.from_list(rows)))()
+    pieces = [datasets.Dataset.from_list(piece) for piece in (rows[:1], rows[:777], rows[777:])]
     assert checked("a", reader_of(datasets.concatenate_datasets(pieces).skip(1)), stored, None) == stored
-    edited = datasets.Dataset.from_list([*ROWS[:300], ROWS[0], *ROWS[301:]])
+    edited = datasets.Dataset.from_list([*rows[:600], rows[0], *rows[601:]])
     with pytest.raises(InputError, match="The data of a has changed"):
         checked("a", reader_of(edited), stored, None)
 

@@ -111,6 +111,7 @@ def test_parquet_and_arrow(tmp_path, rows, group):
         with new(stored := io.BytesIO(), table.schema) as writer:
             writer.write_table(table, max_chunksize=group)
         check(tmp_path / "rows.arrow", stored.getvalue(), rows)
+    check(tmp_path / "rows.arrow.gz", pa.compress(stored.getvalue(), "gzip", asbytes=True), rows)
 
 
 @given(

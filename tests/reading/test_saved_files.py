@@ -95,7 +95,7 @@ def test_the_format_can_be_named(tmp_path):
     assert read(save(tmp_path / "a.jsonl", CSV), load={"format": "csv"}) == ROWS
     for content in (LINES, CSV, "<html>Hi</html>"):
         assert read(save(tmp_path / "a.csv", content), load={"format": "text"}) == [{"text": content}]
-    with pytest.raises(InputError, match='Did you mean "jsonl"'):
+    with pytest.raises(InputError, match="Give jsonl, json"):
         read(tmp_path / "a.csv", load={"format": "jsonll"})
 
 
@@ -196,8 +196,7 @@ PAIR, NUMBERED = ("prompt", "completion"), ("column1", "column2")
         ),
         ("prompt,completion\n007,1.10\n1e5,TRUE\n", PAIR, [("007", "1.10"), ("1e5", "TRUE")]),
         ("text,text\nOne.,Two.\n", ("text", "text_2"), [("One.", "Two.")]),
-        ('prompt,completion\n"Stop" she said,A 5" disk\n', PAIR, [('"Stop" she said', 'A 5" disk')]),
-        ('prompt,completion\n"Stop" she said,Go\n', PAIR, [('"Stop" she said', "Go")]),
+        ('prompt,completion\nShe said "stop",A 5" disk\n', PAIR, [('She said "stop"', 'A 5" disk')]),
         ('prompt\tcompletion\n"Stop"\tGo\nA\tB\n', PAIR, [('"Stop"', "Go"), ("A", "B")]),
         ('prompt\tcompletion\n"Stop\tGo\nA\tB 5"\n', PAIR, [('"Stop', "Go"), ("A", 'B 5"')]),
     ],
@@ -227,6 +226,7 @@ def test_templates_tell_whether_short_words_are_a_header(tmp_path):
     ("rows", "message"),
     [
         ('"Why?","Say "so" now"\n', r"rows\.csv:5: a quote in this row"),
+        ('"Stop" she said,Go\n', r"rows\.csv:5: a quote in this row"),
         ('"open,x\nWhy?,"Because."\n', r"rows\.csv:5: a quote in this row"),
         ('"open,x\nWhy?,Because.\nHow?,So.\n', "a quote on line 5 is never closed"),
     ],
@@ -336,6 +336,15 @@ def test_the_array_in_a_large_json_object_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "_WHOLE_BYTES", 10)
     with pytest.raises(InputError, match=r"a\.json: .*load: \{field: "):
         read(save(tmp_path / "a.json", json.dumps({"texts": ["Hi"], "labels": ["greeting"]})))
+
+
+@pytest.mark.parametrize(("field", "end", "cause"), [("rows", None, "load.field"), ("data", -9, "cut short")])
+def test_a_large_json_document_without_its_array_or_its_end_is_refused(
+    tmp_path, monkeypatch, field, end, cause
+):
+    monkeypatch.setattr(json_files, "_WHOLE_BYTES", 10)
+    with pytest.raises(InputError, match=cause):
+        read(save(tmp_path / "a.json", json.dumps({"data": ROWS})[:end]), load={"field": field})
 
 
 def test_a_fault_in_a_json_document_is_named_by_its_line(tmp_path):

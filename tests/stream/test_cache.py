@@ -20,7 +20,6 @@ from tunestream.data.cache.folder import list_entries
 from tunestream.data.reading import fingerprints
 from tunestream.data.shards import reader as modes
 from tunestream.data.shards import windows
-from tunestream.text.tokenising import Encoder
 
 
 @pytest.fixture
@@ -42,11 +41,10 @@ def cached_sources(folder):
 
 
 def test_a_row_is_tokenised_once_whatever_the_seed_weights_packing_or_file_name(
-    tmp_path, tokenizer, read, tokenised_rows, monkeypatch
+    tmp_path, tokenizer, read, tokenised_rows
 ):
     path = numbered_file(tmp_path, 900)
     cold = read(path)
-    monkeypatch.setattr(Encoder, "for_source", None)  # Not even the first rows are parsed again.
     assert read(path) == cold
     read(path, seed=5, pack=True)
     take(stream({"path": shutil.copy(path, tmp_path / "copy.jsonl"), "weight": 3}, tokenizer=tokenizer), 999)

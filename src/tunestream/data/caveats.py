@@ -1,10 +1,8 @@
 """Warnings about a study's splits."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator
 
 from tunestream.data.holdout import MAX_EXAMPLES
-from tunestream.data.labels import doubts, unscored
 from tunestream.data.sources import Sources
 
 
@@ -39,10 +37,3 @@ def of_test_set(given: int, counted: int) -> Iterator[str]:
             f"{given - counted:,} of the {given:,} test examples are also used to choose or train the "
             f"model, so they don't count in the test.{fix}"
         )
-
-
-def of_classes(sources: Sources, scored: Mapping[str, Set[str]]) -> Iterator[str]:
-    """`scored` has the labels of each held-out split."""
-    counts = Counter(label for sample in sources.surveyed("data") for _, label in sample.labelled())
-    yield from doubts(counts)
-    yield from unscored(counts, scored)

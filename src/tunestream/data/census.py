@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections import Counter
 from contextlib import closing
 from typing import NamedTuple, Self
 
@@ -42,16 +41,3 @@ def has_an_end(source: EncodedSource, seconds: float) -> bool:
             if rows > MOST_ROWS or size > MOST_BYTES or time.monotonic() > deadline:
                 return False
     return True
-
-
-def count_bytes(source: EncodedSource) -> int:
-    logger.info(f"Reading {source.name} to its end, to find the length of an epoch.")
-    return sum(table.nbytes for table in source.reader.origin.in_order())
-
-
-def count_labels(source: EncodedSource) -> Counter[str]:
-    logger.info(f"Reading {source.name} to its end, to find all of its classes.")
-    counts = Counter[str]()
-    for records in source.reader.in_order(4096):
-        counts.update(source.encoder.labels([row for _, row in source.reader.rows(records)]))
-    return counts

@@ -1,6 +1,7 @@
 """A study's data: its sources, their splits, and the streams that trials train on."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,8 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, cast
 from weakref import WeakSet
-
-import numpy as np
 
 from tunestream.config.source import Source
 from tunestream.data import caveats
@@ -19,13 +18,12 @@ from tunestream.data.encoded import Encoded
 from tunestream.data.encoder import Encoder
 from tunestream.data.examples import E
 from tunestream.data.holdout import MAX_EXAMPLES, quota, subsample
-from tunestream.data.labels import listed
-from tunestream.data.overlap import Overlap
+from tunestream.data.labels import doubts, listed, unscored
 from tunestream.data.shards import Reader
 from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.sources import ROLES, Key, Sources
 from tunestream.data.splits import SplitPlan, make_plan
-from tunestream.data.survey import Survey, shares_of
+from tunestream.data.survey import Overlap, Survey, shares_of
 from tunestream.data.threads import map_in_threads
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
@@ -89,10 +87,8 @@ class Corpus(Generic[E]):
         except BaseException:
             self.close()
             raise
-        self._content = self._plan.setdefault("content", {})
-        self._split_of = {
-            group: split for split, groups in self._plan["held_out"].items() for group in groups
-        }
+        self._content, self._sizes = self._plan.setdefault("content", {}), self._plan["sizes"]
+        self._split_of = {group: split for split, held in self._plan["held_out"].items() for group in held}
 
     def plan(self) -> dict[str, Any]:
         return dict(self._plan)
@@ -133,23 +129,19 @@ class Corpus(Generic[E]):
         return {"/".join(key): key for key in self._sources.in_use(*ROLES)}
 
     def epoch_tokens(self) -> dict[str, int]:
-        sizes = self._plan["sizes"]
-        return {name: sizes[name]["tokens"] if name in sizes else 0 for name in self.names}
+        return dict.fromkeys(self.names, 0) | {name: size["tokens"] for name, size in self._sizes.items()}
 
     def epoch_examples(self) -> dict[str, int]:
-        sizes = self._plan["sizes"]
-        return {name: sizes[name]["examples"] if name in sizes else 0 for name in self.names}
+        return dict.fromkeys(self.names, 0) | {name: size["examples"] for name, size in self._sizes.items()}
 
     def default_shares(self) -> dict[str, float]:
-        known = {name: size["tokens"] for name, size in self._plan["sizes"].items() if size["known"]}
+        known = {name: size["tokens"] for name, size in self._sizes.items() if size["known"]}
         weights = [self._sources.sources["data", name].weight for name in self.names]
-        return dict(
-            zip(self.names, shares_of(weights, [known.get(name) for name in self.names]), strict=True)
-        )
+        return dict(zip(self.names, shares_of(weights, list(map(known.get, self.names))), strict=True))
 
     def repeats(self, shares: Mapping[str, float], tokens: float) -> dict[str, float]:
         """How many passes over each source a run of `tokens` makes."""
-        total, sizes = sum(shares.values()), self._plan["sizes"]
+        total, sizes = sum(shares.values()), self._sizes
         return {name: tokens * shares.get(name, 0) / total / size["tokens"] for name, size in sizes.items()}
 
     def labels(self) -> list[str]:
@@ -207,10 +199,12 @@ class Corpus(Generic[E]):
 
     def in_file_order(self, limit: int | None = None) -> Iterator[tuple[int, str, E]]:
         """(row from 1, split, example): up to `limit` of each source, the given held-out ones last."""
+        self._sources.surveyed(*ROLES)
         for role, name in self._sources.in_use(*ROLES):
             yield from islice(self._rows_of(role, name), limit)
 
     def summaries(self) -> list[SourceSummary]:
+        self._sources.surveyed(*ROLES)
         return [self._summary(role, name) for role, name in self._sources.in_use(*ROLES)]
 
     def report(self) -> None:
@@ -250,10 +244,13 @@ class Corpus(Generic[E]):
         )
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._sources.sample_hashes()
-        shards = (shard for sample in self._sources.surveyed("data") for shard in sample.shards)
-        return cast(
-            SplitPlan, plan | self._encoder.summary({kind for each in shards for _, kind in each.remarks})
-        )
+        kinds = {
+            kind
+            for each in self._sources.surveyed("data")
+            for shard in each.shards
+            for _, kind in shard.remarks
+        }
+        return cast(SplitPlan, plan | self._encoder.summary(kinds))
 
     def _check_generators(self) -> None:
         stored = self._plan.get("samples", {})
@@ -277,16 +274,14 @@ class Corpus(Generic[E]):
                     yield first_row + row, encoded.example(index, name)
                 first_row += len(encoded.places)
 
-        sample, used_elsewhere = _named(self._sources.surveyed(role), name), self._left_out(role)
+        sample, used_elsewhere = self._sources.surveys[role, name], self._left_out(role)
         for row, example in sample.numbered() if sample.whole else numbered():
             if example not in used_elsewhere:
                 yield row, self._split_of.get(example.group, "train") if role == "data" else role, example
 
     def _trainable(self, kept_out: Overlap, name: str, encoded: Encoded) -> list[Draw]:
-        groups, costs = encoded.groups.tolist(), encoded.costs.tolist()
-        kept = [
-            i for i in np.flatnonzero(~kept_out.mask(encoded)).tolist() if groups[i] not in self._split_of
-        ]
+        groups, costs, given = encoded.groups.tolist(), encoded.costs.tolist(), set(kept_out.indices(encoded))
+        kept = [i for i, group in enumerate(groups) if group not in self._split_of and i not in given]
         if encoded.labels and (unknown := set(encoded.labels).difference(self._plan["labels"])):
             self._meet_new_classes(name, unknown)
             kept = [index for index in kept if encoded.labels[index] not in unknown]
@@ -299,9 +294,9 @@ class Corpus(Generic[E]):
         )
 
     def _summary(self, role: str, name: str) -> SourceSummary:
-        source, sample = self._sources.open((role, name)), _named(self._sources.surveyed(role), name)
+        source, sample = self._sources.open((role, name)), self._sources.surveys[role, name]
         if role == "data":
-            scored = _named(self._scored_samples(role), name)
+            scored = next(each for each in self._scored_samples(role) if each.name == name)
             held = {
                 split: len(scored.sampled(set(groups))) for split, groups in self._plan["held_out"].items()
             }
@@ -331,15 +326,11 @@ class Corpus(Generic[E]):
         if given := sum(sample.groups().total() for sample in self._scored_samples("test")):
             yield from caveats.of_test_set(given, sum(map(len, self.held_out("test").values())))
         if self._plan["labels"]:
-            yield from caveats.of_classes(
-                self._sources, {each: self._labels_in(each) for each in MAX_EXAMPLES}
-            )
+            counts = Counter(label for each in self._sources.surveyed("data") for _, label in each.labelled())
+            yield from doubts(counts)
+            yield from unscored(counts, {split: self._labels_in(split) for split in MAX_EXAMPLES})
 
     def _labels_in(self, split: str) -> set[str]:
         given = self._scored_samples(split)
         pairs = (pair for sample in given or self._scored_samples("data") for pair in sample.labelled())
         return {label for group, label in pairs if given or self._split_of.get(group) == split}
-
-
-def _named(samples: list[Survey], name: str) -> Survey:
-    return next(sample for sample in samples if sample.name == name)

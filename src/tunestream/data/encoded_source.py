@@ -6,11 +6,9 @@ import pickle
 import threading
 import uuid
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -21,17 +19,15 @@ from tunestream.data.bad_rows import BadRowLog
 from tunestream.data.cache.examples import from_table, to_table
 from tunestream.data.cache.folder import key_of
 from tunestream.data.encoded import Encoded
-from tunestream.data.encoder import Encoder, SourceEncoder
+from tunestream.data.encoder import Encoder
 from tunestream.data.garbage_collection import collections_paused
+from tunestream.data.reading.records import Placed
 from tunestream.data.rows import BadRow, Row
 from tunestream.data.shards import Reader
-from tunestream.data.shards.windows import Window
-from tunestream.data.threads import map_in_threads
+from tunestream.data.threads import LOADING_THREADS, map_in_threads
 
 ShardId = tuple[int, int]
 """A window, and a shard's number in it."""
-
-Placed = list[tuple[int, Row]]
 
 SHARDS_IN_MEMORY = 32
 """Of each source, in front of the cache on disk."""
@@ -46,7 +42,7 @@ _NOT_IN_KEY = {"path", "generator", "dataset", "load", "name", "weight", "strict
 @cache
 def _encoding_slots(process: int) -> threading.Semaphore:
     """A tokenizer spreads one shard over all cores, and a second keeps it busy. More only contend."""
-    return threading.Semaphore(2)
+    return threading.Semaphore(LOADING_THREADS)
 
 
 def _close(reader: Reader, owner: int) -> None:
@@ -71,93 +67,54 @@ class EncodedSource:
         self, source: Source, encoder: Encoder, *, mode: str | None = None, warns_at_once: bool = False
     ) -> None:
         self.source, self.name = source, source.name
-        self.passage_bytes = encoder.passage_bytes
-        self.reader = reader = Reader(source, passage_bytes=self.passage_bytes, mode=mode)
+        self.reader = reader = Reader(source, passage_bytes=encoder.passage_bytes, mode=mode)
+        self.window = reader.windows.window
+        self.is_identified = not reader.entry.is_temporary
+        """If not, its examples last only as long as this object."""
         self.bad_rows = BadRowLog(source, reader.locate, encoder)
-        self._encoder, self._warns_at_once = encoder, warns_at_once
-        self._memory: OrderedDict[ShardId, Future[Encoded]] = OrderedDict()
-        self._memory_lock = threading.Lock()
-        self._encoder_lock = threading.Lock()
+        self._shard_class, self._warns_at_once = encoder.shard_class, warns_at_once
+        self._memory: dict[ShardId, Encoded] = {}
+        self._loading: dict[ShardId, threading.Lock] = {}
         self._names: dict[str, str] = {}
         """In the cache, of each shard that the source's functions have been run on."""
-        self._store = reader.entry
         # Also at exit, where a Parquet iterator that is still open would hang the process.
         self.close = weakref.finalize(self, _close, reader, os.getpid())
         try:
-            self._open()
+            self.encoder = encoder.for_source(source, self._first_rows(encoder))
+            settings = source.model_dump(exclude=_NOT_IN_KEY, exclude_none=True)
+            self.data_identity = key_of(encoder.identity, settings, reader.origin.fingerprint())
         except BaseException:
             self.close()
             raise
-
-    def _open(self) -> None:
-        source, reader, encoder = self.source, self.reader, self._encoder
-        if not self.window(0).shards:
-            raise self.bad_rows.empty()
-        settings = source.model_dump(exclude=_NOT_IN_KEY, exclude_none=True)
-        self.data_identity = key_of(encoder.identity, settings, reader.origin.fingerprint())
-        self.identity = key_of(encoder.version, self.data_identity)
-        # The shape is remembered with the rows that showed it, unless a function has a say in them.
-        name = key_of(self.identity, reader.head_digest(_HEAD_RECORDS * _ENOUGH_TABLES))
-        self._found: dict[str, str] = {} if reader.steps.any else self._store.get_note(name)
-        if not self._found:
-            self._found = {"shape": self.encoder.shape, "encoder": self.encoder.identity}
-            if not reader.steps.any:
-                self._store.put_note(name, self._found)
-        self._store.describe(**encoder.about())
-
-    @property
-    def is_identified(self) -> bool:
-        """If not, its examples last only as long as this object."""
-        return not self._store.is_temporary
-
-    @property
-    def shape(self) -> str:
-        return self._found["shape"]
-
-    @property
-    def encoder(self) -> SourceEncoder:
-        with self._encoder_lock:
-            return self._source_encoder
-
-    def window(self, number: int) -> Window:
-        return self.reader.windows.window(number)
+        self.shape, self._key = self.encoder.shape, key_of(encoder.version, self.data_identity)
+        reader.entry.describe(**encoder.about())
 
     def load(self, shard: ShardId) -> Encoded:
-        mine: Future[Encoded] = Future()
-        with self._memory_lock:
-            held = self._memory.setdefault(shard, mine)
-            self._memory.move_to_end(shard)
-            if len(self._memory) > SHARDS_IN_MEMORY:
-                self._memory.popitem(last=False)
-        if held is mine:
-            try:
-                mine.set_result(self.cached(*self.reader.windows.shard(*shard), shard))
-            except BaseException as error:
-                with self._memory_lock:
-                    self._memory.pop(shard, None)
-                mine.set_exception(error)
-        return held.result()
+        with self._loading.setdefault(shard, threading.Lock()):
+            if (encoded := self._memory.pop(shard, None)) is None:
+                encoded = self.cached(*self.reader.windows.shard(*shard), shard)
+            self._memory[shard] = encoded
+        for oldest in list(self._memory)[::-1][SHARDS_IN_MEMORY:]:
+            self._memory.pop(oldest, None)
+        return encoded
 
     def load_many(self, shards: Sequence[ShardId]) -> list[Encoded]:
-        """With two threads, one parses while the other encodes."""
-        return map_in_threads(self.load, shards, 2)
+        return map_in_threads(self.load, shards, LOADING_THREADS)
 
     def cached(self, digest: str, records: Callable[[], pa.Table], shard: ShardId | None = None) -> Encoded:
         """Where there is a filter or transform, examples are keyed by the rows that it returns."""
-        name, has_steps = key_of(self.identity, self._found["encoder"], digest), self.reader.steps.any
-        known = self._names.get(digest) if has_steps else name
-        if known and (stored := self._store.get(f"{known}-0")) is not None:
-            return from_table(stored.data.table, self._encoder.shard_class)
-        placed = self.reader.rows(records())
-        if has_steps:
+        reader, name = self.reader, key_of(self._key, self.encoder.identity, digest)
+        rows = cache(lambda: reader.rows(records()))
+        if reader.steps.any and digest not in self._names:
             if shard:
-                self.reader.note_output(*shard, placed)
-            name = self._names[digest] = key_of(name, _digest_of_rows(placed))
-            if (stored := self._store.get(f"{name}-0")) is not None:
-                return from_table(stored.data.table, self._encoder.shard_class)
-        table = to_table(self._encoded(placed))
-        self._store.put(name, [table].copy, table.nbytes + 4096)
-        return from_table(table, self._encoder.shard_class)
+                reader.note_output(*shard, rows())
+            self._names[digest] = key_of(name, _digest_of_rows(rows()))
+        name = self._names.get(digest, name)
+        if (stored := reader.entry.get(f"{name}-0")) is not None:
+            return from_table(stored.data.table, self._shard_class)
+        table = to_table(self._encoded(rows()))
+        reader.entry.put(name, [table].copy, table.nbytes + 4096)
+        return from_table(table, self._shard_class)
 
     def in_order(self) -> Iterator[Encoded]:
         """For looking at the examples, so these are not cached."""
@@ -170,9 +127,8 @@ class EncodedSource:
         return self._encoded(self.reader.rows(records), only)
 
     def _encoded(self, placed: Placed, only: Container[int] | None = None) -> Encoded:
-        encoder = self.encoder
         with _encoding_slots(os.getpid()), collections_paused():
-            encoded = encoder.encode([row for _, row in placed], only)
+            encoded = self.encoder.encode([row for _, row in placed], only)
         return replace(encoded, places=np.array([place for place, _ in placed], np.int64))
 
     def count_bad_rows(self, shard: ShardId, encoded: Encoded) -> None:
@@ -188,21 +144,19 @@ class EncodedSource:
         if self._warns_at_once:
             self.bad_rows.log_bad_rows(near_only=True)
 
-    @cached_property
-    def _source_encoder(self) -> SourceEncoder:
-        """The first rows show the shape. They are kept, so that none is transformed twice."""
+    def _first_rows(self, encoder: Encoder) -> list[Row]:
+        """They show the shape. The reader keeps them, so that none is transformed twice."""
         good: list[Row] = []
-        bad_rows = BadRowLog(self.source, self.reader.locate, self._encoder)
+        log = BadRowLog(self.source, self.reader.locate, encoder)
         for number, records in enumerate(self.reader.in_order(_HEAD_RECORDS)):
             placed = self.reader.rows(records, keep=number < _ENOUGH_TABLES)
             good += [row for _, row in placed if isinstance(row, Mapping)]
             if len(good) >= _ENOUGH_ROWS or (good and number + 1 >= _ENOUGH_TABLES):
                 break
             if not good:
-                bad = [(place, row.reason) for place, row in placed if isinstance(row, BadRow)]
-                bad_rows.add(len(placed), bad, [])
-                if bad_rows.skipped > _MAX_BAD_ROWS and bad_rows.looks_broken():
-                    raise bad_rows.broken()
+                log.add(len(placed), [(at, row.reason) for at, row in placed if isinstance(row, BadRow)], [])
+                if log.skipped > _MAX_BAD_ROWS and log.looks_broken():
+                    raise log.broken()
         if not good:
-            raise bad_rows.empty()
-        return self._encoder.for_source(self.source, good)
+            raise log.empty()
+        return good

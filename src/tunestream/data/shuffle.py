@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoded_source import EncodedSource, ShardId
-from tunestream.data.prefetch import Prefetcher
+from tunestream.data.threads import Prefetcher
 
 Draw = tuple[Any, ...]
 """An example not yet built: its cost, then whatever the consumer needs to build it."""

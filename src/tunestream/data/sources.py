@@ -1,19 +1,21 @@
 """A study's sources by role, each opened and surveyed when first needed."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tunestream.config.source import Source
 from tunestream.data.cache.folder import key_of
-from tunestream.data.census import Census, count_bytes, count_labels, has_an_end
+from tunestream.data.census import Census, has_an_end
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.encoder import Encoder
-from tunestream.data.overlap import Overlap
 from tunestream.data.shards.reader import Mode
-from tunestream.data.survey import Extent, Survey, survey
+from tunestream.data.survey import Extent, Overlap, Survey, survey
 from tunestream.data.threads import map_in_threads
 from tunestream.errors import InputError
+
+logger = logging.getLogger("tunestream")
 
 ROLES = ("data", "validation", "test")
 Key = tuple[str, str]
@@ -59,26 +61,33 @@ class Sources:
     def surveyed(self, *roles: str) -> list[Survey]:
         keys = self.in_use(*roles)
         new = [key for key in keys if key not in self.surveys]
-        found = map_in_threads(self._survey, new)
-        self.surveys.update(zip(new, found, strict=True))
+        self.surveys.update(zip(new, map_in_threads(self._survey, new), strict=True))
         return [self.surveys[key] for key in keys]
 
     def _survey(self, key: Key) -> Survey:
-        source = self.open(key)
-        is_streamed_file = source.reader.origin.size and not source.window(0).last
-        is_counted = key[0] == "data" and self._census.sizes and is_streamed_file
-        return survey(source, self.extent(key[0]), count_bytes(source) if is_counted else None)
+        source, size = self.open(key), None
+        if (
+            key[0] == "data"
+            and self._census.sizes
+            and source.reader.origin.size
+            and not source.window(0).last
+        ):
+            logger.info(f"Reading {source.name} to its end, to find the length of an epoch.")
+            size = sum(table.nbytes for table in source.reader.origin.in_order())
+        return survey(source, self.extent(key[0]), size)
 
     def labels(self) -> set[str]:
         """Of the training data."""
         found: set[str] = set()
-        for key, sample in zip(self.in_use("data"), self.surveyed("data"), strict=True):
-            sampled = {label for _, label in sample.labelled()}
-            is_counted = self._census.classes and sample.sized and not sample.whole
-            counts = count_labels(self.open(key)) if is_counted else Counter[str]()
-            if sum(counts[label] for label in counts.keys() - sampled) > 0.1 * counts.total() and (
-                not sample.everywhere
-            ):
+        for sample in self.surveyed("data"):
+            sampled, counts = {label for _, label in sample.labelled()}, Counter[str]()
+            if self._census.classes and sample.sized and not sample.whole:
+                logger.info(f"Reading {sample.name} to its end, to find all of its classes.")
+                source = self.open(("data", sample.name))
+                for records in source.reader.in_order(4096):
+                    counts.update(source.encoder.labels([row for _, row in source.reader.rows(records)]))
+            unsampled = sum(counts[label] for label in counts.keys() - sampled)
+            if not sample.everywhere and unsampled > 0.1 * counts.total():
                 raise InputError(
                     f"{sample.name} is sorted by class, and too large to be shuffled in its format.\n"
                     "Shuffle its rows, or store it as uncompressed JSON Lines."

@@ -7,8 +7,7 @@ from typing import NotRequired, TypedDict
 from tunestream.data.content import Content
 from tunestream.data.examples import Example
 from tunestream.data.holdout import choose_holdout
-from tunestream.data.overlap import Overlap
-from tunestream.data.survey import Survey
+from tunestream.data.survey import Overlap, Survey
 from tunestream.errors import InputError
 
 

@@ -23,7 +23,7 @@ from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.encoder import Encoder
 from tunestream.data.garbage_collection import may_block
 from tunestream.data.mix import STATE_FORMAT, Mix, MixState
-from tunestream.data.reading.loaders import from_generator
+from tunestream.data.reading.tables import from_generator
 from tunestream.data.shards.reader import Mode
 from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.survey import Extent, shares_of, survey
@@ -67,7 +67,7 @@ class Stream(IterableDataset[Item], ABC):
         """All that a saved state must agree with, besides the data."""
         self._ranks = None if rank is None and world_size is None else _given_rank(rank, world_size)
         self._resume_from: Progress | None = None
-        self._latest = _ProgressTracker(None)
+        self._latest = _Tracker()
         # Sources of unknown identity have no entry in the cache, so they stay open from pass to pass.
         self._kept: dict[tuple[int, str], EncodedSource] = {}
 
@@ -83,16 +83,14 @@ class Stream(IterableDataset[Item], ABC):
 
     def __iter__(self) -> Iterator[Item]:
         start, self._resume_from = self._resume_from, None
-        self._latest = _ProgressTracker(start)
-        items = self._items(start, self._latest, self._rank())
-        _open_iterators.add(items)
+        self._latest = _Tracker(start)
+        _open_iterators.add(items := self._items(start, self._latest, self._rank()))
         return items
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest iterator, as a little plain data."""
-        return copy.deepcopy(
-            {"format": STATE_FORMAT, "settings": self._settings, "progress": self._latest.read()}
-        )
+        state = {"format": STATE_FORMAT, "settings": self._settings, "progress": self._latest.read()}
+        return copy.deepcopy(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from `state`."""
@@ -102,7 +100,7 @@ class Stream(IterableDataset[Item], ABC):
             for source, saved in zip(sources, progress["sources"], strict=True):
                 if identity_of(source)["times"] != saved["times"]:
                     logger.warning(f"{source.name} was copied or edited since the state was saved.")
-        self._resume_from, self._latest = progress, _ProgressTracker(progress)
+        self._resume_from, self._latest = progress, _Tracker(progress)
 
     def _progress_of(self, state: Mapping[str, Any]) -> Progress | None:
         if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT or "progress" not in state:
@@ -115,15 +113,14 @@ class Stream(IterableDataset[Item], ABC):
     def _as_iterable_dataset(self, row_of: Callable[[Item], Item], columns: Sequence[str]) -> Any:
         """`columns` hold lists of integers. Ranks are split only if they were given."""
         features = datasets.Features({key: datasets.List(datasets.Value("int64")) for key in columns})
-        twin = copy.copy(self)
-        return from_generator(_Rows(twin, self._ranks or Rank(), row_of), features)
+        return from_generator(_Rows(copy.copy(self), self._ranks or Rank(), row_of), features)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask for its rank.
         ranks = self._ranks or _process_group()
-        return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _ProgressTracker(self._latest.read())}
+        return vars(self) | {"_ranks": ranks, "_kept": {}, "_latest": _Tracker(self._latest.read())}
 
-    def _items(self, start: Progress | None, tracker: "_ProgressTracker", rank: Rank) -> _Pass:
+    def _items(self, start: Progress | None, tracker: "_Tracker", rank: Rank) -> _Pass:
         sources, mixes = self._open(start, rank), list[Mix]()
         try:
             fixed = start or self._shares(sources) | {
@@ -132,20 +129,18 @@ class Stream(IterableDataset[Item], ABC):
             }
 
             def mix_at(state: MixState | None) -> Mix:
-                shuffles, epochs = self._shuffles(sources, rank), self._settings["epochs"]
-                mixes.append(
-                    Mix(shuffles, fixed["shares"], in_step=fixed["in_step"], epochs=epochs, state=state)
-                )
+                order = {"in_step": fixed["in_step"], "epochs": self._settings["epochs"]}
+                mixes.append(Mix(self._shuffles(sources, rank), fixed["shares"], state=state, **order))
                 return mixes[-1]
 
             items, position = self._items_from(mix_at, start["position"] if start else None)
-            tracker.follow(lambda: fixed | {"position": position(), "outputs": _outputs(sources)})
+            tracker.live = lambda: fixed | {"position": position(), "outputs": _outputs(sources)}
             yield from items
         except GeneratorExit:
             for source in sources if may_block() else ():
                 source.bad_rows.report()
         finally:
-            tracker.freeze()
+            tracker.saved, tracker.live = tracker.read(), None
             for mix in mixes:
                 mix.close()
             release(sources)
@@ -162,32 +157,24 @@ class Stream(IterableDataset[Item], ABC):
                 "workers, use torchdata's StatefulDataLoader and save the loader's state."
             )
         encoder, process = self._encoder(), os.getpid()
-        saved = dict(
-            zip((source.name for source in self._sources), start["sources"] if start else (), strict=False)
-        )
+        names = [source.name for source in self._sources]
+        saved = dict(zip(names, start["sources"] if start else (), strict=False))
 
         def open_one(source: Source) -> EncodedSource:
-            opened = self._kept.get((process, source.name)) or EncodedSource(
-                source, encoder, mode=saved.get(source.name, {}).get("mode"), warns_at_once=True
-            )
-            if not opened.is_identified:
-                self._kept[process, source.name] = opened
-            return opened
+            mode, key = saved.get(source.name, {}).get("mode"), (process, source.name)
+            opened = self._kept.get(key) or EncodedSource(source, encoder, mode=mode, warns_at_once=True)
+            return opened if opened.is_identified else self._kept.setdefault(key, opened)
 
         sources = map_in_threads(open_one, self._sources)
-        for source in sources:
-            if source.name in saved and identity_of(source)["data"] != saved[source.name]["data"]:
-                release(sources)
-                raise InputError(
-                    f"The state is of other data than {source.name}: its rows, templates or tokenizer "
-                    "differ.\nPut them back as they were, or start from the beginning."
-                )
-            if start and not source.reader.gives(start.get("outputs", {}).get(source.name, {})):
-                release(sources)
-                raise InputError(
-                    f"The filter or transform of {source.name} returns other rows than when the state was "
-                    "saved.\nUndo the change to it or to what it reads, or start from the beginning."
-                )
+        for source, (name, before) in zip(sources, saved.items(), strict=False):
+            if identity_of(source)["data"] != before["data"]:
+                change = f"The state is of other data than {name}: its rows, templates or tokenizer differ"
+            elif start and not source.reader.gives(start.get("outputs", {}).get(name, {})):
+                change = f"The filter or transform of {name} returns other rows than when the state was saved"
+            else:
+                continue
+            release(sources)
+            raise InputError(f"{change}.\nUndo the change, or start from the beginning.")
         return sources
 
     def _shares(self, sources: list[EncodedSource]) -> Progress:
@@ -196,35 +183,24 @@ class Stream(IterableDataset[Item], ABC):
             return {"shares": shares_of(weights, [None] * len(sources)), "in_step": len(sources) == 1}
         sizes = map_in_threads(_estimate_cost, sources)
         # With `in_step`, each example comes once an epoch, so shares are exact even if sizes aren't.
-        return {
-            "shares": shares_of(weights, sizes),
-            "in_step": self._settings["epochs"] is not None or all(sizes),
-        }
+        in_step = self._settings["epochs"] is not None or all(sizes)
+        return {"shares": shares_of(weights, sizes), "in_step": in_step}
 
     def _rank(self) -> Rank:
-        ranks, worker = self._ranks or _process_group() or _launcher() or Rank(), get_worker_info()
-        return (
-            Rank(ranks.number + ranks.total * worker.id, ranks.total * worker.num_workers)
-            if worker
-            else ranks
-        )
+        number, total = self._ranks or _process_group() or _launcher() or Rank()
+        worker = get_worker_info()
+        return Rank(number + total * worker.id, total * worker.num_workers) if worker else Rank(number, total)
 
 
-class _ProgressTracker:
+@dataclass
+class _Tracker:
     """The stream holds this and not the iterator, so an iterator that is dropped stops loading."""
 
-    def __init__(self, progress: Progress | None) -> None:
-        self._progress = progress
-        self._live: Callable[[], Progress] | None = None
+    saved: Progress | None = None
+    live: Callable[[], Progress] | None = None
 
     def read(self) -> Progress | None:
-        return self._live() if self._live else self._progress
-
-    def follow(self, live: Callable[[], Progress]) -> None:
-        self._live = live
-
-    def freeze(self) -> None:
-        self._progress, self._live = self.read(), None
+        return self.live() if self.live else self.saved
 
 
 @atexit.register
@@ -242,8 +218,7 @@ class _Rows:
     row_of: Callable[[Item], Item]
 
     def __call__(self) -> Iterator[Item]:
-        items = self.stream._items(None, _ProgressTracker(None), self.rank)
-        _open_iterators.add(items)
+        _open_iterators.add(items := self.stream._items(None, _Tracker(), self.rank))
         yield from map(self.row_of, items)
 
     def __deepcopy__(self, _: object) -> "_Rows":
@@ -280,9 +255,7 @@ def release(sources: list[EncodedSource]) -> None:
 def _given_rank(rank: int | None, world_size: int | None) -> Rank:
     given = Rank(whole_number("rank", rank, least=0), whole_number("world_size", world_size, least=1))
     if given.number >= given.total:
-        raise InputError(
-            f"rank is {rank}, but with world_size={world_size} it counts from 0 to {given.total - 1}."
-        )
+        raise InputError(f"rank is {rank}, but with that world_size it counts from 0 to {given.total - 1}.")
     return given
 
 
@@ -299,13 +272,8 @@ def _launcher() -> Rank | None:
     return Rank(int(rank), int(world_size)) if named else None
 
 
-def whole_number(name: str, value: object, least: int | None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or (least is not None and int(value) < least)
-    ):
-        raise InputError(
-            f"{name} is {value!r}. Give a whole number{'' if least is None else f', {least} or more'}."
-        )
-    return int(value)
+def whole_number(name: str, value: Any, least: int | None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and (least is None or int(value) >= least):
+        return int(value)
+    limit = "" if least is None else f", {least} or more"
+    raise InputError(f"{name} is {value!r}. Give a whole number{limit}.")

@@ -1,7 +1,7 @@
 """A source's size in rows, examples and cost, counted or estimated from a sample of its shards."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoded_source import EncodedSource
-from tunestream.data.overlap import Overlap
+from tunestream.data.examples import Example
 
 _ROWS_PER_MB = 4096
 
@@ -20,6 +20,20 @@ class Extent(NamedTuple):
 
     whole: int
     sample: int
+
+
+class Overlap:
+    """Finds a set's examples in another: by group or by content, since sources may be grouped differently."""
+
+    def __init__(self, shards: Iterable[Encoded]) -> None:
+        self._hashes = {each for shard in shards for each in (*shard.groups.tolist(), *shard.digests())}
+
+    def __contains__(self, example: Example) -> bool:
+        return bool(self._hashes) and not self._hashes.isdisjoint((example.group, example.digest))
+
+    def indices(self, shard: Encoded) -> list[int]:
+        pairs = zip(shard.groups.tolist(), shard.digests(), strict=True) if self._hashes else ()
+        return [index for index, pair in enumerate(pairs) if not self._hashes.isdisjoint(pair)]
 
 
 @dataclass(frozen=True)
@@ -50,8 +64,7 @@ class Survey:
         return ((row, self.shards[at].example(index, self.name)) for row, at, index in sorted(found))
 
     def matching(self, overlap: Overlap) -> list[Any]:
-        found = ((shard, np.flatnonzero(overlap.mask(shard)).tolist()) for shard in self.shards)
-        return [shard.example(index, self.name) for shard, indices in found for index in indices]
+        return [shard.example(index, self.name) for shard in self.shards for index in overlap.indices(shard)]
 
     def groups(self) -> Counter[int]:
         return Counter(group for shard in self.shards for group in shard.groups.tolist())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from math import ceil
 from typing import Any
@@ -11,12 +12,12 @@ import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tunestream.data.reading.json_lines import JSON_LINES
+from tunestream.data.reading.json_files import JSON_LINES
 from tunestream.data.reading.json_rows import DECODER
 from tunestream.data.reading.prose import TEXT
 from tunestream.data.reading.records import Part, rows_of
 from tunestream.data.reading.tables import ARROW, PARQUET
-from tunestream.data.reading.text import UTF8, WINDOWS, as_utf8, reading
+from tunestream.data.reading.text import UTF8, WINDOWS, chunks_of, reading
 from tunestream.data.rows import FILE_STRIDE
 from tunestream.data.shards.reader import Mode, Reader
 
@@ -81,8 +82,9 @@ def _edges(part: Part, in_bytes: bool) -> Iterator[int]:
 def _by_bytes(part: Part, in_bytes: bool) -> Iterator[int]:
     """A block had the records that started in one of a file's windows, which were all of one size."""
     assert part.file
-    file = part.file if part.encoding in (UTF8, WINDOWS) else as_utf8(part.file, part.encoding)
-    head = file.read(0, _HEAD_BYTES)
+    file = part.file
+    chunks = file.chunks if part.encoding in (UTF8, WINDOWS) else partial(chunks_of, file, part.encoding)
+    head = next(chunks())[:_HEAD_BYTES]
     newline = b"\n" if b"\n" in head else b"\r"
     start, record_bytes = 0, len(head) / (head.count(newline) + 1)
     if not part.format.startswith(JSON_LINES):
@@ -97,7 +99,7 @@ def _by_bytes(part: Part, in_bytes: bool) -> Iterator[int]:
         return
     offset, line, previous, is_seekable = 0, 1, None, _could_seek(part)
     # A file that could not seek had no empty blocks.
-    for chunk in file.chunks():
+    for chunk in chunks():
         # The first line that starts at `low` or later follows the first line end at `low - 1` or later.
         ends = offset + np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord(newline))
         first = start + max(ceil((offset + 1 - start) / step), 1) * step
@@ -123,9 +125,9 @@ def _by_rows(part: Part) -> Iterator[int]:
         lengths = [sum(map(len, part.tables()))]
     with closing(part.tables()) as tables:
         sample = [
-            row for table in islice(tables, 1) for row in rows_of(table[: min(lengths[0], _BLOCK_ROWS)])
+            row for table in islice(tables, 1) for _, row in rows_of(table[: min(lengths[0], _BLOCK_ROWS)])
         ]
-    row_bytes = 16 + _text_size(sample, 9) // max(len(sample), 1)
+    row_bytes = 16 + _text_size(sample, 8) // max(len(sample), 1)
     step, first = min(1 << max((_BLOCK_BYTES // row_bytes).bit_length() - 1, 0), _BLOCK_ROWS), 1
     for length in lengths:
         yield from range(first, first + length, step)
@@ -144,9 +146,7 @@ def _filled(sizes: Iterable[tuple[int, int]]) -> Iterator[int]:
 
 
 def _row_sizes(tables: Iterable[Any]) -> Iterator[tuple[int, int]]:
-    for table in tables:
-        for place, rows in zip(table["place"].to_pylist(), rows_of(table), strict=True):
-            yield place, 16 + _text_size(rows, 9)
+    return ((place, 16 + _text_size(row, 8)) for table in tables for place, row in rows_of(table))
 
 
 def _element_sizes(part: Part) -> Iterator[tuple[int, int]]:

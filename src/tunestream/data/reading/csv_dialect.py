@@ -1,7 +1,6 @@
 """How a table's lines divide into fields, found from a sample."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +16,8 @@ Record = tuple[int, int, list[str] | None]
 """Its first line, the line after its last, and its fields, or None if a quote is amiss."""
 Quoting = Literal["quoted", "literal", "backslash"]
 """With `backslash`, that escapes a quote, as in the CSV of Spark and MySQL."""
+_CSV_QUOTINGS: tuple[Quoting, ...] = ("quoted", "backslash")
+_QUOTED_TSV_ROW = re.compile(r"{0}(?:\t{0})*+[\r\n]*".format(r'(?:"(?:[^"]++|"")*+"|[^"\t\r\n]*+)'))
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,6 @@ class Dialect:
             lines, delimiter=self.separator, skipinitialspace=self.padded, quoting=quoting, strict=True
         )
 
-    def split(self, line: str) -> list[str]:
-        cells = line.rstrip("\r\n").split(self.separator)
-        return [cell.lstrip(" ") for cell in cells] if self.padded else cells
-
     def records(self, lines: Iterable[str]) -> Iterator[Record]:
         reader = self.reader(lines)
         while True:
@@ -52,11 +49,6 @@ class Dialect:
             yield start, reader.line_num, cells
 
 
-def split_lines(text: str) -> list[str]:
-    """Only at line ends: `str.splitlines` also splits at form feeds and Unicode separators."""
-    return io.StringIO(text, newline="").readlines()
-
-
 def find_dialect(lines: list[str], separator: str, whole: bool) -> Dialect:
     first = [line.rstrip() for line in lines[:200] if separator in line.rstrip()]
     bare = [re.sub(r'"[^"]*"', "x", line).rstrip(separator) for line in first[:1]]
@@ -68,53 +60,31 @@ def find_dialect(lines: list[str], separator: str, whole: bool) -> Dialect:
     dialect = Dialect(separator, padded=padded and not lines[0].strip().isidentifier())
     if not any('"' in line for line in lines):
         return dialect
-    quoting = _tsv_quoting if separator == "\t" else _csv_quoting
-    return replace(dialect, quoting=quoting(lines, dialect, whole))
+
+    def parsed(quoting: Quoting) -> list[Record]:  # The sample may end inside a field.
+        return [
+            each for each in replace(dialect, quoting=quoting).records(lines) if whole or each[1] < len(lines)
+        ]
+
+    if separator == "\t":
+        return dialect if _is_quoted_tsv(lines, parsed("quoted")) else replace(dialect, quoting="literal")
+    fitting = (each for each in _CSV_QUOTINGS if all(cells is not None for *_, cells in parsed(each)))
+    return replace(dialect, quoting=next(fitting, "quoted"))
 
 
-def _records(lines: list[str], dialect: Dialect, whole: bool) -> list[Record]:
-    """The sample may end inside a field."""
-    return [record for record in dialect.records(lines) if whole or record[1] < len(lines)]
-
-
-def _csv_quoting(lines: list[str], dialect: Dialect, whole: bool) -> Quoting:
-    def parses(quoting: Quoting) -> bool:
-        return all(
-            cells is not None for *_, cells in _records(lines, replace(dialect, quoting=quoting), whole)
-        )
-
-    if parses("quoted"):
-        return "quoted"
-    if any('\\"' in line for line in lines) and parses("backslash"):
-        return "backslash"
-    plain = [dialect.split(line) for line in lines]
-    # A writer that never quotes a field leaves none that is wholly in quotes, or half.
-    cells = [cell for row in plain for cell in row if cell.startswith('"')]
-    unquoted = not any(cell.endswith('"') or cell.count('"') % 2 for cell in cells)
-    return "literal" if unquoted else "quoted"
-
-
-def _tsv_quoting(lines: list[str], dialect: Dialect, whole: bool) -> Quoting:
+def _is_quoted_tsv(lines: list[str], records: list[Record]) -> bool:
     """Spreadsheets quote a TSV as they would a CSV. Most other programs write quotes as they come."""
-    records = _records(lines, dialect, whole)
-    plain = [dialect.split(line) for line in lines]
+    plain = [row for line in lines if not is_blank(row := line.rstrip("\r\n").split("\t"))]
     parsed = [cells or [] for _, _, cells in records]
-    failures = sum(cells is None for _, _, cells in records) + _misfits(parsed)
-    if failures != _misfits(plain):
-        return "quoted" if failures < _misfits(plain) else "literal"
-    field = r'(?:"(?:[^"]++|"")*+"|[^"\t\r\n]*+)'
-    well_formed = re.compile(rf"{field}(?:\t{field})*+[\r\n]*")
-    if not all(well_formed.fullmatch("".join(lines[start:stop])) for start, stop, _ in records):
-        return "literal"
-    if any(re.search(r'["\t]', cell) for row in parsed for cell in row):
-        return "quoted"
-    filled = [row for row in plain if not is_blank(row)]
-    if any(all(cell.startswith('"') for cell in column) for column in zip(*filled, strict=False)):
-        return "quoted"
+    if (failures := sum(cells is None for _, _, cells in records) + _misfits(parsed)) != _misfits(plain):
+        return failures < _misfits(plain)
+    if not all(_QUOTED_TSV_ROW.fullmatch("".join(lines[start:stop])) for start, stop, _ in records):
+        return False
+    is_needed = any(re.search(r'["\t]', cell) for row in parsed for cell in row)
+    by_column = any(all(cell.startswith('"') for cell in column) for column in zip(*plain, strict=False))
     # Excel also quotes the fields that hold a comma, and then it quotes all of them.
-    cells = [cell for row in filled for cell in row]
-    like_excel = all(cell.startswith('"') == ("," in cell) for cell in cells)
-    return "quoted" if like_excel and lines[0].endswith("\r\n") else "literal"
+    by_comma = all(cell.startswith('"') == ("," in cell) for row in plain for cell in row)
+    return is_needed or by_column or (by_comma and lines[0].endswith("\r\n"))
 
 
 def _misfits(rows: list[list[str]]) -> int:

@@ -7,22 +7,24 @@ from dataclasses import replace
 
 from tunestream.data.reading import faults
 from tunestream.data.reading.csv_files import open_table, sample_table
-from tunestream.data.reading.files import File, with_seeking
+from tunestream.data.reading.files import File, compression_of, copy_of, decompressed, zip_members
 from tunestream.data.reading.folders import BINARY_SUFFIXES, TEXT_FORMATS, files_to_read, suffix_of
 from tunestream.data.reading.json_files import open_json
 from tunestream.data.reading.limits import SAMPLE_BYTES
-from tunestream.data.reading.loaders import Tables
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.prose import open_prose
-from tunestream.data.reading.records import Part, shifted
+from tunestream.data.reading.records import Part, Tables, shifted
 from tunestream.data.reading.sheets import check_size, open_workbook
 from tunestream.data.reading.tables import open_arrow, open_parquet
 from tunestream.data.reading.text import encoding_of, name_of, reading
-from tunestream.data.reading.unpacking import compression_of, decompressed, zip_members
 from tunestream.errors import InputError
 
 _WORKBOOKS = ({"xl/workbook.xml"}, {"xl/workbook.bin"}, {"content.xml", "mimetype"})
+_INDEXED = re.compile(
+    rb"(?s)(?P<zip>PK\x03\x04|PK\x05\x06)|(?P<arrow>ARROW1\0|\xff{4})|PAR1(\x15|.*\0|.{,3}$)"
+)
+"""The signatures of formats whose readers seek. A text, too, may start with PAR1."""
 _LAYERS = 4
 _LONGEST_HEADER = 4 << 20
 _JSON_ROWS = re.compile(r'\s*(?:(?:```|//).*\s+)*+(?:\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
@@ -36,19 +38,17 @@ _NO_DATA = {
 
 def open_file(file: File, options: Options, layers: int = _LAYERS) -> Part:
     head = file.read(0, 512)
-    compression = compression_of(head)
-    if (compression or head.startswith(b"PK\3\4")) and not layers:
+    if layers < 0:
         raise InputError(f"{file.name} is packed more than {_LAYERS} times over. Unpack it first.")
-    if compression:
+    if compression := compression_of(head):
         return _noting(open_file(decompressed(file, compression), options, layers - 1), compression)
-    if head.startswith((b"PK\3\4", b"PK\5\6")):
-        return _open_zip(with_seeking(file), options, layers - 1)
     if head.startswith(b"\xd0\xcf\x11\xe0"):
         return open_workbook(file, options)
-    if head.startswith(b"PAR1") and (len(head) < 8 or b"\0" in head or head[4] == 0x15):
-        return replace(open_parquet(file := with_seeking(file)), file=file)
-    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        return open_arrow(with_seeking(file) if head.startswith(b"A") else file)
+    if found := _INDEXED.match(head):
+        file = file if file.seekable else copy_of(file)
+        if found["zip"]:
+            return _open_zip(file, options, layers - 1)
+        return open_arrow(file) if found["arrow"] else open_parquet(file)
     if (encoding := encoding_of(file, options.encoding)) is None:
         raise InputError(
             f"{file.name} is binary or damaged, and in no known format: it starts with {head[:16]!r}. Use "
@@ -109,7 +109,7 @@ def _open_text(file: File, encoding: str, options: Options) -> Part:
             raise InputError(f"{file.name} is {what}.")
     suffix = suffix_of(file.name)
     format = options.format or TEXT_FORMATS.get(suffix)
-    is_table = options.separator or options.names or options.format in ("csv", "tsv")
+    is_table = options.sep or options.names or options.format in ("csv", "tsv")
     if not is_table and (format in ("json", "jsonl") or (not options.format and _JSON_ROWS.match(head))):
         return open_json(file, head, encoding, options, says_lines=format != "json")
     if is_table or format != "text":

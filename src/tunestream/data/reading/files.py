@@ -1,17 +1,30 @@
-"""Stored bytes, wherever they are."""
+"""Stored bytes: on disk, compressed, or in a zip archive."""
 
-import io
 import os
+import re
 import tempfile
 import weakref
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import IO, Any
+from zipfile import ZipFile, ZipInfo
 
+import pyarrow as pa
+from fsspec.compression import compr
+
+from tunestream.data.reading.faults import decoding
 from tunestream.errors import InputError
 
-Chunks = Generator[bytes, None, None]
 CHUNK_BYTES = 256 << 10
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\0",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+}
+_MEASURED_BYTES = 4 << 20
+"""Enough output that a decompressor's read-ahead hardly distorts its ratio."""
 
 
 class File:
@@ -30,85 +43,40 @@ class File:
         """What an edit would change, as it is just now. A copy may share its first two items only."""
         return []
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> AbstractContextManager[IO[bytes]]:
+        """Each read opens the file anew, which leaves nothing to share, fork or close."""
         raise NotImplementedError
 
     def read(self, start: int, stop: int) -> bytes:
         """The range may reach past the end. Unless it starts at 0, the file must be seekable."""
         with self.open() as stream:
-            if start:
-                stream.seek(start)
+            if self.seekable:  # Room is taken for all that is asked.
+                stop = max(min(stop, self.size or 0), stream.seek(start))
             return stream.read(stop - start)
 
-    def chunks(self) -> Chunks:
+    def chunks(self) -> Iterator[bytes]:
         with self.open() as stream:
-            while chunk := stream.read(CHUNK_BYTES):
-                yield chunk
+            yield from iter(partial(stream.read, CHUNK_BYTES), b"")
 
 
 class LocalFile(File):
-    """Opened anew for each read: that takes microseconds, and leaves nothing to share, fork or close."""
-
-    size: int
-
     def __init__(self, path: str, name: str | None = None) -> None:
         self.address, self.name = os.path.abspath(path), name or path
         self.size = self.stamp()[0]
 
     def stamp(self) -> list[Any]:
-        try:
-            status = os.stat(self.address)
-        except OSError as error:
-            raise self._unreadable(error) from None
+        status = self._call(os.stat)
         # A program can set the modification time back after an edit, but not the change time.
         return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> Any:
+        return self._call(partial(open, mode="rb"))
+
+    def _call(self, function: Callable[[str], Any]) -> Any:
         try:
-            return open(self.address, "rb")
+            return function(self.address)
         except OSError as error:
-            raise self._unreadable(error) from None
-
-    def read(self, start: int, stop: int) -> bytes:
-        return super().read(start, max(min(stop, self.size), start))  # Room is taken for all that is asked.
-
-    def _unreadable(self, error: OSError) -> InputError:
-        return InputError(f"Cannot read {self.name}: {error.strerror}. Check the path and its permissions.")
-
-
-class DerivedFile(File):
-    """Bytes that are made on the way, such as by a decompressor."""
-
-    seekable = False
-
-    def __init__(self, origin: File, chunks: Callable[[], Chunks], size: int | None, name: str = "") -> None:
-        self.name, self.remote, self.size, self._chunks = name or origin.name, origin.remote, size, chunks
-
-    def open(self) -> IO[bytes]:
-        return io.BufferedReader(_ChunkStream(self._chunks()))
-
-
-class _ChunkStream(io.RawIOBase):
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks, self._rest, self._position = chunks, memoryview(b""), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._rest:
-            self._rest = memoryview(next(filter(None, self._chunks), b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        self._chunks.close()
-        super().close()
+            raise InputError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
 
 
 class TemporaryCopy(LocalFile):
@@ -136,6 +104,44 @@ def copy_of(file: File) -> File:
     return TemporaryCopy(file.name, write)
 
 
-def with_seeking(file: File) -> File:
-    """For formats that keep their index at the end."""
-    return file if file.seekable else copy_of(file)
+class _Unpacked(File):
+    seekable = False
+
+    def __init__(self, packed: File, unpack: Callable[[Any], Any], name: str, size: int | None) -> None:
+        self._packed, self._unpack = packed, unpack
+        self.name, self.size, self.remote = name, size, packed.remote
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with decoding(self.name), self._packed.open() as stored, self._unpack(stored) as stream:
+            yield stream
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def decompressed(file: File, compression: str) -> File:
+    """Its size is estimated from how well its start is compressed."""
+
+    def unpack(stored: IO[bytes]) -> Any:
+        if compression == "zstd":  # The reader of fsspec takes a cut-off frame for the end of the data.
+            return pa.CompressedInputStream(stored, "zstd")
+        return compr[compression](stored, mode="rb")
+
+    with decoding(file.name), file.open() as stored, unpack(stored) as stream:
+        made = len(stream.read(_MEASURED_BYTES))
+        size = made if made < _MEASURED_BYTES else file.size and made * file.size // stored.tell()
+    return _Unpacked(file, unpack, file.name, size)
+
+
+def zip_members(file: File) -> dict[str, File]:
+    """The files in a seekable archive, by their paths."""
+
+    def member(entry: ZipInfo) -> File:
+        name = f"{file.name}/{entry.filename}"
+        return _Unpacked(file, lambda stored: ZipFile(stored).open(entry), name, entry.file_size)
+
+    with decoding(file.name), file.open() as stream, ZipFile(stream) as archive:
+        entries = sorted(archive.infolist(), key=lambda entry: entry.filename)
+    return {entry.filename: member(entry) for entry in entries if not entry.filename.endswith("/")}

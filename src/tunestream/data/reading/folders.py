@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
 from posixpath import basename, splitext
 
 from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
@@ -23,6 +22,7 @@ BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".
 _TEXT = (".txt", ".text", ".md", ".rst")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 DATA_SUFFIXES = (*TEXT_FORMATS, *BINARY_SUFFIXES, *_TEXT, *_COMPRESSED)
+_HIDDEN = re.compile(r"(^|/)(\.(?!/)|__|_SUCCESS(/|$))")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?|(config|dataset_infos?|dataset_dict)\.json|~\$.*",
     re.IGNORECASE,
@@ -30,12 +30,8 @@ _NOT_DATA = re.compile(
 
 
 def files_to_read(paths: Collection[str], name: str, split: str | None) -> list[str]:
-    visible = [path for path in paths if not any(map(_is_hidden, PurePosixPath(path).parts))]
+    visible = [path for path in paths if not _HIDDEN.search(path)]
     return _files_of_split(data_files_among(visible, name), name, split)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__")) or name == "_SUCCESS"
 
 
 def suffix_of(name: str) -> str:
@@ -52,12 +48,7 @@ def data_files_among(paths: list[str], name: str) -> list[str]:
     if not 0 < len(texts) < len(data):
         return data or named
     # Rows and running text can't be one source. Notes beside rows are the usual case.
-    log.warning(
-        "%s: left out %d text file(s), such as %s. To train on them, give them as a source.",
-        name,
-        len(texts),
-        texts[0],
-    )
+    log.warning(f"{name}: left out text files, such as {texts[0]}. To train on them, give them as a source.")
     return [path for path in data if suffix_of(path) not in _TEXT]
 
 
@@ -87,8 +78,6 @@ def _files_of_split(paths: list[str], name: str, wanted: str | None) -> list[str
     held_out = {path for found in splits.values() for path in found} - train
     if held_out and wanted is None:
         log.warning(
-            "%s: reading the training files, and not %s. For another split, use load: {split: NAME}",
-            name,
-            ", ".join(sorted(held_out)[:3]) + ", ..." * (len(held_out) > 3),
+            f"{name}: left out other splits than train, such as {min(held_out)}. Name one in load.split."
         )
     return [path for path in paths if path not in held_out]

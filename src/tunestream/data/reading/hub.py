@@ -13,13 +13,12 @@ from tunestream.data.reading import fingerprints
 from tunestream.data.reading.detection import open_file
 from tunestream.data.reading.files import File, LocalFile
 from tunestream.data.reading.folders import choose_split, suffix_of
-from tunestream.data.reading.loaders import load_builder
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
 from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.records import Part, by_line
 from tunestream.data.reading.remote import RemoteFile
 from tunestream.data.reading.retries import retried
-from tunestream.data.reading.tables import tables_from
+from tunestream.data.reading.tables import load_builder, tables_from
 from tunestream.errors import InputError
 from tunestream.urls import redact
 

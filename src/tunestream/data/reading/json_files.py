@@ -1,75 +1,92 @@
-"""Whether JSON is JSON Lines or one document, and the rows of a document.
+"""JSON Lines, and the rows of a JSON document.
 
-The `json` builder would read a document whole and retype its text. So the standard `json` reads one
-of up to 32 MB, and ijson streams a larger one.
+The `json` builder would read a document whole and retype its text. So a line stays text until its shard is
+encoded, the standard `json` reads a document of up to 32 MB, and ijson streams a larger one.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from decimal import Decimal
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import ijson
+import numpy as np
+import pyarrow as pa
 
 from tunestream.data.reading import faults
-from tunestream.data.reading.files import Chunks, DerivedFile, File
-from tunestream.data.reading.json_lines import open_json_lines
+from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import DECODER, PADDING, invalid, parse_row
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LONG, SAMPLE_BYTES
 from tunestream.data.reading.options import Options
-from tunestream.data.reading.records import Kind, Part, generated
-from tunestream.data.reading.text import as_utf8, reading
+from tunestream.data.reading.records import BATCH_ROWS, Kind, Part, Tables, by_line, generated, records_of
+from tunestream.data.reading.text import chunks_of, lines_of, reading
 from tunestream.data.rows import BadRow
 from tunestream.data.scalars import as_json
 from tunestream.errors import InputError, suggest
 
+JSON_LINES = "JSON Lines"
 _WHOLE_BYTES = ROW_BYTES
 _GAP = re.compile(rf"[{PADDING},]*+")
-_BUFFER_BYTES = 1 << 20
-"""The parser starts a long string over with each buffer."""
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _ROLE = {"role", "from", "speaker"}
 _WRAPPERS = ("data", "rows", "texts")
 _WRAPPING_DEPTH = 4
 
-_Rows = tuple[str, Callable[[], Iterable[Any]]]
-"""The format's name, and what gives the rows."""
-
 
 def open_json(file: File, head: str, encoding: str, options: Options, says_lines: bool) -> Part:
     """Either kind is often saved under the other's suffix, so that decides only for a file of one line."""
-    text, says_lines = head, says_lines and not options.field
+    text, field, says_lines = head, options.field, says_lines and not options.field
     if len(head) >= SAMPLE_BYTES and not _is_json_lines(head, says_lines):
         with reading(file, encoding) as stream:
             text = stream.read(_WHOLE_BYTES + 1)
     if _is_json_lines(text, says_lines):
-        return open_json_lines(file, encoding)
-    if len(text) <= _WHOLE_BYTES:
-        format, rows = _whole(text, file.name, options)
-    else:
-        format, rows = _streamed(as_utf8(file, encoding), text, options.field)
-
-    dump = as_json if len(text) <= _WHOLE_BYTES else _streamed_json
-
-    def locate(number: int) -> str:
-        return f"{file.name}, row {number}"
+        return Part(JSON_LINES, file.size, partial(_lines, file, encoding), by_line(file.name))
+    is_whole = len(text) <= _WHOLE_BYTES
+    format, held = _whole(text, file.name, options) if is_whole else ("JSON array", [])
+    prefix = "item"
+    if not is_whole and text.startswith("{", _skip(text)):
+        if not field and not re.search(r"\}[ \r]*\n\s*\{", text):  # No second object follows the first.
+            raise InputError(
+                f"{file.name}: {ROW_TOO_LONG}. If this JSON object holds an array of rows, name that, as in "
+                "load: {field: data}. Otherwise save it as JSON Lines."
+            )
+        format, prefix = (f'JSON array under "{field}"', f"{field}.item") if field else ("JSON objects", "")
 
     def records() -> Iterator[tuple[int, Kind, bytes]]:
-        for number, row in enumerate(rows(), 1):
+        rows, dump = (held, as_json) if is_whole else (_streamed(file, encoding, prefix), _streamed_json)
+        for number, row in enumerate(rows, 1):
             try:
-                data = dump(row).encode(errors="backslashreplace")
+                yield number, Kind.JSON, dump(row).encode(errors="backslashreplace")
             except RecursionError:
                 yield number, Kind.BAD, ROW_TOO_DEEP.encode()
-                continue
-            if len(data) > ROW_BYTES:
-                raise InputError(f"{locate(number)}: {ROW_TOO_LONG}. Split it.")
-            yield number, Kind.JSON, data
 
-    return Part(format, file.size, partial(generated, records), locate)
+    return Part(format, file.size, partial(generated, records), lambda n: f"{file.name}, row {n}")
+
+
+def _lines(file: File, encoding: str) -> Tables:
+    with closing(lines_of(file, encoding, None)) as lines:
+        first = 1
+        while batch := list(islice(lines, BATCH_ROWS)):
+            check_end(file.name, batch[-1] or "")
+            yield line_records(np.arange(first, first := first + len(batch)), batch)
+
+
+def line_records(places: Any, lines: list[str | None]) -> pa.Table:
+    """None stands for a line that is too long."""
+    kinds = [Kind.BAD if line is None else Kind.JSON for line in lines] if None in lines else Kind.JSON
+    return records_of(places, kinds, [ROW_TOO_LONG if line is None else line for line in lines])
+
+
+def check_end(name: str, line: str) -> None:
+    """A file is cut short if its last line has no end, and leaves a string or a bracket open."""
+    if not line.endswith("\n") and line.lstrip().startswith(("{", "[", '"')):
+        bare = re.sub(r'"(?:[^"\\]++|\\.)*+"', "", line)
+        if '"' in bare or bare.count("{") + bare.count("[") > bare.count("}") + bare.count("]"):
+            raise faults.damaged(name, "it ends in the middle of a row")
 
 
 def _skip(text: str, start: int = 0) -> int:
@@ -84,7 +101,7 @@ def _is_json_lines(text: str, says_lines: bool) -> bool:
     lines = [found[0].rstrip() for found in islice(re.finditer(r"[^\r\n]+", text), 100) if found[0].strip()]
     if len(lines) < 2:
         return says_lines and start.startswith(("{", '"'))
-    first = parse_row(lines[0].lstrip(PADDING).removesuffix(","))
+    first = parse_row(lines[0].lstrip(PADDING))
     if not isinstance(first, BadRow) or start.startswith('"{'):
         return True
     # The first row may be the bad one, but a document's first line leaves a bracket open for the next.
@@ -94,19 +111,20 @@ def _is_json_lines(text: str, says_lines: bool) -> bool:
     )
 
 
-def _whole(text: str, name: str, options: Options) -> _Rows:
+def _whole(text: str, name: str, options: Options) -> tuple[str, Iterable[Any]]:
+    """The format's name, and the rows."""
     values = _values_in(text, name)
     if all(isinstance(value, list) for value in values):
-        return "JSON array", lambda: (row for value in values for row in value)
+        return "JSON array", [row for value in values for row in value]
     if any(not isinstance(value, dict) for value in values):
         raise InputError(f"{name} holds JSON that is neither rows nor an array of them. Check the file.")
     if len(values) == 1:
         if not options.field and (table := _table_rows(values[0])):
-            return "JSON table", lambda: table
+            return "JSON table", table
         arrays = dict(_arrays_in(values[0]))
         if path := _array_of_rows(arrays, values[0], name, options):
-            return f'JSON array under "{path}"', lambda: arrays[path]
-    return "JSON objects", lambda: values
+            return f'JSON array under "{path}"', arrays[path]
+    return "JSON objects", values
 
 
 def _values_in(text: str, name: str) -> list[Any]:
@@ -130,60 +148,21 @@ def _values_in(text: str, name: str) -> list[Any]:
     return values
 
 
-def _streamed(file: File, text: str, field: str | None) -> _Rows:
-    """`text` is the start of the document."""
-    if not text.startswith("{", _skip(text)):
-        format, prefix = "JSON array", "item"
-    elif field:
-        format, prefix = f'JSON array under "{field}"', f"{field}.item"
-    elif _is_followed(text):
-        format, prefix = "JSON objects", ""
-    else:
-        raise InputError(
-            f"{file.name}: {ROW_TOO_LONG}. If this JSON object holds an array of rows, name that, as in "
-            "load: {field: data}. Otherwise save it as JSON Lines."
-        )
-
-    def rows() -> Iterator[Any]:
-        # A wrapper may have long arrays beside the rows, so there the limit is on the bytes between events.
-        if "." in prefix:
-            found = ijson.items(_parsed(file, ijson.parse), prefix)
-        else:
-            found = _parsed(file, partial(ijson.items, prefix=prefix), numbered=True)
-        if not (first := list(islice(found, 1))) and field:
-            raise InputError(f'{file.name} has no array "{field}". Check load.field.')
-        return chain(first, found)
-
-    return format, rows
-
-
-def _parsed(file: File, parse: Callable[..., Iterator[Any]], numbered: bool = False) -> Iterator[Any]:
-    """Stops where the parser has given nothing for longer than a row may be."""
-    given = last = unused = 0
-
-    def chunks() -> Chunks:
-        nonlocal last, unused
-        for chunk in file.chunks():
-            last, unused = given, unused * (last == given) + len(chunk)
-            if unused > ROW_BYTES + 2 * _BUFFER_BYTES:
-                raise InputError(f"{file.name}{f', row {given + 1}' * numbered}: {ROW_TOO_LONG}. Split it.")
-            yield chunk
-
-    try:
-        with DerivedFile(file, chunks, None).open() as stream:
-            for found in parse(stream, multiple_values=True, buf_size=_BUFFER_BYTES):
-                given += 1
-                yield found
-    except ijson.JSONError as error:
-        words = " ".join(str(error).split()[:30])
-        raise faults.damaged(file.name, words) from None
-
-
-def _is_followed(text: str) -> bool:
-    """Whether its first value ends, and another begins."""
-    with suppress(ValueError, RecursionError):
-        return _skip(text, DECODER.raw_decode(text, _skip(text))[1]) < len(text)
-    return False
+def _streamed(file: File, encoding: str, prefix: str) -> Iterator[Any]:
+    """The values at ijson's `prefix`."""
+    found, count, unused = ijson.sendable_list(), 0, 0
+    parser = ijson.items_coro(found, prefix, multiple_values=True)
+    with faults.decoding(file.name):
+        for chunk in chunks_of(file, encoding):
+            parser.send(chunk)
+            count, unused = count + len(found), 0 if found else unused + len(chunk)
+            if unused > ROW_BYTES and "." not in prefix:  # A wrapper may have long arrays beside the rows.
+                raise InputError(f"{file.name}, row {count + 1}: {ROW_TOO_LONG}. Split it.")
+            yield from found
+            found.clear()
+        parser.close()
+    if not count:
+        raise InputError(f"{file.name} has no rows at {prefix.removesuffix('.item')!r}. Check load.field.")
 
 
 def _streamed_json(row: Any) -> str:

@@ -18,15 +18,9 @@ PADDING = " \t\r\n\ufeff\x1a\x1e\xa0"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def rows_in_line(line: str) -> list[Row]:
-    """One, or none for a blank line."""
-    line = line.strip(PADDING)
-    return [parse_row(line.removesuffix(","))] if line else []
-
-
 def parse_row(text: str) -> Row:
     try:
-        value = DECODER.decode(text)
+        value = DECODER.decode(text.removesuffix(","))
         if text.count("{") + text.count("[") > NESTING and _too_deep(value):
             return BadRow(ROW_TOO_DEEP)
         if "\\u" in text and _SURROGATE.search(text):
@@ -68,10 +62,8 @@ def as_row(value: Any) -> Row:
     return BadRow(f"it is {value!r:.40}, and not an object with named fields")
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(NESTING):
-        inner = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
-        if not (level := [item for item in inner if type(item) in (dict, list)]):
-            return False
-    return True
+def _too_deep(value: Any, levels: int = NESTING) -> bool:
+    if type(value) not in (dict, list):
+        return False
+    items = value.values() if type(value) is dict else value
+    return not levels or any(_too_deep(item, levels - 1) for item in items)

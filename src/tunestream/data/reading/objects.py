@@ -15,31 +15,27 @@ import cloudpickle
 import datasets
 import numpy as np
 import pyarrow as pa
+from datasets import ClassLabel
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
-from tunestream.data.reading.fingerprints import digest_of, of_rows
+from tunestream.data.reading.fingerprints import of_rows
 from tunestream.data.reading.folders import choose_split
 from tunestream.data.reading.json_rows import as_row
-from tunestream.data.reading.loaders import BATCH_ROWS, Tables
 from tunestream.data.reading.origin import Origin
-from tunestream.data.reading.records import Kind, Part, by_line, digest_of_table, generated, records_of
+from tunestream.data.reading.records import BATCH_ROWS, Kind, Part, Tables, by_line, generated, records_of
 from tunestream.data.reading.tables import as_records
 from tunestream.data.scalars import ClassIndex
 from tunestream.errors import InputError, TunestreamError
 from tunestream.urls import redact
 
 _BATCH_ROWS = 64
-_JSON_HASHED_ROWS = 1 << 20
-"""A longer `Dataset` is hashed as Arrow, which is quicker, but may change with the version of pyarrow."""
 
 
-def open_generator(source: Source) -> Origin:
-    assert source.generator is not None
-    return _iterated("generator", source.name, load_function(source.generator))
-
-
-def open_object(value: Any, name: str, split: str | None) -> Origin:
+def open_object(source: Source, split: str | None) -> Origin:
+    value, name = source.dataset, source.name
+    if source.generator is not None:
+        return _iterated("generator", name, load_function(source.generator))
     if hasattr(value, "__next__"):
         return _iterated("generator", name, partial(_recording_of(value).replay, value))
     if isinstance(value, Mapping):
@@ -57,15 +53,8 @@ def open_object(value: Any, name: str, split: str | None) -> Origin:
     part = Part("Dataset", size, tables, by_line(name))
     if value.format["type"] == "custom":  # After `with_transform`, what is stored is not what is read.
         return Origin.of(part, dataset=value)
-    return Origin.of(part, dataset=value, fingerprint=partial(of_rows, value), digest=partial(_digest, value))
-
-
-def _digest(dataset: datasets.Dataset) -> str:
-    if len(dataset) <= _JSON_HASHED_ROWS:
-        return of_rows(dataset, _JSON_HASHED_ROWS)
-    # `take` copies, so that the bytes don't depend on how the table is sliced.
-    tables = dataset.with_format("arrow").iter(16 * BATCH_ROWS)
-    return digest_of(*(digest_of_table(table.take(np.arange(len(table)))) for table in tables))
+    quick, whole = partial(of_rows, value), partial(of_rows, value, len(value))
+    return Origin.of(part, dataset=value, fingerprint=quick, digest=whole)
 
 
 def records_at(dataset: datasets.Dataset, indices: Any) -> pa.Table:
@@ -80,9 +69,7 @@ def _rows_in(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _streamed_rows(dataset: datasets.IterableDataset) -> Iterator[dict[str, Any]]:
     features = (dataset.features or {}).items()
-    classes = {
-        key: dict(enumerate(each.names)) for key, each in features if isinstance(each, datasets.ClassLabel)
-    }
+    classes = {key: dict(enumerate(each.names)) for key, each in features if isinstance(each, ClassLabel)}
     # In batches for speed, and because iterating by row inside a DataLoader worker gives only its shard.
     with closing(dataset.with_format(None).iter(_BATCH_ROWS)) as batches:
         for batch in batches:
@@ -129,17 +116,16 @@ class _Recording:
                 "A running generator can't be shared with worker processes. "
                 "Give the function that makes it: my_rows, and not my_rows()."
             )
-        batch, offset = self._batch_at(0, rows)
-        while batch:
+        offset = 0
+        while True:
+            with self._lock:
+                if offset == self._file.seek(0, os.SEEK_END):
+                    pickle.dump([cloudpickle.dumps(row) for row in islice(rows, _BATCH_ROWS)], self._file)
+                self._file.seek(offset)
+                batch, offset = pickle.load(self._file), self._file.tell()
+            if not batch:
+                return
             yield from map(pickle.loads, batch)
-            batch, offset = self._batch_at(offset, rows)
-
-    def _batch_at(self, offset: int, rows: Iterator[Any]) -> tuple[list[bytes], int]:
-        with self._lock:
-            if offset == self._file.seek(0, os.SEEK_END):
-                pickle.dump([cloudpickle.dumps(row) for row in islice(rows, _BATCH_ROWS)], self._file)
-            self._file.seek(offset)
-            return pickle.load(self._file), self._file.tell()
 
 
 _recordings: weakref.WeakKeyDictionary[Any, _Recording] = weakref.WeakKeyDictionary()

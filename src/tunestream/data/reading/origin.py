@@ -8,8 +8,7 @@ from typing import Any
 
 from tunestream.data.reading import fingerprints
 from tunestream.data.reading.files import File
-from tunestream.data.reading.loaders import Tables
-from tunestream.data.reading.records import Part, shifted
+from tunestream.data.reading.records import Part, Tables, shifted
 from tunestream.data.rows import FILE_STRIDE
 
 log = logging.getLogger("tunestream")

@@ -3,14 +3,13 @@
 Stored holdouts name passages by their hashes, so the places of the cuts must never change.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from functools import partial
 
-from tunestream.data.reading.files import Chunks, DerivedFile, File
+from tunestream.data.reading.files import File
 from tunestream.data.reading.records import Kind, Part, generated
-from tunestream.data.reading.text import UTF8, WINDOWS, reading, undecodable
+from tunestream.data.reading.text import UTF8, WINDOWS, chunks_of
 
 TEXT = "text"
 _CLEANED_BYTES = 8 << 20
@@ -28,37 +27,28 @@ _BREAKS = [
 
 
 def open_prose(file: File, encoding: str, passage_bytes: int) -> Part:
-    def cleaned() -> Chunks:
-        with reading(file, encoding, newline=None) as text:
-            while chunk := text.read(passage_bytes):
-                yield chunk.encode()
-
     def records() -> Iterator[tuple[int, Kind, bytes]]:
         # Cut after cleaning, the passages are those of the same text saved cleanly.
         as_stored = file.seekable and (file.size or 0) > _CLEANED_BYTES and encoding in (UTF8, WINDOWS)
-        stored = file if as_stored else DerivedFile(file, cleaned, None)
-        for number, (data, last) in enumerate(_passages(stored, max(passage_bytes, 16)), 1):
-            try:
-                text = data.decode(WINDOWS if as_stored and encoding == WINDOWS else "utf-8")
-            except UnicodeError as error:
-                raise undecodable(file.name, encoding, error) from None
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-            yield number, Kind.TEXT if last else Kind.PASSAGE, text.encode()
+        codec = WINDOWS if as_stored and encoding == WINDOWS else "utf-8"
+        chunks = chunks_of(file, encoding, "" if as_stored else None, codec)
+        for number, (kind, data) in enumerate(_passages(chunks, max(passage_bytes, 16)), 1):
+            yield number, kind, data.decode(codec).replace("\r\n", "\n").replace("\r", "\n").encode()
 
     return Part(TEXT, file.size, partial(generated, records, 64), lambda n: f"{file.name}, passage {n}")
 
 
-def _passages(file: File, step: int) -> Iterator[tuple[bytes, bool]]:
+def _passages(chunks: Iterator[bytes], step: int) -> Iterator[tuple[Kind, bytes]]:
     """Each starts at the first break after a multiple of `step`."""
-    with file.open() as stream:
-        passage = stream.read(step)
-        if passage.startswith(codecs.BOM_UTF8):
-            passage = passage[3:] + stream.read(3)
-        while window := stream.read(step):
-            found = next(filter(None, (pattern.search(window) for pattern in _BREAKS)), None)
-            cut = found.end() if found else len(window) - len(window.lstrip(bytes(range(0x80, 0xC0))))
-            passage += window[:cut]
-            if cut < len(window) or len(window) == step:
-                yield passage, False
-                passage = window[cut:]
-        yield passage, True
+    held, start = b"", step
+    while True:
+        while len(held) < start + step and (chunk := next(chunks, b"")):
+            held += chunk
+        window = held[start : start + step]
+        found = next(filter(None, (pattern.search(window) for pattern in _BREAKS)), None)
+        cut = found.end() if found else len(window) - len(window.lstrip(bytes(range(0x80, 0xC0))))
+        if cut == len(window) < step:
+            break
+        yield Kind.PASSAGE, held[: start + cut]
+        held, start = held[start + cut :], len(window) - cut
+    yield Kind.TEXT, held

@@ -5,7 +5,7 @@ in `row0`, `row1` and so on where files of several schemas were joined.
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import islice
@@ -16,12 +16,16 @@ import pyarrow as pa
 import xxhash
 
 from tunestream.data.reading.files import File
-from tunestream.data.reading.json_rows import rows_in_line
+from tunestream.data.reading.json_rows import PADDING, parse_row
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG
-from tunestream.data.reading.loaders import BATCH_ROWS, Tables
 from tunestream.data.rows import BadRow, Passage, Row
 from tunestream.data.scalars import ClassIndex, Spelled
 
+Tables = Generator[pa.Table, None, None]
+Placed = list[tuple[int, Row]]
+"""Rows, each after its place."""
+
+BATCH_ROWS = 1024
 SCHEMA = pa.schema({"place": pa.int64(), "kind": pa.int8(), "data": pa.large_binary()})
 CLASS_NAME = " (class name)"
 """The suffix of the field that holds the names of a ClassLabel field's values."""
@@ -66,14 +70,8 @@ def by_line(name: str) -> Callable[[int], str]:
 def records_of(places: Any, kinds: Any, data: Any) -> pa.Table:
     """`kinds` is one for all, or one for each."""
     kinds = pa.array(np.full(len(places), kinds, np.int8))
-    data = data if isinstance(data, pa.Array) else pa.array(data, pa.large_binary())
+    data = pa.array(data, pa.large_binary())
     return pa.Table.from_arrays([pa.array(places, pa.int64()), kinds, data], schema=SCHEMA)
-
-
-def typed_records(table: pa.Table, places: Any) -> pa.Table:
-    return records_of(places, Kind.TYPED, pa.nulls(len(table)).cast(pa.large_binary())).append_column(
-        "row", table.to_struct_array()
-    )
 
 
 def generated(records: Callable[[], Iterable[tuple[int, Kind, bytes]]], rows: int = BATCH_ROWS) -> Tables:
@@ -95,44 +93,37 @@ def digest_of_table(table: pa.Table) -> str:
     return state.hexdigest()
 
 
-def rows_of(table: pa.Table) -> list[list[Row]]:
-    """For each record. A blank line of JSON holds no row."""
+def rows_of(table: pa.Table) -> Placed:
+    """A blank line of JSON holds no row."""
     typed = [_typed_rows(table[name]) for name in table.column_names if name.startswith("row")]
-    rows: list[list[Row]] = []
-    for index, (kind, data) in enumerate(
-        zip(*table.select(["kind", "data"]).to_pydict().values(), strict=True)
-    ):
+    rows: Placed = []
+    for place, kind, data, *own in zip(*table.select(SCHEMA.names).to_pydict().values(), *typed, strict=True):
         if kind == Kind.JSON:
-            rows.append(rows_in_line(data.decode()))
+            if line := data.decode().strip(PADDING):
+                rows.append((place, parse_row(line)))
         elif kind == Kind.TYPED:
-            rows.append([next(column[index] for column in typed if column[index] is not None)])
+            rows.append((place, next(row for row in own if row is not None)))
         elif kind == Kind.BAD:
-            rows.append([BadRow(data.decode())])
+            rows.append((place, BadRow(data.decode())))
         elif kind == Kind.PICKLE:
-            rows.append([pickle.loads(data)])
+            rows.append((place, pickle.loads(data)))
         else:
-            rows.append([{"text": Passage(data.decode()) if kind == Kind.PASSAGE else data.decode()}])
+            rows.append((place, {"text": Passage(data.decode()) if kind == Kind.PASSAGE else data.decode()}))
     return rows
 
 
-def _typed_rows(column: pa.ChunkedArray) -> list[Row]:
+def _typed_rows(column: pa.ChunkedArray) -> Iterable[Row]:
+    """None for a record whose row lies in another column."""
     names = [field.name for field in column.type]
     fields = dict(zip(names, map(_values_of, column.flatten()), strict=True))
     for name in filter(lambda name: name + CLASS_NAME in fields, names):
         pairs = zip(fields[name], fields.pop(name + CLASS_NAME), strict=True)
         fields[name] = [None if label is None else ClassIndex(index, label) for index, label in pairs]
-    return [
-        None
-        if not valid
-        else BadRow(ROW_TOO_LONG)
-        if _too_long(cells)
-        else dict(zip(fields, cells, strict=True))
-        for valid, *cells in zip(column.is_valid().to_pylist(), *fields.values(), strict=True)
-    ]
-
-
-def _too_long(cells: list[Any]) -> bool:
-    return any(type(cell) is str and len(cell) > ROW_BYTES for cell in cells)
+    for is_here, *cells in zip(column.is_valid().to_pylist(), *fields.values(), strict=True):
+        if any(type(cell) is str and len(cell) > ROW_BYTES for cell in cells):
+            yield BadRow(ROW_TOO_LONG)
+        else:
+            yield dict(zip(fields, cells, strict=True)) if is_here else None
 
 
 def _values_of(column: pa.ChunkedArray) -> list[Any]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote
 
 import fsspec
@@ -109,7 +109,7 @@ class RemoteFile(File):
 
         return retried(self.name, answers_a_range)
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> Any:
         return io.BufferedReader(_Ranges(self)) if self.seekable else self._download.open()
 
     def read(self, start: int, stop: int) -> bytes:

@@ -20,11 +20,6 @@ T = TypeVar("T")
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 """Seconds before each retry."""
 _LONGEST_RETRY_AFTER = 120
-_ADVICE = {
-    401: "Give credentials that it accepts.",
-    403: "Check that your credentials allow reading it.",
-    404: "Check the address.",
-}
 # By name, since each file system brings the errors of its own client library.
 _PASSING = re.compile(
     "Timeout|Connect|Payload|Incomplete|Protocol|ResponseStreaming|ReadError|ClientOSError|ContentLength"
@@ -44,7 +39,7 @@ def retried(name: str, request: Callable[[], T]) -> T:
         status = _status(causes)
         what = f"{status} {responses.get(status, '')}".strip() if status else _words(causes)
         if status and status < 500 and status not in (408, 425, 429):
-            raise InputError(f"{name}: the server answered {what}. {_ADVICE.get(status, _ADVICE[404])}")
+            raise InputError(f"{name}: the server answered {what}. Check the address and your credentials.")
         if not status and not _may_pass(causes):
             raise InputError(f"Cannot read {name}: {what}")
         if pause is not None:

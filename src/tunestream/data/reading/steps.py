@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
@@ -27,31 +26,16 @@ class Steps:
         return "".join(texts)
 
     def apply(self, row: Row, locate: Callable[[int], str], place: int) -> Row:
-        if row is None or isinstance(row, BadRow):
-            return row
-        if self.filter is not None and not _call("filter", self.filter, row, locate, place):
-            return None
-        if self.transform is None:
-            return row
-        result = _call("transform", self.transform, row, locate, place)
-        if not isinstance(result, Mapping):
-            raise InputError(
-                f'{locate(place)}: the transform "{_name_of(self.transform)}" returned {result!r:.60}. '
-                "It must return the row as a dict. To drop rows, use a filter."
-            )
-        return result
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def _call(role: str, function: Callable[..., Any], row: Row, locate: Callable[[int], str], place: int) -> Any:
-    try:
-        result = function(row)
-        return bool(result) if role == "filter" else result
-    except Exception as error:
-        raise InputError(
-            f'{locate(place)}: the {role} "{_name_of(function)}" raised '
-            f"{type(error).__name__}: {redact(str(error))}\nMend the function, or that row."
-        ) from error
+        for role, function in (("filter", self.filter), ("transform", self.transform)):
+            if function is None or row is None or isinstance(row, BadRow):
+                continue
+            named = f'the {role} "{getattr(function, "__name__", type(function).__name__)}"'
+            try:
+                row = function(row) if role == "transform" else row if function(row) else None
+            except Exception as error:
+                what = f"{type(error).__name__}: {redact(str(error))}"
+                raise InputError(f"{locate(place)}: {named} raised {what}\nMend it, or that row.") from error
+            if role == "transform" and not isinstance(row, Mapping):
+                fix = "It must return the row as a dict. To drop rows, use a filter."
+                raise InputError(f"{locate(place)}: {named} returned {row!r:.60}. {fix}")
+        return row

@@ -11,7 +11,7 @@ from typing import TextIO
 import chardet
 
 from tunestream.data.reading import faults
-from tunestream.data.reading.files import CHUNK_BYTES, Chunks, DerivedFile, File
+from tunestream.data.reading.files import CHUNK_BYTES, File
 from tunestream.data.reading.limits import ENCODING_SAMPLE_BYTES, ROW_BYTES, SAMPLE_BYTES
 from tunestream.errors import InputError
 
@@ -77,23 +77,24 @@ def name_of(encoding: str | None) -> str:
 
 
 def undecodable(name: str, encoding: str, error: UnicodeError) -> InputError:
+    if re.search("truncated|unexpected end", str(error)):
+        return faults.damaged(name, "it ends inside a character")
     near = ""
     if isinstance(error, UnicodeDecodeError):
-        if re.match("truncated|unexpected end", error.reason):
-            return faults.damaged(name, "it ends inside a character")
-        around = error.object[max(error.start - 30, 0) : error.end + 10]
-        near = f" near {around.decode(encoding, 'replace')!r}"
+        near = (
+            f" near {error.object[max(error.start - 30, 0) : error.end + 10].decode(encoding, 'replace')!r}"
+        )
     return InputError(f"{name} is not all {name_of(encoding)}: it doesn't decode{near}. {_FIX}")
 
 
 @contextmanager
 def reading(file: File, encoding: str, newline: str | None = "") -> Iterator[TextIO]:
     """By default with line ends as they are stored."""
-    try:
-        with io.TextIOWrapper(file.open(), encoding, newline=newline) as text:
-            yield text
-    except UnicodeError as error:
-        raise undecodable(file.name, encoding, error) from None
+    with file.open() as stream:
+        try:
+            yield io.TextIOWrapper(stream, encoding, newline=newline)
+        except UnicodeError as error:
+            raise undecodable(file.name, encoding, error) from None
 
 
 def lines_of(file: File, encoding: str, newline: str | None) -> Generator[str | None, None, None]:
@@ -108,10 +109,8 @@ def lines_of(file: File, encoding: str, newline: str | None) -> Generator[str | 
                 line = text.readline(CHUNK_BYTES)
 
 
-def as_utf8(file: File, encoding: str) -> File:
-    def chunks() -> Chunks:
-        with reading(file, encoding) as text:
-            while chunk := text.read(CHUNK_BYTES):
-                yield chunk.encode()
-
-    return DerivedFile(file, chunks, file.size)
+def chunks_of(file: File, encoding: str, newline: str | None = "", to: str = "utf-8") -> Iterator[bytes]:
+    """Its text in the encoding `to`, without a byte-order mark."""
+    with reading(file, encoding, newline) as text:
+        while chunk := text.read(CHUNK_BYTES):
+            yield chunk.encode(to)

@@ -17,13 +17,13 @@ from tunestream.data.cache.folder import key_of
 from tunestream.data.reading import conversations, faults
 from tunestream.data.reading.fingerprints import digest_of, fits, of_files, of_output
 from tunestream.data.reading.folders import suffix_of
-from tunestream.data.reading.loaders import Tables, from_generator
-from tunestream.data.reading.objects import open_generator, open_object
+from tunestream.data.reading.objects import open_object
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.origin import Origin
 from tunestream.data.reading.paths import open_path
-from tunestream.data.reading.records import digest_of_table, rows_of, shifted
+from tunestream.data.reading.records import Placed, Tables, rows_of, shifted
 from tunestream.data.reading.steps import Steps
+from tunestream.data.reading.tables import from_generator
 from tunestream.data.rows import FILE_STRIDE, Row
 from tunestream.data.shards.saved import FILE_WINDOWS, UNSIZED_WINDOWS, SavedWindows
 from tunestream.data.shards.seekable import DatasetRows, Ranges, has_ranges
@@ -55,8 +55,10 @@ class Reader:
 
     def __init__(self, source: Source, *, passage_bytes: int = 16384, mode: str | None = None) -> None:
         self.steps, options = Steps(source), Options.of(source, passage_bytes)
-        self.origin = origin = _open_origin(source, options)
-        self.format, self._name = origin.format, redact(source.path or source.name)
+        self.origin = origin = (
+            open_path(source, options) if source.path is not None else open_object(source, options.split)
+        )
+        self.format = origin.format
         self.stamp = self._last_seen = origin.stamp()
         """Of the content that `digest` stands for."""
         self.digest = cache(origin.digest)
@@ -69,11 +71,13 @@ class Reader:
         self.mode = self._mode(mode)
         load = ascii({key: value for key, value in source.load.items() if key not in _NOT_IN_KEY})
         content = None if " at 0x" in load else self._content()  # Such as a function, whose code can change.
-        self.entry = CacheEntry(key_of(_VERSION, content) if content else None, self._name)
+        self.entry = CacheEntry(
+            key_of(_VERSION, content) if content else None, redact(source.path or source.name)
+        )
         suffixes = sorted({suffix_of(file.name) for file in origin.files})
         reading = [origin.format, origin.variant, suffixes, sorted(options.wanted), passage_bytes]
-        self._key = key_of(self.mode, load, self.conversation, reading)
-        self.windows = self._windows(source.name)
+        self._is_interleaved = self.mode == Mode.STREAMED and bool(origin.files) and not self.conversation
+        self.windows = self._windows(source.name, key_of(self.mode, load, self.conversation, reading))
         self.locate = self.windows.locate if isinstance(self.windows, Ranges) else origin.locate
 
     def fingerprint(self) -> str | None:
@@ -83,17 +87,12 @@ class Reader:
 
     def in_order(self, rows: int) -> Iterator[pa.Table]:
         """All records in file order, in tables of up to about so many."""
-        if self.mode == Mode.STREAMED and self._is_interleaved:
+        if self._is_interleaved:
             tables = self.origin.in_order()
             return (table.slice(start, rows) for table in tables for start in range(0, len(table), rows))
         return self.windows.in_order(rows)
 
-    def head_digest(self, rows: int) -> str:
-        if isinstance(self.windows, SavedWindows):
-            return self._key
-        return digest_of_table(next(self.windows.in_order(rows)))
-
-    def rows(self, records: pa.Table, keep: bool = False) -> list[tuple[int, Row]]:
+    def rows(self, records: pa.Table, keep: bool = False) -> Placed:
         """Filtered and transformed, each after its place. With `keep`, their next use calls no function."""
 
         def step(place: int, row: Row) -> Row:
@@ -102,14 +101,13 @@ class Reader:
                 self._kept[place] = row
             return row
 
-        places = records["place"].to_pylist()
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            rows = [(at, row) for at, found in zip(places, rows_of(records), strict=True) for row in found]
+            rows = rows_of(records)
             if self.conversation:
                 return conversations.joined(rows, self.conversation, step)
             return [(place, step(place, row)) for place, row in rows] if self.steps.any else rows
 
-    def note_output(self, window: int, shard: int, rows: list[tuple[int, Row]]) -> None:
+    def note_output(self, window: int, shard: int, rows: Placed) -> None:
         if not window and len(self.outputs) < _NOTED_OUTPUTS and str(shard) not in self.outputs:
             self.outputs[str(shard)] = of_output([row for _, row in rows])
 
@@ -129,10 +127,6 @@ class Reader:
     def close(self) -> None:
         self.windows.close()
         self.entry.close()
-
-    @property
-    def _is_interleaved(self) -> bool:
-        return bool(self.origin.files) and not self.conversation
 
     def _first_records(self) -> pa.Table | None:
         # Looking at the first rows of a generator would run it once more than its author expects.
@@ -165,45 +159,30 @@ class Reader:
             return None  # Its server gives neither an ETag nor a date, so an edit would not show.
         return of_files(self.origin.files), self.stamp
 
-    def _windows(self, name: str) -> Windows:
+    def _windows(self, name: str, key: str) -> Windows:
+        origin, column = self.origin, self.conversation
         if self.mode == Mode.RANGES:
-            return Ranges(self.origin, self._check_unchanged)
+            return Ranges(origin, self._check_unchanged)
         if self.mode == Mode.INDEXED:
-            return DatasetRows(self.origin)
-        streamed = self.mode == Mode.STREAMED
+            return DatasetRows(origin)
 
         def tables() -> Tables:
-            found = _interleaved(self.origin) if streamed and self._is_interleaved else self.origin.in_order()
-            self._check_unchanged()
-            with closing(found):
-                yield from conversations.keyed(found, self.conversation, name) if self.conversation else found
+            with closing(_interleaved(origin) if self._is_interleaved else origin.in_order()) as found:
+                yield from conversations.keyed(found, column, name) if column else found
 
-        saved = partial(
-            SavedWindows, tables, self._check_unchanged, self.entry, self._key, self.origin.locate
-        )
-        if streamed:
-            return saved(shards=FILE_WINDOWS if self.origin.files else UNSIZED_WINDOWS)
-        return saved(size=self.origin.size or 0, files=self.origin.count)
+        shards = () if self.mode == Mode.PREPARED else FILE_WINDOWS if origin.files else UNSIZED_WINDOWS
+        return SavedWindows(origin, tables, self._check_unchanged, self.entry, key, shards)
 
     def _check_unchanged(self) -> None:
-        stamp = self.origin.stamp()
+        stamp, is_hashed = self.origin.stamp(), self.mode == Mode.PREPARED
         for file, before, now in zip(self.origin.files, self._last_seen, stamp, strict=True):
-            if before[:2] != now[:2] or (before != now and self.mode == Mode.PREPARED and self._is_edited()):
+            if before[:2] != now[:2] or (
+                before != now and is_hashed and self.origin.digest() != self.digest()
+            ):
                 raise faults.changed(file.name)
-            if before != now and self.mode != Mode.PREPARED:
+            if before != now and not is_hashed:
                 logger.warning(f"{file.name} may have been edited while it was read: its change time moved.")
         self._last_seen = stamp
-
-    def _is_edited(self) -> bool:
-        return self.origin.digest() != self.digest()
-
-
-def _open_origin(source: Source, options: Options) -> Origin:
-    if source.path is not None:
-        return open_path(source, options)
-    if source.generator is not None:
-        return open_generator(source)
-    return open_object(source.dataset, source.name, options.split)
 
 
 def _interleaved(origin: Origin) -> Tables:

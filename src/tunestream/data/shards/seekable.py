@@ -1,7 +1,4 @@
-"""Sources that need no first pass: byte ranges of large JSON Lines, and the rows of a `Dataset`.
-
-A shard's digest is the hash of the records just read, so its cached tokens can't be stale.
-"""
+"""Sources that need no first pass: byte ranges of large JSON Lines, and the rows of a `Dataset`."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -10,15 +7,15 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
-from tunestream.data.reading.json_lines import JSON_LINES, check_end, line_records
+from tunestream.data.reading.json_files import JSON_LINES, check_end, line_records
 from tunestream.data.reading.limits import ROW_BYTES, SAMPLE_BYTES
 from tunestream.data.reading.objects import records_at
 from tunestream.data.reading.origin import OPENED_AT_ONCE, Origin
-from tunestream.data.reading.records import digest_of_table
 from tunestream.data.reading.text import UTF8, undecodable
 from tunestream.data.rows import FILE_STRIDE
-from tunestream.data.shards.windows import Shard, Window, spread
+from tunestream.data.shards.windows import Shard, Window, Windows, spread
 from tunestream.data.threads import map_in_threads
 
 RANGES_IN_SHARD = 160
@@ -40,7 +37,7 @@ def has_ranges(origin: Origin) -> bool:
     )
 
 
-class Ranges:
+class Ranges(Windows):
     """`datasets` can't start to read a text file in its middle. Here a place counts bytes, not lines."""
 
     def __init__(self, origin: Origin, check_unchanged: Callable[[], None]) -> None:
@@ -48,8 +45,8 @@ class Ranges:
         self._encodings = [origin.part(number).encoding for number in range(origin.count)]
         self._sizes = [file.size or 0 for file in self._files]
         head, size = self._files[0].read(0, SAMPLE_BYTES), sum(self._sizes)
-        self._window = Window.of(size * head.count(b"\n") // len(head), size)
-        self._step = -(-size // (self._window.shards * RANGES_IN_SHARD))
+        self._only = Window.of(size * head.count(b"\n") // len(head), size)
+        self._step = -(-size // (self._only.shards * RANGES_IN_SHARD))
         self._firsts = [0, *accumulate(-(-size // self._step) for size in self._sizes)]
         self._lines_before = [[0] for _ in self._files]
         # A file that is cut short should stop the command now, and not when a shuffle reaches its end.
@@ -58,12 +55,9 @@ class Ranges:
                 tail = file.read(max(size - SAMPLE_BYTES, 0), size)
                 check_end(file.name, tail.rpartition(b"\n")[2].decode(self._encodings[number], "replace"))
 
-    def window(self, number: int) -> Window:
-        return self._window
-
     def shard(self, window: int, number: int) -> Shard:
         spans = []
-        for index in spread(self._firsts[-1], self._window.shards, number).tolist():
+        for index in spread(self._firsts[-1], self._only.shards, number).tolist():
             file = bisect_right(self._firsts, index) - 1
             spans.append((file, low := (index - self._firsts[file]) * self._step, low + self._step))
         read = map_in_threads if self._files[0].remote else map  # Each is a round trip.
@@ -80,7 +74,7 @@ class Ranges:
         return self._records([self._stretch(file, start, min(start + high - low, self._sizes[file]))])
 
     def in_order(self, rows: int) -> Iterator[pa.Table]:
-        step = max(rows * self._window.size // self._window.rows, 1)
+        step = max(rows * self._only.size // self._only.rows, 1)
         for file, size in enumerate(self._sizes):
             for low in range(file * FILE_STRIDE, file * FILE_STRIDE + size, step):
                 yield self.between(low, low + step)
@@ -91,14 +85,10 @@ class Ranges:
         if file.remote and offset > _COUNTED_DOWNLOAD_BYTES:
             return f"{file.name}, the line at byte {offset}"
         for mark in range(len(counts) - 1, goal := offset // _COUNTED_BYTES):
-            counts.append(
-                counts[-1] + file.read(mark * _COUNTED_BYTES, (mark + 1) * _COUNTED_BYTES).count(b"\n")
-            )
+            low = mark * _COUNTED_BYTES
+            counts.append(counts[-1] + file.read(low, low + _COUNTED_BYTES).count(b"\n"))
         line = counts[goal] + file.read(goal * _COUNTED_BYTES, offset).count(b"\n") + 1
         return f"{file.name}:{line}"
-
-    def close(self) -> None:
-        """Nothing is held open."""
 
     def _stretch(self, number: int, low: int, high: int) -> tuple[int, bytes]:
         """The lines that start in a range, after the place of the first."""
@@ -107,12 +97,9 @@ class Ranges:
         start = data.find(b"\n", 0, high - 1 - origin) + 1 if low else 0
         if low and not start:
             return 0, b""
-        while (end := data.find(b"\n", high - 1 - origin)) < 0 and len(data) <= high - origin + ROW_BYTES:
-            if not (
-                more := file.read(
-                    origin + len(data), origin + min(4 * len(data), high - origin + ROW_BYTES + 1)
-                )
-            ):
+        most = high - origin + ROW_BYTES + 1
+        while (end := data.find(b"\n", high - 1 - origin)) < 0 and len(data) < most:
+            if not (more := file.read(origin + len(data), origin + min(4 * len(data), most))):
                 break
             data += more
         return number * FILE_STRIDE + origin + start, data[start : end + 1 or None]
@@ -132,20 +119,9 @@ class Ranges:
         return line_records(places, lines)
 
 
-class DatasetRows:
+class DatasetRows(Windows):
     def __init__(self, origin: Origin) -> None:
-        self._dataset, self._window = origin.dataset, Window.of(len(origin.dataset), (origin.size or 0) + 1)
+        self._dataset, self._only = origin.dataset, Window.of(len(origin.dataset), (origin.size or 0) + 1)
 
-    def window(self, number: int) -> Window:
-        return self._window
-
-    def shard(self, window: int, number: int) -> Shard:
-        records = records_at(self._dataset, spread(self._window.rows, self._window.shards, number))
-        return Shard(digest_of_table(records), lambda: records)
-
-    def in_order(self, rows: int) -> Iterator[pa.Table]:
-        for start in range(0, self._window.rows, rows):
-            yield records_at(self._dataset, np.arange(start, min(start + rows, self._window.rows)))
-
-    def close(self) -> None:
-        """The dataset is the caller's."""
+    def take(self, window: int, rows: NDArray[np.int64]) -> pa.Table:
+        return records_at(self._dataset, rows)

@@ -3,12 +3,15 @@
 A shard holds records from all over its window, and is the same under every seed.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from tunestream.data.reading.records import digest_of_table
 
 SHARD_BYTES = 256 << 10
 SHARD_ROWS = 1024
@@ -34,18 +37,35 @@ class Shard(NamedTuple):
     records: Callable[[], pa.Table]
 
 
-class Windows(Protocol):
-    """Safe to use from several threads."""
+class Windows:
+    """Safe to use from several threads. A subclass gives `take`, or else `shard` and `in_order`."""
+
+    _only: Window
 
     def window(self, number: int) -> Window:
         """None may be asked for after the last."""
+        return self._only
 
-    def shard(self, window: int, number: int) -> Shard: ...
+    def take(self, window: int, rows: NDArray[np.int64]) -> pa.Table:
+        raise NotImplementedError
+
+    def shard(self, window: int, number: int) -> Shard:
+        """Its digest is the hash of the records just read, so its cached examples can't be stale."""
+        shards, rows, *_ = self.window(window)
+        records = self.take(window, spread(rows, shards, number))
+        return Shard(digest_of_table(records), lambda: records)
 
     def in_order(self, rows: int) -> Iterator[pa.Table]:
         """All records in file order, in tables of about so many."""
+        for number in itertools.count():
+            window = self.window(number)
+            for start in range(0, window.rows, rows):
+                yield self.take(number, np.arange(start, min(start + rows, window.rows)))
+            if window.last:
+                return
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Most hold nothing open."""
 
 
 def spread(count: int, shards: int, number: int) -> NDArray[np.int64]:
