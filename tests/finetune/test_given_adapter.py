@@ -154,7 +154,7 @@ def test_a_base_model_that_was_changed_or_is_gone_is_named(tmp_path):
     base = save_tiny_model(tmp_path / "base")
     given = peft_adapter(base, tmp_path / "given", lora())
     _, result = run(given, tmp_path / "study")
-    with pytest.raises(tunestream.InputError, match="Give its model"):
+    with pytest.raises(tunestream.InputError, match="such as a study's best/"):
         run(result.path, tmp_path / "other")
     save_tiny_model(base, hidden_size=16)
     with pytest.raises(tunestream.InputError, match="differs from this one"):
