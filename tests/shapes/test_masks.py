@@ -119,7 +119,7 @@ CONTENT = st.lists(
 
 
 @pytest.mark.parametrize("style", list(ENDINGS))
-def test_the_shortcut_past_jinja_never_changes_the_ids(byte_level, style):
+def test_any_content_gets_the_ids_of_inference(byte_level, style):
     tokenizer = with_template(byte_level, template(style))
     source = Outcome(tokenizer, [{"messages": CHAT}]).source
 
@@ -148,13 +148,6 @@ def test_a_template_that_changes_content_is_obeyed(tokenizer, content):
     got = Outcome(changing, [{"messages": messages}])
     assert got.ids == [at_inference(changing, messages)]
     assert got.trained == [[got.texts[0].rpartition("assistant\n")[2].rstrip()]]
-
-
-def test_plain_chats_are_not_rendered_one_by_one(tokenizer, monkeypatch):
-    got = Outcome(tokenizer, [{"messages": CHAT}])
-    monkeypatch.setattr(type(tokenizer), "apply_chat_template", None)
-    encoded = got.source.encode([{"messages": CHAT}])
-    assert encoded.ids.tolist() == got.ids[0]
 
 
 def test_qwen3_trains_each_thought_and_shows_earlier_answers_as_it_rewrites_them(byte_level):

@@ -353,28 +353,22 @@ def test_an_empty_question_is_a_bad_row(tokenizer, question):
 
 @pytest.mark.parametrize("as_study", [False, True])
 @pytest.mark.parametrize(
-    ("row", "words"),
+    ("row", "task", "flags"),
     [
-        ({"question": "Pier?", "context": "KEPT", "answer": "Nine.", "it's $hint": "LOST"}, []),
-        ({"question": "Pier?", "answer": "KEPT", "explanation": "LOST"}, []),
-        ({"question": "Pier?", "A": "KEPT", "B": "Ten", "answer": "A", "subject": "LOST"}, []),
-        ({"text": "KEPT words", "title": "LOST"}, []),
-        (chat(user("Pier?"), assistant("KEPT")) | {"persona": "LOST"}, []),
-        (chat(user("Pier?"), assistant("KEPT")) | {"rejected_response": "LOST"}, []),
-        ({"prompt": "KEPT", "chosen": "Nine.", "rejected": "No.", "hint": "LOST"}, ["--task", "dpo"]),
-        ({"text1": "One", "text2": "KEPT", "label": "x", "genre": "LOST"}, ["--task", "classify"]),
-        (
-            {"item": {"q": "Pier?", "a": "KEPT", "hint": "LOST"}},
-            ["--prompt", "{item.q}", "--completion", "{item.a}"],
-        ),
+        ({"question": "Pier?", "answer": "KEPT"}, "sft", ["--prompt", "{question} {hint}"]),
+        ({"question": "Pier?", "A": "KEPT", "B": "Ten", "answer": "A"}, "sft", ["--system", "{hint}"]),
+        ({"text": "KEPT words"}, "sft", ["--text", "{hint} {text}"]),
+        (chat(user("Pier?"), assistant("KEPT")), "sft", ["--system", "{hint}"]),
+        ({"prompt": "KEPT", "chosen": "Nine.", "rejected": "No."}, "dpo", ["--prompt", "{prompt} {hint}"]),
+        ({"text": "KEPT", "label": "x"}, "classify", ["--text", "{text} {hint}"]),
     ],
 )
-def test_an_unused_column_is_named_with_flags_that_use_it(inspect, row, words, as_study):
-    rows = [row | {"id": 1, "notes": None}]
-    status, examples, said = inspect(rows, *words, as_study=as_study)
+def test_an_unused_column_is_named_until_a_template_uses_it(inspect, row, task, flags, as_study):
+    rows = [row | {"hint": "LOST", "id": 1, "notes": None}]
+    status, examples, said = inspect(rows, "--task", task, as_study=as_study)
     assert status == 0 and "LOST" not in str(examples) and '"id"' not in said and "notes" not in said
-    advice = shlex.split(re.search(r"unused.* add:? (--.*?)\.?$", said, re.M)[1])
-    status, examples, said = inspect(rows, *words, *advice, as_study=as_study)
+    assert 'unused column "hint"' in said and flags[0] in said
+    status, examples, said = inspect(rows, "--task", task, *flags, as_study=as_study)
     assert status == 0 and "LOST" in str(examples) and "KEPT" in str(examples) and "unused" not in said
 
 
@@ -405,7 +399,7 @@ def test_the_advice_in_an_error_is_right_when_followed(inspect, row, task, wante
 @pytest.mark.parametrize(
     ("row", "word"),
     [
-        ({"text": "A heron stood there.", "images": ["1.jpg"]}, "only text"),
+        ({"text": "A heron stood there.", "images": ["1.jpg"]}, 'unused column "images"'),
         (chat(user("Bird?") | {"attachment": "A note."}, assistant("A heron.")), '"attachment"'),
         (
             chat(user("1?"), assistant("A", reasoning_content="Hm."), user("2?"), assistant("B")),
@@ -495,46 +489,30 @@ def test_choices_without_a_question_follow_their_stem(tokenizer, stem):
 
 
 @pytest.mark.parametrize(
-    "row",
+    ("row", "words", "name"),
     [
-        {"question": "Which?", "choices": ["x", "y"], "answer": 1},
-        {"instruction": "Which?", "history": [["Pier?", "Nine."]], "output": "B"},
-    ],
-)
-def test_the_flags_for_an_unused_column_keep_choices_and_history(inspect, row):
-    _, [before], said = inspect([row | {"subject": "LOST"}])
-    _, [after], _ = inspect([row | {"subject": "LOST"}], *shlex.split(said.rpartition("add: ")[2]))
-    assert "LOST" in after["text"] and after["text"].endswith(before["text"])
-
-
-@pytest.mark.parametrize(
-    ("row", "words", "advice"),
-    [
-        (
-            chat(system("Be brief."), user("Pier?"), assistant("Nine.")) | {"context": "A map."},
-            [],
-            "`transform`",
-        ),
+        (chat(system("Hi."), user("Pier?"), assistant("Nine.")) | {"context": "A map."}, [], "context"),
         (
             chat(system("Hi."), user("Pier?"), assistant("Nine.")) | {"map": "A map."},
             ["--system", "{map}"],
-            "`transform`",
+            "map",
         ),
-        ({"prompt": "Pier?", "completion": "Nine.", "rating": 2}, [], "`filter`"),
+        ({"prompt": "Pier?", "completion": "Nine.", "rating": 2}, [], "rating"),
+        (chat(user("Pier?"), assistant("Nine.")) | {"rejected_response": "No."}, [], "rejected_response"),
         (
             chat(user([{"type": "text", "text": "Pier?", "document": "A map."}]), assistant("Nine.")),
             [],
-            '"document"',
+            "document",
         ),
         (
             chat(user("1?"), assistant("A"), user("2?")) | {"prompt": "2?", "chosen": "B", "rejected": "C"},
             ["--task", "dpo"],
-            '--prompt "{messages}"',
+            "messages",
         ),
     ],
 )
-def test_the_advice_for_an_unused_column_suits_the_row(inspect, row, words, advice):
-    assert advice in inspect([row], *words)[2]
+def test_what_a_shape_leaves_out_is_named(inspect, row, words, name):
+    assert re.search(f'unused (column|field) "{name}"', inspect([row], *words)[2])
 
 
 def test_a_weight_of_0_among_other_weights_and_an_empty_question_beside_a_context_are_left_out(tokenizer):

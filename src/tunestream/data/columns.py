@@ -98,18 +98,6 @@ MEDIA = tuple(
     for medium in ("image", "video", "audio")
     for ending in ("", "s", "_url", "_path", "_file")
 )
-WORKING = (
-    *COMPLETION,
-    "reasoning",
-    "rationale",
-    "explanation",
-    "thinking",
-    "thought",
-    "cot",
-    "complex_cot",
-    "exp",
-)
-"""Unused, these belong with the answer. In the prompt they would give it away."""
 _BOOKKEEPING = re.compile(
     r"(?i:(?:^|[\s_.-])(?:ids?|idx|index|[ug]uid|hash|url|timestamp|at|split))$"
     r"|(?i:^(?:date|version|model|temperature|max_tokens|tool_choice|parallel_tool_calls)$)"

@@ -1,6 +1,7 @@
 """`validation`, `test` and `guard` are read through the templates of the training source most like them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
+from typing import Any
 
 from tunestream import wording
 from tunestream.config.source import Source
@@ -17,57 +18,55 @@ _KEYS = (*TEMPLATE_KEYS, "system", "conversation", "group")
 
 def with_inherited_templates(study: Study) -> Study:
     parents = [source for source in study.data if source.weight != 0]
-    if any(parent.transform for parent in parents):
-        given = {role: getattr(study, role) for role in ("validation", "test")}
-        study = study.model_copy(
-            update={role: [_transformed(each, parents) for each in sets] for role, sets in given.items()}
-        )
-    if not any(getattr(parent, key) for parent in parents for key in _KEYS):
-        return study
 
-    roles = [study.validation, study.test, study.guard.data if study.guard else []]
-    parent_columns = [columns_of(first_rows(parent)[0]) for parent in parents] if any(roles) else []
+    def inheriting(sources: list[Source], *, transform: bool = True) -> list[Source]:
+        if transform and any(parent.transform for parent in parents):
+            sources = [_with_transform(each, parents) if each.weight != 0 else each for each in sources]
+        if any(getattr(parent, key) for parent in parents for key in _KEYS):
+            sources = [_with_templates(each, parents) if each.weight != 0 else each for each in sources]
+        return sources
 
-    def inheriting(source: Source) -> Source:
-        if source.weight == 0:
-            return source
-        columns = columns_of(first_rows(source)[0])
-        pairs = list(zip(parents, parent_columns, strict=True))
-        likeness = [(parent.path == source.path, _likeness(columns, theirs)) for parent, theirs in pairs]
-        ways = {
-            parent.name: _fitting(parent, theirs, source, columns)
-            for (parent, theirs), value in zip(pairs, likeness, strict=True)
-            if value == max(likeness)
-        }
-        return source.model_copy(update=_agreed(source, ways, is_related=max(likeness)[1] > 0))
-
-    validation, test, guarded = ([inheriting(source) for source in sources] for sources in roles)
-    guard = study.guard and study.guard.model_copy(update={"data": guarded})
-    return study.model_copy(update={"validation": validation, "test": test, "guard": guard})
+    guard = study.guard and study.guard.model_copy(
+        update={"data": inheriting(study.guard.data, transform=False)}
+    )
+    given = {"validation": inheriting(study.validation), "test": inheriting(study.test), "guard": guard}
+    return study.model_copy(update=given)
 
 
-def _transformed(source: Source, parents: list[Source]) -> Source:
-    """With the transform of the training source whose stored columns it has, unless it has a template."""
-    if source.weight == 0 or any(getattr(source, key) is not None for key in ("transform", *TEMPLATE_KEYS)):
+def _with_transform(source: Source, parents: list[Source]) -> Source:
+    """That of the training source whose stored columns it has, unless it has a template."""
+    if any(getattr(source, key) is not None for key in ("transform", *TEMPLATE_KEYS)):
         return source
-    own, *stored = map(_stored_columns, (source, *parents))
-    likeness = {
-        parent.name: (parent.path == source.path, len(theirs))
-        for parent, theirs in zip(parents, stored, strict=True)
-        if theirs <= own
-    }
-    ways = {
-        p.name: p.transform for p in parents if likeness.get(p.name) == max(likeness.values(), default=())
-    }
-    transform = next(iter(ways.values()), None)
-    if any(other != transform for other in ways.values()):
-        raise _unclear(source, ways, ["transform"])
-    return source.model_copy(update={"transform": transform})
+    steps = dict.fromkeys(("filter", "transform", "conversation"))
+    own, *stored = ({*_columns(each.model_copy(update=steps)).names} for each in (source, *parents))
+    pairs = zip(parents, stored, strict=True)
+    return _inherit(
+        source, [(p, len(theirs), {"transform": p.transform}) for p, theirs in pairs if theirs <= own]
+    )
 
 
-def _stored_columns(source: Source) -> set[str]:
-    bare = source.model_copy(update=dict.fromkeys(("filter", "transform", "conversation")))
-    return set(columns_of(first_rows(bare)[0]).names)
+def _with_templates(source: Source, parents: list[Source]) -> Source:
+    own, offers = _columns(source), []
+    for parent in parents:
+        theirs = _columns(parent)
+        likeness = len({*own.names} & {*theirs.names}) / max(1, len({*own.names, *theirs.names}))
+        offers.append((parent, likeness, _fitting(parent, theirs, source, own)))
+    return _inherit(source, offers)
+
+
+def _inherit(source: Source, offers: Sequence[tuple[Source, float, dict[str, Any]]]) -> Source:
+    """Each offer is a training source, its likeness and its keys. The most alike must agree on those."""
+    best = max(((parent.path == source.path, likeness) for parent, likeness, _ in offers), default=(False, 0))
+    ways = {p.name: keys for p, likeness, keys in offers if (p.path == source.path, likeness) == best}
+    first = next(iter(ways.values()), {})
+    differing = [k for k in ("transform", *_KEYS) if any(way.get(k) != first.get(k) for way in ways.values())]
+    if best[1] and differing not in ([], ["group"]):
+        raise InputError(
+            f"{source.name} resembles {wording.listed(list(ways))} alike, which differ in their "
+            f"{wording.listed(differing)}.\nGive it its own in the study file. "
+            'For no system or transform, give "".'
+        )
+    return source.model_copy(update={key: value for key, value in first.items() if key not in differing})
 
 
 def _fitting(parent: Source, theirs: ColumnNames, source: Source, columns: ColumnNames) -> dict[str, str]:
@@ -86,21 +85,5 @@ def _fitting(parent: Source, theirs: ColumnNames, source: Source, columns: Colum
     return {key: text for key, text in given.items() if fits(key) and (is_alike or key not in TEMPLATE_KEYS)}
 
 
-def _likeness(first: ColumnNames, second: ColumnNames) -> float:
-    return len({*first.names} & {*second.names}) / max(1, len({*first.names, *second.names}))
-
-
-def _agreed(source: Source, ways: Mapping[str, dict[str, str]], *, is_related: bool) -> dict[str, str]:
-    """`ways` has what each of the most similar training sources would pass on."""
-    first = next(iter(ways.values()))
-    differing = [key for key in _KEYS if any(way.get(key) != first.get(key) for way in ways.values())]
-    if is_related and differing not in ([], ["group"]):
-        raise _unclear(source, ways, differing)
-    return {key: text for key, text in first.items() if key not in differing}
-
-
-def _unclear(source: Source, parents: Iterable[str], keys: list[str]) -> InputError:
-    return InputError(
-        f"{source.name} resembles {wording.listed(list(parents))} alike, which differ in their "
-        f'{wording.listed(keys)}.\nGive it its own in the study file. For no system or transform, give "".'
-    )
+def _columns(source: Source) -> ColumnNames:
+    return columns_of(first_rows(source)[0])

@@ -1,18 +1,21 @@
-"""A stream of tokenised examples, or of packs of them."""
+"""A stream of tokenised examples, or of packs of them, as the tensors that a model takes."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
+from torch import from_numpy
 
 from tunestream.data.encoded import Encoded
 from tunestream.data.mix import Mix, MixState
 from tunestream.data.shuffle import Draw
 from tunestream.data.stream import Item, Items, Stream, whole_number
 from tunestream.errors import InputError
+from tunestream.text.examples import IGNORE
 from tunestream.text.packing import Packer
-from tunestream.text.tensors import examples_as_items, packs_as_items, unpack_shard
+from tunestream.text.shard import TokenShard
 from tunestream.text.tokenising import Encoder
 
 _COLUMNS = ("input_ids", "labels", "position_ids")
@@ -39,13 +42,29 @@ class TokenStream(Stream):
         return Encoder(self._tokenizer, max_length=self._settings["max_length"])
 
     def _unpack(self, source: str, shard: Encoded) -> list[Draw]:
-        return unpack_shard(source, shard)
+        """Ids, labels and positions for a whole shard at once, so that an example costs three slices."""
+        assert isinstance(shard, TokenShard)
+        starts, lengths = shard.offsets[:-1], shard.costs
+        positions_T = np.arange(len(shard.ids)) - np.repeat(starts, lengths)
+        table_3T = np.array([shard.ids, np.where(shard.trained, shard.ids, IGNORE), positions_T], np.int64)
+        return list(zip(lengths.tolist(), starts.tolist(), repeat(table_3T), repeat(source)))
 
     def _items_from(self, mix_at: Callable[[MixState | None], Mix], position: Any) -> Items:
         if not self._settings["pack"]:
-            return examples_as_items(mix := mix_at(position)), mix.state
+            mix = mix_at(position)
+            return (_as_item(_table(draw), source=draw[3]) for draw in mix), mix.state
         packer = Packer(mix_at(position and position["mark"]), self._settings["max_length"], position)
-        return packs_as_items(packer), packer.state
+        return (_as_item(np.concatenate(list(map(_table, pack)), axis=1)) for pack in packer), packer.state
+
+
+def _table(draw: Draw) -> Any:
+    length, start, table_3T, _ = draw
+    return table_3T[:, start : start + length]
+
+
+def _as_item(table_3L: Any, **more: Any) -> Item:
+    ids, labels, positions = from_numpy(table_3L[0]), from_numpy(table_3L[1]), from_numpy(table_3L[2])
+    return {"input_ids": ids, "labels": labels, "position_ids": positions, **more}
 
 
 def _as_row(is_pack: bool, item: Item) -> Item:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tunestream.text.tokenising.rendering import TOOL
+from tunestream.text.tokenising.rendering import Renderer
 
 _BEGIN, _END = "{#- The prompts of the tunestream study. #}\n", "\n{#- The model's own template. #}\n"
 # A loop over a message's content would make vLLM send every content as a list of parts.
@@ -117,32 +117,10 @@ def without_prompts(template: Any) -> Any:
 
 def _takes(template: str) -> dict[str, bool]:
     """Which parts of a chat it shows. Training has written the others into the turns."""
-    asked, answered = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
-    calls = [
-        {"id": "call00001", "type": "function", "function": {"name": "Lookup", "arguments": arguments}}
-        for arguments in ({"key": "Sought"}, '{"key": "Sought"}')
-    ]
-    result, misread = (
-        _rendered(template, [asked, answered, {"role": role, "content": "Result"}, answered])
-        for role in ("tool", "assistant")
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    empty = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE()), chat_template=template, bos_token="<s>", eos_token="</s>"
     )
-    return {
-        "system": "Rules" in _rendered(template, [{"role": "system", "content": "Rules"}, asked, answered]),
-        "tools": "Lookup" in _rendered(template, [asked, answered], [TOOL]),
-        "calls": any("Sought" in _rendered(template, [asked, answered | {"tool_calls": [c]}]) for c in calls),
-        "results": "Result" in result and result != misread,
-    }
-
-
-def _rendered(template: str, chat: list[Any], tools: list[Any] | None = None) -> str:
-    """With contents as text or as parts, whichever it shows. Empty where it refuses."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    for messages in (chat, [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]):
-        with suppress(Exception):  # A template is a program, and can raise anything.
-            text = render_jinja_template(
-                [messages], tools, chat_template=template, bos_token="", eos_token=""
-            )
-            if "Question" in text[0][0]:
-                return str(text[0][0])
-    return ""
+    return Renderer(empty, datetime.now()).takes()

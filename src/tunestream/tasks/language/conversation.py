@@ -16,7 +16,7 @@ from tunestream.tasks.task import Session
 from tunestream.tasks.text_task import encode_one
 from tunestream.text.shapes.items import Chat, Turn, Unusable
 from tunestream.text.tokenising import Encoder
-from tunestream.text.tokenising.plain import with_plain_template
+from tunestream.text.tokenising.rendering import with_plain_template
 from tunestream.train.served_template import Prompts
 
 Write = Callable[[str], None]

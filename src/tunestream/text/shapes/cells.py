@@ -63,8 +63,8 @@ def opens_objects(text: str) -> bool:
     return _OPENS_OBJECTS.match(text) is not None
 
 
-def common_length(first: str, second: str) -> int:
-    """How many characters both start with."""
+def common_length(first: Any, second: Any) -> int:
+    """How many characters, or items, both start with."""
     return len(commonprefix([first, second]))  # noqa: RUF071  These are not paths.
 
 
@@ -77,6 +77,12 @@ def is_empty(value: Any) -> bool:
 def as_mark(value: Any) -> bool | None:
     """A rating or a mask, such as true, 0 or "thumbs_down". None for any other value."""
     return _MARKS.get(as_text(value).strip().lower()) if not isinstance(value, bytes) else None
+
+
+def is_copy(cell: str, prompt: str, answer: str) -> bool:
+    """Whether it is the prompt or the answer once more, or both in some format, as Alpaca's "text" is."""
+    prompt, answer = prompt.strip(), answer.strip()
+    return cell.strip() in (prompt, answer) or (prompt.partition("\n")[0] in cell and answer[:80] in cell)
 
 
 def is_blank(text: str) -> bool:

@@ -20,8 +20,6 @@ class Choices:
 
     def __init__(self, paths: list[str]) -> None:
         self.paths = paths
-        lettered = (f"{letter}. {{{path}}}" for letter, path in zip(LETTERS, paths, strict=False))
-        self.template = " ".join(lettered) if len(paths) > 1 else f"{{{paths[0]}}}"
 
     @classmethod
     def among(cls, columns: ColumnNames) -> "Choices | None":

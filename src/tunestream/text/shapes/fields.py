@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tunestream.data.columns import ColumnNames
@@ -19,21 +20,19 @@ class Field(Protocol):
     """Takes one value out of a row. `str()` names it in messages."""
 
     paths: list[str]
-    template: str
-    """What a user would write for it."""
 
     def __call__(self, row: Record, /) -> Any: ...
 
 
+@dataclass
 class Column:
-    def __init__(self, name: str) -> None:
-        self.name, self.paths, self.template = name, [name], f"{{{name}}}"
+    name: str
+
+    def __post_init__(self) -> None:
+        self.paths = [self.name]
 
     def __call__(self, row: Record) -> Any:
         return row.get(self.name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Column) and other.name == self.name
 
     def __str__(self) -> str:
         return f'"{self.name}"'
@@ -42,32 +41,18 @@ class Column:
 class Template:
     def __init__(self, text: str, columns: ColumnNames, *, lenient: bool = False) -> None:
         """With `lenient`, it is plain text but for the names of columns in braces."""
-        self._text = self.template = text
-        self._literals = [""]
-        self.paths: list[str] = []
-        if not lenient and text in columns.names:
-            self._literals, self.paths, self.template = ["", ""], [text], f"{{{text}}}"
-            return
-        position = 0
-        for match in _SYNTAX.finditer(text):
-            self._literals[-1] += text[position : match.start()]
-            position, path = match.end(), match[1]
-            if path is None:
-                self._literals[-1] += match[0] if lenient else match[0][0]
-            elif lenient and column_of(path, columns) is None:
-                self._literals[-1] += match[0]
-            else:
-                self.paths.append(path)
-                self._literals.append("")
-        self._literals[-1] += text[position:]
+        self._text, self._lenient, is_name = text, lenient, not lenient and text in columns.names
+        paths = filter(None, [text] if is_name else _SYNTAX.findall(text))
+        self.paths: list[str] = [path for path in paths if not lenient or column_of(path, columns)]
+        self._is_bare = len(self.paths) == 1 and (is_name or text == f"{{{self.paths[0]}}}")
 
     def __call__(self, row: Record) -> Any:
-        if self._literals == ["", ""]:
+        if self._is_bare:
             return reach(row, self.paths[0])  # As it is, for it may be a list of messages.
-        values = [as_text(reach(row, path)) for path in self.paths]
-        if values and all(map(is_blank, values)):
+        values = {path: as_text(reach(row, path)) for path in self.paths}
+        if values and all(map(is_blank, values.values())):
             return ""
-        return self._literals[0] + "".join(map(str.__add__, values, self._literals[1:]))
+        return _SYNTAX.sub(lambda m: values.get(m[1], m[0] if self._lenient else m[0][0]), self._text)
 
     def __str__(self) -> str:
         return '"' + self._text.replace("\n", "\\n") + '"'
@@ -115,12 +100,3 @@ def _steps(path: str) -> list[str]:
 
 def _is_index(step: str, length: int) -> bool:
     return re.fullmatch(r"-?[0-9]{1,9}", step) is not None and -length <= int(step) < length
-
-
-def leaves_of(path: str, value: Any, depth: int) -> list[tuple[str, Any]]:
-    """The values inside a cell, each after its path. A list stands for its first item."""
-    if depth and isinstance(value, Mapping):
-        return [leaf for key, item in value.items() for leaf in leaves_of(f"{path}.{key}", item, depth - 1)]
-    if depth and isinstance(value, list) and value:
-        return leaves_of(f"{path}[0]", value[0], depth - 1)
-    return [(path, value)]

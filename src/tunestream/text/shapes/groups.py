@@ -35,11 +35,11 @@ def prompt_of(turns: Sequence[Turn], stock: Container[str] = ()) -> str:
 
 
 def stock_turns(chats: Sequence[Sequence[Turn]]) -> frozenset[str]:
-    """What the user says in nearly all of these chats, such as a scripted first turn or worked examples."""
-    counts = Counter(
-        text for turns in chats for text in {turn.content for turn in turns if turn.role == "user"}
-    )
-    least = max(_MIN_CHATS, _STOCK_SHARE * len(chats))
+    """What the user says in nearly all longer chats, such as a scripted first turn or worked examples."""
+    said = [[turn.content for turn in turns if turn.role == "user"] for turns in chats]
+    longer = [set(texts) for texts in said if len(texts) > 1]
+    counts = Counter(text for texts in longer for text in texts)
+    least = max(_MIN_CHATS, _STOCK_SHARE * len(longer))
     return frozenset(text for text, count in counts.items() if count >= least)
 
 

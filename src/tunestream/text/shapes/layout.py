@@ -58,6 +58,18 @@ class Layout:
     """Whether a pair is read as the chat that ends with its chosen answer."""
     aside: str = ""
 
+    @property
+    def is_plain_text(self) -> bool:
+        return bool(self.text and not self.label)
+
+    @property
+    def paths(self) -> list[str]:
+        """All that it reads. The source's own system prompt is not among them, since a row may have one."""
+        systems = [field for field in self.systems if isinstance(field, Column)]
+        fields = [*vars(self).values(), *self.contexts, *self.material, *systems]
+        numbers = ["label", "labels"] if self.label else []  # These may hold the number of its name.
+        return numbers + [path for field in fields for path in getattr(field, "paths", ())]
+
     def read(self, row: Record, noted: list[str]) -> Item:
         if self.text and self.label:
             return self._labelled(self.text, self.label, row, noted)

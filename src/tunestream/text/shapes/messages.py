@@ -12,28 +12,14 @@ from tunestream.text.shapes.calls import read_calls
 from tunestream.text.shapes.cells import as_text, is_blank, is_empty, opens_objects, structure
 from tunestream.text.shapes.items import NotToLearn, Turn, Unusable
 
-_ROLES = {
-    plain_name(name): role
-    for role, names in {
-        "system": ("system", "developer"),
-        "user": ("user", "human", "prompter", "customer", "client"),
-        "assistant": (
-            "assistant",
-            "gpt",
-            "chatgpt",
-            "bot",
-            "chatbot",
-            "model",
-            "ai",
-            "agent",
-            "bard",
-            "bing",
-        ),
-        "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
-        "call": ("function_call", "tool_call"),
-    }.items()
-    for name in names
+_ROLE_NAMES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter", "customer", "client"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "agent", "bard", "bing"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+    "call": ("function_call", "tool_call"),
 }
+_ROLES = {plain_name(name): role for role, names in _ROLE_NAMES.items() for name in names}
 _ANY_KEYS = {
     "system": columns.SYSTEM,
     "weight": parts.WEIGHTS,

@@ -11,21 +11,22 @@ from tunestream.data import columns as usual
 from tunestream.data.columns import ColumnNames
 from tunestream.data.groups import Grouping, group_of
 from tunestream.data.rows import Row
+from tunestream.errors import InputError, suggest
+from tunestream.text import remarks
 from tunestream.text.examples import ExampleKind
 from tunestream.text.shapes import advice
-from tunestream.text.shapes.cells import as_text, is_blank, opens_objects
+from tunestream.text.shapes.cells import as_mark, as_text, is_blank, is_copy, is_empty, opens_objects
 from tunestream.text.shapes.choices import Choices
-from tunestream.text.shapes.detection import TEMPLATE_KEYS, Detector
-from tunestream.text.shapes.evidence import Evidence, evidence_of
+from tunestream.text.shapes.detection import TEMPLATE_KEYS, Detector, Evidence, evidence_of
 from tunestream.text.shapes.fields import Column, Field, Record, Template, column_of, columns_of, peek
 from tunestream.text.shapes.groups import prompt_of, stock_turns
 from tunestream.text.shapes.items import Chat, Item, Labelled, NotToLearn, Preference, Turn, Unusable
 from tunestream.text.shapes.labelling import Labelling
 from tunestream.text.shapes.layout import Layout
 from tunestream.text.shapes.messages import messages_in
-from tunestream.text.shapes.unused import Unused
 
 _SAMPLE_ROWS = 200
+_MEDIA = frozenset(map(usual.plain_name, usual.MEDIA))
 
 
 class Shape:
@@ -37,46 +38,47 @@ class Shape:
         self._source, self._kind, self._group_of = source, kind, group_of
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
         self._labelling = Labelling(source, records)
-        records = list(self._labelling.sample(records))
-        columns = columns_of(records)
-        try:
+        columns = columns_of(records := list(self._labelling.sample(records)))
+        self._evidence = Evidence()
+        with suppress(Unusable, RecursionError):  # A bad row among them.
             self._evidence = evidence_of(records, columns, kind == ExampleKind.LABELLED)
-        except (Unusable, RecursionError):  # A bad row among them.
-            self._evidence = Evidence()
         self._given = _templates(source, columns) or self._implied(records, columns)
-        self._group = _group_template(source.group, columns)
+        self._group = None if source.group is None else _group_template(source.group, columns)
         self._chat_columns = lru_cache(maxsize=256)(lambda names: ColumnNames(names).each(usual.MESSAGES))
         self._layout_for = lru_cache(maxsize=256)(self._detect)
-        self._usual_names: frozenset[str] = frozenset()
-        self.description = "unknown, for no row could be read"
-        if records:
-            layout = self._checked_layout(records, columns)
-            self.description = str(layout)
-            if layout.label or not layout.text:
-                self._usual_names = frozenset(columns.names)
-                self._layout_for.cache_clear()
-        self._stock = stock_turns(list(self._longer_chats(records)))
-
-    @property
-    def identity(self) -> list[Any]:
+        layout = self._checked_layout(records, columns) if records else None
+        self.description = str(layout or "unknown, for no row could be read")
+        self._answered = frozenset(columns.names if layout and not layout.is_plain_text else ())
+        """A row that has one of these columns and no answer or label is a bad row, not plain text."""
+        self._stock = stock_turns(list(self._chats(records)))
+        settings = [getattr(source, key) for key in (*TEMPLATE_KEYS, "system", "group")]
+        found = [sorted(map(str, self._answered)), sorted(self._stock), self._evidence]
+        self.identity = [self.description, *found, self._labelling.identity, *settings]
         """All that decides what a row is read as."""
-        settings = [getattr(self._source, key) for key in (*TEMPLATE_KEYS, "system", "group")]
-        found = [sorted(map(str, self._usual_names)), sorted(self._stock), self._evidence]
-        return [self.description, *found, self._labelling.identity, *settings]
 
     def read(self, row: Record, noted: list[str]) -> tuple[Item, int | None]:
         """The row's meaning and its group. Plain text has none, for each of its passages is one."""
-        row = self._labelling.flattened(row)
-        if not (found := self._layout_of(row)):
-            raise Unusable(advice.for_row(row, self.description))
-        layout, unused = found
+        layout, unused = self._layout_of(row := self._labelling.flattened(row))
+        if not layout or (layout.is_plain_text and not self._answered.isdisjoint(row)):
+            filled = advice.listed([name for name, value in row.items() if value is not None])
+            raise Unusable(
+                f"it has only {filled}, where other rows have {self.description}" if filled else "it is empty"
+            )
         item = layout.read(row, noted)
-        unused.note(row, item, noted)
+        if self._source.conversation:  # What joins or groups the messages is no unused field of them.
+            keys = ColumnNames(remarks.UNUSED_FIELD + path for path in self._joining())
+            noted[:] = [remark for remark in noted if not keys.find([remark])]
+        for name in (name for name in unused if not is_empty(row[name])):
+            # A prompt's template names all that the answers rest on.
+            may_be_seen = not (layout.text or self._source.prompt) and as_mark(row[name]) is None
+            if may_be_seen and usual.plain_name(name) in _MEDIA:
+                raise NotToLearn(remarks.MEDIA)
+            noted += [] if _repeats(name, row[name], item) else [f"{remarks.UNUSED_COLUMN}{name}"]
         return item, None if (words := self._group_words(row, item)) is None else self._group_of(words)
 
     def _group_words(self, row: Record, item: Item) -> str | None:
         if self._group:
-            if is_blank(text := as_text(self._group(_with_first_message(row, self._source)))):
+            if is_blank(text := as_text(self._group(self._with_first_message(row)))):
                 raise Unusable(f"the group {self._group} is empty")
             return text
         if isinstance(item, Chat):
@@ -86,13 +88,20 @@ class Shape:
             return f"{item.text}\n\n{item.text_pair}" if item.text_pair else item.text
         return prompt_of(item.prompt, self._stock) if isinstance(item, Preference) else None
 
-    def _layout_of(self, row: Record) -> tuple[Layout, Unused] | None:
-        names = tuple(row)
-        # "conversation" may as well be an id, and "dialogue" plain text.
-        not_chats = [name for name in self._chat_columns(names) if not _may_be_chat(row[name])]
-        return self._layout_for(names, *not_chats)
+    def _joining(self) -> list[str]:
+        return [*filter(None, [self._source.conversation]), *(self._group.paths if self._group else ())]
 
-    def _detect(self, names: tuple[str, ...], *not_chats: str) -> tuple[Layout, Unused] | None:
+    def _with_first_message(self, row: Record) -> Record:
+        """Where rows were joined into a conversation, their other columns went into its messages."""
+        return {**row["messages"][0], **row} if self._source.conversation and row.get("messages") else row
+
+    def _layout_of(self, row: Record) -> tuple[Layout | None, list[str]]:
+        """And the columns that it leaves out."""
+        # "conversation" may as well be an id, and "dialogue" plain text.
+        not_chats = [name for name in self._chat_columns(tuple(row)) if not _may_be_chat(row[name])]
+        return self._layout_for(tuple(row), *not_chats)
+
+    def _detect(self, names: tuple[str, ...], *not_chats: str) -> tuple[Layout | None, list[str]]:
         given, columns = dict(self._given), ColumnNames(names)
         if self._source.system:
             given["system"] = Template(self._source.system, columns, lenient=True)
@@ -100,19 +109,18 @@ class Shape:
         if dialogue and columns.find(["summary"]) and "text" not in given:
             given.setdefault("prompt", Column(dialogue))
         layout = Detector(given, names, self._evidence, not_chats).layout(self._kind)
-        # A labelled row that lost its label is a bad row, not plain text.
-        if layout is None or (layout.text and not layout.label and not self._usual_names.isdisjoint(names)):
-            return None
-        return layout, Unused(layout, columns, self._source, self._group)
+        used = {column_of(path, columns) for path in (*self._joining(), *(layout.paths if layout else ()))}
+        return layout, [name for name in names if name not in used and not usual.is_bookkeeping(name)]
 
     def _implied(self, records: list[Record], columns: ColumnNames) -> dict[str, Field]:
         """The templates that the values call for, where the names say nothing."""
         if self._kind == ExampleKind.PREFERENCE and (ranked := _ranking(records, columns)):
             return {
-                key: Template(f"{{{ranked}[{at}]}}", columns) for at, key in enumerate(("chosen", "rejected"))
+                key: Template(f"{{{ranked}[{i}]}}", columns) for i, key in enumerate(("chosen", "rejected"))
             }
-        detector = Detector({}, columns.names, self._evidence)
-        if self._kind != ExampleKind.COMPLETION or detector.layout(self._kind):
+        if self._kind != ExampleKind.COMPLETION or Detector({}, columns.names, self._evidence).layout(
+            self._kind
+        ):
             return {}
         systems = columns.each(usual.SYSTEM)  # Gemini's has a role, as a message does.
         chats = [name for name in columns.names if name not in systems and _has_chats(name, records[:10])]
@@ -125,45 +133,45 @@ class Shape:
 
     def _checked_layout(self, records: list[Record], columns: ColumnNames) -> Layout:
         """The commonest among these rows. Raises InputError where they have none, or one that is in doubt."""
-        source = self._source
-        advice.check_templates(source, [_with_first_message(row, source) for row in records])
-        layouts = Counter(found[0] for row in records if (found := self._layout_of(row)))
+        source, whole = self._source, list(map(self._with_first_message, records))
+        for key, field in (self._given | {"group": self._group}).items():
+            for path in field.paths if field else ():
+                # A path that no row has is a slip in the template, not a run of bad rows.
+                if all(peek(row, path, default=...) is ... for row in whole):
+                    raise InputError(
+                        f'{advice.place(source)}: {key} asks for "{{{path}}}", but the columns are '
+                        f"{advice.listed(columns_of(whole).names)}.\n"
+                        f"{suggest(path, advice.text_paths(whole[0]))} "
+                        "For a brace that is meant as text, write {{ or }}."
+                    )
+        layouts = Counter(layout for row in records if (layout := self._layout_of(row)[0]))
         layout = max(layouts, key=layouts.__getitem__, default=None)
         chats = layout and layout.messages
         if not layout or (isinstance(chats, Template) and not _has_chats(chats.paths[0], records)):
-            single = Detector(self._given, columns.names, self._evidence).layout(ExampleKind.COMPLETION)
-            raise advice.for_source(source, self._kind, records, single)
+            raise advice.for_source(source, self._kind, records)
         may_rank = layout.completion and not source.completion and columns.find(["instruction"])
         if may_rank and (ranked := _ranking(records, columns)) and not _has_chats(ranked, records):
-            raise advice.for_ranking(source, ranked)
+            better = {"completion": f"{{{ranked}[0]}}"}
+            fix = f"To train on the first: {advice.as_flags(better)}\nOn both as a pair: --task dpo"
+            message = f'"{ranked}" holds lists of two answers.\n{fix}\nOn the list as JSON: leave out [0].'
+            raise advice.UnknownShape(source, message, better)
         return layout
 
-    def _longer_chats(self, records: list[Record]) -> Iterator[list[Turn]]:
-        """Those in which the user speaks more than once."""
+    def _chats(self, records: list[Record]) -> Iterator[list[Turn]]:
         for row in records:
             with suppress(Unusable, NotToLearn, RecursionError):
-                item = found[0].read(row, []) if (found := self._layout_of(row)) else None
+                item = layout.read(row, []) if (layout := self._layout_of(row)[0]) else None
                 if isinstance(item, Chat | Preference):
-                    turns = item.turns if isinstance(item, Chat) else item.prompt
-                    if sum(turn.role == "user" for turn in turns) > 1:
-                        yield turns
+                    yield item.turns if isinstance(item, Chat) else item.prompt
 
 
 def _templates(source: Source, columns: ColumnNames) -> dict[str, Field]:
-    return {
-        key: Template(text, columns) for key in TEMPLATE_KEYS if (text := getattr(source, key)) is not None
-    }
+    texts = {key: getattr(source, key) for key in TEMPLATE_KEYS}
+    return {key: Template(text, columns) for key, text in texts.items() if text is not None}
 
 
-def _group_template(group: str | None, columns: ColumnNames) -> Template | None:
-    if group is None:
-        return None
+def _group_template(group: str, columns: ColumnNames) -> Template:
     return Template(group if "{" in group and column_of(group, columns) is None else f"{{{group}}}", columns)
-
-
-def _with_first_message(row: Record, source: Source) -> Record:
-    """Where rows were joined into a conversation, their other columns went into its messages."""
-    return {**row["messages"][0], **row} if source.conversation and row.get("messages") else row
 
 
 def _may_be_chat(cell: Any) -> bool:
@@ -183,6 +191,18 @@ def _ranking(records: list[Record], columns: ColumnNames) -> str | None:
     return name if 2 * sum(isinstance(cell, list) and len(cell) == 2 for cell in cells) > len(cells) else None
 
 
+def _repeats(name: str, cell: Any, item: Item) -> bool:
+    """Whether an unused cell only repeats the example."""
+    if not isinstance(item, Chat | Preference):
+        return isinstance(cell, str) and cell.strip() == item.text.strip()
+    turns = item.turns if isinstance(item, Chat) else item.prompt + item.chosen
+    if not isinstance(cell, str):  # Beside a pair, "messages" is as a rule a copy of the chosen side.
+        return isinstance(cell, list) and len(cell) <= len(turns) and name in usual.MESSAGES
+    if turns[0].role == "system" and cell.strip() in turns[0].content:
+        return True
+    return is_copy(cell, next((turn.content for turn in turns if turn.role == "user"), ""), turns[-1].content)
+
+
 def likely_kind(source: Source, sample: Sequence[Row]) -> ExampleKind:
     """What the rows were most likely collected as."""
     records = [row for row in sample if isinstance(row, Mapping)]
@@ -190,8 +210,8 @@ def likely_kind(source: Source, sample: Sequence[Row]) -> ExampleKind:
     if Detector(_templates(source, columns), columns.names, Evidence()).layout(ExampleKind.PREFERENCE):
         return ExampleKind.PREFERENCE
     has_text = columns.find([*usual.LABELLED_TEXT, *(first for first, _ in usual.TEXT_PAIRS)])
-    labelled = source.label is not None or (
+    has_label = source.label is not None or (
         columns.find(usual.LABEL) and has_text and not Choices.among(columns)
     )
     has_answers = columns.find([*usual.COMPLETION, *usual.MESSAGES])
-    return ExampleKind.LABELLED if labelled and not has_answers else ExampleKind.COMPLETION
+    return ExampleKind.LABELLED if has_label and not has_answers else ExampleKind.COMPLETION

@@ -37,15 +37,11 @@ class AnswerFinder:
         self._usual_headers = {
             chat[-1].role: self._learn_header(chat) for chat in ([ASKED], [ASKED, CALLED, RESULT])
         }
-        self.prompt_markup = self.endings.markup_in(self._usual_headers["user"][0])
-        """An answer that starts with some of it may share that with the generation prompt."""
 
     def _learn_header(self, turns: list[Turn]) -> tuple[str, str]:
         """The text from the last turn's content to the answer, and the part kept once more turns follow."""
-        prompt, history = (
-            self._render.attempt(turns, prompting=True),
-            self._render.attempt([*turns, ANSWERED, *FURTHER]),
-        )
+        prompt = self._render.attempt(turns, prompting=True)
+        history = self._render.attempt([*turns, ANSWERED, *FURTHER])
         header = prompt.partition(turns[-1].content)[2]
         return header, self.endings.shared_start(header, history.partition(turns[-1].content)[2])
 
@@ -65,9 +61,7 @@ class AnswerFinder:
                 start = self._start(text, anchored, places, index, tools)
                 stop = self._stop(text, anchored, places, index)
                 spans.append((max(start, spans[-1][1]) if spans else start, stop))
-        user = next((i for i, turn in enumerate(turns) if turn.role == "user" and i in places), None)
-        prefix_end = 0 if user is None else max(0, places[user][0] - len(anchored[user].before))
-        return Rendered(text, spans, min(prefix_end, spans[0][0]))
+        return Rendered(text, spans)
 
     def _start(
         self, text: str, anchored: list[_Anchored], places: dict[int, list[int]], index: int, tools: Tools

@@ -31,6 +31,9 @@ class Spellings:
         self._other = self.of | {escape: token for token, escape in self.of.items()}
         self.escapes = any_of(self.of.values())
 
+    def is_escaped(self, text: str) -> bool:
+        return not text.isascii() and self.escapes.search(text) is not None
+
     def unescaped(self, text: str) -> str:
         return text if text.isascii() else self.escapes.sub(lambda match: self._other[match[0]], text)
 

@@ -5,18 +5,15 @@ at the headers.
 """
 
 import re
-from collections.abc import Iterator
 
 from tunestream.text.shapes.items import Turn, Unusable
 from tunestream.text.tokenising.endings import Endings
 from tunestream.text.tokenising.rendering import Renderer
 
-_FOREIGN = (
-    *("<|im_start|>", "<|start_header_id|>", "<|begin_of_text|>", "<start_of_turn>", "<|user|>"),
-    *("<|system|>", "[INST]", "<s>[INST]", "<s> [INST]", "<bos><start_of_turn>"),
-)
-_FOREIGN_ANSWER = re.compile(
-    r"<\|im_start\|>assistant|assistant<\|end_header_id\|>|<start_of_turn>model|<\|assistant\|>|\[/INST\]"
+_FOREIGN = re.compile(
+    r"(?s)\s*(?:<\|(?:begin_of_text|im_start|start_header_id|user|system)\|>|(?:<s> ?)?\[INST\]"
+    r"|(?:<bos>)?<start_of_turn>).*?(?:<\|im_start\|>assistant|assistant<\|end_header_id\|>"
+    r"|<start_of_turn>model|<\|assistant\|>|\[/INST\])"
 )
 _DATE = r"(?:\d\d [A-Z][a-z]{2} \d{4}|\d{4}-\d\d-\d\d)"
 _SLOT, _THINK = "\ufdd2", "<think>"
@@ -24,67 +21,39 @@ _SLOT, _THINK = "\ufdd2", "<think>"
 
 class Markup:
     def __init__(self, render: Renderer, endings: Endings, bos: str | None, eos: str | None) -> None:
-        self._render, self._markup_in = render, endings.markup_in
-        self._ends = tuple(filter(None, (endings.of_answers, eos)))
-        _, to_answer, to_user, *_ = self._around("user", "assistant", "user", "assistant", prompting=False)
+        def around(*roles: str, prompting: bool = True) -> list[str]:
+            """What the template writes around these turns. All is empty where it refuses or drops one."""
+            parts = render.attempt([Turn(role, _SLOT) for role in roles], prompting=prompting).split(_SLOT)
+            return parts if len(parts) == len(roles) + 1 else [""] * (len(roles) + 1)
+
+        _, to_answer, to_user, *_ = around("user", "assistant", "user", "assistant", prompting=False)
+        (opening, end), (to_system, after_system, other_end) = around("user"), around("system", "user")
+        self._markup_in, self._ends = endings.markup_in, tuple(filter(None, (endings.of_answers, eos)))
         self.between_turns = self._markup_in(to_answer + to_user)
         # Some tokenizers call the token that opens every turn their BOS.
         self._bos = "" if not bos or bos in to_answer else bos
-        headers = (
-            list(self._written_headers(to_answer, to_user)) if to_answer.strip() and to_user.strip() else []
-        )
-        # A saved prompt may lack a BOS or an ending. A system prompt may have no header but the BOS.
-        headers += [
-            (role, self._bare(text)) for role, text in headers if role == "system" or self._bare(text)
-        ]
-        headers.sort(key=lambda pair: -len(pair[1].strip()))
-        self._roles = [role for role, _ in headers]
-        self._header = re.compile("|".join(f"({_loosely(text)})" for _, text in headers) or r"\A(?!)")
-        starts = {text.split()[0][:8] for _, text in headers if text.strip()}
-        self._starts = (*starts, *filter(None, [self._bos]), *_FOREIGN)
-
-    def _around(self, *roles: str, prompting: bool = True) -> list[str]:
-        """What the template writes around these turns. All is empty where it refuses or drops one."""
-        parts = self._render.attempt([Turn(role, _SLOT) for role in roles], prompting=prompting).split(_SLOT)
-        return parts if len(parts) == len(roles) + 1 else [""] * (len(roles) + 1)
-
-    def _written_headers(self, to_answer: str, to_user: str) -> Iterator[tuple[str, str]]:
-        """Each after the role that it opens. The first turn's may hold a default system prompt."""
-        opening, end = self._around("user")
-        to_system, after_system, other_end = self._around("system", "user")
         user = self._bare(to_user) or to_user.strip()
-        answers = (text.rstrip().removesuffix(_THINK) for text in (to_answer, end, other_end))
-        yield from (("assistant", text) for text in answers if text.strip())
-        yield from (("user", text) for text in (to_user, opening) if text.strip())
+        headers = [("assistant", text.rstrip().removesuffix(_THINK)) for text in (to_answer, end, other_end)]
+        # The first turn's header may hold a default system prompt.
+        headers = [pair for pair in (*headers, ("user", to_user), ("user", opening)) if pair[1].strip()]
         if "user" in user or "User" in user:
-            yield "system", user.replace("user", "system").replace("User", "System")
-        # A system prompt that the template puts inside the user's turn stays there.
-        if after_system.rstrip().endswith(user):
-            yield from (("user", after_system), ("system", to_system))
-
-    def _role(self, header: re.Match[str]) -> str:
-        return self._roles[(header.lastindex or 0) - 1]
-
-    def _bare(self, text: str) -> str:
-        """Without the tokens that open a chat or end a turn."""
-        text = text.strip().removeprefix(self._bos)
-        while end := next(filter(text.lstrip().startswith, self._ends), None):
-            text = text.lstrip().removeprefix(end)
-        return text.strip()
+            headers.append(("system", user.replace("user", "system").replace("User", "System")))
+        if after_system.rstrip().endswith(user):  # A system prompt inside the user's turn stays there.
+            headers += [("user", after_system), ("system", to_system)]
+        # A saved prompt may lack a BOS or an ending. A system prompt may have no header but the BOS.
+        headers += [(role, bare) for role, text in headers if (bare := self._bare(text)) or role == "system"]
+        headers.sort(key=lambda pair: -len(pair[1].strip()))
+        self._headers = headers if to_answer.strip() and to_user.strip() else []
+        self._header = re.compile("|".join(f"({_loosely(text)})" for _, text in self._headers) or r"\A(?!)")
+        self._starts = (*(text.split()[0][:8] for _, text in self._headers if text.strip()), self._bos or "<")
 
     def is_whole_chat(self, text: str) -> bool:
         """Whether plain text is a chat that was saved with a template applied."""
-        if not text.lstrip().startswith(self._starts):
-            return False
-        roles = {self._role(header) for header in self._header.finditer(text) if self._markup_in(header[0])}
-        return "assistant" in roles or bool(_FOREIGN_ANSWER.search(text))
+        headers = self._header.finditer(text) if text.lstrip().startswith(self._starts) else ()
+        is_own = any(self._role(header) == "assistant" and self._markup_in(header[0]) for header in headers)
+        return is_own or bool(_FOREIGN.match(text))
 
     def unwrapped(self, turns: list[Turn]) -> list[Turn]:
-        for turn in turns:
-            if turn.content.lstrip().startswith(self._starts) or turn.content.rstrip().endswith(self._ends):
-                break
-        else:
-            return turns
         found: list[Turn] = []
         begun = ""
         for turn in turns:
@@ -94,7 +63,7 @@ class Markup:
             elif turn.role == "user" and (inside := self._turns_in(turn.content)):
                 begun = inside.pop().content if inside[-1].role == "assistant" else ""
                 found += inside
-            elif turn.role == "user" and _is_foreign(turn.content):
+            elif turn.role == "user" and _FOREIGN.match(turn.content):
                 raise Unusable(
                     "its prompt was saved with another model's chat template. Store the bare messages, "
                     "or set chat_template to the template that wrote them"
@@ -105,6 +74,8 @@ class Markup:
 
     def _turns_in(self, prompt: str) -> list[Turn]:
         """By their headers, where it opens with one. A last answer is the start that the prompt gives it."""
+        if not prompt.lstrip().startswith(self._starts):
+            return []
         text = self._bare(prompt) + prompt[len(prompt.rstrip()) :]
         headers = list(self._header.finditer(text))
         roles = list(map(self._role, headers))
@@ -129,16 +100,20 @@ class Markup:
         parts = ((begun, False), *(turn.parts or [(text, True)])) if begun else turn.parts
         return turn._replace(content=begun + text, parts=parts)
 
+    def _role(self, header: re.Match[str]) -> str:
+        return self._headers[(header.lastindex or 0) - 1][0]
+
+    def _bare(self, text: str) -> str:
+        """Without the tokens that open a chat or end a turn."""
+        text = text.strip().removeprefix(self._bos)
+        while end := next(filter(text.lstrip().startswith, self._ends), None):
+            text = text.lstrip().removeprefix(end)
+        return text.strip()
+
     def _without_end(self, text: str) -> str:
-        while end := next(filter(text.rstrip().endswith, self._ends), None):
-            if not text.rstrip().removesuffix(end).strip():
-                break
+        while (end := next(filter(text.rstrip().endswith, self._ends), None)) and text.strip() != end:
             text = text.rstrip().removesuffix(end)
         return text
-
-
-def _is_foreign(prompt: str) -> bool:
-    return prompt.lstrip().startswith(_FOREIGN) and bool(_FOREIGN_ANSWER.search(prompt))
 
 
 def _loosely(header: str) -> str:

@@ -1,7 +1,7 @@
 """Plain text and labelled text to tokens. Plain text is split, and none of it is lost."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tunestream.data.groups import Grouping
 from tunestream.data.rows import Passage
@@ -10,7 +10,7 @@ from tunestream.text import remarks
 from tunestream.text.shapes.items import Labelled, Parts, Text, Unusable
 from tunestream.text.tokenising.escaping import Escaper
 from tunestream.text.tokenising.pieces import Draft, DraftExample
-from tunestream.text.tokenising.vocabulary import Tokenised, Vocabulary, most_characters, token_at
+from tunestream.text.tokenising.vocabulary import Tokenised, Vocabulary, most_characters
 
 # Each finds the last of its kind: the end of a paragraph, a line, a sentence, a word.
 _BREAKS = [
@@ -20,28 +20,21 @@ _BREAKS = [
 
 
 class TextEncoder:
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        max_length: int,
-        group_of: Grouping,
-        escape: Escaper,
-        is_chat: Callable[[str], bool],
-    ) -> None:
-        self._escape, self._is_chat, self._unescaped = escape, is_chat, vocabulary.spellings.unescaped
-        self._vocabulary, self._group_of = vocabulary, group_of
+    def __init__(self, vocabulary: Vocabulary, max_length: int, group_of: Grouping) -> None:
+        self._vocabulary, self._group_of, self._unescaped = (
+            vocabulary,
+            group_of,
+            vocabulary.spellings.unescaped,
+        )
         self._before = vocabulary.before
         self._end = vocabulary.after or ([] if vocabulary.eos_id is None else [vocabulary.eos_id])
-        self._wrapping = [
-            "".join(vocabulary.added.get(i, "") for i in ids) for ids in (self._before, self._end)
-        ]
-        self._room = max_length - len(self._before)
-        self._part_size = most_characters(max_length)
+        self._wrapping = ["".join(vocabulary.added.get(i, "") for i in s) for s in (self._before, self._end)]
+        self._room, self._part_size = max_length - len(self._before), most_characters(max_length)
         if self._room < len(self._end) + 1:
             raise InputError(f"A max_length of {max_length} leaves no room for text. Raise it.")
 
-    def draft_labelled(self, item: Labelled, noted: list[str]) -> Draft:
-        escaped = [self._escape(t[: self._part_size], noted) for t in (item.text, item.text_pair) if t]
+    def draft_labelled(self, item: Labelled, escape: Escaper, noted: list[str]) -> Draft:
+        escaped = [escape(text[: self._part_size], noted) for text in (item.text, item.text_pair) if text]
         texts = list(map(self._unescaped, escaped))  # `eval` shows these.
         between, after = self._vocabulary.between if item.text_pair else [], self._vocabulary.after
         room, label = self._room - len(between) - len(after), self._unescaped(item.label)
@@ -60,42 +53,27 @@ class TextEncoder:
 
         return texts, finish
 
-    def draft_text(self, item: Text, noted: list[str]) -> Draft:
-        is_chat = self._escape.pattern.search(item.text) and self._is_chat(item.text)
-        item = self._without_wrapping(item)
-        if not is_chat:
-            text, closing = item.text, self._wrapping[1]
-            if closing and text.endswith(closing) and not isinstance(text, Passage):
-                item = Text(self._escape(text.removesuffix(closing), noted) + closing, item.parts)
-            else:
-                item = Text(self._escape(text, noted), item.parts)
-        parts = list(self._parts(item.text))
-        end = [] if isinstance(item.text, Passage) else self._end
+    def draft_text(self, item: Text, escape: Escaper | None, noted: list[str]) -> Draft:
+        text, is_passage = item.text, isinstance(item.text, Passage)
+        # A text that was saved with its own BOS or EOS gets no second one.
+        opening, closing = ("", "") if is_passage else self._wrapping
+        opening = opening if text.startswith(opening) and text != opening else ""
+        closing = closing if text.removeprefix(opening).rstrip().endswith(closing) else ""
+        text = (text.rstrip() if closing else text).removeprefix(opening).removesuffix(closing)
+        parts = list(self._parts((escape(text, noted) if escape else text) + closing))
 
         def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
             examples: list[DraftExample] = []
-            offset = 0
-            for number, (text, tokens) in enumerate(zip(parts, tokenised, strict=True), 1):
-                masked = _masked_tokens(item.parts, offset, text, tokens)
-                examples += self._passages(text, tokens, end if number == len(parts) else [], masked)
-                offset += len(text)
-            if not examples and not isinstance(item.text, Passage):
+            offset = len(opening)
+            for tokens in tokenised:
+                end = self._end if tokens is tokenised[-1] and not is_passage else []
+                examples += self._passages(tokens, end, _masked_tokens(item.parts, offset, tokens))
+                offset += len(tokens.text)
+            if not examples and not is_passage:
                 raise Unusable("its text is too short to train on")
             return examples
 
         return parts, finish
-
-    def _without_wrapping(self, item: Text) -> Text:
-        """A text that was saved with its own BOS or EOS gets no second one."""
-        text, (opening, closing) = item.text, self._wrapping
-        if opening and text.startswith(opening) and text != opening:
-            text = text.removeprefix(opening)
-        if closing and text.rstrip().endswith(closing):
-            text = text.rstrip()
-        if text == item.text or isinstance(item.text, Passage):
-            return item
-        parts = item.parts and ((item.parts[0][0].removeprefix(opening), item.parts[0][1]), *item.parts[1:])
-        return Text(text, parts)
 
     def _parts(self, text: str) -> Iterator[str]:
         start, size = 0, self._part_size
@@ -105,16 +83,13 @@ class TextEncoder:
             start = stop
         yield text[start:]
 
-    def _passages(
-        self, text: str, tokens: Tokenised, end: list[int], masked: set[int]
-    ) -> Iterator[DraftExample]:
-        ids = tokens.ids
-        if ids and ids[-len(end) :] != end:
-            ids += end
+    def _passages(self, tokens: Tokenised, end: list[int], masked: set[int]) -> Iterator[DraftExample]:
+        text, ids = tokens.text, tokens.ids
+        ids = ids + end if ids and ids[-len(end) :] != end else ids
         start = position = 0
         while start < len(ids):
-            stop = len(ids) if len(ids) - start <= self._room else self._cut(text, tokens, start, len(ids))
-            following = tokens.token_to_chars(stop)[0] if stop < len(tokens) else len(text)
+            stop = len(ids) if len(ids) - start <= self._room else self._cut(tokens, start, len(ids))
+            following = tokens.token_to_chars(stop)[0] if stop < len(tokens.ids) else len(text)
             passage = self._before + ids[start:stop]
             runs, shift = [(1, len(passage))], start - len(self._before)
             if masked:
@@ -123,29 +98,29 @@ class TextEncoder:
                 yield DraftExample(passage, runs, self._group_of(self._unescaped(text[position:following])))
             start, position = stop, following
 
-    def _cut(self, text: str, tokens: Tokenised, start: int, total: int) -> int:
+    def _cut(self, tokens: Tokenised, start: int, total: int) -> int:
         """The token that the next passage starts with. Neither side is left with a lone token."""
-        limit = max(start + 1, min(start + self._room, total - 2, len(tokens) - 1))
+        limit = max(start + 1, min(start + self._room, total - 2, len(tokens.ids) - 1))
         first, last = tokens.token_to_chars(start)[0], tokens.token_to_chars(limit)[0]
-        first = last - len(text[first:last].lstrip())
-        for position in _breaks(text, first, last + 1):
-            index = token_at(tokens, position, len(text))
+        first = last - len(tokens.text[first:last].lstrip())
+        for position in _breaks(tokens.text, first, last + 1):
+            index = tokens.token_at(position)
             if index < limit and tokens.token_to_chars(index)[0] < position:
                 index += 1
             if start + 1 < index <= limit:
                 return index
-        whole_character = token_at(tokens, last, len(text))
+        whole_character = tokens.token_at(last)
         return whole_character if start + 1 < whole_character <= limit else limit
 
 
-def _masked_tokens(parts: Parts, offset: int, text: str, tokens: Tokenised) -> set[int]:
-    """Of a `text` that starts `offset` characters into `parts`."""
+def _masked_tokens(parts: Parts, offset: int, tokens: Tokenised) -> set[int]:
+    """Of a text that starts `offset` characters into `parts`."""
     masked: set[int] = set()
     start = -offset
     for words, trained in parts:
         if not trained:
             edges = max(0, start), max(0, start + len(words.rstrip(" ")))
-            masked.update(range(*(token_at(tokens, edge, len(text)) for edge in edges)))
+            masked.update(range(*map(tokens.token_at, edges)))
         start += len(words)
     return masked
 

@@ -92,7 +92,7 @@ class Thinking:
             lead = lead or (own[0] if own else f"{thought}{gap}{self.closing}{gap * 2}")
             lead = lead if opened else f"{self.opening}\n{lead}"
         spans = [*bare.spans[:-1], (len(prompt), len(prompt + lead) + stop - start)]
-        return Rendered(prompt + lead + bare.text[start:], spans, min(bare.prefix_end, len(prompt)), True)
+        return Rendered(prompt + lead + bare.text[start:], spans, thinks=True)
 
     def _split(self, content: str) -> tuple[str, str]:
         """A thought that is written in the content, from after its opening, and the answer that follows."""
