@@ -173,6 +173,12 @@ def test_reasoning_that_a_template_has_no_place_for_is_remarked_on(byte_level):
     assert (got.trained, got.remarks) == ([["Say one<|eot_id|>"]], {remarks.REASONING_DROPPED: 1})
 
 
+@pytest.mark.parametrize("style", ["llama3", "gemma"])
+def test_a_line_break_that_the_template_strips_is_not_found_in_the_header(byte_level, style):
+    got = Outcome(with_template(byte_level, template(style)), [{"prompt": "Ask", "completion": "\nSay "}])
+    assert got.trained == [["Say" + ending(style)]]
+
+
 def test_a_header_that_swallows_the_spaces_after_it_is_not_trained():
     tokenizer = tiny_tokenizer(template("phi3"))
     tokenizer.add_tokens(

@@ -203,8 +203,9 @@ def test_a_row_that_lacks_a_column_named_without_braces_is_bad(tokenizer):
     assert (outcome.trained, outcome.skipped) == ([["Nine." + END]], {1: "it has no {Frage}"})
 
 
-def test_an_answer_about_an_image_is_left_out_unless_the_prompt_is_named(tokenizer):
-    rows = [chat(user("Bird?"), assistant("A heron.")) | {"images": each} for each in (["1.jpg"], [])]
+@pytest.mark.parametrize("column", ["images", "image_url"])
+def test_an_answer_about_an_image_is_left_out_unless_the_prompt_is_named(tokenizer, column):
+    rows = [chat(user("Bird?"), assistant("A heron.")) | {column: each} for each in (["1.jpg"], [])]
     outcome = Outcome(tokenizer, rows)
     assert (outcome.encoded.rows.tolist(), outcome.remarks) == ([1], {remarks.MEDIA: 1})
     assert len(Outcome(tokenizer, rows, prompt="{messages}").examples) == 2

@@ -29,7 +29,24 @@ def first_study(findings: Findings, file: Path) -> str:
     ]
     for role in ROLES:
         lines += ["", *_sources(findings, role, folder)]
-    return "\n".join([*lines, "", *_training(findings), "", *_search(findings), ""])
+    metrics = list(findings.task.metrics)
+    lines += [
+        "",
+        _line("train:", "A value given here is fixed, not searched."),
+        _line("  method: lora", "lora, qlora or full."),
+        _line("  # length: 3 epochs", 'Or "500k tokens". Default: the study chooses.'),
+        _line(f"  # max_length: {findings.max_length or 512}", "Tokens in the longest example."),
+        "",
+        _line("# search:", "Overrides the default space, key by key."),
+        "#   learning_rate: {low: 1e-5, high: 3e-3, log: true}",
+        "#   lora_rank: [8, 16, 64]",
+        "",
+        _line(f"metric: {metrics[0]}", f"Or {', '.join(metrics[1:])}."),
+        _line("budget: 10x", 'Ten epochs; or "30m", "2h", "50M tokens".'),
+        "seed: 0",
+        _line("# out: runs/first", "The study's folder. Default: named after the model and the data."),
+    ]
+    return "\n".join([*lines, ""])
 
 
 def _sources(findings: Findings, role: str, folder: Path) -> Iterator[str]:
@@ -50,39 +67,14 @@ def _source(found: Found, folder: Path, is_real: bool) -> Iterator[str]:
     if redact(path) != path:
         remark = "The URL's credentials and query were left out: put them back."
     yield _line(f"  - path: {_quoted(_relative(redact(path), folder))}", remark)
-    for key in TEMPLATE_KEYS:
+    for key in (*TEMPLATE_KEYS, "conversation"):
         if (template := getattr(found.source, key)) is not None:
             yield f"    {key}: {_quoted(template)}"
         elif key in found.guesses:
             yield f"    # {key}: {_quoted(found.guesses[key])}"
-    if "conversation" in found.guesses:
-        yield f"    # conversation: {_quoted(found.guesses['conversation'])}"
     if not is_real:
         yield _line('    # prompt: "{question}"', "Templates, for columns with unusual names.")
         yield '    # completion: "{answer}"'
-
-
-def _training(findings: Findings) -> list[str]:
-    return [
-        _line("train:", "A value given here is fixed, not searched."),
-        _line("  method: lora", "lora, qlora or full."),
-        _line("  # length: 3 epochs", 'Or "500k tokens". Default: the study chooses.'),
-        _line(f"  # max_length: {findings.max_length or 512}", "Tokens in the longest example."),
-    ]
-
-
-def _search(findings: Findings) -> list[str]:
-    metrics = list(findings.task.metrics)
-    return [
-        _line("# search:", "Overrides the default space, key by key."),
-        "#   learning_rate: {low: 1e-5, high: 3e-3, log: true}",
-        "#   lora_rank: [8, 16, 64]",
-        "",
-        _line(f"metric: {metrics[0]}", f"Or {', '.join(metrics[1:])}."),
-        _line("budget: 10x", 'Ten epochs; or "30m", "2h", "50M tokens".'),
-        "seed: 0",
-        _line("# out: runs/first", "The study's folder. Default: named after the model and the data."),
-    ]
 
 
 def _line(setting: str, comment: str) -> str:

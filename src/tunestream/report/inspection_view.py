@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream.data.corpus import SourceSummary
-from tunestream.data.examples import Example
 from tunestream.report.inspection import Inspection, Lengths
 from tunestream.text.remarks import count_remark
+from tunestream.wording import counted
 
 _LONGEST_STRETCH = 700
 _MOST_LABELS = 8
@@ -26,7 +26,7 @@ def show(inspection: Inspection, limit: int | None, *, shorten: bool) -> None:
 def size_in_words(source: SourceSummary) -> str:
     counts = ((source.rows, "row"), (source.examples, "example"), (source.tokens, "token"))
     certainty = "" if source.exact else "about " if source.sized else "at least "
-    return certainty + ", ".join(f"{count:,} {noun}{'' if count == 1 else 's'}" for count, noun in counts)
+    return certainty + ", ".join(counted(count, noun) for count, noun in counts)
 
 
 def lengths_in_words(source: SourceSummary, lengths: Lengths) -> str:
@@ -67,7 +67,8 @@ class _View:
         for _, row, split, example in self._inspection.examples(limit):
             heading = f"\n{example.source}, row {row:,}: {split}, {len(example):,} tokens"
             self._print(self._text(heading, "bold"))
-            self._show_example(example)
+            for title, stretches in self._inspection.task.as_parts(self._inspection.encoder, example):
+                self._print(self._text(title, "cyan") + self._stretches(stretches))
 
     def _facts(self, source: SourceSummary, lengths: Lengths) -> Iterator[tuple[str, str]]:
         yield "format", source.format
@@ -78,14 +79,9 @@ class _View:
         if source.role == "data":
             yield "share", f"{self._inspection.shares().get(source.name, 0):.1%} of the tokens in a run"
         so_far = "" if source.exact else " of those read"
-        bad = f"{source.skipped:,} bad row{'' if source.skipped == 1 else 's'}" if source.skipped else "none"
-        yield "skipped", bad + so_far
+        yield "skipped", (counted(source.skipped, "bad row") if source.skipped else "none") + so_far
         for kind, count in source.remarks.items():
             yield "note", count_remark(kind, count)
-
-    def _show_example(self, example: Example) -> None:
-        for title, stretches in self._inspection.task.as_parts(self._inspection.encoder, example):
-            self._print(self._text(title, "cyan") + self._stretches(stretches))
 
     def _stretches(self, stretches: list[tuple[str, bool]]) -> Text:
         shown = Text()

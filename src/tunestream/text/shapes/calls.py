@@ -1,6 +1,7 @@
 """Tool calls, and the lists of tools that go with them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import starmap
 from typing import Any
 
 from tunestream.data.columns import plain_name
@@ -14,7 +15,7 @@ _TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN")
 
 
 def read_calls(cell: Any) -> tuple[Call, ...]:
-    return tuple(_read_call(call) for call in _objects(cell, "tool calls"))
+    return tuple(map(_read_call, _objects(cell, "tool calls")))
 
 
 def _read_call(call: Mapping[str, Any]) -> Call:
@@ -23,36 +24,31 @@ def _read_call(call: Mapping[str, Any]) -> Call:
     return Call(function["name"], as_text(next(given, "")) or "{}", as_text(call.get("id")) or None)
 
 
-def read_tools(cell: Any) -> Tools:
+def read_tools(cell: Any, *, is_wrapped: bool = False) -> Tools:
     """In the form that chat templates expect."""
-    functions = [_function(tool, "a tool") for tool in _unwrapped(cell)]
-    return [{"type": "function", "function": dict(_renamed(_without_nulls(each)))} for each in functions]
-
-
-def _unwrapped(cell: Any) -> Iterator[Mapping[str, Any]]:
+    tools: list[dict[str, Any]] = []
     for entry in _objects(cell, "tools"):
         keys = {plain_name(key): value for key, value in entry.items() if value is not None}
-        if "name" in keys or "function" in keys:
-            yield entry
-        elif wrapper := next((key for key in _WRAPPERS if key in keys), None):
-            yield from map(_with_json_types, _unwrapped(keys[wrapper]))
-        elif keys.keys().isdisjoint(_SETTINGS):
-            yield entry
+        is_tool = "name" in keys or "function" in keys
+        if not is_tool and (wrapper := next((key for key in _WRAPPERS if key in keys), None)):
+            tools += read_tools(keys[wrapper], is_wrapped=True)
+        elif is_tool or keys.keys().isdisjoint(_SETTINGS):
+            function = _cleaned(_function(entry, "a tool"), _TYPES if is_wrapped else ())
+            tools.append({"type": "function", "function": dict(starmap(_renamed, function.items()))})
+    return tools
 
 
-def _renamed(function: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in function.items():
-        if key in _SCHEMAS:
-            yield "parameters", value.get("json", value) if isinstance(value, Mapping) else value
-        else:
-            yield key, value
+def _renamed(key: str, value: Any) -> tuple[str, Any]:
+    schema = value.get("json", value) if isinstance(value, Mapping) else value
+    return ("parameters", schema) if key in _SCHEMAS else (key, value)
 
 
-def _with_json_types(value: Any) -> Any:
-    """Gemini writes a schema's types in capitals."""
+def _cleaned(value: Any, types: tuple[str, ...]) -> Any:
+    """Parquet gives every tool the keys of all the others, as nulls. Gemini writes `types` in capitals."""
     if not isinstance(value, Mapping):
-        return value
-    return {k: v.lower() if k == "type" and v in _TYPES else _with_json_types(v) for k, v in value.items()}
+        return [_cleaned(item, ()) for item in value] if isinstance(value, list) else value
+    filled = ((key, item) for key, item in value.items() if item is not None)
+    return {k: item.lower() if k == "type" and item in types else _cleaned(item, types) for k, item in filled}
 
 
 def _objects(cell: Any, what: str) -> list[Mapping[str, Any]]:
@@ -71,10 +67,3 @@ def _function(entry: Mapping[str, Any], what: str) -> Mapping[str, Any]:
     if not isinstance(name, str) or is_blank(name):
         raise Unusable(f"{what} has no name")
     return function
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet and Arrow give every tool the keys of all the others, filled with nulls."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

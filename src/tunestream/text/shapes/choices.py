@@ -54,9 +54,7 @@ class Choices:
         """The number by which these rows name their first option, or None if they don't give numbers."""
         rows = [(as_text(row.get(answer)).strip(), self.options(row)) for row in records]
         rows = [(text, options) for text, options in rows if options and text not in ("", "-1")]
-        numbers = [
-            (int(match[1]), len(options)) for text, options in rows if (match := _INDEX.fullmatch(text))
-        ]
+        numbers = [(int(m[1]), len(options)) for text, options in rows if (m := _INDEX.fullmatch(text))]
         are_options = all(text in options or text in options.values() for text, options in rows)
         if are_options or len(numbers) < len(rows):
             return None
@@ -85,7 +83,5 @@ class ChosenIndex(Column):
         marks, text = list(self._choices.options(row)), as_text(row.get(self.name))
         match = _INDEX.fullmatch(text)
         if not match or not 0 <= (index := int(match[1]) - self._first) < len(marks):
-            raise Unusable(
-                f'the answer "{text[:40]}" is none of its {len(marks)} choices, counted from {self._first}'
-            )
+            raise Unusable(f'the answer "{text[:40]}" is none of its choices, counted from {self._first}')
         return marks[index]

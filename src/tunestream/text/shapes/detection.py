@@ -68,9 +68,7 @@ class Detector:
         used = {column_of(path, everything) for key in given if key != "system" for path in given[key].paths}
         self._columns = ColumnNames(name for name in everything.names if name not in used)
         self._plausible = ColumnNames(n for n in self._columns.names if n not in evidence.ruled_out)
-        self._has_choices = Choices.among(
-            ColumnNames(n for n in everything.names if n not in evidence.ruled_out)
-        )
+        self._has_choices = Choices.among(ColumnNames(set(everything.names) - set(evidence.ruled_out)))
         self._nameless = evidence.nameless if set(everything.names) <= {"column1", *evidence.nameless} else ()
         self._pairs = [*usual.PAIRS, *filter(None, [self._nameless])]
         self._messages = self._find(usual.MESSAGES, but=not_chats)

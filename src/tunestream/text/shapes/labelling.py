@@ -27,12 +27,8 @@ class Labelling:
         paths = (path for text in templates for path in Template(text, columns).paths or [text])
         self._named = {name for path in paths if (name := column_of(path, columns))}
         verdicts = {str(row["answer"]) for row in records if row.get("answer") is not None}
-        self._has_verdicts = (
-            bool(verdicts)
-            and verdicts <= _VERDICTS
-            and "answer" not in self._named
-            and bool(columns.find(("label", "accept", *usual.COMPLETION), but=["answer"]))
-        )
+        is_judged = columns.find(("label", "accept", *usual.COMPLETION), but=["answer"])
+        self._has_verdicts = bool(is_judged and set() < verdicts <= _VERDICTS and "answer" not in self._named)
         exports = [found for row in records if (found := _export(row))]
         self._questions = sorted({question for _, answers in exports for question, _ in answers})
         self._is_export = bool(exports)

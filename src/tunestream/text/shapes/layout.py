@@ -21,13 +21,7 @@ from tunestream.text.shapes.items import (
     Unusable,
     untrained,
 )
-from tunestream.text.shapes.messages import (
-    messages_in,
-    read_answer,
-    read_system,
-    read_turns,
-    up_to_last_answer,
-)
+from tunestream.text.shapes.messages import messages_in, read_answer, read_system, read_turns
 from tunestream.text.shapes.parts import masked_parts, read_part
 from tunestream.text.shapes.preferences import read_pair
 from tunestream.text.shapes.ratings import Ratings
@@ -68,7 +62,8 @@ class Layout:
         systems = [field for field in self.systems if isinstance(field, Column)]
         fields = [*vars(self).values(), *self.contexts, *self.material, *systems]
         numbers = ["label", "labels"] if self.label else []  # These may hold the number of its name.
-        return numbers + [path for field in fields for path in getattr(field, "paths", ())]
+        rated = self.ratings.columns + self.ratings.doubtful if self.ratings else []
+        return numbers + rated + [path for field in fields for path in getattr(field, "paths", ())]
 
     def read(self, row: Record, noted: list[str]) -> Item:
         if self.text and self.label:
@@ -86,7 +81,7 @@ class Layout:
             turns += read_answer(None if is_unanswerable else cell, noted)
             if not self.messages and turns[-1].is_empty:
                 raise Unusable(f"the answer {self.completion} is empty")
-        return Chat(self._opened(up_to_last_answer(turns), row), self._tools(row))
+        return Chat(self._opened(_up_to_last_answer(turns), row), self._tools(row))
 
     def _asked(self, row: Record, noted: list[str]) -> list[Turn]:
         if self.prompt is None:
@@ -128,12 +123,12 @@ class Layout:
         return read_tools(request.get("tools") or request.get("toolConfig"))
 
     def _pair(self, pair: Preference, row: Record) -> Preference | Chat:
-        prompt, chosen = self._opened(pair.prompt, row), up_to_last_answer(pair.chosen)
+        prompt, chosen = self._opened(pair.prompt, row), _up_to_last_answer(pair.chosen)
         if self.only_chosen:
             return Chat(prompt + chosen, self._tools(row))
         if chosen == pair.rejected:
             raise Unusable("chosen and rejected are equal")
-        return Preference(prompt, chosen, up_to_last_answer(pair.rejected), self._tools(row))
+        return Preference(prompt, chosen, _up_to_last_answer(pair.rejected), self._tools(row))
 
     def _plain_text(self, text: Field, row: Record) -> Text:
         cell = text(row)
@@ -158,9 +153,8 @@ class Layout:
         if is_blank(name := as_text(cell)):
             raise Unusable(f"the label {label} is empty")
         noted += [remarks.TEXT_PAIRS] if self.text_pair else []
-        return Labelled(
-            _filled(text, row), name.strip(), _filled(self.text_pair, row) if self.text_pair else ""
-        )
+        second = _filled(self.text_pair, row) if self.text_pair else ""
+        return Labelled(_filled(text, row), name.strip(), second)
 
     def __str__(self) -> str:
         if self.label:
@@ -174,7 +168,7 @@ class Layout:
         if self.rejected and not self.only_chosen:
             return f"preference pairs: {', '.join(parts)}, chosen {self.chosen}, rejected {self.rejected}"
         parts += [f"completion {answer}{self.aside}"] if (answer := self.completion or self.chosen) else []
-        parts += [f"rated in {column}" for column in self.ratings.columns] if self.ratings else []
+        parts += [f"rated in {Column(name)}" for name in self.ratings.columns] if self.ratings else []
         return ", ".join(parts)
 
 
@@ -182,3 +176,17 @@ def _filled(field: Field, row: Record) -> str:
     if is_blank(text := as_text(field(row))):
         raise Unusable(f"the text {field} is empty")
     return text
+
+
+def _up_to_last_answer(turns: list[Turn]) -> list[Turn]:
+    """What follows the last trained turn teaches nothing, nor does an empty answer."""
+    kept = [turn for turn in turns if turn.role != "assistant" or not turn.is_empty]
+    while kept and not kept[-1].trained:
+        kept.pop()
+    if kept:
+        return kept
+    if any(turn.trained for turn in turns):
+        raise Unusable("the answer is empty")
+    if any(turn.role == "assistant" for turn in turns):
+        raise NotToLearn(remarks.ALL_MASKED)
+    raise Unusable("it has no assistant turn")

@@ -11,6 +11,7 @@ from tunestream.text.shapes import parts
 from tunestream.text.shapes.calls import read_calls
 from tunestream.text.shapes.cells import as_text, is_blank, is_empty, opens_objects, structure
 from tunestream.text.shapes.items import NotToLearn, Turn, Unusable
+from tunestream.text.shapes.parts import MASKS, MORE_WEIGHTS, WEIGHTS
 
 _ROLE_NAMES = {
     "system": ("system", "developer"),
@@ -20,12 +21,7 @@ _ROLE_NAMES = {
     "call": ("function_call", "tool_call"),
 }
 _ROLES = {plain_name(name): role for role, names in _ROLE_NAMES.items() for name in names}
-_ANY_KEYS = {
-    "system": columns.SYSTEM,
-    "weight": parts.WEIGHTS,
-    "loss": parts.MORE_WEIGHTS,
-    "masked": parts.MASKS,
-}
+_ANY_KEYS = {"system": columns.SYSTEM, "weight": WEIGHTS, "loss": MORE_WEIGHTS, "masked": MASKS}
 _MESSAGE_KEYS = _ANY_KEYS | {
     "role": columns.ROLE,
     "content": columns.CONTENT,
@@ -142,25 +138,10 @@ def _read_turn(message: dict[str, Any]) -> Turn:
         role, content, calls = "assistant", None, calls or content
     if len(message) == 2 and isinstance(content, str):
         return Turn(role, content, role == "assistant")
-    text = (
-        as_text(content) if role == "tool" and not parts.are_texts(content) else parts.read_content(content)
-    )
+    is_data = role == "tool" and not parts.are_texts(content)
+    text = as_text(content) if is_data else parts.read_content(content)
     details = {key: as_text(message.get(key)) for key in ("name", "tool_call_id", "reasoning_content")}
     if parts.are_texts(thoughts := message.get("reasoning_content")) and thoughts:
         details["reasoning_content"] = parts.read_content(thoughts)
     turn = Turn(role, text, details={key: value for key, value in details.items() if value} or None)
     return parts.masked(turn._replace(calls=read_calls(calls)), message) if role == "assistant" else turn
-
-
-def up_to_last_answer(turns: list[Turn]) -> list[Turn]:
-    """What follows the last trained turn teaches nothing, nor does an empty answer."""
-    kept = [turn for turn in turns if turn.role != "assistant" or not turn.is_empty]
-    while kept and not kept[-1].trained:
-        kept.pop()
-    if kept:
-        return kept
-    if any(turn.trained for turn in turns):
-        raise Unusable("the answer is empty")
-    if any(turn.role == "assistant" for turn in turns):
-        raise NotToLearn(remarks.ALL_MASKED)
-    raise Unusable("it has no assistant turn")

@@ -1,5 +1,6 @@
 """Content in parts: text with masks of its own, and tool calls, results and reasoning among it."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,11 +44,8 @@ def classify(part: Any) -> tuple[str, Any]:
         case {"reasoningcontent": {"reasoningText": {"text": thought}}}:
             return "reasoning", {"text": thought}
         case {"functioncall": Mapping() as call} | {"tooluse": Mapping() as call}:
-            given = {
-                "id": call.get("id") or call.get("toolUseId"),
-                "args": call.get("args") or call.get("input"),
-            }
-            return "tool_call", {"name": call.get("name"), **given}
+            given = {"name": call.get("name"), "id": call.get("id") or call.get("toolUseId")}
+            return "tool_call", {**given, "args": call.get("args") or call.get("input")}
         case {"functionresponse": Mapping() as result}:
             given = {"name": result.get("name"), "tool_call_id": result.get("id")}
             return "result", {"content": as_text(result.get("response")), **given}
@@ -61,9 +59,7 @@ def classify(part: Any) -> tuple[str, Any]:
 
 def as_openai_messages(message: dict[str, Any], noted: list[str]) -> Iterator[dict[str, Any]]:
     """The message in OpenAI's format: each tool result is a message, and calls and reasoning are keys."""
-    found: dict[str, list[Any]] = {
-        kind: [] for kind in ("text", "reasoning", "tool_call", "result", "nothing")
-    }
+    found = defaultdict[str, list[Any]](list)
     for kind, part in map(classify, message["content"]):
         found[kind].append(part)
         if kind == "text" and isinstance(part, Mapping) and part.get("type") == "text":
@@ -106,14 +102,10 @@ def read_part(part: Any) -> str:
 
 def masked(answer: Turn, message: dict[str, Any]) -> Turn:
     """The answer, trained as far as the masks on its message and on that message's parts allow."""
-    mask, offsets, thoughts = (message.get(key) for key in ("masked", "offsets", "reasoning_content"))
+    content, mask, offsets, thoughts = map(message.get, ("content", "masked", "offsets", "reasoning_content"))
     if not _is_wanted({**message, "masked": None if isinstance(mask, list) else mask}):
         return answer
-    parts = (
-        masked_parts(message.get("content"), mask)
-        if is_empty(offsets)
-        else _by_offsets(answer.content, offsets)
-    )
+    parts = masked_parts(content, mask) if is_empty(offsets) else _by_offsets(answer.content, offsets)
     if are_texts(thoughts) and (reasoning := masked_parts(thoughts)):
         parts = (*reasoning, *(parts or [(answer.content, True)]))
     is_trained = not parts or any(text.strip() for text, trained in parts if trained)

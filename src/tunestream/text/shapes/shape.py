@@ -26,7 +26,7 @@ from tunestream.text.shapes.layout import Layout
 from tunestream.text.shapes.messages import messages_in
 
 _SAMPLE_ROWS = 200
-_MEDIA = frozenset(map(usual.plain_name, usual.MEDIA))
+_MEDIA = ColumnNames(usual.MEDIA)
 
 
 class Shape:
@@ -61,17 +61,19 @@ class Shape:
         layout, unused = self._layout_of(row := self._labelling.flattened(row))
         if not layout or (layout.is_plain_text and not self._answered.isdisjoint(row)):
             filled = advice.listed([name for name, value in row.items() if value is not None])
-            raise Unusable(
-                f"it has only {filled}, where other rows have {self.description}" if filled else "it is empty"
-            )
+            reason = f"it has only {filled}, where other rows have {self.description}"
+            raise Unusable(reason if filled else "it is empty")
         item = layout.read(row, noted)
         if self._source.conversation:  # What joins or groups the messages is no unused field of them.
             keys = ColumnNames(remarks.UNUSED_FIELD + path for path in self._joining())
             noted[:] = [remark for remark in noted if not keys.find([remark])]
         for name in (name for name in unused if not is_empty(row[name])):
             # A prompt's template names all that the answers rest on.
-            may_be_seen = not (layout.text or self._source.prompt) and as_mark(row[name]) is None
-            if may_be_seen and usual.plain_name(name) in _MEDIA:
+            if (
+                _MEDIA.find([name])
+                and not (layout.text or self._source.prompt)
+                and as_mark(row[name]) is None
+            ):
                 raise NotToLearn(remarks.MEDIA)
             noted += [] if _repeats(name, row[name], item) else [f"{remarks.UNUSED_COLUMN}{name}"]
         return item, None if (words := self._group_words(row, item)) is None else self._group_of(words)
@@ -110,17 +112,16 @@ class Shape:
             given.setdefault("prompt", Column(dialogue))
         layout = Detector(given, names, self._evidence, not_chats).layout(self._kind)
         used = {column_of(path, columns) for path in (*self._joining(), *(layout.paths if layout else ()))}
-        return layout, [name for name in names if name not in used and not usual.is_bookkeeping(name)]
+        left = (name for name in names if name not in used)
+        return layout, [name for name in left if _MEDIA.find([name]) or not usual.is_bookkeeping(name)]
 
     def _implied(self, records: list[Record], columns: ColumnNames) -> dict[str, Field]:
         """The templates that the values call for, where the names say nothing."""
         if self._kind == ExampleKind.PREFERENCE and (ranked := _ranking(records, columns)):
-            return {
-                key: Template(f"{{{ranked}[{i}]}}", columns) for i, key in enumerate(("chosen", "rejected"))
-            }
-        if self._kind != ExampleKind.COMPLETION or Detector({}, columns.names, self._evidence).layout(
-            self._kind
-        ):
+            better, worse = (Template(f"{{{ranked}[{index}]}}", columns) for index in (0, 1))
+            return {"chosen": better, "rejected": worse}
+        detector = Detector({}, columns.names, self._evidence)
+        if self._kind != ExampleKind.COMPLETION or detector.layout(self._kind):
             return {}
         systems = columns.each(usual.SYSTEM)  # Gemini's has a role, as a message does.
         chats = [name for name in columns.names if name not in systems and _has_chats(name, records[:10])]

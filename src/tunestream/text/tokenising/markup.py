@@ -7,7 +7,7 @@ at the headers.
 import re
 
 from tunestream.text.shapes.items import Turn, Unusable
-from tunestream.text.tokenising.endings import Endings
+from tunestream.text.tokenising.answers import AnswerFinder
 from tunestream.text.tokenising.rendering import Renderer
 
 _FOREIGN = re.compile(
@@ -20,7 +20,7 @@ _SLOT, _THINK = "\ufdd2", "<think>"
 
 
 class Markup:
-    def __init__(self, render: Renderer, endings: Endings, bos: str | None, eos: str | None) -> None:
+    def __init__(self, render: Renderer, finder: AnswerFinder, bos: str | None, eos: str | None) -> None:
         def around(*roles: str, prompting: bool = True) -> list[str]:
             """What the template writes around these turns. All is empty where it refuses or drops one."""
             parts = render.attempt([Turn(role, _SLOT) for role in roles], prompting=prompting).split(_SLOT)
@@ -28,8 +28,8 @@ class Markup:
 
         _, to_answer, to_user, *_ = around("user", "assistant", "user", "assistant", prompting=False)
         (opening, end), (to_system, after_system, other_end) = around("user"), around("system", "user")
-        self._markup_in, self._ends = endings.markup_in, tuple(filter(None, (endings.of_answers, eos)))
-        self.between_turns = self._markup_in(to_answer + to_user)
+        self._markup_in, self._ends = finder.markup.findall, tuple(filter(None, (finder.ending, eos)))
+        self.between_turns = set(self._markup_in(to_answer + to_user))
         # Some tokenizers call the token that opens every turn their BOS.
         self._bos = "" if not bos or bos in to_answer else bos
         user = self._bare(to_user) or to_user.strip()

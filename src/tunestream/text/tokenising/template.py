@@ -23,15 +23,15 @@ class ChatTemplate:
             )
         render = Renderer(tokenizer, today)
         try:
-            finder = AnswerFinder(render, special_tokens, tokenizer.eos_token)
+            finder = AnswerFinder(render, special_tokens, tokenizer.eos_token or "")
             self._find = Thinking(render, finder, str(tokenizer.chat_template)).find
             self._find([ASKED, ANSWERED], (), [])
         except Unusable as error:
             raise InputError(
                 f"A plain question and answer can't be trained, for {error}.\nSet chat_template to another."
             ) from None
-        self.markup = Markup(render, finder.endings, tokenizer.bos_token, tokenizer.eos_token)
-        self.endings = list(filter(None, (finder.endings.of_answers, finder.endings.of_calls)))
+        self.markup = Markup(render, finder, tokenizer.bos_token, tokenizer.eos_token)
+        self.endings = list(filter(None, (finder.ending, finder.calls_ending)))
         self._takes = render.takes()
 
     def render(self, turns: list[Turn], tools: Tools, noted: list[str]) -> Rendered:

@@ -29,6 +29,7 @@ class Thinking:
         opened = _OPENS.search(render.attempt([ASKED], prompting=True))
         self.opening = opened[1] if opened else "<think>"
         self.closing = f"{self.opening[0]}/{self.opening[1:]}"
+        self._empty = re.compile(rf"\s*(?:{re.escape(self.opening)}\s*)?{re.escape(self.closing)}\s*")
         self._has_tags = bool(opened) or self.closing in template
         reasoned = Turn("assistant", "Answer", details={"reasoning_content": "Because"})
         self._reasons = self._has_tags or "Because" in render.attempt([ASKED, reasoned])
@@ -54,13 +55,9 @@ class Thinking:
 
     def _unshown(self, prompt: str, text: str) -> str:
         """What the chat's text lacks of the end of a prompt, if that is about thinking."""
-        if text.startswith(prompt):
-            return ""
-        rest = prompt[len(self._finder.endings.shared_start(prompt, text)) :]
-        is_markup = len(rest) < _TAIL and self._finder.endings.markup_in(rest)
-        return (
-            rest if _OPENS.search(prompt[-_TAIL:]) or (is_markup and _THINKS.search(prompt[-_TAIL:])) else ""
-        )
+        rest, tail = prompt[len(self._finder.shared_start(prompt, text)) :], prompt[-_TAIL:]
+        is_markup = len(rest) < _TAIL and self._finder.markup.search(rest)
+        return rest if _OPENS.search(tail) or (is_markup and _THINKS.search(tail)) else ""
 
     def _served(self, turns: Sequence[Turn], tools: Tools, rendered: Rendered) -> Rendered:
         """The chat with its last answer after that answer's own generation prompt."""
@@ -74,7 +71,7 @@ class Thinking:
             return rendered._replace(thinks=True)
         if thought and (closed or (unshown and not opened)):
             raise Unusable(_CANNOT_THINK)
-        if unshown and not (opened or closed) and len(self._finder.endings.markup_in(unshown)) < 2:
+        if unshown and not (opened or closed) and len(set(self._finder.markup.findall(unshown))) < 2:
             raise Unusable(f"the chat template's prompt ends with {unshown!r}, and it shows no end to that")
         written, content = self._split(answer.content)
         details = {key: value for key, value in (answer.details or {}).items() if key != "reasoning_content"}
@@ -82,10 +79,7 @@ class Thinking:
         (start, stop), lead = bare.spans[-1], ""
         if opened or thought:
             # The template may have written an empty thought, on either side of the answer's start.
-            empty = re.match(
-                rf"\s*(?:{re.escape(self.opening)}\s*)?{re.escape(self.closing)}\s*", bare.text[start:]
-            )
-            start += empty.end() if empty else 0
+            start = empty.end() if (empty := self._empty.match(bare.text, start)) else start
             own = None if thought else _CLOSES.search(bare.text[max(0, start - _TAIL) : start])
             gap = "" if opened and not prompt[-1].isspace() else "\n"
             lead = written.lstrip() if gap else written
