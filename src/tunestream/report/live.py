@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from tunestream import wording
@@ -50,7 +50,8 @@ class LiveView:
     def _view(self, progress: Progress) -> RenderableType:
         facts = "  ".join([*pace(progress), wording.counted(progress.trials, "trial")])
         text = Text.assemble((f"{progress.used:4.0%}", "bold"), f" of {progress.budget}  ", facts)
-        width, head = max(4, min(30, self._console.width - len(text) - 2)), Table.grid(padding=(0, 1))
+        width = max(4, min(30, self._console.width - len(text) - 2))
+        head = Table.grid(Column(width=width), Column(no_wrap=True), padding=(0, 1))
         head.add_row(ProgressBar(1.0, progress.used, width=width, complete_style="cyan"), text)
         return Group("", head, "", *self._table(progress))
 
