@@ -1,6 +1,7 @@
 """Rows through the encoder and back to text, for tests of shapes and masks."""
 
 import copy
+from collections import Counter
 from itertools import groupby
 
 from tunestream.config.source import Source
@@ -52,7 +53,7 @@ class Outcome:
         self.trained = [self.runs(example.tokens) for example in self.examples]
         self.groups = self.encoded.groups.tolist()
         self.skipped = dict(self.encoded.skipped)
-        self.remarks = self.encoded.remark_counts()
+        self.remarks = Counter(kind for _, kind in self.encoded.remarks if ":" not in kind)
 
     def runs(self, tokens):
         pairs = zip(tokens.trained.tolist(), tokens.ids.tolist(), strict=True)

@@ -1,6 +1,5 @@
 """The examples of one shard, in columns: what an encoder gives and the cache keeps."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,9 +31,6 @@ class Encoded:
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def remark_counts(self) -> Counter[str]:
-        return Counter(kind for _, kind in self.remarks if ":" not in kind)
 
     def example(self, index: int, source: str) -> Any:
         values = {name: column[index].as_py() for name, column in self.columns.items()}
