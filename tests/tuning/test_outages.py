@@ -295,6 +295,7 @@ def test_a_hang_in_native_code_ends_the_process_shows_where_and_leaves_the_resul
     assert ended.returncode == 1 and "in deadlock" in ended.stderr and "give a timeout" in ended.stderr
     written = json.loads((tmp_path / "result.json").read_text())
     assert written["best"]["value"] == unbroken_value(written["best"]["params"])
+    assert tune(budget="2s", out=tmp_path).status == "finished"
 
 
 def test_ctrl_c_stops_an_objective_under_a_time_budget():
