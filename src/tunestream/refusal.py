@@ -22,15 +22,16 @@ class ChangedStudyError(InputError):
         lines += ["Its trials are kept. Undo the change to go on with it."]
         if folder:
             way = {"out": _next_name(folder)} | ({"start_from": name} if teaches else {})
-            lines += [f"To start a new study{' from what it found' * teaches}, add: {_spelled(way, is_tune)}"]
+            lines += [f"To start a new study{' from what it found' * teaches}, {_spelled(way, is_tune)}"]
         super().__init__("\n".join(lines))
 
 
 def _spelled(way: dict[str, str], is_tune: bool) -> str:
     if not is_tune:
-        return shlex.join(f"{key}={value}" for key, value in way.items())
+        return "add:\n  " + shlex.join(f"{key}={value}" for key, value in way.items())
     flags = shlex.join(word for key, value in way.items() for word in (f"--{key.replace('_', '-')}", value))
-    return f"{', '.join(f'{key}={value!r}' for key, value in way.items())} in tune(), or {flags} in a sweep"
+    keywords = ", ".join(f"{key}={value!r}" for key, value in way.items())
+    return f"give a sweep {flags}, or pass to tune():\n  {keywords}"
 
 
 def _next_name(folder: Path) -> str:

@@ -67,15 +67,15 @@ def test_a_higher_longest_length_lets_the_leader_train_on(model_folder, tmp_path
         tunestream.run(study | {"search": {"length": lengths}}, progress=False)
 
 
-def test_new_data_is_refused_with_a_command_that_starts_from_the_winner(first, study, capsys):
+def test_new_data_is_refused_with_settings_that_start_from_the_winner(first, study, capsys):
     write_jsonl(Path("new set.jsonl"), colour_rows(9, seed=3))
     file = write_study(study, Path("study.yaml"))
-    assert main(["run", file, "--test", "new set.jsonl", "--out", "out", "--budget", "2x"]) == 2
+    command = ["run", file, "--test", "new set.jsonl", "--out", "out", "--budget", "2x"]
+    assert main(command) == 2
     said = capsys.readouterr().err
     assert f"The test set changed from {study['test']} to new set.jsonl." in said
     assert "`tunestream eval out --data 'new set.jsonl'`" in said
-    program, *arguments = shlex.split(said.splitlines()[-1])
-    assert program == "tunestream" and main(arguments) == 0
+    assert main([*command, *shlex.split(said.splitlines()[-1])]) == 0
     assert first[1].best.params in [trial.params for trial in tunestream.load("out-2").trials]
     assert "start_from: the winner of out" in capsys.readouterr().err
 
