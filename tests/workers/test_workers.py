@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from tunestream import InputError
 from tunestream.refusal import ChangedStudyError
 from tunestream.workers import resources, start_workers
 from tunestream.workers.messages import DIED, Again, Job, Outcome, Saved, Started
-from tunestream.workers.ray.cluster import connected, loopback_node, temporary_token
+from tunestream.workers.ray.cluster import LoopbackNode, connected, temporary_token
 from tunestream.workers.ray.pool import worker_slots
 
 PARAMS = {"x": 0.5, "y": 0.5}
@@ -28,16 +27,14 @@ PARAMS = {"x": 0.5, "y": 0.5}
 class Cluster:
     def __init__(self, stack):
         self.stack = stack
-        self.nodes, self.address = [], None
-        self.address = self.add_node(num_cpus=0)
-        self.add_node()
-        self.add_node()
+        self.address = self.add_node(None, num_cpus=0).address()
+        self.nodes = [self.add_node(self.address), self.add_node(self.address)]
+        for node in self.nodes:
+            node.address()
 
-    def add_node(self, num_cpus=1):
-        """It ends with the thread that starts it, or when its entry in `nodes` is closed."""
-        self.nodes.append(self.stack.enter_context(ExitStack()))
-        node = loopback_node(self.address, num_cpus=num_cpus, num_gpus=0, object_store_memory=100 * 2**20)
-        return self.nodes[-1].enter_context(node)
+    def add_node(self, head, num_cpus=1):
+        node = LoopbackNode(head, num_cpus=num_cpus, num_gpus=0, object_store_memory=100 * 2**20)
+        return self.stack.enter_context(closing(node))
 
 
 @pytest.fixture(scope="module")
@@ -332,13 +329,12 @@ def test_a_node_is_killed_another_joins_and_nothing_is_lost(cluster, tmp_path, c
         wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
         before.extend(tunestream.load(tmp_path / "study").segments)
         cluster.nodes.pop().close()
-        cluster.add_node()
+        cluster.nodes.append(cluster.add_node(cluster.address))
 
-    before = []
-    with ThreadPoolExecutor(1) as thread:
-        chaos = thread.submit(kill_and_add)
-        result = tune(objective, ray=cluster.address, budget="10x", out=tmp_path / "study")
-        chaos.result()
+    before, chaos = [], threading.Thread(target=kill_and_add, daemon=True)
+    chaos.start()
+    result = tune(objective, ray=cluster.address, budget="10x", out=tmp_path / "study")
+    chaos.join()
     assert "runs its segment again" in caplog.text
     assert before and result.segments[: len(before)] == before
     assert len({segment.records["node"] for segment in result.segments}) >= 2

@@ -1,22 +1,74 @@
 """Connect to a Ray cluster, or start one on this machine."""
 
+import json
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from tunestream.errors import InputError, import_extra
+from tunestream.errors import InputError, TunestreamError, import_extra
 from tunestream.urls import redact
 from tunestream.workers import resources
+
+_LOOPBACK_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is what stops Ray finding its own address by aiming a socket at a public one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+class LoopbackNode:
+    """A head node, or with `head` a worker node. It ends with this process. `options` go to Ray."""
+
+    def __init__(self, head: str | None = None, **options: Any) -> None:
+        # Ray's socket paths must stay under 107 bytes, which a long TMPDIR would break.
+        short = None if len(tempfile.gettempdir()) < 20 else "/tmp"
+        self._folder = tempfile.mkdtemp(prefix="ray", dir=short)
+        self._address: str | None = None
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        arguments = json.dumps([self._folder, head, options])
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tunestream.workers.ray.node", arguments],
+            env=os.environ | _LOOPBACK_ENV,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            process_group=0,
+        )
+
+    def address(self) -> str:
+        """The head's address, once this node is up."""
+        if self._address is None and self._process.stdout:
+            self._address = self._process.stdout.readline().strip()
+        if not self._address:
+            self._process.wait()
+            self._log.seek(0)
+            raise TunestreamError(f"Ray did not start:\n{self._log.read()[-3000:]}")
+        return self._address
+
+    def close(self) -> None:
+        """Kill the node and all of its processes."""
+        if self._log.closed:
+            return
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=30)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._log.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 @contextmanager
@@ -27,56 +79,14 @@ def connected(address: str) -> Iterator[Any]:
         if not ray.is_initialized():
             if address == "local":
                 stack.enter_context(temporary_token())
-                node = loopback_node(
-                    num_cpus=resources.usable_cores(), num_gpus=len(resources.visible_gpus())
-                )
-                address = stack.enter_context(node)
+                node = LoopbackNode(num_cpus=resources.usable_cores(), num_gpus=len(resources.visible_gpus()))
+                address = stack.enter_context(closing(node)).address()
             if address != "auto" and _reachable_host(address) in ("127.0.0.1", "localhost", "::1"):
-                stack.enter_context(_on_loopback())
+                # Ray read the variable in _LOOPBACK_ENV on import, and would swap the host for a public one.
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
             stack.callback(ray.shutdown)
             _connect(ray, address)
         yield ray
-
-
-@contextmanager
-def loopback_node(head: str | None = None, **options: Any) -> Iterator[str]:
-    """A head node, or with `head` a worker node. Yields the head's address. `options` go to Ray.
-
-    `ray start` and `ray.init()` are avoided: even with the dashboard and usage reports off, they start a
-    dashboard process that queries the metadata addresses of three clouds.
-    """
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    short = None if len(tempfile.gettempdir()) < 20 else "/tmp"  # A socket's path has at most 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="ray", dir=short, ignore_cleanup_errors=True) as folder:
-        params = RayParams(
-            node_ip_address="127.0.0.1",
-            gcs_address=head,
-            temp_dir=folder,
-            include_dashboard=False,
-            include_log_monitor=False,  # type: ignore[arg-type]
-            no_monitor=True,
-            resources={"TPU": 0},  # Ray asks Google's metadata server about any TPU that it finds.
-            min_worker_port=0,
-            max_worker_port=0,
-            dashboard_agent_listen_port=0,
-            **options,
-        )
-        with _on_loopback(), patch.object(Node, "start_api_server"):
-            node = Node(params, head=head is None, shutdown_at_exit=False)
-        try:
-            yield node.gcs_address
-        finally:
-            node.kill_all_processes(check_alive=False, wait=True)
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Stops Ray from finding its own address by aiming a socket at a public one, here and in children."""
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False), patch.dict(os.environ, variables):
-        yield
 
 
 @contextmanager
