@@ -1,6 +1,6 @@
 """Regret against budget on recorded learning curves, ours beside the peers, by the rules of regret.py.
 
-usage: search.py CURVES STUDIES [METHOD:BUDGET,BUDGET ...] [--suites NAME,NAME] [--keep FILE] [--plot FILE]
+usage: search.py CURVES STUDIES [METHOD:BUDGET,BUDGET ...] [--suites NAME,NAME] [--keep FILE]
 
 CURVES is the folder that holds regret.py and its data. The suites are deberta, lcbench, taskset and recipes,
 nmtlc's lora-last and lora-best, and the made-up diverging and crossing. They leave out the tasks that the
@@ -72,28 +72,6 @@ def standard_error(regrets: np.ndarray) -> float:
     return float(np.sqrt(regrets.var(0, ddof=len(regrets) > 1).mean() / regrets.size))
 
 
-def plot(results: dict, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    suites = list(dict.fromkeys(suite for suite, _, _ in results))
-    figure, axes = plt.subplots(
-        1, len(suites), figsize=(3.6 * len(suites), 3.6), squeeze=False, layout="tight"
-    )
-    for suite, panel in zip(suites, axes[0], strict=True):
-        lines = defaultdict(list)
-        for (name, method, budget), regrets in results.items():
-            if name == suite:
-                lines[method].append((budget, regrets.mean(), standard_error(regrets)))
-        for method, points in lines.items():
-            panel.errorbar(*zip(*points, strict=True), label=method, marker="o", capsize=2)
-        budgets = sorted({budget for _, _, budget in results})
-        panel.set(title=suite, xscale="log", xlabel="budget in full runs", ylabel="regret", ylim=(0, None))
-        panel.set_xticks(budgets, [f"{budget}x" for budget in budgets])
-        panel.minorticks_off()
-    axes[0, -1].legend(frameon=False)
-    figure.savefig(path, dpi=100)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("curves", type=Path)
@@ -101,7 +79,6 @@ def main() -> None:
     parser.add_argument("methods", nargs="*", default=EVERYTHING)
     parser.add_argument("--suites", default="deberta,lcbench,taskset,recipes")
     parser.add_argument("--keep", type=Path, help="add results to this file, and go on from those it holds")
-    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     sys.path.append(str(arguments.curves))
     import regret
@@ -112,8 +89,6 @@ def main() -> None:
     for (suite, method, budget), regrets in results.items():
         figure = f"{regrets.mean():.3f} ± {standard_error(regrets):.3f}"
         print(f"{suite:15}{method:21}{budget:3}x  {figure}  {regrets.size} studies")
-    if arguments.plot:
-        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ def uncompressed(values, everywhere):
 
 PARTS = {
     "proposals": (gp_sampler.GaussianProcessSampler, "_to_explore", lambda *_: ()),
+    "design": (gp_sampler.GaussianProcessSampler, "_initial_design", lambda *_: ()),
     "neighbours": (gp_sampler, "_NOISY", 0),
     "forecasts": (Forecast, "final_scores", latest_scores),
     "crowding": (Forecast, "crowding", lambda forecast, points, others: np.zeros(len(points))),

@@ -36,7 +36,7 @@ def time_decisions(steps: int, runs: int) -> np.ndarray:
 
 
 def main() -> None:
-    for steps, runs in ((50, 50), (50, 400), (1, 2100)):
+    for steps, runs in ((50, 50), (50, 200), (1, 2100)):
         trials, milliseconds = time_decisions(steps, runs).T
         line = f"steps={steps}, {runs}x: {trials[-1]:.0f} trials, mean {milliseconds.mean():.2f} ms"
         line += f", slowest {milliseconds.max():.1f} ms"

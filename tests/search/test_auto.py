@@ -22,6 +22,13 @@ def test_it_beats_random_search_on_a_quarter_of_the_budget():
     assert typical_distance(runs=5) < typical_distance(runs=20, policy="random") / 2
 
 
+def test_a_budget_with_one_finalist_still_searches_near_the_leaders():
+    entries = {name: {"low": 0.0, "high": 1.0} for name in "abcdefg"}
+    slope = [Simulation(entries, lambda p, step: sum(p.values()), seed=seed).run(5) for seed in range(5)]
+    # One random configuration in 5,040 sums to less than 1, and these studies try about 50.
+    assert median(study.best_value for study in slope) < 1
+
+
 def test_it_beats_random_search_on_a_black_box():
     assert typical_distance(runs=30, steps=1) < typical_distance(runs=30, steps=1, policy="random") / 2
 

@@ -29,7 +29,7 @@ def test_a_seeded_sampler_proposes_what_it_would_in_optuna():
 
 @pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 @pytest.mark.parametrize(
-    "policy", ["optuna.samplers.NSGAIISampler", "QMCSampler", "bruteforce", optuna.samplers.RandomSampler]
+    "policy", ["optuna.samplers.NSGAIISampler", "QMCSampler", "bruteforce", optuna.samplers.RandomSampler()]
 )
 def test_other_samplers_use_up_a_finite_space(policy):
     entries = {"n": {"low": 1, "high": 3}, "shape": [(1,), (1, 1)]}

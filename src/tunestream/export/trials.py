@@ -9,7 +9,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tunestream import wording
 from tunestream.errors import InputError
-from tunestream.search.importance import to_optuna
+from tunestream.search.distributions import to_optuna
 from tunestream.search.space import Space
 from tunestream.store.database import scalars
 from tunestream.store.result import Result, TrialResult, ranking_of, stored_params

@@ -75,6 +75,9 @@ class Dimension(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]: ...
 
+    def is_among(self, value: Any, values: Sequence[Any]) -> bool:
+        return value is not NO_PRIOR and self.encode(value) in map(self.encode, values)
+
     def spread(self, uniform: Array) -> Array:
         """Turn uniform random numbers into evenly spread values."""
         return self.snap(uniform)

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
 from tunestream.search.dimensions import Choice, Dimension, Range
 from tunestream.search.history import Params
 from tunestream.search.mixture import Mixture
@@ -15,7 +17,7 @@ def to_optuna(space: Space, params: Params) -> tuple[dict[str, Any], dict[str, A
     distributions: dict[str, Any] = {}
     for name, value in space.check(params).items():
         dimension = space.dimensions[name]
-        distributions |= distributions_of(name, dimension)
+        distributions |= _distributions_of(name, dimension)
         if isinstance(dimension, Mixture):
             values |= {f"{name}.{source}": share for source, share in value.items()}
         elif isinstance(dimension, Choice):
@@ -37,7 +39,7 @@ def suggest_params(space: Space, trial: Any) -> Params:
     def pick(name: str, dimension: Dimension) -> Any:
         if not dimension.width:
             return dimension.prior
-        drawn = [suggest(*item) for item in distributions_of(name, dimension).items()]
+        drawn = [suggest(*item) for item in _distributions_of(name, dimension).items()]
         if isinstance(dimension, Mixture):
             return dimension.check(
                 dict(zip(dimension.sources, drawn if any(drawn) else [1] * len(drawn), strict=True))
@@ -50,9 +52,7 @@ def suggest_params(space: Space, trial: Any) -> Params:
     return space.build(pick)
 
 
-def distributions_of(name: str, dimension: Dimension) -> dict[str, Any]:
-    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-
+def _distributions_of(name: str, dimension: Dimension) -> dict[str, Any]:
     if isinstance(dimension, Mixture):
         return {f"{name}.{source}": FloatDistribution(0, 1) for source in dimension.sources}
     if isinstance(dimension, Choice):

@@ -92,8 +92,10 @@ class GaussianProcessSampler(Sampler):
 
     def _to_explore(self, history: HistoryTable, forecast: Forecast, rng: np.random.Generator) -> Array:
         """For a short trial: a few candidates by their lower confidence bound, the safe ones first."""
+        # The leaders are known once a trial has been finished, or the space has been covered.
         has_finalist = (history.attempted[self.has_default :] >= history.rungs[-1]).any()
-        is_local = (has_finalist or not history.fidelity.resumable) and forecast.model.kernel.noise < _NOISY
+        has_leaders = has_finalist or history.covers_the_space or not history.fidelity.resumable
+        is_local = has_leaders and forecast.model.kernel.noise < _NOISY
         points = self._toward(self._centre(history), self._uniform(8 if is_local else 12, rng), rng)
         if is_local:
             leaders = history.points[forecast.best_first()[:5]]

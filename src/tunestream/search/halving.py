@@ -4,11 +4,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
+from tunestream.search.dimensions import Array
 from tunestream.search.forecast import Forecast
 from tunestream.search.history import Segment, TrialHistory, progress_key
 from tunestream.search.history_table import HistoryTable, Mask
@@ -51,12 +51,7 @@ class Halving:
         self.has_winner = bool(
             np.isfinite(history.values[:, -1]).any() or (self.full_runs & history.running).any()
         )
-        paces = history.budget.paces
-        self.pace = (
-            np.array([paces.get(trial.number, 1) for trial in history.trials])
-            if paces
-            else np.ones(len(history))
-        )
+        self.pace = np.array([history.budget.paces.get(trial.number, 1.0) for trial in history.trials])
 
     def choose(self, pruning: Pruning) -> Segment | None:
         """The next segment, or None to wait or end."""
@@ -76,9 +71,8 @@ class Halving:
         if history.misleads:
             # The paused trials are cheap candidates, and an early leader among them may yet restore trust.
             from_paused = self.full_runs.sum() < 8 or self.full_runs.sum() % 2
-            return (self._promotion(self.top, directly=True) if from_paused else None) or self._new_trial(
-                self.top
-            )
+            segment = self._promotion(self.top, directly=True) if from_paused else None
+            return segment or self._new_trial(self.top)
         if self.finalists.any() and history.diverged[self.finalists, -1].mean() >= 0.5:
             segment = self._promotion(self.top, directly=True)  # Only full runs show where the edge is.
         else:
@@ -127,10 +121,8 @@ class Halving:
             if whole and after < self.run and not (self.paused | history.running).any():
                 return whole  # No second trial fits, so this one needn't pause.
             rest = Segment(segment.trial, segment.params, segment.stop * self.fidelity.resumable, steps)
-            if (
-                after >= (segment.stop < steps) * self._cost(rest)
-                or self._can_finish(after, later=True).any()
-            ):
+            can_finish_it = after >= (segment.stop < steps) * self._cost(rest)
+            if can_finish_it or self._can_finish(after, later=True).any():
                 return segment
         if (history.running & (~self.full_runs | (segment is None))).any():
             return None
@@ -150,9 +142,8 @@ class Halving:
         if self.fidelity.resumable:
             return True
         # Here the first finalists are chosen from few trials, and a control would often beat them by chance.
-        early, final = history.values[np.isfinite(history.values[:, [self.first, -1]]).all(1)].T[
-            [self.first, -1]
-        ]
+        ends = history.values[:, [self.first, -1]]
+        early, final = ends[np.isfinite(ends).all(1)].T
         swapped = np.vdot(np.sign(early[:, None] - early), np.sign(final[:, None] - final)) < 0
         return bool(self.left <= self.total / 2 and (swapped or not history.has_few_starts))
 
@@ -170,9 +161,8 @@ class Halving:
         history, (reached, wanted) = self.history, self._quotas()
         released = ((reached[-1] + 1) / max(wanted[-1], reached[-1] + 1)) ** _FRONT_LOADING
         for index, rung in enumerate(range(self.first, self.top + 1)):
-            if reached[index] + 0.5 > released * wanted[index] and (
-                rung < self.top or self.fidelity.keeps_best
-            ):
+            is_full = reached[index] + 0.5 > released * wanted[index]
+            if is_full and (rung < self.top or self.fidelity.keeps_best):
                 continue
             # With many workers, most of the candidates may still be on their way to the rung below.
             below = self.rungs[rung - 1] if index else 0
@@ -196,14 +186,14 @@ class Halving:
         reached[-1] -= bool((self.finalists & history.laggards).any())  # The control run is an extra.
         costs = np.diff(steps, prepend=0) * [1, *[self._leaders_pace()] * (len(steps) - 1)] + self.pause
         # More parameters take more short trials, and leave less for full runs.
-        shares = [max(1, width / 4), *[1.0] * (len(steps) - 2), min(max(7 / width, 1), 1.7)]
+        shares = np.array([max(1, width / 4), *[1.0] * (len(steps) - 2), min(max(7 / width, 1), 1.7)])
         needs_a_spare = not self.has_winner and (
             self.total >= _RUNS_FOR_A_SPARE * self.run or self.full_runs.any()
         )
         left = self.left - (self._owes_a_control or needs_a_spare) * (self.run - steps[0])
         wanted = list(reached)
         for index in reversed(range(len(steps))):
-            spent, is_top = (costs * reached)[: index + 1].tolist(), index == len(steps) - 1
+            spent, is_top = (costs * reached)[: index + 1], index == len(steps) - 1
             count = _water_level(spent, shares[: index + 1], max(left, 0)) * shares[index] / costs[index]
             # Where the best trial trains on afterwards, that is the last finalist.
             rounded = int(count) if not index or (is_top and self.fidelity.keeps_best) else round(count)
@@ -266,8 +256,7 @@ class Halving:
         return None
 
 
-def _water_level(spent: Sequence[float], shares: Sequence[float], left: float) -> float:
+def _water_level(spent: Array, shares: Array, left: float) -> float:
     """The total at which raising every rung to its share of it takes just `left`."""
-    emptiest_first = sorted(zip(spent, shares, strict=True), key=lambda rung: rung[0] / rung[1])
-    sums = (accumulate(column) for column in zip(*emptiest_first, strict=True))
-    return float(min((left + amount) / share for amount, share in zip(*sums, strict=True)))
+    emptiest_first = np.argsort(spent / shares, kind="stable")
+    return float(((left + spent[emptiest_first].cumsum()) / shares[emptiest_first].cumsum()).min())

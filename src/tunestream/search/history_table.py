@@ -34,13 +34,9 @@ class HistoryTable:
         self.rungs, self.top = fidelity.rungs, len(fidelity.rungs) - 1
         self.tried: set[bytes] = set()
         self._snapshots: list[tuple[Any, ...]] = []
-        self._columns: dict[str, Any] = {
-            "points": np.empty((0, space.width)),
-            "losses": np.empty((0, len(self.rungs))),
-            "breached": np.empty((0, len(self.rungs)), bool),
-            "steps": np.empty((0, 3), int),
-            "states": np.empty((0, 2), bool),
-        }
+        self._ends = np.cumsum([space.width, len(self.rungs), len(self.rungs), 3, 2])
+        self._rows = np.empty((0, self._ends[-1]))
+        """Each trial's point, its losses, its breaches, three step counts and two states."""
 
     def __len__(self) -> int:
         return len(self._snapshots)
@@ -48,21 +44,21 @@ class HistoryTable:
     def update(self, trials: Sequence[TrialHistory], budget: StepBudget) -> "HistoryTable":
         self.trials, self.budget = trials, budget
         self._read_changes(trials)
-        points, losses, breached, steps, states = (rows[: len(trials)] for rows in self._columns.values())
-        self.points: Array = points
-        self.breached: Mask = breached
-        self.values: Array = np.where(_counted_breaches(losses, breached), np.inf, losses)
+        self.points, losses, breached, steps, states = np.hsplit(self._rows, self._ends[:-1])
+        self.breached: Mask = breached > 0
+        self.values: Array = np.where(_counted_breaches(losses, self.breached), np.inf, losses)
         """NaN where a trial has no score. Infinite where it failed on the way there, or broke a limit."""
-        self.step, self.start, self.attempted = steps.T
+        self.step, self.start, self.attempted = steps.T.astype(int)
         """`start` is that of its next segment. `attempted` includes a running segment, or one that failed."""
-        self.paused, self.running = states.T
+        self.paused, self.running = states.T > 0
         self.first = self._first_rung()
         starts = budget.total / (self.rungs[self.first] + budget.charged_pause)
         least = 10 if self.fidelity.resumable and self.first < self.top else 3
-        self.design_size = int(min(max(1.3 * starts**0.5, least), 4 * self.space.width + 1, MAX_DESIGN_SIZE))
-        self.has_few_starts = not self.fidelity.resumable and budget.total < _AMPLE_RUNS * (
-            self.rungs[-1] + budget.charged_pause
-        )
+        enough = 4 * self.space.width + 1
+        self.design_size = int(min(max(1.3 * starts**0.5, least), enough, MAX_DESIGN_SIZE))
+        self.covers_the_space = len(trials) >= enough
+        runs = budget.total / (self.rungs[-1] + budget.charged_pause)
+        self.has_few_starts = not self.fidelity.resumable and runs < _AMPLE_RUNS
 
         early, final = self.values[:, self.first], self.values[:, -1]
         design = sorted(filter(math.isfinite, early[: self.design_size])) or [math.inf]
@@ -94,43 +90,34 @@ class HistoryTable:
         values = self.values[~np.isnan(self.values[:, rung]), rung][:8]
         # Not equality: another batch size rounds the same model's loss differently.
         return (
-            len(values) > 1
-            and values.min() < np.inf
-            and math.isclose(values.min(), values.max(), rel_tol=1e-3)
+            len(values) > 1 and values.min() < np.inf and math.isclose(min(values), max(values), rel_tol=1e-3)
         )
 
     def _read_changes(self, trials: Sequence[TrialHistory]) -> None:
         changed = list(compress(count(), map(ne, map(_FIELDS, trials), self._snapshots)))
         if len(trials) < len(self) or any(trials[row].params != self._snapshots[row][-1] for row in changed):
             self._snapshots, self.tried, changed = [], set(), []  # Another study's history.
-        if len(trials) > len(self._columns["steps"]):
-            for name, column in self._columns.items():
-                self._columns[name] = np.resize(column, (2 * len(trials), *column.shape[1:]))
-        for row in range(len(self), len(trials)):
-            self._columns["points"][row] = point = self.space.encode(trials[row].params)
+        new = range(len(self), len(trials))
+        self._rows = np.vstack([self._rows[: len(self)], np.empty((len(new), self._ends[-1]))])
+        self._snapshots += [()] * len(new)
+        for row in [*changed, *new]:
+            point = self.space.encode(trials[row].params)
             self.tried.add(point_key(point))
-            self._snapshots.append(())
-            changed.append(row)
-        for row in changed:
-            self._read(row, trials[row])
+            self._rows[row] = [*point, *self._read(trials[row])]
+            self._snapshots[row] = tuple(list(f) if isinstance(f, list) else f for f in _FIELDS(trials[row]))
 
-    def _read(self, row: int, trial: TrialHistory) -> None:
-        self._snapshots[row] = tuple(list(f) if f is trial.curve else f for f in _FIELDS(trial))
-        _, losses, breached, steps, states = (rows[row] for rows in self._columns.values())
-        curve = (
-            [] if trial.is_fork else [(at, loss) for at, loss in trial.curve if at and math.isfinite(loss)]
-        )
-        losses[:], breached[:] = zip(
-            *(_score_at(curve, trial.breaches, at) for at in self.rungs), strict=True
-        )
+    def _read(self, trial: TrialHistory) -> list[float]:
+        curve = [(at, loss) for at, loss in trial.curve if at and math.isfinite(loss) and not trial.is_fork]
+        losses, breached = np.array([_score_at(curve, trial.breaches, at) for at in self.rungs]).T
         attempted = trial.running_to or trial.step
         if trial.state in ("diverged", "failed"):
             rung = min(bisect_right(self.rungs, trial.step), self.top)
             losses[rung], attempted = math.inf, self.rungs[rung]
         elif trial.state == "finished" and curve and trial.step < self.rungs[-1]:  # It stopped early.
             (breached[-1], losses[-1]), attempted = trial.key, self.rungs[-1]
-        steps[:] = trial.step, trial.step * trial.resumable, 0 if trial.is_fork else attempted
-        states[:] = [trial.state == "paused" and bool(trial.running_to) is runs for runs in (False, True)]
+        steps = trial.step, trial.step * trial.resumable, 0 if trial.is_fork else attempted
+        states = (trial.state == "paused" and bool(trial.running_to) is runs for runs in (False, True))
+        return [*losses, *breached, *steps, *states]
 
 
 def _counted_breaches(losses: Array, breached: Mask) -> Mask:

@@ -1,21 +1,17 @@
 """Parameter importances and the effects of sources, estimated with the search's Gaussian process."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 import numpy as np
 
 from tunestream.search.dimensions import Array, Choice, Range, is_number
-from tunestream.search.distributions import distributions_of, to_optuna
 from tunestream.search.forecast import Forecast
 from tunestream.search.gaussian_process import GaussianProcess
 from tunestream.search.history import Params, TrialHistory
 from tunestream.search.mixture import Mixture
 from tunestream.search.sampler import generator
 from tunestream.search.space import Space
-
-__all__ = ["SourceEffect", "at_edges", "fit_model", "importances", "mixture_effects", "to_optuna"]
 
 _MIN_TRIALS = 5
 _IMPORTANCE_POINTS = 512
@@ -41,43 +37,20 @@ def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianPro
 
 
 def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
-    """Each searched parameter's share in the differences between trials, largest first. Empty if unknown.
+    """Each searched parameter's share in the variation of the scores, largest first. Empty if unknown.
 
-    Optuna's PED-ANOVA, on the model's predictions at random points. The trials themselves would mislead
-    it: they cluster around the leaders in every parameter, whether that parameter matters or not.
+    It is Sobol's total effect: how far the model's prediction moves when that parameter alone is drawn anew.
     """
-    searched = [name for name, dimension in space.dimensions.items() if dimension.width]
-    if (
-        len(searched) == 1
-        and len(trials) >= _MIN_TRIALS
-        and len({t.curve[-1][1] for t in trials if t.curve}) > 1
-    ):
-        return {searched[0]: 1.0}
     if not (fitted := fit_model(space, trials)):
         return {}
-    points = space.spread(generator(0).random((_IMPORTANCE_POINTS, space.width)))
-    found = _ped_anova(space, points, fitted[0].posterior(points).mean)
-    totals = {
-        name: sum(found.get(key, 0.0) for key in distributions_of(name, dimension))
-        for name, dimension in space.dimensions.items()
-        if dimension.width
-    }
-    total = sum(totals.values())
-    return {name: totals[name] / total for name in sorted(totals, key=lambda n: -totals[n])} if total else {}
-
-
-def _ped_anova(space: Space, points: Array, values: Array) -> dict[str, float]:
-    import optuna  # Slow to import.
-
-    from tunestream.search.optuna_sampler import quiet_optuna
-
-    with quiet_optuna(), warnings.catch_warnings(action="ignore"):  # It warns of rarely met conditions.
-        study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
-        for point, value in zip(points, values.tolist(), strict=True):
-            params, distributions = to_optuna(space, space.decode(point))
-            study.add_trial(optuna.create_trial(params=params, distributions=distributions, value=value))
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
-        return optuna.importance.get_param_importances(study, evaluator=evaluator, normalize=False)
+    uniform, others = generator(0).random((2, _IMPORTANCE_POINTS, space.width))
+    scores, effects = fitted[0].posterior(space.spread(uniform)).mean, {}
+    for name in (name for name, dimension in space.dimensions.items() if dimension.width):
+        redrawn = uniform.copy()
+        redrawn[:, space.columns[name]] = others[:, space.columns[name]]
+        effects[name] = float(np.var(fitted[0].posterior(space.spread(redrawn)).mean - scores))
+    total = sum(effects.values())
+    return {name: effects[name] / total for name in sorted(effects, key=lambda n: -effects[n]) if total}
 
 
 def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:

@@ -1,5 +1,6 @@
 """Any Optuna sampler as ours. Optuna knows no pauses, so every trial is one segment."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,28 +21,20 @@ _MAX_ASKS = 20
 
 
 def find_sampler(policy: Any, own_names: Sequence[str]) -> optuna.samplers.BaseSampler:
-    """A sampler, its class, or its name: "TPESampler", "tpe" or "optuna.samplers.TPESampler"."""
+    """A sampler, or its name: "tpe", "TPESampler" or "optuna.samplers.TPESampler"."""
     if isinstance(policy, str):
-        names = {
-            name.removesuffix("Sampler").lower(): name
-            for name in optuna.samplers.__all__
-            if name.endswith("Sampler") and not name.startswith("Base")
-        }
-        short = policy.replace(":", ".").rpartition(".")[2].lower().removesuffix("sampler")
-        if short not in names:
+        kinds = (name for name in optuna.samplers.__all__ if re.fullmatch(r"(?!Base)\w+Sampler", name))
+        names = {name.removesuffix("Sampler").lower(): name for name in kinds}
+        if not (name := names.get(policy.rpartition(".")[2].lower().removesuffix("sampler"))):
             known = dict.fromkeys([*own_names, *names])
             raise InputError(f'policy: there is no "{policy}". {suggest(policy, known)}')
-        policy = getattr(optuna.samplers, names[short])
-    if isinstance(policy, type) and issubclass(policy, optuna.samplers.BaseSampler):
         try:
-            return policy()
+            policy = getattr(optuna.samplers, name)()
         except TypeError:
-            raise InputError(
-                f"policy: {policy.__name__} needs arguments. Pass an instance from Python."
-            ) from None
+            raise InputError(f"policy: {name} needs arguments. Pass an instance from Python.") from None
     if not isinstance(policy, optuna.samplers.BaseSampler):
         raise InputError(
-            f"policy: {policy!r} is no policy. Give {', '.join(own_names)} or an Optuna sampler."
+            f"policy: {policy!r} is no policy. Give a name, or an instance of an Optuna sampler."
         )
     return policy
 
@@ -57,7 +50,7 @@ class OptunaSampler(Sampler):
         self._restart()
 
     def _restart(self) -> None:
-        with quiet_optuna():
+        with _quiet_optuna():
             self._study = optuna.create_study(sampler=_fresh_copy(self._sampler, self.seed))
         self._asked: list[tuple[optuna.Trial, Params]] = []
         self._numbers: dict[bytes, int] = {}
@@ -79,7 +72,7 @@ class OptunaSampler(Sampler):
         ):
             self._restart()
         try:
-            with quiet_optuna():
+            with _quiet_optuna():
                 for number in range(len(self._asked), len(trials) + 1):
                     self._tell_outcomes(trials)
                     self._replay(trials, number, fallback)
@@ -145,7 +138,7 @@ def _parts(owner: object, depth: int = 4) -> Iterator[Any]:
 
 
 @contextmanager
-def quiet_optuna() -> Iterator[None]:
+def _quiet_optuna() -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(level, optuna.logging.WARNING))
     try:

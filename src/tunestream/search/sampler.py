@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, tee
 from typing import Any
 
 import numpy as np
@@ -116,8 +117,9 @@ class GridSampler(Sampler):
     """Every choice, and 3 values of each range; then 5, 9 and so on, so a larger budget refines the grid."""
 
     @cached_property
-    def _enumeration(self) -> tuple[dict[bytes, Params], Iterator[Params]]:
-        return {}, self._configurations()
+    def _grid(self) -> Iterator[tuple[bytes, Params]]:
+        """A copy of it starts from the beginning, and repeats no work."""
+        return tee(((point_key(self.space.encode(p)), p) for p in self._configurations()), 1)[0]
 
     def _configurations(self) -> Iterator[Params]:
         dimensions = self.space.dimensions
@@ -128,15 +130,7 @@ class GridSampler(Sampler):
                 return
 
     def sample(self, history: HistoryTable) -> Params | None:
-        listed, rest = self._enumeration
-        for key, params in listed.items():
-            if key not in history.tried:
-                return params
-        for params in rest:
-            key = point_key(self.space.encode(params))
-            if listed.setdefault(key, params) is params and key not in history.tried:
-                return params
-        return None
+        return next((params for key, params in copy(self._grid) if key not in history.tried), None)
 
 
 def _grid_values(dimension: Dimension, parts: int) -> Sequence[Any]:

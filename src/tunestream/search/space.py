@@ -23,7 +23,13 @@ class Space:
         self.width = ends[-1]
         for name in dimensions:
             self._check_conditions(name)
-        self._parents_first = _parents_first(dimensions)
+        try:
+            self._parents_first = [
+                *TopologicalSorter({n: d.when for n, d in dimensions.items()}).static_order()
+            ]
+        except CycleError as error:
+            cycle = " > ".join(error.args[1])
+            raise InputError(f'These parameters depend on each other: {cycle}. Remove one "when".') from None
 
     @classmethod
     def parse(cls, entries: "Mapping[str, Any] | Space") -> "Space":
@@ -98,10 +104,7 @@ class Space:
         for name in reversed(self._parents_first):
             for other, values in self.dimensions[name].when.items() if name in params else ():
                 parent = self.dimensions[other]
-                usual = parent.prior is not NO_PRIOR and parent.encode(parent.prior) in map(
-                    parent.encode, values
-                )
-                params.setdefault(other, parent.prior if usual else values[0])
+                params.setdefault(other, parent.prior if parent.is_among(parent.prior, values) else values[0])
 
         def pick(name: str, dimension: Dimension) -> Any:
             value = params.get(name, dimension.prior)
@@ -118,13 +121,10 @@ class Space:
         return {name: params[name] for name in self.names if name in params}
 
     def _applies(self, name: str, params: Params) -> bool:
-        for other, values in self.dimensions[name].when.items():
-            parent = self.dimensions[other]
-            if params.get(other, NO_PRIOR) is NO_PRIOR:
-                return False
-            if parent.encode(params[other]) not in map(parent.encode, values):
-                return False
-        return True
+        when = self.dimensions[name].when
+        return all(
+            self.dimensions[other].is_among(params.get(other, NO_PRIOR), when[other]) for other in when
+        )
 
     @cached_property
     def is_finite(self) -> bool:
@@ -166,39 +166,24 @@ class Space:
         return self.build(lambda name, dimension: dimension.decode(point[self.columns[name]]))
 
     def snap(self, points: Array) -> Array:
-        return self._centre_inactive(
-            self._by_dimension(points, lambda dimension, columns: dimension.snap(columns))
-        )
+        return self._joined([d.snap(points[:, self.columns[name]]) for name, d in self.dimensions.items()])
 
     def features(self, points: Array) -> Array:
         """What a model sees of the points."""
-        parts = [
-            dimension.features(points[:, self.columns[name]]) for name, dimension in self.dimensions.items()
-        ]
-        return np.concatenate(parts, axis=1) - 0.5
+        return np.hstack([d.features(points[:, self.columns[n]]) for n, d in self.dimensions.items()]) - 0.5
 
     def spread(self, uniform: Array) -> Array:
         """Evenly spread points, from uniform random numbers of the same shape."""
-        return self._centre_inactive(
-            self._by_dimension(uniform, lambda dimension, columns: dimension.spread(columns))
-        )
+        return self._joined([d.spread(uniform[:, self.columns[name]]) for name, d in self.dimensions.items()])
 
     def move(self, points: Array, scale: Array, rng: np.random.Generator) -> Array:
         """A random neighbour of each point. `scale` has a row for each, and a column for each parameter."""
-        moved = np.empty_like(points)
-        for index, (name, dimension) in enumerate(self.dimensions.items()):
-            columns = self.columns[name]
-            moved[:, columns] = dimension.move(points[:, columns], scale[:, index, None], rng)
-        return self._centre_inactive(moved)
+        parts = zip(self.dimensions.values(), self.columns.values(), scale.T[..., None], strict=True)
+        return self._joined([d.move(points[:, columns], reach, rng) for d, columns, reach in parts])
 
-    def _by_dimension(self, points: Array, change: Callable[[Dimension, Array], Array]) -> Array:
-        changed = np.empty_like(points)
-        for name, dimension in self.dimensions.items():
-            changed[:, self.columns[name]] = change(dimension, points[:, self.columns[name]])
-        return changed
-
-    def _centre_inactive(self, points: Array) -> Array:
-        """Put the parameters that don't apply at the centre, as `encode` does."""
+    def _joined(self, parts: Sequence[Array]) -> Array:
+        """Points from each parameter's columns. Those that don't apply are put at the centre."""
+        points = np.hstack(parts)
         absent: dict[str, Any] = {}
         for name in self._parents_first:
             for other, values in self.dimensions[name].when.items():
@@ -208,14 +193,6 @@ class Space:
             if name in absent:
                 points[absent[name], self.columns[name]] = self.centre[self.columns[name]]
         return points
-
-
-def _parents_first(dimensions: Mapping[str, Dimension]) -> list[str]:
-    try:
-        return list(TopologicalSorter({name: d.when for name, d in dimensions.items()}).static_order())
-    except CycleError as error:
-        cycle = " > ".join(error.args[1])
-        raise InputError(f'These parameters depend on each other: {cycle}. Remove one "when".') from None
 
 
 def _with_name_in_errors(name: str, function: Callable[[Any], Any], argument: Any) -> Any:
