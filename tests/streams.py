@@ -3,6 +3,7 @@
 import re
 from itertools import islice
 
+from PIL import Image
 from tiny import write_jsonl
 
 from tunestream.config.source import parse_sources
@@ -46,3 +47,17 @@ def plain(items):
 def corpus_of(data, tokenizer, validation=(), test=(), task="sft", max_length=1024, seed=0, **more):
     roles = [parse_sources(sources) if sources else [] for sources in (data, validation, test)]
     return Corpus(*roles, encoder=Encoder(tokenizer, task, max_length), seed=seed, **more)
+
+
+def table_file(path, ids):
+    lines = [f"{i},{i / 2},{i % 100:03},s{i // 10}" for i in ids]
+    path.write_text("\n".join(["id,x,code,site", *lines, ""]))
+    return str(path)
+
+
+def image_folder(folder, count, classes=("cat", "dog")):
+    """The red of image i is i, and its class is i modulo the classes."""
+    for i in range(count):
+        (place := folder / classes[i % len(classes)]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (6, 4), (i, 1, 2)).save(place / f"{i:03}.png")
+    return str(folder)

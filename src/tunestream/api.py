@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tunestream.config.load import StudyLike
     from tunestream.config.study import Study
     from tunestream.config.sweep import Sweep
+    from tunestream.data.plain.stream import RowStream
     from tunestream.text.stream import TokenStream
 
 _REPORT_SECONDS = 1.0
@@ -156,28 +157,39 @@ def tune(
 def stream(
     sources: Any,
     *,
-    tokenizer: Any,
-    max_length: int = 1024,
+    tokenizer: Any = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
     seed: int = 0,
     epochs: int | None = None,
     pack: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
-) -> "TokenStream":
-    """Tokenised, shuffled and interleaved examples, as an `IterableDataset`. This call reads nothing.
+) -> "TokenStream | RowStream":
+    """Shuffled and interleaved rows, as an `IterableDataset`. This call reads nothing.
 
     `sources` is one source or a list: paths, dicts as in a study file, `datasets` objects or generator
-    functions. The stream is endless, or with `epochs` gives each example that many times. An item holds
-    the 1-D tensors `input_ids`, `labels` and `position_ids`, and unless packed its `source`'s name.
+    functions. The stream is endless, or with `epochs` gives each row that many times.
+
+    An item is a row as a dict, or with `batch_size` a dict of tensors. With a `tokenizer` it is an example
+    of up to `max_length` (1024) tokens: the 1-D tensors `input_ids`, `labels` and `position_ids`, and unless
+    packed its `source`'s name.
 
     DataLoader workers and ranks each get their own part. `rank` and `world_size` default to those of
     `torch.distributed`; give `rank=0, world_size=1` where something else splits the batches.
     """
+    order = {"seed": seed, "epochs": epochs, "rank": rank, "world_size": world_size}
+    if tokenizer is None:
+        from tunestream.data.plain.stream import RowStream
+
+        if pack or max_length is not None:
+            raise InputError("`pack` and `max_length` count tokens. Give a tokenizer, or leave them out.")
+        return RowStream(sources, batch_size, **order)
     from tunestream.migrations.stream import UpgradingStream
 
-    return UpgradingStream(
-        sources, tokenizer, max_length, pack, seed=seed, epochs=epochs, rank=rank, world_size=world_size
-    )
+    if batch_size is not None:
+        raise InputError("`batch_size` is for rows with no tokenizer. For tokens, give pack=True.")
+    return UpgradingStream(sources, tokenizer, 1024 if max_length is None else max_length, pack, **order)
 
 
 @contextmanager

@@ -15,6 +15,18 @@ from tunestream.config.section import Section
 from tunestream.errors import InputError
 from tunestream.urls import redact
 
+_TEXT_KEYS = (
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "text",
+    "text_pair",
+    "label",
+    "system",
+    "conversation",
+)
+
 
 class Source(Section):
     path: str | None = Field(default=None, min_length=1)
@@ -76,16 +88,33 @@ class Source(Section):
         return self
 
 
+class RowSource(Source):
+    """A source whose rows are given as they are, with no tokenizer."""
+
+    batched: bool = False
+    """Whether `transform` takes and returns a dict of columns."""
+    augment: Function | None = None
+    """Takes a row and returns a row, each time that it is drawn."""
+    strict: bool = True
+
+    @model_validator(mode="after")
+    def _has_no_template(self) -> Self:
+        for key in _TEXT_KEYS:
+            if getattr(self, key) is not None:
+                raise ValueError(f'"{key}" needs a tokenizer. Give one, or build the column in a transform.')
+        return self
+
+
 def _is_dataset(value: object) -> bool:
     """A `datasets` object, or a generator that is already running."""
     from_datasets = any(kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
     return from_datasets or hasattr(value, "__next__")
 
 
-def parse_sources(values: Any) -> list[Source]:
+def parse_sources(values: Any, kind: type[Source] = Source) -> list[Source]:
     """One source or several, each in any accepted form, with a name of its own."""
     values = values if isinstance(values, list | tuple) else [values]
-    return name_sources([value if isinstance(value, Source) else Source.parse(value) for value in values])
+    return name_sources([value if isinstance(value, kind) else kind.parse(value) for value in values])
 
 
 def name_sources(sources: Sequence[Source]) -> list[Source]:

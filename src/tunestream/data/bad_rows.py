@@ -50,7 +50,7 @@ class BadRowLog:
 
     def add(self, rows: int, skipped: list[Note], remarks: list[Note], in_order: bool = False) -> None:
         if self._source.strict and skipped:
-            fix = f"Fix the row, or take `strict` off {self._source.name} to skip bad rows."
+            fix = f"Fix the row, or give {self._source.name} `strict: false` to skip bad rows."
             raise InputError(f"{self._words(min(skipped))}\n{fix}")
         new = set(skipped) - self._noted
         self._rows[in_order] += rows

@@ -57,6 +57,7 @@ class Corpus(Generic[E]):
 
     _KEPT_APART: ClassVar[dict[str, list[str]]] = {"data": ["validation", "test"], "test": ["validation"]}
     """A role's examples are left out where they are also those of these roles."""
+    _MOST_HELD_OUT: ClassVar[Mapping[str, int]] = MAX_EXAMPLES
     _OVERLAP_OUTCOME = "They are not trained on."
 
     def __init__(
@@ -163,7 +164,7 @@ class Corpus(Generic[E]):
             unseen = {sample.name: [e for e in sample.sampled() if e not in seen] for sample in given}
             return {name: found for name, found in unseen.items() if found}
         samples, groups = self._scored_samples("data"), set(self._plan["held_out"][split])
-        limit = quota(split, len(samples))
+        limit = quota(split, len(samples), self._MOST_HELD_OUT)
         held = {
             sample.name: subsample(found, limit, by_classes=self.is_stratified)
             for sample in samples
@@ -239,9 +240,8 @@ class Corpus(Generic[E]):
     def _make_plan(self) -> SplitPlan:
         self._sources.surveyed(*ROLES)
         splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
-        plan = make_plan(
-            self._sources.surveyed("data"), splits, self._left_out("data"), self._sources.labels()
-        )
+        surveys, given = self._sources.surveyed("data"), self._left_out("data")
+        plan = make_plan(surveys, splits, given, self._sources.labels(), self._MOST_HELD_OUT)
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._sources.sample_hashes()
         kinds = {

@@ -36,6 +36,7 @@ _MAX_BAD_ROWS = 5000
 _JUDGED_SHARDS = 8
 _IN_ORDER_RECORDS = 256
 _NOT_IN_KEY = {"path", "generator", "dataset", "load", "name", "weight", "strict", "filter", "transform"}
+_NOT_IN_KEY |= {"batched", "augment"}
 """Settings that either don't change a shard's examples, or are part of its key in another way."""
 
 
@@ -67,7 +68,7 @@ class EncodedSource:
         self, source: Source, encoder: Encoder, *, mode: str | None = None, warns_at_once: bool = False
     ) -> None:
         self.source, self.name = source, source.name
-        self.reader = reader = Reader(source, passage_bytes=encoder.passage_bytes, mode=mode)
+        self.reader = reader = encoder.reader_class(source, passage_bytes=encoder.passage_bytes, mode=mode)
         self.window = reader.windows.window
         self.is_identified = not reader.entry.is_temporary
         """If not, its examples last only as long as this object."""
@@ -80,7 +81,7 @@ class EncodedSource:
         # Also at exit, where a Parquet iterator that is still open would hang the process.
         self.close = weakref.finalize(self, _close, reader, os.getpid())
         try:
-            self.encoder = encoder.for_source(source, self._first_rows(encoder))
+            self.encoder = encoder.for_source(source, reader.head or self._first_rows(encoder))
             settings = source.model_dump(exclude=_NOT_IN_KEY, exclude_none=True)
             self.data_identity = key_of(encoder.identity, settings, reader.origin.fingerprint())
         except BaseException:
@@ -102,10 +103,12 @@ class EncodedSource:
         return map_in_threads(self.load, shards, LOADING_THREADS)
 
     def cached(self, digest: str, records: Callable[[], pa.Table], shard: ShardId | None = None) -> Encoded:
-        """Where there is a filter or transform, examples are keyed by the rows that it returns."""
+        """A filter or transform is known by the reader's `steps_key`, or else by the rows that it returns."""
         reader, name = self.reader, key_of(self._key, self.encoder.identity, digest)
         rows = cache(lambda: reader.rows(records()))
-        if reader.steps.any and digest not in self._names:
+        if reader.steps_key:
+            name = key_of(name, reader.steps_key)
+        elif reader.steps.any and digest not in self._names:
             if shard:
                 reader.note_output(*shard, rows())
             self._names[digest] = key_of(name, _digest_of_rows(rows()))

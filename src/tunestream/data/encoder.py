@@ -15,6 +15,7 @@ from tunestream.data.cache.folder import key_of
 from tunestream.data.encoded import Encoded
 from tunestream.data.groups import group_of
 from tunestream.data.rows import BadRow, Row
+from tunestream.data.shards import Reader
 
 
 class SourceEncoder(Protocol):
@@ -35,6 +36,7 @@ class SourceEncoder(Protocol):
 
 
 class Encoder(ABC):
+    reader_class: ClassVar[type[Reader]] = Reader
     shard_class: ClassVar[type[Encoded]] = Encoded
     version: ClassVar[int] = 0
     """Raise it when the same settings come to give other examples. It renews the cache."""

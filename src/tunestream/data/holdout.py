@@ -22,6 +22,7 @@ def choose_holdout(
     splits: Sequence[str],
     excluded: Collection[int] = (),
     classes: Mapping[int, str] | None = None,
+    most: Mapping[str, int] = MAX_EXAMPLES,
 ) -> dict[str, list[int]]:
     """The hashes of each of `splits`, given how many examples each source's sample has of each hash.
 
@@ -44,7 +45,7 @@ def choose_holdout(
         order = ascending if split == "validation" else ascending[::-1]
         spared = _spared_by_classes(order, classes, split) if classes else []
         least = len({classes[group] for group in spared}) if classes else 0
-        held[split] = chooser.choose(spared or order, split, least)
+        held[split] = chooser.choose(spared or order, split, least, quota(split, len(totals), most))
     return held
 
 
@@ -84,8 +85,8 @@ def _ranks_in_groups(examples: list[E]) -> list[int]:
     return ranks
 
 
-def quota(split: str, sources: int) -> int:
-    return max(_MIN_PER_SOURCE, MAX_EXAMPLES[split] // sources)
+def quota(split: str, sources: int, most: Mapping[str, int] = MAX_EXAMPLES) -> int:
+    return max(_MIN_PER_SOURCE, most[split] // sources)
 
 
 def subsample(examples: list[E], limit: int, *, by_classes: bool = False) -> list[E]:
@@ -104,12 +105,11 @@ class _Chooser:
         self._training = dict(totals)
         self._taken: set[int] = set()
 
-    def choose(self, order: list[int], split: str, least: int) -> list[int]:
+    def choose(self, order: list[int], split: str, least: int, limit: int) -> list[int]:
         """The first `least` of `order` are chosen whatever the share and the quota."""
         examples = SHARE * sum(self._totals.values())
         # Tiny data gets a validation set first, and a test set only from ten examples on.
         wanted = max(1, round(examples)) if split == "validation" else math.floor(examples)
-        limit = quota(split, len(self._totals))
         chosen = self._up_to(filter(self._is_small_enough, order), wanted, limit)
         for group in filter(self._is_small_enough, order[:least] if wanted else ()):
             chosen += self._up_to([group], 1, 1)

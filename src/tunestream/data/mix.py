@@ -27,7 +27,7 @@ class Mix:
         epochs: int | None = None,
         state: MixState | None = None,
     ) -> None:
-        self._shuffles, self._shares = shuffles, shares
+        self.shuffles, self._shares = shuffles, shares
         self._in_step, self._epochs = in_step, epochs
         stride = 1 + len(Position._fields)
         self._epoch, *rest = state or [0] * (1 + stride * len(shuffles))
@@ -37,11 +37,11 @@ class Mix:
 
     @property
     def waited(self) -> float:
-        return sum(shuffle.loader.waited for shuffle in self._shuffles)
+        return sum(shuffle.loader.waited for shuffle in self.shuffles)
 
     def state(self) -> MixState:
         state = [self._epoch]
-        for spent, shuffle in zip(self._spent, self._shuffles, strict=True):
+        for spent, shuffle in zip(self._spent, self.shuffles, strict=True):
             state += (spent, *shuffle.position())
         return state
 
@@ -49,17 +49,17 @@ class Mix:
         while self._epoch != self._epochs:
             yield from self._until(self._epoch + 1 if self._in_step else math.inf)
             self._epoch, self._spent = self._epoch + 1, [0] * len(self._spent)
-            for shuffle in self._shuffles:
+            for shuffle in self.shuffles:
                 shuffle.source.bad_rows.report()
 
     def close(self) -> None:
-        for shuffle in self._shuffles:
+        for shuffle in self.shuffles:
             shuffle.loader.cancel()
-        for shuffle in self._shuffles:
+        for shuffle in self.shuffles:
             shuffle.loader.close()
 
     def _until(self, epoch: float) -> Iterator[Draw]:
-        shuffles, shares, spent = self._shuffles, self._shares, self._spent
+        shuffles, shares, spent = self.shuffles, self._shares, self._spent
         # An example is due when its middle is, so long examples come neither early nor late.
         queue = [
             ((spent[number] + draw[0] / 2) / shares[number], number, draw)

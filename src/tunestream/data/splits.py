@@ -1,7 +1,7 @@
 """What a study works out about its data once, and stores: splits, sizes and labels."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NotRequired, TypedDict
 
 from tunestream.data.content import Content
@@ -33,7 +33,11 @@ class SplitPlan(TypedDict):
 
 
 def make_plan(
-    surveys: Sequence[Survey], splits: Sequence[str], given: Overlap, labels: Set[str]
+    surveys: Sequence[Survey],
+    splits: Sequence[str],
+    given: Overlap,
+    labels: Set[str],
+    most: Mapping[str, int],
 ) -> SplitPlan:
     """`given` has the examples of the user's own validation and test sets."""
     labelled = sorted(pair for survey in surveys for pair in survey.labelled())
@@ -49,7 +53,7 @@ def make_plan(
             "different answers, name a column that tells the rows apart as the source's `group`."
         )
     excluded = {example.group for found in shared.values() for example in found}
-    held_out = choose_holdout(groups, splits, excluded, classes)
+    held_out = choose_holdout(groups, splits, excluded, classes, most)
     held = {group for groups in held_out.values() for group in groups}
     return {
         "held_out": held_out,

@@ -46,10 +46,12 @@ Progress = dict[str, Any]
 
 
 class Stream(IterableDataset[Item], ABC):
+    _source_class = Source
+
     def __init__(
         self, sources: Any, seed: int, epochs: int | None, rank: int | None, world_size: int | None
     ) -> None:
-        parsed = parse_sources(sources)
+        parsed = parse_sources(sources, self._source_class)
         weighted = [source.name for source in parsed if source.weight is not None]
         if epochs is not None and weighted:
             raise InputError(
@@ -106,7 +108,7 @@ class Stream(IterableDataset[Item], ABC):
         if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT or "progress" not in state:
             raise InputError("This is no state of a stream. Give what its state_dict() returned.")
         for key, value in self._settings.items():
-            if (saved := state["settings"][key]) != value:
+            if (saved := state["settings"].get(key)) != value:
                 raise InputError(f"The state is of a stream with {key}={saved}, but this one has {value}.")
         return cast(Progress | None, copy.deepcopy(state["progress"]))
 

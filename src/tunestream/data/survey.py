@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,9 @@ from tunestream.data.encoded import Encoded
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.examples import Example
 
-_ROWS_PER_MB = 4096
-
 
 class Extent(NamedTuple):
-    """A source of up to `whole` MB is read whole, and of any other about `sample` MB. Each MB is at most
-    4,096 rows."""
+    """A source whose `Reader.bulk` is up to `whole` is read whole, and of any other about `sample`."""
 
     whole: int
     sample: int
@@ -91,16 +89,13 @@ def survey(source: EncodedSource, extent: Extent, size: int | None = None) -> Su
     """`size` is that of all its records in bytes, where they were counted."""
     size = size or source.reader.origin.size
     windows = [source.window(0)]
-
-    def megabytes() -> float:
-        return max(sum(w.size for w in windows) / 2**20, sum(w.rows for w in windows) / _ROWS_PER_MB)
-
-    while not windows[-1].last and megabytes() <= extent.whole:
+    bulk = partial(source.reader.bulk, windows)
+    while not windows[-1].last and bulk() <= extent.whole:
         windows.append(source.window(len(windows)))
     known = [(at, number) for at, window in enumerate(windows) for number in range(window.shards)]
     everywhere = windows[-1].last
-    whole = everywhere and megabytes() <= extent.whole
-    wanted = len(known) if whole else max(1, round(len(known) * extent.sample / megabytes()))
+    whole = everywhere and bulk() <= extent.whole
+    wanted = len(known) if whole else max(1, round(len(known) * extent.sample / bulk()))
     # No seed: the sample is the same in every study.
     chosen = [known[step * len(known) // wanted] for step in range(wanted)]
     shards = source.load_many(chosen)

@@ -1,5 +1,6 @@
 """Stored bytes: on disk, compressed, or in a zip archive."""
 
+import copy
 import os
 import re
 import tempfile
@@ -98,8 +99,8 @@ def _remove(path: str, owner: int) -> None:
 
 def copy_of(file: File) -> File:
     def write(path: str) -> None:
-        with open(path, "wb") as copy:
-            copy.writelines(file.chunks())
+        with open(path, "wb") as target:
+            target.writelines(file.chunks())
 
     return TemporaryCopy(file.name, write)
 
@@ -139,9 +140,16 @@ def zip_members(file: File) -> dict[str, File]:
     """The files in a seekable archive, by their paths."""
 
     def member(entry: ZipInfo) -> File:
-        name = f"{file.name}/{entry.filename}"
-        return _Unpacked(file, lambda stored: ZipFile(stored).open(entry), name, entry.file_size)
+        def unpack(stored: IO[bytes]) -> IO[bytes]:
+            reopened = copy.copy(archive)  # A new ZipFile would read the whole directory for each member.
+            reopened.fp = stored
+            return reopened.open(entry)
 
-    with decoding(file.name), file.open() as stream, ZipFile(stream) as archive:
-        entries = sorted(archive.infolist(), key=lambda entry: entry.filename)
+        unpacked = _Unpacked(file, unpack, f"{file.name}/{entry.filename}", entry.file_size)
+        unpacked.version = f"CRC {entry.CRC}"
+        return unpacked
+
+    with decoding(file.name), file.open() as stream:
+        archive = ZipFile(stream)
+    entries = sorted(archive.infolist(), key=lambda entry: entry.filename)
     return {entry.filename: member(entry) for entry in entries if not entry.filename.endswith("/")}

@@ -22,6 +22,10 @@ BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".
 _TEXT = (".txt", ".text", ".md", ".rst")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 DATA_SUFFIXES = (*TEXT_FORMATS, *BINARY_SUFFIXES, *_TEXT, *_COMPRESSED)
+MEDIA_SUFFIXES = {
+    "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".pgm", ".ppm"),
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aiff"),
+}
 _HIDDEN = re.compile(r"(^|/)(\.(?!/)|__|_SUCCESS(/|$))")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?|(config|dataset_infos?|dataset_dict)\.json|~\$.*",
@@ -32,6 +36,17 @@ _NOT_DATA = re.compile(
 def files_to_read(paths: Collection[str], name: str, split: str | None) -> list[str]:
     visible = [path for path in paths if not _HIDDEN.search(path)]
     return _files_of_split(data_files_among(visible, name), name, split)
+
+
+def media_to_read(paths: Collection[str], name: str, split: str | None) -> list[str]:
+    """The images or the recordings, where they are most of the files, and none is a file of rows."""
+    visible = [path for path in paths if not _HIDDEN.search(path) and not _NOT_DATA.fullmatch(basename(path))]
+    for suffixes in MEDIA_SUFFIXES.values():
+        media = [path for path in visible if path.lower().endswith(suffixes)]
+        data = (path for path in visible if path.lower().endswith(DATA_SUFFIXES))
+        if 2 * len(media) > len(visible) and all(suffix_of(path) in _TEXT for path in data):
+            return _files_of_split(media, name, split)
+    return []
 
 
 def suffix_of(name: str) -> str:

@@ -25,7 +25,7 @@ class Origin:
     """About how many bytes its records take."""
     files: Sequence[File] = ()
     dataset: Any = None
-    """A `Dataset`, whose rows can be had by index."""
+    """A `Dataset` or `MediaFiles`, whose rows can be had by index."""
     variant: str = ""
     """What decides its records besides its files' content and the source's options."""
     fingerprint: Callable[[], str | None] = lambda: None

@@ -13,6 +13,7 @@ from tunestream.data.reading.faults import damaged, decoding
 from tunestream.data.reading.files import File, LocalFile, copy_of
 from tunestream.data.reading.folders import DATA_SUFFIXES, choose_split, data_files_among, files_to_read
 from tunestream.data.reading.hub import open_by_builder, open_with_options
+from tunestream.data.reading.media import open_media
 from tunestream.data.reading.options import FINDING_KEYS, FORMAT_KEYS, Options
 from tunestream.data.reading.origin import Origin, of_files
 from tunestream.data.reading.remote import list_remote
@@ -29,7 +30,10 @@ def open_path(source: Source, options: Options) -> Origin:
     picks_files = bool(source.load.keys() & {"data_files", "data_dir"})
     if _is_hub_id(path) or (os.path.isdir(path) and (picks_files or "name" in source.load)):
         return open_by_builder(path, source, options)
-    files = _list(path, source, options)
+    found, is_folder = list_remote(path, source.load) if "://" in path else _list_local(path)
+    if not has_own_options and (media := open_media(found, redact(path), options.split)):
+        return media
+    files = _chosen(found, is_folder, redact(path), options)
     if has_own_options:
         return open_with_options(files, source)
     return of_files(files, lambda file: open_file(file, options))
@@ -42,9 +46,8 @@ def _is_hub_id(path: str) -> bool:
     return not os.path.lexists(path.partition("/")[0])
 
 
-def _list(path: str, source: Source, options: Options) -> list[File]:
-    found, is_folder = list_remote(path, source.load) if "://" in path else _list_local(path)
-    name, kept = redact(path), list(found)
+def _chosen(found: dict[str, File], is_folder: bool, name: str, options: Options) -> list[File]:
+    kept = list(found)
     if is_folder and ("dataset_dict.json" in found or {"state.json", "dataset_info.json"} <= found.keys()):
         kept = _saved_files(found, name, options.split)
     elif is_folder:

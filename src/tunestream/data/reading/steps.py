@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from typing import Any, cast
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
@@ -26,16 +28,24 @@ class Steps:
         return "".join(texts)
 
     def apply(self, row: Row, locate: Callable[[int], str], place: int) -> Row:
-        for role, function in (("filter", self.filter), ("transform", self.transform)):
-            if function is None or row is None or isinstance(row, BadRow):
-                continue
-            named = f'the {role} "{getattr(function, "__name__", type(function).__name__)}"'
-            try:
-                row = function(row) if role == "transform" else row if function(row) else None
-            except Exception as error:
-                what = f"{type(error).__name__}: {redact(str(error))}"
-                raise InputError(f"{locate(place)}: {named} raised {what}\nMend it, or that row.") from error
-            if role == "transform" and not isinstance(row, Mapping):
-                fix = "It must return the row as a dict. To drop rows, use a filter."
-                raise InputError(f"{locate(place)}: {named} returned {row!r:.60}. {fix}")
-        return row
+        where = partial(locate, place)
+        if row is None or isinstance(row, BadRow):
+            return row
+        if self.filter is not None and not called("filter", self.filter, row, where):
+            return None
+        return row if self.transform is None else cast(Row, called("transform", self.transform, row, where))
+
+
+def called(role: str, function: Callable[..., Any], row: Any, where: Callable[[], str], **more: Any) -> Any:
+    """What one of a source's functions returns. Its faults become errors that name the row."""
+    named = f'the {role} "{getattr(function, "__name__", type(function).__name__)}"'
+    try:
+        result = function(row, **more)
+        result = bool(result) if role == "filter" else result
+    except Exception as error:
+        what = f"{type(error).__name__}: {redact(str(error))}"
+        raise InputError(f"{where()}: {named} raised {what}\nMend it, or that row.") from error
+    if role != "filter" and not isinstance(result, Mapping):
+        fix = "It must return the row as a dict. To drop rows, use a filter."
+        raise InputError(f"{where()}: {named} returned {result!r:.60}. {fix}")
+    return result

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from enum import StrEnum
 from functools import cache, partial
@@ -17,6 +17,7 @@ from tunestream.data.cache.folder import key_of
 from tunestream.data.reading import conversations, faults
 from tunestream.data.reading.fingerprints import digest_of, fits, of_files, of_output
 from tunestream.data.reading.folders import suffix_of
+from tunestream.data.reading.media import MediaFiles
 from tunestream.data.reading.objects import open_object
 from tunestream.data.reading.options import Options
 from tunestream.data.reading.origin import Origin
@@ -26,8 +27,8 @@ from tunestream.data.reading.steps import Steps
 from tunestream.data.reading.tables import from_generator
 from tunestream.data.rows import FILE_STRIDE, Row
 from tunestream.data.shards.saved import FILE_WINDOWS, UNSIZED_WINDOWS, SavedWindows
-from tunestream.data.shards.seekable import DatasetRows, Ranges, has_ranges
-from tunestream.data.shards.windows import Windows
+from tunestream.data.shards.seekable import DatasetRows, MediaRows, Ranges, has_ranges
+from tunestream.data.shards.windows import Window, Windows
 from tunestream.urls import redact
 
 logger = logging.getLogger("tunestream")
@@ -38,6 +39,7 @@ PREPARED_BYTES, PREPARED_DOWNLOAD_BYTES = 2 << 30, 256 << 20
 RANGES_BYTES, RANGES_DOWNLOAD_BYTES = 64 << 20, 8 << 20
 INTERLEAVED = 16
 _NOTED_OUTPUTS = 32
+_ROWS_PER_MB = 4096
 _NOT_IN_KEY = {"storage_options", "token", "data_files", "data_dir", "cache_dir"}
 
 
@@ -53,6 +55,11 @@ class Mode(StrEnum):
 class Reader:
     """Opening one reads enough to know the format, and hashes a source that is to be prepared."""
 
+    head: Sequence[Row] = ()
+    """Its first good rows, if opening has read them."""
+    steps_key: str | None = None
+    """What stands for its filter and transform in the cache. Without one, the rows that they return do."""
+
     def __init__(self, source: Source, *, passage_bytes: int = 16384, mode: str | None = None) -> None:
         self.steps, options = Steps(source), Options.of(source, passage_bytes)
         self.origin = origin = (
@@ -67,7 +74,7 @@ class Reader:
         self._kept: dict[int, Row] = {}
         self._locks: dict[int, threading.RLock] = {}
         """Users' functions need not be thread-safe. By process, since a fork may inherit a held lock."""
-        self.conversation = source.conversation or conversations.evident_column(source, self._first_records)
+        self.conversation = self._conversation(source)
         self.mode = self._mode(mode)
         load = ascii({key: value for key, value in source.load.items() if key not in _NOT_IN_KEY})
         content = None if " at 0x" in load else self._content()  # Such as a function, whose code can change.
@@ -107,6 +114,10 @@ class Reader:
                 return conversations.joined(rows, self.conversation, step)
             return [(place, step(place, row)) for place, row in rows] if self.steps.any else rows
 
+    def bulk(self, windows: Sequence[Window]) -> float:
+        """What a survey counts them as: their MB, each of at most 4,096 rows."""
+        return max(sum(w.size for w in windows) / 2**20, sum(w.rows for w in windows) / _ROWS_PER_MB)
+
     def note_output(self, window: int, shard: int, rows: Placed) -> None:
         if not window and len(self.outputs) < _NOTED_OUTPUTS and str(shard) not in self.outputs:
             self.outputs[str(shard)] = of_output([row for _, row in rows])
@@ -127,6 +138,9 @@ class Reader:
     def close(self) -> None:
         self.windows.close()
         self.entry.close()
+
+    def _conversation(self, source: Source) -> str | None:
+        return source.conversation or conversations.evident_column(source, self._first_records)
 
     def _first_records(self) -> pa.Table | None:
         # Looking at the first rows of a generator would run it once more than its author expects.
@@ -164,7 +178,7 @@ class Reader:
         if self.mode == Mode.RANGES:
             return Ranges(origin, self._check_unchanged)
         if self.mode == Mode.INDEXED:
-            return DatasetRows(origin)
+            return MediaRows(origin) if isinstance(origin.dataset, MediaFiles) else DatasetRows(origin)
 
         def tables() -> Tables:
             with closing(_interleaved(origin) if self._is_interleaved else origin.in_order()) as found:

@@ -49,6 +49,8 @@ class _Records:
         if self._units:
             order, starts = self._units
             units = np.concatenate([order[starts[unit] : starts[unit + 1]] for unit in units])
+        if len(units) and (np.diff(units) == 1).all():  # `datasets` would make a batch of each row.
+            return self._dataset[int(units[0]) : int(units[-1]) + 1]
         return self._dataset[units]
 
 

@@ -1,4 +1,4 @@
-"""Sources that need no first pass: byte ranges of large JSON Lines, and the rows of a `Dataset`."""
+"""Sources that need no first pass: byte ranges of large JSON Lines, a `Dataset`, and media files."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from tunestream.data.cache.folder import key_of
 from tunestream.data.reading.json_files import JSON_LINES, check_end, line_records
 from tunestream.data.reading.limits import ROW_BYTES, SAMPLE_BYTES
 from tunestream.data.reading.objects import records_at
@@ -125,3 +126,15 @@ class DatasetRows(Windows):
 
     def take(self, window: int, rows: NDArray[np.int64]) -> pa.Table:
         return records_at(self._dataset, rows)
+
+
+class MediaRows(DatasetRows):
+    def take(self, window: int, rows: NDArray[np.int64]) -> pa.Table:
+        return self._dataset.records(rows)
+
+    def shard(self, window: int, number: int) -> Shard:
+        """Its files are known by their versions or times, so a cached shard opens none."""
+        rows = spread(self._only.rows, self._only.shards, number)
+        files = [self._dataset.files[row] for row in rows.tolist()]
+        stamps = [(file.name, file.version or file.stamp()) for file in files]
+        return Shard(key_of(stamps), lambda: self.take(window, rows))

@@ -68,6 +68,31 @@ class Windows:
         """Most hold nothing open."""
 
 
+class Divided(Windows):
+    """The shards of other windows, each cut into parts of at most about `rows`."""
+
+    def __init__(self, whole: Windows, rows: int) -> None:
+        self._whole, self._rows = whole, rows
+        self.in_order, self.close = whole.in_order, whole.close  # type: ignore[method-assign]
+
+    def window(self, number: int) -> Window:
+        window = self._whole.window(number)
+        return window._replace(shards=window.shards * self._parts(window))
+
+    def shard(self, window: int, number: int) -> Shard:
+        parts = self._parts(self._whole.window(window))
+        digest, records = self._whole.shard(window, number // parts)
+
+        def part() -> pa.Table:
+            table = records()
+            return table.take(np.arange(number % parts, len(table), parts))
+
+        return Shard(f"{digest} {number % parts} of {parts}", part if parts > 1 else records)
+
+    def _parts(self, window: Window) -> int:
+        return max(1, window.rows // max(window.shards, 1) // self._rows)
+
+
 def spread(count: int, shards: int, number: int) -> NDArray[np.int64]:
     """Which of `count` items a shard has: one from each stretch of `shards` items.
 

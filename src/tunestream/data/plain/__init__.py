@@ -1,0 +1,1 @@
+"""Rows as they are, with no tokenizer: tables, images and audio."""
