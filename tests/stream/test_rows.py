@@ -97,6 +97,7 @@ def test_features_override_the_types(tmp_path):
         ({"load": {"features": {"cod": "string"}}}, 'no column "cod".*code'),
         ({"load": {"features": {"id": "number"}}}, "Give a type or a list of classes"),
         ({"load": {"features": {"site": ["s0"]}}}, "a.csv:12: .*'s1', and not one of the classes"),
+        ({"transform": lambda row: {}}, "a.csv:2: it has no columns"),
         ({"prompt": "{id}"}, "needs a tokenizer"),
         ({"group": "sit"}, "no column 'sit'.*site"),
         ({"transform": lambda row: {"id": object()}}, "a.csv:2: .*can't be stored"),
@@ -181,6 +182,14 @@ def test_a_changed_value_of_a_transform_renews_the_cache(tmp_path):
     for most in (90, 80):
         rows = once({"path": path, "transform": lambda row, most=most: {"id": min(row["id"], most)}})
         assert rows[-1] == {"id": most}
+
+
+def test_a_random_transform_gets_a_warning(tmp_path, caplog):
+    path = table_file(tmp_path / "a.csv", range(9))
+    once({"path": path, "transform": dict})
+    assert not caplog.text
+    once({"path": path, "transform": lambda row: {"id": random.random()}})
+    assert "Do random steps in `augment`" in caplog.text
 
 
 def test_a_batched_transform_gets_columns_after_the_filter(tmp_path):

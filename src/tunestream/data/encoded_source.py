@@ -114,7 +114,7 @@ class EncodedSource:
             self._names[digest] = key_of(name, _digest_of_rows(rows()))
         name = self._names.get(digest, name)
         if (stored := reader.entry.get(f"{name}-0")) is not None:
-            return from_table(stored.data.table, self._shard_class)
+            return from_table(stored.table, self._shard_class)
         table = to_table(self._encoded(rows()))
         reader.entry.put(name, [table].copy, table.nbytes + 4096)
         return from_table(table, self._shard_class)

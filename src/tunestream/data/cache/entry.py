@@ -17,8 +17,8 @@ from typing import Any
 
 import pyarrow as pa
 import xxhash
-from datasets import Dataset
 from datasets.arrow_writer import ArrowWriter
+from datasets.table import MemoryMappedTable
 from filelock import FileLock
 
 from tunestream.data.cache.folder import ABOUT, TALLY, TALLY_UNIT, cache_root, key_of, make_room, size_limit
@@ -44,7 +44,7 @@ class CacheEntry:
         self._writable = True
         self._lock = threading.Lock()
 
-    def get(self, name: str) -> Dataset | None:
+    def get(self, name: str) -> MemoryMappedTable | None:
         """None where the file is missing, damaged or another's."""
         self._touch()
         path = self._folder / f"{name}.arrow"
@@ -52,11 +52,11 @@ class CacheEntry:
             with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
                 with memoryview(mapped)[:-_CHECKSUM_BYTES] as body:
                     is_sound = _checksum(body, name) == mapped[-_CHECKSUM_BYTES:]
-                return Dataset.from_file(str(path)) if is_sound else None
+                return MemoryMappedTable.from_file(str(path)) if is_sound else None
         except (OSError, ValueError):  # An empty file can't be mapped.
             return None
 
-    def put(self, name: str, tables: Tables, size: int) -> list[Dataset] | None:
+    def put(self, name: str, tables: Tables, size: int) -> list[MemoryMappedTable] | None:
         """A file for each schema among the tables, named by `name` and a number. None if there is no room."""
         if self._writable and not self._reserve(size):
             self._stop_writing("this source alone fills its size limit")
@@ -67,7 +67,7 @@ class CacheEntry:
             written = _write(self._folder, name, tables())
             with open(self._folder / TALLY, "ab") as tally:
                 tally.write(bytes(sum(-(-path.stat().st_size // TALLY_UNIT) for path in written)))
-            return [Dataset.from_file(str(path)) for path in written]
+            return [MemoryMappedTable.from_file(str(path)) for path in written]
         except OSError as error:
             if not isinstance(error, FileNotFoundError):  # Cleared just now: the next file starts it anew.
                 self._stop_writing(error.strerror or str(error))
@@ -138,11 +138,11 @@ class CacheEntry:
             )
 
 
-def put_outside(tables: Tables) -> list[Dataset]:
+def put_outside(tables: Tables) -> list[MemoryMappedTable]:
     """In files that have lost their names, so that they are gone however the process ends."""
     try:
         with tempfile.TemporaryDirectory(prefix="tunestream-", ignore_cleanup_errors=True) as folder:
-            return [Dataset.from_file(str(path)) for path in _write(Path(folder), "rows", tables())]
+            return [MemoryMappedTable.from_file(str(path)) for path in _write(Path(folder), "rows", tables())]
     except OSError as error:
         raise TunestreamError(
             f"There is no room for the data's rows in the cache or in {tempfile.gettempdir()}: "

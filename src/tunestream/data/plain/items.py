@@ -147,7 +147,7 @@ def by_shard(
 def _gathered(shards: list[RowShard], indices: list[int]) -> Item:
     parts, order = by_shard(shards, indices)
     batch = {}
-    for name in _names_in([shard.names for shard, _ in parts]):
+    for name in _names_in([shard.cells for shard, _ in parts]):
         try:
             arrays = [shard.arrays[name][own] for shard, own in parts]
             array = arrays[0] if len(parts) == 1 else np.concatenate(arrays)[order]
@@ -171,6 +171,8 @@ def _names_in(rows: Sequence[Item]) -> Iterable[str]:
 
 def _stacked(name: str, cells: list[Any]) -> Any:
     """A tensor of numbers or images, a list of tensors where lengths differ, or else the cells."""
+    if isinstance(cells[0], str):
+        return cells
     if all(isinstance(cell, Image) for cell in cells):
         if len(shapes := sorted({(*cell.size, cell.mode) for cell in cells})) > 1:
             raise InputError(

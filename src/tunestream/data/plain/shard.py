@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -37,10 +37,6 @@ class RowShard(Encoded):
             elif (array := _regular(column)) is not None:
                 found[key[1:]] = as_batched(array)
         return found
-
-    @cached_property
-    def names(self) -> dict[str, None]:
-        return dict.fromkeys(key[1:] for key in self.columns)
 
     def row(self, index: int) -> dict[str, Any]:
         return {name: cell(index) for name, cell in self.cells.items()}
@@ -123,5 +119,5 @@ def _reader_of(kind: str, column: pa.Array) -> Callable[[int], Any]:
         return image if kind == IMAGE else array
     if pa.types.is_nested(column.type):
         return lambda index: column[index].as_py()
-    cells: list[Any] = column.to_pylist()
-    return cells.__getitem__
+    cells = cache(column.to_pylist)
+    return lambda index: cells()[index]

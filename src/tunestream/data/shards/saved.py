@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+from datasets.table import MemoryMappedTable
 from datasets.utils import tqdm
 from numpy.typing import NDArray
 
@@ -32,7 +33,8 @@ _WINDOWS_OPEN = 3
 class _Records:
     """A window's records, in units: one record each, or one conversation."""
 
-    def __init__(self, parts: list[datasets.Dataset]) -> None:
+    def __init__(self, tables: list[MemoryMappedTable]) -> None:
+        parts = [datasets.Dataset(table, fingerprint="records") for table in tables]
         self.size, is_mixed = sum(part.data.nbytes for part in parts), len(parts) > 1
         if is_mixed:
             renamed = [
@@ -136,7 +138,7 @@ class SavedWindows(Windows):
             with self._entry.exclusive() if self._is_slow else nullcontext():
                 files = self._known[number][1] if (is_known := self._recall(number)) else 0
                 parts = [self._entry.get(f"{self._key}-{number}-{part}") for part in range(files)]
-                self._open[number] = _Records(parts) if is_known and all(parts) else self._save(number)
+                self._open[number] = _Records(parts) if is_known and None not in parts else self._save(number)
             if len(self._open) > _WINDOWS_OPEN:
                 self._open.popitem(last=False)
         return self._open[number]
