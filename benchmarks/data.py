@@ -47,9 +47,10 @@ def empty_cache():
 
 
 def tokens_a_second(items):
-    started = time.perf_counter()
+    """Of CPU time, in all threads."""
+    started = time.process_time()
     tokens = sum(len(item["input_ids"]) for item in items)
-    return tokens / (time.perf_counter() - started)
+    return tokens / (time.process_time() - started)
 
 
 def read_rows(path):

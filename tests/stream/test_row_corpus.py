@@ -3,7 +3,9 @@
 import json
 import pickle
 from collections import Counter
+from datetime import date
 
+import datasets
 import pytest
 import torch
 from streams import image_folder, table_file, take
@@ -62,6 +64,13 @@ def test_a_given_set_is_whole_transformed_alike_and_left_out_of_training(tmp_pat
         assert max(row["id"] for row in take(corpus.rows(), 200)) < 95
         corpus.report()
     assert "5 of the examples of a are also in the test data" in caplog.text
+
+
+def test_held_out_rows_may_hold_dates():
+    days = [date(2020, 1, day) for day in range(1, 21)]
+    with RowCorpus(datasets.Dataset.from_dict({"day": days, "id": range(20)})) as corpus:
+        held = corpus.held_out_rows("test").rows[:]
+    assert len(held["id"]) == 2 and held["day"] == [days[each] for each in held["id"]]
 
 
 def test_a_slice_of_held_out_images_is_like_a_batch(tmp_path):

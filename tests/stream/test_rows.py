@@ -65,13 +65,13 @@ def test_numeric_columns_are_numbers_and_codes_stay_text(tmp_path):
 
 
 def test_every_format_gives_the_same_rows(tmp_path):
-    rows = [{"id": i, "x": i + 0.5, "code": f"{i:03}"} for i in range(20)]
+    rows = [{"id": i, "x": i + 0.5, "code": f"{i:03}", "on": i > 9} for i in range(20)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     book = openpyxl.Workbook()
     for cells in [rows[0], *map(dict.values, rows)]:
         book.active.append(list(cells))
     book.save(tmp_path / "a.xlsx")
-    european = "id;x;code\n" + "".join(f"{i};{i},5;{i:03}\n" for i in range(20))
+    european = "id;x;code;on\n" + "".join(f"{i};{i},5;{i:03};{i > 9}\n" for i in range(20))
     files = [tmp_path / "a.parquet", tmp_path / "a.xlsx", written(tmp_path / "a.csv", european)]
     for source in [
         *files,

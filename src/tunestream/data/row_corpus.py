@@ -111,7 +111,7 @@ class RowCorpus(Corpus[RowOfShard]):
                 f"The data has {len(groups)} different rows or groups, too few for {folds} folds."
             )
         plan = self.plan() | {"held_out": held | {"validation": groups[number::folds]}}
-        return RowCorpus(*self._roles, plan=plan, folder=self._folder)
+        return RowCorpus(self._roles[0], None, self._roles[2], plan, self._folder)
 
     def _stream(self, shuffles: list[Shuffle], shares: list[float]) -> TrainingRows:
         return TrainingRows(shuffles, shares, self._in_use())
@@ -151,7 +151,7 @@ def _as_dataset(rows: Sequence[RowOfShard], sources: Sequence[EncodedSource]) ->
             column = pa.array(
                 [data and {"bytes": data} for data in column.to_pylist()], features[name].pa_type
             )
-        elif name in floats and pa.types.is_integer(column.type):
+        elif pa.types.is_decimal(column.type) or (name in floats and pa.types.is_integer(column.type)):
             column = column.cast(pa.float64(), safe=False)
         elif isinstance(declared, datasets.ClassLabel) and not sources[0].source.transform:
             features[name] = declared
@@ -160,4 +160,7 @@ def _as_dataset(rows: Sequence[RowOfShard], sources: Sequence[EncodedSource]) ->
     info = datasets.DatasetInfo(
         features=datasets.Features(datasets.Features.from_arrow_schema(table.schema) | features)
     )
-    return datasets.Dataset(table, info=info, fingerprint=uuid.uuid4().hex).with_format("torch")
+    dataset = datasets.Dataset(table, info=info, fingerprint=uuid.uuid4().hex)
+    # The torch format fails on dates.
+    tensors = [name for name, column in columns.items() if not pa.types.is_temporal(column.type)]
+    return dataset.with_format("torch", tensors, output_all_columns=True)

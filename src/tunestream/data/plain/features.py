@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +11,7 @@ from datasets.features.features import get_nested_type
 
 from tunestream.errors import InputError
 
-Column = pa.Array | list[Any]
+Column: TypeAlias = pa.Array | list[Any]
 Faults = dict[int, str]
 """Why rows are bad, by their index."""
 
@@ -20,6 +20,7 @@ _SPELLINGS = {
     "filled": "",
     "number": r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)$",
     "whole": r"^[-+]?\d+$",
+    "bool": r"(?i)^(true|false)$",
     "code": r"^(0\d+|\d{19,})$",
 }
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -54,11 +55,13 @@ def numeric_types(tables: Iterable[Mapping[str, Column]], decimal: str) -> dict[
                 tallies[name][kind] += (
                     pc.sum(counts.filter(pc.match_substring_regex(values, pattern))).as_py() or 0
                 )
-    return {
-        name: "int64" if tally["whole"] == tally["number"] and not tally["missing"] else "float64"
-        for name, tally in tallies.items()
-        if 2 * tally["number"] > tally["filled"] and not tally["code"]
-    }
+    types = {}
+    for name, tally in tallies.items():
+        if 2 * tally["number"] > tally["filled"] and not tally["code"]:
+            types[name] = "int64" if tally["whole"] == tally["number"] and not tally["missing"] else "float64"
+        elif tally["bool"] == tally["filled"] > 0:
+            types[name] = "bool"
+    return types
 
 
 def typed(name: str, column: Column, feature: Any, decimal: str, faults: Faults) -> pa.Array:
@@ -71,12 +74,12 @@ def typed(name: str, column: Column, feature: Any, decimal: str, faults: Faults)
         is_typed = isinstance(cells, pa.Array) and pa.types.is_primitive(cells.type)
         if is_typed and not (isinstance(feature, ClassLabel) and feature.names[0].isdigit()):
             return pa.array(cells).cast(kind)
-        cells = _as_text(cells)
+        texts = _as_text(cells)
         if isinstance(feature, ClassLabel):
             return pa.array(
-                [feature.names.index(cell.strip()) for cell in cells.fill_null("").to_pylist()], kind
+                [feature.names.index(cell.strip()) for cell in texts.fill_null("").to_pylist()], kind
             )
-        return (_as_numerals(cells, decimal) if pa.types.is_primitive(kind) else cells).cast(kind)
+        return (_as_numerals(texts, decimal) if pa.types.is_primitive(kind) else texts).cast(kind)
 
     try:
         return convert(column)

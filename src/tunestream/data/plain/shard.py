@@ -31,7 +31,7 @@ class RowShard(Encoded):
         found = {}
         for key, column in self.columns.items():
             if key[0] == IMAGE:
-                images = [data and bare_pixels(data) for data in column.to_pylist()]
+                images: list[Any] = [data and bare_pixels(data) for data in column.to_pylist()]
                 if all(image is not None and image.shape == images[0].shape for image in images):
                     found[key[1:]] = np.stack(images)
             elif (array := _regular(column)) is not None:
