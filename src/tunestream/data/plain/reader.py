@@ -15,6 +15,7 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets.fingerprint import Hasher
 
 from tunestream.config.source import RowSource, Source
@@ -74,7 +75,7 @@ class ColumnReader(Reader):
                 )
         else:
             stored = {
-                PLAIN + name: column.take(kept) if faults and kept else column
+                PLAIN + name: pc.take(column, kept) if faults and kept else column
                 for name, column in columns.items()
             }
         rows = dict.fromkeys(kept, stored) | {index: BadRow(reason) for index, reason in faults.items()}
