@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tunestream import InputError, stream
+from tunestream.data.shards import reader
 
 calls = []
 
@@ -278,6 +279,25 @@ def test_images_come_with_their_classes(form, tmp_path):
     [batch] = stream(source, epochs=1, batch_size=12)
     assert batch["image"].shape == (12, 3, 4, 6) and batch["image"].dtype == torch.uint8
     assert batch["image"][:, :, 0, 0].tolist() == [list(row["image"].getpixel((0, 0))) for row in rows]
+
+
+def test_a_folder_with_a_table_among_its_images_is_read_as_the_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(image_folder(tmp_path / "photos", 6))
+    written(tmp_path / "photos/metadata.csv", "id,photo\n1,cat/004.png\n2,dog/005.png\n")
+    rows = once({"path": tmp_path / "photos", "load": {"features": {"photo": "image"}}})
+    assert [row["photo"].getpixel((0, 0))[0] for row in rows] == [4, 5]
+
+
+@pytest.mark.parametrize(("limit", "name"), [("RANGES_BYTES", "a.jsonl"), ("PREPARED_BYTES", "a.csv")])
+def test_a_large_source_is_typed_and_resumes(limit, name, tmp_path, monkeypatch, small_shards):
+    monkeypatch.setattr(reader, limit, 100)
+    rows = once(path := table_file(tmp_path / "a.csv", range(300)))
+    path = write_jsonl(tmp_path / name, rows) if name == "a.jsonl" else path
+    first = take(items := iter(data := stream(path, epochs=1)), 130)
+    (resumed := stream(path, epochs=1)).load_state_dict(state := data.state_dict())
+    assert state["progress"]["sources"][0]["mode"] != "prepared"
+    assert list(resumed) == (rest := list(items)) and sorted(first + rest, key=lambda row: row["id"]) == rows
+    assert rows[7] == {"id": 7, "x": 3.5, "code": "007", "site": "s0"}
 
 
 def test_an_edited_image_is_read_again_and_a_damaged_one_is_named(tmp_path):
