@@ -159,7 +159,7 @@ def stream(
     *,
     tokenizer: Any = None,
     batch_size: int | None = None,
-    max_length: int | None = None,
+    max_length: int = 1024,
     seed: int = 0,
     epochs: int | None = None,
     pack: bool = False,
@@ -172,7 +172,7 @@ def stream(
     functions. The stream is endless, or with `epochs` gives each row that many times.
 
     An item is a row as a dict, or with `batch_size` a dict of tensors. With a `tokenizer` it is an example
-    of up to `max_length` (1024) tokens: the 1-D tensors `input_ids`, `labels` and `position_ids`, and unless
+    of up to `max_length` tokens: the 1-D tensors `input_ids`, `labels` and `position_ids`, and unless
     packed its `source`'s name.
 
     DataLoader workers and ranks each get their own part. `rank` and `world_size` default to those of
@@ -182,14 +182,14 @@ def stream(
     if tokenizer is None:
         from tunestream.data.plain.stream import RowStream
 
-        if pack or max_length is not None:
+        if pack or max_length != 1024:
             raise InputError("`pack` and `max_length` count tokens. Give a tokenizer, or leave them out.")
         return RowStream(sources, batch_size, **order)
     from tunestream.migrations.stream import UpgradingStream
 
     if batch_size is not None:
         raise InputError("`batch_size` is for rows with no tokenizer. For tokens, give pack=True.")
-    return UpgradingStream(sources, tokenizer, 1024 if max_length is None else max_length, pack, **order)
+    return UpgradingStream(sources, tokenizer, max_length, pack, **order)
 
 
 @contextmanager

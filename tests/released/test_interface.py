@@ -215,12 +215,15 @@ RUN_RESULT = keys(
 def broken_calls(released, function):
     """How a call that suits `released` could fail, or mean something else, with `function`."""
     then, now = (list(inspect.signature(f).parameters.values()) for f in (released, function))
+    always_given = {p.name for p in then if p.default is p.empty}
 
     def described(parameter, position):
         if parameter.kind is parameter.VAR_KEYWORD:
             return "**"
         place = None if parameter.kind is parameter.KEYWORD_ONLY else position
-        return parameter.name, parameter.kind.name, place, parameter.default
+        # Every released call gives a parameter that was required, so none can see a default that it gains.
+        default = parameter.empty if parameter.name in always_given else parameter.default
+        return parameter.name, parameter.kind.name, place, default
 
     old, new = ([described(p, index) for index, p in enumerate(side)] for side in (then, now))
     required = [
