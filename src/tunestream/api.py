@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from tunestream import migrations
 from tunestream.config.units import Budget, parse_bytes, parse_timeout
 from tunestream.errors import InputError
+from tunestream.functions import check_row_options, search
 from tunestream.report.observers import check_trackers, log_result, observers_for
 from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result
 from tunestream.tuning.code_digest import code_digest
-from tunestream.tuning.driver import drive
 from tunestream.tuning.settings import Settings
 from tunestream.workers.interrupts import stopping_on_signals
 from tunestream.workers.trial import Trial
@@ -94,6 +94,11 @@ def tune(
     keep: str = "last",
     timeout: str | float | None = None,
     require: Mapping[str, str | Sequence[str]] | None = None,
+    data: Any = None,
+    validation: Any = None,
+    test: Any = None,
+    folds: int | None = None,
+    confirm: int = 0,
 ) -> Result:
     """Search `space` for the parameters with which `objective` ends best.
 
@@ -118,11 +123,17 @@ def tune(
         keep: "last", or "best" to let a trial win with its score and checkpoint at any pause.
         timeout: The longest that one segment may take, in seconds or as "10m". Its trial then fails.
         require: What the winner must keep to, over values that trials record: `{"latency_ms": "<= 20"}`.
+        data: Sources, as `stream()` takes them, for `trial.data`. The mixture of several is searched.
+        validation: Sources for `trial.held_out`. Default: a part of `data`.
+        test: Sources on which the verdict compares the winner and the default. Default: a part of `data`.
+        folds: Cross-validate each trial on so many folds of `data`, in place of `validation`.
+        confirm: Train the winner and the default again with so many other seeds, beyond the budget.
     """
     if not callable(objective):
         raise InputError(
             f"The objective is a {type(objective).__name__}. Pass a function that takes a trial."
         )
+    check_row_options(data, validation, test, folds, confirm)
     parsed, limit = Space.parse(space), Budget.parse(budget)
     settings = Settings(
         steps=steps,
@@ -130,7 +141,7 @@ def tune(
         seed=seed,
         ranking=Ranking(str(direction), require=parse_requirements(require or {})),
         direction_is_assumed=direction is _ASSUMED,
-        code=None if out is None else code_digest(objective),
+        code=None if out is None else code_digest(objective if data is None else (objective, data)),
         timeout=None if timeout is None else parse_timeout(timeout),
         workers=workers,
         ray=ray,
@@ -145,7 +156,8 @@ def tune(
     trackers = check_trackers([trackers] if isinstance(trackers, str) else trackers)
     terminal = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     with _opened(out) as folder:
-        drive(objective, parsed, folder, settings, observers_for(trackers, folder.path, terminal))
+        watch = partial(observers_for, trackers, folder.path, terminal)
+        parsed = search(objective, parsed, folder, settings, watch, (data, validation, test), folds, confirm)
         result = _report(folder, trackers)
         if not folder.path and result.best and (saved := folder.checkpoints.kept(result.best.trial)):
             result._best_checkpoint = saved.in_memory()  # The study's own copy ends with this call.

@@ -53,7 +53,8 @@ def summary(
     if gain := conclusion.gain:
         interval = f"95% interval {score(gain.low)} to {score(gain.high)}"
         lines.append(f"Gain over the default: {score(gain.value)} ({interval})")
-    return lines
+    is_plain = conclusion.verdict and "setup" not in values  # `run` prints a summary of its own.
+    return [*lines, conclusion.verdict or "", *(conclusion.advice or ())] if is_plain else lines
 
 
 def table(trials: Sequence[TrialResult], metric: str) -> list[list[str]]:

@@ -39,7 +39,7 @@ class Dispatcher:
         self.workers.submit(slot, job)
 
     def run_alone(self, job: Job) -> Outcome:
-        """For a job that has no checkpoint, while no other runs."""
+        """For a job that has no damaged checkpoint, while no other runs."""
         events: list[Event] = []
         while not (events and isinstance(last := events[-1], Outcome)):
             if self.is_stalled:

@@ -33,15 +33,20 @@ def execute(objective: Objective, job: Job, listener: Listener) -> Outcome | Aga
     return outcome
 
 
+def run_segment(objective: Objective, trial: Trial) -> Outcome:
+    """Raises what the objective raises."""
+    try:
+        with randomness.seeded(trial.seed):
+            returned = objective(trial)
+    finally:
+        trial._end_loop()
+        raise_if_interrupted()
+    return _finish_segment(trial, _as_number(returned))
+
+
 def _call(objective: Objective, trial: Trial) -> Outcome:
     try:
-        try:
-            with randomness.seeded(trial.seed):
-                returned = objective(trial)
-        finally:
-            trial._end_loop()
-            raise_if_interrupted()
-        return _finish_segment(trial, _as_number(returned))
+        return run_segment(objective, trial)
     except (InputError, DiskFullError, KeyboardInterrupt, Overdue):
         raise
     except MisuseError as error:
@@ -102,7 +107,9 @@ def _finish_segment(trial: Trial, value: float) -> Outcome:
     if trial._step < trial.stop:
         raise MisuseError(_describe_short_loop(trial))
     finished = trial._step >= trial.total_steps or trial._early_cause is not None
-    is_needless = trial._job.is_check or (finished and not trial._objects)
+    # The verdict calls a trial that has rows once more. A black box then runs whole again.
+    has_state = trial._objects or (trial._rows and trial.total_steps > 1)
+    is_needless = trial._job.is_check or (finished and not has_state)
     with naming_a_full_disk(trial._job.folder):
         saved = None if is_needless else trial._save(trial._random_state, trial._step)
     return _outcome(

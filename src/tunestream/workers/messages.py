@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tunestream import wording
 from tunestream.search.history import Params, State
@@ -11,6 +11,7 @@ from tunestream.store.checkpoint import Checkpoint
 
 TIMEOUT, DIED = "timeout", "died"
 """The kinds of failure that no exception caused: a segment timed out, or its worker died."""
+Stage = Literal["search", "refit", "test"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Job:
     """The seconds after which its worker is stopped."""
     is_check: bool = False
     """Whether it only repeats work that succeeded before, to test the worker. Nothing of it is stored."""
+    stage: Stage = "search"
+    """After the search of `tune()`, a finalist may be trained again, and is scored on the test rows."""
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,29 @@ import sys
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunestream.errors import InputError, TunestreamError
 from tunestream.store import checkpoint, objects, randomness
 from tunestream.store.database import counters_in, scalars
 from tunestream.workers.interrupts import raise_if_interrupted
 from tunestream.workers.messages import Job, Listener, Saved, Stepped
+from tunestream.workers.streams import DatasetStreams
 from tunestream.workers.unsaved import UnsavedState, describe_restarts
 
-_UNSAVED = "unsaved"
-"""The key under which a checkpoint keeps `UnsavedState.changed()`, beside its random state."""
+if TYPE_CHECKING:
+    from tunestream.data.row_corpus import TrainingRows
+
+_UNSAVED, _POSITION = "unsaved", "position"
+"""The keys beside a checkpoint's random state: `UnsavedState.changed()`, and the state of `Trial.data`."""
 
 
 class MisuseError(TunestreamError):
     """The objective misused `Trial`. Stops the study if no trial has finished, else fails that trial."""
+
+
+class _NoDataError(InputError, AttributeError):
+    """So `hasattr` and debuggers work on any trial."""
 
 
 class Trial:
@@ -48,6 +56,27 @@ class Trial:
         self._early_cause: str | None = None
         self._unsaved: UnsavedState | None = None
         self._restarts: str | None = None
+        self._rows: tuple[TrainingRows, Any, int] | None = None
+
+    @property
+    def data(self) -> "TrainingRows":
+        """The endless training stream. Inside the loop it goes on where the last segment's loop ended."""
+        return self._given_rows()[0]
+
+    @property
+    def held_out(self) -> Any:
+        """A `datasets.Dataset`: the validation rows, or for the verdict the test rows."""
+        return self._given_rows()[1]
+
+    @property
+    def training_rows(self) -> int:
+        """How many rows the sources of `data` hold together."""
+        return self._given_rows()[2]
+
+    def _given_rows(self) -> "tuple[TrainingRows, Any, int]":
+        if self._rows is None:
+            raise _NoDataError("The objective asks its trial for rows, and has none. Give tune() `data=`.")
+        return self._rows
 
     def __repr__(self) -> str:
         return f"Trial(number={self.number}, params={self.params}, start={self.start}, stop={self.stop})"
@@ -95,21 +124,25 @@ class Trial:
         now = time.monotonic()
         interval, self._save_checked_at = now - self._save_checked_at, now
         if now + interval - self._saved_at >= self._save_every and self._objects is not None:
-            saved = self._save(randomness.capture(), step)
+            saved = self._save(self._capture(), step)
             self._listener(Saved(self.number, saved, counters_in(self._records)))
             self._saved_at = self._save_checked_at = time.monotonic()
 
     def _loop(self, passed: dict[str, Any], caller: FrameType) -> Iterator[int]:
         if self._random_state is not None:
+            if self._rows:
+                self.data.load_state_dict(self._random_state[_POSITION])
             randomness.restore(self._random_state)
-        if not self._job.plain and self.stop - self.start < self.total_steps:
-            self._unsaved = UnsavedState(passed, caller)
+        may_pause = not self._job.plain and self.stop - self.start < self.total_steps
+        self._unsaved = UnsavedState(passed, caller) if may_pause else None
+        streams = DatasetStreams(passed if may_pause else {})
         self._loop_began = self._save_checked_at = time.monotonic()
         try:
             while self._step < self.stop:
                 began = time.monotonic()
                 self._step += 1
                 yield self._step - 1
+                streams.after_step(self._step - 1, self.start, self.stop)
                 self._after_step(began)
         finally:
             self._end_loop()
@@ -135,7 +168,10 @@ class Trial:
             self._loop_ended = time.monotonic()
             changed, self._unsaved = self._unsaved.changed() if self._unsaved else {}, None
             self._restarts = describe_restarts((self._random_state or {}).get(_UNSAVED, {}), changed)
-            self._random_state = randomness.capture() | {_UNSAVED: changed}
+            self._random_state = self._capture() | {_UNSAVED: changed}
+
+    def _capture(self) -> dict[str, Any]:
+        return randomness.capture() | ({_POSITION: self.data.state_dict()} if self._rows else {})
 
     def _save(self, random_state: Any, step: int) -> checkpoint.Checkpoint:
         job = self._job

@@ -1,0 +1,50 @@
+"""What `tune()` adds around a user's function: its rows, its folds and its verdict."""
+
+from contextlib import closing
+from numbers import Integral
+from typing import Any
+
+from tunestream.errors import InputError
+from tunestream.functions.objective import Function
+from tunestream.search.space import Space
+from tunestream.store.folder import StudyFolder
+from tunestream.tuning.driver import drive
+from tunestream.tuning.events import Watch
+from tunestream.tuning.settings import Settings
+from tunestream.workers.execution import Objective
+
+
+def check_row_options(data: Any, validation: Any, test: Any, folds: Any, confirm: Any) -> None:
+    given = {"validation": validation, "test": test, "folds": folds, "confirm": confirm or None}
+    if data is None and (names := [name for name, value in given.items() if value is not None]):
+        raise InputError(f"`{names[0]}` needs the training rows too. Give them as `data`.")
+    for name, value, least in (("folds", 2 if folds is None else folds, 2), ("confirm", confirm, 0)):
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name}: got {value!r}. Give a whole number, {least} or more.")
+
+
+def search(
+    function: Objective,
+    space: Space,
+    folder: StudyFolder,
+    settings: Settings,
+    watch: Watch,
+    sources: tuple[Any, Any, Any],
+    folds: int | None,
+    confirm: int,
+) -> Space:
+    """`sources` are the data, the validation set and the test set. Returns the space, with its mixture."""
+    has_data, identity = sources[0] is not None, folder.facts.identity
+    if identity and has_data != ("content" in identity):
+        raise folder.changed([f"It was made {'without' if has_data else 'with'} `data`."])
+    if not has_data:
+        drive(function, space, folder, settings, watch("value"))
+        return space
+    from tunestream.functions.conclusion import conclude
+    from tunestream.functions.rows import StudyRows
+
+    with closing(StudyRows(*sources, folds and int(folds), folder)) as rows:
+        objective, space = Function(function, rows, settings.keep == "best"), rows.with_mixture(space)
+        if not drive(objective, space, folder, settings, watch("value")):
+            conclude(objective, rows, space, folder, settings, confirm)
+    return space
