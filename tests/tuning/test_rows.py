@@ -127,8 +127,11 @@ def test_folds_hold_out_each_row_once_and_the_winner_is_trained_on_all_of_them(d
     tunestream.load(tmp_path / "study").restore(state=(state := {}))
     assert set(state["seen"]) == set(range(300)) - test or keep == "best"
     assert result.best.test == pytest.approx(errors(state, calls[-1][0].held_out[:]).mean().item())
-    whole = tune(space={"lr": [result.best.params["lr"]]}, budget="1x", **options)
-    assert whole.trials[0].curve[-1] == result.trials[result.best.trial].curve[-1]
+    whole = tune(budget="1x", **options)
+    assert (
+        whole.trials[0].curve[-1] == result.trials[0].curve[-1]
+        and whole.trials[0].curve != result.trials[0].curve
+    )
     assert result.best.value == pytest.approx(result.best.validation)
 
 
