@@ -68,12 +68,14 @@ def test_sft_equals_transformers(tmp_path, tokenizer, architecture, method, devi
     assert_same_gradients(ours, gradients_of(model))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-@pytest.mark.parametrize("variant", ["rslora", "dora"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "phi"])
+@pytest.mark.parametrize("variant", ["plain", "rslora", "dora"])
 def test_each_lora_variant_equals_pefts_and_merges_alike(tmp_path, tokenizer, variant, architecture):
+    """With an adapter on the output layer too, which is plain, tied, capped or has a bias."""
     base, examples = tiny(tmp_path, architecture), random_examples(4)
     network = network_for(base)
-    with shaken(network, lora_variant=variant) as weights:
+    with shaken(network, lora_variant=variant, lora_rank=20, output_layer_rate=1.0) as weights:
+        assert len(weights.adapters["lm_head"].down) == 16
         loss = accumulate_gradient(Supervised(network), weights, examples, MicroBatching(200))
         ours, model = gradients(weights), as_peft(weights, tokenizer, base)
         merged = {name: adapter.merged_weight() for name, adapter in weights.adapters.items()}

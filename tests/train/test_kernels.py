@@ -78,7 +78,7 @@ def test_sums_over_a_vocabulary_of_any_size(tokens, width, words, form, count):
     torch.set_num_threads(count)
     hidden, weight, shift = matrix(tokens, width, form) / 3, matrix(words, width, form), torch.randn(tokens)
     chances = (hidden.double() @ weight.double().T - shift[:, None]).exp()
-    total, weighted = kernels.vocabulary_sums(hidden, shift, weight, weighted=True)
+    total, weighted, _ = kernels.vocabulary_sums(hidden, shift, weight, weighted=True)
     torch.testing.assert_close(total, chances.sum(1).float(), rtol=3e-5, atol=0)
     means = chances @ weight.double() / chances.sum(1, keepdim=True)
     torch.testing.assert_close(weighted / total[:, None], means.float(), rtol=0, atol=3e-5)
@@ -88,7 +88,7 @@ def test_sums_over_a_vocabulary_of_any_size(tokens, width, words, form, count):
 @pytest.mark.usefixtures("each_width")
 def test_exponentials_underflow_overflow_and_keep_nan():
     hidden = torch.tensor([[-200.0], [0.0], [200.0], [torch.nan], [-torch.inf]])
-    total, _ = kernels.vocabulary_sums(hidden, torch.zeros(5), torch.ones(1, 1), weighted=False)
+    total, *_ = kernels.vocabulary_sums(hidden, torch.zeros(5), torch.ones(1, 1), weighted=False)
     torch.testing.assert_close(total, hidden[:, 0].exp(), equal_nan=True)
 
 

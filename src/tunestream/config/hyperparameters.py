@@ -56,6 +56,8 @@ class Hyperparameters(Section):
     """Dropout on each adapter's input."""
     lora_variant: Annotated[Literal["plain", "rslora", "dora"], Tunable(adapters_only=True)] = "plain"
     """rslora scales by lora_alpha / sqrt(lora_rank), and dora also trains each output's magnitude."""
+    output_layer_rate: Annotated[Real, Field(ge=0)] = 0.0
+    """For sft and dpo, the output layer's adapter learns at this multiple of the rate. At 0 it has none."""
     head_init: Literal["random", "probe"] = "random"
     """For classify, how a new head starts: probe is logistic regression on the frozen model's features."""
     beta: Annotated[Real, Field(gt=0)] = 0.1

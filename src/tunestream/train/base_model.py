@@ -62,6 +62,8 @@ class BaseModel:
         self.targets = (
             {} if self.method == "full" else find_targets(self.model, study.train.lora_targets, adapted)
         )
+        self.output_layer = self._output_layer()
+        """By its name, where it can take an adapter."""
         self.given: GivenAdapter | None = None
         """The adapter that trials train further. It is attached whenever no trial's is."""
         if adapter_file(study):
@@ -69,6 +71,8 @@ class BaseModel:
         self.direct: dict[str, nn.Parameter] = {}
         """The weights that a trial trains besides its adapters."""
         self.pristine: dict[str, Tensor] = {}
+        if self.method == "full":
+            self.output_layer = {}
         self._train_directly(
             {n: w for n, w in self.model.named_parameters() if self.method == "full" or n in trained}
         )
@@ -77,6 +81,10 @@ class BaseModel:
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         with self.autocast():
             self.forward = self._choose_forward()
+
+    def _output_layer(self) -> dict[str, Any]:
+        layer = self.model.get_output_embeddings() if self.model.can_generate() else None
+        return {name: layer for name, m in self.model.named_modules() if m is layer and type(m) is nn.Linear}
 
     def _choose_forward(self) -> Padded:
         causal, max_length = is_decoder(self.study), max_length_for(self.study)
@@ -120,7 +128,11 @@ class BaseModel:
         from tunestream.train.given_adapter import GivenAdapter
 
         self.given = GivenAdapter(
-            self.study, self.model, ignores_head=self.has_sequence_head, multimodal=self.is_multimodal
+            self.study,
+            self.model,
+            self.output_layer,
+            ignores_head=self.has_sequence_head,
+            multimodal=self.is_multimodal,
         )
         if self.method == "full":
             self.merge_given()

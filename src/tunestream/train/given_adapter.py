@@ -22,7 +22,10 @@ _ROWS = ".token_adapter.trainable_tokens_delta"
 class GivenAdapter:
     """Making one attaches it to the model, frozen."""
 
-    def __init__(self, study: Study, model: Any, *, ignores_head: bool, multimodal: bool) -> None:
+    def __init__(
+        self, study: Study, model: Any, output_layer: dict[str, Any], *, ignores_head: bool, multimodal: bool
+    ) -> None:
+        self._model = model
         with explained(study.model):
             self._config: Any = LoraConfig.from_pretrained(study.model, revision=study.revision)
             stored = load_peft_weights(study.model, device="cpu", revision=study.revision)
@@ -35,7 +38,7 @@ class GivenAdapter:
         }
         """The tunables that it has settled."""
         self.adapters: dict[str, Adapter] = {}
-        for name, layer in find_targets(model, None).items():
+        for name, layer in (find_targets(model, None) | output_layer).items():
             key = _stored_name(model, name, tensors) if multimodal else name
             if f"{key}.lora_A.weight" in tensors:
                 self.adapters[name] = adapter = self._like(name, layer, Hyperparameters())
@@ -44,6 +47,13 @@ class GivenAdapter:
                     if values is None or values.shape != weight.shape:
                         raise _misfit(study, self._config, f"{key}.{part}")
                     weight.requires_grad_(False).copy_(values)
+        for name in output_layer.keys() & self.adapters.keys():
+            self.shape["output_layer_rate"] = 1.0
+            # peft saves the frozen layer too, in case that its embeddings were resized.
+            if (whole := tensors.get(f"{name}.base_layer.weight")) is not None:
+                frozen = output_layer[name].weight
+                if torch.equal(whole.to(frozen), frozen):
+                    del tensors[f"{name}.base_layer.weight"]
         self.tokens = self._write_rows(model, tensors, multimodal)
         """Those whose embeddings it has trained."""
         # A head starts anew, since an adapter's files don't say what its outputs mean.
@@ -90,7 +100,10 @@ class GivenAdapter:
     def merge(self) -> None:
         """Into the model's own weights, for training all of them."""
         for adapter in self.adapters.values():
-            adapter.layer.weight.data = adapter.merged_weight()
+            if adapter.layer.weight is self._model.get_input_embeddings().weight:
+                self._model.config.get_text_config().tie_word_embeddings = False
+                self._model.config.tie_word_embeddings = False
+            adapter.layer.weight = torch.nn.Parameter(adapter.merged_weight(), requires_grad=False)
             adapter.detach()
 
     def copy(self, hparams: Hyperparameters) -> dict[str, Adapter]:

@@ -1,5 +1,6 @@
 """What one trial trains: attached to the shared base model, and detached again."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -12,11 +13,20 @@ from tunestream.train.adapters import Adapter, adapter_class
 from tunestream.train.base_model import BaseModel
 
 
+OUTPUT_RANK = 16
+"""The most for the output layer's adapter, which has that many weights for each word of the vocabulary."""
+
+
 def _new_adapters(base: BaseModel, hparams: Hyperparameters, seed: int) -> dict[str, Adapter]:
-    kind = adapter_class(hparams.lora_variant)
+    kind, thin = adapter_class(hparams.lora_variant), {"lora_rank": min(hparams.lora_rank, OUTPUT_RANK)}
+    layers = base.targets | (base.output_layer if hparams.output_layer_rate else {})
     return {
-        name: kind(layer, hparams, torch.Generator().manual_seed(seed + 7919 * index))
-        for index, (name, layer) in enumerate(base.targets.items())
+        name: kind(
+            layer,
+            hparams if name in base.targets else hparams.model_copy(update=thin),
+            torch.Generator().manual_seed(seed + 7919 * index),
+        )
+        for index, (name, layer) in enumerate(layers.items())
     }
 
 
@@ -34,12 +44,15 @@ class Weights:
         self._values: dict[str, Tensor] = {}
 
     def groups(self) -> list[dict[str, Any]]:
-        """Parameter groups, as a PyTorch optimiser takes them. Only matrices decay."""
-        named = self.parameters.items()
-        matrices = [(name, weight) for name, weight in named if weight.dim() > 1]
-        vectors = [(name, weight) for name, weight in named if weight.dim() <= 1]
-        groups = [(matrices, self.hparams.weight_decay), (vectors, 0.0)]
-        return [{"params": params, "weight_decay": decay} for params, decay in groups if params]
+        """Parameter groups for `Optimizer`. Only matrices decay."""
+        hparams, groups = self.hparams, defaultdict(list)
+        output = tuple(f"{layer}.lora_" for layer in self.base.output_layer)
+        for name, weight in self.parameters.items():
+            rate = hparams.output_layer_rate if name.startswith(output) else 1.0
+            groups[hparams.weight_decay if weight.dim() > 1 else 0.0, rate].append((name, weight))
+        return [
+            {"params": named, "weight_decay": decay, "rate": rate} for (decay, rate), named in groups.items()
+        ]
 
     def __enter__(self) -> Self:
         self._values = {

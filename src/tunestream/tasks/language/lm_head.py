@@ -1,4 +1,4 @@
-"""Log-probabilities of target tokens, without ever holding the logits of the whole vocabulary."""
+"""Log-probabilities of target tokens, without holding the logits of the whole vocabulary."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from tunestream.train.native import kernels, library
 
-_LOG2_E = 1.4426950408889634
+_MOST_KEPT = 2**26
+"""An adapter's fused pass keeps a number for each token and word. Above this many, they are computed twice."""
+
+Factors = tuple[Tensor, Tensor] | tuple[()]
+"""`low_TR` and `up_VR`, whose product an adapter adds to the logits."""
 
 
 @dataclass(frozen=True)
 class LMHead:
-    """logits = softcap(scale * (hidden @ weight.T + bias))"""
+    """logits = softcap(scale * (hidden @ weight.T + low @ up.T + bias))"""
 
     linear: Any
     scale: float
@@ -26,71 +30,78 @@ class LMHead:
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
 
-    def log_probabilities(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
-        weight_VD, bias_V = self.linear.weight, self.linear.bias
-        if torch.is_grad_enabled() and not weight_VD.requires_grad and self._has_fast_path(hidden_TD):
-            return _FusedLogProbabilities.apply(hidden_TD * self.scale, weight_VD, targets_T)  # type: ignore[no-any-return, no-untyped-call]
-        return _ChunkedLogProbabilities.apply(hidden_TD, weight_VD, bias_V, self, targets_T)  # type: ignore[no-any-return, no-untyped-call]
+    def _factors(self, hidden_TD: Tensor) -> Factors | None:
+        """None where the layer's adapter does more than add a product."""
+        adapter = getattr(self.linear, "adapter", None)
+        return adapter.factors(hidden_TD) if adapter else ()
 
-    def _has_fast_path(self, hidden_TD: Tensor) -> bool:
-        """Whether the head is a plain float32 matrix product on a CPU, which has fast paths."""
-        plain = self.linear.bias is None and not self.softcap
-        return plain and hidden_TD.device.type == "cpu" and hidden_TD.dtype == torch.float32
+    def log_probabilities(self, hidden_TD: Tensor, targets_T: Tensor) -> Tensor:
+        if (factors := self._factors(hidden_TD)) is None:
+            logits_TV = self.scale_and_cap(self.linear(hidden_TD))
+            return -torch.nn.functional.cross_entropy(logits_TV, targets_T, reduction="none")
+        weight_VD, bias_V = self.linear.weight, self.linear.bias
+        fits = not factors or len(hidden_TD) * len(weight_VD) <= _MOST_KEPT
+        if torch.is_grad_enabled() and not weight_VD.requires_grad and self._is_plain(hidden_TD) and fits:
+            log_p_T: Tensor = _FusedLogProbabilities.apply(hidden_TD, weight_VD, targets_T, *factors)  # type: ignore[no-untyped-call]
+            if log_p_T.isfinite().all():
+                return log_p_T
+        return _ChunkedLogProbabilities.apply(hidden_TD, weight_VD, bias_V, self, targets_T, *factors)  # type: ignore[no-any-return, no-untyped-call]
+
+    def _is_plain(self, hidden_TD: Tensor) -> bool:
+        """Whether the CPU kernel can compute it. That overflows at a loss of 88, and the chunks take over."""
+        return self.linear.bias is None and not self.softcap and self.scale == 1 and library.serves(hidden_TD)
 
     def scale_and_cap(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
 
-    def _weight_chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk of the vocabulary: its slice, its weights, and a reused buffer for its logits."""
-        weight_VD = self.linear.weight
+    def chunks(self, hidden_TD: Tensor, factors: Factors = ()) -> Iterator[tuple[slice, Tensor]]:
+        """The logits of each chunk of the vocabulary, in one buffer."""
+        weight_VD, bias_V = self.linear.weight, self.linear.bias
         # On a CPU the buffer should stay in the cache; a GPU wants few large calls.
         cells = 2**19 if hidden_TD.device.type == "cpu" else 2**26
         width = min(len(weight_VD), max(512, cells // max(1, len(hidden_TD)) // 64 * 64))
         buffer = hidden_TD.new_empty(len(hidden_TD) * width)
         for start in range(0, len(weight_VD), width):
-            weight_CD = weight_VD[start : start + width].to(hidden_TD.dtype)
-            buffer_TC = buffer[: len(hidden_TD) * len(weight_CD)].view(len(hidden_TD), len(weight_CD))
-            yield slice(start, start + width), weight_CD, buffer_TC
-
-    def chunks(self, hidden_TD: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The logits of each chunk of the vocabulary."""
-        bias_V = self.linear.bias
-        for part, weight_CD, buffer_TC in self._weight_chunks(hidden_TD):
-            raw_TC = torch.mm(hidden_TD, weight_CD.T, out=buffer_TC)
+            weight_CD = weight_VD[part := slice(start, start + width)].to(hidden_TD.dtype)
+            raw_TC = buffer[: len(hidden_TD) * len(weight_CD)].view(len(hidden_TD), len(weight_CD))
+            torch.mm(hidden_TD, weight_CD.T, out=raw_TC)
+            if factors:
+                raw_TC.addmm_(factors[0], factors[1][part].T)
             yield part, self.scale_and_cap(raw_TC if bias_V is None else raw_TC.add_(bias_V[part]))
 
-    def targets_and_normalisers(self, hidden_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, Tensor]:
+    def targets_and_normalisers(
+        self, hidden_TD: Tensor, targets_T: Tensor, factors: Factors
+    ) -> tuple[Tensor, Tensor]:
         """Each row's logit at its target, and the logsumexp of its logits."""
-        if self._has_fast_path(hidden_TD):
-            # Shifting by the target's logit saves a pass to find the maximum. It overflows at a loss of 88.
-            target_logits_T = (hidden_TD * self.linear.weight.index_select(0, targets_T)).sum(-1) * self.scale
-            sums_T = self._sums_of_exponentials(hidden_TD, target_logits_T)
+        if self._is_plain(hidden_TD):
+            weight_VD = self.linear.weight
+            target_logits_T = _logits_at(targets_T, hidden_TD, weight_VD, factors)
+            sums_T, *_ = kernels.vocabulary_sums(
+                hidden_TD, target_logits_T, weight_VD, *factors, weighted=False
+            )
             if sums_T.isfinite().all():
                 return target_logits_T, target_logits_T + sums_T.log()
         # Both come from the same rounded logits, or in bfloat16 a probability could pass 1.
         target_logits, normalisers = [], []
-        for part, logits_TC in self.chunks(hidden_TD):
+        for part, logits_TC in self.chunks(hidden_TD, factors):
             columns_T1, inside_T1 = _within(targets_T, part, logits_TC)
             target_logits.append(logits_TC.gather(1, columns_T1).where(inside_T1, 0))
             normalisers.append(logits_TC.logsumexp(1))
         return torch.cat(target_logits, dim=1).sum(1), torch.stack(normalisers).logsumexp(0)
 
-    def _sums_of_exponentials(self, hidden_TD: Tensor, shift_T: Tensor) -> Tensor:
-        if library.serves(hidden_TD):
-            scaled_TD = hidden_TD * self.scale
-            return kernels.vocabulary_sums(scaled_TD, shift_T, self.linear.weight, weighted=False)[0]
-        # The product itself can scale and subtract, and exp2 takes half the time of exp.
-        sums_T, shift_T1 = torch.zeros_like(shift_T), shift_T[:, None] * -_LOG2_E
-        for _, weight_CD, buffer_TC in self._weight_chunks(hidden_TD):
-            torch.addmm(shift_T1, hidden_TD, weight_CD.T, alpha=self.scale * _LOG2_E, out=buffer_TC)
-            sums_T += buffer_TC.exp2_().sum(1)
-        return sums_T
-
     def most_likely(self, hidden_TD: Tensor) -> Tensor:
-        tops = [(part.start, logits_TC.max(1)) for part, logits_TC in self.chunks(hidden_TD)]
+        if (factors := self._factors(hidden_TD)) is None:
+            return torch.argmax(self.linear(hidden_TD), 1)
+        tops = [(part.start, logits_TC.max(1)) for part, logits_TC in self.chunks(hidden_TD, factors)]
         winners_1T = torch.stack([top.values for _, top in tops]).argmax(0, keepdim=True)
         return torch.stack([start + top.indices for start, top in tops]).gather(0, winners_1T)[0]
+
+
+def _logits_at(targets_T: Tensor, hidden_TD: Tensor, weight_VD: Tensor, factors: Factors) -> Tensor:
+    """The kernel shifts by these, which saves a pass to find the maximum."""
+    logits_T = (hidden_TD * weight_VD[targets_T]).sum(-1)
+    return logits_T + (factors[0] * factors[1][targets_T]).sum(-1) if factors else logits_T
 
 
 def _within(targets_T: Tensor, part: slice, logits_TC: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,21 +116,22 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: LMHead, targets_T: Tensor
+        ctx: Any, hidden_TD: Tensor, _: Tensor, __: Any, head: LMHead, targets_T: Tensor, *factors: Any
     ) -> Tensor:
-        target_logits_T, normalisers_T = head.targets_and_normalisers(hidden_TD, targets_T)
-        ctx.save_for_backward(hidden_TD, targets_T, normalisers_T)
+        target_logits_T, normalisers_T = head.targets_and_normalisers(hidden_TD, targets_T, factors)
+        ctx.save_for_backward(hidden_TD, targets_T, normalisers_T, *factors)
         ctx.head = head
         return target_logits_T - normalisers_T
 
     @staticmethod
     def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden_TD, targets_T, normalisers_T), head = ctx.saved_tensors, ctx.head
+        (hidden_TD, targets_T, normalisers_T, *factors), head = ctx.saved_tensors, ctx.head
         weight_VD, bias_V = head.linear.weight, head.linear.bias
         grad_hidden_TD = torch.zeros_like(hidden_TD, dtype=torch.float32)
         grad_weight_VD = torch.empty_like(weight_VD) if ctx.needs_input_grad[1] else None
         grad_bias_V = torch.empty_like(bias_V) if ctx.needs_input_grad[2] else None
-        for part, logits_TC in head.chunks(hidden_TD):
+        grad_factors = [torch.zeros_like(factor, dtype=torch.float32) for factor in factors]
+        for part, logits_TC in head.chunks(hidden_TD, factors):
             slope = grad_T[:, None] * -head.scale
             if head.softcap:
                 slope = slope * (1 - (logits_TC / head.softcap).square())
@@ -135,46 +147,34 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
                 grad_weight_VD[part] = grad_TC.T @ hidden_TD
             if grad_bias_V is not None:
                 grad_bias_V[part] = grad_TC.sum(0)
-        return grad_hidden_TD.to(hidden_TD.dtype), grad_weight_VD, grad_bias_V, None, None
+            if factors:
+                grad_factors[0] += grad_TC @ factors[1][part]
+                grad_factors[1][part] = grad_TC.T @ factors[0]
+        return grad_hidden_TD.to(hidden_TD.dtype), grad_weight_VD, grad_bias_V, None, None, *grad_factors
 
 
 class _FusedLogProbabilities(torch.autograd.Function):
-    """With a frozen output layer, one fused pass gives log-probabilities and their gradient.
+    """With a frozen output layer, one pass of the CPU kernel gives log-probabilities and their gradient.
 
     The gradient of log p is weight[target] - softmax(hidden @ weight.T) @ weight.
-    The second term is attention with the frozen weight as keys and as values. A fused kernel gives it,
-    and the normaliser too, in one pass over chunks that stay in the cache.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor) -> Tensor:
-        rows_TD = weight_VD.index_select(0, targets_T)
-        target_logits_T = (hidden_TD * rows_TD).sum(-1)
-        if library.serves(hidden_TD):
-            sums_T, weighted_TD = kernels.vocabulary_sums(
-                hidden_TD, target_logits_T, weight_VD, weighted=True
-            )
-            if (sums_T + weighted_TD.sum(1)).isfinite().all():
-                ctx.save_for_backward(rows_TD - weighted_TD / sums_T[:, None])
-                return -sums_T.log()
-        # PyTorch's kernel is parallel over heads, so make each chunk of the vocabulary a head.
-        heads = min(len(weight_VD), torch.get_num_threads())
-        even = len(weight_VD) // heads * heads
-        parts = [weight_VD[:even].view(1, heads, even // heads, -1), weight_VD[None, None, even:]]
-        means, normalisers = zip(
-            *(
-                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    hidden_TD.expand(1, part.shape[1], -1, -1), part, part, scale=1.0
-                )
-                for part in parts
-                if part.numel()
-            ),
-            strict=True,
+    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, *factors: Any) -> Tensor:
+        target_logits_T = _logits_at(targets_T, hidden_TD, weight_VD, factors)
+        sums_T, weighted_TD, terms_VT = kernels.vocabulary_sums(
+            hidden_TD, target_logits_T, weight_VD, *factors, weighted=True
         )
-        means_HTD, normalisers_HT = torch.cat(means, dim=1)[0], torch.cat(normalisers, dim=1)[0]
-        ctx.save_for_backward(rows_TD - (normalisers_HT.softmax(0)[..., None] * means_HTD).sum(0))
-        return target_logits_T - normalisers_HT.logsumexp(0)
+        slopes_TD = weight_VD[targets_T] - weighted_TD / sums_T[:, None]
+        ctx.save_for_backward(slopes_TD, terms_VT, sums_T, targets_T, *factors)
+        return -sums_T.log().where(slopes_TD.sum(1).isfinite(), torch.inf)
 
     @staticmethod
-    def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor, None, None]:
-        return grad_T[:, None] * ctx.saved_tensors[0], None, None
+    def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, ...]:
+        (slopes_TD, terms_VT, sums_T, targets_T, *factors), grad_T1 = ctx.saved_tensors, grad_T[:, None]
+        if not factors:
+            return grad_T1 * slopes_TD, None, None
+        (low_TR, up_VR), sums_T1 = factors, sums_T[:, None]
+        grad_low_TR = grad_T1 * (up_VR[targets_T] - (up_VR.T @ terms_VT).T / sums_T1)
+        grad_up_VR = (terms_VT @ (low_TR * -grad_T1 / sums_T1)).index_add_(0, targets_T, low_TR * grad_T1)
+        return grad_T1 * slopes_TD, None, None, grad_low_TR, grad_up_VR

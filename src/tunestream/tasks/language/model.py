@@ -56,6 +56,7 @@ class LanguageModel(BaseModel):
         """From now on a trial trains these tokens' embeddings too."""
         if tokens:
             self.token_rows = TokenRows(self.model, tokens)
+            self.output_layer = {}  # peft can't load trained rows and an adapter for one layer.
             self._train_directly(self.token_rows.parameters)
 
     @contextmanager

@@ -32,11 +32,16 @@ class Adapter(ABC):
     def peft_options(self) -> dict[str, Any]:
         """The arguments of `LoraConfig` with which peft computes the same."""
 
+    def factors(self, x_TI: Tensor) -> tuple[Tensor, Tensor] | None:
+        """`low_TR` and `up_OR`, if all that it does is to add `low_TR @ up_OR.T` to the layer's output."""
+        return None
+
     def attach(self) -> None:
-        self.layer.forward = self.forward
+        self.layer.forward, self.layer.adapter = self.forward, self
 
     def detach(self) -> None:
-        vars(self.layer).pop("forward", None)
+        for name in ("forward", "adapter"):
+            vars(self.layer).pop(name, None)
 
 
 def adapter_class(variant: str) -> type[Adapter]:

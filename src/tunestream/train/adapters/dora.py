@@ -32,6 +32,9 @@ class Dora(Lora):
         bias_O = 0 if self.layer.bias is None else self.layer.bias
         return (output - bias_O) * (self.magnitude / self._norms()).to(output.dtype) + bias_O
 
+    def factors(self, x_TI: Tensor) -> None:
+        return None
+
     def merged_weight(self) -> Tensor:
         weight, gains_O = super().merged_weight(), self.magnitude.detach() / self._norms()
         return weight * gains_O.unsqueeze(self._input_axis)

@@ -34,19 +34,21 @@ class Lora(Adapter):
         return {"r": len(self.down), "lora_alpha": alpha, "lora_dropout": self.dropout}
 
     def forward(self, x: Tensor) -> Tensor:
-        layer, dropout = self.layer, self.dropout if torch.is_grad_enabled() else 0.0
-        fused = not dropout and type(layer) in (nn.Linear, Conv1D)
-        if fused:  # Under CUDA's autocast a norm hands on float32, and `out=` products are not cast.
-            x = x.to(layer.weight.dtype)
+        layer = self.layer
+        if (self.dropout and torch.is_grad_enabled()) or type(layer) not in (nn.Linear, Conv1D):
+            return torch.add(type(layer).forward(layer, x), F.linear(*self._factors(x)))
+        # Under CUDA's autocast a norm hands on float32, and `out=` products are not cast.
+        x, weight_OI = x.to(layer.weight.dtype), layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         down_RI, up_OR = self.down.to(x.dtype), self.up.to(x.dtype)
-        output: Tensor
-        if not fused:
-            update = F.linear(F.linear(F.dropout(x, dropout), down_RI) * self.scale, up_OR)
-            output = type(layer).forward(layer, x) + update
-        else:
-            weight_OI = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            output = AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)  # type: ignore[no-untyped-call]
+        output: Tensor = AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)  # type: ignore[no-untyped-call]
         return output
+
+    def _factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = F.dropout(x, self.dropout, training=torch.is_grad_enabled())
+        return F.linear(x, self.down.to(x.dtype)) * self.scale, self.up.to(x.dtype)
+
+    def factors(self, x_TI: Tensor) -> tuple[Tensor, Tensor] | None:
+        return self._factors(x_TI)
 
     def merged_weight(self) -> Tensor:
         weight = plain_weight(self.layer).float()

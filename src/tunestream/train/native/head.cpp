@@ -1,5 +1,5 @@
-// Sums over the vocabulary, for each token, without storing any logits:
-//   chances = exp(hidden @ weight.T - shift),  total = chances.sum(1),  weighted = chances @ weight.
+// Sums over the vocabulary, for each token. The chances are stored only where `kept` has room for them:
+//   chances = exp(hidden @ weight.T + low @ up.T - shift),  total = chances.sum(1),  weighted = chances @ weight.
 // Tokens lie along the vectors, so no sum crosses lanes and the large operand is never packed.
 #include <tile.h>
 
@@ -8,35 +8,39 @@ namespace {
 constexpr long WORDS = 48;  // At a time: their weights and chances stay in the first cache for both products.
 
 struct Head {
-  Matrix hidden, shift, weight, total, weighted;
+  Matrix hidden, shift, weight, total, weighted, low, up, kept;
 };
 
 void sum_over(const Head& h) {
-  const long width = h.hidden.columns, panels = parts_of(h.hidden.rows, PANEL), size = (width + 1) * PANEL;
-  // Each panel of tokens has its hidden states and shifts, and then its weighted sums and totals.
-  float *memory = scratch(2 * panels * size + WORDS * PANEL), *chances = memory + 2 * panels * size;
+  const long width = h.hidden.columns, panels = parts_of(h.hidden.rows, PANEL);
+  const long size = (width + 1 + h.low.columns) * PANEL, stride = h.kept.data ? h.kept.row_stride : PANEL;
+  // Each panel of tokens has its hidden states, shifts and `low`, and then its weighted sums and totals.
+  float* memory = scratch(2 * panels * size + WORDS * PANEL);
   std::memset(memory, 0, sizeof(float) * 2 * panels * size);
   for (long panel = 0; panel < panels; panel++) {
     float* inputs = memory + 2 * panel * size;
     copy(h.hidden.part(panel * PANEL, PANEL, 0, width).transposed(), inputs, PANEL);
     copy(h.shift.part(0, 1, panel * PANEL, PANEL), inputs + width * PANEL, PANEL);
+    copy(h.low.part(panel * PANEL, PANEL, 0, h.low.columns).transposed(), inputs + (width + 1) * PANEL, PANEL);
     for (long i = 0; i < size; i++) inputs[i] *= LOG2_E;
   }
   for (long word = 0; word < h.weight.rows; word += WORDS) {
     const Matrix weight = h.weight.part(word, WORDS, 0, width);
     for (long panel = 0; panel < panels; panel++) {
       float *inputs = memory + 2 * panel * size, *sums = inputs + size;
-      store<false>({weight, inputs}, chances);
+      float* chances = h.kept.data ? h.kept.at(word, panel * PANEL) : memory + 2 * panels * size;
+      store<false>({weight, inputs}, chances, stride);
+      if (h.up.data) store<true>({h.up.part(word, WORDS, 0, h.up.columns), inputs + (width + 1) * PANEL}, chances, stride);
       for (long column : {0L, LANES + 0L}) {
         Vector shift = vector_at(inputs + width * PANEL + column), total = {};
 #pragma GCC unroll 4
         for (long row = 0; row < weight.rows; row++) {
-          Vector& chance = vector_at(chances + row * PANEL + column);
+          Vector& chance = vector_at(chances + row * stride + column);
           total += chance = power_of_two(chance - shift);
         }
         vector_at(sums + width * PANEL + column) += total;
       }
-      if (h.weighted.columns) store<true>({weight.transposed(), chances}, sums);
+      if (h.weighted.columns) store<true>({weight.transposed(), chances, stride}, sums);
     }
   }
   for (long panel = 0; panel < panels; panel++) {
@@ -61,6 +65,8 @@ extern "C" int vocabulary_sums(const Head* whole, long threads) {
     const long word = h.weight.rows * slice / slices, stop = h.weight.rows * (slice + 1) / slices;
     sum_over({h.hidden.part(first, height, 0, width), h.shift.part(0, 1, first, height),
               h.weight.part(word, stop - word, 0, width), h.total.part(slice, 1, first, height),
-              h.weighted.part(slice * tokens + first, height, 0, width)});
+              h.weighted.part(slice * tokens + first, height, 0, width),
+              h.low.part(first, height, 0, h.low.columns), h.up.part(word, stop - word, 0, h.up.columns),
+              h.kept.part(word, stop - word, first, height)});
   });
 }

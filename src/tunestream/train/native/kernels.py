@@ -12,6 +12,8 @@ from tunestream.train.native import library
 
 ROW_MULTIPLE = 16
 """`rms_norm` and `gated` need a row length that is a multiple of the SIMD width."""
+_PANEL = 32
+"""The kernels write this many columns at a time, at most."""
 _ABSENT = (0, 0, 0, 0, 0)
 
 
@@ -51,17 +53,37 @@ def product(
 
 
 def vocabulary_sums(
-    hidden_TD: Tensor, shift_T: Tensor, weight_VD: Tensor, *, weighted: bool
-) -> tuple[Tensor, Tensor]:
-    """Of exp(hidden @ weight.T - shift): each row's sum, and if asked its product with `weight`."""
+    hidden_TD: Tensor,
+    shift_T: Tensor,
+    weight_VD: Tensor,
+    low_TR: Tensor | None = None,
+    up_VR: Tensor | None = None,
+    *,
+    weighted: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Of exp(hidden @ weight.T + low @ up.T - shift): each row's sum, and if asked its product with `weight`.
+
+    The gradient of `up` needs the terms themselves, so with both `up` and `weighted` they come too.
+    """
     tokens, width = hidden_TD.shape
+    keeps = weighted and up_VR is not None
+    kept_VT = hidden_TD.new_empty(len(weight_VD), tokens + -tokens % _PANEL)[:, :tokens] if keeps else None
     # Few tokens give the threads too little parallel work, so the vocabulary is split as well.
     slices = max(1, min(4 * torch.get_num_threads(), 2**22 // hidden_TD.numel()))
     total_ST = hidden_TD.new_empty(slices, tokens)
     weighted_STD = hidden_TD.new_empty(slices, tokens, width * weighted)
-    operands = (hidden_TD, shift_T[None], weight_VD, total_ST, weighted_STD.flatten(0, 1))
+    operands = (
+        hidden_TD,
+        shift_T[None],
+        weight_VD,
+        total_ST,
+        weighted_STD.flatten(0, 1),
+        low_TR,
+        up_VR,
+        kept_VT,
+    )
     _call("vocabulary_sums", map(_matrix, operands))
-    return total_ST.sum(0), weighted_STD.sum(0)
+    return total_ST.sum(0), weighted_STD.sum(0), kept_VT
 
 
 def rms_norm(x: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:

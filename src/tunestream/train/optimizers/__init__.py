@@ -9,7 +9,10 @@ from tunestream.config.hyperparameters import Hyperparameters
 
 
 class Optimizer:
-    """The one that `hparams.optimizer` names. Its state is stored by parameter name."""
+    """The one that `hparams.optimizer` names. Its state is stored by parameter name.
+
+    A group's `rate` is its multiple of the learning rate.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], hparams: Hyperparameters) -> None:
         build = import_module(f"{__name__}.{hparams.optimizer}").build
@@ -18,7 +21,7 @@ class Optimizer:
     def step(self, learning_rate: float) -> None:
         for part in self._parts:
             for group in part.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = learning_rate * group["rate"]
             part.step()
 
     def state_dict(self) -> dict[str, Any]:
