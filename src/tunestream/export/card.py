@@ -93,6 +93,7 @@ def _scores(result: Result, described: Description) -> Iterator[str]:
     if len(names := sources.get("best", {})) > 1:
         rows = [[name, *(wording.score(model.get(name)) for model in sources.values())] for name in names]
         yield _table(tables.titled(result, [[f"{split} source", *sources], *rows]))
+    yield _table(tables.gains(result))
     yield _table(tables.confirmations(result))
     setup = described.setup
     base = "The base is the adapter that training began from" if setup.adapter else "The base is untrained"

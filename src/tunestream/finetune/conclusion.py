@@ -16,9 +16,10 @@ from tunestream.finetune.facts import Assessment
 from tunestream.finetune.finalists import Finalist, Repeats
 from tunestream.finetune.plan import RunLength, final_length
 from tunestream.finetune.samples import Samples, worst_examples
+from tunestream.finetune.suspects import suspect_rows
 from tunestream.store.folder import StudyFolder
-from tunestream.store.records import Conclusion, FinalRuns, GuardLosses
-from tunestream.store.result import Result
+from tunestream.store.records import MODELS, Conclusion, FinalRuns, GuardLosses
+from tunestream.store.result import Result, TrialResult
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
 from tunestream.tuning.events import Watch
@@ -26,9 +27,12 @@ from tunestream.verdict import Confirmation, Evidence, draw_verdict
 
 logger = logging.getLogger("tunestream")
 
+_Recipe = tuple[dict[str, Any], RunLength]
+
 
 @dataclass(frozen=True)
 class _Evaluation:
+    context: TrainingContext
     validation: Scores
     test: Scores | None
     answers: list[str | None]
@@ -45,42 +49,35 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
     result, began = folder.result(), time.monotonic()
     if result.best is None:
         raise TunestreamError(_why_no_winner(candidates, result))
-    owners = {name: candidate_of(candidates, result[name].params) for name in ("default", "best")}
-    owners["base"] = winner = owners["best"]
-    contexts = {name: owner.context for name, owner in owners.items()}
-    context, study = winner.context, winner.context.study
-    lengths = {name: owners[name].prepared.plan.length for name in _trainable(result)}
-    entries = {name: result[name] for name in ("default", "best") if result[name].value is not None}
-    finalists = {n: Finalist(folder, e.trial, e.params, study.seed, lengths[n]) for n, e in entries.items()}
+    winner = candidate_of(candidates, result.best.params)
+    context, study, finalists = winner.context, winner.context.study, _finalists(candidates, folder, result)
     final = final_length(study, context.sizes)
-    final = None if final == lengths["best"].full and not lengths["best"].is_searched else final
+    if final == (planned := winner.prepared.plan.length).full and not planned.is_searched:
+        final = None
+    judge = _Judge(candidates, Samples(context))
     with Repeats(candidates, folder, watch) as repeats:
+        recipes = _recipes(candidates, result, final)
         if final:
-            for name, length in lengths.items():
-                tokens = final_length(study, contexts[name].sizes) or final
-                lengths[name] = RunLength(tokens, tokens, tokens, length.keeps_best)
-            finalists = _at_length(repeats, result, lengths, study.seed)
+            finalists = _at_length(repeats, recipes, study.seed)
         logger.info("Scoring the base model, the default and the best for the verdict.")
-        samples = Samples(context)
-        evaluated = {"base": _evaluate(context, None, winner.untrained, samples)}
-        evaluated["best"] = _evaluate_kept(context, finalists["best"], samples, wins=True)
-        if default := finalists.get("default"):
-            same = default == finalists["best"]
-            evaluated["default"] = (
-                evaluated["best"] if same else _evaluate_kept(contexts["default"], default, samples)
-            )
-        lengths |= {name: found.length for name, found in evaluated.items() if found.length}
+        evaluated = {"base": judge.evaluate(context, None, winner.untrained, "base")}
+        evaluated |= {name: judge.kept(finalist, name) for name, finalist in finalists.items()}
+        for name in recipes.keys() & evaluated.keys():
+            recipes[name] = recipes[name][0], evaluated[name].length or recipes[name][1]
         evidence = Evidence(
             validation={name: evaluation.validation for name, evaluation in evaluated.items()},
             test={name: evaluation.test for name, evaluation in evaluated.items() if evaluation.test},
             confirmations=[
-                _confirm(contexts, repeats, result, lengths, (study.seed + offset) % 2**32)
+                _confirm(judge, repeats, recipes, (study.seed + offset) % 2**32)
                 for offset in range(1, study.confirm + 1)
             ],
+            has_one_length=bool(final) or not planned.is_searched,
         )
+        shown = {name: evaluated[name] for name in MODELS if name in evaluated}
         conclusion = Conclusion(
-            samples=samples.side_by_side({name: found.answers for name, found in evaluated.items()}),
-            sources=description.sources(winner.prepared, result.best.params, lengths["best"].full),
+            samples=judge.samples.side_by_side({name: found.answers for name, found in shown.items()}),
+            sources=description.sources(winner.prepared, result.best.params, recipes["best"][1].full),
+            suspect_rows=suspect_rows(candidates[0], folder),
             data_wait_share=(result.wait_seconds or 0) / (result.train_seconds or 1),
             repeat_tokens=repeats.tokens,
             **evaluated["best"].errors,
@@ -89,21 +86,20 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
             conclusion.guess = context.guess
         if study.guard:
             # Another model's loss on the guard says nothing beside this one's.
-            losses: dict[str, Any] = {
-                n: found.guard if owners[n] is winner else None for n, found in evaluated.items()
-            }
+            losses: dict[str, Any] = {n: e.guard if e.context is context else None for n, e in shown.items()}
             conclusion.guard = GuardLosses(tolerance=study.guard.tolerance, **losses)
             _warn_if_guard_broke(conclusion.guard)
         if final:
-            conclusion.final = FinalRuns(length=final, **{name: e.value for name, e in entries.items()})
+            values = {name: result[name].value for name in MODELS[1:] if result[name].value is not None}
+            conclusion.final = FinalRuns(length=final, **values)
         with folder.database.transaction():
             folder.facts.conclusion = conclusion
             draw_verdict(folder.result(), evidence, conclusion, study.seed)
             for name, found in evaluated.items():
-                scores = getattr(conclusion, name)
-                scores.metrics = found.metrics
-                if found.length:
-                    scores.epochs = round(found.length.full / contexts[name].sizes.epoch_tokens, 3)
+                if scores := getattr(conclusion, name, None):
+                    scores.metrics = found.metrics
+                    if found.length:
+                        scores.epochs = round(found.length.full / found.context.sizes.epoch_tokens, 3)
             folder.facts.conclusion = conclusion
         export_best(context, finalists["best"], folder)
         repeats.drop_unused()
@@ -111,70 +107,88 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
     folder.facts.conclusion = conclusion
 
 
-def _trainable(result: Result) -> list[str]:
-    """A default that failed, as for lack of memory, would only fail again."""
-    return [name for name in ("default", "best") if result.trials[result[name].trial].state != "failed"]
+def _finalists(candidates: Sequence[Candidate], folder: StudyFolder, result: Result) -> dict[str, Finalist]:
+    """By the names of `Evidence`, the winner first."""
+
+    def finalist(trial: TrialResult, *, of_one_run: bool = False) -> Finalist:
+        owner = candidate_of(candidates, trial.params)
+        length, seed = owner.prepared.plan.length, owner.context.study.seed
+        return Finalist(folder, trial.number, trial.params, seed, length, of_one_run)
+
+    found = {"best": finalist(result.trials[result.best.trial])}
+    if result.default.value is not None:
+        found["default"] = finalist(result.trials[result.default.trial], of_one_run=True)
+    winner = candidate_of(candidates, result.best.params)
+    default = winner.fixed | (winner.prepared.plan.space.default() or {})
+    own = [trial for trial in result.trials if trial.params == default and trial.value is not None]
+    if own and folder.checkpoints.get((furthest := max(own, key=lambda trial: trial.step)).number):
+        found |= {"own_default": finalist(own[0], of_one_run=True), "trained_on": finalist(furthest)}
+    return found
 
 
-def _at_length(
-    repeats: Repeats, result: Result, lengths: dict[str, RunLength], seed: int
-) -> dict[str, Finalist]:
-    trained = {name: repeats.train(name, result[name].params, each, seed) for name, each in lengths.items()}
+def _recipes(candidates: Sequence[Candidate], result: Result, final: int | None) -> dict[str, _Recipe]:
+    """To train again. A default that failed, as for lack of memory, would only fail again."""
+    found = {}
+    for name in ("default", "best"):
+        if result.trials[result[name].trial].state != "failed":
+            owner = candidate_of(candidates, params := result[name].params)
+            length, context = owner.prepared.plan.length, owner.context
+            if tokens := final and final_length(context.study, context.sizes):
+                length = RunLength(tokens, tokens, tokens, length.keeps_best)
+            found[name] = params, length
+    return found
+
+
+def _at_length(repeats: Repeats, recipes: dict[str, _Recipe], seed: int) -> dict[str, Finalist]:
+    trained = {name: repeats.train(name, *recipe, seed) for name, recipe in recipes.items()}
     if trained["best"] is None:
         raise TunestreamError(
-            f"The winner diverged when trained for {lengths['best'].full:,} tokens.\n"
+            f"The winner diverged when trained for {recipes['best'][1].full:,} tokens.\n"
             "Run the same command with a shorter final_length, or without it."
         )
-    return {name: finalist for name, finalist in trained.items() if finalist}
+    return {name: finalist for name, finalist in reversed(trained.items()) if finalist}
 
 
-def _evaluate_kept(
-    context: TrainingContext, finalist: Finalist, samples: Samples | None, *, wins: bool = False
-) -> _Evaluation:
-    with finalist.attached(context) as (weights, kept):
-        found = _evaluate(context, weights, kept.assessment, samples, wins=wins)
-    return replace(found, length=RunLength.exactly(kept.mark, finalist.length.schedule))
+class _Judge:
+    """It scores each checkpoint once, under whatever names it comes."""
+
+    def __init__(self, candidates: Sequence[Candidate], samples: Samples) -> None:
+        self._candidates, self.samples = candidates, samples
+        self._done: dict[tuple[StudyFolder, int, int], _Evaluation] = {}
+
+    def kept(self, finalist: Finalist, name: str = "") -> _Evaluation:
+        context = candidate_of(self._candidates, finalist.params).context
+        with finalist.attached(context) as (weights, kept):
+            if (key := (finalist.folder, finalist.trial, kept.mark)) not in self._done:
+                found = self.evaluate(context, weights, kept.assessment, name)
+                self._done[key] = replace(found, length=RunLength.exactly(kept.mark, finalist.length.schedule))
+        return self._done[key]
+
+    def evaluate(
+        self, context: TrainingContext, weights: Weights | None, assessed: Assessment, name: str
+    ) -> _Evaluation:
+        task, split, validation = context.task, context.judging_split, context.scores_of(assessed)
+        outputs = context.outputs(context.held_out(split), weights)
+        test = task.score(outputs, context.metric) if split == "test" else None
+        metrics = {other: task.score(outputs, Metric(name=other)).value for other in task.reported_metrics()}
+        metrics[context.metric.label] = (test or validation).value
+        errors = {}
+        if name == "best":
+            errors = task.errors(outputs, split) or {
+                "worst": worst_examples(context, outputs, test or validation)
+            }
+        answers = self.samples.answers(context, weights) if name in MODELS else []
+        return _Evaluation(context, validation, test, answers, assessed.get("guard"), metrics, errors)
 
 
-def _evaluate(
-    context: TrainingContext,
-    weights: Weights | None,
-    assessed: Assessment,
-    samples: Samples | None,
-    *,
-    wins: bool = False,
-) -> _Evaluation:
-    task, split, validation = context.task, context.judging_split, context.scores_of(assessed)
-    outputs = context.outputs(context.held_out(split), weights)
-    test = task.score(outputs, context.metric) if split == "test" else None
-    metrics = {name: task.score(outputs, Metric(name=name)).value for name in task.reported_metrics()}
-    metrics[context.metric.label] = (test or validation).value
-    errors = {}
-    if wins:
-        errors = task.errors(outputs, split) or {
-            "worst": worst_examples(context, outputs, test or validation)
-        }
-    answers = samples.answers(context, weights) if samples else []
-    return _Evaluation(validation, test, answers, assessed.get("guard"), metrics, errors)
-
-
-def _confirm(
-    contexts: dict[str, TrainingContext],
-    repeats: Repeats,
-    result: Result,
-    lengths: dict[str, RunLength],
-    seed: int,
-) -> Confirmation:
+def _confirm(judge: _Judge, repeats: Repeats, recipes: dict[str, _Recipe], seed: int) -> Confirmation:
     def scores(name: str) -> Scores | None:
-        if name not in lengths:
+        if name not in recipes or (finalist := repeats.train(name, *recipes[name], seed)) is None:
             return None
-        if (finalist := repeats.train(name, result[name].params, lengths[name], seed)) is None:
-            return None
-        evaluation = _evaluate_kept(contexts[name], finalist, None)
+        evaluation = judge.kept(finalist)
         return evaluation.test or evaluation.validation
 
-    best = scores("best")
-    return Confirmation(seed, best, best if result.best.trial == result.default.trial else scores("default"))
+    return Confirmation(seed, scores("best"), scores("default"))
 
 
 def _warn_if_guard_broke(guard: GuardLosses) -> None:

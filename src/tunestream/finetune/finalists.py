@@ -35,12 +35,13 @@ class Finalist:
     params: dict[str, Any]
     seed: int
     length: RunLength
+    of_one_run: bool = False
 
     @contextmanager
     def attached(self, context: TrainingContext) -> Iterator[tuple[Weights, Kept]]:
         """Its kept checkpoint."""
         with context.weights(self.params, self.seed) as weights:
-            self.folder.restore(self.trial, run=(loaded := KeptWeights(weights, type(context))))
+            self.folder.restore(self.trial, run=(loaded := KeptWeights(weights, type(context), self.of_one_run)))
             records, full = cast(Assessment, self.folder.records(self.trial)), self.length.full
             yield weights, loaded.kept or Kept(full, full, records)
 

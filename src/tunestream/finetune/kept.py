@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import RunLength
@@ -34,6 +35,8 @@ class ScoredRun:
         self.stop_cause: str | None = None
         self._weights: dict[str, Tensor] | None = None
         """The kept weights, once the run has moved on from them."""
+        self._one_run: dict[str, Any] | None = None
+        """What a default kept of its first run, once it has done better by training on."""
 
     @property
     def has_candidate(self) -> bool:
@@ -43,7 +46,14 @@ class ScoredRun:
 
     def before_training(self) -> None:
         if self.has_candidate and self._weights is None:
-            self._weights = {name: values.to("cpu", copy=True) for name, values in self.run.average.items()}
+            self._weights = self._averages()
+
+    def _averages(self) -> dict[str, Tensor]:
+        return {name: values.to("cpu", copy=True) for name, values in self.run.average.items()}
+
+    @property
+    def _is_default(self) -> bool:
+        return self.run.weights.hparams == Hyperparameters.of(self._context.choices.priors)
 
     def score(self, mark: int) -> None:
         with self.run.weights.replaced_by(self.run.average):
@@ -54,6 +64,8 @@ class ScoredRun:
         self.curve.append((mark, found["value"]))
         kept = self.kept if self.has_candidate else None
         if kept is None or self._sort_key(found) < self._sort_key(kept.assessment):
+            if kept and kept.mark <= self._length.full < mark and self._is_default:
+                self._one_run = {"kept": vars(kept), "kept_weights": self._weights or self._averages()}
             self.kept, self._weights = Kept(mark, self.run.tokens, found), None
         elif self._has_turned(mark, found, kept):
             self.stop_cause = "Stopped early: its score no longer improved."
@@ -78,12 +90,14 @@ class ScoredRun:
 
     def state_dict(self) -> dict[str, Any]:
         kept = self.kept and vars(self.kept)
-        return self.run.state_dict() | {"kept": kept, "kept_weights": self._weights, "curve": self.curve}
+        own = {"kept": kept, "kept_weights": self._weights, "one_run": self._one_run, "curve": self.curve}
+        return self.run.state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.run.load_state_dict(self._context.upgraded(state, self.run.weights))
         self.kept = Kept(**state["kept"]) if state.get("kept") else None
         self._weights, self.curve = state.get("kept_weights"), state.get("curve", [])
+        self._one_run = state.get("one_run")
 
 
 @dataclass
@@ -92,6 +106,8 @@ class KeptWeights:
 
     weights: Weights
     context: type[TrainingContext]
+    of_one_run: bool = False
+    """A default's checkpoint from before it trained on."""
     kept: Kept | None = None
     """None where the checkpoint holds only the end of its run."""
 
@@ -99,6 +115,7 @@ class KeptWeights:
         return {"weights": self.weights.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = state | (self.of_one_run and state.get("one_run") or {})
         self.kept = Kept(**state["kept"]) if state.get("kept") else None
         state = self.context.upgraded(state, self.weights)
         self.weights.load_state_dict(state.get("kept_weights") or state["average"] or state["weights"])

@@ -23,6 +23,7 @@ def print_summary(result: Result) -> None:
     for block in (
         _aligned(_shortened(result, tables.models(result))),
         _side_by_side(result),
+        _aligned(tables.gains(result)),
         _aligned(tables.confirmations(result)),
     ):
         if block:

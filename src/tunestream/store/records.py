@@ -217,6 +217,17 @@ class WorstExamples(Record):
     examples: list[ScoredExample]
 
 
+class SuspectRow(Record):
+    source: str
+    row: int
+    """Counted from 1."""
+    score: float
+    """From 0 to 1: the higher, the more wrong it looks."""
+    prompt: str | None = None
+    reference: str | None = None
+    """The texts of the first few."""
+
+
 class Conclusion(Record):
     """What holds from the end of the search until another segment starts."""
 
@@ -233,7 +244,14 @@ class Conclusion(Record):
     base: ModelScores | None = None
     default: ModelScores | None = None
     best: ModelScores | None = None
+    trained_on: ModelScores | None = None
+    """The default of the winner's model, at its best length."""
     gain: Gain | None = None
+    training_gain: Gain | None = None
+    length_gain: Gain | None = None
+    tuning_gain: Gain | None = None
+    """The last two add up to `gain`."""
+    suspect_rows: list[SuspectRow] = []
     gain_over_base: Gain | None = None
     confirm: OtherSeeds | None = None
     importances: dict[str, float] | None = None

@@ -77,9 +77,10 @@ class Result:
             "metric": None if self._plain else search.get("metric", {}).get("name", "value"),
             "direction": search.get("direction"),
             "base": JsonObject(validation=None, test=None),
-            "default": self._entry(facts.default, facts.best),
+            "default": self._entry(facts.default, facts.best, of_one_run=True),
             "best": self._entry(facts.best, facts.best),
             "gain": None,
+            **({"tuning_gain": None, "suspect_rows": []} if self._plain else {}),
             **{name: totals.get(name) for name in COUNTERS},
             "train_seconds": totals.get("train_seconds", sum(done.loop_seconds for done in self.segments)),
             "seconds": None,
@@ -98,15 +99,18 @@ class Result:
             score = entry.validation if entry.test is None else entry.test
             entry.setdefault("metrics", {} if score is None else {values["metric"]: score})
             tokens = values["setup"].length * kept_step(self.trials[entry.trial]) / values["steps"]
+            tokens = tokens if entry is values["best"] else min(tokens, values["setup"].length)
             tokens = self._conclusion.final.length if self._conclusion.final else tokens
             entry.setdefault("epochs", round(tokens / values["setup"].epoch_tokens, 3))
         return values
 
-    def _entry(self, number: int | None, best: int | None) -> JsonObject | None:
+    def _entry(self, number: int | None, best: int | None, *, of_one_run: bool = False) -> JsonObject | None:
         if number is None or number >= len(self.trials):
             return None
         trial = self.trials[number]
         value = trial.value if trial.state == "finished" or number == best else None
+        if of_one_run and self._description:
+            value = next((done.value for done in trial.segments if done.state == "finished"), value)
         return JsonObject(trial=number, params=trial.params, value=value, validation=value, test=None)
 
     def __getattr__(self, name: str) -> Any:

@@ -22,30 +22,43 @@ class Confirmation:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Scores by "base", "default" and "best". A model that diverged has none."""
+    """Scores by "base", "default" and "best". A model that diverged has none.
+
+    "own_default" is the default of the winner's base model after one run, and "trained_on" at its best length.
+    """
 
     validation: dict[str, Scores]
     test: dict[str, Scores]
     confirmations: list[Confirmation] = field(default_factory=list)
     """Scored on the test set, or on the validation set where there is none."""
+    has_one_length: bool = True
 
 
 def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, seed: int) -> None:
     """Fills in the conclusion's scores, gains, sentence and advice."""
     validation, test, ranking = _sound(evidence.validation), _sound(evidence.test), ranking_of(result)
 
-    def gain(scores: dict[str, Scores], rival: str) -> Gain | None:
-        if "best" not in scores or rival not in scores:
+    def gain(scores: dict[str, Scores], *pairs: tuple[str, str]) -> Gain | None:
+        """The sum, over the pairs, of the first's gain over the second."""
+        if not all(name in scores for pair in pairs for name in pair):
             return None
-        if scores["best"] is scores[rival]:
+        if not (differing := [(scores[a], scores[b]) for a, b in pairs if scores[a] is not scores[b]]):
             return Gain(0.0, 0.0, 0.0)
-        return paired_gain([(scores["best"], scores[rival])], ranking, seed)
+        mean, count = paired_gain(differing, ranking, seed), len(differing)
+        return Gain(mean.value * count, mean.low and mean.low * count, mean.high and mean.high * count)
 
-    over_default, in_validation = gain(test, "default"), gain(validation, "default")
+    over_default, in_validation = (gain(scores, ("best", "default")) for scores in (test, validation))
     for name in MODELS:
         if name in validation or name in test or result[name]:  # A longer final run may have diverged.
             setattr(conclusion, name, _scores(validation.get(name), test.get(name)))
-    conclusion.gain, conclusion.gain_over_base = over_default, gain(test, "base")
+    conclusion.gain, conclusion.gain_over_base = over_default, gain(test, ("best", "base"))
+    conclusion.training_gain = gain(test, ("own_default" if "own_default" in test else "default", "base"))
+    if evidence.has_one_length:
+        conclusion.length_gain, conclusion.tuning_gain = gain(test, ("default", "default")), over_default
+    else:
+        conclusion.trained_on = _scores(validation.get("trained_on"), test.get("trained_on"))
+        conclusion.length_gain = gain(test, ("trained_on", "own_default"))
+        conclusion.tuning_gain = gain(test, ("best", "trained_on"), ("own_default", "default"))
     conclusion.confirm = _confirm(evidence, over_default or in_validation, ranking, seed)
     conclusion.importances = importance.importances(result)
     conclusion.mixture = importance.mixture_effects(result)

@@ -6,6 +6,7 @@ from tunestream.store.result import Result, conclusion_of, models_of, ranking_of
 from tunestream.verdict import tables
 
 Verdict = tuple[VerdictOutcome, str]
+_NOTHING = Gain(0.0, 0.0, 0.0)
 
 
 def verdict_of(result: Result) -> Verdict:
@@ -47,17 +48,15 @@ def choice_of_model(result: Result) -> str:
 
 def verdict(result: Result, conclusion: Conclusion) -> Verdict:
     outcome, text = _on_the_metric(result, conclusion)
-    over_base = conclusion.gain_over_base
-    if outcome in ("real", "noise", "unconfirmed", "worse") and over_base and over_base.value < 0:
-        metric = wording.metric_name(result.metric)
-        text = f"{text.removesuffix('.')}{_over_base(result, conclusion, metric, 'but the winner')}."
-    guard = conclusion.guard
-    if not guard or guard.default is None or result.default.trial == result.best.trial:
-        return outcome, text
-    if (rise := guard.default - guard.base) <= guard.tolerance:
-        return outcome, text
-    broke = f"its loss there rose by {wording.score(rise, 2)}, past {guard.tolerance:g}"
-    return outcome, f"{text.removesuffix('.')}; but the default broke the guard ({broke})."
+    text, over_base, guard = text.removesuffix("."), conclusion.gain_over_base, conclusion.guard
+    if outcome in ("real", "noise", "unconfirmed", "worse"):
+        text += _breakdown(result, conclusion)
+        if over_base and over_base.value < 0:
+            text += _over_base(result, conclusion, wording.metric_name(result.metric), "but the winner")
+    if guard and guard.default is not None and (rise := guard.default - guard.base) > guard.tolerance:
+        broke = f"its loss there rose by {wording.score(rise, 2)}, past {guard.tolerance:g}"
+        text += f"; but the default broke the guard ({broke})" * (outcome != "default")
+    return outcome, f"{text}."
 
 
 def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
@@ -67,7 +66,8 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
         return "none", "No trial finished within the study's limits, so there is no winner."
     if best.validation is None:
         return "none", "The winner diverged when it was trained again, so its recipe can't be trusted."
-    if result.default and result.default.trial == result.best.trial:
+    is_default = result.default and result.default.params == result.best.params
+    if is_default and best == default:
         opening = (
             "Nothing was tuned, since only the default configuration was trained"
             if len(result.trials) == 1
@@ -83,12 +83,32 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             f"With no test scores, the gain can't be told from noise: the winner's {metric} is {scores} "
             "for the default, but on the validation set, which chose it."
         )
-    gain = conclusion.gain
-    changes_model = models_of(result) and result.best.params["model"] != result.default.params["model"]
-    outcome, text = _over_default(gain, metric, "another model and tuning" if changes_model else "tuning")
+    gain, cause = conclusion.gain, "tuning" if conclusion.length_gain == _NOTHING else "the study"
+    if models_of(result) and result.best.params["model"] != result.default.params["model"]:
+        cause = cause.replace("tuning", "another model and tuning")
+    outcome, text = _over_default(gain, metric, "training longer" if is_default else cause)
     if conclusion.confirm and outcome != "worse":
         return _with_other_seeds(gain, outcome, text, metric, conclusion.confirm)
     return outcome, f"{text}."
+
+
+def _breakdown(result: Result, conclusion: Conclusion) -> str:
+    """The gains from the length, the settings and training at all, as far as the opening doesn't give them."""
+
+    def amount(gain: Gain) -> str:
+        bounds = f" ({wording.score(gain.low, 2)} to {wording.score(gain.high, 2)})" * (gain.low is not None)
+        return f"{wording.score(gain.value, 2)}{bounds}"
+
+    length, tuning, training = conclusion.length_gain, conclusion.tuning_gain, conclusion.training_gain
+    text = ""
+    if length is None or tuning is None:
+        text = "; the shares of its length and its settings are not known"
+    elif result.default.params == result.best.params:
+        text = "; no other settings " + ("were tried" if len(result.trials) == 1 else "did better")
+    elif length != _NOTHING:
+        doubt = "" if tuning.is_real or tuning.is_harm else ", which is within noise"
+        text = f"; {amount(length)} of the gain is from training longer, and {amount(tuning)} from the settings{doubt}"
+    return text + (f"; training at all gained {amount(training)}" if training else "")
 
 
 def interval(gain: Gain) -> str:

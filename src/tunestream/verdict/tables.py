@@ -1,5 +1,6 @@
 """The small tables that the summary, the model card and the report share. The first row is the head."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tunestream.store.result import (
     scores_of,
     stored_params,
 )
+from tunestream.store.trial_result import search_curve
 from tunestream.verdict import importance
 
 Table = list[list[str]]
@@ -108,7 +110,7 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
         return []
     params = stored_params(result)
     numbers = {name: result[name].trial for name in MODELS[1:] if result[name]}
-    if numbers.get("default") == numbers["best"]:
+    if numbers.get("default") == numbers["best"] and result.default.value == result.best.value:
         del numbers["default"]
     columns = [params[number] for number in numbers.values()]
     table = [["", *numbers]]
@@ -125,6 +127,57 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
             values = (wording.setting(column[name]) if name in column else "-" for column in columns)
             table.append([wording.printable(name), *values])
     return table if len(table) > 1 else []
+
+
+def gains(result: Result) -> Table:
+    """Where the winner's lead over the base model comes from."""
+    conclusion, described = conclusion_of(result), description_of(result)
+    if not (described and conclusion.training_gain and conclusion.length_gain and conclusion.tuning_gain):
+        return []
+    epochs, epoch = conclusion.trained_on and conclusion.trained_on.epochs, described.setup.epoch_tokens
+    longer = f", to {wording.length(epochs * epoch, described.known_epoch)}" if epochs else ""
+    rows = [
+        (f"training at all, over {base_name(result)}", conclusion.training_gain),
+        (f"training the default on{longer if conclusion.length_gain.value else ''}", conclusion.length_gain),
+        ("the winner's settings", conclusion.tuning_gain),
+    ]
+    return [
+        [f"gain in test {wording.metric_name(result.metric)}", "value", "95% from", "to"],
+        *([title, *(wording.score(x, 2) for x in (gain.value, gain.low, gain.high))] for title, gain in rows),
+    ]
+
+
+def choices(result: Result) -> Table:
+    """Each trial of fine-tuning against the furthest earlier one that differs from it in one value."""
+    ranking, rows = ranking_of(result), []
+    scored = [t for t in result.trials if t.value is not None] if description_of(result) else []
+    for index, trial in enumerate(scored):
+        differences = (
+            (other, [name for name, value in trial.params.items() if other.params.get(name) != value])
+            for other in scored[:index]
+        )
+        if twins := [(t, names[0]) for t, names in differences if len(names) == 1 and names != ["mixture"]]:
+            twin, name = max(twins, key=lambda pair: pair[0].step)
+            ours, theirs = (dict(search_curve(each)) for each in (trial, twin))
+            # A trial that was stopped early would have gained nothing more.
+            ends = [math.inf if each.cause else each.step for each in (trial, twin)]
+            if (step := min(ends)) < math.inf and not all(step in c or step > max(c) for c in (ours, theirs)):
+                continue
+            value, rival = (curve.get(step, curve[max(curve)]) for curve in (ours, theirs))  # type: ignore[call-overload]
+            was, now = (wording.setting(each.params.get(name, "-")) for each in (twin, trial))
+            where = "their best lengths" if step == math.inf else place(result, int(step))
+            gain = wording.score(ranking.gain(value, rival), 2)
+            rows.append([wording.printable(f"{name} {was} to {now}"), f"{twin.number}, {trial.number}", where, gain])
+    return [["change", "trials", "compared at", "gain"], *rows] if rows else []
+
+
+def suspects(result: Result) -> Table:
+    rows = [
+        [wording.printable(row.source), str(row.row), row.prompt, row.reference or "", f"{row.score:.2f}"]
+        for row in conclusion_of(result).suspect_rows
+        if row.prompt is not None
+    ]
+    return [["source", "row", "prompt", "answer", "score"], *rows] if rows else []
 
 
 def models(result: Result) -> Table:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import groupby
 from typing import Any
 
 from tunestream import wording
@@ -63,6 +64,10 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "notes": _notes(result),
         "recipe": (recipe := tables.recipe(result)),
         "fixed": [f"{row[0]}={row[-1]}" for row in tables.recipe(result, fixed=True) if row not in recipe],
+        "gains": tables.gains(result),
+        "choices": tables.choices(result),
+        "suspects": tables.suspects(result),
+        "suspect_rows": _suspect_rows(result),
         "confirmations": tables.confirmations(result),
         "sources": tables.sources(result),
         "source_split": tables.by_source(result)[0],
@@ -177,6 +182,12 @@ def _notes(result: Result) -> list[str]:
             "These are the values that the objective returned. They chose the winner, so they flatter it."
         )
     return notes
+
+
+def _suspect_rows(result: Result) -> dict[str, str]:
+    """Each source's, as a list of numbers."""
+    rows = sorted((row.source, row.row) for row in conclusion_of(result).suspect_rows)
+    return {source: ", ".join(str(row) for _, row in own) for source, own in groupby(rows, lambda row: row[0])}
 
 
 def _time_note(result: Result) -> str:
