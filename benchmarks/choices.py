@@ -106,7 +106,7 @@ def record(prepared, change):
     with context.training(params, epoch, seed=0) as (run, _), ExitStack() as stack:
         alter(context, run, change, stack)
         for mark in [
-            *[0.25] * (len(change) < 2 and "".join(change).islower() or not change),
+            *[0.25] * ((len(change) < 2 and "".join(change).islower()) or not change),
             *range(1, MOST_EPOCHS + 1),
         ]:
             list(run.updates_until(int(mark * epoch)))

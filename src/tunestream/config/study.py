@@ -142,6 +142,16 @@ class Study(Section):
                 known = (*TUNABLES, "length" if section == "search" else "model")
                 if key not in known:
                     raise ValueError(f'{section}: unknown key "{key}". {suggest(key, known)}')
+        if self.train.drop_suspects or any(
+            "drop_suspects" in keys for keys in (self.search, *self.try_first)
+        ):
+            raise ValueError(
+                "drop_suspects: the study searches it by itself. List rows under train.leave_out."
+            )
+        if unknown := self.train.leave_out.keys() - (names := [source.name for source in self.data]):
+            raise ValueError(
+                f'train.leave_out: there is no source "{min(unknown)}". {suggest(min(unknown), names)}'
+            )
         if self.revision and self.other_models:
             raise ValueError(
                 "revision: it is that of one model. Drop it, or list folders of downloaded models."

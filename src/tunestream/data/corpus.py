@@ -204,6 +204,11 @@ class Corpus(Generic[E]):
         for role, name in self._sources.in_use(*ROLES):
             yield from islice(self._rows_of(role, name), limit)
 
+    def training_rows(self, name: str) -> Iterator[tuple[int, E]]:
+        """(row from 1, example) of one source, in file order."""
+        self._sources.surveyed(*ROLES)
+        return ((row, example) for row, split, example in self._rows_of("data", name) if split == "train")
+
     def summaries(self) -> list[SourceSummary]:
         self._sources.surveyed(*ROLES)
         return [self._summary(role, name) for role, name in self._sources.in_use(*ROLES)]

@@ -31,6 +31,11 @@ class Example(Protocol):
 E = TypeVar("E", bound=Example, default=Any)
 
 
+def identity(example: Example) -> tuple[str, int, str | None]:
+    """The same for all copies of a row in one source."""
+    return example.source, example.digest, example.label
+
+
 @dataclass(frozen=True, slots=True)
 class RowExample:
     """What a `RowEncoder` made of a row."""

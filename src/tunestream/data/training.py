@@ -1,10 +1,11 @@
 """The endless stream of examples that one trial trains on."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import islice
 from typing import Any, Generic, Self
 
-from tunestream.data.examples import E
+from tunestream.data.examples import E, identity
 from tunestream.data.mix import STATE_FORMAT, Mix, MixState
 from tunestream.data.shuffle import Draw, Shuffle
 
@@ -14,6 +15,8 @@ class ExampleStream(Generic[E]):
 
     def __init__(self, shuffles: list[Shuffle], shares: list[float]) -> None:
         self._shuffles, self._shares = shuffles, shares
+        self.left_out: Collection[object] = ()
+        """The `identity` of each example to pass over."""
         self._mix: Mix | None = None
         self._draws: Iterator[Draw] = iter(())
         self._peeked: tuple[E, MixState] | None = None
@@ -34,9 +37,15 @@ class ExampleStream(Generic[E]):
     def peek(self) -> E:
         if self._peeked is None:
             before = (self._mix or self._start(None)).state()
-            _, encoded, index, source = next(self._draws)
-            self._peeked = encoded.example(index, source), before
+            self._peeked = self._draw(), before
         return self._peeked[0]
+
+    def _draw(self) -> E:
+        for _, encoded, index, source in islice(self._draws, 100_000 + 10 * len(self.left_out)):
+            example: E = encoded.example(index, source)
+            if not self.left_out or identity(example) not in self.left_out:
+                return example
+        raise ValueError("Every training row is left out.")
 
     def state_dict(self) -> dict[str, Any]:
         position = self._peeked[1] if self._peeked else self._mix and self._mix.state()

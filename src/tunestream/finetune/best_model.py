@@ -74,5 +74,8 @@ def _replay(context: TrainingContext, winner: Finalist, kept: Kept) -> dict[str,
     if context.base.device.type != "cpu" or context.choices.dtype not in (None, "float32"):
         fixed["dtype"] = str(context.base.dtype).removeprefix("torch.")
     fixed |= {name: getattr(hparams, name) for name in applying} | chosen
+    del fixed["drop_suspects"]
+    if left_out := context.rows_left_out(chosen):
+        fixed["leave_out"] = left_out
     values |= {"revision": commit_of(context.study), "train": values.get("train", {}) | fixed}
     return {key: values[key] for key in _REPLAYED if values.get(key) is not None} | {"budget": "1x"}

@@ -12,13 +12,12 @@ from tunestream.finetune import description
 from tunestream.finetune.base_models import Candidate, candidate_of
 from tunestream.finetune.best_model import export_best
 from tunestream.finetune.context import TrainingContext
-from tunestream.finetune.facts import Assessment
+from tunestream.finetune.facts import Assessment, FineTuningFacts
 from tunestream.finetune.finalists import Finalist, Repeats
 from tunestream.finetune.plan import RunLength, final_length
 from tunestream.finetune.samples import Samples, worst_examples
-from tunestream.finetune.suspects import suspect_rows
 from tunestream.store.folder import StudyFolder
-from tunestream.store.records import MODELS, Conclusion, FinalRuns, GuardLosses
+from tunestream.store.records import MODELS, Conclusion, FinalRuns, GuardLosses, SuspectRow
 from tunestream.store.result import Result, TrialResult
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
@@ -77,7 +76,7 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
         conclusion = Conclusion(
             samples=judge.samples.side_by_side({name: found.answers for name, found in shown.items()}),
             sources=description.sources(winner.prepared, result.best.params, recipes["best"][1].full),
-            suspect_rows=suspect_rows(candidates[0], folder),
+            suspect_rows=[SuspectRow(**row) for row in FineTuningFacts(folder.database).suspects or ()],
             data_wait_share=(result.wait_seconds or 0) / (result.train_seconds or 1),
             repeat_tokens=repeats.tokens,
             **evaluated["best"].errors,
@@ -161,7 +160,9 @@ class _Judge:
         with finalist.attached(context) as (weights, kept):
             if (key := (finalist.folder, finalist.trial, kept.mark)) not in self._done:
                 found = self.evaluate(context, weights, kept.assessment, name)
-                self._done[key] = replace(found, length=RunLength.exactly(kept.mark, finalist.length.schedule))
+                self._done[key] = replace(
+                    found, length=RunLength.exactly(kept.mark, finalist.length.schedule)
+                )
         return self._done[key]
 
     def evaluate(

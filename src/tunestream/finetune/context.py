@@ -15,7 +15,7 @@ from tunestream.data import groups
 from tunestream.data.census import Census
 from tunestream.data.corpus import Corpus
 from tunestream.data.encoder import Encoder
-from tunestream.data.examples import Example
+from tunestream.data.examples import Example, identity
 from tunestream.data.training import ExampleStream
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.identity import settings_identity
@@ -56,6 +56,8 @@ class Choices:
     """The length of the report's sample answers."""
     unscored: list[int] = field(default_factory=list)
     """Held-out groups that another of the study's models can't read."""
+    suspects: dict[str, list[int]] = field(default_factory=dict)
+    """The training rows that look wrong, by source."""
     model_bytes: int = 0
     began: str = field(default_factory=lambda: datetime.now().isoformat())
     """When the study began. Some chat templates write the date."""
@@ -94,6 +96,7 @@ class TrainingContext:
         self._open = ExitStack()
         self._corpora: dict[int, Corpus] = {}
         self._heads: dict[str, Any] = {}
+        self._passed_over: dict[bool, dict[object, int]] = {}
         self._held_out: dict[str, HeldOut] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -261,24 +264,52 @@ class TrainingContext:
 
         self._corpus(seed).check_unchanged()
         self.check_data()
-        shares = self._shares(params)
-        with closing(self._corpus(seed).training(shares)) as examples, self.weights(params, seed) as weights:
+        with closing(self._examples(params, seed)) as examples, self.weights(params, seed) as weights:
             if weights.hparams.head_init == "probe" and self.base.new_head and fresh:
-                self._start_head(shares, min(length, self.sizes.epoch_tokens), seed)
+                kept = self.sizes.epoch_tokens - sum(self._left_out(params).values())
+                self._start_head(params, min(length, kept), seed)
             yield Run(self.task, weights, examples, self.micro, length=length, seed=seed), examples
 
-    def first_examples(self, shares: Mapping[str, float], tokens: int, seed: int) -> list[Example]:
+    def _examples(self, params: Mapping[str, Any], seed: int) -> ExampleStream:
+        examples = self._corpus(seed).training(params.get("mixture") or self.corpus.default_shares())
+        examples.left_out = self._left_out(params)
+        return examples
+
+    def rows_left_out(self, params: Mapping[str, Any]) -> dict[str, list[int]]:
+        given, found = (
+            self.study.train.leave_out,
+            self.choices.suspects if params.get("drop_suspects") else {},
+        )
+        return {name: sorted({*given.get(name, ()), *found.get(name, ())}) for name in given | found}
+
+    def _left_out(self, params: Mapping[str, Any]) -> dict[object, int]:
+        """The length of each such example, by its identity."""
+        if (key := bool(params.get("drop_suspects"))) not in self._passed_over:
+            found: dict[object, int] = {}
+            for name, rows in self.rows_left_out(params).items():
+                wanted = set(rows)
+                for row, example in self.corpus.training_rows(name) if rows else ():
+                    if row > rows[-1]:
+                        break
+                    if row in wanted:
+                        found[identity(example)] = len(example)
+            self._passed_over[key] = found
+        return self._passed_over[key]
+
+    def first_examples(self, params: Mapping[str, Any], tokens: int, seed: int) -> list[Example]:
         """The examples that a run trains on first, up to about `tokens`."""
         found: list[Example] = []
-        with closing(self._corpus(seed).training(shares)) as examples:
+        with closing(self._examples(params, seed)) as examples:
             while tokens > 0 and len(found) < _MOST_SAMPLED:
                 found.append(next(examples))
                 tokens -= len(found[-1])
         return found
 
-    def _start_head(self, shares: Mapping[str, float], tokens: int, seed: int) -> None:
-        if (key := repr((shares, tokens, seed))) not in self._heads:
-            self._heads[key] = self.task.fit_head(self.first_examples(shares, tokens, seed), self.micro)
+    def _start_head(self, params: Mapping[str, Any], tokens: int, seed: int) -> None:
+        if (
+            key := repr((params.get("mixture"), params.get("drop_suspects"), tokens, seed))
+        ) not in self._heads:
+            self._heads[key] = self.task.fit_head(self.first_examples(params, tokens, seed), self.micro)
         for weight, values in zip(self.base.new_head.parameters(), self._heads[key], strict=False):
             weight.data.copy_(values)
 
@@ -286,23 +317,18 @@ class TrainingContext:
         """The groups that a run of `tokens` has read, and those of all training rows of the small sources."""
         most = max((source.examples for source in self.corpus.summaries() if source.exact), default=0)
         groups = {example.group for _, split, example in self.corpus.in_file_order(most) if split == "train"}
-        with closing(self._corpus(seed).training(self._shares(params))) as examples:
+        with closing(self._examples(params, seed)) as examples:
             while tokens > 0:
                 groups.add((example := next(examples)).group)
                 tokens -= len(example)
         return groups
-
-    def _shares(self, params: Mapping[str, Any]) -> Mapping[str, float]:
-        return params.get("mixture") or self.corpus.default_shares()
 
     @cached_property
     def guess(self) -> Any:
         """The constant output that stands for the base model, if its head is new and so random."""
         if not self.base.new_head:
             return None
-        return self.task.guess(
-            self.first_examples(self.sizes.shares, self.sizes.epoch_tokens, self.study.seed)
-        )
+        return self.task.guess(self.first_examples({}, self.sizes.epoch_tokens, self.study.seed))
 
     def outputs(
         self, held_out: HeldOut, weights: "Weights | None", max_new_tokens: int | None = None

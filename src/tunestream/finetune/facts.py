@@ -43,6 +43,8 @@ class FineTuningFacts(Facts):
     """The other fields of `RunLength`."""
     space = Fact[dict[str, Any] | None](None)
     untrained = Fact[Assessment | None](None)
+    suspects = Fact[list[dict[str, Any]] | None](None)
+    """Each a `SuspectRow`. None until they have been looked for."""
     screening = Fact[Screening | None](None)
     startup_seconds = Fact[float | None](None)
     models = Fact[list[str] | None](None)

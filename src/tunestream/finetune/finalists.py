@@ -41,7 +41,9 @@ class Finalist:
     def attached(self, context: TrainingContext) -> Iterator[tuple[Weights, Kept]]:
         """Its kept checkpoint."""
         with context.weights(self.params, self.seed) as weights:
-            self.folder.restore(self.trial, run=(loaded := KeptWeights(weights, type(context), self.of_one_run)))
+            self.folder.restore(
+                self.trial, run=(loaded := KeptWeights(weights, type(context), self.of_one_run))
+            )
             records, full = cast(Assessment, self.folder.records(self.trial)), self.length.full
             yield weights, loaded.kept or Kept(full, full, records)
 

@@ -115,7 +115,7 @@ class KeptWeights:
         return {"weights": self.weights.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = state | (self.of_one_run and state.get("one_run") or {})
+        state = state | ((self.of_one_run and state.get("one_run")) or {})
         self.kept = Kept(**state["kept"]) if state.get("kept") else None
         state = self.context.upgraded(state, self.weights)
         self.weights.load_state_dict(state.get("kept_weights") or state["average"] or state["weights"])

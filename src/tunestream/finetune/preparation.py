@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from tunestream.finetune.facts import FineTuningFacts
 from tunestream.finetune.identity import model_identity
 from tunestream.finetune.plan import Plan, RunLength, budget_in_runs, final_length, plan, run_length
 from tunestream.finetune.resume import agree_on_settings, widened, with_earlier_winner
+from tunestream.finetune.suspects import find_suspects
+from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
 from tunestream.train.pretrained import adapter_file, without_adapter
@@ -28,6 +30,8 @@ logger = logging.getLogger("tunestream")
 
 # Where a time budget shortens the run, one of fewer examples than this is not worth starting.
 _LEAST_EXAMPLES = 8
+_EPOCHS_FOR_SUSPECTS = 3
+"""With less in the budget, checking every row would be a large part of the study."""
 
 
 @dataclass(frozen=True)
@@ -147,8 +151,29 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
         if length != chosen.length.full:
             chosen = new_plan(length)
             choices.priors = chosen.priors
-    facts.plan, facts.held_out_share = chosen, choices.held_out_share
-    return Prepared(context, chosen, cost, new_plan)
+    if facts.suspects is None and _can_search_the_data(context, chosen, cost, folder.seconds):
+        facts.suspects = [row.as_json() for row in find_suspects(context)]
+    for suspect in facts.suspects or ():
+        choices.suspects.setdefault(suspect["source"], []).append(suspect["row"])
+    facts.plan, facts.held_out_share = (chosen := _with_filter(context, chosen)), choices.held_out_share
+    return Prepared(context, chosen, cost, lambda length: _with_filter(context, new_plan(length)))
+
+
+def _can_search_the_data(
+    context: TrainingContext, chosen: Plan, cost: CostModel | None, spent: float
+) -> bool:
+    study, sizes = context.study, context.sizes
+    if study.budget.unit != "seconds":
+        tokens = budget_in_runs(study, sizes, chosen.length) * chosen.length.full
+    else:
+        tokens = (study.budget.amount - spent - cost.verdict) / cost.throughput.training if cost else 0
+    is_open = "drop_suspects" in chosen.space.dimensions and "drop_suspects" not in study.train.fixed
+    return is_open and sizes.known and tokens >= _EPOCHS_FOR_SUSPECTS * sizes.epoch_tokens
+
+
+def _with_filter(context: TrainingContext, chosen: Plan) -> Plan:
+    entry = {"drop_suspects": {"choices": [False, True], "prior": False}} if context.choices.suspects else {}
+    return replace(chosen, space=Space.parse(chosen.space.describe() | entry))
 
 
 def fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:

@@ -36,7 +36,7 @@ def with_earlier_winner(study: Study, scale: Scale) -> Study:
     if not study.start_from or not (leader := leader_of(result := load_earlier(study.start_from))):
         return study
     searched = {name for name, dimension in Space.parse(result.space).dimensions.items() if dimension.width}
-    taken = (searched | {"learning_rate"}) - scale.settled.keys()
+    taken = (searched | {"learning_rate"}) - {*scale.settled, "drop_suspects"}
     found = {name: value for name, value in leader.params.items() if name in taken}
     return study.model_copy(update={"try_first": [*study.try_first, found]})
 

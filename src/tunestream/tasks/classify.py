@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -22,7 +23,7 @@ from tunestream.store.records import Description
 from tunestream.tasks.classifier.confusion import MacroF1, class_report
 from tunestream.tasks.classifier.head_classes import head_classes, in_head_order
 from tunestream.tasks.classifier.original_texts import TextKeepingEncoder
-from tunestream.tasks.task import Facts, Part, Session
+from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind
 from tunestream.train.pretrained import load_config
@@ -111,6 +112,7 @@ class Classification(TextTask):
     ) -> None:
         super().__init__(base, encoder, facts)
         self._counted = base.classes
+        self._featured: tuple[list[int], Any] = [], None
         if self.facts.get("text_pairs") and not base.forward.causal:
             base.forward.separator = pair_separator(encoder.tokenizer)
 
@@ -138,7 +140,23 @@ class Classification(TextTask):
     def fit_head(self, examples: Sequence[Example], micro: MicroBatching) -> Sequence[Tensor]:
         from tunestream.tasks.classifier.linear_probe import fit_head
 
-        return fit_head(self.base, examples, self._numbers(examples), micro)
+        return fit_head(self.base, self._features(examples, micro), self._numbers(examples))
+
+    def _features(self, examples: Sequence[Example], micro: MicroBatching) -> Tensor:
+        """The critic and the default's head are fitted to the same examples, so one pass serves both."""
+        from tunestream.tasks.classifier.linear_probe import features
+
+        if self._featured[0] != (digests := [example.digest for example in examples]):
+            self._featured = digests, features(self.base, examples, micro)
+        found: Tensor = self._featured[1]
+        return found
+
+    def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:
+        from tunestream.tasks.critics import of_labels
+
+        if not self.base.last_layer or len({example.label for example in sample}) < 2:
+            return None
+        return of_labels(sample, partial(self._features, micro=micro), self._numbers, len(self.base.classes))
 
     def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
         from torch.nn.functional import cross_entropy

@@ -15,7 +15,7 @@ from tunestream.config.scoring import Metric
 from tunestream.tasks.language import decoding
 from tunestream.tasks.language.reference_table import ReferenceTable
 from tunestream.tasks.sft import Supervised, trained_counts
-from tunestream.tasks.task import Part, Task
+from tunestream.tasks.task import Critic, Part, Task
 from tunestream.text.examples import Example, ExampleKind, Tokens
 from tunestream.train.scores import Formula
 
@@ -69,6 +69,11 @@ class DirectPreference(Supervised):
         is_rounded = self.base.dtype.itemsize < 4
         file = self._folder and self._folder / "reference.db"
         return ReferenceTable(file, self.base.fingerprint, by_batch=is_rounded)
+
+    def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:
+        from tunestream.tasks.critics import of_preferences
+
+        return of_preferences(sample, self.base, micro)
 
     def backward(
         self, batch: Sequence[Example], weights: Weights, micro: MicroBatching, scale: float = 1

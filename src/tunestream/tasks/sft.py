@@ -18,7 +18,7 @@ from tunestream.store.records import Description
 from tunestream.tasks.language import decoding, special_tokens
 from tunestream.tasks.language.answer_metrics import ANSWER_FORMULAS, AnswerFormula
 from tunestream.tasks.language.loading import adapter_code, language_model_class
-from tunestream.tasks.task import Facts, Part, Session
+from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind, Tokens
 from tunestream.train.pretrained import is_decoder
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunestream.tasks.language.model import LanguageModel
+    from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
 
@@ -108,6 +109,11 @@ class Supervised(TextTask):
 
     def setup(self) -> dict[str, Any]:
         return {"stop_tokens": self.base.wider_stops(self._stops)}
+
+    def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:
+        from tunestream.tasks.critics import of_answers
+
+        return of_answers(sample, self.base, micro)
 
     def terms(self, examples: Sequence[Example]) -> int:
         return sum(trained_counts([example.tokens for example in examples]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
@@ -26,7 +27,7 @@ from tunestream.store.records import Description
 from tunestream.tasks.user_metric import user_statistics
 from tunestream.train.prefix_tree import Ids
 from tunestream.train.pretrained import is_decoder
-from tunestream.train.scores import Formula, Scores
+from tunestream.train.scores import Array, Formula, Scores
 from tunestream.train.served_template import Prompts
 from tunestream.train.tokenizer import load_tokenizer
 
@@ -44,6 +45,18 @@ Facts = dict[str, Any]
 """What a task finds out once a study, as JSON. Workers and later commands load the model with it."""
 Part = tuple[str, list[tuple[str, bool]]]
 """A title, and stretches of text with whether each is trained."""
+
+
+@dataclass(frozen=True)
+class Critic:
+    """It scores examples, the higher the more wrong they look. No example's score rests on having fitted it."""
+
+    score: Callable[[Sequence[Any]], Array]
+    sample: Sequence[Any]
+    scores: Array
+    """Of the sample."""
+    decoys: Array
+    """The scores of examples that were made wrong on purpose."""
 
 
 class Session(ABC):
@@ -192,6 +205,10 @@ class Task(ABC, Generic[E]):
     def fit_head(self, examples: Sequence[E], micro: MicroBatching) -> Sequence[Tensor]:
         """For `head_init: probe`, the first values of the parameters of `base.new_head`."""
         return ()
+
+    def critic(self, sample: Sequence[E], micro: MicroBatching) -> Critic | None:
+        """For finding wrong rows, from the base model and the examples that the default trains on first."""
+        return None
 
     def backward(
         self, batch: Sequence[E], weights: Weights, micro: MicroBatching, scale: float = 1

@@ -24,6 +24,33 @@ def _no_progress(title: str, total: int) -> AbstractContextManager[Advance]:
     return nullcontext(lambda examples: None)
 
 
+def in_batches(
+    base: BaseModel, micro: MicroBatching, examples: Sequence[Any], forward: Callable[[Sequence[Any]], Any]
+) -> NDArray[Any]:
+    """A row for each example, as `forward` gives one for each of a micro-batch."""
+    with torch.no_grad():
+        return micro.fitting(examples, lambda: _pass(base, micro, examples, forward))
+
+
+def _pass(
+    base: BaseModel,
+    micro: MicroBatching,
+    examples: Sequence[Any],
+    forward: Callable[[Sequence[Any]], Any],
+    prepare: Callable[[Sequence[Any]], None] = lambda examples: None,
+    advance: Advance = lambda examples: None,
+) -> NDArray[Any]:
+    parts = micro.cut(examples, packed=base.forward.is_packed)
+    batches, rows = [[examples[index] for index in part] for part in parts], []
+    for batch in batches:
+        prepare(batch)
+    with base.running():
+        for batch in batches:
+            rows.append(torch.as_tensor(forward(batch)).cpu().numpy())
+            advance(len(batch))
+    return np.concatenate(rows)[np.argsort(np.concatenate(parts))]
+
+
 @dataclass
 class Outputs:
     base: BaseModel
@@ -54,15 +81,7 @@ class Outputs:
             return np.full((len(self.examples), *np.shape(self.guess)), self.guess, np.float32)
 
         def attempt(advance: Advance) -> NDArray[Any]:
-            parts = self.micro.cut(self.examples, packed=self.base.forward.is_packed)
-            batches, rows = [[self.examples[index] for index in part] for part in parts], []
-            for batch in batches:
-                prepare(batch)
-            with self.base.running():
-                for batch in batches:
-                    rows.append(torch.as_tensor(forward(batch)).cpu().numpy())
-                    advance(len(batch))
-            return np.concatenate(rows)[np.argsort(np.concatenate(parts))]
+            return _pass(self.base, self.micro, self.examples, forward, prepare, advance)
 
         return self.once(forward.__name__, attempt)
 

@@ -12,7 +12,6 @@ from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.train.adapters import Adapter, adapter_class
 from tunestream.train.base_model import BaseModel
 
-
 OUTPUT_RANK = 16
 """The most for the output layer's adapter, which has that many weights for each word of the vocabulary."""
 

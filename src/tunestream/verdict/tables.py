@@ -167,13 +167,21 @@ def choices(result: Result) -> Table:
             was, now = (wording.setting(each.params.get(name, "-")) for each in (twin, trial))
             where = "their best lengths" if step == math.inf else place(result, int(step))
             gain = wording.score(ranking.gain(value, rival), 2)
-            rows.append([wording.printable(f"{name} {was} to {now}"), f"{twin.number}, {trial.number}", where, gain])
+            rows.append(
+                [wording.printable(f"{name} {was} to {now}"), f"{twin.number}, {trial.number}", where, gain]
+            )
     return [["change", "trials", "compared at", "gain"], *rows] if rows else []
 
 
 def suspects(result: Result) -> Table:
     rows = [
-        [wording.printable(row.source), str(row.row), row.prompt, row.reference or "", f"{row.score:.2f}"]
+        [
+            wording.printable(row.source),
+            str(row.row),
+            row.prompt.strip(),
+            str(row.reference).strip(),
+            f"{row.score:.2f}",
+        ]
         for row in conclusion_of(result).suspect_rows
         if row.prompt is not None
     ]

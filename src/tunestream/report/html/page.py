@@ -187,7 +187,9 @@ def _notes(result: Result) -> list[str]:
 def _suspect_rows(result: Result) -> dict[str, str]:
     """Each source's, as a list of numbers."""
     rows = sorted((row.source, row.row) for row in conclusion_of(result).suspect_rows)
-    return {source: ", ".join(str(row) for _, row in own) for source, own in groupby(rows, lambda row: row[0])}
+    return {
+        source: ", ".join(str(row) for _, row in own) for source, own in groupby(rows, lambda row: row[0])
+    }
 
 
 def _time_note(result: Result) -> str:

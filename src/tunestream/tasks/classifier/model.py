@@ -50,6 +50,7 @@ class Classifier(BaseModel):
             and layer.out_features == len(self.classes)
             and layer not in inside
         ]
+        self.last_layer: Any = heads[-1][1] if heads else None
         if heads and f"{heads[-1][0]}.weight" in missing:
             self.new_head = heads[-1][1]
         elif heads and is_renewed:

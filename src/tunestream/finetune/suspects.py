@@ -1,0 +1,71 @@
+"""Before the search: the training rows that look wrong, so that it can try leaving them out.
+
+A task's critic scores a sample of the rows, and decoys that it has made wrong on purpose. Hardly any right
+row scores like the worse decoys, so the rows that do give the share of wrong ones (Storey, 2002).
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from tunestream import wording
+from tunestream.data.examples import Example, identity
+from tunestream.finetune.context import TrainingContext
+from tunestream.search.dimensions import Array
+from tunestream.store.records import SuspectRow
+from tunestream.tasks.task import Critic
+
+logger = logging.getLogger("tunestream")
+
+_LEAST_SHARE, _MOST_SHARE = 0.03, 0.7
+"""Of the rows, in the decoys' tail. Above the second, the critic can't tell right rows from wrong ones."""
+_HARM = 1.5
+"""What a wrong row costs, against what a right one is worth."""
+_AT_ONCE, _QUOTED, _QUOTED_CHARACTERS = 1024, 20, 300
+
+
+def threshold(scores: Array, decoys: Array) -> float:
+    """Above it, rows are better left out. It is infinite unless some are wrong beyond doubt."""
+    tail = float(np.clip(64 / len(scores), 0.1, 0.25))
+    count, expected = (scores > np.quantile(decoys, 1 - tail)).sum(), tail * len(scores)
+    if count - 2 * math.sqrt(count) < _LEAST_SHARE * expected or count > _MOST_SHARE * expected:
+        return math.inf
+    cuts = np.sort(scores)
+    wrong = count / expected * (1 - np.searchsorted(np.sort(decoys), cuts, "right") / len(decoys))
+    right = 1 - np.searchsorted(cuts, cuts, "right") / len(cuts) - wrong
+    return float(cuts[np.argmax(_HARM * wrong - right)])
+
+
+def find_suspects(context: TrainingContext) -> list[SuspectRow]:
+    """The most suspect first. All rows are read only if the sample has some."""
+    sample = context.first_examples({}, context.sizes.epoch_tokens, context.study.seed)
+    critic = context.task.critic(sample, context.micro)
+    if not critic or (cut := threshold(critic.scores, critic.decoys)) == math.inf:
+        return []
+    logger.info("Some training rows look wrong, so all are checked.")
+    decoys, found = np.sort(critic.decoys), {}
+    for row, example, score in _scored_rows(context, critic):
+        if score > cut:
+            found[example.source, row] = score, example
+    suspects = []
+    for (source, row), (score, example) in sorted(found.items(), key=lambda item: -item[1][0]):
+        texts = context.task.texts(context.encoder, example) if len(suspects) < _QUOTED else {}
+        quotes = {key: texts[key][-_QUOTED_CHARACTERS:] for key in ("prompt", "reference") if texts}
+        rank = round(float(np.searchsorted(decoys, score) / len(decoys)), 3)
+        suspects.append(SuspectRow(source=source, row=row, score=rank, **quotes))
+    logger.info("%s look wrong. The search tries leaving them out.", wording.counted(len(suspects), "row"))
+    return suspects
+
+
+def _scored_rows(context: TrainingContext, critic: Critic) -> Iterator[tuple[int, Example, float]]:
+    known = dict(zip(map(identity, critic.sample), critic.scores, strict=True))
+    for source in (name for name, tokens in context.sizes.tokens.items() if tokens):
+        rows = context.corpus.training_rows(source)
+        while part := list(islice(rows, _AT_ONCE)):
+            unknown = [example for _, example in part if identity(example) not in known]
+            new = iter(critic.score(unknown) if unknown else ())
+            for row, example in part:
+                yield row, example, known[key] if (key := identity(example)) in known else next(new)
