@@ -26,7 +26,7 @@ def curve(best_rate=1e-3, turn=300):
 def study(runs, loss, *, longest=800, entries=RATE, policy="auto", workers=1, pause=0.0, trials=None):
     """A new scheduler makes each decision, as after a resume. The objective keeps its best score."""
     space, trials, running, charged = Space.parse(entries), trials or [], [], pause > 0
-    spent = sum(trial.step - 100 * trial.is_fork for trial in trials)
+    spent = sum(trial.step for trial in trials)
     probes = entries is RATE and (workers == 1 or runs < 5)
     branch = Branch(space, rate="lr" if probes else None, untrained=4.0)
     fidelity = Fidelity((15, 100) if entries is RATE else (4, 20, 100), longest, keeps_best=True)
@@ -60,9 +60,21 @@ def test_one_run_of_budget_is_the_default_alone():
     assert [(t.params, t.curve[-1][0], len(t.curve)) for t in study(1, curve())] == [({"lr": 1e-3}, 100, 1)]
 
 
-def test_a_good_default_is_trained_on_as_a_trial_of_its_own():
+def test_a_good_default_is_trained_on_as_the_same_trial():
     trials = study(2, curve())
-    assert trials[0].step == 100 and winner(trials).params == trials[0].params and winner(trials).step >= 170
+    assert winner(trials) is trials[0] and trials[0].step >= 170
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_once_the_winner_has_stopped_the_default_trains_on_until_it_stops_too(workers):
+    trials = study(14, curve(5e-3, turn=200), workers=workers)
+    assert winner(trials) is not trials[0] and trials[0].stopped and trials[0].step == 300
+
+
+@pytest.mark.parametrize("runs", [3, 4, 5])
+def test_a_small_budget_goes_to_the_winner_and_not_to_the_default(runs):
+    trials = study(runs, curve(5e-3, turn=500))
+    assert trials[0].step == 100 < winner(trials).step
 
 
 @pytest.mark.parametrize("longest", [100, 800])

@@ -24,6 +24,8 @@ class Scale:
     """In one full run."""
     affordable_rank: float = math.inf
     """The highest at which adapters, with their optimiser's state, take a quarter of the free memory."""
+    has_own_output_layer: bool = True
+    """One that can take an adapter, and is not tied to the embeddings."""
     batch_size: int | None = None
     schedule: str | None = None
     """`batch_size` and `schedule` are set where the user fixed them."""

@@ -19,7 +19,6 @@ class Tunable:
     """As a space takes it. Without one, the tunable is fixed at the field's default."""
     searched: bool = False
     """Otherwise it stays at its prior, and its range only fills the gaps in a user's entry."""
-    adapters_only: bool = False
 
 
 class Hyperparameters(Section):
@@ -48,13 +47,13 @@ class Hyperparameters(Section):
     """The decay of AdamW's second moment."""
     max_grad_norm: Annotated[Real, Field(ge=0), Tunable()] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
-    lora_rank: Annotated[Whole, Field(ge=1), Tunable(defaults.lora_ranks, adapters_only=True)] = 16
+    lora_rank: Annotated[Whole, Field(ge=1), Tunable(defaults.lora_ranks)] = 16
     """The rank of each adapter."""
-    lora_alpha: Annotated[Real, Field(gt=0), Tunable(adapters_only=True)] = 32.0
+    lora_alpha: Annotated[Real, Field(gt=0), Tunable()] = 32.0
     """Adapters are scaled by lora_alpha / lora_rank."""
-    lora_dropout: Annotated[Real, Field(ge=0, lt=1), Tunable(adapters_only=True)] = 0.0
+    lora_dropout: Annotated[Real, Field(ge=0, lt=1), Tunable()] = 0.0
     """Dropout on each adapter's input."""
-    lora_variant: Annotated[Literal["plain", "rslora", "dora"], Tunable(adapters_only=True)] = "plain"
+    lora_variant: Annotated[Literal["plain", "rslora", "dora"], Tunable()] = "plain"
     """rslora scales by lora_alpha / sqrt(lora_rank), and dora also trains each output's magnitude."""
     output_layer_rate: Annotated[Real, Field(ge=0)] = 0.0
     """For sft and dpo, the output layer's adapter learns at this multiple of the rate. At 0 it has none."""
@@ -73,6 +72,7 @@ class Hyperparameters(Section):
 
 
 TUNABLES = tuple(Hyperparameters.model_fields)
+ADAPTER_TUNABLES = {name for name in TUNABLES if name.startswith(("lora_", "output_layer_"))}
 
 
 def is_searched_by_default(name: str) -> bool:
@@ -86,7 +86,7 @@ def default_space(scale: Scale) -> dict[str, Any]:
     entries = {}
     for name, field in Hyperparameters.model_fields.items():
         for tunable in (note for note in field.metadata if isinstance(note, Tunable)):
-            if tunable.adapters_only and scale.method == "full":
+            if name in ADAPTER_TUNABLES and scale.method == "full":
                 continue
             if callable(tunable.entry):
                 entries[name] = tunable.entry(scale)

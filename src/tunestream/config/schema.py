@@ -29,7 +29,7 @@ def study_schema(metrics: Mapping[str, Iterable[str]]) -> dict[str, Any]:
     source = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
     sources = {"anyOf": [source, {"type": "array", "items": source}]}
     names = sorted({name for names in metrics.values() for name in names})
-    by_tunable = {"type": "object", "propertyNames": {"enum": list(TUNABLES)}}
+    by_tunable = {"type": "object", "propertyNames": {"enum": [*TUNABLES, "model", "method"]}}
 
     def accept(properties: dict[str, Any], key: str, *forms: dict[str, Any]) -> None:
         properties[key] = {"description": properties[key]["description"], "anyOf": list(forms)}
@@ -38,7 +38,12 @@ def study_schema(metrics: Mapping[str, Iterable[str]]) -> dict[str, Any]:
         accept(keys, key, sources)
     accept(sections["Guard"]["properties"], "data", sources)
     accept(keys, "metric", {"enum": names}, {"type": "string", "pattern": ":"}, {"$ref": "#/$defs/Metric"})
-    accept(keys, "search", by_tunable | {"propertyNames": {"enum": [*TUNABLES, "length"]}}, {"type": "null"})
+    accept(
+        keys,
+        "search",
+        by_tunable | {"propertyNames": {"enum": [*TUNABLES, "length", "method"]}},
+        {"type": "null"},
+    )
     accept(keys, "train", {"$ref": "#/$defs/Training"}, {"type": "null"})
     accept(keys, "try", by_tunable, {"type": "array", "items": by_tunable})
     accept(keys, "trackers", keys["trackers"]["items"], {"type": "array", "items": keys["trackers"]["items"]})

@@ -139,7 +139,11 @@ class Study(Section):
             for key in keys:
                 if key == "model" and (section == "search" or not self.other_models):
                     raise ValueError(f"{section}.model: to search the model, list them: model: [A, B]")
-                known = (*TUNABLES, "length" if section == "search" else "model")
+                known = (
+                    *TUNABLES,
+                    "length" if section == "search" else "model",
+                    *["method"] * bool(self.methods),
+                )
                 if key not in known:
                     raise ValueError(f'{section}: unknown key "{key}". {suggest(key, known)}')
         if self.train.drop_suspects or any(
@@ -152,6 +156,10 @@ class Study(Section):
             raise ValueError(
                 f'train.leave_out: there is no source "{min(unknown)}". {suggest(min(unknown), names)}'
             )
+        if self.methods and "method" in self.train.model_fields_set:
+            raise ValueError("method is fixed under train and searched under search. Keep one of the two.")
+        if any(first.get("method") not in (None, *self.methods) for first in self.try_first):
+            raise ValueError(f"try.method: give one of search.method: {', '.join(self.methods)}.")
         if self.revision and self.other_models:
             raise ValueError(
                 "revision: it is that of one model. Drop it, or list folders of downloaded models."
@@ -161,6 +169,16 @@ class Study(Section):
         if ":" in self.device and (self.workers > 1 or self.ray):
             raise ValueError("device: each worker gets a GPU of its own. Use cuda, and CUDA_VISIBLE_DEVICES.")
         return self
+
+    @property
+    def methods(self) -> list[str]:
+        """Those under `search`. The first is the default's."""
+        given = self.search.get("method")
+        given = given.get("choices", given) if isinstance(given, Mapping) else given
+        methods: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+        if any(method not in ("lora", "qlora", "full") for method in methods) or given == []:
+            raise ValueError(f"search.method: got {given!r}. List some of lora, qlora and full.")
+        return list(dict.fromkeys(methods))
 
     @property
     def is_counted_in_epochs(self) -> bool:

@@ -160,6 +160,7 @@ def _merge_adapter(described: Description, folder: Path) -> None:
 
     from tunestream.train.pretrained import explained, quietly, with_built_in_kernels
     from tunestream.train.quantisation import preload_bitsandbytes, quantisation_options
+    from tunestream.train.targets import untie
 
     preload_bitsandbytes()
     from peft import PeftModel
@@ -173,6 +174,8 @@ def _merge_adapter(described: Description, folder: Path) -> None:
         base = kind.from_pretrained(name, config=config, dtype=dtype, use_kernels=False, **hub, **options)
         base = base.dequantize() if "device_map" in options else base
     adapted = PeftModel.from_pretrained(base.float(), folder, torch_device="cpu")
+    if hasattr(adapted.get_output_embeddings(), "lora_A"):
+        untie(base)
     merged = adapted.merge_and_unload(safe_merge=True)
     stop_tokens = {file: file.read_bytes() for file in folder.glob("generation_config.json")}
     _remove_weights(folder)

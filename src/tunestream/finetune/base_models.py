@@ -7,6 +7,8 @@ from statistics import mean
 from typing import Any
 
 from tunestream import wording
+from tunestream.config.hyperparameters import ADAPTER_TUNABLES
+from tunestream.config.models import candidate_name
 from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment, FineTuningFacts
@@ -15,14 +17,13 @@ from tunestream.finetune.preparation import Prepared
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.models import MODEL
 from tunestream.store.records import Description
 
 
 @dataclass(frozen=True)
 class Candidate:
-    name: str | None
-    """The value of its trials' `model`, in a study of several."""
+    fixed: dict[str, str]
+    """The parameters that name it, in a study of several."""
     prepared: Prepared
     folder: StudyFolder
     """Where its facts lie."""
@@ -35,9 +36,8 @@ class Candidate:
         return self.prepared.context
 
     @property
-    def fixed(self) -> dict[str, str]:
-        """The parameters that name it."""
-        return {} if self.name is None else {MODEL: self.name}
+    def name(self) -> str | None:
+        return candidate_name(self.fixed)
 
     @property
     def untrained(self) -> Assessment:
@@ -49,14 +49,17 @@ class Candidate:
 
 
 def candidate_of(candidates: Sequence[Candidate], params: Mapping[str, Any]) -> Candidate:
-    return next(candidate for candidate in candidates if candidate.name == params.get(MODEL))
+    return next(candidate for candidate in candidates if candidate.name == candidate_name(params))
 
 
 def joint_space(candidates: Sequence[Candidate]) -> Space:
     """It holds every model's space, and has the first model's default."""
     first, *others = (Space.parse(c.fixed).describe() | c.prepared.plan.space.describe() for c in candidates)
     for other in others:
-        first = {name: _holding(entry, other[name]) for name, entry in first.items()}
+        first |= {name: _holding(first.get(name, entry), entry) for name, entry in other.items()}
+    for name in first.keys() & ADAPTER_TUNABLES if "method" in first else ():
+        adapters = [method for method in first["method"]["choices"] if method != "full"]
+        first[name] |= {"when": first[name].get("when", {}) | {"method": adapters}}
     return Space.parse(first)
 
 

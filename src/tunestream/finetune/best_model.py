@@ -8,6 +8,7 @@ import numpy as np
 from tunestream.config.defaults import Scale
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.load import plain_values, to_yaml
+from tunestream.config.models import NAMING
 from tunestream.export.card import model_card
 from tunestream.export.prompts import prompts_of
 from tunestream.finetune.context import TrainingContext
@@ -16,7 +17,6 @@ from tunestream.finetune.finalists import Finalist
 from tunestream.finetune.kept import Kept
 from tunestream.store.disk import follow_umask, naming_a_full_disk, write_whole
 from tunestream.store.folder import StudyFolder
-from tunestream.store.models import MODEL
 from tunestream.train.pretrained import commit_of, quietly
 from tunestream.train.served_template import carry_prompts
 
@@ -59,7 +59,7 @@ def _replay(context: TrainingContext, winner: Finalist, kept: Kept) -> dict[str,
     """It ends at the kept checkpoint, and names every value, so that no default has a say."""
     values, sizes, schedule = plain_values(context.study), context.sizes, winner.length.schedule
     chosen = {**context.choices.priors, **winner.params}
-    chosen.pop(MODEL, None)
+    chosen = {name: value for name, value in chosen.items() if name not in NAMING}
     hparams, applying = (
         Hyperparameters.of(chosen),
         context.task.default_space(Scale(context.study.train.method)),

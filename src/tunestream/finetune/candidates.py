@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from tunestream import wording
-from tunestream.config.models import each_model
+from tunestream.config.models import candidate_name, each_candidate
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError
@@ -35,7 +35,7 @@ from tunestream.train.tokenizer import max_length_for
 
 logger = logging.getLogger("tunestream")
 
-_Opened = tuple[str | None, TrainingContext, StudyFolder]
+_Opened = tuple[dict[str, str], TrainingContext, StudyFolder]
 
 
 @contextmanager
@@ -47,54 +47,58 @@ def prepared_candidates(
     with ExitStack() as stack:
         opened: list[_Opened] = []
         hashing: list[Callable[[], None]] = []
-        for name, own in _studies(study, folder).items():
-            place = folder if name is None else folder_of(folder, name)
+        for fixed, own in _studies(study, folder):
+            place = folder if (name := candidate_name(fixed)) is None else folder_of(folder, name)
             context = stack.enter_context(closing(open_context(own, place, kind)))
             if name is not None:
                 logger.info("Reading the data for %s.", wording.printable(name))
             if opened and context.choices.splits is None:
                 context.use_plan(plan_holding_out(context.corpus, opened[0][1].corpus.plan()["held_out"]))
             hashing.append(read_data(context, place))
-            opened.append((name, context, place))
+            opened.append((fixed, context, place))
         if study.other_models:
             _score_the_same_rows([context for _, context, _ in opened], folder)
         # torch takes seconds to import, which a refusal should not have to wait for.
         from tunestream.train.device import tuned_cpu
 
         stack.enter_context(tuned_cpu())
-        if study.other_models:
+        if len(opened) > 1:
             candidates = _prepare_several(opened, folder, timed=timed)
         else:
-            candidates = [_candidate(None, prepare(opened[0][1], folder, timed=timed), folder)]
+            candidates = [_candidate({}, prepare(opened[0][1], folder, timed=timed), folder)]
         for store_hashes in hashing:
             store_hashes()
         yield candidates
 
 
-def _candidate(name: str | None, prepared: Prepared, folder: StudyFolder) -> Candidate:
+def _candidate(fixed: dict[str, str], prepared: Prepared, folder: StudyFolder) -> Candidate:
     base = prepared.context.base
     described = description.describe(prepared)
-    return Candidate(name, prepared, folder, described, base.model.num_parameters(), bool(base.new_head))
+    return Candidate(fixed, prepared, folder, described, base.model.num_parameters(), bool(base.new_head))
 
 
-def _studies(study: Study, folder: StudyFolder) -> dict[str | None, Study]:
+def _studies(study: Study, folder: StudyFolder) -> list[tuple[dict[str, str], Study]]:
     """A list may grow. Its order is that of the first command, since the first model has the default."""
-    facts, studies = FineTuningFacts(folder.database), each_model(study)
+    facts, studies = (
+        FineTuningFacts(folder.database),
+        {candidate_name(f): (f, s) for f, s in each_candidate(study)},
+    )
     stored = facts.models or []
-    if folder.facts.identity and not stored and study.other_models:
-        raise folder.changed(["It has one model, and scores it in a way that can't compare several."])
+    if folder.facts.identity and not stored and len(studies) > 1:
+        raise folder.changed(["It has one model and one method, and can't go on with several."])
     if lost := [name for name in stored if name not in studies]:
-        raise folder.changed([f"The list of models has lost {wording.listed(lost)}."])
+        raise folder.changed([f"The list of models or methods has lost {wording.listed(lost)}."])
+    ordered = [studies[name] for name in dict.fromkeys([*stored, *studies])]
     if not study.other_models:
-        return {None: study}
+        return ordered
     metric = _common_metric(study)
     if facts.text_columns is None:
         with closing(TrainingContext(study, Choices(max_length_for(study)), folder.path)) as context:
             facts.text_columns = text_columns(context.corpus)
-    return {
-        name: with_whole_texts(studies[name], facts.text_columns or {}).model_copy(update={"metric": metric})
-        for name in dict.fromkeys([*stored, *studies])
-    }
+    return [
+        (fixed, with_whole_texts(own, facts.text_columns or {}).model_copy(update={"metric": metric}))
+        for fixed, own in ordered
+    ]
 
 
 def _common_metric(study: Study) -> Metric | None:
@@ -140,7 +144,7 @@ def _prepare_several(opened: Sequence[_Opened], folder: StudyFolder, *, timed: b
     loaded, spare = LoadedModels(room / 4), room
     new = [FineTuningFacts(place.database).plan is None for *_, place in opened]
     candidates = []
-    for name, context, place in opened:
+    for fixed, context, place in opened:
         context.loaded, context.choices.model_bytes = loaded, 4 * parameter_count(context.study)
         prepared = prepare(context, place, timed=False)
         place.facts.identity = place.facts.identity | {"space": prepared.plan.space.describe()}
@@ -148,7 +152,7 @@ def _prepare_several(opened: Sequence[_Opened], folder: StudyFolder, *, timed: b
             throughput = Throughput.measure(context, prepared.plan.space.default() or {})
             prepared = replace(prepared, cost=CostModel(context, throughput))
         spare = min(spare, spare_memory(prepared, room))
-        candidates.append(_candidate(name, prepared, place))
+        candidates.append(_candidate(fixed, prepared, place))
     loaded.capacity = spare
     return _of_one_length(candidates, new, folder)
 

@@ -5,7 +5,7 @@ import os
 
 from tunestream.config.functions import load_function
 from tunestream.config.hyperparameters import Scale
-from tunestream.config.models import each_model
+from tunestream.config.models import each_candidate
 from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.errors import InputError, no_such_file
@@ -20,7 +20,7 @@ _LEAST_SECONDS = 5
 
 
 def check(study: Study) -> None:
-    for own in each_model(study).values():
+    for _, own in each_candidate(study):
         _check(own)
 
 

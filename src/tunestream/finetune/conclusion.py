@@ -19,6 +19,7 @@ from tunestream.finetune.samples import Samples, worst_examples
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import MODELS, Conclusion, FinalRuns, GuardLosses, SuspectRow
 from tunestream.store.result import Result, TrialResult
+from tunestream.store.trial_result import kept_step
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
 from tunestream.tuning.events import Watch
@@ -70,7 +71,6 @@ def conclude(candidates: Sequence[Candidate], folder: StudyFolder, watch: Watch)
                 _confirm(judge, repeats, recipes, (study.seed + offset) % 2**32)
                 for offset in range(1, study.confirm + 1)
             ],
-            has_one_length=bool(final) or not planned.is_searched,
         )
         shown = {name: evaluated[name] for name in MODELS if name in evaluated}
         conclusion = Conclusion(
@@ -114,14 +114,16 @@ def _finalists(candidates: Sequence[Candidate], folder: StudyFolder, result: Res
         length, seed = owner.prepared.plan.length, owner.context.study.seed
         return Finalist(folder, trial.number, trial.params, seed, length, of_one_run)
 
-    found = {"best": finalist(result.trials[result.best.trial])}
+    best, default = (result.trials[result[name].trial] for name in ("best", "default"))
+    found = {"best": finalist(best)}
     if result.default.value is not None:
-        found["default"] = finalist(result.trials[result.default.trial], of_one_run=True)
-    winner = candidate_of(candidates, result.best.params)
-    default = winner.fixed | (winner.prepared.plan.space.default() or {})
-    own = [trial for trial in result.trials if trial.params == default and trial.value is not None]
-    if own and folder.checkpoints.get((furthest := max(own, key=lambda trial: trial.step)).number):
-        found |= {"own_default": finalist(own[0], of_one_run=True), "trained_on": finalist(furthest)}
+        found["default"] = finalist(default, of_one_run=True)
+        if best.params == default.params:
+            found["trained_on"] = found["best"]
+        elif default.cause or default.step >= kept_step(best):
+            found["trained_on"] = finalist(default)
+        else:
+            found["one_run"] = finalist(best, of_one_run=True)
     return found
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import psutil
 from rich.filesize import decimal
 
+from tunestream.config.models import candidate_name
 from tunestream.config.study import Study
 from tunestream.finetune.base_models import Candidate, charges, joint_space, runs_in_budget
 from tunestream.finetune.cost import pause_cost
@@ -15,7 +16,6 @@ from tunestream.finetune.preparation import longest_example
 from tunestream.finetune.search import branch_of, fidelity_of
 from tunestream.search.history import Segment, StepBudget, TrialHistory, mark_running
 from tunestream.search.policies import make_scheduler
-from tunestream.store.models import MODEL
 from tunestream.train.memory import Footprint
 
 _MOST_RUNS_REHEARSED = 20
@@ -65,7 +65,7 @@ def estimate(study: Study, candidates: Sequence[Candidate], started_seconds: flo
     work = sum(
         (segment.stop - segment.start) / STEPS * run_seconds[name] + costs[name].pause
         for segment in segments
-        for name in [segment.params.get(MODEL)]
+        for name in [candidate_name(segment.params)]
     )
     # On a CPU, local workers share the cores that were just measured.
     parallel = study.workers if study.ray or base.device.type != "cpu" else 1
@@ -102,7 +102,7 @@ def _rehearse(
     while segment := scheduler.next(trials, StepBudget(total, left, cost, charged)):
         mark_running(trials, segment)
         distance = float(abs(space.encode(segment.params) - 0.6).sum())
-        behind = sum(size > sizes[segment.params.get(MODEL)] for size in sizes.values()) * space.width
+        behind = sum(size > sizes[candidate_name(segment.params)] for size in sizes.values()) * space.width
         trial = trials[segment.trial]
         trial.curve.append((segment.stop, behind + distance + 1 / segment.stop))
         trial.state, trial.running_to = "finished" if segment.stop >= STEPS else "paused", None

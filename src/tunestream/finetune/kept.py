@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.plan import RunLength
@@ -36,7 +35,7 @@ class ScoredRun:
         self._weights: dict[str, Tensor] | None = None
         """The kept weights, once the run has moved on from them."""
         self._one_run: dict[str, Any] | None = None
-        """What a default kept of its first run, once it has done better by training on."""
+        """What it kept of its first run, once it has done better by training on."""
 
     @property
     def has_candidate(self) -> bool:
@@ -51,10 +50,6 @@ class ScoredRun:
     def _averages(self) -> dict[str, Tensor]:
         return {name: values.to("cpu", copy=True) for name, values in self.run.average.items()}
 
-    @property
-    def _is_default(self) -> bool:
-        return self.run.weights.hparams == Hyperparameters.of(self._context.choices.priors)
-
     def score(self, mark: int) -> None:
         with self.run.weights.replaced_by(self.run.average):
             found = self._context.assess(self.run.weights)
@@ -64,7 +59,7 @@ class ScoredRun:
         self.curve.append((mark, found["value"]))
         kept = self.kept if self.has_candidate else None
         if kept is None or self._sort_key(found) < self._sort_key(kept.assessment):
-            if kept and kept.mark <= self._length.full < mark and self._is_default:
+            if kept and kept.mark <= self._length.full < mark:
                 self._one_run = {"kept": vars(kept), "kept_weights": self._weights or self._averages()}
             self.kept, self._weights = Kept(mark, self.run.tokens, found), None
         elif self._has_turned(mark, found, kept):
@@ -107,7 +102,7 @@ class KeptWeights:
     weights: Weights
     context: type[TrainingContext]
     of_one_run: bool = False
-    """A default's checkpoint from before it trained on."""
+    """The checkpoint from before it trained on."""
     kept: Kept | None = None
     """None where the checkpoint holds only the end of its run."""
 

@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
+from tunestream.config.models import NAMING, candidate_name
 from tunestream.store.database import Database
 from tunestream.store.facts import StudyFacts
 from tunestream.store.folder import StudyFolder
-from tunestream.store.models import MODEL
 
 _OF_THE_WHOLE_STUDY = {"seconds", "budget", "ended"}
 
@@ -23,12 +23,18 @@ class _ModelDatabase(Database):
         return super().get(key if key in _OF_THE_WHOLE_STUDY else self.prefix + key)
 
     def trials(self) -> list[dict[str, Any]]:
-        return [params for params in self._whole.trials() if params.pop(MODEL) == self._model]
+        own = (params for params in self._whole.trials() if candidate_name(params) == self._model)
+        return [{name: value for name, value in params.items() if name not in NAMING} for params in own]
 
     def rewrite_trials(self, trials: list[dict[str, Any]]) -> None:
-        new = ({MODEL: self._model} | params for params in trials)
+        new = iter(trials)
         self._whole.rewrite_trials(
-            [next(new) if p[MODEL] == self._model else p for p in self._whole.trials()]
+            [
+                {key: old[key] for key in NAMING if key in old} | next(new)
+                if candidate_name(old) == self._model
+                else old
+                for old in self._whole.trials()
+            ]
         )
 
 

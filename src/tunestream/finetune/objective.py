@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunestream.config.models import candidate_name
 from tunestream.data.training import ExampleStream
 from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
@@ -14,7 +15,6 @@ from tunestream.finetune.kept import ScoredRun
 from tunestream.finetune.local_files import local_files, relocated
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.search.ranking import Ranking
-from tunestream.store.models import MODEL
 from tunestream.store.trial_result import CURVE, DIVERGED_LATE, GUARD_RISE, HISTORY, KEPT_STEP, TRAINING
 from tunestream.train.device import tuned_cpu
 from tunestream.workers.trial import Trial
@@ -110,7 +110,7 @@ class FineTuningOfEach:
     objectives: dict[str | None, FineTuning]
 
     def __call__(self, trial: Trial) -> float:
-        return self.objectives[trial.params.get(MODEL)](trial)
+        return self.objectives[candidate_name(trial.params)](trial)
 
     def files(self) -> list[Path]:
         """What a machine that doesn't share our disk needs a copy of."""

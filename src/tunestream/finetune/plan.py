@@ -11,6 +11,7 @@ from tunestream.config.training import LengthRange
 from tunestream.config.units import Length
 from tunestream.errors import InputError
 from tunestream.finetune.space import space_for
+from tunestream.search.mixture import Mixture
 from tunestream.search.space import Space
 
 STEPS = 100
@@ -77,6 +78,10 @@ class Plan:
     @property
     def priors(self) -> dict[str, Any]:
         return {name: dimension.prior for name, dimension in self.space.dimensions.items()}
+
+    @property
+    def searches_mixture(self) -> bool:
+        return isinstance(self.space.dimensions.get("mixture"), Mixture)
 
     @property
     def copies(self) -> int:

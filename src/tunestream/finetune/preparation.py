@@ -172,7 +172,11 @@ def _can_search_the_data(
 
 
 def _with_filter(context: TrainingContext, chosen: Plan) -> Plan:
-    entry = {"drop_suspects": {"choices": [False, True], "prior": False}} if context.choices.suspects else {}
+    entry = (
+        {"drop_suspects": {"choices": [False, True], "prior": False, "ordered": True}}
+        if context.choices.suspects
+        else {}
+    )
     return replace(chosen, space=Space.parse(chosen.space.describe() | entry))
 
 
@@ -192,7 +196,11 @@ def fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
         length = max(
             least,
             cost.length_within(
-                seconds, wanted, extends=chosen.length.is_searched and chosen.space.width <= 1
+                seconds,
+                wanted,
+                extends=chosen.length.is_searched
+                and not set(context.study.search) - {"learning_rate", "length"}
+                and not chosen.searches_mixture,
             ),
         )
     cost.refuse_if_short(seconds, length)
@@ -214,7 +222,22 @@ def _model_scale(context: TrainingContext) -> Scale:
     footprint = Footprint.of(base, rank=1, copies=4)
     affordable = _free_memory(context, footprint.model) / 4 / (footprint.checkpoint + footprint.trained)
     settled = base.given.shape if base.given else {}
-    return Scale(base.method, base.width, base.weight_rms, affordable_rank=affordable, settled=settled)
+    embeddings = base.output_layer and base.model.get_input_embeddings().weight
+    is_own = any(layer.weight is not embeddings for layer in base.output_layer.values())
+    asked = context.study.train.output_layer_rate or "output_layer_rate" in context.study.search
+    if asked and not base.output_layer and base.method != "full":
+        raise InputError(
+            "output_layer_rate: this model's output layer can't take an adapter, since it is quantised or "
+            "the rows of new tokens are trained in it. Remove the key."
+        )
+    return Scale(
+        base.method,
+        base.width,
+        base.weight_rms,
+        affordable_rank=affordable,
+        has_own_output_layer=is_own,
+        settled=settled,
+    )
 
 
 def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tunestream.config.models import candidate_name
 from tunestream.config.study import Study
 from tunestream.config.units import Budget
 from tunestream.finetune.base_models import Candidate, charges, joint_space, least_runs, runs_in_budget
@@ -16,13 +17,12 @@ from tunestream.search.ranking import Ranking
 from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.models import MODEL
 from tunestream.tuning.driver import drive
 from tunestream.tuning.events import Watch
 from tunestream.tuning.settings import Settings
 
 _PROBE = 15
-"""The steps of a short run, where only the learning rate is searched."""
+"""The steps of a short run, where only the learning rate and switches are searched."""
 _RUNS_FOR_PARALLEL_SEARCH = 5
 """Rate probes wait for each other. From this budget on, several workers are better off without them."""
 
@@ -85,10 +85,11 @@ def fidelity_of(candidates: Sequence[Candidate]) -> Fidelity:
     lengths = [candidate.prepared.plan.length for candidate in candidates]
     costs = dict(zip((candidate.name for candidate in candidates), charges(candidates), strict=True))
     return Fidelity(
-        rungs=(_PROBE, STEPS) if all(map(_searches_only_the_rate, candidates)) else Fidelity.of(STEPS).rungs,
+        rungs=(_PROBE, STEPS) if all(map(_is_probed, candidates)) else Fidelity.of(STEPS).rungs,
         max_steps=max(STEPS * length.longest // length.full for length in lengths),
         keeps_best=lengths[0].keeps_best,
-        cost=lambda params: costs[params.get(MODEL)],
+        stops_early=candidates[0].context.study.policy == "auto",
+        cost=lambda params: costs[candidate_name(params)],
     )
 
 
@@ -101,21 +102,40 @@ def branch_of(
 ) -> Branch:
     """`first` is tried on each model that is tuned."""
     own = candidate.context.study.try_first
-    probes = _searches_only_the_rate(candidate) and (study.workers == 1 or runs < _RUNS_FOR_PARALLEL_SEARCH)
+    probes = _is_probed(candidate) and (study.workers == 1 or runs < _RUNS_FOR_PARALLEL_SEARCH)
+    space, is_auto = candidate.prepared.plan.space, study.policy == "auto"
+    cleaned = [{"drop_suspects": True}] * bool(candidate.context.choices.suspects)
+    # Without probes, a model would take long to find what one run shows.
+    switched = [{"output_layer_rate": 1.0}] * (
+        is_auto and not probes and "output_layer_rate" in _switches(candidate)
+    )
     return Branch(
-        Space(Space.parse(candidate.fixed).dimensions | candidate.prepared.plan.space.dimensions),
+        Space(Space.parse(candidate.fixed).dimensions | space.dimensions),
         candidate.fixed,
-        first=[*own, *first],
+        first=[*own, *cleaned, *first, *switched],
+        finished=cleaned,
         rate="learning_rate" if probes else None,
         untrained=untrained,
-        is_asked_for=len(own) > sum(MODEL not in params for params in study.try_first),
+        is_asked_for=len(own) > sum(not candidate_name(params) for params in study.try_first),
     )
 
 
-def _searches_only_the_rate(candidate: Candidate) -> bool:
+def _switches(candidate: Candidate) -> set[str]:
+    """What is searched unasked, besides the rate and the mixture."""
+    searched = {
+        name for name, dimension in candidate.prepared.plan.space.dimensions.items() if dimension.width
+    }
+    return searched & {"output_layer_rate", "drop_suspects"} - candidate.context.study.search.keys()
+
+
+def _is_probed(candidate: Candidate) -> bool:
     plan = candidate.prepared.plan
     rate = plan.space.dimensions["learning_rate"]
-    return plan.length.keeps_best and plan.space.width == 1 and isinstance(rate, Range) and rate.log
+    is_stepped = not rate.width or (isinstance(rate, Range) and rate.log)
+    searched = {name for name, dimension in plan.space.dimensions.items() if dimension.width}
+    return (
+        plan.length.keeps_best and is_stepped and {"learning_rate", *_switches(candidate)} >= searched > set()
+    )
 
 
 def _untrained_loss(candidate: Candidate) -> float | None:

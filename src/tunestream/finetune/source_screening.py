@@ -20,7 +20,6 @@ from tunestream.finetune.facts import FineTuningFacts, Screening
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.preparation import Prepared
 from tunestream.search.dimensions import Array
-from tunestream.search.mixture import Mixture
 from tunestream.store.folder import StudyFolder
 from tunestream.train.scores import HeldOut
 
@@ -37,10 +36,9 @@ def screening(prepared: Prepared, folder: StudyFolder, runs: float) -> Screening
     facts, context = FineTuningFacts(folder.database), prepared.context
     if facts.screening:
         return facts.screening
-    is_searched = isinstance(prepared.plan.space.dimensions.get("mixture"), Mixture)
     is_long_enough = _PART * prepared.plan.length.full >= _LEAST_SAMPLE * context.sizes.example_tokens
     # A holdout is drawn from every source, so it could tell none apart.
-    wanted = is_searched and context.study.validation and context.study.policy == "auto"
+    wanted = prepared.plan.searches_mixture and context.study.validation and context.study.policy == "auto"
     if not (wanted and is_long_enough and runs - _runs_spent(folder) >= 1 + 2 * _PART):
         return Screening(runs=0.0, mixture=None)
     shares = prepared.plan.priors["mixture"]

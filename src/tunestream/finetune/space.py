@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tunestream.config.hyperparameters import Hyperparameters, Scale, is_searched_by_default
+from tunestream.config.hyperparameters import ADAPTER_TUNABLES, Hyperparameters, Scale, is_searched_by_default
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.search.space import Space
@@ -55,7 +55,9 @@ def space_for(study: Study, scale: Scale, shares: Mapping[str, float], sizes: Ma
 
 def _where_it_applies(name: str) -> str:
     tasks = [task.name for task in all_tasks() if name in task.default_space(Scale())]
-    return "train.method=lora or qlora" if len(tasks) == len(all_tasks()) else f"task={' or '.join(tasks)}"
+    is_for_adapters = name in ADAPTER_TUNABLES
+    where = [f"task={' or '.join(tasks)}"] * (len(tasks) < len(all_tasks()))
+    return " with ".join(where + ["train.method=lora or qlora"] * is_for_adapters)
 
 
 def _including(name: str, entry: Any, values: list[Any]) -> Any:

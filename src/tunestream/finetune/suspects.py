@@ -50,7 +50,7 @@ def find_suspects(context: TrainingContext) -> list[SuspectRow]:
     for row, example, score in _scored_rows(context, critic):
         if score > cut:
             found[example.source, row] = score, example
-    suspects = []
+    suspects: list[SuspectRow] = []
     for (source, row), (score, example) in sorted(found.items(), key=lambda item: -item[1][0]):
         texts = context.task.texts(context.encoder, example) if len(suspects) < _QUOTED else {}
         quotes = {key: texts[key][-_QUOTED_CHARACTERS:] for key in ("prompt", "reference") if texts}

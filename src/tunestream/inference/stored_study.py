@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunestream import migrations, wording
 from tunestream.config.functions import load_function
 from tunestream.config.known_functions import unknown_functions
+from tunestream.config.models import candidate_name
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError, suggest
@@ -18,7 +19,6 @@ from tunestream.finetune.identity import model_identity
 from tunestream.finetune.model_folder import database_of
 from tunestream.store.database import Database
 from tunestream.store.facts import StudyFacts
-from tunestream.store.models import MODEL
 from tunestream.store.result import description_of, load
 from tunestream.tasks import task_named
 
@@ -42,7 +42,7 @@ class StoredStudy:
         with closing(Database(self.path / "study.db")) as stored, closing(stored.copy_in_memory()) as whole:
             migrations.upgrade(whole)
             self.context_class = migrations.context_class(whole)
-            database = database_of(whole, params.get(MODEL))
+            database = database_of(whole, candidate_name(params))
             facts, own = StudyFacts(database), FineTuningFacts(database)
             described, self.identity = facts.description, facts.identity
             self.held_out: dict[str, list[int]] = (own.splits or {}).get("held_out", {})

@@ -13,7 +13,6 @@ from tunestream.inference.stored_study import StoredStudy
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import Database
-from tunestream.store.models import MODEL
 from tunestream.store.result import ranked_trials, stored_params
 from tunestream.store.trial_result import kept_step
 
@@ -25,7 +24,7 @@ def export_trial(study: StoredStudy, number: int, to: Path | None, *, merge: boo
         "trial": number,
         "model": public_name(setup.model),
         **({"adapter": public_name(setup.adapter)} if setup.adapter else {}),
-        "params": {name: value for name, value in stored_params(result)[number].items() if name != MODEL},
+        "params": {name: value for name, value in stored_params(result)[number].items() if name != "model"},
         "length": wording.length(setup.length * kept_step(trial) / result.steps, study.described.known_epoch),
         "metric": result.metric,
         "validation": trial.value,

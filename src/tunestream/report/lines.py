@@ -60,7 +60,7 @@ class PlainLines:
     def _outcome(self, last: SegmentResult, progress: Progress, is_best: bool) -> str:
         text = f"trial {last.trial} {last.state}"
         if progress.steps <= last.start < last.stop:
-            name = f"trial {last.trial}{' (the default)' * progress.last_is_fork}"
+            name = f"trial {last.trial}{' (the default)' * (last.trial == progress.default)}"
             text = f"{name} trained on to {progress.position(last.stop)}"
         elif last.state != "finished" or last.stop != progress.steps or progress.epochs:
             text += f" {_at(progress, last.stop)}"

@@ -22,6 +22,8 @@ class Fidelity:
     """If not, a paused trial goes on as its worker's next segment, or else starts again."""
     keeps_best: bool = False
     """A trial counts with its best score so far, so it can win without a full run."""
+    stops_early: bool = False
+    """The study ends, with budget left, once new trials have long gained nothing."""
     pauses: tuple[int, ...] = ()
     """A trial on its way to a full run is also scored at these steps."""
     cost: Callable[[Params], float] = lambda params: 1.0
@@ -34,7 +36,7 @@ class Fidelity:
         first = first if resumable else max(1, round(_FIRST_RUNG_WITHOUT_RESUME * steps))
         rungs = {first, round((first * steps) ** 0.5), steps}
         pauses = {round(share * steps) for share in _PAUSES if keeps_best} - {0, *rungs}
-        return cls(tuple(sorted(rungs)), steps, resumable, keeps_best, tuple(sorted(pauses)))
+        return cls(tuple(sorted(rungs)), steps, resumable, keeps_best, pauses=tuple(sorted(pauses)))
 
     @property
     def steps(self) -> int:

@@ -35,7 +35,7 @@ class TrialHistory:
     constraints: dict[str, float] = field(default_factory=dict)
     """How far its latest records lie beyond each limit."""
     is_fork: bool = False
-    """It trains on from a copy of the default's checkpoint, and its curve begins with the default's."""
+    """In format 1 the default trained on as a new trial, whose curve begins with the default's."""
 
     @property
     def step(self) -> int:
@@ -80,10 +80,7 @@ class StepBudget:
 
 @dataclass(frozen=True)
 class Segment:
-    """Train a trial from step `start` up to, and not including, `stop`.
-
-    A new trial that starts past step 0 is a fork of the default.
-    """
+    """Train a trial from step `start` up to, and not including, `stop`."""
 
     trial: int
     params: Params

@@ -14,42 +14,54 @@ def leader_of(trials: Sequence[TrialHistory]) -> TrialHistory | None:
 
 
 def train_on(
-    trials: Sequence[TrialHistory], ruled_out: Set[int], fidelity: Fidelity, budget: StepBudget
+    trials: Sequence[TrialHistory],
+    ruled_out: Set[int],
+    fidelity: Fidelity,
+    budget: StepBudget,
+    rival: TrialHistory | None,
 ) -> Segment | None:
-    """The trial that would end best with all that is left goes on to its next multiple of a full run."""
+    """The trial that would end best with all that is left goes on to its next multiple of a full run.
+
+    Once the leader has stopped, `rival` comes before all others.
+    """
     steps, longest = fidelity.steps, fidelity.max_steps
     if (leader := leader_of(trials)) is None:
         return None
     finished = (trial for trial in trials if trial.state == "finished")
     claimed = sum((longest - t.running_to) * fidelity.cost(t.params) for t in finished if t.running_to)
-    is_forked, to_beat = any(trial.is_fork for trial in trials), step_reaching(leader, leader.key[1])
+    to_beat, copied = (
+        step_reaching(leader, leader.key[1]),
+        [trial.params for trial in trials if trial.is_fork],
+    )
 
     def reach(trial: TrialHistory) -> int:
         room = (budget.left - claimed) / fidelity.cost(trial.params) - budget.charged_pause
         return min(longest, trial.step + math.floor(room + 1e-6))
 
-    able = [
+    free = [
         trial
         for trial in trials
         if trial.state == "finished" or (trial.state == "paused" and fidelity.keeps_best and trial.curve)
         if trial.resumable and not trial.stopped and trial.running_to is None and trial.step < reach(trial)
-        if (trial.number not in ruled_out or trial.step > steps) and not (trial.number == 0 and is_forked)
+        if trial.key[0] <= leader.key[0] and (trial.is_fork or trial.params not in copied)
+    ]
+    able = [
+        trial
+        for trial in free
+        if trial.number not in ruled_out or trial.step > steps
         if trial is leader or len(trial.curve) < 2 or trial.curve[-1][1] < trial.curve[-2][1]
-        if trial.key[0] <= leader.key[0]
         # A slower start is often a lower rate, which may end better if it can train as long as the leader.
         if max(1, step_reaching(leader, trial.key[1]) / trial.step) * reach(trial) >= to_beat
     ]
+    if rival and rival in free and rival.state == "finished" and (leader.stopped or leader.step >= longest):
+        able = [rival]
     if not able:
         return None
     trial = min(able, key=lambda t: (t.key[0], _projected(t, leader, reach(t), steps), t is not leader))
     rung = min((trial.step // steps + 1) * steps, longest)
     stop = min(rung, reach(trial))
-    if stop < rung and stop - trial.step < max(
-        steps / 10, budget.pause_cost / 2
-    ):  # Not worth its evaluation.
-        return None
-    is_fork = trial.number == 0 and trial.step >= steps  # The default stays one full run, for the verdict.
-    return Segment(len(trials) if is_fork else trial.number, trial.params, trial.step, stop)
+    is_worth_scoring = stop == rung or stop - trial.step >= max(steps / 10, budget.pause_cost / 2)
+    return Segment(trial.number, trial.params, trial.step, stop) if is_worth_scoring else None
 
 
 def _projected(trial: TrialHistory, leader: TrialHistory, reach: int, steps: int) -> float:

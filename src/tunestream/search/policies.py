@@ -8,7 +8,7 @@ from tunestream.search.fidelity import Fidelity
 from tunestream.search.gp_sampler import GaussianProcessSampler
 from tunestream.search.halving import Pruning
 from tunestream.search.history import TrialHistory
-from tunestream.search.rate_probes import RateSampler
+from tunestream.search.probes import ProbeSampler
 from tunestream.search.sampler import Branch, GridSampler, RandomSampler, Sampler
 from tunestream.search.scheduler import Scheduler
 
@@ -16,7 +16,7 @@ MakeSampler = Callable[[Branch, int, Sequence[TrialHistory]], Sampler]
 
 
 def _auto(branch: Branch, seed: int, earlier: Sequence[TrialHistory]) -> Sampler:
-    return (RateSampler if branch.rate else GaussianProcessSampler)(branch, seed, earlier)
+    return (ProbeSampler if branch.rate else GaussianProcessSampler)(branch, seed, earlier)
 
 
 POLICIES: dict[str, tuple[MakeSampler, Pruning]] = {

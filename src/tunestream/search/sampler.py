@@ -31,9 +31,11 @@ class Branch:
     first: Sequence[Params] = ()
     """Configurations to queue, whole or in part."""
     rate: str | None = None
-    """The learning rate's name, where nothing else is searched."""
+    """The learning rate's name, where all else that is searched is a switch with few values."""
     untrained: float | None = None
     """The loss before training, where known."""
+    finished: Sequence[Params] = ()
+    """Configurations of `first` that get a full run, whatever they score before."""
     is_asked_for: bool = False
     """Whether `first` is tried even if the branch is behind."""
 

@@ -16,6 +16,8 @@ from tunestream.search.sampler import Sampler
 EXPECTED_TUNING_GAIN = 0.5
 """In the recorded runs, tuning and a longer run together gain up to about this share of what the default
 gains between its short run and its full one."""
+_LEAST_GAIN = 0.005
+"""As a share of the score. Another seed moves it by more."""
 
 
 class Scheduler:
@@ -69,6 +71,9 @@ class _Decision:
             else []
         )
         owed = [self.defaults[self.main], *(t for t in owed if t.number)] if self.defaults else owed
+        for sampler, table in self.tables.items():
+            wanted = [sampler.space.complete(params) for params in sampler.branch.finished]
+            owed += [trial for trial in table.trials if trial.params in wanted] if wanted else []
         self.owed = [trial for trial in owed if trial.state == "paused"]
         """The trials that go on to a full run whatever they score."""
         self.left = budget.left - sum(
@@ -98,14 +103,27 @@ class _Decision:
             for s, t in self.tables.items()
             for row in np.flatnonzero(s.ruled_out(t)).tolist()
         }
-        if segment := train_on(self.trials, ruled_out, self.fidelity, self.budget):
+        # The verdict sets the winner against the default stopped early, if both are of one branch.
+        leader = leader_of(self.trials)
+        rival = self.defaults.get(self.main) if leader in self.tables[self.main].trials else None
+        if segment := train_on(self.trials, ruled_out, self.fidelity, self.budget, rival):
             return None if "paused" in running else segment
         # What longer training can't use goes to new trials, if one could still catch up with the leader.
-        leader = leader_of(self.trials)
         lead = (
             max(0, step_reaching(leader, leader.key[1]) - self.steps) * cost(leader.params) if leader else 0
         )
         return None if "finished" in running else self._search(self.spare - longer - lead, self.left - lead)
+
+    def _has_levelled_off(self, sampler: Sampler) -> bool:
+        """Whether the trials since the last real gain have used up the patience, which grows with the budget."""
+        trials = self.tables[sampler].trials
+        if not self.fidelity.stops_early or not (leader := leader_of(trials)):
+            return False
+        enough = leader.key[0], leader.key[1] + _LEAST_GAIN * abs(leader.key[1])
+        first = min(trial.number for trial in trials if trial.key <= enough)
+        runs = sum(trial.step for trial in trials if trial.number > first) / self.steps
+        width = 1 if sampler.branch.rate else sampler.space.width
+        return runs >= math.sqrt(width * self.budget.total / self.steps)
 
     def _reserve(self) -> float:
         """What successive halving must leave for the best trial to train on."""
@@ -191,6 +209,8 @@ class _Decision:
             spent = np.minimum(self.tables[sampler].attempted[1:], self.steps).sum() * self.costs[sampler]
             turns.append((sampler, total, min(left, total / 2 / len(contenders) - spent)))
         for sampler, whole, room in [*turns, (leader, total, left)]:
+            if sampler.queued(self.tables[sampler]) is None and self._has_levelled_off(sampler):
+                continue
             cost = self.costs[sampler]
             halving = Halving(sampler, self.tables[sampler], self.trials, whole / cost, max(0, room) / cost)
             if segment := halving.choose(self.pruning):

@@ -47,6 +47,8 @@ class StudyFacts(Facts):
     default = Fact[int | None](None)
     best = Fact[int | None](None)
     ended = Fact(False)
+    unspent = Fact(0.0)
+    """The share of the budget that the search had no use for, where that would pay for a run."""
     checkpoint_limit = Fact[int | None](None)
     largest_checkpoint = Fact(0)
     earlier = Fact[list[Any] | None](None)

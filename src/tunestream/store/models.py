@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunestream import wording
+from tunestream.config.models import candidate_name
 from tunestream.search.ranking import Ranking
 from tunestream.store.records import ListedModel, ModelStanding
 from tunestream.store.trial_result import TrialResult
-
-MODEL = "model"
-"""The parameter that names a trial's base model, in a study of several."""
 
 
 def standings(
@@ -23,7 +21,7 @@ def standings(
     """The winner's model first, and then by score. `ranking` has the guard's limit, if there is one."""
     found = []
     for model in models:
-        own = [trial for trial in trials if trial.params.get(MODEL) == model.name]
+        own = [trial for trial in trials if candidate_name(trial.params) == model.name]
         scores = {
             trial.number: (not ranking.admits(trial.records), ranking.loss(trial.value))
             for trial in own

@@ -245,7 +245,7 @@ class Conclusion(Record):
     default: ModelScores | None = None
     best: ModelScores | None = None
     trained_on: ModelScores | None = None
-    """The default of the winner's model, at its best length."""
+    """The default stopped early, or trained as long as the winner, if the budget got that far."""
     gain: Gain | None = None
     training_gain: Gain | None = None
     length_gain: Gain | None = None

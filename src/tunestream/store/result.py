@@ -87,6 +87,7 @@ class Result:
             "budget": facts.budget,
             "steps": search.get("steps"),
             "steps_spent": sum(segment.cost for segment in self.segments),
+            **({"unspent": round(facts.unspent, 3)} if facts.ended else {}),
             "space": search.get("space"),
             **({"require": search["require"]} if search.get("require") else {}),
         }

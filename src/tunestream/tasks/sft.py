@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tunestream.config.hyperparameters import Hyperparameters
+from tunestream.config.hyperparameters import Hyperparameters, Scale
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError
@@ -97,7 +97,8 @@ class Supervised(TextTask):
         examples = sample()
         self.facts["ends_turns"] = special_tokens.ends_turns(self._encoder, examples)
         if "trained_tokens" not in self.facts and self.base.method != "full":
-            new = special_tokens.untrained_tokens(self.base, self._encoder, examples)
+            is_adapted = self.base.output_layer.keys() & self.base.targets.keys()
+            new = [] if is_adapted else special_tokens.untrained_tokens(self.base, self._encoder, examples)
             self.facts["trained_tokens"] = sorted(
                 {*new, *(self.base.given.tokens if self.base.given else ())}
             )
@@ -109,6 +110,12 @@ class Supervised(TextTask):
 
     def setup(self) -> dict[str, Any]:
         return {"stop_tokens": self.base.wider_stops(self._stops)}
+
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        """An adapter gained nothing on a tied output layer, and peft would merge it into the embeddings too."""
+        rates = {"choices": [0.0, 1.0], "prior": 0.0} if scale.has_own_output_layer else 0.0
+        return super().default_space(scale) | ({} if scale.method == "full" else {"output_layer_rate": rates})
 
     def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:
         from tunestream.tasks.critics import of_answers

@@ -49,7 +49,7 @@ Part = tuple[str, list[tuple[str, bool]]]
 
 @dataclass(frozen=True)
 class Critic:
-    """It scores examples, the higher the more wrong they look. No example's score rests on having fitted it."""
+    """It scores examples, the higher the more wrong they look. None is scored by a model fitted to it."""
 
     score: Callable[[Sequence[Any]], Array]
     sample: Sequence[Any]

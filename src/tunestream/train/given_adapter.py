@@ -14,7 +14,7 @@ from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.train.adapters import Adapter, adapter_class
 from tunestream.train.pretrained import explained, not_trainable
-from tunestream.train.targets import find_targets
+from tunestream.train.targets import find_targets, untie
 
 _ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -47,8 +47,8 @@ class GivenAdapter:
                     if values is None or values.shape != weight.shape:
                         raise _misfit(study, self._config, f"{key}.{part}")
                     weight.requires_grad_(False).copy_(values)
-        for name in output_layer.keys() & self.adapters.keys():
-            self.shape["output_layer_rate"] = 1.0
+        self.shape["output_layer_rate"] = float(bool(adapted := output_layer.keys() & self.adapters.keys()))
+        for name in adapted:
             # peft saves the frozen layer too, in case that its embeddings were resized.
             if (whole := tensors.get(f"{name}.base_layer.weight")) is not None:
                 frozen = output_layer[name].weight
@@ -99,11 +99,10 @@ class GivenAdapter:
 
     def merge(self) -> None:
         """Into the model's own weights, for training all of them."""
+        if self.shape["output_layer_rate"]:
+            untie(self._model)
         for adapter in self.adapters.values():
-            if adapter.layer.weight is self._model.get_input_embeddings().weight:
-                self._model.config.get_text_config().tie_word_embeddings = False
-                self._model.config.tie_word_embeddings = False
-            adapter.layer.weight = torch.nn.Parameter(adapter.merged_weight(), requires_grad=False)
+            adapter.layer.weight.data = adapter.merged_weight()
             adapter.detach()
 
     def copy(self, hparams: Hyperparameters) -> dict[str, Adapter]:

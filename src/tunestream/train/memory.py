@@ -10,7 +10,7 @@ from tunestream.train.base_model import BaseModel
 from tunestream.train.forward import layers_of
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.targets import features, find_targets
-from tunestream.train.weights import Weights
+from tunestream.train.weights import OUTPUT_RANK, Weights
 
 # Matrix multiplication on a CPU is at full speed from about a thousand rows; more only takes memory.
 _CPU_ACTIVATIONS = 1_600_000_000
@@ -39,6 +39,7 @@ class Footprint:
         config, layers = model.config.get_text_config(), len(layers_of(model))
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
         adapted = rank * sum(sum(features(layer)) for layer in base.targets.values())
+        adapted += min(rank, OUTPUT_RANK) * sum(sum(features(layer)) for layer in base.output_layer.values())
         # A layer keeps about as much as goes into and comes out of its linear maps.
         kept = size * max(widths // layers, 16 * config.hidden_size)
         # Experts and linear attention keep more than their linear layers show.

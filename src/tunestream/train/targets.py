@@ -59,6 +59,13 @@ def plain_weight(layer: Any) -> Tensor:
     return weight
 
 
+def untie(model: Any) -> None:
+    """Before an adapter is merged into the output layer, which would change tied embeddings with it."""
+    layer = getattr(layer := model.get_output_embeddings(), "base_layer", layer)
+    layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
 def typical_weight(layers: Mapping[str, Any]) -> float:
     """The median, over the layers, of the root mean square of their weights."""
     weights = (plain_weight(layer) for layer in layers.values())

@@ -94,7 +94,7 @@ class Callbacks:
             running=[self._running(state.trials[number]) for number in state.running],
             last=last,
             last_params=self._space.to_json(state.trials[last.trial].params) if last else None,
-            last_is_fork=bool(last and state.trials[last.trial].is_fork),
+            default=state.default,
             fixed=[name for name, dimension in self._space.dimensions.items() if not dimension.width],
             epochs=self._settings.epochs,
         )

@@ -138,6 +138,8 @@ class _Driver:
             logger.warning(
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
             )
+        budget = self.budget.in_steps(self.settings.workers)
+        self.folder.facts.unspent = budget.left / budget.total if budget.left >= self.settings.steps else 0
         self.folder.facts.ended = True
 
     def _check_edit(self, dispatcher: Dispatcher) -> None:

@@ -43,8 +43,8 @@ class Progress:
     last: SegmentResult | None = None
     """Set once for each segment, in the update that follows its end."""
     last_params: dict[str, Any] | None = None
-    last_is_fork: bool = False
-    """Whether the last segment's trial is the default, trained on."""
+    default: int | None = None
+    """Its number, if there is one."""
     fixed: Collection[str] = ()
     """The parameters that have one value in all trials."""
     epochs: float | None = None

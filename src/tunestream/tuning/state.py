@@ -108,14 +108,11 @@ class StudyState:
                 self.leader = segment.trial
 
     def start(self, segment: Segment) -> None:
-        is_new = segment.trial == len(self.trials)
         self._mark_running(segment)
         self._hold(None)
         with self.checkpoints.transaction():
             if not self.fidelity.resumable and not segment.start:
                 self.checkpoints.drop(segment.trial)
-            if is_new and segment.start and (original := self.checkpoints.get(0)):
-                self.checkpoints.put(segment.trial, original.in_memory())
             self._database.start(
                 segment.trial, self._space.to_json(segment.params), segment.start, segment.stop
             )

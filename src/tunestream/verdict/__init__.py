@@ -24,41 +24,43 @@ class Confirmation:
 class Evidence:
     """Scores by "base", "default" and "best". A model that diverged has none.
 
-    "own_default" is the default of the winner's base model after one run, and "trained_on" at its best length.
+    Where trials train on, there is also "trained_on", the default stopped early or trained as long as the
+    winner. If the budget did not get that far, there is "one_run", the winner before it trained on.
     """
 
     validation: dict[str, Scores]
     test: dict[str, Scores]
     confirmations: list[Confirmation] = field(default_factory=list)
     """Scored on the test set, or on the validation set where there is none."""
-    has_one_length: bool = True
 
 
 def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, seed: int) -> None:
     """Fills in the conclusion's scores, gains, sentence and advice."""
     validation, test, ranking = _sound(evidence.validation), _sound(evidence.test), ranking_of(result)
 
-    def gain(scores: dict[str, Scores], *pairs: tuple[str, str]) -> Gain | None:
-        """The sum, over the pairs, of the first's gain over the second."""
-        if not all(name in scores for pair in pairs for name in pair):
+    def gain(scores: dict[str, Scores], ours: str, rival: str) -> Gain | None:
+        if ours not in scores or rival not in scores:
             return None
-        if not (differing := [(scores[a], scores[b]) for a, b in pairs if scores[a] is not scores[b]]):
+        if scores[ours] is scores[rival]:
             return Gain(0.0, 0.0, 0.0)
-        mean, count = paired_gain(differing, ranking, seed), len(differing)
-        return Gain(mean.value * count, mean.low and mean.low * count, mean.high and mean.high * count)
+        return paired_gain([(scores[ours], scores[rival])], ranking, seed)
 
-    over_default, in_validation = (gain(scores, ("best", "default")) for scores in (test, validation))
-    for name in MODELS:
-        if name in validation or name in test or result[name]:  # A longer final run may have diverged.
+    over_default, in_validation = gain(test, "best", "default"), gain(validation, "best", "default")
+    for name in (*MODELS, "trained_on"):
+        if name in validation or name in test or result.get(name):  # A longer final run may have diverged.
             setattr(conclusion, name, _scores(validation.get(name), test.get(name)))
-    conclusion.gain, conclusion.gain_over_base = over_default, gain(test, ("best", "base"))
-    conclusion.training_gain = gain(test, ("own_default" if "own_default" in test else "default", "base"))
-    if evidence.has_one_length:
-        conclusion.length_gain, conclusion.tuning_gain = gain(test, ("default", "default")), over_default
+    conclusion.gain, conclusion.gain_over_base = over_default, gain(test, "best", "base")
+    if "one_run" in test:
+        longer, tuned = ("best", "one_run"), ("one_run", "default")
     else:
-        conclusion.trained_on = _scores(validation.get("trained_on"), test.get("trained_on"))
-        conclusion.length_gain = gain(test, ("trained_on", "own_default"))
-        conclusion.tuning_gain = gain(test, ("best", "trained_on"), ("own_default", "default"))
+        rival = "trained_on" if "trained_on" in test else "default"
+        longer, tuned = (rival, "default"), ("best", rival)
+    conclusion.length_gain, conclusion.tuning_gain = gain(test, *longer), gain(test, *tuned)
+    # Another model's loss before training says nothing of the default's.
+    is_own = result.best and result.best.params.get("model") == result.default.params.get("model")
+    conclusion.training_gain = gain(
+        test, "default" if is_own else "one_run" if "one_run" in test else "best", "base"
+    )
     conclusion.confirm = _confirm(evidence, over_default or in_validation, ranking, seed)
     conclusion.importances = importance.importances(result)
     conclusion.mixture = importance.mixture_effects(result)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from tunestream import wording
+from tunestream.config.models import candidate_name
 from tunestream.store.records import Conclusion, Gain
 from tunestream.store.result import (
     Result,
@@ -50,13 +51,15 @@ def advise(
             "Every full run failed, so the best trial is not a full run. Raise the budget.",
             *_failures(result),
         ]
+    stopped = list(_stopped(result))
     room_to_gain = list(_solved(result, conclusion)) or [
         *_edges(result, conclusion.importances or {}),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
     ]
     return [
         *_worse_than_base(result, conclusion),
-        *(room_to_gain or _levelled_off(result, prompts)),
+        *(room_to_gain or _levelled_off(result, prompts) if not stopped else [*stopped, *room_to_gain]),
+        *_suspects(result, conclusion),
         *_unfinished_models(result),
         *_small_validation(result, prompts, in_validation),
         *_failures(result),
@@ -71,6 +74,23 @@ def _worse_than_base(result: Result, conclusion: Conclusion) -> Iterator[str]:
             f"The trained model is worse than {rival} on the test set. Check with `tunestream inspect` "
             "that the right tokens or labels are trained, that the run is long enough to learn them, and "
             "that the test set is like the training data."
+        )
+
+
+def _stopped(result: Result) -> Iterator[str]:
+    if description_of(result) and (unspent := result.get("unspent")):
+        yield (
+            f"The search stopped with {unspent:.0%} of its budget unspent, since nothing that it had left to "
+            "try was likely to gain. The same command with a larger budget goes on from here."
+        )
+
+
+def _suspects(result: Result, conclusion: Conclusion) -> Iterator[str]:
+    if rows := conclusion.suspect_rows:
+        use = "leaves them out" if result.best.params.get("drop_suspects") else "still uses them"
+        yield (
+            f"{len(rows):,} training rows look wrong, such as row {rows[0].row} of "
+            f"{wording.printable(rows[0].source)}, and the winner {use}. The report lists them."
         )
 
 
@@ -167,8 +187,8 @@ def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
 def _levelled_off(result: Result, prompts: int | None) -> Iterator[str]:
     """Advise against more budget if the best score was nearly reached early, and later trials agree."""
     ranking, best = ranking_of(result), result.best.value
-    model = result.best.params.get("model") if models_of(result) else None
-    own = [s for s in result.segments if not model or result.trials[s.trial].params["model"] == model]
+    model = candidate_name(result.best.params) if models_of(result) else None
+    own = [s for s in result.segments if not model or candidate_name(result.trials[s.trial].params) == model]
     scored = [(done, ranking.gain(best, done.value)) for done in own if done.value is not None]
     noise = _noise(result, best, prompts)
     if result.metric not in _SHARES:  # The metric's zero may be arbitrary, so the trials' spread caps it.
@@ -206,7 +226,7 @@ def _unfinished_models(result: Result) -> Iterator[str]:
     waiting = [
         wording.printable(model.name)
         for model in models_of(result)
-        if all(t.state == "paused" for t in result.trials if t.params["model"] == model.name)
+        if all(t.state == "paused" for t in result.trials if candidate_name(t.params) == model.name)
     ]
     if waiting:
         yield (

@@ -32,7 +32,11 @@ def _space(result: Result) -> dict[str, Any]:
     space, described = result.space or {}, description_of(result)
     if not described or not described.models:
         return space
-    left = {*_open(space)} - {"model", *(name for model in described.models for name in _open(model.space))}
+    left = {*_open(space)} - {
+        "model",
+        "method",
+        *(name for model in described.models for name in _open(model.space)),
+    }
     return {name: entry for name, entry in space.items() if name not in left}
 
 

@@ -1,6 +1,7 @@
 """The verdict in one plain sentence, and in one word for programs."""
 
 from tunestream import wording
+from tunestream.config.models import candidate_name
 from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
 from tunestream.store.result import Result, conclusion_of, models_of, ranking_of, unmet_requirement
 from tunestream.verdict import tables
@@ -39,10 +40,11 @@ def choice_of_model(result: Result) -> str:
     """Empty unless the study has several base models, and a best trial."""
     if not (models := models_of(result)) or not result.best:
         return ""
-    winner, first = (wording.printable(result[name].params["model"]) for name in ("best", "default"))
-    text = (
-        f"{winner} {'is the best of' if result.status == 'finished' else 'leads'} the {len(models)} models."
+    winner, first = (
+        wording.printable(str(candidate_name(result[name].params))) for name in ("best", "default")
     )
+    verb = "is the best of" if result.status == "finished" else "leads"
+    text = f"{winner} {verb} the {len(models)} {'models' if 'model' in result.best.params else 'methods'}."
     return text if winner == first else f"{text} The default is that of {first}, the first in the list."
 
 
@@ -84,7 +86,7 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             "for the default, but on the validation set, which chose it."
         )
     gain, cause = conclusion.gain, "tuning" if conclusion.length_gain == _NOTHING else "the study"
-    if models_of(result) and result.best.params["model"] != result.default.params["model"]:
+    if result.best.params.get("model") != result.default.params.get("model"):
         cause = cause.replace("tuning", "another model and tuning")
     outcome, text = _over_default(gain, metric, "training longer" if is_default else cause)
     if conclusion.confirm and outcome != "worse":
@@ -93,7 +95,7 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
 
 
 def _breakdown(result: Result, conclusion: Conclusion) -> str:
-    """The gains from the length, the settings and training at all, as far as the opening doesn't give them."""
+    """The gains from the length, the settings and training at all, where the opening doesn't give them."""
 
     def amount(gain: Gain) -> str:
         bounds = f" ({wording.score(gain.low, 2)} to {wording.score(gain.high, 2)})" * (gain.low is not None)
@@ -101,13 +103,12 @@ def _breakdown(result: Result, conclusion: Conclusion) -> str:
 
     length, tuning, training = conclusion.length_gain, conclusion.tuning_gain, conclusion.training_gain
     text = ""
-    if length is None or tuning is None:
-        text = "; the shares of its length and its settings are not known"
-    elif result.default.params == result.best.params:
+    if result.default.params == result.best.params:
         text = "; no other settings " + ("were tried" if len(result.trials) == 1 else "did better")
-    elif length != _NOTHING:
+    elif length and tuning and length != _NOTHING:
         doubt = "" if tuning.is_real or tuning.is_harm else ", which is within noise"
-        text = f"; {amount(length)} of the gain is from training longer, and {amount(tuning)} from the settings{doubt}"
+        text = f"; {amount(length)} of the gain is from training longer"
+        text += f", and {amount(tuning)} from the settings{doubt}"
     return text + (f"; training at all gained {amount(training)}" if training else "")
 
 

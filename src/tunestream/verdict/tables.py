@@ -1,6 +1,5 @@
 """The small tables that the summary, the model card and the report share. The first row is the head."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from tunestream.store.models import table as models_table
 from tunestream.store.records import MODELS, ClassReport, ModelName, SourceUse
 from tunestream.store.result import (
     Result,
+    TrialResult,
     conclusion_of,
     description_of,
     models_of,
@@ -134,12 +134,16 @@ def gains(result: Result) -> Table:
     conclusion, described = conclusion_of(result), description_of(result)
     if not (described and conclusion.training_gain and conclusion.length_gain and conclusion.tuning_gain):
         return []
-    epochs, epoch = conclusion.trained_on and conclusion.trained_on.epochs, described.setup.epoch_tokens
-    longer = f", to {wording.length(epochs * epoch, described.known_epoch)}" if epochs else ""
+    longer, tuned = "training longer", "the winner's settings"
+    if conclusion.trained_on and conclusion.length_gain.value and (epochs := conclusion.trained_on.epochs):
+        length = wording.length(epochs * described.setup.epoch_tokens, described.known_epoch)
+        longer = f"training the default on, to {length}"
+    elif conclusion.length_gain.value:
+        longer, tuned = "training the winner on", f"{tuned}, at {place(result, result.steps)}"
     rows = [
         (f"training at all, over {base_name(result)}", conclusion.training_gain),
-        (f"training the default on{longer if conclusion.length_gain.value else ''}", conclusion.length_gain),
-        ("the winner's settings", conclusion.tuning_gain),
+        (longer, conclusion.length_gain),
+        (tuned, conclusion.tuning_gain),
     ]
     return [
         [f"gain in test {wording.metric_name(result.metric)}", "value", "95% from", "to"],
@@ -149,28 +153,33 @@ def gains(result: Result) -> Table:
 
 def choices(result: Result) -> Table:
     """Each trial of fine-tuning against the furthest earlier one that differs from it in one value."""
-    ranking, rows = ranking_of(result), []
     scored = [t for t in result.trials if t.value is not None] if description_of(result) else []
+    rows = []
     for index, trial in enumerate(scored):
-        differences = (
-            (other, [name for name, value in trial.params.items() if other.params.get(name) != value])
+        twins = [
+            (other, names[0])
             for other in scored[:index]
-        )
-        if twins := [(t, names[0]) for t, names in differences if len(names) == 1 and names != ["mixture"]]:
+            for names in [[name for name, value in trial.params.items() if other.params.get(name) != value]]
+            if len(names) == 1 and names != ["mixture"]
+        ]
+        if twins:
             twin, name = max(twins, key=lambda pair: pair[0].step)
-            ours, theirs = (dict(search_curve(each)) for each in (trial, twin))
-            # A trial that was stopped early would have gained nothing more.
-            ends = [math.inf if each.cause else each.step for each in (trial, twin)]
-            if (step := min(ends)) < math.inf and not all(step in c or step > max(c) for c in (ours, theirs)):
-                continue
-            value, rival = (curve.get(step, curve[max(curve)]) for curve in (ours, theirs))  # type: ignore[call-overload]
             was, now = (wording.setting(each.params.get(name, "-")) for each in (twin, trial))
-            where = "their best lengths" if step == math.inf else place(result, int(step))
-            gain = wording.score(ranking.gain(value, rival), 2)
-            rows.append(
-                [wording.printable(f"{name} {was} to {now}"), f"{twin.number}, {trial.number}", where, gain]
-            )
+            if lead := _lead(result, trial, twin):
+                rows.append(
+                    [wording.printable(f"{name} {was} to {now}"), f"{twin.number}, {trial.number}", *lead]
+                )
     return [["change", "trials", "compared at", "gain"], *rows] if rows else []
+
+
+def _lead(result: Result, trial: TrialResult, rival: TrialResult) -> list[str]:
+    """Where two trials compare, and the first's gain there. One that stopped early would gain no more."""
+    ours, theirs = (dict(ranking_of(result).losses(search_curve(each))) for each in (trial, rival))
+    if not (going := [each.step for each in (trial, rival) if not each.cause]):
+        return ["their best lengths", wording.score(theirs[max(theirs)] - ours[max(ours)], 2)]
+    step = min(going)
+    own, other = (curve.get(min(step, max(curve))) for curve in (ours, theirs))
+    return [] if own is None or other is None else [place(result, step), wording.score(other - own, 2)]
 
 
 def suspects(result: Result) -> Table:

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from tunestream import wording
+from tunestream.config.models import candidate_name
 from tunestream.export.card import public_name, stand_in_for_base
 from tunestream.report.html import bar_plots
 from tunestream.report.html.confusion import confusion_plot
@@ -150,7 +151,7 @@ def _about(result: Result, name: str) -> str:
         start = f"{models[0].name}, {start}" if models else start
         return f"the {guess}" if (guess := tables.guess_name(result)) else start
     length = tables.trained_length(result, "best" if name == "best" else "default")
-    model = f"{result[name].params['model']}, " if models else ""
+    model = f"{candidate_name(result[name].params)}, " if models else ""
     return f"{model}trial {result[name].trial}" + ("" if length == "-" else f", {length}")
 
 

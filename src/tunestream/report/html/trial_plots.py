@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from tunestream import wording
+from tunestream.config.models import candidate_name
 from tunestream.report.html.figure import (
     Figure,
     ScoreScale,
@@ -52,7 +53,7 @@ class TrialPlots:
         self._bases = self._bases or {None: self._base}
 
     def _model_of(self, trial: TrialResult) -> str | None:
-        return None if None in self._bases else trial.params["model"]
+        return None if None in self._bases else candidate_name(trial.params)
 
     def _scale(self, values: Sequence[float | None], *keep: float | None) -> ScoreScale:
         scores, kept = [v for v in values if v is not None], [v for v in keep if v is not None]

@@ -10,7 +10,7 @@ from torch import Tensor
 from tunestream.train.native import kernels, library
 
 _MOST_KEPT = 2**26
-"""An adapter's fused pass keeps a number for each token and word. Above this many, they are computed twice."""
+"""An adapter's fused pass keeps a number for each token and word. More than this are computed twice."""
 
 Factors = tuple[Tensor, Tensor] | tuple[()]
 """`low_TR` and `up_VR`, whose product an adapter adds to the logits."""
