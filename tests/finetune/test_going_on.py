@@ -58,7 +58,7 @@ def test_a_released_study_is_widened_to_a_tunable_that_it_lacked(tmp_path):
 
 
 def test_a_higher_longest_length_lets_the_leader_train_on(model_folder, tmp_path):
-    study = small_study(model_folder, tmp_path) | {"train": {"learning_rate": 3e-3}}
+    study = small_study(model_folder, tmp_path) | {"train": {"learning_rate": 3e-3, "output_layer_rate": 0}}
     lengths = {"low": "500 tokens", "high": "1k tokens"}
     before = tunestream.run(study | {"search": {"length": lengths}}, progress=False)
     after = tunestream.run(study | {"search": {"length": lengths | {"high": "1500 tokens"}}}, progress=False)

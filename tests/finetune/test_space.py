@@ -40,12 +40,17 @@ def test_the_default_rank_falls_where_memory_is_short():
     assert [space(Scale(affordable_rank=rank))["lora_rank"]["prior"] for rank in (3, 40, 500)] == [16, 32, 64]
 
 
-def test_only_the_rate_and_the_mixture_are_searched_unasked():
+def test_only_the_rate_the_output_layer_and_the_mixture_are_searched_unasked():
     def searched(**keys):
         return [name for name, dimension in Space.parse(space(**keys)).dimensions.items() if dimension.width]
 
-    assert searched() == ["learning_rate", "mixture"]
-    assert searched(search={"warmup": {"high": 0.1}}) == ["learning_rate", "warmup", "mixture"]
+    assert searched() == ["learning_rate", "output_layer_rate", "mixture"]
+    assert searched(search={"warmup": {"high": 0.1}}) == [
+        "learning_rate",
+        "warmup",
+        "output_layer_rate",
+        "mixture",
+    ]
 
 
 def test_a_default_entry_gives_way_to_the_users_values():

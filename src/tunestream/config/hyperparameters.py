@@ -62,7 +62,7 @@ class Hyperparameters(Section):
     beta: Annotated[Real, Field(gt=0)] = 0.1
     """For dpo, how firmly the model is held to the base model."""
     drop_suspects: Annotated[bool, Tunable()] = False
-    """Whether the rows that look wrong are left out. The study tries it if it finds any, unless it is false."""
+    """Whether the rows that look wrong are left out. The study tries that, unless it is set to false."""
     mixture: dict[str, Annotated[Real, Field(ge=0)]] | None = None
     """Each source's share of tokens, by name."""
 

@@ -37,7 +37,7 @@ def with_earlier_winner(study: Study, scale: Scale) -> Study:
         return study
     searched = {name for name, dimension in Space.parse(result.space).dimensions.items() if dimension.width}
     taken = (searched | {"learning_rate"}) - {*scale.settled, "drop_suspects"}
-    found = {name: value for name, value in leader.params.items() if name in taken}
+    found = {name: value for name, value in leader.params.items() if name in taken and name in TUNABLES}
     return study.model_copy(update={"try_first": [*study.try_first, found]})
 
 

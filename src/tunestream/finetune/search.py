@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tunestream.config.hyperparameters import TUNABLES
 from tunestream.config.models import candidate_name
 from tunestream.config.study import Study
 from tunestream.config.units import Budget
@@ -105,9 +106,16 @@ def branch_of(
     probes = _is_probed(candidate) and (study.workers == 1 or runs < _RUNS_FOR_PARALLEL_SEARCH)
     space, is_auto = candidate.prepared.plan.space, study.policy == "auto"
     cleaned = [{"drop_suspects": True}] * bool(candidate.context.choices.suspects)
-    # Without probes, a model would take long to find what one run shows.
-    switched = [{"output_layer_rate": 1.0}] * (
-        is_auto and not probes and "output_layer_rate" in _switches(candidate)
+    # Of the default's choices this one gains most, unless the user has other values in mind.
+    is_next = (
+        is_auto
+        and "output_layer_rate" in _switches(candidate)
+        and not (study.search.keys() & TUNABLES or study.start_from)
+    )
+    switched = (
+        [{"output_layer_rate": rate} for rate in space.dimensions["output_layer_rate"].values or ()]
+        if is_next
+        else []
     )
     return Branch(
         Space(Space.parse(candidate.fixed).dimensions | space.dimensions),

@@ -66,7 +66,8 @@ def _including(name: str, entry: Any, values: list[Any]) -> Any:
         return entry
     if isinstance(entry, dict) and "low" in entry:
         return entry | {"low": min(entry["low"], *values), "high": max(entry["high"], *values)}
-    return {"choices": sorted({entry, *values}), "prior": entry}
+    entry = entry if isinstance(entry, dict) else {"choices": [entry], "prior": entry}
+    return entry | {"choices": sorted({*entry["choices"], *values})}
 
 
 def _with_default_bounds(name: str, entry: dict[str, Any], default: dict[str, Any]) -> dict[str, Any]:

@@ -22,8 +22,9 @@ logger = logging.getLogger("tunestream")
 
 _LEAST_SHARE, _MOST_SHARE = 0.03, 0.7
 """Of the rows, in the decoys' tail. Above the second, the critic can't tell right rows from wrong ones."""
-_HARM = 1.5
+_HARM = 3
 """What a wrong row costs, against what a right one is worth."""
+_LEAST_GROUPS = 48
 _AT_ONCE, _QUOTED, _QUOTED_CHARACTERS = 1024, 20, 300
 
 
@@ -31,20 +32,27 @@ def threshold(scores: Array, decoys: Array) -> float:
     """Above it, rows are better left out. It is infinite unless some are wrong beyond doubt."""
     tail = float(np.clip(64 / len(scores), 0.1, 0.25))
     count, expected = (scores > np.quantile(decoys, 1 - tail)).sum(), tail * len(scores)
-    if count - 2 * math.sqrt(count) < _LEAST_SHARE * expected or count > _MOST_SHARE * expected:
+    error = 2 * math.sqrt(count)
+    if count - error < _LEAST_SHARE * expected or count + error > _MOST_SHARE * expected:
         return math.inf
     cuts = np.sort(scores)
     wrong = count / expected * (1 - np.searchsorted(np.sort(decoys), cuts, "right") / len(decoys))
     right = 1 - np.searchsorted(cuts, cuts, "right") / len(cuts) - wrong
-    return float(cuts[np.argmax(_HARM * wrong - right)])
+    half = len(cuts) // 2  # Most rows stay.
+    return float(cuts[half + np.argmax((_HARM * wrong - right)[half:])])
 
 
 def find_suspects(context: TrainingContext) -> list[SuspectRow]:
     """The most suspect first. All rows are read only if the sample has some."""
     sample = context.first_examples({}, context.sizes.epoch_tokens, context.study.seed)
-    critic = context.task.critic(sample, context.micro)
+    is_varied = len({example.group for example in sample}) >= _LEAST_GROUPS
+    critic = context.task.critic(sample, context.micro) if is_varied else None
     if not critic or (cut := threshold(critic.scores, critic.decoys)) == math.inf:
         return []
+    while critic.refitted and (sharper := critic.refitted(critic.scores <= cut)):
+        if (lower := threshold(sharper.scores, sharper.decoys)) == math.inf:
+            break
+        critic, cut = sharper, lower
     logger.info("Some training rows look wrong, so all are checked.")
     decoys, found = np.sort(critic.decoys), {}
     for row, example, score in _scored_rows(context, critic):

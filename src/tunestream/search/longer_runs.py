@@ -49,7 +49,7 @@ def train_on(
         trial
         for trial in free
         if trial.number not in ruled_out or trial.step > steps
-        if trial is leader or len(trial.curve) < 2 or trial.curve[-1][1] < trial.curve[-2][1]
+        if trial is leader or len(trial.curve) < 2 or _at_best(trial, reach(trial)) < leader.key[1]
         # A slower start is often a lower rate, which may end better if it can train as long as the leader.
         if max(1, step_reaching(leader, trial.key[1]) / trial.step) * reach(trial) >= to_beat
     ]
@@ -62,6 +62,12 @@ def train_on(
     stop = min(rung, reach(trial))
     is_worth_scoring = stop == rung or stop - trial.step >= max(steps / 10, budget.pause_cost / 2)
     return Segment(trial.number, trial.params, trial.step, stop) if is_worth_scoring else None
+
+
+def _at_best(trial: TrialHistory, reach: int) -> float:
+    """Its loss at step `reach`, if its curve does not flatten against the logarithm of the step."""
+    (before, then), (step, loss) = trial.curve[-2:]
+    return loss - (then - loss) * math.log(reach / step) / math.log(step / max(before, 1) + 1e-9)
 
 
 def _projected(trial: TrialHistory, leader: TrialHistory, reach: int, steps: int) -> float:

@@ -12,6 +12,8 @@ from tunestream.search.sampler import Sampler
 _FACTOR = 3
 _NEAR = 1.5
 """Rates that differ by less than this factor are tried only where the budget has no other use."""
+_AMPLE = 5
+"""With more runs than this left, and half of the budget, it has none."""
 _LEVELLED_OFF = 0.15
 """A run has levelled off if it made less of its gain than this after the first rung."""
 
@@ -27,13 +29,15 @@ class ProbeSampler(Sampler):
         short, full = (
             self._around(history, *each) for each in ((early, history.first), (final, history.top))
         )
-        wanted = [(params, _NEAR) for params in self._switched(history.trials[final].params)]
-        if ceiling < math.inf:
-            wanted += [(self._at(history, final, ceiling / _FACTOR), _NEAR)]
-        else:
-            wanted += [(params, _NEAR) for params in (*short, *full)]
+        rivals = [*short, *full] if ceiling == math.inf else [self._at(history, final, ceiling / _FACTOR)]
+        wanted = [(params, _NEAR) for params in (*rivals, *self._switched(history.trials[final].params))]
         can_train_on = history.fidelity.max_steps > history.rungs[-1]
-        if not can_train_on and not (history.running | history.paused & ~self.ruled_out(history)).any():
+        has_room = history.budget.left > history.budget.total / 2 > _AMPLE * history.rungs[-1]
+        if (
+            has_room
+            if can_train_on
+            else not (history.running | history.paused & ~self.ruled_out(history)).any()
+        ):
             wanted += [(params, 1) for params in full]
         for params, gap in wanted:
             distances = abs(np.log(params[str(self.branch.rate)] / rates[self._line(history, params)]))
@@ -42,9 +46,13 @@ class ProbeSampler(Sampler):
         return None
 
     def _switched(self, params: Params) -> list[Params]:
-        switches = ((name, self.space.dimensions[name].values or ()) for name in self._switches)
+        """With each switch in turn moved from its default."""
+        switches = {name: self.space.dimensions[name] for name in self._switches}
         return [
-            params | {name: value} for name, values in switches for value in values if value != params[name]
+            params | {name: v}
+            for name, each in switches.items()
+            for v in each.values or ()
+            if v != each.prior
         ]
 
     @property

@@ -115,7 +115,7 @@ class _Decision:
         return None if "finished" in running else self._search(self.spare - longer - lead, self.left - lead)
 
     def _has_levelled_off(self, sampler: Sampler) -> bool:
-        """Whether the trials since the last real gain have used up the patience, which grows with the budget."""
+        """Whether the trials since the last real gain exceed a patience that grows with the budget."""
         trials = self.tables[sampler].trials
         if not self.fidelity.stops_early or not (leader := leader_of(trials)):
             return False

@@ -18,31 +18,58 @@ from tunestream.train.scores import Array
 
 Examples = Sequence[Example]
 
-_FOLDS, _PENALTY = 5, 1e-2
+_FOLDS = 5
+_PENALTIES = (1e-2, 1e-2, 1e-3)
+"""Of each fit in turn. With fewer wrong rows left, a probe can be trusted to fit closer."""
 _SAMPLED_PAIRS, _SAMPLED_ANSWERS, _DECOY_ANSWERS, _ANSWER_TOKENS = 512, 128, 48, 32
-
-
-def _cross_fitted(
-    features_ND: Tensor, classes_N: Tensor, folds_N: Tensor, classes: int
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """Gives logits for features and their folds, each from a regression on the other folds."""
-    mean_D = features_ND.mean(0)
-    spread = (features_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)
-    others = [(folds_N != fold) | (folds_N == fold).all() for fold in range(_FOLDS)]
-    fits = [
-        regress((features_ND[used] - mean_D) / spread, classes_N[used], classes, _PENALTY) for used in others
-    ]
-
-    def logits(new_MD: Tensor, folds_M: Tensor) -> Tensor:
-        all_FMC = torch.stack([(new_MD - mean_D) / spread @ weight.T + bias for weight, bias in fits])
-        return all_FMC[folds_M, torch.arange(len(new_MD))]
-
-    return logits
 
 
 def _folds(examples: Examples) -> Tensor:
     """By group, so that no copy of a row vouches for it."""
     return torch.tensor([example.group % _FOLDS for example in examples])
+
+
+def _of_a_probe(
+    sample: Examples,
+    features: Callable[[Examples], Tensor],
+    numbers: Callable[[Examples], NDArray[np.int64]],
+    decoys_N: NDArray[np.int64],
+    classes: int,
+    *,
+    mirrored: bool = False,
+) -> Critic:
+    """By how much a linear probe, fitted to the other folds, prefers another class (Northcutt et al., 2021).
+
+    If `mirrored`, negated features have the other of two classes.
+    """
+    known_ND, given_N, folds_N = features(sample), numbers(sample), _folds(sample)
+    mean_D = known_ND.mean(0) * (not mirrored)
+    spread = (known_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)
+
+    def fit(used_N: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+        x_MD, y_M = (known_ND[used_N] - mean_D) / spread, torch.from_numpy(given_N)[used_N]
+        if mirrored:
+            x_MD, y_M = torch.cat([x_MD, -x_MD]), torch.cat([y_M, 1 - y_M])
+        return regress(x_MD, y_M, classes, penalty)
+
+    def critic(penalties: Sequence[float], trusted_N: NDArray[np.bool_]) -> Critic:
+        fits = [fit((folds_N != fold) & torch.from_numpy(trusted_N), penalties[0]) for fold in range(_FOLDS)]
+
+        def margins(x_MD: Tensor, folds_M: Tensor, y_M: NDArray[np.int64]) -> Array:
+            logits_FMC = torch.stack([(x_MD - mean_D) / spread @ weight.T + bias for weight, bias in fits])
+            logits_MC, y_M1 = logits_FMC[folds_M, torch.arange(len(x_MD))], torch.from_numpy(y_M)[:, None]
+            rivals_M = logits_MC.scatter(1, y_M1, -torch.inf).amax(1)
+            return (rivals_M - logits_MC.gather(1, y_M1)[:, 0]).double().numpy()
+
+        return Critic(
+            lambda examples: margins(features(examples), _folds(examples), numbers(examples)),
+            sample,
+            margins(known_ND, folds_N, given_N),
+            margins(known_ND, folds_N, decoys_N)[decoys_N != given_N],
+            partial(critic, penalties[1:]) if penalties[1:] else None,
+        )
+
+    return critic(_PENALTIES, np.ones(len(sample), bool))
 
 
 def of_labels(
@@ -51,23 +78,14 @@ def of_labels(
     numbers: Callable[[Examples], NDArray[np.int64]],
     classes: int,
 ) -> Critic:
-    """By how much a linear probe prefers another class (Northcutt et al., 2021)."""
-    logits = _cross_fitted(features(sample), torch.from_numpy(numbers(sample)), _folds(sample), classes)
-
-    def score(examples: Examples, shift: NDArray[np.int64] | int = 0) -> Array:
-        logits_NC = logits(features(examples), _folds(examples))
-        given_N1 = torch.from_numpy((numbers(examples) + shift) % classes)[:, None]
-        rivals_N = logits_NC.scatter(1, given_N1, -torch.inf).amax(1)
-        return (rivals_N - logits_NC.gather(1, given_N1)[:, 0]).double().numpy()
-
-    # A decoy has another row's label, so that rare classes make few decoys, as they make few mistakes.
-    own, rng = numbers(sample), np.random.default_rng(0)
-    shifts = rng.permutation(own) - own
-    return Critic(score, sample, score(sample), score(sample, shifts)[shifts != 0])
+    """A decoy has another row's label."""
+    return _of_a_probe(
+        sample, features, numbers, np.random.default_rng(0).permutation(numbers(sample)), classes
+    )
 
 
 def of_preferences(sample: Examples, base: LanguageModel, micro: MicroBatching) -> Critic:
-    """By how much a linear reward on the answers' mean hidden states prefers the rejected one."""
+    """The probe is a linear reward on an answer's mean hidden state. A decoy has its answers swapped."""
 
     def differences(batch: Examples) -> Tensor:
         sides = [side for example in batch for side in (example.tokens, example.rejected) if side]
@@ -76,17 +94,14 @@ def of_preferences(sample: Examples, base: LanguageModel, micro: MicroBatching) 
         means_SD = torch.stack([part.mean(0) for part in parts])
         return torch.nn.functional.normalize(means_SD[0::2] - means_SD[1::2])
 
-    def features(examples: Examples) -> Tensor:
-        return torch.from_numpy(in_batches(base, micro, examples, differences))
-
-    def margins(features_ND: Tensor, folds_N: Tensor) -> Array:
-        return logits(features_ND, folds_N).diff()[:, 0].double().numpy()
-
-    known_ND, folds_N = features(sample := sample[:_SAMPLED_PAIRS]), _folds(sample)
-    sides = torch.arange(2).repeat_interleave(len(sample))
-    logits = _cross_fitted(torch.cat([known_ND, -known_ND]), sides, folds_N.repeat(2), 2)
-    scores = margins(known_ND, folds_N)
-    return Critic(lambda examples: margins(features(examples), _folds(examples)), sample, scores, -scores)
+    return _of_a_probe(
+        sample := sample[:_SAMPLED_PAIRS],
+        lambda examples: torch.from_numpy(in_batches(base, micro, examples, differences)),
+        lambda examples: np.zeros(len(examples), np.int64),
+        np.ones(len(sample), np.int64),
+        classes=2,
+        mirrored=True,
+    )
 
 
 def of_answers(sample: Examples, base: LanguageModel, micro: MicroBatching) -> Critic | None:

@@ -113,8 +113,8 @@ class Supervised(TextTask):
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
-        """An adapter gained nothing on a tied output layer, and peft would merge it into the embeddings too."""
-        rates = {"choices": [0.0, 1.0], "prior": 0.0} if scale.has_own_output_layer else 0.0
+        """A tied output layer gained nothing from an adapter, which peft would merge into the embeddings."""
+        rates = {"choices": [0.0, 0.5], "prior": 0.0} if scale.has_own_output_layer else 0.0
         return super().default_space(scale) | ({} if scale.method == "full" else {"output_layer_rate": rates})
 
     def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:

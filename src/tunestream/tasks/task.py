@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from tunestream.config.hyperparameters import Hyperparameters, Scale, default_space
 from tunestream.config.scoring import Metric
@@ -57,6 +58,8 @@ class Critic:
     """Of the sample."""
     decoys: Array
     """The scores of examples that were made wrong on purpose."""
+    refitted: Callable[[NDArray[np.bool_]], Critic] | None = None
+    """To those of the sample that look right."""
 
 
 class Session(ABC):
