@@ -13,7 +13,7 @@ _FACTOR = 3
 _NEAR = 1.5
 """Rates that differ by less than this factor are tried only where the budget has no other use."""
 _AMPLE = 5
-"""With more runs than this left, and half of the budget, it has none."""
+"""The budget has none while more runs than this are left, and more than half of it."""
 _LEVELLED_OFF = 0.15
 """A run has levelled off if it made less of its gain than this after the first rung."""
 
@@ -31,19 +31,15 @@ class ProbeSampler(Sampler):
         )
         rivals = [*short, *full] if ceiling == math.inf else [self._at(history, final, ceiling / _FACTOR)]
         wanted = [(params, _NEAR) for params in (*rivals, *self._switched(history.trials[final].params))]
-        can_train_on = history.fidelity.max_steps > history.rungs[-1]
-        has_room = history.budget.left > history.budget.total / 2 > _AMPLE * history.rungs[-1]
-        if (
-            has_room
-            if can_train_on
-            else not (history.running | history.paused & ~self.ruled_out(history)).any()
-        ):
-            wanted += [(params, 1) for params in full]
-        for params, gap in wanted:
+        if history.fidelity.max_steps > history.rungs[-1]:
+            has_room = history.budget.left > history.budget.total / 2 > _AMPLE * history.rungs[-1]
+        else:
+            has_room = not (history.running | history.paused & ~self.ruled_out(history)).any()
+        for params, gap in [*wanted, *((params, 1.1) for params in full if has_room)]:
             distances = abs(np.log(params[str(self.branch.rate)] / rates[self._line(history, params)]))
             if (distances > math.log(gap)).all():
                 return params
-        return None
+        return self.untried(history) if has_room else None
 
     def _switched(self, params: Params) -> list[Params]:
         """With each switch in turn moved from its default."""

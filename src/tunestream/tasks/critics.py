@@ -69,7 +69,8 @@ def _of_a_probe(
             partial(critic, penalties[1:]) if penalties[1:] else None,
         )
 
-    return critic(_PENALTIES, np.ones(len(sample), bool))
+    # The first fit learns a mistake that is made often, and so thinks little of it.
+    return critic(_PENALTIES[1:], critic(_PENALTIES, np.ones(len(sample), bool)).scores <= 0)
 
 
 def of_labels(
