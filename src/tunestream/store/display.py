@@ -52,7 +52,9 @@ def summary(
         lines.append(f"Every full run failed, so the best has only {winner.step} of {values['steps']} steps")
     for title, gain in (("over the default", conclusion.gain), ("from the settings", conclusion.tuning_gain)):
         if gain:
-            lines.append(f"Gain {title}: {score(gain.value)} (95% interval {score(gain.low)} to {score(gain.high)})")
+            lines.append(
+                f"Gain {title}: {score(gain.value)} (95% interval {score(gain.low)} to {score(gain.high)})"
+            )
     is_plain = conclusion.verdict and "setup" not in values  # `run` prints a summary of its own.
     return [*lines, conclusion.verdict or "", *(conclusion.advice or ())] if is_plain else lines
 

@@ -57,7 +57,7 @@ def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, see
         longer, tuned = (rival, "default"), ("best", rival)
     conclusion.length_gain, conclusion.tuning_gain = gain(test, *longer), gain(test, *tuned)
     # Another model's loss before training says nothing of the default's.
-    is_own = result.best and result.best.params.get("model") == result.default.params.get("model")
+    is_own = not sentence.changes_model(result)
     conclusion.training_gain = gain(
         test, "default" if is_own else "one_run" if "one_run" in test else "best", "base"
     )

@@ -3,7 +3,14 @@
 from tunestream import wording
 from tunestream.config.models import candidate_name
 from tunestream.store.records import Conclusion, Gain, ModelScores, OtherSeeds, VerdictOutcome
-from tunestream.store.result import Result, conclusion_of, models_of, ranking_of, unmet_requirement
+from tunestream.store.result import (
+    Result,
+    conclusion_of,
+    models_of,
+    ranking_of,
+    stored_params,
+    unmet_requirement,
+)
 from tunestream.verdict import tables
 
 Verdict = tuple[VerdictOutcome, str]
@@ -48,6 +55,15 @@ def choice_of_model(result: Result) -> str:
     return text if winner == first else f"{text} The default is that of {first}, the first in the list."
 
 
+def changes_model(result: Result) -> bool:
+    return bool(models_of(result)) and result.best.params.get("model") != result.default.params.get("model")
+
+
+def _has_default_settings(result: Result) -> bool:
+    params = stored_params(result)
+    return bool(result.default) and params[result.default.trial] == params[result.best.trial]
+
+
 def verdict(result: Result, conclusion: Conclusion) -> Verdict:
     outcome, text = _on_the_metric(result, conclusion)
     text, over_base, guard = text.removesuffix("."), conclusion.gain_over_base, conclusion.guard
@@ -68,7 +84,7 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
         return "none", "No trial finished within the study's limits, so there is no winner."
     if best.validation is None:
         return "none", "The winner diverged when it was trained again, so its recipe can't be trusted."
-    is_default = result.default and result.default.params == result.best.params
+    is_default = _has_default_settings(result)
     if is_default and best == default:
         opening = (
             "Nothing was tuned, since only the default configuration was trained"
@@ -86,7 +102,7 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             "for the default, but on the validation set, which chose it."
         )
     gain, cause = conclusion.gain, "tuning" if conclusion.length_gain == _NOTHING else "the study"
-    if result.best.params.get("model") != result.default.params.get("model"):
+    if changes_model(result):
         cause = cause.replace("tuning", "another model and tuning")
     outcome, text = _over_default(gain, metric, "training longer" if is_default else cause)
     if conclusion.confirm and outcome != "worse":
@@ -103,7 +119,7 @@ def _breakdown(result: Result, conclusion: Conclusion) -> str:
 
     length, tuning, training = conclusion.length_gain, conclusion.tuning_gain, conclusion.training_gain
     text = ""
-    if result.default.params == result.best.params:
+    if _has_default_settings(result):
         text = "; no other settings " + ("were tried" if len(result.trials) == 1 else "did better")
     elif length and tuning and length != _NOTHING:
         doubt = "" if tuning.is_real or tuning.is_harm else ", which is within noise"
