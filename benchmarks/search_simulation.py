@@ -14,6 +14,8 @@ def simulate(scheduler, loss, total, pause=0.0, charged=False):
             trial.resumable = trial.number == segment.trial
         left -= segment.stop - segment.start + pause * charged * (fidelity.resumable or not segment.start)
         trial, value = trials[segment.trial], loss(segment.params, segment.stop)
+        if isinstance(value, tuple):
+            value, trial.others[segment.stop] = value[0], value[1:]
         if fidelity.keeps_best and trial.curve:
             is_longer = segment.stop > fidelity.steps and not segment.stop % fidelity.steps
             trial.stopped, value = is_longer and value >= trial.key[1], min(value, trial.key[1])

@@ -187,6 +187,7 @@ class Halving:
         costs = np.diff(steps, prepend=0) * [1, *[self._leaders_pace()] * (len(steps) - 1)] + self.pause
         # More parameters take more short trials, and leave less for full runs.
         shares = np.array([max(1, width / 4), *[1.0] * (len(steps) - 2), min(max(7 / width, 1), 1.7)])
+        shares[-1] *= 1 + history.has_several_objectives  # A front is made of full runs.
         needs_a_spare = not self.has_winner and (
             self.total >= _RUNS_FOR_A_SPARE * self.run or self.full_runs.any()
         )

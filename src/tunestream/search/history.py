@@ -34,6 +34,8 @@ class TrialHistory:
     """The steps of its curve at which it broke a limit."""
     constraints: dict[str, float] = field(default_factory=dict)
     """How far its latest records lie beyond each limit."""
+    others: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    """With several objectives, by step: the losses after the first. NaN stands for one not yet reported."""
     is_fork: bool = False
     """In format 1 the default trained on as a new trial, whose curve begins with the default's."""
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tunestream.search.dimensions import Array
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import StepBudget, TrialHistory
+from tunestream.search.pareto import scalarised
 from tunestream.search.space import Space
 
 Mask = NDArray[np.bool_]
@@ -45,6 +46,9 @@ class HistoryTable:
         self.trials, self.budget = trials, budget
         self._read_changes(trials)
         self.points, losses, breached, steps, states = np.hsplit(self._rows, self._ends[:-1])
+        self.has_several_objectives = any(trial.others for trial in trials)
+        if self.has_several_objectives:
+            losses = scalarised(self._with_others(losses), steps[:, 2] >= self.rungs[-1])
         self.breached: Mask = breached > 0
         self.values: Array = np.where(_counted_breaches(losses, self.breached), np.inf, losses)
         """NaN where a trial has no score. Infinite where it failed on the way there, or broke a limit."""
@@ -73,6 +77,16 @@ class HistoryTable:
         if self.misleads:  # The model then reads final scores alone, where a poor one is no cliff.
             self.diverged = np.isinf(self.values)
         return self
+
+    def _with_others(self, losses: Array) -> Array:
+        """Adds an axis of objectives. On a rung that it passed, a trial has the others of its next pause."""
+        count = max(len(own) for trial in self.trials for own in trial.others.values())
+        others = np.full((*losses.shape, count), np.nan)
+        for row, trial in enumerate(self.trials):
+            steps = sorted(trial.others)
+            for rung, step in enumerate(self.rungs if steps else ()):
+                others[row, rung] = trial.others[steps[min(bisect_left(steps, step), len(steps) - 1)]]
+        return np.concatenate([losses[..., None], others], axis=2)
 
     def _first_rung(self) -> int:
         """The lowest rung that is worth its evaluation."""
