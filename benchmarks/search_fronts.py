@@ -13,6 +13,7 @@ import sys
 import warnings
 import zlib
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from search_simulation import simulate
@@ -23,7 +24,13 @@ from tunestream.search.policies import make_scheduler
 from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
-METHODS = ["tunestream:15", "tunestream:30", "GPSampler:30", "TPESampler:30", "NSGAIISampler:30", "GPSampler:15"]
+METHODS = [
+    "tunestream:15",
+    "GPSampler:30",
+    "TPESampler:30",
+    "NSGAIISampler:30",
+    "GPSampler:15",
+]
 
 
 def log(low, high):
@@ -37,10 +44,10 @@ def noise(params, step):
 
 
 class Scaling:
-    """Made up: a larger network ends lower, starts slower and wants a lower rate. The cost is its log size."""
+    """Made up: a larger network ends lower and wants a lower rate. The cost is its log size."""
 
     steps = 50
-    space = {
+    space: ClassVar = {
         "width": log(32, 2048),
         "depth": {"low": 1, "high": 12},
         "lr": log(1e-5, 1e-1),
@@ -52,9 +59,20 @@ class Scaling:
         size, done = params["depth"] * params["width"] ** 2, step / self.steps
         miss = math.log10(params["lr"] * params["width"] ** 0.7 * done**0.3 / 0.1)
         loss = 1.5 + 6 / size**0.18 + 0.25 * (size / 1e5) ** 0.05 / done**0.4 + 0.18 * miss**2
-        loss += 0.03 * math.log(params["width"] / params["depth"] / 64) ** 2 + 0.6 * (params["dropout"] - 0.2 * done) ** 2
+        loss += (
+            0.03 * math.log(params["width"] / params["depth"] / 64) ** 2
+            + 0.6 * (params["dropout"] - 0.2 * done) ** 2
+        )
         loss += 0.02 * done * math.log10(params["decay"] / 0.03) ** 2
         return loss + 0.01 * noise(params, step), math.log10(size)
+
+
+class Crossing(Scaling):
+    """The same, but a larger network is behind for most of its run."""
+
+    def values(self, params, step):
+        loss, cost = super().values(params, step)
+        return loss + 0.12 * cost * ((self.steps / step) ** 0.5 - 1), cost
 
 
 class Zdt1:
@@ -78,7 +96,9 @@ class Deberta:
         self.steps, self.space = 20, regret.Deberta.space | {"epochs": {"low": epochs[0], "high": epochs[-1]}}
 
     def values(self, params, step):
-        return self.tasks[params["epochs"]].value(params, step), math.log2(params["epochs"] / params["batch_size"])
+        return self.tasks[params["epochs"]].value(params, step), math.log2(
+            params["epochs"] / params["batch_size"]
+        )
 
 
 def reference_point(points):
@@ -119,15 +139,21 @@ def measure(curves, seeds, methods):
     sys.path.append(str(curves))
     import regret
 
-    for task in (Scaling(), Zdt1(), Deberta(regret, curves)):
+    for task in (Scaling(), Crossing(), Zdt1(), Deberta(regret, curves)):
         units = np.random.default_rng(0).random((4000, len(task.space)))
         random = [task.values(regret.decode(task.space, unit), task.steps) for unit in units]
         reference = reference_point(np.array(random))
         for method, budget in (entry.split(":") for entry in methods):
             found = [full_runs(method, task, int(budget), seed) for seed in seeds]
-            shares = np.array([hypervolume(runs, reference) for runs in found]) / hypervolume(random, reference)
+            shares = np.array([hypervolume(runs, reference) for runs in found]) / hypervolume(
+                random, reference
+            )
+            runs = np.mean(list(map(len, found)))
             figure = f"{shares.mean():.3f} ± {shares.std(ddof=1) / len(seeds) ** 0.5:.3f}"
-            print(f"{type(task).__name__:9}{method:15}{budget:>3}x  {figure}  {np.mean(list(map(len, found))):.0f} full runs", flush=True)
+            print(
+                f"{type(task).__name__:9}{method:15}{budget:>3}x  {figure}  {runs:.0f} full runs",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

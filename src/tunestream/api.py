@@ -14,10 +14,10 @@ from tunestream.config.units import Budget, parse_bytes, parse_timeout
 from tunestream.errors import InputError
 from tunestream.functions import check_row_options, search
 from tunestream.report.observers import check_trackers, log_result, observers_for
-from tunestream.search.ranking import Ranking, parse_requirements
+from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
-from tunestream.store.result import Result
+from tunestream.store.result import Result, handed_over
 from tunestream.tuning.code_digest import code_digest
 from tunestream.tuning.settings import Settings
 from tunestream.workers.interrupts import stopping_on_signals
@@ -80,7 +80,7 @@ def tune(
     steps: int,
     budget: str,
     seed: int = 0,
-    direction: str = _ASSUMED,
+    direction: str | Mapping[str, str] = _ASSUMED,
     out: str | os.PathLike[str] | None = None,
     workers: int = 1,
     policy: Any = "auto",
@@ -110,6 +110,7 @@ def tune(
         budget: Full runs ("10x") or a time ("30m").
         seed: Decides the search, and `trial.seed`.
         direction: "minimize" or "maximize". Without one it minimises, and refuses scores that rise.
+            For several objectives, a dict of them by the names in the dict that the objective returns.
         out: The study's folder. The same call resumes it, and a larger budget extends it.
         workers: With more than one, segments run in other processes.
         policy: "auto", "random", "grid", "asha", or an Optuna sampler.
@@ -139,7 +140,7 @@ def tune(
         steps=steps,
         budget=limit,
         seed=seed,
-        ranking=Ranking(str(direction), require=parse_requirements(require or {})),
+        ranking=Ranking.of(direction, require or {}),
         direction_is_assumed=direction is _ASSUMED,
         code=None if out is None else code_digest(objective if data is None else (objective, data)),
         timeout=None if timeout is None else parse_timeout(timeout),
@@ -159,8 +160,9 @@ def tune(
         watch = partial(observers_for, trackers, folder.path, terminal)
         parsed = search(objective, parsed, folder, settings, watch, (data, validation, test), folds, confirm)
         result = _report(folder, trackers)
-        if not folder.path and result.best and (saved := folder.checkpoints.kept(result.best.trial)):
-            result._best_checkpoint = saved.in_memory()  # The study's own copy ends with this call.
+        for number in () if folder.path else handed_over(result):  # The study's copies end with this call.
+            if saved := folder.checkpoints.kept(number):
+                result._checkpoints[number] = saved.in_memory()
     for trial in result.trials:  # Choices that JSON can't hold come back as themselves.
         trial.params.update(parsed.from_json(trial.params))
     return result

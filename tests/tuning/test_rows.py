@@ -99,6 +99,17 @@ def test_one_number_gives_a_gain_and_claims_no_interval(data):
     assert result.gain.value > 0 and result.gain.low is None and result.outcome == "untested"
 
 
+def test_the_verdict_of_several_objectives_is_on_the_first(data):
+    result = tune(
+        lambda trial: {"error": fit(trial), "rate": trial.params["lr"]},
+        data=data,
+        folds=2,
+        direction={"error": "minimize", "rate": "minimize"},
+    )
+    assert result.outcome == "real" and "test error" in result.verdict
+    assert result.front[-1].values == {"error": pytest.approx(result.default.value), "rate": 2e-3}
+
+
 def test_without_priors_the_winner_is_tested_alone(data):
     result = tune(space={"lr": {"low": 0.01, "high": 0.5}}, data=data)
     assert result.best.test < 0.1 and result.gain is None and "prior" in result.advice[0]

@@ -42,6 +42,10 @@ def sweep(
     maximize: Annotated[
         bool | None, Option("--maximize/--minimize", help="Needed unless the metric's name makes it plain.")
     ] = None,
+    direction: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=WAY", help="One of several objectives, such as latency_ms=minimize."),
+    ] = None,
     steps: Annotated[
         int | None,
         Option(help="How many times a full run reports the metric. With it, weak trials stop early."),
@@ -92,7 +96,12 @@ def sweep(
     from tunestream.config.sweep import load_sweep
 
     flags = {name: value for name, value in context.params.items() if name != "entries"}
-    flags |= {"command": context.meta["command"], "require": require, "trackers": trackers}
+    flags |= {
+        "command": context.meta["command"],
+        "direction": direction,
+        "require": require,
+        "trackers": trackers,
+    }
     files = [entry for entry in entries or [] if "=" not in entry]
     try:
         if len(files) > 1:

@@ -32,6 +32,8 @@ class Sweep(Section):
     """The name under which the command reports its score."""
     maximize: bool | None = None
     """Default: as the metric's name makes plain."""
+    direction: dict[str, str] = Field(default_factory=dict)
+    """For several objectives, "minimize" or "maximize" by name, in place of `metric` and `maximize`."""
     pattern: str | None = None
     """A regular expression whose group is the score, for output that doesn't name it."""
     tensorboard: Text | None = None
@@ -66,6 +68,11 @@ class Sweep(Section):
     def booleans(self) -> dict[str, list[str]]:
         """The words for false and true, of each parameter that was written with True or TRUE."""
         return self._booleans
+
+    @property
+    def watched(self) -> list[str]:
+        """The names that are looked for besides the metric's."""
+        return list(self.require | self.direction)
 
     @field_validator("command", mode="before")
     @classmethod
@@ -179,6 +186,8 @@ def load_sweep(file: Path | None, entries: Sequence[str], flags: Mapping[str, An
         written[name] = entry if isinstance(entry, str) else as_text.load(argument.partition("=")[2])
     if isinstance(given := values.get("search") or {}, dict):
         values["search"] = given | search
+    if direction := values.get("direction"):
+        values |= _objectives(direction, values)
     for key, problem in (
         ("command", "No command was given. Put it last, after --"),
         ("search", "No parameter was given. Write each as NAME=ENTRY, in quotes"),
@@ -190,6 +199,24 @@ def load_sweep(file: Path | None, entries: Sequence[str], flags: Mapping[str, An
     spelled = {name: _booleans(entry, written.get(name)) for name, entry in sweep.search.items()}
     sweep.booleans.update({name: words for name, words in spelled.items() if words})
     return sweep
+
+
+def _objectives(direction: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags give each as NAME=WAY. The first is the metric."""
+    if isinstance(direction, list) and all("=" in str(text) for text in direction):
+        direction = dict(str(text).rsplit("=", 1) for text in direction)
+    if not isinstance(direction, dict):
+        raise InputError(
+            "direction is for several objectives: --direction loss=minimize --direction speed=maximize, "
+            "or in a file {loss: minimize, speed: maximize}.\n"
+            "For one, give --metric, and --minimize or --maximize."
+        )
+    metric = values.get("metric", next(iter(direction)))
+    if metric not in list(direction) or "maximize" in values:
+        raise InputError(
+            "direction names every objective and its way. Leave out metric, minimize and maximize."
+        )
+    return {"metric": metric, "direction": {metric: direction[metric]} | direction}
 
 
 def _beside(file: Path, path: Any) -> Any:

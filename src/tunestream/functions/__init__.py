@@ -1,6 +1,7 @@
-"""What `tune()` adds around a user's function: its rows, its folds and its verdict."""
+"""What `tune()` adds around a user's function: named objectives, rows, folds and a verdict."""
 
 from contextlib import closing
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -37,14 +38,16 @@ def search(
     has_data, identity = sources[0] is not None, folder.facts.identity
     if identity and has_data != ("content" in identity):
         raise folder.changed([f"It was made {'without' if has_data else 'with'} `data`."])
+    names = list(settings.ranking.objectives)
+    watch_metric = partial(watch, [*names, "value"][0])
     if not has_data:
-        drive(function, space, folder, settings, watch("value"))
+        drive(Function(function, names) if names else function, space, folder, settings, watch_metric())
         return space
     from tunestream.functions.conclusion import conclude
     from tunestream.functions.rows import StudyRows
 
     with closing(StudyRows(*sources, folds and int(folds), folder)) as rows:
-        objective, space = Function(function, rows, settings.keep == "best"), rows.with_mixture(space)
-        if not drive(objective, space, folder, settings, watch("value")):
+        objective, space = Function(function, names, rows, settings.keep == "best"), rows.with_mixture(space)
+        if not drive(objective, space, folder, settings, watch_metric()):
             conclude(objective, rows, space, folder, settings, confirm)
     return space

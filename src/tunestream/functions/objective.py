@@ -1,5 +1,7 @@
-"""A user's function as an objective: it gets its rows, and may return a value for each."""
+"""A user's function as an objective: it gets its rows, and may return a value for each, or a dict."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from statistics import fmean
@@ -23,6 +25,8 @@ BY_ROW = "tunestream.by_row"
 @dataclass(frozen=True)
 class Function:
     function: Objective
+    names: Sequence[str]
+    """Of the objectives, where it returns a dict."""
     rows: "StudyRows | None" = None
     keeps_best: bool = False
 
@@ -33,7 +37,7 @@ class Function:
 
     def _call(self, trial: Trial, fold: int) -> Any:
         if not self.rows:
-            return self.function(trial)
+            return self._first(trial, self.function(trial), 1)
         stage = trial._job.stage
         held_out = self.rows.held_out(stage, fold).rows
         with self.rows.corpus(stage, fold).rows(trial.params.get("mixture"), trial.seed) as stream:
@@ -42,10 +46,25 @@ class Function:
                 returned = self.function(trial)
             finally:
                 trial._end_loop()
-        value, by_row = _mean(returned, len(held_out))
+        value, by_row = _mean(self._first(trial, returned, len(held_out)), len(held_out))
         if by_row and (self.keeps_best or stage != "search" or trial.stop == trial.total_steps):
             trial.record(**{BY_ROW: by_row})
         return value
+
+    def _first(self, trial: Trial, returned: Any, rows: int) -> Any:
+        """What it returned for the first objective. All of a dict is recorded."""
+        if not self.names:
+            return returned
+        given = returned if isinstance(returned, Mapping) else {}
+        values = {str(name): _mean(value, rows)[0] for name, value in given.items()}
+        if missing := [name for name in self.names if not isinstance(values.get(name), float)]:
+            raise MisuseError(
+                f'The objective returned no number as "{missing[0]}".\n'
+                f"Return a dict with the keys of `direction`: {', '.join(self.names)}."
+            )
+        trial.record(**values)
+        broken = [values[name] for name in self.names if not math.isfinite(values[name])]
+        return broken[0] if broken else given[self.names[0]]
 
     def _cross_validate(self, trial: Trial, folds: int) -> float:
         """Each fold is a trial of its own, whose checkpoint lies inside this one's."""
@@ -62,7 +81,7 @@ class Function:
             job = replace(trial._job, checkpoint=saved.get(fold), folder=None, seconds=None)
             outcome = run_segment(lambda own, fold=fold: self._call(own, fold), Trial(job, tell))  # type: ignore[misc]
             if outcome.value is None:
-                return float("nan")
+                return math.nan
             saved[fold] = outcome.checkpoint
             outcomes.append(outcome)
             values.append(outcome.value)
@@ -85,15 +104,17 @@ class Function:
 def _mean(returned: Any, count: int) -> tuple[Any, list[float]]:
     """Also the value on each row, where it has one. What holds no numbers passes, to be refused as usual."""
     try:
-        given = returned.detach().cpu().double() if hasattr(returned, "detach") else returned
-        values = np.asarray(given, np.float64)
+        values = np.asarray(returned.detach().cpu().double() if hasattr(returned, "detach") else returned)
     except (TypeError, ValueError, RuntimeError):
         return returned, []
-    if not values.ndim or (values.size == 1 and count > 1):
+    if values.dtype.kind not in "biuf":
         return returned, []
+    values = values.astype(np.float64)
+    if values.size == 1:
+        return values.item(), []
     if values.size != count:
         raise MisuseError(
-            f"The objective returned values of shape {values.shape}, and trial.held_out has {count} rows.\n"
-            "Return one number, or one for each of those rows."
+            f"The objective returned values of shape {values.shape}.\n"
+            f"Return one number{f', or one for each of the {count} rows of trial.held_out' * (count > 1)}."
         )
     return float(values.mean()), values.ravel().tolist()

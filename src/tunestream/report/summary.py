@@ -7,7 +7,7 @@ from rich.text import Text
 
 from tunestream import wording
 from tunestream.store.models import short_names
-from tunestream.store.result import Result, description_of, models_of
+from tunestream.store.result import Result, description_of, front_table, models_of
 from tunestream.tasks import task_named
 from tunestream.verdict import importance, tables
 from tunestream.verdict.advice import advice_of
@@ -23,6 +23,7 @@ def print_summary(result: Result) -> None:
     for block in (
         _aligned(_shortened(result, tables.models(result))),
         _side_by_side(result),
+        _aligned([[*map(wording.printable, row)] for row in front_table(result)]),
         _aligned(tables.gains(result)),
         _aligned(tables.confirmations(result)),
     ):

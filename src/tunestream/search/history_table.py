@@ -46,15 +46,15 @@ class HistoryTable:
         self.trials, self.budget = trials, budget
         self._read_changes(trials)
         self.points, losses, breached, steps, states = np.hsplit(self._rows, self._ends[:-1])
-        self.has_several_objectives = any(trial.others for trial in trials)
-        if self.has_several_objectives:
-            losses = scalarised(self._with_others(losses), steps[:, 2] >= self.rungs[-1])
         self.breached: Mask = breached > 0
         self.values: Array = np.where(_counted_breaches(losses, self.breached), np.inf, losses)
         """NaN where a trial has no score. Infinite where it failed on the way there, or broke a limit."""
         self.step, self.start, self.attempted = steps.T.astype(int)
         """`start` is that of its next segment. `attempted` includes a running segment, or one that failed."""
         self.paused, self.running = states.T > 0
+        self.has_several_objectives = any(trial.others for trial in trials)
+        if self.has_several_objectives:
+            self.values = scalarised(self._with_others(self.values), self.attempted >= self.rungs[-1])
         self.first = self._first_rung()
         starts = budget.total / (self.rungs[self.first] + budget.charged_pause)
         least = 10 if self.fidelity.resumable and self.first < self.top else 3

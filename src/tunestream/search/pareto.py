@@ -31,10 +31,11 @@ def scalarised(losses: Array, finalists: NDArray[np.bool_]) -> Array:
     rng, scores = np.random.default_rng(int(finalists.sum())), losses[..., 0].copy()
     directions = abs(rng.standard_normal((_DIRECTIONS, losses.shape[2])))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    chosen = None
+    places, chosen = np.full(losses[:, 0].shape, np.nan), None
     for rung in np.flatnonzero(np.isfinite(scores).any(0)):
         rows = np.isfinite(scores[:, rung])
-        margins = 1.1 - _normalised(losses[rows, rung])
+        places[rows] = _placed(losses[rows, rung], places[rows])
+        margins = 1.1 - places[rows]
         reach = (margins[:, None] / directions).min(2)
         if chosen is None:
             volumes = np.maximum(reach, 0) ** losses.shape[2]
@@ -44,11 +45,19 @@ def scalarised(losses: Array, finalists: NDArray[np.bool_]) -> Array:
     return scores
 
 
-def _normalised(losses: Array) -> Array:
-    """The front spans 0 to 1. A loss that is unknown counts as the worst."""
+def _placed(losses: Array, below: Array) -> Array:
+    """On the lowest rung the front spans 0 to 1. Above, trials keep the mean and spread that they had below.
+
+    A loss that is unknown counts as the worst.
+    """
     is_known = np.isfinite(losses)
     worst = np.nan_to_num(losses.max(0, where=is_known, initial=-np.inf), neginf=0)
     losses = np.where(is_known, losses, worst)
     front = losses[non_dominated(losses)]
     spans = np.where(np.ptp(front, axis=0) > 0, np.ptp(front, axis=0), np.median(losses, 0) - front.min(0))
-    return np.asarray((losses - front.min(0)) / np.where(spans > 0, spans, 1))
+    places = (losses - front.min(0)) / np.where(spans > 0, spans, 1)
+    if (seen := ~np.isnan(below[:, 0])).any():
+        for own, earlier in zip(places.T, below[seen].T, strict=True):
+            if np.ptp(earlier) > 0 and np.ptp(own[seen]) > 0:
+                own[:] = earlier.mean() + (own - own[seen].mean()) * earlier.std() / own[seen].std()
+    return np.asarray(places)

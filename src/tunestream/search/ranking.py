@@ -64,6 +64,16 @@ class Ranking:
     limits: Mapping[str, float] = field(default_factory=dict)
     """The highest value allowed for each of these records, such as the guard's loss."""
     require: tuple[Requirement, ...] = ()
+    objectives: Mapping[str, str] = field(default_factory=dict)
+    """Where they have names, the direction of each. The first is a trial's value, and all are records."""
+
+    @classmethod
+    def of(cls, direction: Any, require: Any) -> "Ranking":
+        """`direction` is one, or a dict with one for each objective."""
+        if not isinstance(direction, Mapping) or not direction:
+            return cls(str(direction), require=parse_requirements(require))
+        objectives = {str(name): cls(str(own)).direction for name, own in direction.items()}
+        return cls(next(iter(objectives.values())), {}, parse_requirements(require), objectives)
 
     def __post_init__(self) -> None:
         if self.direction not in (directions := ("minimize", "maximize")):
@@ -87,6 +97,11 @@ class Ranking:
 
     def losses(self, curve: Iterable[tuple[int, float | None]]) -> list[tuple[int, float]]:
         return [(step, self.loss(value)) for step, value in curve if value is not None]
+
+    def other_losses(self, records: Mapping[str, Any]) -> tuple[float, ...]:
+        """Those of the objectives after the first. NaN where one is not recorded."""
+        values = ((records.get(name), way) for name, way in list(self.objectives.items())[1:])
+        return tuple(Ranking(way).loss(v) if isinstance(v, int | float) else math.nan for v, way in values)
 
     def describe_require(self) -> dict[str, list[str]]:
         """As `parse_requirements` reads it."""
@@ -112,4 +127,5 @@ class Ranking:
         return not self.admits(records, paused=paused), self.loss(value)
 
     def required(self, records: Mapping[str, Any]) -> dict[str, Any]:
-        return {rule.name: records[rule.name] for rule in self.require if rule.name in records}
+        names = [*(rule.name for rule in self.require), *self.objectives]
+        return {name: records[name] for name in names if name in records}

@@ -8,7 +8,7 @@ from typing import Any
 from tunestream.store.database import scalars
 from tunestream.store.records import MODELS, Conclusion
 from tunestream.store.trial_result import TrialResult
-from tunestream.wording import counted, flat, length, score, setting
+from tunestream.wording import counted, flat, length, printable, score, setting
 
 FIXED_COLUMNS = ["number", "state", "step", "value", "seconds", "cause"]
 
@@ -67,6 +67,12 @@ def table(trials: Sequence[TrialResult], metric: str) -> list[list[str]]:
         for t, own in zip(trials, params, strict=True)
     ]
     return [["trial", "state", "step", metric, *names], *body] if body else []
+
+
+def front(trials: Sequence[TrialResult], values: Sequence[Mapping[str, float]]) -> list[list[str]]:
+    named = [["on the front", *values[0]]] if trials else []
+    named += [[f"trial {t.number}", *map(score, own.values())] for t, own in zip(trials, values, strict=True)]
+    return [[*map(printable, start), *row[4:]] for start, row in zip(named, table(trials, ""), strict=True)]
 
 
 def as_text(lines: list[str], *tables: list[list[str]]) -> str:

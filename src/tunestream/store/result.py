@@ -4,11 +4,15 @@ import json
 import os
 from collections import Counter
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tunestream.errors import InputError
-from tunestream.search.ranking import Ranking, parse_requirements
+from tunestream.search.pareto import non_dominated
+from tunestream.search.ranking import Ranking
 from tunestream.store import checkpoint, display, models
 from tunestream.store.checkpoint_store import CheckpointStore
 from tunestream.store.database import COUNTERS, Database, counters_in, scalars
@@ -31,6 +35,13 @@ class JsonObject(dict[str, Any]):
             return self[name]
         except KeyError:
             raise AttributeError(f'There is no "{name}" among {", ".join(self)}.') from None
+
+
+class FrontTrial(JsonObject):
+    @property
+    def values(self) -> dict[str, float]:  # type: ignore[override]
+        """By objective."""
+        return dict(self["values"])
 
 
 class Result:
@@ -60,10 +71,13 @@ class Result:
             # After its search, a fine-tuning study with a winner still owes a verdict and best/.
             owing = self._description and self.best and self._conclusion.verdict_seconds is None
             ended = facts.ended and not owing
-            self._best_checkpoint = None
+            if objectives := dict(facts.identity.get("objectives", ())):
+                self._values |= {"metric": next(iter(objectives)), "objectives": objectives}
+                self._values["front"] = self._front()
+            self._checkpoints: dict[int, checkpoint.Checkpoint] = {}
             if path and self.best:
                 checkpoints = CheckpointStore(database, path / "checkpoints", plain=self._plain)
-                self._best_checkpoint = checkpoints.kept(self.best.trial)
+                self._checkpoints = {n: saved for n in handed_over(self) if (saved := checkpoints.kept(n))}
         self._values["status"] = "running" if running else "finished" if ended else "interrupted"
 
     def _summarise(self, facts: StudyFacts, unended: list[dict[str, float]]) -> dict[str, Any]:
@@ -105,6 +119,27 @@ class Result:
             entry.setdefault("epochs", round(tokens / values["setup"].epoch_tokens, 3))
         return values
 
+    def _front(self) -> list[FrontTrial]:
+        """The finished trials that keep to the requirements and that none of them dominates, best first."""
+        ranking = ranking_of(self)
+        ranked = sorted(
+            (losses, trial.number)
+            for trial in self.trials
+            if trial.state == "finished" and ranking.admits(trial.records)
+            for losses in [(ranking.loss(trial.value or 0), *ranking.other_losses(trial.records))]
+            if np.isfinite(losses).all()
+        )
+        is_kept = non_dominated(np.array([losses for losses, _ in ranked])) if ranked else []
+        return [
+            FrontTrial(
+                trial=t.number,
+                params=t.params,
+                value=t.value,
+                values={n: t.records[n] for n in self.objectives},
+            )
+            for t in (self.trials[number] for _, number in compress(ranked, is_kept))
+        ]
+
     def _entry(self, number: int | None, best: int | None, *, of_one_run: bool = False) -> JsonObject | None:
         if number is None or number >= len(self.trials):
             return None
@@ -136,6 +171,8 @@ class Result:
         for key in ("default", "best"):
             if values[key] and "trial" in values[key]:
                 values[key] = values[key] | {"params": self._params[values[key]["trial"]]}
+        if "front" in values:
+            values["front"] = [entry | {"params": self._params[entry.trial]} for entry in self.front]
         values["trials"] = [
             {
                 "number": trial.number,
@@ -171,25 +208,30 @@ class Result:
                 frame[column] = pandas.Series([row.get(column) for row in rows], dtype=object)
         return frame
 
-    def restore(self, **objects: Any) -> None:
-        """Load the best trial's state into objects built as the objective built them. It unpickles."""
+    def restore(self, trial: int | None = None, /, **objects: Any) -> None:
+        """Load the best trial's state into objects built as the objective built them. It unpickles.
+
+        `trial` is the number of another one on the front.
+        """
         if self._plain:
             raise InputError(
                 f"The model of this study is in {self.path}/best. Load it with peft or transformers."
             )
-        if self._best_checkpoint is None:
+        if trial is not None and trial not in list(self._checkpoints):
+            raise InputError(f"Trial {trial} has no checkpoint to restore. These do: {[*self._checkpoints]}.")
+        if not (saved := self._checkpoints.get(self.best and self.best.trial if trial is None else trial)):
             raise InputError(
                 "There is nothing to restore: no finished trial passed objects to trial.steps()."
             )
-        if not self._best_checkpoint.is_sound():
+        if not saved.is_sound():
             raise InputError("The best trial's checkpoint is damaged. Call tune() again to train it again.")
-        checkpoint.load(self._best_checkpoint, objects, plain=False, partly=True)
+        checkpoint.load(saved, objects, plain=False, partly=True)
 
     def __repr__(self) -> str:
-        return display.as_text(self._summary(), models.table(models_of(self), self.metric), self._leaders(5))
+        return display.as_text(self._summary(), *self._tables(5))
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._summary(), models.table(models_of(self), self.metric), self._leaders(10))
+        return display.as_html(self._summary(), *self._tables(10))
 
     def _summary(self) -> list[str]:
         lines = display.summary(
@@ -202,9 +244,21 @@ class Result:
             lines.append(f"{'Not eligible' if self.best else 'No best'}: {clause}")
         return lines
 
-    def _leaders(self, count: int) -> list[list[str]]:
+    def _tables(self, count: int) -> list[list[list[str]]]:
         scored = [t for t in ranked_trials(self) if t.state in ("finished", "paused") and t.curve]
-        return display.table(scored[:count], self.metric or "value")
+        leaders = front_table(self) or display.table(scored[:count], self.metric or "value")
+        return [models.table(models_of(self), self.metric), leaders]
+
+
+def front_table(result: Result) -> list[list[str]]:
+    """Empty unless the study has several objectives."""
+    front = result.front if len(result.get("objectives", ())) > 1 else []
+    return display.front([result.trials[entry.trial] for entry in front], [entry.values for entry in front])
+
+
+def handed_over(result: Result) -> list[int]:
+    """The trials that `restore` can load."""
+    return [entry.trial for entry in filter(None, [result.best, *result.get("front", ())])]
 
 
 def description_of(result: Result) -> Description | None:
@@ -218,7 +272,7 @@ def conclusion_of(result: Result) -> Conclusion:
 
 
 def ranking_of(result: Result) -> Ranking:
-    return Ranking(result.direction or "minimize", require=parse_requirements(result.get("require", {})))
+    return Ranking.of(result.get("objectives") or result.direction or "minimize", result.get("require", {}))
 
 
 def models_of(result: Result) -> list[ModelStanding]:

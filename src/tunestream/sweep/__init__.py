@@ -12,7 +12,7 @@ from tunestream.config.sweep import Sweep
 from tunestream.credentials import HIDDEN, hide_in
 from tunestream.errors import InputError, import_extra
 from tunestream.search.fidelity import Fidelity
-from tunestream.search.ranking import Ranking, parse_requirements
+from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.sweep.command import CommandTemplate
@@ -93,7 +93,7 @@ def _prepare(sweep: Sweep, space: Space) -> tuple[CommandTemplate, Settings]:
         budget=sweep.budget,
         reserve_seconds=min(_REPORT_SECONDS, 0.1 * sweep.budget.amount),
         seed=sweep.seed,
-        ranking=Ranking(require=parse_requirements(sweep.require)),
+        ranking=Ranking.of(sweep.direction or "minimize", sweep.require),
         workers=sweep.workers,
         gpus_per_trial=sweep.gpus_per_trial,
         timeout=sweep.timeout,

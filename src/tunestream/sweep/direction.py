@@ -15,6 +15,8 @@ _REVERSING = r"neg|negative|minus|inv|inverse|delta|diff|drop|gap|gain|reduction
 
 def direction_of(sweep: Sweep, stored: str | None) -> str:
     """The direction from the flag, or else from the metric's name, or else from the stored study."""
+    if sweep.direction:
+        return sweep.direction[sweep.metric]
     if sweep.maximize is not None:
         return "maximize" if sweep.maximize else "minimize"
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", sweep.metric).lower()

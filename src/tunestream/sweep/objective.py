@@ -228,13 +228,15 @@ class CommandObjective:
 
         others = [name for name in last.others if name not in (*COUNTERS, "folder", sweep.metric)]
         records: dict[str, Any] = {name: last.others[name] for name in others[:_MOST_RECORDS]}
-        records |= {name: last.others[name] for name in sweep.require if name in last.others}
-        if sweep.metric in sweep.require:
+        records |= {name: value for name, value in run.required.items() if name in sweep.direction}
+        records |= {name: last.others[name] for name in sweep.watched if name in last.others}
+        if sweep.metric in sweep.watched:
             records[sweep.metric] = score(count)
         if run.has_ended and not self._paused_at:
             records |= {name: value for name, value in run.required.items() if name != sweep.metric}
-            for name in sweep.require.keys() - records.keys() if step == trial.total_steps else ():
-                self._warn(f"A run ended without reporting {name}, so it can't win. {run.names}", name)
+            for name in sweep.watched - records.keys() if step == trial.total_steps else ():
+                outcome = "win" if name in sweep.require else "be on the front"
+                self._warn(f"A run ended without reporting {name}, so it can't {outcome}. {run.names}", name)
         # A command that resumes counts its reports from where it stood.
         before = step - count if self._template.resumes else 0
         rungs = Fidelity.of(trial.total_steps, resumable=False).rungs

@@ -46,8 +46,8 @@ class Run:
         self._invocation, self._credentials = invocation, credentials
         self._unlogged = ["", ""]
         """Each stream's unfinished line, which may end in half a token."""
-        self._output = Output(sweep.metric, sweep.pattern, list(sweep.require), credentials.hide)
-        self._events = Events(events or folder, sweep.metric, list(sweep.require))
+        self._output = Output(sweep.metric, sweep.pattern, sweep.watched, credentials.hide)
+        self._events = Events(events or folder, sweep.metric, sweep.watched)
         self._can_read_events, self._events_read_at = bool(find_spec("tensorboard")), time.monotonic()
         self._write(f"$ {invocation}\n")
         self.tree = ProcessTree(invocation, folder.parent)
@@ -63,9 +63,9 @@ class Run:
 
     @property
     def required(self) -> dict[str, float]:
-        """The latest value of each required name."""
+        """The latest value of each name that is required, or an objective."""
         return {
-            name: found[-1].value for name in self._sweep.require if (found := self.candidates(name).reports)
+            name: found[-1].value for name in self._sweep.watched if (found := self.candidates(name).reports)
         }
 
     @property
@@ -108,7 +108,8 @@ class Run:
     def _ask_if_unclear(self) -> None:
         metric, is_whole = self._sweep.metric, self.tree.status == 0
         for name in self._output.candidates:
-            option, candidates = "--metric" if name == metric else "--require", self.candidates(name)
+            option = "--direction" if name in self._sweep.direction else "--require"
+            option, candidates = "--metric" if name == metric else option, self.candidates(name)
             is_given = self._sweep.pattern and name == metric  # Every match of a pattern counts.
             if not is_given and (question := candidates.question(option, has_ended=is_whole)):
                 raise UnclearMetricError(question)

@@ -138,7 +138,11 @@ class Candidates:
             return ""
         for series in listed[:8]:
             name = series.name if series.name != self.name else _qualified_name(series, listed)
-            way = f"{option} {shlex.quote(name)}" if name else "needs --pattern"
+            way = (
+                f"{option} {shlex.quote(name)}{'=...' * (option == '--direction')}"
+                if name
+                else "needs --pattern"
+            )
             lines += [f"    {printable(series.line.strip())}", f"        {printable(way)}"]
         group = "" if option == "--metric" else "?P<NAME>"
         advice = "Choose one with the option below its line. --pattern takes a regular expression"

@@ -87,6 +87,10 @@ class _Driver:
             if "space" in folder.facts.identity:
                 folder.facts.identity = {"require": {}} | folder.facts.identity
             identity["require"] = require
+        if (objectives := settings.ranking.objectives) or "objectives" in folder.facts.identity:
+            if "space" in folder.facts.identity:
+                folder.facts.identity = {"objectives": []} | folder.facts.identity
+            identity["objectives"] = list(objectives.items())  # Their order counts.
         self.space = space = agree_on_search(folder, space, identity, settings)
         first = check_first(space, settings.first)
         earlier = earlier_trials(folder, space, settings)

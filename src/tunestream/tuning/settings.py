@@ -12,6 +12,7 @@ from tunestream.config.units import Budget
 from tunestream.errors import InputError, suggest
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import Params
+from tunestream.search.policies import POLICIES
 from tunestream.search.ranking import Ranking
 from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
@@ -66,6 +67,10 @@ class Settings:
             object.__setattr__(self, name, int(value))
         if self.keep not in (choices := ("last", "best")):
             raise InputError(f"keep: got {self.keep!r}. {suggest(str(self.keep), choices)}")
+        if len(self.ranking.objectives) > 1 and self.keep == "best":
+            raise InputError('With several objectives, no one pause is best. Leave out keep="best".')
+        if len(self.ranking.objectives) > 1 and str(self.policy).lower() not in POLICIES:
+            raise InputError(f"policy: with several objectives, give one of {', '.join(POLICIES)}.")
         if self.budget.unit == "tokens":
             raise InputError(
                 f'budget: got "{self.budget}", but tune() cannot know the tokens of a step.\n'

@@ -102,10 +102,11 @@ class StudyState:
             earlier = frozenset(step for step in trial.breaches if step < segment.stop)
             trial.breaches = earlier | {segment.stop} if is_breach else earlier
             trial.constraints = ranking.constraints(segment.records, paused=paused)
-            if segment.state == "finished" and (
-                self.leader is None or trial.key < self.trials[self.leader].key
-            ):
-                self.leader = segment.trial
+            if others := ranking.other_losses(segment.records):
+                trial.others[segment.stop] = others
+            if segment.state == "finished":
+                rivals = [trial] if self.leader is None else [self.trials[self.leader], trial]
+                self.leader = min(rivals, key=lambda own: (own.key, own.others.get(own.step, ()))).number
 
     def start(self, segment: Segment) -> None:
         self._mark_running(segment)
@@ -159,7 +160,13 @@ class StudyState:
     def _needs_checkpoint(self, number: int) -> bool:
         trial = self.trials[number]
         may_go_on = trial.state == "finished" and not trial.stopped and trial.step < self.fidelity.max_steps
-        return may_go_on or trial.state == "paused" or number in (self.leader, self.default)
+        may_be_on_the_front = trial.state == "finished" and bool(trial.others)
+        return (
+            may_go_on
+            or may_be_on_the_front
+            or trial.state == "paused"
+            or number in (self.leader, self.default)
+        )
 
     def finished_before(self, segment: Segment) -> SegmentResult | None:
         """The last outcome of the finished trial that a segment goes on from, if it does."""

@@ -51,6 +51,8 @@ def advise(
             "Every full run failed, so the best trial is not a full run. Raise the budget.",
             *_failures(result),
         ]
+    if len(ranking_of(result).objectives) > 1:  # The rest would speak of the first alone.
+        return list(_failures(result))
     stopped = list(_stopped(result))
     room_to_gain = list(_solved(result, conclusion)) or [
         *_edges(result, conclusion.importances or {}),
@@ -241,9 +243,10 @@ def _small_validation(result: Result, prompts: int | None, gain: Gain | None) ->
     is_blurred = gain is not None and not gain.is_real and gain.low != gain.high
     if prompts < _FEW_PROMPTS or is_blurred:
         proof = ": even on it, the winner's lead over the default is within noise" if is_blurred else ""
+        unit, other = ("prompt", "") if description_of(result) else ("row", ", or `folds`")
         yield (
-            f"The validation set, of {wording.counted(prompts, 'prompt')}, is too small to tell trials "
-            f"apart{proof}. Give a larger one as `validation`."
+            f"The validation set, of {wording.counted(prompts, unit)}, is too small to tell trials "
+            f"apart{proof}. Give a larger one as `validation`{other}."
         )
 
 

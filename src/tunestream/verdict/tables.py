@@ -32,7 +32,7 @@ def scores(result: Result) -> Table:
     for split in ("validation", "test"):
         values = {name: getattr(model, split) for name, model in models.items()}
         if any(value is not None for value in values.values()):
-            label = f"{split} {metric}" if description_of(result) else metric
+            label = f"{split} {metric}" if description_of(result) or conclusion_of(result).verdict else metric
             table.append([label, *(_score(result, name, value) for name, value in values.items())])
     split = "validation" if scores_of(result, "best").test is None else "test"
     for other in (name for name in scores_of(result, "best").metrics if name != result.metric):

@@ -94,6 +94,8 @@ def _as_number(returned: Any) -> float:
     raise MisuseError(
         f"The objective returned {found}, and must return one number.\n"
         "After the loop, return the metric, and keep other values with trial.record(name=value)."
+        + " For several objectives, give `direction` a dict."
+        * isinstance(returned, dict)
     )
 
 

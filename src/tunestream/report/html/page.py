@@ -11,6 +11,7 @@ from tunestream.export.card import public_name, stand_in_for_base
 from tunestream.report.html import bar_plots
 from tunestream.report.html.confusion import confusion_plot
 from tunestream.report.html.figure import Figure
+from tunestream.report.html.front_plots import front_plots
 from tunestream.report.html.model_plots import model_plots
 from tunestream.report.html.run_axis import RunAxis
 from tunestream.report.html.training_plots import training_plots
@@ -19,6 +20,7 @@ from tunestream.store.result import (
     Result,
     conclusion_of,
     description_of,
+    front_table,
     models_of,
     ranked_trials,
     ranking_of,
@@ -42,6 +44,8 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     figures, parameters = _figures(result, plots, importances)
     required = plots.required()
     figures |= {f"required-{index}": plot for index, plot in enumerate(required.values())}
+    fronts = front_plots(result)
+    figures |= {f"front-{index}": plot for index, plot in enumerate(fronts.values())}
     outcome, verdict = verdict_of(result)
     described, conclusion, code = description_of(result), conclusion_of(result), ""
     if described and conclusion.verdict and result.path and (result.path / "best").is_dir():
@@ -77,6 +81,8 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "score": wording.score,
         "parameters": parameters,
         "required": [(f"required-{index}", title) for index, title in enumerate(required)],
+        "fronts": [(f"front-{index}", title) for index, title in enumerate(fronts)],
+        "front": front_table(result),
         "compared_at": plots.comparison_note() if parameters else "",
         "classes": tables.classes(report) if (report := conclusion.classes) else [],
         "mistakes": tables.mistakes(report) if report else [],
@@ -178,7 +184,7 @@ def _notes(result: Result) -> list[str]:
         tested = f" The {wording.counted(setup.test_examples, 'test example')} had no part in the choice."
         notes.append(chosen + (tested if setup.test_examples else ""))
     notes += filter(None, [tables.final_note(result)])
-    if not described and result.best:
+    if not described and result.best and result.best.test is None:
         notes.append(
             "These are the values that the objective returned. They chose the winner, so they flatter it."
         )
