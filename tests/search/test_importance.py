@@ -17,6 +17,16 @@ def test_importance_follows_the_size_of_each_parameters_effect():
     assert sum(found.values()) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_what_decides_a_full_run_counts_for_more_than_what_decides_its_first_steps(seed):
+    def value(params, step):
+        return 1 / step + 6 * math.exp(-step / 2) * params["a"] + min(1, step / 10) * (params["c"] - 0.4) ** 2
+
+    study = Simulation(BOWL, value, seed=seed).run(10)
+    found = importances(study.space, study.trials)
+    assert found["c"] > 0.5
+
+
 def test_a_mixture_has_one_importance_and_a_conditional_parameter_has_its_own(recwarn, capfd):
     entries = {
         "data": {"mixture": ["good", "bad"]},

@@ -1,6 +1,9 @@
 """Parameter importances and the effects of sources, estimated with the search's Gaussian process."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mode
 from typing import Literal, TypedDict
 
 import numpy as np
@@ -15,6 +18,8 @@ from tunestream.search.space import Space
 
 _MIN_TRIALS = 5
 _IMPORTANCE_POINTS = 512
+_MOST_DRIFT = 0.5
+"""Of the spread on the second rung, the share that may be new since the first."""
 
 
 class SourceEffect(TypedDict):
@@ -41,7 +46,7 @@ def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float
 
     It is Sobol's total effect: how far the model's prediction moves when that parameter alone is drawn anew.
     """
-    if not (fitted := fit_model(space, trials)):
+    if not (fitted := fit_model(space, _without_a_false_start(trials))):
         return {}
     uniform, others = generator(0).random((2, _IMPORTANCE_POINTS, space.width))
     scores, effects = fitted[0].posterior(space.spread(uniform)).mean, {}
@@ -51,6 +56,19 @@ def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float
         effects[name] = float(np.var(fitted[0].posterior(space.spread(redrawn)).mean - scores))
     total = sum(effects.values())
     return {name: effects[name] / total for name in sorted(effects, key=lambda n: -effects[n]) if total}
+
+
+def _without_a_false_start(trials: Sequence[TrialHistory]) -> Sequence[TrialHistory]:
+    """The scores of the first rung outnumber all others, so they count only if their differences last."""
+    starts = Counter(trial.curve[0][0] for trial in trials if len(trial.curve) > 1)
+    first = max(starts, key=starts.__getitem__, default=0)
+    pairs = [(t.curve[0], t.curve[1]) for t in trials if len(t.curve) > 1 and t.curve[0][0] == first]
+    second = mode(step for _, (step, _) in pairs) if pairs else 0
+    early, late = np.reshape([(a, b) for (_, a), (step, b) in pairs if step == second], (-1, 2)).T
+    if len(late) < 3 or np.std(late - early) <= _MOST_DRIFT * np.std(late):
+        return trials
+    later = (replace(t, curve=[point for point in t.curve if point[0] > first]) for t in trials)
+    return [trial for trial in later if trial.curve or trial.state != "paused"]
 
 
 def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:
