@@ -112,7 +112,7 @@ def test_the_refusal_gives_arguments_that_work(tmp_path, monkeypatch):
     for steps, name in ((30, "it's mine-2"), (40, "it's mine-3")):
         with pytest.raises(InputError, match="steps changed") as refusal:
             tune(out=out, steps=steps)
-        arguments = str(refusal.value).partition("add: ")[2].partition(" in tune()")[0]
+        arguments = str(refusal.value).partition("pass to tune():\n")[2]
         result = eval(f"tune(steps=steps, budget='2x', {arguments})")
         assert result.path.name == name and winner in [trial.params for trial in result.trials]
         winner, out = result.best.params, name

@@ -129,7 +129,7 @@ class Result:
             for losses in [(ranking.loss(trial.value or 0), *ranking.other_losses(trial.records))]
             if np.isfinite(losses).all()
         )
-        is_kept = non_dominated(np.array([losses for losses, _ in ranked])) if ranked else []
+        is_kept = non_dominated(np.reshape([losses for losses, _ in ranked], (-1, len(self.objectives))))
         return [
             FrontTrial(
                 trial=t.number,
@@ -208,7 +208,7 @@ class Result:
                 frame[column] = pandas.Series([row.get(column) for row in rows], dtype=object)
         return frame
 
-    def restore(self, trial: int | None = None, /, **objects: Any) -> None:
+    def restore(self, *trial: int, **objects: Any) -> None:
         """Load the best trial's state into objects built as the objective built them. It unpickles.
 
         `trial` is the number of another one on the front.
@@ -217,9 +217,9 @@ class Result:
             raise InputError(
                 f"The model of this study is in {self.path}/best. Load it with peft or transformers."
             )
-        if trial is not None and trial not in list(self._checkpoints):
-            raise InputError(f"Trial {trial} has no checkpoint to restore. These do: {[*self._checkpoints]}.")
-        if not (saved := self._checkpoints.get(self.best and self.best.trial if trial is None else trial)):
+        if trial and trial not in [(number,) for number in self._checkpoints]:
+            raise InputError(f"Trial {trial[0]} has no checkpoint here. These do: {[*self._checkpoints]}.")
+        if not (saved := self._checkpoints.get(trial[0] if trial else self.best and self.best.trial)):
             raise InputError(
                 "There is nothing to restore: no finished trial passed objects to trial.steps()."
             )
