@@ -73,6 +73,8 @@ class Study(Section):
     """Default: the task's own."""
     guard: Guard | None = None
     """A set that must not get worse."""
+    require: dict[str, str | list[str]] = Field(default_factory=dict)
+    """Limits on the winner's latency_ms, parameters or any metric, such as {latency_ms: "<= 20"}."""
     budget: WrittenBudget = Budget(10, "runs")
     """Full runs, a time, or tokens."""
     final_length: WrittenLength | None = None

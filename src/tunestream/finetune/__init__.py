@@ -68,9 +68,10 @@ def _prepared(
     from tunestream.finetune.description import announce
 
     with prepared_candidates(study, folder, kind, timed=timed) as candidates:
-        from tunestream.finetune.base_models import charges, check_budget
+        from tunestream.finetune.base_models import charges, check_budget, check_eligible
 
         check_budget(candidates)
+        check_eligible(candidates)
         announce(candidates, charges(candidates))
         yield candidates
 

@@ -14,6 +14,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment, FineTuningFacts
 from tunestream.finetune.plan import STEPS, budget_in_runs
 from tunestream.finetune.preparation import Prepared
+from tunestream.finetune.requirements import latency_ms, on_the_model
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
@@ -46,6 +47,30 @@ class Candidate:
         if (found := facts.untrained) is None:
             facts.untrained = found = self.context.assess(None)
         return found
+
+    @property
+    def measures(self) -> dict[str, float]:
+        """Its latency and its size, where they are required. It is timed once a study."""
+        facts, require = FineTuningFacts(self.folder.database), self.context.study.require
+        if "latency_ms" in require and facts.latency_ms is None:
+            facts.latency_ms = latency_ms(self.context)
+        found = {"latency_ms": facts.latency_ms or 0.0, "parameters": self.parameters}
+        return {name: value for name, value in found.items() if name in require}
+
+    @property
+    def is_eligible(self) -> bool:
+        return on_the_model(self.context.study).admits(self.measures)
+
+
+def check_eligible(candidates: Sequence[Candidate]) -> None:
+    if not any(candidate.is_eligible for candidate in candidates):
+        rules = wording.listed(list(map(str, on_the_model(candidates[0].context.study).require)))
+        found = "; ".join(
+            f"{c.name or c.context.study.model} has {name} {value:,}"
+            for c in candidates
+            for name, value in c.measures.items()
+        )
+        raise InputError(f"require: no model keeps to {rules}: {found}.\nAdd a smaller model, or loosen it.")
 
 
 def candidate_of(candidates: Sequence[Candidate], params: Mapping[str, Any]) -> Candidate:

@@ -33,6 +33,10 @@ def _check(study: Study) -> None:
     if not any(map(_leaves_a_bound, study.search.values())):
         check_first(space, study.try_first)
     find_policy(study.policy)
+    if study.require:
+        from tunestream.finetune.requirements import check_names
+
+        check_names(study)
     StudyFolder.check(str(study.out))
     if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
         load_earlier(study.start_from)

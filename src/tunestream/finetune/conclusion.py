@@ -18,7 +18,7 @@ from tunestream.finetune.plan import RunLength, final_length
 from tunestream.finetune.samples import Samples, worst_examples
 from tunestream.store.folder import StudyFolder
 from tunestream.store.records import MODELS, Conclusion, FinalRuns, GuardLosses, SuspectRow
-from tunestream.store.result import Result, TrialResult
+from tunestream.store.result import Result, TrialResult, unmet_requirement
 from tunestream.store.trial_result import kept_step
 from tunestream.train.scores import Scores
 from tunestream.train.weights import Weights
@@ -204,6 +204,8 @@ def _warn_if_guard_broke(guard: GuardLosses) -> None:
 
 def _why_no_winner(candidates: Sequence[Candidate], result: Result) -> str:
     finished = [trial for trial in result.trials if trial.state == "finished"]
+    if unmet := unmet_requirement(result):
+        return f"There is no model, since {unmet}.\nRaise the budget, or loosen `require` in a new study."
     if candidates[0].context.study.guard and finished:
         rise = min(
             t.records["guard"] - candidate_of(candidates, t.params).untrained["guard"] for t in finished

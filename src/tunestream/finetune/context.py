@@ -21,6 +21,7 @@ from tunestream.finetune.facts import Assessment
 from tunestream.finetune.identity import settings_identity
 from tunestream.finetune.loaded_models import LoadedModels
 from tunestream.finetune.plan import Sizes
+from tunestream.finetune.requirements import on_metrics
 from tunestream.store.records import Description
 from tunestream.store.trial_result import GUARD_RISE
 from tunestream.tasks import metric_of, task_of
@@ -350,9 +351,17 @@ class TrainingContext:
         return {GUARD_RISE: self.study.guard.tolerance} if self.study.guard else {}
 
     def assess(self, weights: "Weights | None") -> Assessment:
-        scores = self.score(self.held_out("validation"), weights)
+        outputs = self.outputs(self.held_out("validation"), weights)
+        scores = self.task.score(outputs, self.metric)
         counts = {name: counts.tolist() for name, counts in scores.counts.items()}
         found = Assessment(value=scores.value, by_source=scores.by_source(), counts=counts)
         if self.study.guard:
             found["guard"] = self.score(self.held_out("guard"), weights, Metric(name="loss")).value
+        if rules := on_metrics(self.study):
+            found["required"] = {
+                name: (
+                    scores if name == self.metric.label else self.task.score(outputs, Metric(name=name))
+                ).value
+                for name in dict.fromkeys(rule.name for rule in rules)
+            }
         return found

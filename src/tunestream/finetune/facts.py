@@ -20,6 +20,8 @@ class Assessment(TypedDict):
     counts: dict[str, list[list[float]]]
     """The validation scores by example: see `Scores`."""
     guard: NotRequired[float]
+    required: NotRequired[dict[str, float]]
+    """The values that `require` names."""
 
 
 class Screening(TypedDict):
@@ -42,6 +44,7 @@ class FineTuningFacts(Facts):
     length_details = Fact[dict[str, Any] | None](None)
     """The other fields of `RunLength`."""
     space = Fact[dict[str, Any] | None](None)
+    latency_ms = Fact[float | None](None)
     untrained = Fact[Assessment | None](None)
     suspects = Fact[list[dict[str, Any]] | None](None)
     """Each a `SuspectRow`. None until they have been looked for."""

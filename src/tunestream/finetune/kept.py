@@ -66,7 +66,7 @@ class ScoredRun:
             self.stop_cause = "Stopped early: its score no longer improved."
 
     def _sort_key(self, found: Assessment) -> SortKey:
-        return self._ranking.sort_key(found["value"], found)
+        return self._ranking.sort_key(found["value"], {**found, **found.get("required", {})})
 
     def _has_turned(self, mark: int, found: Assessment, kept: Kept) -> bool:
         """Within its full run, a trial stops only once it is clearly worse, two epochs after its best.

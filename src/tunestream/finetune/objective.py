@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class FineTuning:
     ranking: Ranking
     untrained: Assessment
     """The base model's assessment, which holds for any trial that has yet to fill its first batch."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """What `require` asks of the base model."""
 
     def __call__(self, trial: Trial) -> float:
         """The kept checkpoint's score: what the trial would give if it ended here."""
@@ -62,6 +64,7 @@ class FineTuning:
             del found["counts"]  # They are large, and the verdict reads them from the checkpoint.
         if "guard" in found:
             found[GUARD_RISE] = found["guard"] - self.untrained["guard"]
+        found |= found.pop("required", {}) | self.measures
         value: float = found.pop("value")
         trial.record(**found, **{KEPT_STEP: self._step_at(scored.kept.mark)})
         return value

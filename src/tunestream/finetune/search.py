@@ -10,11 +10,12 @@ from tunestream.finetune.base_models import Candidate, charges, joint_space, lea
 from tunestream.finetune.cost import pause_cost
 from tunestream.finetune.objective import FineTuning, FineTuningOfEach
 from tunestream.finetune.plan import STEPS
+from tunestream.finetune.requirements import on_metrics
 from tunestream.finetune.source_screening import screening
 from tunestream.search.dimensions import Range
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import Params
-from tunestream.search.ranking import Ranking
+from tunestream.search.ranking import Ranking, parse_requirements
 from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
@@ -47,7 +48,11 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
         budget_label=str(study.budget),
         reserve_seconds=reserve,
         seed=study.seed,
-        ranking=Ranking(str(context.metric.direction), context.guard_limits(first.untrained)),
+        ranking=Ranking(
+            str(context.metric.direction),
+            context.guard_limits(first.untrained),
+            parse_requirements(study.require),
+        ),
         workers=study.workers,
         timeout=study.timeout,
         ray=study.ray,
@@ -64,7 +69,7 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
     )
     objective = FineTuningOfEach(
         {
-            c.name: FineTuning(c.context, c.prepared.plan.length, ranking_for(c), c.untrained)
+            c.name: FineTuning(c.context, c.prepared.plan.length, ranking_for(c), c.untrained, c.measures)
             for c in candidates
         }
     )
@@ -79,7 +84,7 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
 def ranking_for(candidate: Candidate) -> Ranking:
     guard = candidate.context.study.guard
     limits = {"guard": candidate.untrained["guard"] + guard.tolerance} if guard else {}
-    return Ranking(str(candidate.context.metric.direction), limits)
+    return Ranking(str(candidate.context.metric.direction), limits, on_metrics(candidate.context.study))
 
 
 def fidelity_of(candidates: Sequence[Candidate]) -> Fidelity:
@@ -124,6 +129,7 @@ def branch_of(
         finished=cleaned,
         rate="learning_rate" if probes else None,
         untrained=untrained,
+        is_eligible=candidate.is_eligible,
         is_asked_for=len(own) > sum(not candidate_name(params) for params in study.try_first),
     )
 

@@ -38,6 +38,8 @@ class Branch:
     """Configurations of `first` that get a full run, whatever they score before."""
     is_asked_for: bool = False
     """Whether `first` is tried even if the branch is behind."""
+    is_eligible: bool = True
+    """False where none of its trials can keep to the requirements."""
 
     def own(self, trials: Sequence[TrialHistory]) -> list[TrialHistory]:
         """Those of another study's trials that lie in this branch."""

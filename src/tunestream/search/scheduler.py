@@ -168,7 +168,9 @@ class _Decision:
             return None
         best, *rest = sorted(self.defaults, key=lambda sampler: self._default_loss(sampler, self.stops[-2]))
         finalists, cost = [best], 0 if best is self.main else self.steps * self.costs[self.main]
-        for sampler in (sampler for sampler in rest if sampler is not self.main):
+        for sampler in (
+            sampler for sampler in rest if sampler is not self.main and sampler.branch.is_eligible
+        ):
             if cost + self.steps * self.costs[sampler] <= self.budget.total / 2:
                 finalists, cost = [*finalists, sampler], cost + self.steps * self.costs[sampler]
         return next(
@@ -177,7 +179,8 @@ class _Decision:
 
     def _default_loss(self, sampler: Sampler, step: int) -> float:
         """A default's loss at `step`, ignoring the guard."""
-        return [math.inf, *(loss for done, loss in self.defaults[sampler].curve if done <= step)][-1]
+        curve = self.defaults[sampler].curve if sampler.branch.is_eligible else []
+        return [math.inf, *(loss for done, loss in curve if done <= step)][-1]
 
     def _contenders(self) -> list[Sampler]:
         """The leader's branch, and those that tuning might bring up to it: half of them at most, or two."""

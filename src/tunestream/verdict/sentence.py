@@ -74,6 +74,8 @@ def verdict(result: Result, conclusion: Conclusion) -> Verdict:
     if guard and guard.default is not None and (rise := guard.default - guard.base) > guard.tolerance:
         broke = f"its loss there rose by {wording.score(rise, 2)}, past {guard.tolerance:g}"
         text += f"; but the default broke the guard ({broke})" * (outcome != "default")
+    if result.best and (unmet := unmet_requirement(result)):
+        text += f"; but {unmet}"
     return outcome, f"{text}."
 
 
@@ -91,6 +93,11 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             if len(result.trials) == 1
             else f"Tuning did not help: the default was the best of {len(result.trials):,} trials"
             + (" among those that kept to the guard" if conclusion.guard else "")
+            + (
+                " among those that kept to `require`"
+                if result.get("require") and not conclusion.guard
+                else ""
+            )
         )
         return "default", f"{opening}{_over_base(result, conclusion, metric, 'it')}."
     if default.validation is None:
