@@ -37,14 +37,8 @@ CHOICES = {
     "full": {"METHOD": "full"},
 }
 MORE = {
-    "output+rate/3": {"output_layer_rate": 3.0, "rate": 1 / 3},
-    "output+rate*3": {"output_layer_rate": 1 / 3, "rate": 3},
-    "output+dropout": {"output_layer_rate": 1.0, "lora_dropout": 0.2},
-    "output+prompt": {"output_layer_rate": 1.0, "PROMPT": True},
     "own-dropout": {"OWN_DROPOUT": True},
     "rate*10": {"rate": 10},
-    "rate*30": {"rate": 30},
-    "full*3": {"METHOD": "full", "rate": 3},
 }
 MOST_EPOCHS = 6
 
@@ -129,7 +123,9 @@ def prepared_for(keys, change, stack):
     from tunestream.finetune.preparation import open_context, prepare, read_data
     from tunestream.store.folder import StudyFolder
 
-    study = load_study(keys | {"device": "cpu", "train": {"method": change.get("METHOD", "lora")}})
+    study = load_study(
+        keys | {"device": "cpu", "budget": "1x", "train": {"method": change.get("METHOD", "lora")}}
+    )
     folder = stack.enter_context(StudyFolder(None, plain=True))
     context = stack.enter_context(closing(open_context(study, folder, TrainingContext)))
     read_data(context, folder)()

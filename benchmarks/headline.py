@@ -1,14 +1,15 @@
-"""Validation loss against wall time: ours, and 20 Optuna trials of `Trainer.hyperparameter_search`.
+"""Validation loss against time: ours, and 20 Optuna trials of `Trainer.hyperparameter_search`.
 
-usage: headline.py DATA RESULTS.jsonl JOB [SEED ...]      measure, and append to RESULTS.jsonl
-       headline.py --plot RESULTS.jsonl PLOT.png
+usage: headline.py DATA RESULTS.jsonl JOB [SEED ...]
 
-JOB is one of jobs.py, such as pythia-14m/gsm8k/256. Both sides have the same token ids and the same loss. The
-peer's trials last one epoch. Ours has no settings but its budget: a part of the time that the peer just took,
-from process start to exit.
+JOB is one of jobs.py, such as pythia-14m/e2e/160. Both sides have the same token ids, the same loss and one
+thread. The peer chooses its rate, batch size, rank and epochs, and counts with its best epoch. Its time is CPU
+time, and is kept in RESULTS.jsonl. Ours has no settings but its budget: a part of that time, on the clock, from
+process start to exit.
 """
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -17,12 +18,11 @@ from commands import command, read_rows, study
 from jobs import VALIDATION_ROWS, study_of
 from training import in_peer_process
 
-PARTS = {"fifth": 5, "tenth": 10, "fifteenth": 15, "thirtieth": 30}
+PARTS = (10, 20, 30)
 MICRO_BATCH = 2  # The peer's fastest on a CPU: see training.py.
 
 
-def peer_search(base, examples, seed, began):
-    """`finished` has the seconds and the loss of each trial that was not pruned."""
+def peer_search(base, examples, seed):
     import optuna
     import peers
     import transformers
@@ -37,16 +37,15 @@ def peer_search(base, examples, seed, began):
             return loss, *rest
 
         def _report_to_hp_search(self, trial, step, metrics):
-            """By the quarter of the run, or the pruner couldn't compare trials of unlike batch sizes."""
-            super()._report_to_hp_search(trial, round(4 * step / self.state.max_steps), metrics)
+            """By the epoch, or the pruner couldn't compare trials of unlike batch sizes."""
+            super()._report_to_hp_search(trial, round(self.state.epoch), metrics)
 
         def evaluation_loop(self, *arguments, **named):
             self.parts = []
             output = super().evaluation_loop(*arguments, **named)
             total = sum(count for _, count in self.parts)
             output.metrics["eval_loss"] = sum(loss * count for loss, count in self.parts) / total
-            if self.state.global_step == self.state.max_steps:
-                finished.append((time.time() - began, output.metrics["eval_loss"]))
+            losses.append(output.metrics["eval_loss"])
             return output
 
     def split(name):
@@ -63,14 +62,15 @@ def peer_search(base, examples, seed, began):
         batch_size = trial.suggest_categorical("batch_size", [1, 2, 4, 8, 16])
         return {
             "learning_rate": trial.suggest_float("learning_rate", 1e-5, 1e-2, log=True),
+            "num_train_epochs": trial.suggest_int("num_train_epochs", 1, 5),
             "per_device_train_batch_size": min(batch_size, MICRO_BATCH),
             "gradient_accumulation_steps": max(batch_size // MICRO_BATCH, 1),
         }
 
     peers.tune_process()
     optuna.logging.set_verbosity(optuna.logging.INFO)
-    finished = []
-    evaluation = {"eval_strategy": "steps", "eval_steps": 0.25, "per_device_eval_batch_size": MICRO_BATCH}
+    losses = []
+    evaluation = {"eval_strategy": "epoch", "per_device_eval_batch_size": MICRO_BATCH}
     settings = peers.arguments(MICRO_BATCH, MICRO_BATCH, seed=seed, prediction_loss_only=True, **evaluation)
     trainer = Trainer(
         model_init=model,
@@ -88,13 +88,8 @@ def peer_search(base, examples, seed, began):
         sampler=optuna.samplers.TPESampler(seed=seed),
         pruner=optuna.pruners.MedianPruner(),
     )
-    finished = [(seconds, loss) for seconds, loss in finished if loss == loss]
-    return {
-        "seconds": time.time() - began,
-        "loss": min(loss for _, loss in finished),
-        "finished": finished,
-        "params": best.hyperparameters,
-    }
+    loss = min(loss for loss in losses if loss == loss)
+    return {"seconds": time.process_time(), "loss": loss, "params": best.hyperparameters}
 
 
 def ours(data, seed, budget):
@@ -103,75 +98,35 @@ def ours(data, seed, budget):
     except RuntimeError as error:
         if "too small" not in str(error):
             raise
-        return {"budget": budget, "refused": "too small for one run"}
+        return "too small for one run"
     if result.setup.validation_examples < VALIDATION_ROWS:  # Its loss can't be compared with the peer's.
-        return {"budget": budget, "refused": "the holdout was thinned"}
-    finished = [(segment.ended, segment.value) for segment in result.segments if segment.state == "finished"]
-    return {
-        "budget": budget,
-        "seconds": seconds,
-        "loss": result.best.validation,
-        "finished": finished,
-        "params": result.best.params,
-    }
+        return "the holdout was thinned"
+    return (
+        f"loss {result.best.validation:.4f} in {seconds:.1f} s, {result.startup_seconds:.1f} of them start-up"
+    )
 
 
 def measure(folder, results, job, *seeds):
+    os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         keys = study_of(job, folder, scratch)
         data = [word for key, value in keys.items() for word in (f"--{key}", value)]
-        examples = [
-            json.loads(line) for line in command("inspect", *data, "--rows", "all", "--json").splitlines()
-        ]
         for seed in map(int, seeds or range(3)):
-            sides = {"peer": in_peer_process(peer_search, keys["model"], examples, seed, time.time())}
-            seconds = sides["peer"]["seconds"]
-            budgets = {name: f"{seconds // part:.0f}s" for name, part in PARTS.items()}
-            sides |= {name: ours(data, seed, budget) for name, budget in budgets.items()}
-            with open(results, "a") as file:
-                print(json.dumps({"job": job, "seed": seed, **sides}), file=file)
-            for name, side in sides.items():
-                found = side.get("refused") or f"loss {side['loss']:.4f} in {side['seconds']:.1f} s"
-                print(f"seed {seed}, {name} {side.get('budget', '')}: {found}", flush=True)
-
-
-def plot(results, picture):
-    import matplotlib.pyplot as plt
-    import numpy as np
-
-    _, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    labels = {
-        "peer": "Trainer.hyperparameter_search, 20 trials",
-        "fifth": "tunestream, a fifth of that time",
-        "fifteenth": "tunestream, a fifteenth",
-    }
-    for row in read_rows(results):
-        for name, colour in (("peer", "tab:grey"), ("fifth", "tab:blue"), ("fifteenth", "tab:orange")):
-            if row[name].get("refused"):
-                continue
-            seconds, losses = zip(
-                *row[name]["finished"], (row[name]["seconds"], row[name]["loss"]), strict=True
-            )
-            axes.step(
-                seconds,
-                np.minimum.accumulate(losses),
-                where="post",
-                color=colour,
-                label=labels.pop(name, None),
-            )
-            axes.plot(seconds[-1], row[name]["loss"], "o", color=colour)
-    axes.set(
-        xscale="log",
-        ylim=(None, 2.8),
-        xlabel="seconds",
-        ylabel="validation loss of the best finished run",
-        title="One line a seed",
-    )
-    axes.set_xticks(ticks := [10, 20, 50, 100, 200, 500], map(str, ticks))
-    axes.minorticks_off()
-    axes.legend(frameon=False, loc="center left", fontsize="small")
-    plt.savefig(picture, dpi=110)
+            known = read_rows(results) if os.path.exists(results) else []
+            if not (peer := next((row for row in known if (row["job"], row["seed"]) == (job, seed)), None)):
+                examples = list(
+                    map(json.loads, command("inspect", *data, "--rows", "all", "--json").splitlines())
+                )
+                peer = {"job": job, "seed": seed} | in_peer_process(
+                    peer_search, keys["model"], examples, seed
+                )
+                with open(results, "a") as file:
+                    print(json.dumps(peer), file=file)
+            print(f"{job}, seed {seed}, peer: loss {peer['loss']:.4f} in {peer['seconds']:.0f} s", flush=True)
+            for part in PARTS:
+                budget = f"{peer['seconds'] // part:.0f}s"
+                print(f"  1/{part}: {ours(data, seed, budget)}", flush=True)
 
 
 if __name__ == "__main__":
-    plot(*sys.argv[2:]) if sys.argv[1] == "--plot" else measure(*sys.argv[1:])
+    measure(*sys.argv[1:])

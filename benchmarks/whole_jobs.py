@@ -1,62 +1,61 @@
-"""Whole studies with no settings but model, data and budget, beside the best run in recipes.jsonl.
+"""Whole studies with no settings but model, data and budget, beside the best run in choices.jsonl.
 
-usage: whole_jobs.py DATA BUDGET[,BUDGET...] JOB ...
+usage: whole_jobs.py DATA BUDGET SEEDS JOB ...
 
-A classification job is set beside TF-IDF with logistic regression instead.
+SEEDS is a list such as 0,1,2. The rival is the default stopped early. For a job that ends in /noisy, the rows
+that it lists are set against those that were made wrong.
 """
 
 import sys
 import tempfile
+from pathlib import Path
 
-from commands import read_rows
-from jobs import study_of
-from recipes import TABLE
+from choices import best_losses
+from jobs import SETS, corrupted, study_of
 
 import tunestream
 
 
-def best_recorded(job):
-    curves = [row["curve"] for row in read_rows(TABLE) if row["job"] == job]
-    return min((loss for curve in curves for _, loss in curve if loss), default=None)
+def gain(found):
+    return f"{found.value:+.3f} ({found.low:+.3f} to {found.high:+.3f})"
 
 
-def tf_idf_accuracy(study):
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegressionCV
-    from sklearn.pipeline import make_pipeline
-
-    train, test = (
-        [[row[key] for row in read_rows(study[role])] for key in ("text", "label")]
-        for role in ("data", "test")
+def scores(job, result):
+    recorded = best_losses()
+    above = (
+        result.best.validation - recorded[job].min() if job in recorded and result.metric == "loss" else None
     )
-    return (
-        make_pipeline(TfidfVectorizer(sublinear_tf=True), LogisticRegressionCV(max_iter=1000))
-        .fit(*train)
-        .score(*test)
-    )
+    tests = {name: {k: round(v, 3) for k, v in result[name].metrics.items()} for name in ("default", "best")}
+    rival = "stopped early" if result.get("trained_on") else "after one run"
+    parts = [f"validation {result.best.validation:.3f}", f"test {tests}"]
+    parts += [] if above is None else [f"{above:+.3f} on the best recorded run"]
+    return ", ".join([*parts, f"gain over the default {rival} {gain(result.tuning_gain)}"])
 
 
-def scores(job, study, result):
-    best = result.best
-    if study["task"] == "classify":
-        return f"test accuracy {best.metrics['accuracy']:.3f}, TF-IDF {tf_idf_accuracy(study):.3f}"
-    ours = f"default {result.default.validation:.4f}, best {best.validation:.4f}, test {best.test:.4f}"
-    return f"{ours}, table {best_recorded(job)}"
+def suspects(job, data, result):
+    _, name, count, *noise = job.split("/")
+    wrong = corrupted(SETS[name](Path(data))[0][: int(count)], 0.3 * (noise == ["noisy"]))[1]
+    found = {each["row"] - 1 for each in result.suspect_rows}
+    return f"{len(found)} suspects, with {len(found & wrong)} of the {len(wrong)} wrong rows"
 
 
 def effort(result):
-    winner = f"{result.best.epochs} epochs at {result.best.params['learning_rate']:g}"
-    spent = f"{result.steps_spent / result.steps:.1f}x, {result.seconds:.0f} s"
-    return f"{winner}; {len(result.trials)} trials, {spent}"
+    changed = {key: value for key, value in result.best.params.items() if result.default.params[key] != value}
+    return f"{result.best.epochs} epochs with {changed}; {result.steps_spent / result.steps:.1f}x spent"
 
 
-def main(data, budgets, *jobs):
-    for job in jobs:
-        for budget in budgets.split(","):
+def main(data, budget, seeds, *jobs):
+    for seed in seeds.split(","):
+        for job in jobs:
             with tempfile.TemporaryDirectory() as scratch:
-                study = study_of(job, data, scratch)
-                result = tunestream.run(study | {"budget": budget, "out": f"{scratch}/out"}, progress=False)
-                print(f"{job} at {budget}: {scores(job, study, result)}; {effort(result)}", flush=True)
+                study = study_of(job, data, scratch) | {
+                    "budget": budget,
+                    "seed": int(seed),
+                    "out": f"{scratch}/out",
+                }
+                result = tunestream.run(study, progress=False)
+                said = scores(job, result), effort(result), suspects(job, data, result)
+                print(f"{job}, seed {seed}: {'; '.join(said)}", flush=True)
 
 
 if __name__ == "__main__":

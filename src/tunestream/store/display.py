@@ -51,7 +51,7 @@ def summary(
     if (best := values["best"]) and (winner := trials[best.trial]).state == "paused":
         lines.append(f"Every full run failed, so the best has only {winner.step} of {values['steps']} steps")
     for title, gain in (("over the default", conclusion.gain), ("from the settings", conclusion.tuning_gain)):
-        if gain:
+        if gain and (gain is conclusion.gain or gain != conclusion.gain):
             lines.append(
                 f"Gain {title}: {score(gain.value)} (95% interval {score(gain.low)} to {score(gain.high)})"
             )
