@@ -99,10 +99,7 @@ def record(prepared, change):
         params |= {"schedule": "constant", "weight_averaging": 0.25}
     with context.training(params, epoch, seed=0) as (run, _), ExitStack() as stack:
         alter(context, run, change, stack)
-        for mark in [
-            *[0.25] * ((len(change) < 2 and "".join(change).islower()) or not change),
-            *range(1, MOST_EPOCHS + 1),
-        ]:
+        for mark in [0.25, *range(1, MOST_EPOCHS + 1)]:
             list(run.updates_until(int(mark * epoch)))
             with run.weights.replaced_by(run.average):
                 loss = math.inf if run.diverged else loss_of(context, run.weights, "validation")

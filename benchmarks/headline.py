@@ -3,9 +3,9 @@
 usage: headline.py DATA RESULTS.jsonl JOB [SEED ...]
 
 JOB is one of jobs.py, such as pythia-14m/e2e/160. Both sides have the same token ids, the same loss and one
-thread. The peer chooses its rate, batch size, rank and epochs, and counts with its best epoch. Its time is CPU
-time, and is kept in RESULTS.jsonl. Ours has no settings but its budget: a part of that time, on the clock, from
-process start to exit.
+thread. The peer chooses its rate, batch size, rank and epochs, and counts with its best epoch. Its time is
+CPU time, and is kept in RESULTS.jsonl. Ours has no settings but its budget: a part of that time, on the
+clock, from process start to exit.
 """
 
 import json
