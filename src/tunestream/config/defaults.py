@@ -25,7 +25,7 @@ class Scale:
     affordable_rank: float = math.inf
     """The highest at which adapters, with their optimiser's state, take a quarter of the free memory."""
     has_own_output_layer: bool = True
-    """One that can take an adapter, and is not tied to the embeddings."""
+    """One that can take an adapter, is not tied to the embeddings, and is not ruled out by `lora_targets`."""
     batch_size: int | None = None
     schedule: str | None = None
     """`batch_size` and `schedule` are set where the user fixed them."""

@@ -83,7 +83,8 @@ class CostModel:
     def verdict(self) -> float:
         written = self.context.choices.sample_tokens if self.context.task_type.generates else 0
         samples = _SAMPLE_BATCHES * written * _WRITTEN_TOKEN
-        return 3 * self.scoring("test") + samples * self.throughput.training + _HANDOVER_SECONDS
+        finalists = 3 if self.context.study.train.length else 4
+        return finalists * self.scoring("test") + samples * self.throughput.training + _HANDOVER_SECONDS
 
     def sample_tokens_within(self, seconds: float) -> int:
         """The report's sample answers only illustrate, so they get little of a short budget."""

@@ -235,7 +235,7 @@ def _model_scale(context: TrainingContext) -> Scale:
         base.width,
         base.weight_rms,
         affordable_rank=affordable,
-        has_own_output_layer=is_own,
+        has_own_output_layer=is_own and not context.study.train.lora_targets,
         settled=settled,
     )
 
