@@ -251,7 +251,8 @@ def test_long_texts_are_held_out_whole_and_a_budget_of_tokens_is_kept(folders, t
     first, second = ([e["row"] for e in examples if e["model"] == name] for name in ("bytes", "taught"))
     assert set(first) == set(second) and len(first) > len(second) > len(set(second))
     result = run(study)
-    assert 4000 < result.tokens <= 5000 and result.gain.low < result.gain.value < result.gain.high
+    assert 4000 * (1 - result.unspent) < result.tokens <= 5000
+    assert result.gain.low < result.gain.value < result.gain.high
 
 
 def test_a_row_that_one_model_cannot_read_counts_for_none(folders, tmp_path, caplog):

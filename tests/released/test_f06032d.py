@@ -58,7 +58,8 @@ def test_a_study_is_extended_on_its_own_holdout_and_classes(stored, name):
         (repr(t.params), step): value for t in after.trials if t.number in trained for step, value in t.curve
     }
     assert (shared := new.keys() & scores.keys())
-    assert {key: new[key] for key in shared} == pytest.approx({key: scores[key] for key in shared}, rel=1e-3)
+    for key in shared:  # On another processor, the release's own third run is 0.15% from what it wrote.
+        assert new[key] == pytest.approx(scores[key], rel=1e-3 if key[1] <= 200 else 5e-3)
 
 
 def test_a_model_that_joins_a_stored_study_gets_its_holdout(stored):

@@ -9,6 +9,8 @@ from typing import Any
 
 # Adam needs some hundred updates to get anywhere, so a short run takes smaller batches.
 _ENOUGH_UPDATES = 100
+OUTPUT_LAYER_RATE = 0.5
+"""Where that layer gains from an adapter, the best multiple lay between a quarter and three."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from statistics import mean
 from typing import Any
 
 from tunestream import wording
-from tunestream.config.hyperparameters import ADAPTER_TUNABLES
 from tunestream.config.models import candidate_name
 from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
@@ -79,13 +78,16 @@ def candidate_of(candidates: Sequence[Candidate], params: Mapping[str, Any]) -> 
 
 def joint_space(candidates: Sequence[Candidate]) -> Space:
     """It holds every model's space, and has the first model's default."""
-    first, *others = (Space.parse(c.fixed).describe() | c.prepared.plan.space.describe() for c in candidates)
-    for other in others:
-        first |= {name: _holding(first.get(name, entry), entry) for name, entry in other.items()}
-    for name in first.keys() & ADAPTER_TUNABLES if "method" in first else ():
-        adapters = [method for method in first["method"]["choices"] if method != "full"]
-        first[name] |= {"when": first[name].get("when", {}) | {"method": adapters}}
-    return Space.parse(first)
+    spaces = [Space.parse(c.fixed).describe() | c.prepared.plan.space.describe() for c in candidates]
+    joint = dict(spaces[0])
+    for space in spaces[1:]:
+        joint |= {name: _holding(joint.get(name, entry), entry) for name, entry in space.items()}
+    for name, entry in joint.items():
+        owners = [c.fixed for c, space in zip(candidates, spaces, strict=True) if name in space]
+        if len(owners) < len(candidates):
+            when = {key: list(dict.fromkeys(fixed[key] for fixed in owners)) for key in owners[0]}
+            entry["when"] = entry.get("when", {}) | when
+    return Space.parse(joint)
 
 
 def _holding(entry: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

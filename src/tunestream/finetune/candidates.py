@@ -87,7 +87,7 @@ def _studies(study: Study, folder: StudyFolder) -> list[tuple[dict[str, str], St
     if folder.facts.identity and not stored and len(studies) > 1:
         raise folder.changed(["It has one model and one method, and can't go on with several."])
     if lost := [name for name in stored if name not in studies]:
-        raise folder.changed([f"The list of models or methods has lost {wording.listed(lost)}."])
+        raise folder.changed([f"The list of models has lost {wording.listed(lost)}."])
     ordered = [studies[name] for name in dict.fromkeys([*stored, *studies])]
     if not study.other_models:
         return ordered

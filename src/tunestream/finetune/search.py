@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tunestream.config.defaults import OUTPUT_LAYER_RATE
 from tunestream.config.hyperparameters import TUNABLES
 from tunestream.config.models import candidate_name
 from tunestream.config.study import Study
@@ -109,23 +110,18 @@ def branch_of(
     """`first` is tried on each model that is tuned."""
     own = candidate.context.study.try_first
     probes = _is_probed(candidate) and (study.workers == 1 or runs < _RUNS_FOR_PARALLEL_SEARCH)
-    space, is_auto = candidate.prepared.plan.space, study.policy == "auto"
-    cleaned = [{"drop_suspects": True}] * bool(candidate.context.choices.suspects)
-    # Of the default's choices this one gains most, unless the user has other values in mind.
-    is_next = (
-        is_auto
-        and "output_layer_rate" in _switches(candidate)
-        and not (study.search.keys() & TUNABLES or study.start_from)
-    )
-    switched = (
-        [{"output_layer_rate": rate} for rate in space.dimensions["output_layer_rate"].values or ()]
-        if is_next
-        else []
-    )
+    space = candidate.prepared.plan.space
+    cleaned: list[Params] = [{"drop_suspects": True}] * bool(candidate.context.choices.suspects)
+    queued = [*own, *cleaned, *first]
+    # Of the default's choices the output layer gains most, so it is next unless the user has other ideas.
+    is_unasked = study.policy == "auto" and not study.search.keys() & TUNABLES and not study.start_from
+    if is_unasked and "output_layer_rate" in _searched(candidate):
+        hopeful = {name: value for params in (*cleaned, *first) for name, value in params.items()}
+        queued.append(hopeful | {"output_layer_rate": OUTPUT_LAYER_RATE})
     return Branch(
         Space(Space.parse(candidate.fixed).dimensions | space.dimensions),
         candidate.fixed,
-        first=[*own, *cleaned, *first, *switched],
+        first=queued,
         finished=cleaned,
         rate="learning_rate" if probes else None,
         untrained=untrained,
@@ -134,21 +130,18 @@ def branch_of(
     )
 
 
-def _switches(candidate: Candidate) -> set[str]:
-    """What is searched unasked, besides the rate and the mixture."""
-    searched = {
-        name for name, dimension in candidate.prepared.plan.space.dimensions.items() if dimension.width
-    }
-    return searched & {"output_layer_rate", "drop_suspects"} - candidate.context.study.search.keys()
+def _searched(candidate: Candidate) -> set[str]:
+    return {name for name, each in candidate.prepared.plan.space.dimensions.items() if each.width}
 
 
 def _is_probed(candidate: Candidate) -> bool:
-    plan = candidate.prepared.plan
+    """Whether only the rate and the default's switches are searched."""
+    plan, searched = candidate.prepared.plan, _searched(candidate)
     rate = plan.space.dimensions["learning_rate"]
+    switches = {"output_layer_rate", "drop_suspects"} - candidate.context.study.search.keys()
     is_stepped = not rate.width or (isinstance(rate, Range) and rate.log)
-    searched = {name for name, dimension in plan.space.dimensions.items() if dimension.width}
     return (
-        plan.length.keeps_best and is_stepped and {"learning_rate", *_switches(candidate)} >= searched > set()
+        plan.length.keeps_best and is_stepped and bool(searched) and searched <= {"learning_rate", *switches}
     )
 
 

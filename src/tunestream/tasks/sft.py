@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tunestream.config.defaults import OUTPUT_LAYER_RATE
 from tunestream.config.hyperparameters import Hyperparameters, Scale
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
@@ -114,7 +115,7 @@ class Supervised(TextTask):
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
         """A tied output layer gained nothing from an adapter, which peft would merge into the embeddings."""
-        rates = {"choices": [0.0, 0.5], "prior": 0.0} if scale.has_own_output_layer else 0.0
+        rates = {"choices": [0.0, OUTPUT_LAYER_RATE], "prior": 0.0} if scale.has_own_output_layer else 0.0
         return super().default_space(scale) | ({} if scale.method == "full" else {"output_layer_rate": rates})
 
     def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:

@@ -8,8 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tunestream.text.tokenising.rendering import Renderer
-
 _BEGIN, _END = "{#- The prompts of the tunestream study. #}\n", "\n{#- The model's own template. #}\n"
 # A loop over a message's content would make vLLM send every content as a list of parts.
 _FILL = """\
@@ -119,6 +117,8 @@ def _takes(template: str) -> dict[str, bool]:
     """Which parts of a chat it shows. Training has written the others into the turns."""
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
+
+    from tunestream.text.tokenising.rendering import Renderer
 
     empty = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.BPE()), chat_template=template, bos_token="<s>", eos_token="</s>"
