@@ -103,8 +103,8 @@ def answered(prompt, answer):
     return Tokens(ids, np.arange(len(ids)) >= len(prompt))
 
 
-def flagged(critic):
-    return set(np.flatnonzero(critic.scores > threshold(critic.scores, critic.decoys)).tolist())
+def flagged(critic, examples):
+    return set(np.flatnonzero(critic.score(examples) > threshold(critic.scores, critic.decoys)).tolist())
 
 
 def test_swapped_preferences_are_found(model_folder):
@@ -113,7 +113,7 @@ def test_swapped_preferences_are_found(model_folder):
         sides = [answered([5, 6], rng.integers(low, low + 4, 8)) for low in (10, 50)]
         chosen, rejected = sides[::-1] if number < 80 else sides
         pairs.append(Example("rows", chosen, number, rejected))
-    found = flagged(of_preferences(pairs, network_for(model_folder, task="dpo"), MicroBatching(512)))
+    found = flagged(of_preferences(pairs, network_for(model_folder, task="dpo"), MicroBatching(512)), pairs)
     assert len(found ^ set(range(80))) <= 4
 
 
@@ -130,4 +130,4 @@ def test_answers_to_other_prompts_are_found(model_folder):
     rows = [Example("rows", answered([5, a], [b] * 3), row) for row, (a, b) in enumerate(tokens)]
     critic = of_answers(rows, base, MicroBatching(512))
     assert np.median(critic.scores[40:]) < np.quantile(critic.scores[:40], 0.1)
-    assert len(flagged(critic) ^ set(range(40))) <= 8
+    assert len(flagged(critic, rows) ^ set(range(40))) <= 8

@@ -57,7 +57,8 @@ def test_a_study_is_extended_on_its_own_holdout_and_classes(stored, name):
     new = {
         (repr(t.params), step): value for t in after.trials if t.number in trained for step, value in t.curve
     }
-    assert (shared := new.keys() & scores.keys())
+    shared = new.keys() & scores.keys()
+    assert shared
     for key in shared:  # On another processor, the release's own third run is 0.15% from what it wrote.
         assert new[key] == pytest.approx(scores[key], rel=1e-3 if key[1] <= 200 else 5e-3)
 

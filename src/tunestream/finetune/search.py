@@ -112,17 +112,18 @@ def branch_of(
     probes = _is_probed(candidate) and (study.workers == 1 or runs < _RUNS_FOR_PARALLEL_SEARCH)
     space = candidate.prepared.plan.space
     cleaned: list[Params] = [{"drop_suspects": True}] * bool(candidate.context.choices.suspects)
-    queued = [*own, *cleaned, *first]
+    queued, finished = [*own, *cleaned, *first], list(cleaned)
     # Of the default's choices the output layer gains most, so it is next unless the user has other ideas.
     is_unasked = study.policy == "auto" and not study.search.keys() & TUNABLES and not study.start_from
     if is_unasked and "output_layer_rate" in _searched(candidate):
         hopeful = {name: value for params in (*cleaned, *first) for name, value in params.items()}
         queued.append(hopeful | {"output_layer_rate": OUTPUT_LAYER_RATE})
+        finished += queued[-1:] * (probes and runs > 2)  # A probe shows that it learns fast, not how far.
     return Branch(
         Space(Space.parse(candidate.fixed).dimensions | space.dimensions),
         candidate.fixed,
         first=queued,
-        finished=cleaned,
+        finished=finished,
         rate="learning_rate" if probes else None,
         untrained=untrained,
         is_eligible=candidate.is_eligible,

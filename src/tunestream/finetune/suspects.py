@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from tunestream import wording
-from tunestream.data.examples import Example, identity
+from tunestream.data.examples import Example
 from tunestream.finetune.context import TrainingContext
 from tunestream.search.dimensions import Array
 from tunestream.store.records import SuspectRow
@@ -22,6 +22,7 @@ logger = logging.getLogger("tunestream")
 
 _LEAST_SHARE, _MOST_SHARE = 0.03, 0.7
 """Of the rows, in the decoys' tail. Above the second, the critic can't tell right rows from wrong ones."""
+_FLATNESS = 0.6
 _HARM = 3
 """What a wrong row costs, against what a right one is worth."""
 _LEAST_GROUPS = 48
@@ -34,6 +35,9 @@ def threshold(scores: Array, decoys: Array) -> float:
     count, expected = (scores > np.quantile(decoys, 1 - tail)).sum(), tail * len(scores)
     error = 2 * math.sqrt(count)
     if count - error < _LEAST_SHARE * expected or count + error > _MOST_SHARE * expected:
+        return math.inf
+    # Wrong rows spread as decoys do. Rows that are merely hard thin out toward the worst decoys.
+    if count / expected < _FLATNESS * 2 * (scores > np.median(decoys)).mean():
         return math.inf
     cuts = np.sort(scores)
     wrong = count / expected * (1 - np.searchsorted(np.sort(decoys), cuts, "right") / len(decoys))
@@ -49,10 +53,6 @@ def find_suspects(context: TrainingContext) -> list[SuspectRow]:
     critic = context.task.critic(sample, context.micro) if is_varied else None
     if not critic or (cut := threshold(critic.scores, critic.decoys)) == math.inf:
         return []
-    while critic.refitted and (sharper := critic.refitted(critic.scores <= cut)):
-        if (lower := threshold(sharper.scores, sharper.decoys)) == math.inf:
-            break
-        critic, cut = sharper, lower
     logger.info("Some training rows look wrong, so all are checked.")
     decoys, found = np.sort(critic.decoys), {}
     for row, example, score in _scored_rows(context, critic):
@@ -64,16 +64,13 @@ def find_suspects(context: TrainingContext) -> list[SuspectRow]:
         quotes = {key: texts[key][-_QUOTED_CHARACTERS:] for key in ("prompt", "reference") if texts}
         rank = round(float(np.searchsorted(decoys, score) / len(decoys)), 3)
         suspects.append(SuspectRow(source=source, row=row, score=rank, **quotes))
-    logger.info("%s look wrong. The search tries leaving them out.", wording.counted(len(suspects), "row"))
+    logger.info("Suspects: %s.", wording.counted(len(suspects), "row"))
     return suspects
 
 
 def _scored_rows(context: TrainingContext, critic: Critic) -> Iterator[tuple[int, Example, float]]:
-    known = dict(zip(map(identity, critic.sample), critic.scores, strict=True))
     for source in (name for name, tokens in context.sizes.tokens.items() if tokens):
         rows = context.corpus.training_rows(source)
         while part := list(islice(rows, _AT_ONCE)):
-            unknown = [example for _, example in part if identity(example) not in known]
-            new = iter(critic.score(unknown) if unknown else ())
-            for row, example in part:
-                yield row, example, known[key] if (key := identity(example)) in known else next(new)
+            scores = critic.score([example for _, example in part])
+            yield from ((row, example, score) for (row, example), score in zip(part, scores, strict=True))

@@ -19,8 +19,7 @@ from tunestream.train.scores import Array
 Examples = Sequence[Example]
 
 _FOLDS = 5
-_PENALTIES = (1e-2, 1e-2, 1e-3)
-"""Of each fit in turn. With fewer wrong rows left, a probe can be trusted to fit closer."""
+_FIRST_PENALTY, _PENALTY = 1e-2, 3e-3
 _SAMPLED_PAIRS, _SAMPLED_ANSWERS, _DECOY_ANSWERS, _ANSWER_TOKENS = 512, 128, 48, 32
 
 
@@ -40,7 +39,8 @@ def _of_a_probe(
 ) -> Critic:
     """By how much a linear probe, fitted to the other folds, prefers another class (Northcutt et al., 2021).
 
-    If `mirrored`, negated features have the other of two classes.
+    A first probe, fitted to all, picks the rows that those are fitted to. It also has a veto, since a hard
+    row that is right is worth more than most. If `mirrored`, negated features have the other of two classes.
     """
     known_ND, given_N, folds_N = features(sample), numbers(sample), _folds(sample)
     mean_D = known_ND.mean(0) * (not mirrored)
@@ -50,27 +50,27 @@ def _of_a_probe(
         x_MD, y_M = (known_ND[used_N] - mean_D) / spread, torch.from_numpy(given_N)[used_N]
         if mirrored:
             x_MD, y_M = torch.cat([x_MD, -x_MD]), torch.cat([y_M, 1 - y_M])
-        return regress(x_MD, y_M, classes, penalty)
+        return regress(x_MD, y_M, classes, penalty, 1 / torch.bincount(y_M, minlength=classes).clamp(min=1))
 
-    def critic(penalties: Sequence[float], trusted_N: NDArray[np.bool_]) -> Critic:
-        fits = [fit((folds_N != fold) & torch.from_numpy(trusted_N), penalties[0]) for fold in range(_FOLDS)]
+    def margins(
+        fits: list[tuple[Tensor, Tensor]], x_MD: Tensor, folds_M: Tensor, y_M: NDArray[np.int64]
+    ) -> Array:
+        logits_FMC = torch.stack([(x_MD - mean_D) / spread @ weight.T + bias for weight, bias in fits])
+        logits_MC = logits_FMC[folds_M % len(fits), torch.arange(len(x_MD))]
+        y_M1 = torch.from_numpy(y_M)[:, None]
+        rivals_M = logits_MC.scatter(1, y_M1, -torch.inf).amax(1)
+        return (rivals_M - logits_MC.gather(1, y_M1)[:, 0]).double().numpy()
 
-        def margins(x_MD: Tensor, folds_M: Tensor, y_M: NDArray[np.int64]) -> Array:
-            logits_FMC = torch.stack([(x_MD - mean_D) / spread @ weight.T + bias for weight, bias in fits])
-            logits_MC, y_M1 = logits_FMC[folds_M, torch.arange(len(x_MD))], torch.from_numpy(y_M)[:, None]
-            rivals_M = logits_MC.scatter(1, y_M1, -torch.inf).amax(1)
-            return (rivals_M - logits_MC.gather(1, y_M1)[:, 0]).double().numpy()
+    whole = [fit(folds_N >= 0, _FIRST_PENALTY)]
+    trusted_N = torch.from_numpy(margins(whole, known_ND, folds_N, given_N) <= 0)
+    others = [fit((folds_N != fold) & trusted_N, _PENALTY) for fold in range(_FOLDS)]
 
-        return Critic(
-            lambda examples: margins(features(examples), _folds(examples), numbers(examples)),
-            sample,
-            margins(known_ND, folds_N, given_N),
-            margins(known_ND, folds_N, decoys_N)[decoys_N != given_N],
-            partial(critic, penalties[1:]) if penalties[1:] else None,
-        )
+    def score(examples: Examples) -> Array:
+        rows = features(examples), _folds(examples), numbers(examples)
+        return np.where(margins(whole, *rows) > 0, margins(others, *rows), -np.inf)
 
-    # The first fit learns a mistake that is made often, and so thinks little of it.
-    return critic(_PENALTIES[1:], critic(_PENALTIES, np.ones(len(sample), bool)).scores <= 0)
+    decoys = margins(others, known_ND, folds_N, decoys_N)[decoys_N != given_N]
+    return Critic(score, margins(others, known_ND, folds_N, given_N), decoys)
 
 
 def of_labels(
@@ -135,7 +135,7 @@ def of_answers(sample: Examples, base: LanguageModel, micro: MicroBatching) -> C
         return np.where([_start(example) > 1 for example in examples], gaps, -np.inf)
 
     first, second = (likelihoods(sample[:_DECOY_ANSWERS], partial(stranger, rank=rank)) for rank in (0, 1))
-    return Critic(score, sample, score(sample), np.concatenate([first - second, second - first]))
+    return Critic(score, score(sample), np.concatenate([first - second, second - first]))
 
 
 def _start(example: Example) -> int:

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from tunestream.config.hyperparameters import Hyperparameters, Scale, default_space
 from tunestream.config.scoring import Metric
@@ -50,16 +49,13 @@ Part = tuple[str, list[tuple[str, bool]]]
 
 @dataclass(frozen=True)
 class Critic:
-    """It scores examples, the higher the more wrong they look. None is scored by a model fitted to it."""
+    """It scores examples, the higher the more wrong they look."""
 
     score: Callable[[Sequence[Any]], Array]
-    sample: Sequence[Any]
     scores: Array
-    """Of the sample."""
+    """Of a sample, each by a model that was not fitted to it."""
     decoys: Array
     """The scores of examples that were made wrong on purpose."""
-    refitted: Callable[[NDArray[np.bool_]], Critic] | None = None
-    """To those of the sample that look right."""
 
 
 class Session(ABC):

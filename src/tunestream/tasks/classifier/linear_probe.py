@@ -59,7 +59,9 @@ def features(base: Classifier, examples: Sequence[Example], micro: MicroBatching
 
 
 @torch.enable_grad()
-def regress(features_ND: Tensor, classes_N: Tensor, classes: int, penalty: float) -> tuple[Tensor, Tensor]:
+def regress(
+    features_ND: Tensor, classes_N: Tensor, classes: int, penalty: float, weights_C: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     weight_CD = torch.zeros(classes, features_ND.shape[1], requires_grad=True)
     bias_C = torch.zeros(classes, requires_grad=True)
     solver = torch.optim.LBFGS(
@@ -68,7 +70,7 @@ def regress(features_ND: Tensor, classes_N: Tensor, classes: int, penalty: float
 
     def loss() -> Tensor:
         solver.zero_grad()
-        fit = F.cross_entropy(features_ND @ weight_CD.T + bias_C, classes_N)
+        fit = F.cross_entropy(features_ND @ weight_CD.T + bias_C, classes_N, weights_C)
         total = fit + penalty / 20 * (weight_CD.square().sum() + bias_C.square().sum())
         total.backward()
         return total
