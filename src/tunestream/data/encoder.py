@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
 from datetime import datetime
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,9 @@ from tunestream.data.cache.folder import key_of
 from tunestream.data.encoded import Encoded
 from tunestream.data.groups import group_of
 from tunestream.data.rows import BadRow, Row
-from tunestream.data.shards import Reader
+
+if TYPE_CHECKING:  # It imports `datasets`, which a refusal should not have to wait for.
+    from tunestream.data.shards import Reader
 
 
 class SourceEncoder(Protocol):
