@@ -24,13 +24,7 @@ from tunestream.search.policies import make_scheduler
 from tunestream.search.sampler import Branch
 from tunestream.search.space import Space
 
-METHODS = [
-    "tunestream:15",
-    "GPSampler:30",
-    "TPESampler:30",
-    "NSGAIISampler:30",
-    "GPSampler:15",
-]
+METHODS = ["tunestream:15", "tunestream:30", "GPSampler:30", "TPESampler:30", "NSGAIISampler:30"]
 
 
 def log(low, high):

@@ -13,7 +13,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment, FineTuningFacts
 from tunestream.finetune.plan import STEPS, budget_in_runs
 from tunestream.finetune.preparation import Prepared
-from tunestream.finetune.requirements import latency_ms, on_the_model
+from tunestream.finetune.requirements import on_the_model
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
@@ -52,7 +52,7 @@ class Candidate:
         """Its latency and its size, where they are required. It is timed once a study."""
         facts, require = FineTuningFacts(self.folder.database), self.context.study.require
         if "latency_ms" in require and facts.latency_ms is None:
-            facts.latency_ms = latency_ms(self.context)
+            facts.latency_ms = self.context.latency_ms()
         found = {"latency_ms": facts.latency_ms or 0.0, "parameters": self.parameters}
         return {name: value for name, value in found.items() if name in require}
 

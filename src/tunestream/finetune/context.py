@@ -1,11 +1,13 @@
 """The model and the data of a study, as one process holds them for all of its trials."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunestream.config.hyperparameters import Hyperparameters
@@ -349,6 +351,17 @@ class TrainingContext:
     def guard_limits(self, untrained: Assessment) -> dict[str, float]:
         """The most that a segment may record. Each model is held to its own loss before training."""
         return {GUARD_RISE: self.study.guard.tolerance} if self.study.guard else {}
+
+    def latency_ms(self) -> float:
+        """The median time to score one validation example, with no adapter."""
+        from tunestream.train.outputs import Outputs
+
+        seconds = []
+        for example in self.held_out("validation").thinned(0).all():
+            outputs, began = Outputs(self.base, HeldOut({"": [example]}, {}), self.micro), time.perf_counter()
+            self.task.statistics(outputs, Metric(name="loss"))
+            seconds.append(time.perf_counter() - began)
+        return round(1000 * median(seconds), 3)
 
     def assess(self, weights: "Weights | None") -> Assessment:
         outputs = self.outputs(self.held_out("validation"), weights)

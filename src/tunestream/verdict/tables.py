@@ -41,7 +41,9 @@ def scores(result: Result) -> Table:
     if guard := conclusion_of(result).guard:
         table.append(["guard loss", *(wording.score(getattr(guard, name)) for name in models)])
     for required in ranking_of(result).describe_require() if len(table) > 1 else ():
-        records = [{} if name == "base" else result.trials[result[name].trial].records for name in models]
+        records: list[Any] = [
+            result.trials[result[name].trial].records if name != "base" else {} for name in models
+        ]
         table.append([wording.printable(required), *(wording.setting(r.get(required, "-")) for r in records)])
     return table if len(table) > 1 else []
 
