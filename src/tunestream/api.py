@@ -151,7 +151,7 @@ def tune(
         keep=keep,
         first=[try_first] if isinstance(try_first, Mapping) else try_first or (),
         start_from=start_from,
-        reserve_seconds=0.0 if out is None else min(_REPORT_SECONDS, 0.1 * limit.amount),
+        reserve_seconds=0.0 if out is None and data is None else min(_REPORT_SECONDS, 0.1 * limit.amount),
         checkpoint_limit=None if checkpoint_limit is None else parse_bytes(checkpoint_limit),
     )
     trackers = check_trackers([trackers] if isinstance(trackers, str) else trackers)
