@@ -68,7 +68,9 @@ class EncodedSource:
         self, source: Source, encoder: Encoder, *, mode: str | None = None, warns_at_once: bool = False
     ) -> None:
         self.source, self.name = source, source.name
-        self.reader = reader = encoder.reader_class(source, passage_bytes=encoder.passage_bytes, mode=mode)
+        self.reader = reader = (encoder.reader_class or Reader)(
+            source, passage_bytes=encoder.passage_bytes, mode=mode
+        )
         self.window = reader.windows.window
         self.is_identified = not reader.entry.is_temporary
         """If not, its examples last only as long as this object."""

@@ -38,7 +38,8 @@ class SourceEncoder(Protocol):
 
 
 class Encoder(ABC):
-    reader_class: ClassVar[type[Reader]] = Reader
+    reader_class: ClassVar["type[Reader] | None"] = None
+    """In place of `Reader`."""
     shard_class: ClassVar[type[Encoded]] = Encoded
     version: ClassVar[int] = 0
     """Raise it when the same settings come to give other examples. It renews the cache."""
