@@ -9,8 +9,6 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.plan import STEPS, RunLength, final_length
 from tunestream.tuning.settings import check_seconds
 
-# With fewer full runs than this there is little to search, so a default length is shortened to allow them.
-_RUNS_WORTH_SEARCHING = 5
 _PROBE_SECONDS = 0.4
 _HANDOVER_SECONDS = 1.5
 _SAMPLE_SHARE, _SHORTEST_SAMPLE = 0.03, 4
@@ -99,9 +97,9 @@ class CostModel:
         needed = 4 * self.pause + 3 * self.scoring("test")
         return 1.0 if needed <= seconds / 2 else max(0.0, seconds / 3 / needed)
 
-    def length_within(self, seconds: float, wanted: int, *, extends: bool) -> int:
-        """Where only the rate is searched and the best trial `extends`, few runs are needed."""
-        study, worth = self.context.study, 1.5 if extends else _RUNS_WORTH_SEARCHING
+    def length_within(self, seconds: float, wanted: int, worth: float) -> int:
+        """Of a run, so that `worth` of them fit."""
+        study = self.context.study
         room = seconds - self.after_search(0) - (1 + 2 * worth) * min(self.pause, seconds / 30)
         runs = worth + (0 if study.final_length else 2 * study.confirm)
         fitting = max(1, int(room / runs / self.throughput.training))

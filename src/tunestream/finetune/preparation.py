@@ -193,20 +193,23 @@ def fit_to_time(cost: CostModel, seconds: float, chosen: Plan) -> int:
     given = context.study.length_range
     if context.study.train.length is None and not (given and given.low):
         least = min(wanted, round(_LEAST_EXAMPLES * context.sizes.example_tokens))
-        length = max(
-            least,
-            cost.length_within(
-                seconds,
-                wanted,
-                extends=chosen.length.is_searched
-                and not set(context.study.search) - {"learning_rate", "length"}
-                and not chosen.searches_mixture,
-            ),
-        )
+        length = max(least, cost.length_within(seconds, wanted, _runs_worth_fitting(context.study, chosen)))
     cost.refuse_if_short(seconds, length)
     if length < wanted:
         logger.info("A full run is shortened to %s, to fit %s.", context.sizes.spelled(length), budget)
     return length
+
+
+def _runs_worth_fitting(study: Study, chosen: Plan) -> float:
+    """A rate is found by probes, and the best trial trains on. The output layer takes a run of its own."""
+    if (
+        not chosen.length.is_searched
+        or chosen.searches_mixture
+        or study.search.keys() - {"learning_rate", "length"}
+    ):
+        return 5
+    searched = {name for name, dimension in chosen.space.dimensions.items() if dimension.width}
+    return 5 if "beta" in searched else 3 if "output_layer_rate" in searched else 1.5
 
 
 def longest_example(context: TrainingContext) -> int:
