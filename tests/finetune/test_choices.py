@@ -76,6 +76,7 @@ def test_the_method_is_searched_and_its_winner_is_replayed(model_folder, tmp_pat
     result = run(study := small_study(model_folder, tmp_path, budget="4x", train=train, search=search))
     assert (result.default.params["method"], result.best.params["method"]) == ("lora", "full")
     assert "lora_rank" not in result.best.params and result.metric == "loss" and result.tuning_gain.low > 0
+    assert "full is the best of the 2 methods" in (result.path / "best" / "README.md").read_text()
     assert run(study).segments == result.segments
     best = result.path / "best"
     (tmp_path / "replay.yaml").write_text(f"{(best / 'study.yaml').read_text()}out: again\n")
@@ -83,6 +84,18 @@ def test_the_method_is_searched_and_its_winner_is_replayed(model_folder, tmp_pat
     assert (again / "model.safetensors").read_bytes() == (best / "model.safetensors").read_bytes()
     assert main(["export", str(result.path), "--trial", "0"]) == 0
     assert (result.path / "trial-0" / "adapter_config.json").is_file()
+
+
+def test_another_method_is_set_against_the_default_trained_on(tuned, tmp_path):
+    search, train = tuned[0]["search"] | {"method": ["lora", "full"]}, {"lora_rank": 1, "learning_rate": 1e-3}
+    result = run(tuned[0] | {"search": search, "train": train, "budget": "8x", "out": str(tmp_path / "out")})
+    assert result.best.params["method"] == "full" and result.trained_on.epochs == result.best.epochs
+
+
+def test_a_comparison_after_one_run_is_called_so(tuned, tmp_path):
+    result = run(tuned[0] | {"budget": "3x", "out": str(tmp_path / "out")})
+    assert result.trials[0].step == 100 < result.trials[result.best.trial].step
+    assert f"from the settings, compared at {result.default.epochs:.3g} epochs" in result.verdict
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,11 @@ from tiny import save_tiny_model, write_jsonl
 from training import network_for
 
 import tunestream
+from tunestream.config.load import load_study
+from tunestream.finetune.candidates import prepared_candidates
+from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.suspects import threshold
+from tunestream.store.folder import StudyFolder
 from tunestream.tasks.critics import of_answers, of_preferences
 from tunestream.text.examples import Example, Tokens
 from tunestream.train.microbatch import MicroBatching
@@ -77,6 +81,29 @@ def test_a_study_of_one_run_looks_for_them_once_its_budget_is_raised(noisy, tmp_
     assert later.default.test == noisy[2].default.test
 
 
+def test_rows_that_are_left_out_already_are_no_suspects(noisy, tmp_path):
+    given = sorted(noisy[1])[:10]
+    study = noisy[0] | {"out": str(tmp_path / "out"), "budget": "3x", "train": {"leave_out": {"data": given}}}
+    rows = {each["row"] for each in tunestream.run(study, progress=False).suspect_rows}
+    assert rows and rows.isdisjoint(given)
+
+
+def test_a_time_budget_for_several_methods_looks_for_them_too(noisy, tmp_path):
+    study = noisy[0] | {"out": str(tmp_path / "out"), "budget": "1h", "search": {"method": ["lora", "full"]}}
+    with (
+        StudyFolder(tmp_path / "out") as folder,
+        prepared_candidates(load_study(study), folder, TrainingContext, timed=True) as candidates,
+    ):
+        assert all(each.prepared.plan.space.dimensions["drop_suspects"].width for each in candidates)
+
+
+def test_wrong_labels_in_the_holdout_are_named_as_the_reason_for_keeping_the_suspects(noisy, tmp_path):
+    study = {key: value for key, value in noisy[0].items() if key not in ("validation", "test")}
+    result = tunestream.run(study | {"out": str(tmp_path / "out"), "budget": "3x"}, progress=False)
+    assert result.suspect_rows and not result.best.params["drop_suspects"]
+    assert any("Give checked rows as `validation`" in line for line in result.advice)
+
+
 def test_nothing_is_dropped_from_clean_data(model, tmp_path):
     result = tunestream.run(study_of(tmp_path, model), progress=False)
     assert result.suspect_rows == [] and not any(trial.params["drop_suspects"] for trial in result.trials)
@@ -84,9 +111,15 @@ def test_nothing_is_dropped_from_clean_data(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("train", "said"),
-    [({"drop_suspects": True}, "searches it by itself"), ({"leave_out": {"dta": [1]}}, 'no source "dta"')],
+    [
+        ({"drop_suspects": True}, "searches it by itself"),
+        ({"leave_out": {"dta": [1]}}, 'no source "dta"'),
+        ({"leave_out": {"data": [0]}}, "got 0"),
+        ({"leave_out": {"data": [241]}}, "has 240 rows, so none is row 241"),
+        ({"leave_out": {"data": list(range(1, 241))}}, "no training row of data is left"),
+    ],
 )
-def test_a_filter_that_could_do_nothing_is_refused(model, tmp_path, train, said):
+def test_a_filter_that_makes_no_sense_is_refused(model, tmp_path, train, said):
     with pytest.raises(tunestream.InputError, match=said):
         tunestream.run(study_of(tmp_path, model, train=train), progress=False)
 

@@ -55,6 +55,14 @@ def test_one_sentence_says_whether_the_gain_is_real(offset, outcome, words):
     assert sections["gain_over_base"]["low"] < 1 - offset < sections["gain_over_base"]["high"]
 
 
+def test_a_winner_without_the_weights_of_its_first_run_gets_no_tuning_gain():
+    best = model(-0.2, 3)
+    sections = verdict(test={"base": model(1, 1), "default": model(0, 2), "best": best, "one_run": best})
+    assert (
+        sections.get("tuning_gain") is sections.get("length_gain") is None and sections["outcome"] == "real"
+    )
+
+
 @pytest.mark.parametrize(("others", "words"), [([{10: 3.0}], "did not help"), ([], "Nothing was tuned")])
 def test_a_default_that_wins_gains_nothing_and_is_compared_with_the_base(others, words):
     default = model(0)

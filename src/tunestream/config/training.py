@@ -37,7 +37,7 @@ class Training(Hyperparameters):
     """Tokens in the longest example. Default: 1024, or the model's limit if that is lower."""
     lora_targets: list[str] | None = Field(default=None, min_length=1)
     """Names of the linear layers to adapt. Default: all but the head."""
-    leave_out: dict[str, list[Whole]] = Field(default_factory=dict)
+    leave_out: dict[str, list[Annotated[Whole, Field(ge=1)]]] = Field(default_factory=dict)
     """Rows not to train on, by source. They count from 1, as in `suspect_rows`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The number type. Default: 16 bits on a GPU, if the model bears them, and otherwise float32."""

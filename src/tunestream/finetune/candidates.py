@@ -25,6 +25,7 @@ from tunestream.finetune.preparation import (
     prepare,
     read_data,
     spare_memory,
+    with_suspects,
     worker_memory,
 )
 from tunestream.store.folder import StudyFolder
@@ -65,7 +66,8 @@ def prepared_candidates(
         if len(opened) > 1:
             candidates = _prepare_several(opened, folder, timed=timed)
         else:
-            candidates = [_candidate({}, prepare(opened[0][1], folder, timed=timed), folder)]
+            prepared = prepare(opened[0][1], folder, timed=timed)
+            candidates = [_candidate({}, with_suspects(prepared, folder), folder)]
         for store_hashes in hashing:
             store_hashes()
         yield candidates
@@ -147,10 +149,11 @@ def _prepare_several(opened: Sequence[_Opened], folder: StudyFolder, *, timed: b
     for fixed, context, place in opened:
         context.loaded, context.choices.model_bytes = loaded, 4 * parameter_count(context.study)
         prepared = prepare(context, place, timed=False)
-        place.facts.identity = place.facts.identity | {"space": prepared.plan.space.describe()}
         if timed:
             throughput = Throughput.measure(context, prepared.plan.space.default() or {})
             prepared = replace(prepared, cost=CostModel(context, throughput))
+        prepared = with_suspects(prepared, place)
+        place.facts.identity = place.facts.identity | {"space": prepared.plan.space.describe()}
         spare = min(spare, spare_memory(prepared, room))
         candidates.append(_candidate(fixed, prepared, place))
     loaded.capacity = spare

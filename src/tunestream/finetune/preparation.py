@@ -82,6 +82,7 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
         context.held_out(split)
     for corpus in context.corpora:
         corpus.report()
+    _check_left_out(context)
     if not (facts.plan or sizes.known) and study.is_counted_in_epochs:
         _refuse_epochs(context)
     length = stored.length if (stored := facts.plan) else run_length(study, sizes)
@@ -105,6 +106,20 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
         facts.splits = context.corpus.plan()
 
     return store_hashes
+
+
+def _check_left_out(context: TrainingContext) -> None:
+    for source in context.corpus.summaries() if context.study.train.leave_out else ():
+        if source.role == "data" and (rows := set(context.study.train.leave_out.get(source.name, ()))):
+            if source.exact and max(rows) > source.rows:
+                raise InputError(
+                    f"train.leave_out: {source.name} has {wording.counted(source.rows, 'row')}, so none is "
+                    f"row {max(rows)}. They count from 1, without a header."
+                )
+            if all(row in rows for row, _ in context.corpus.training_rows(source.name)):
+                raise InputError(
+                    f"train.leave_out: no training row of {source.name} is left. List fewer, or remove it."
+                )
 
 
 def _refuse_epochs(context: TrainingContext) -> None:
@@ -151,12 +166,19 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
         if length != chosen.length.full:
             chosen = new_plan(length)
             choices.priors = chosen.priors
-    if facts.suspects is None and _can_search_the_data(context, chosen, cost, folder.seconds):
+    facts.plan, facts.held_out_share = chosen, choices.held_out_share
+    return Prepared(context, chosen, cost, lambda length: _with_filter(context, new_plan(length)))
+
+
+def with_suspects(prepared: Prepared, folder: StudyFolder) -> Prepared:
+    """If training rows look wrong, its space gains the choice of leaving them out."""
+    context, facts = prepared.context, FineTuningFacts(folder.database)
+    if facts.suspects is None and _can_search_the_data(context, prepared.plan, prepared.cost, folder.seconds):
         facts.suspects = [row.as_json() for row in find_suspects(context)]
     for suspect in facts.suspects or ():
-        choices.suspects.setdefault(suspect["source"], []).append(suspect["row"])
-    facts.plan, facts.held_out_share = (chosen := _with_filter(context, chosen)), choices.held_out_share
-    return Prepared(context, chosen, cost, lambda length: _with_filter(context, new_plan(length)))
+        context.choices.suspects.setdefault(suspect["source"], []).append(suspect["row"])
+    facts.plan = chosen = _with_filter(context, prepared.plan)
+    return replace(prepared, plan=chosen)
 
 
 def _can_search_the_data(

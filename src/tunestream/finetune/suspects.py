@@ -70,7 +70,8 @@ def find_suspects(context: TrainingContext) -> list[SuspectRow]:
 
 def _scored_rows(context: TrainingContext, critic: Critic) -> Iterator[tuple[int, Example, float]]:
     for source in (name for name, tokens in context.sizes.tokens.items() if tokens):
-        rows = context.corpus.training_rows(source)
+        given = set(context.study.train.leave_out.get(source, ()))
+        rows = (each for each in context.corpus.training_rows(source) if each[0] not in given)
         while part := list(islice(rows, _AT_ONCE)):
             scores = critic.score([example for _, example in part])
             yield from ((row, example, score) for (row, example), score in zip(part, scores, strict=True))

@@ -103,9 +103,11 @@ class _Decision:
             for s, t in self.tables.items()
             for row in np.flatnonzero(s.ruled_out(t)).tolist()
         }
-        # The verdict sets the winner against the default stopped early, if both are of one branch.
-        leader = leader_of(self.trials)
-        rival = self.defaults.get(self.main) if leader in self.tables[self.main].trials else None
+        # The verdict sets the winner against the default stopped early, if both are of one base model.
+        leader, model = leader_of(self.trials), self.main.branch.fixed.get("model")
+        rival = (
+            self.defaults.get(self.main) if leader and model in (None, leader.params.get("model")) else None
+        )
         if segment := train_on(self.trials, ruled_out, self.fidelity, self.budget, rival):
             return None if "paused" in running else segment
         # What longer training can't use goes to new trials, if one could still catch up with the leader.

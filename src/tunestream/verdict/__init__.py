@@ -7,7 +7,7 @@ from tunestream.search.ranking import Ranking
 from tunestream.store.records import MODELS, Conclusion, Gain, ModelScores, OtherSeeds, SeedRun
 from tunestream.store.result import Result, ranking_of
 from tunestream.train.scores import Scores
-from tunestream.verdict import advice, importance, sentence
+from tunestream.verdict import advice, importance, sentence, tables
 from tunestream.verdict.bootstrap import count_groups, paired_gain, with_seed_noise
 
 
@@ -55,9 +55,11 @@ def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, see
     else:
         rival = "trained_on" if "trained_on" in test else "default"
         longer, tuned = (rival, "default"), ("best", rival)
-    conclusion.length_gain, conclusion.tuning_gain = gain(test, *longer), gain(test, *tuned)
+    # A checkpoint of format 1 may lack the weights from before it trained on.
+    if test.get("one_run") is not test.get("best"):
+        conclusion.length_gain, conclusion.tuning_gain = gain(test, *longer), gain(test, *tuned)
     # Another model's loss before training says nothing of the default's.
-    is_own = not sentence.changes_model(result)
+    is_own = not tables.changes_model(result)
     conclusion.training_gain = gain(
         test, "default" if is_own else "one_run" if "one_run" in test else "best", "base"
     )

@@ -82,8 +82,8 @@ def _worse_than_base(result: Result, conclusion: Conclusion) -> Iterator[str]:
 def _stopped(result: Result) -> Iterator[str]:
     if description_of(result) and (unspent := result.get("unspent")):
         yield (
-            f"The search stopped with {unspent:.0%} of its budget unspent, since nothing that it had left to "
-            "try was likely to gain. The same command with a larger budget goes on from here."
+            f"The search stopped with {unspent:.0%} of its budget unspent, since nothing that the rest would "
+            "pay for was likely to gain. The same command with a larger budget goes on from here."
         )
 
 
@@ -94,6 +94,13 @@ def _suspects(result: Result, conclusion: Conclusion) -> Iterator[str]:
             f"{len(rows):,} training rows look wrong, such as row {rows[0].row} of "
             f"{wording.printable(rows[0].source)}, and the winner {use}. The report lists them."
         )
+        described = description_of(result)
+        is_held_out = described and not described.study.get("validation")
+        if is_held_out and conclusion.classes and result.metric == "loss" and use == "still uses them":
+            yield (
+                "The validation rows come from the same data, and on wrong labels the loss favours an unsure "
+                "model. Give checked rows as `validation`, or set `metric: accuracy`, in a new study."
+            )
 
 
 def _solved(result: Result, conclusion: Conclusion) -> Iterator[str]:
@@ -166,7 +173,7 @@ def _overfitting(result: Result, prompts: int | None) -> Iterator[str]:
 def _still_improving(result: Result, prompts: int | None) -> Iterator[str]:
     trial = result.trials[result.best.trial]
     points = _points(result, trial)
-    if len(points) < 2 or conclusion_of(result).final:
+    if len(points) < 2 or trial.cause or conclusion_of(result).final:
         return
     (step, _), (last, end) = points[-2:]
     if step < _NEAR_THE_END * last:

@@ -50,13 +50,9 @@ def choice_of_model(result: Result) -> str:
     winner, first = (
         wording.printable(str(candidate_name(result[name].params))) for name in ("best", "default")
     )
-    verb = "is the best of" if result.status == "finished" else "leads"
+    verb = "is the best of" if conclusion_of(result).verdict else "leads"
     text = f"{winner} {verb} the {len(models)} {'models' if 'model' in result.best.params else 'methods'}."
     return text if winner == first else f"{text} The default is that of {first}, the first in the list."
-
-
-def changes_model(result: Result) -> bool:
-    return bool(models_of(result)) and result.best.params.get("model") != result.default.params.get("model")
 
 
 def _has_default_settings(result: Result) -> bool:
@@ -109,7 +105,7 @@ def _on_the_metric(result: Result, conclusion: Conclusion) -> Verdict:
             "for the default, but on the validation set, which chose it."
         )
     gain, cause = conclusion.gain, "tuning" if conclusion.length_gain == _NOTHING else "the study"
-    if changes_model(result):
+    if tables.changes_model(result):
         cause = cause.replace("tuning", "another model and tuning")
     outcome, text = _over_default(gain, metric, "training longer" if is_default else cause)
     if conclusion.confirm and outcome != "worse":
@@ -131,7 +127,7 @@ def _breakdown(result: Result, conclusion: Conclusion) -> str:
     elif length and tuning and length != _NOTHING:
         doubt = "" if tuning.is_real or tuning.is_harm else ", which is within noise"
         text = f"; {amount(length)} of the gain is from training longer"
-        text += f", and {amount(tuning)} from the settings{doubt}"
+        text += f", and {amount(tuning)} from the {tables.tuned(result, conclusion)}{doubt}"
     return text + (f"; training at all gained {amount(training)}" if training else "")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tunestream import wording
 from tunestream.store.models import table as models_table
-from tunestream.store.records import MODELS, ClassReport, ModelName, SourceUse
+from tunestream.store.records import MODELS, ClassReport, Conclusion, ModelName, SourceUse
 from tunestream.store.result import (
     Result,
     TrialResult,
@@ -131,21 +131,34 @@ def recipe(result: Result, *, fixed: bool = False) -> Table:
     return table if len(table) > 1 else []
 
 
+def changes_model(result: Result) -> bool:
+    return bool(models_of(result)) and result.best.params.get("model") != result.default.params.get("model")
+
+
+def tuned(result: Result, conclusion: Conclusion) -> str:
+    """What `tuning_gain` is the gain of, and where the winner was compared before it trained on."""
+    is_early = conclusion.length_gain and conclusion.length_gain.value and not conclusion.trained_on
+    at = f", compared at {place(result, result.steps)}" if is_early else ""
+    return f"{'model and ' * changes_model(result)}settings{at}"
+
+
 def gains(result: Result) -> Table:
-    """Where the winner's lead over the base model comes from."""
+    """Where the winner's lead over the base model comes from, unless it is all the default's."""
     conclusion, described = conclusion_of(result), description_of(result)
     if not (described and conclusion.training_gain and conclusion.length_gain and conclusion.tuning_gain):
         return []
-    longer, tuned = "training longer", "the winner's settings"
+    if conclusion.outcome == "default":
+        return []
+    longer = "training longer"
     if conclusion.trained_on and conclusion.length_gain.value and (epochs := conclusion.trained_on.epochs):
         length = wording.length(epochs * described.setup.epoch_tokens, described.known_epoch)
         longer = f"training the default on, to {length}"
     elif conclusion.length_gain.value:
-        longer, tuned = "training the winner on", f"{tuned}, at {place(result, result.steps)}"
+        longer = "training the winner on"
     rows = [
         (f"training at all, over {base_name(result)}", conclusion.training_gain),
         (longer, conclusion.length_gain),
-        (tuned, conclusion.tuning_gain),
+        (f"the {tuned(result, conclusion)}", conclusion.tuning_gain),
     ]
     return [
         [f"gain in test {wording.metric_name(result.metric)}", "value", "95% from", "to"],
