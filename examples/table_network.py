@@ -15,11 +15,12 @@ CLASSES = ["Dropout", "Enrolled", "Graduate"]
 
 def encode(row):
     label = CLASSES.index(row.pop("Target"))
-    return {"inputs": [float(cell) for cell in row.values()], "label": label}
+    return {"inputs": [float(row[name]) for name in sorted(row)], "label": label}
 
 
 def build(width):
-    return nn.Sequential(nn.BatchNorm1d(36), nn.Linear(36, width), nn.ReLU(), nn.Linear(width, len(CLASSES)))
+    scale = nn.BatchNorm1d(36, momentum=None)  # A moving average lags, so short runs would score at random.
+    return nn.Sequential(scale, nn.Linear(36, width), nn.ReLU(), nn.Linear(width, len(CLASSES)))
 
 
 def losses(model, rows):

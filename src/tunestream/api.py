@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunestream import migrations
+from tunestream.code_digest import code_digest
 from tunestream.config.units import Budget, parse_bytes, parse_timeout
 from tunestream.errors import InputError
 from tunestream.functions import check_row_options, search
@@ -18,7 +19,6 @@ from tunestream.search.ranking import Ranking
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.store.result import Result, handed_over
-from tunestream.tuning.code_digest import code_digest
 from tunestream.tuning.settings import Settings
 from tunestream.workers.interrupts import stopping_on_signals
 from tunestream.workers.trial import Trial

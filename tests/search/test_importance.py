@@ -54,6 +54,16 @@ def test_sources_are_said_to_have_helped_or_hurt():
     assert effects["bad"]["low"] < effects["bad"]["effect"] < effects["bad"]["high"] < 0
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_source_that_helps_only_in_the_first_steps_is_not_said_to_have_helped(seed):
+    def value(params, step):
+        share = params["data"]["quick"]
+        return 1 / step - 6 * math.exp(-step / 2) * share + min(1, step / 10) * 0.2 * share
+
+    study = Simulation(BOWL | {"data": {"mixture": ["slow", "quick"]}}, value, seed=seed).run(10)
+    assert mixture_effects(study.space, study.trials)["quick"]["verdict"] != "helped"
+
+
 @pytest.mark.parametrize(("runs", "value"), [(0, bowl), (1, bowl), (5, lambda params, step: 1.0)])
 def test_nothing_is_claimed_from_too_few_trials_or_equal_ones(runs, value):
     study = Simulation(BOWL | {"data": {"mixture": ["a", "b"]}}, value).run(runs)

@@ -63,7 +63,7 @@ def test_a_given_set_is_whole_transformed_alike_and_left_out_of_training(tmp_pat
         assert test["id"].tolist() == list(range(95, 130)) and torch.equal(test["x"], test["id"].float())
         assert max(row["id"] for row in take(corpus.rows(), 200)) < 95
         corpus.report()
-    assert "5 of the examples of a are also in the test data" in caplog.text
+    assert "5 of the examples of a have a row that is also in the test data" in caplog.text
 
 
 def test_held_out_rows_may_hold_dates():
@@ -81,3 +81,14 @@ def test_a_slice_of_held_out_images_is_like_a_batch(tmp_path):
         name: (each.dtype, each.shape) for name, each in batch.items()
     }
     assert torch.equal(held[:]["image"][:, 0, 0, 0] % 2, held[:]["label"].byte())
+
+
+def test_a_given_set_gets_the_order_of_columns_of_the_data_and_must_have_its_types(tmp_path):
+    (data := tmp_path / "a.csv").write_text("zip,id\n" + "".join(f"{n:02},{n}\n" for n in range(20)))
+    (test := tmp_path / "b.csv").write_text("id,zip\n30,07\n")
+    with RowCorpus(data, test=test) as corpus:
+        assert list(corpus.held_out_rows("test").rows[:]) == ["zip", "id"]
+    test.write_text("id,zip\n30,12\n")
+    source = {"path": data, "transform": lambda row: {"id": row["id"], "near": row["zip"] == "12"}}
+    with RowCorpus(source, test=test) as corpus, pytest.raises(InputError, match='"zip" holds numbers in b'):
+        corpus.held_out_rows("test")

@@ -1,5 +1,6 @@
 """`stream()` without a tokenizer: tables, images and audio."""
 
+import importlib
 import io
 import json
 import random
@@ -11,6 +12,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -169,6 +171,7 @@ def test_a_transform_is_lazy_and_cached(tmp_path, small_shards):
     calls.clear()
     row = next(iter(stream(source)))
     assert len(calls) < 150 and np.array_equal(row["features"], np.full((2, 3), row["id"] / 2))
+    calls.clear()  # The values that a transform refers to are part of its key.
     once(source)
     calls.clear()
     batch = next(iter(stream(source, batch_size=1000, seed=1)))
@@ -183,6 +186,40 @@ def test_a_changed_value_of_a_transform_renews_the_cache(tmp_path):
     for most in (90, 80):
         rows = once({"path": path, "transform": lambda row, most=most: {"id": min(row["id"], most)}})
         assert rows[-1] == {"id": most}
+
+
+def test_an_edit_of_a_module_or_a_file_that_a_transform_uses_renews_the_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    Path("looks_up.py").write_text(
+        "import prices\n"
+        "def priced(row):\n"
+        "    return row | {'price': prices.of(row['id']), 'note': open(f\"{row['id'] // 90}.txt\").read()}"
+    )
+    Path("0.txt").write_text("early")
+    source = {"path": table_file(tmp_path / "a.csv", range(300)), "transform": "looks_up:priced"}
+    for price, factor, note in ((1, 1, "old"), (20, 1, "old"), (20, 30, "old"), (20, 30, "newer")):
+        Path("prices.py").write_text(
+            f"TABLE = [0] * 299 + [{price}]\ndef of(at): return TABLE[at] * {factor}"
+        )
+        for number in (1, 2, 3) if (price, note) in ((1, "old"), (20, "newer")) else ():
+            Path(f"{number}.txt").write_text(note)
+        importlib.reload(importlib.import_module("prices"))
+        last = once(source)[-1]
+        assert (last["price"], last["note"]) == (price * factor, note)
+
+
+def test_batches_have_the_first_source_s_order_of_columns(tmp_path):
+    sources = [written(tmp_path / "a.csv", "x,y\n1,2\n"), written(tmp_path / "b.csv", "y,x\n4,3\n")]
+    assert {tuple(batch) for batch in take(stream(sources, batch_size=1), 4)} == {("x", "y")}
+
+
+def test_a_data_frame_is_a_source():
+    frame = pd.DataFrame({"id": [1, 2], "zip": ["007", None], 3: pd.Categorical(["a", "b"])}, index=[7, 5])
+    assert once(frame) == [{"id": 1, "zip": "007", "3": "a"}, {"id": 2, "zip": None, "3": "b"}]
+    with pytest.raises(InputError, match=r"column id.*one type"):
+        once(pd.DataFrame({"id": [1, "a"]}))
 
 
 def test_a_random_transform_gets_a_warning(tmp_path, caplog):

@@ -205,3 +205,27 @@ def test_a_study_refuses_other_rows_or_folds(data, tmp_path):
 def test_a_mistake_is_named(data, options, cause):
     with pytest.raises(InputError, match=cause):
         tune(**{"data": data} | options)
+
+
+@pytest.mark.parametrize("summed", [float, lambda value: [value] * 30])
+def test_a_remembered_validation_score_is_not_passed_off_as_the_test_s(data, caplog, summed):
+    def objective(trial):
+        state = {"best": 9.0}
+        for step in trial.steps(state=state):
+            state["best"] = trial.held_out[:]["x"].mean().item() + 1 / (1 + step * trial.params["lr"])
+        return summed(state["best"])
+
+    result = tune(objective, data=data)
+    assert result.best.test is None and not result.gain and "its validation score again" in caplog.text
+
+
+def test_a_study_refuses_late_rows_that_its_transform_now_gives_otherwise(data, tmp_path):
+    def shifted(row):
+        return row | {"y": row["y"] + (float((tmp_path / "shift").read_text()) if row["id"] > 99 else 0)}
+
+    options = {"data": {"path": data, "transform": shifted}, "out": tmp_path / "study"}
+    (tmp_path / "shift").write_text("0")
+    tune(**options)
+    (tmp_path / "shift").write_text("0.5")
+    with pytest.raises(InputError, match="good gives other rows"):
+        tune(**options)

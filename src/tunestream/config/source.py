@@ -106,8 +106,8 @@ class RowSource(Source):
 
 
 def _is_dataset(value: object) -> bool:
-    """A `datasets` object, or a generator that is already running."""
-    from_datasets = any(kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
+    """An object of `datasets` or pandas, or a generator that is already running."""
+    from_datasets = any(kind.__module__.startswith(("datasets.", "pandas")) for kind in type(value).__mro__)
     return from_datasets or hasattr(value, "__next__")
 
 

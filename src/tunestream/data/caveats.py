@@ -20,14 +20,14 @@ def of_samples(sources: Sources, holds_out: bool) -> Iterator[str]:
             )
 
 
-def of_overlap(sources: Sources, outcome: str) -> Iterator[str]:
+def of_overlap(sources: Sources, unit: str, outcome: str) -> Iterator[str]:
     """Where the training data shares prompts with a given set. `outcome` says what becomes of them."""
     for split in filter(sources.in_use, MAX_EXAMPLES):
         given = sources.overlap(split)
         for sample in sources.surveyed("data"):
             if count := len(sample.matching(given)):
                 some = f"{'' if sample.whole else 'At least '}{count:,} of the examples of {sample.name}"
-                yield f"{some} have a prompt that is also in the {split} data. {outcome}"
+                yield f"{some} have a {unit} that is also in the {split} data. {outcome}"
 
 
 def of_test_set(given: int, counted: int) -> Iterator[str]:

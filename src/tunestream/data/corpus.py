@@ -59,6 +59,8 @@ class Corpus(Generic[E]):
     """A role's examples are left out where they are also those of these roles."""
     _MOST_HELD_OUT: ClassVar[Mapping[str, int]] = MAX_EXAMPLES
     _OVERLAP_OUTCOME = "They are not trained on."
+    _UNIT = "prompt"
+    """What messages call that by which examples are grouped."""
 
     def __init__(
         self,
@@ -173,8 +175,8 @@ class Corpus(Generic[E]):
         if not held and split == "validation":
             raise InputError(
                 f"Nothing can be held out of {', '.join(self.names)} for validation: that takes at least two "
-                "different prompts, or groups, in a source.\nAdd rows, give a file with --validation, or "
-                "name a column that tells the rows apart as the source's `group`."
+                f"different {self._UNIT}s, or groups, in a source.\nAdd rows, give `validation` (--validation), "
+                "or name a column that tells the rows apart as the source's `group`."
             )
         return held
 
@@ -218,7 +220,7 @@ class Corpus(Generic[E]):
         for source in self._sources.opened():
             source.bad_rows.report()
         if not self._is_guard:
-            self._check_generators()
+            self._check_samples()
         for caveat in self._caveats():
             self._warn_once(caveat)
 
@@ -246,7 +248,7 @@ class Corpus(Generic[E]):
         self._sources.surveyed(*ROLES)
         splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
         surveys, given = self._sources.surveyed("data"), self._left_out("data")
-        plan = make_plan(surveys, splits, given, self._sources.labels(), self._MOST_HELD_OUT)
+        plan = make_plan(surveys, splits, given, self._sources.labels(), self._MOST_HELD_OUT, self._UNIT)
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._sources.sample_hashes()
         kinds = {
@@ -257,7 +259,7 @@ class Corpus(Generic[E]):
         }
         return cast(SplitPlan, plan | self._encoder.summary(kinds))
 
-    def _check_generators(self) -> None:
+    def _check_samples(self) -> None:
         stored = self._plan.get("samples", {})
         for key, found in self._sources.sample_hashes().items() if stored else ():
             if stored.get(key, found) != found:
@@ -327,7 +329,7 @@ class Corpus(Generic[E]):
         yield from caveats.of_samples(self._sources, holds_out=bool(self._plan["held_out"]))
         if self._is_guard:
             return
-        yield from caveats.of_overlap(self._sources, self._OVERLAP_OUTCOME)
+        yield from caveats.of_overlap(self._sources, self._UNIT, self._OVERLAP_OUTCOME)
         if given := sum(sample.groups().total() for sample in self._scored_samples("test")):
             yield from caveats.of_test_set(given, sum(map(len, self.held_out("test").values())))
         if self._plan["labels"]:

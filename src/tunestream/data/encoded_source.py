@@ -18,6 +18,7 @@ from tunestream.config.source import Source
 from tunestream.data.bad_rows import BadRowLog
 from tunestream.data.cache.examples import from_table, to_table
 from tunestream.data.cache.folder import key_of
+from tunestream.data.cache.opened_files import noting_files, with_files
 from tunestream.data.encoded import Encoded
 from tunestream.data.encoder import Encoder
 from tunestream.data.garbage_collection import collections_paused
@@ -107,18 +108,31 @@ class EncodedSource:
     def cached(self, digest: str, records: Callable[[], pa.Table], shard: ShardId | None = None) -> Encoded:
         """A filter or transform is known by the reader's `steps_key`, or else by the rows that it returns."""
         reader, name = self.reader, key_of(self._key, self.encoder.identity, digest)
-        rows = cache(lambda: reader.rows(records()))
         if reader.steps_key:
-            name = key_of(name, reader.steps_key)
-        elif reader.steps.any and digest not in self._names:
+            return self._mapped(key_of(name, reader.steps_key), records)
+        rows = cache(lambda: reader.rows(records()))
+        if reader.steps.any and digest not in self._names:
             if shard:
                 reader.note_output(*shard, rows())
             self._names[digest] = key_of(name, _digest_of_rows(rows()))
         name = self._names.get(digest, name)
-        if (stored := reader.entry.get(f"{name}-0")) is not None:
-            return from_table(stored.table, self._shard_class)
-        table = to_table(self._encoded(rows()))
-        reader.entry.put(name, [table].copy, table.nbytes + 4096)
+        return stored if (stored := self._stored(name)) is not None else self._store(name, rows())
+
+    def _mapped(self, key: str, records: Callable[[], pa.Table]) -> Encoded:
+        if (stored := self._stored(with_files(self.reader.entry, key))) is not None:
+            return stored
+        table = records()
+        with noting_files(opened := set[str]()):
+            rows = self.reader.rows(table)
+        return self._store(with_files(self.reader.entry, key, opened), rows)
+
+    def _stored(self, name: str) -> Encoded | None:
+        stored = self.reader.entry.get(f"{name}-0")
+        return None if stored is None else from_table(stored.table, self._shard_class)
+
+    def _store(self, name: str, rows: Placed) -> Encoded:
+        table = to_table(self._encoded(rows))
+        self.reader.entry.put(name, [table].copy, table.nbytes + 4096)
         return from_table(table, self._shard_class)
 
     def in_order(self) -> Iterator[Encoded]:

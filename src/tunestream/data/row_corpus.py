@@ -1,10 +1,4 @@
-"""The data of `tune()`: plain rows to train on, and the held-out ones as `datasets.Dataset`s.
-
-with RowCorpus(data, validation, test) as corpus:
-    rows, sources, groups = corpus.held_out_rows("validation")
-    stream = corpus.rows({"a": 3, "b": 1}, seed=0)
-    batch = next(stream.batches(64))
-"""
+"""The data of `tune()`: plain rows to train on, and the held-out ones as `datasets.Dataset`s."""
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +13,7 @@ from tunestream.config.source import RowSource, Source, parse_sources
 from tunestream.data.corpus import Corpus
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.plain.encoder import PlainEncoder
-from tunestream.data.plain.items import Collator, Item, by_shard, check_classes, float_columns
+from tunestream.data.plain.items import Collator, Item, by_shard, check_classes, common_columns
 from tunestream.data.plain.reader import ColumnReader
 from tunestream.data.plain.shard import IMAGE, RowOfShard
 from tunestream.data.shuffle import Draw, Shuffle
@@ -64,11 +58,10 @@ class RowCorpus(Corpus[RowOfShard]):
 
     Without a `plan` it surveys the sources and chooses the holdout. A study stores `plan()`, which is JSON,
     and gives it back on resume. A pickled corpus carries its plan, and opens its sources when first used.
-    `Corpus` has the rest, in which a token is a row: `default_shares`, `epoch_examples`, `fingerprints`,
-    `start_hashing`, `check_unchanged`, `report` and `close`.
     """
 
     _MOST_HELD_OUT: ClassVar[Mapping[str, int]] = {"validation": 2000, "test": 5000}
+    _UNIT = "row"
 
     def __init__(
         self,
@@ -119,9 +112,6 @@ class RowCorpus(Corpus[RowOfShard]):
     def _in_use(self) -> list[EncodedSource]:
         return [self._sources.open(key) for key in self._sources.in_use(*ROLES)]
 
-    def _caveats(self) -> Iterator[str]:
-        return (each.replace("have a prompt that is", "are") for each in super()._caveats())
-
 
 def _inheriting(given: Source, data: Sequence[Source]) -> Source:
     """A held-out source gets the transform, group and features that all training sources agree on."""
@@ -139,7 +129,7 @@ def _inheriting(given: Source, data: Sequence[Source]) -> Source:
 
 def _as_dataset(rows: Sequence[RowOfShard], sources: Sequence[EncodedSource]) -> datasets.Dataset:
     check_classes(sources)
-    floats, columns, features = float_columns(sources), {}, {}
+    floats, columns, features = common_columns(sources), {}, {}
     parts, order = by_shard([row.shard for row in rows], [row.index for row in rows])
     tables = [pa.table(dict(shard.columns)).take(indices) for shard, indices in parts]
     table = pa.concat_tables(tables, promote_options="permissive").take(order)
@@ -151,16 +141,16 @@ def _as_dataset(rows: Sequence[RowOfShard], sources: Sequence[EncodedSource]) ->
             column = pa.array(
                 [data and {"bytes": data} for data in column.to_pylist()], features[name].pa_type
             )
-        elif pa.types.is_decimal(column.type) or (name in floats and pa.types.is_integer(column.type)):
+        elif pa.types.is_decimal(column.type) or (floats.get(name) and pa.types.is_integer(column.type)):
             column = column.cast(pa.float64(), safe=False)
         elif isinstance(declared, datasets.ClassLabel) and not sources[0].source.transform:
             features[name] = declared
         columns[name] = column
-    table = pa.table(columns)
+    table = pa.table({name: columns[name] for name in floats if name in columns} | columns)
     info = datasets.DatasetInfo(
         features=datasets.Features(datasets.Features.from_arrow_schema(table.schema) | features)
     )
     dataset = datasets.Dataset(table, info=info, fingerprint=uuid.uuid4().hex)
     # The torch format fails on dates.
-    tensors = [name for name, column in columns.items() if not pa.types.is_temporal(column.type)]
+    tensors = [field.name for field in table.schema if not pa.types.is_temporal(field.type)]
     return dataset.with_format("torch", tensors, output_all_columns=True)

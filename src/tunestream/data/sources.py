@@ -101,11 +101,11 @@ class Sources:
         return self._overlaps[roles]
 
     def sample_hashes(self) -> dict[str, str]:
-        """Of the sources whose content has no hash, such as generators."""
+        """Of the sources whose rows have no other hash: generators, and plain rows, which may be mapped."""
         return {
             "/".join(key): key_of(sorted(sample.groups().items()), sample.cost)
             for key, sample in zip(self.in_use(*ROLES), self.surveyed(*ROLES), strict=True)
-            if not self.open(key).is_identified
+            if not self.open(key).is_identified or self.open(key).reader.steps_key
         }
 
     def extent(self, role: str) -> Extent:

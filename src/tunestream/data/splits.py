@@ -29,7 +29,7 @@ class SplitPlan(TypedDict):
     """By role and name, as in "data/support"."""
     content: NotRequired[dict[str, Content]]
     samples: NotRequired[dict[str, str]]
-    """Of sources that can't be hashed, such as generators: a hash of the prompts in their samples."""
+    """Of generators and of plain rows: a hash of the groups in their samples."""
 
 
 def make_plan(
@@ -38,6 +38,7 @@ def make_plan(
     given: Overlap,
     labels: Set[str],
     most: Mapping[str, int],
+    unit: str,
 ) -> SplitPlan:
     """`given` has the examples of the user's own validation and test sets."""
     labelled = sorted(pair for survey in surveys for pair in survey.labelled())
@@ -48,9 +49,9 @@ def make_plan(
     groups = {s.name: s.groups() - Counter(example.group for example in shared[s.name]) for s in surveys}
     if emptied := [name for name, left in groups.items() if not left]:
         raise InputError(
-            f"Every prompt of {emptied[0]} is also in the validation or test data, so none is left to train "
-            "on.\nLeave out `validation` and `test`, and they are held out for you. If one prompt has many "
-            "different answers, name a column that tells the rows apart as the source's `group`."
+            f"Every {unit} of {emptied[0]} is also in the validation or test data, so none is left to train "
+            "on.\nLeave out `validation` and `test`, and they are held out for you. If equal "
+            f"{unit}s are different examples, name a column that tells them apart as the source's `group`."
         )
     excluded = {example.group for found in shared.values() for example in found}
     held_out = choose_holdout(groups, splits, excluded, classes, most)

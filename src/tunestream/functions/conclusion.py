@@ -51,6 +51,12 @@ def conclude(
         judge = _Judge(Dispatcher(workers, None, lambda seconds: None), rows, space, folder, settings)
         trials = {trial.number: trial for trial in finalists.values()}
         tested = {number: judge.test(trial, number == result.best.trial) for number, trial in trials.items()}
+        if all(_repeats(trial, tested[number]) for number, trial in trials.items()):
+            logger.warning(
+                "With the test rows, the objective returned its validation score again, so there is no test "
+                "score. After its loop, have it score `trial.held_out`."
+            )
+            tested, judge.has_failed, confirm = dict.fromkeys(tested), True, 0
         repeats = [
             Confirmation(
                 seed, judge.repeat(finalists["best"], seed), judge.repeat(finalists["default"], seed)
@@ -72,6 +78,14 @@ def conclude(
     # A failed call is made again by the next command, since the objective may be mended by then.
     conclusion.verdict_seconds = None if judge.has_failed else folder.seconds - began
     folder.facts.conclusion = conclusion
+
+
+def _repeats(trial: TrialResult, tested: Scores | None) -> bool:
+    """Whether the test's values are those of the search. A perfect score may well be."""
+    if tested is None or trial.value in (0, 1):
+        return False
+    values = np.concatenate(list(tested.counts.values()))[:, 0].tolist()
+    return bool(values == trial.records.get(BY_ROW, [trial.value]))
 
 
 def _without_rows(result: Result, conclusion: Conclusion) -> None:

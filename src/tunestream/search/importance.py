@@ -74,7 +74,7 @@ def _without_a_false_start(trials: Sequence[TrialHistory]) -> Sequence[TrialHist
 def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:
     """By source, or with several mixtures by `name.source`. Empty where there are too few trials."""
     mixtures = {name: d for name, d in space.dimensions.items() if isinstance(d, Mixture)}
-    if not mixtures or not (fitted := fit_model(space, trials)):
+    if not mixtures or not (fitted := fit_model(space, _without_a_false_start(trials))):
         return {}
     model, points = fitted
     return {

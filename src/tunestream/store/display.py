@@ -52,9 +52,8 @@ def summary(
         lines.append(f"Every full run failed, so the best has only {winner.step} of {values['steps']} steps")
     for title, gain in (("over the default", conclusion.gain), ("from the settings", conclusion.tuning_gain)):
         if gain and (gain is conclusion.gain or gain != conclusion.gain):
-            lines.append(
-                f"Gain {title}: {score(gain.value)} (95% interval {score(gain.low)} to {score(gain.high)})"
-            )
+            interval = f" (95% interval {score(gain.low)} to {score(gain.high)})" * (gain.low is not None)
+            lines.append(f"Gain {title}: {score(gain.value)}{interval}")
     is_plain = conclusion.verdict and "setup" not in values  # `run` prints a summary of its own.
     return [*lines, conclusion.verdict or "", *(conclusion.advice or ())] if is_plain else lines
 

@@ -34,9 +34,9 @@ class Collator:
     """A draw is a cost, a shard, an index in it, and the source's name."""
 
     def __init__(self, shuffles: Sequence[Shuffle], others: Sequence[EncodedSource] = ()) -> None:
-        """Batches get the types that fit the `others` too."""
+        """Batches get the types and the order of columns that fit the `others` too."""
         self._shuffles = {shuffle.source.name: shuffle for shuffle in shuffles}
-        self._sources = [*(shuffle.source for shuffle in shuffles), *others]
+        self._sources = [*others, *(shuffle.source for shuffle in shuffles)]
         given = {name: cast(RowSource, each.source.source).augment for name, each in self._shuffles.items()}
         self._augments = {name: load_function(function) for name, function in given.items() if function}
         self._take_rng = {name for name, function in self._augments.items() if _takes_rng(function)}
@@ -57,14 +57,15 @@ class Collator:
         else:
             taken = list(islice(draws, size))
             batch = _gathered([draw[1] for draw in taken], [draw[2] for draw in taken])
-        for name in self._floats & batch.keys():
-            if isinstance(batch[name], torch.Tensor) and batch[name].dtype == torch.int64:
-                batch[name] = batch[name].float()
+        batch = {name: batch[name] for name in self._columns if name in batch} | batch
+        for name, cells in batch.items():
+            if self._columns.get(name) and isinstance(cells, torch.Tensor) and cells.dtype == torch.int64:
+                batch[name] = cells.float()
         return batch
 
     @cached_property
-    def _floats(self) -> set[str]:
-        return float_columns(self._sources)
+    def _columns(self) -> dict[str, bool]:
+        return common_columns(self._sources)
 
     def _augmented(self, draw: Draw) -> Item:
         """The draw must be its source's latest, which tells the epoch."""
@@ -113,22 +114,28 @@ def check_classes(sources: Iterable[EncodedSource]) -> None:
                     )
 
 
-def float_columns(sources: Iterable[EncodedSource]) -> set[str]:
-    """Those that hold floats in any source. It raises InputError for one that is text in another."""
-    floats, numbers, texts = set(), {}, {}
+def common_columns(sources: Iterable[EncodedSource]) -> dict[str, bool]:
+    """Whether each holds floats in any source, in the first source's order. None may be text in only some.
+
+    That also goes for what one transform is given, since it would look up 12 where it knows "12".
+    """
+    floats: dict[str, bool] = {}
+    kinds: dict[tuple[object, str], dict[bool, str]] = {}
     for source in sources:
-        for key, column in cast(ColumnReader, source.reader).columns.items():
-            if pa.types.is_floating(column.type):
-                floats.add(key[1:])
-            if isinstance(column, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
-                numbers[key[1:]] = source.name
-            elif isinstance(column, pa.StringArray | pa.LargeStringArray):
-                texts[key[1:]] = source.name
-    for name in sorted(numbers.keys() & texts.keys()):
-        raise InputError(
-            f'"{name}" holds numbers in {numbers[name]}, and text in {texts[name]}.\n'
-            f'Give both the same type, as in load: {{"features": {{"{name}": "string"}}}}'
-        )
+        reader = cast(ColumnReader, source.reader)
+        given = {key[1:]: column for key, column in reader.columns.items()}
+        floats |= {name: floats.get(name) or pa.types.is_floating(given[name].type) for name in given}
+        for stage, columns in ((None, given), (id(reader.steps.transform), reader.untransformed)):
+            for name, column in columns.items():
+                is_text = isinstance(column, pa.StringArray | pa.LargeStringArray)
+                if is_text or isinstance(column, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
+                    found = kinds.setdefault((stage, name), {})
+                    found[is_text] = source.name
+                    if len(found) > 1:
+                        raise InputError(
+                            f'"{name}" holds numbers in {found[False]}, and text in {found[True]}.\n'
+                            f'Give both the same type, as in load: {{"features": {{"{name}": "string"}}}}'
+                        )
     return floats
 
 

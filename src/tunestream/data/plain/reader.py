@@ -1,10 +1,8 @@
 """A source's records as typed columns, filtered and transformed. The cache keeps what comes out."""
 
-import inspect
 import logging
 import math
 import os
-import sys
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
@@ -18,13 +16,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets.fingerprint import Hasher
 
+from tunestream.code_digest import code_digest
 from tunestream.config.source import RowSource, Source
 from tunestream.data.cache.folder import key_of
+from tunestream.data.cache.opened_files import noting_files, with_files
 from tunestream.data.plain import images
 from tunestream.data.plain.columns import Rows, columns_of, lists_of, stored_columns, undecodable
 from tunestream.data.plain.features import Column, Faults, as_list, numeric_types, parse_features, typed
 from tunestream.data.plain.shard import PLAIN, digests_of
 from tunestream.data.reading.media import MediaFiles
+from tunestream.data.reading.objects import rows_in
 from tunestream.data.reading.records import Placed
 from tunestream.data.reading.sheets import SPREADSHEET
 from tunestream.data.reading.steps import called
@@ -51,6 +52,8 @@ class ColumnReader(Reader):
         self._is_batched, self._decimal = source.batched, "," if "semicolons" in self.format else "."
         self.columns: Mapping[str, pa.Array] = {}
         """Of its first rows."""
+        self.untransformed: Mapping[str, Column] = {}
+        """The same, as the filter and the transform get them."""
         try:
             self.features = self._found_features(source.name, key_of(self.mode, load)) | self.features
             self._read_head(source.name)
@@ -66,6 +69,7 @@ class ColumnReader(Reader):
         for name, feature in self.features.items():
             if name in columns and not isinstance(feature, datasets.Image | datasets.Audio):
                 columns[name] = typed(name, columns[name], feature, self._decimal, faults)
+        self.untransformed = self.untransformed or columns
         kept = [index for index in range(len(places)) if index not in faults]
         has_images = any(isinstance(feature, datasets.Image) for feature in self.features.values())
         if self.steps.any or has_images or any(isinstance(column, list) for column in columns.values()):
@@ -97,10 +101,13 @@ class ColumnReader(Reader):
             self.columns = next((row for _, row in self.rows(records) if isinstance(row, dict)), {})
             return key_of(sorted(self.columns), digests_of(self.columns))
 
-        code = _key_of_function(self.steps.filter), _key_of_function(self.steps.transform)
+        code = _key_of_functions((self.steps.filter, self.steps.transform))
         for records in islice(self.in_order(_HEAD_ROWS), _HEAD_TABLES):
-            self.outputs["head"] = output = mapped(records)
-            self.steps_key = key_of(code, self._is_batched, self.features, output)
+            with noting_files(opened := set[str]()):
+                self.outputs["head"] = output = mapped(records)
+            self.steps_key = with_files(
+                self.entry, key_of(code, self._is_batched, self.features, output), opened
+            )
             if self.columns:
                 self.head, is_new = [self.columns], self.steps.any and not self.entry.get_note(self.steps_key)
                 if is_new and mapped(records) != output:
@@ -170,11 +177,7 @@ class ColumnReader(Reader):
                     f'{where()}: "{name}" must have a cell for each of its {len(kept)} rows. '
                     "To drop rows, use a filter."
                 )
-        return zip(
-            kept,
-            (dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)),
-            strict=True,
-        )
+        return zip(kept, rows_in(batch), strict=True)
 
 
 def _holds_images(column: Column) -> bool:
@@ -186,12 +189,9 @@ def _holds_images(column: Column) -> bool:
     return False
 
 
-def _key_of_function(function: Any) -> str | None:
-    """Its code and the values that it refers to. `datasets` knows an imported function only by its name."""
+def _key_of_functions(functions: Any) -> str:
+    """`datasets` knows an imported function only by its name, so the user's modules are followed too."""
     try:
-        module, text = inspect.getmodule(getattr(function, "func", function)), ""
-        with suppress(OSError, TypeError):
-            text = inspect.getsource(module) if module and module is not sys.modules["__main__"] else ""
-        return key_of(Hasher.hash(function), text)
-    except Exception:  # It holds something that can't be pickled, so it is run again.
+        return key_of(Hasher.hash(functions), code_digest(functions, Hasher.hash))
+    except Exception:  # They hold something that can't be pickled, so they are run again.
         return uuid.uuid4().hex

@@ -1,4 +1,4 @@
-"""Python objects as sources: `datasets` objects and generators."""
+"""Python objects as sources: `datasets` objects, data frames and generators."""
 
 import os
 import pickle
@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from datasets import ClassLabel
 
@@ -38,12 +39,19 @@ def open_object(source: Source, split: str | None) -> Origin:
         return _iterated("generator", name, load_function(source.generator))
     if hasattr(value, "__next__"):
         return _iterated("generator", name, partial(_recording_of(value).replay, value))
+    if isinstance(value, pd.DataFrame):
+        try:
+            value = datasets.Dataset.from_pandas(value.rename(columns=str), preserve_index=False)
+        except (pa.ArrowException, ValueError) as error:
+            raise InputError(f"{name}: {error}. Give each column one name and one type.") from None
     if isinstance(value, Mapping):
         value = value[choose_split([str(key) for key in value], name, split)]
     if isinstance(value, datasets.IterableDataset):
         return _iterated("IterableDataset", name, partial(_streamed_rows, value))
     if not isinstance(value, datasets.Dataset):
-        raise InputError(f"{name} is a {type(value).__name__}. Give a Dataset or an IterableDataset.")
+        raise InputError(
+            f"{name} is a {type(value).__name__}. Give a Dataset, an IterableDataset or a DataFrame."
+        )
 
     def tables() -> Tables:
         for start in range(0, len(value), BATCH_ROWS):
@@ -60,10 +68,10 @@ def open_object(source: Source, split: str | None) -> Origin:
 def records_at(dataset: datasets.Dataset, indices: Any) -> pa.Table:
     if dataset.format["type"] != "custom":
         return as_records(dataset.with_format("arrow")[indices], dataset.features, indices + 1)
-    return records_of(indices + 1, Kind.PICKLE, list(map(_pickled, _rows_in(dataset[indices.tolist()]))))
+    return records_of(indices + 1, Kind.PICKLE, list(map(_pickled, rows_in(dataset[indices.tolist()]))))
 
 
-def _rows_in(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def rows_in(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     return (dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True))
 
 
@@ -76,7 +84,7 @@ def _streamed_rows(dataset: datasets.IterableDataset) -> Iterator[dict[str, Any]
             for key in classes.keys() & batch.keys():
                 names = classes[key]
                 batch[key] = [ClassIndex(at, str(names[at])) if at in names else None for at in batch[key]]
-            yield from _rows_in(batch)
+            yield from rows_in(batch)
 
 
 def _iterated(format: str, name: str, start: Callable[[], Iterable[Any]]) -> Origin:

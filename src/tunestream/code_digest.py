@@ -1,10 +1,10 @@
-"""A hash of an objective's code, and of the user's code and settings that it reaches. Data is left out."""
+"""A hash of a function's code, and of the user's code and settings that it reaches."""
 
 import hashlib
 import sys
 import sysconfig
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -16,15 +16,19 @@ _MOST_ITEMS = 200
 """Of a list or dict. A longer one is data."""
 
 
-def code_digest(objective: Any) -> str:
-    digest, seen, waiting = hashlib.sha256(), dict[int, Any](), [objective]
+def code_digest(function: Any, hash_data: Callable[[Any], str] | None = None) -> str:
+    """Data, such as arrays and long lists, is left out unless `hash_data` is given."""
+    digest, seen, waiting = hashlib.sha256(), dict[int, Any](), [function]
     while waiting:
         value = waiting.pop()
         if isinstance(value, int | float | str | bytes | PurePath | None):
             digest.update(ascii(value).encode())
         elif id(value) not in seen:
             seen[id(value)] = value  # Held, so that no id is reused.
-            waiting += _parts(value)
+            waiting += (parts := list(_parts(value)))
+            if hash_data and (len(parts) in (0, _MOST_ITEMS) or isinstance(value, set | frozenset)):
+                with suppress(Exception):  # What can't be pickled, such as a lock, is no data.
+                    digest.update(hash_data(value).encode())
     return digest.hexdigest()[:16]
 
 
@@ -63,7 +67,7 @@ def _reached_by(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():  # A library's decorator holds the user's function here.
         with suppress(ValueError):
             yield cell.cell_contents
-    if _is_installed(function.__code__.co_filename):
+    if is_installed(function.__code__.co_filename):
         yield function.__qualname__
         return
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
@@ -86,8 +90,8 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _is_users(module: ModuleType | None) -> bool:
     file = getattr(module, "__file__", None)
-    return not _is_installed(file) if file else module is sys.modules["__main__"]
+    return not is_installed(file) if file else module is sys.modules["__main__"]
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
