@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from numbers import Integral
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +34,13 @@ def suggest(word: str, known: Iterable[str], elsewhere: Iterable[str] = ()) -> s
     if nearest := get_close_matches(word, [*known, *elsewhere], n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(known)}."
+
+
+def whole_number(name: str, value: Any, least: int | None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and (least is None or int(value) >= least):
+        return int(value)
+    limit = "" if least is None else f", {least} or more"
+    raise InputError(f"{name}: got {value!r}. Give a whole number{limit}.")
 
 
 def no_such_file(path: str) -> InputError:

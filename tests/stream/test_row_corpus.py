@@ -92,3 +92,10 @@ def test_a_given_set_gets_the_order_of_columns_of_the_data_and_must_have_its_typ
     source = {"path": data, "transform": lambda row: {"id": row["id"], "near": row["zip"] == "12"}}
     with RowCorpus(source, test=test) as corpus, pytest.raises(InputError, match='"zip" holds numbers in b'):
         corpus.held_out_rows("test")
+
+
+def test_a_given_set_that_can_inherit_no_transform_is_warned_of_once(tmp_path, caplog):
+    a, b, test = (table_file(tmp_path / f"{n}.csv", range(20 * n, 20 * n + 20)) for n in range(3))
+    with RowCorpus([{"path": a, "transform": doubled}, b], test=test) as corpus:
+        pickle.loads(pickle.dumps(corpus)).close()
+    assert caplog.text.count("2 is scored as it is stored") == 1

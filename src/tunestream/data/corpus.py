@@ -175,8 +175,8 @@ class Corpus(Generic[E]):
         if not held and split == "validation":
             raise InputError(
                 f"Nothing can be held out of {', '.join(self.names)} for validation: that takes at least two "
-                f"different {self._UNIT}s, or groups, in a source.\nAdd rows, give `validation` (--validation), "
-                "or name a column that tells the rows apart as the source's `group`."
+                f"different {self._UNIT}s, or groups, in a source.\nAdd rows, give `validation` "
+                "(--validation), or name a column that tells the rows apart as the source's `group`."
             )
         return held
 

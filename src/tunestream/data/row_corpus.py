@@ -1,5 +1,6 @@
 """The data of `tune()`: plain rows to train on, and the held-out ones as `datasets.Dataset`s."""
 
+import logging
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
@@ -13,14 +14,16 @@ from tunestream.config.source import RowSource, Source, parse_sources
 from tunestream.data.corpus import Corpus
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.plain.encoder import PlainEncoder
-from tunestream.data.plain.items import Collator, Item, by_shard, check_classes, common_columns
+from tunestream.data.plain.items import Collator, by_shard, check_classes, common_columns
 from tunestream.data.plain.reader import ColumnReader
 from tunestream.data.plain.shard import IMAGE, RowOfShard
 from tunestream.data.shuffle import Draw, Shuffle
 from tunestream.data.sources import ROLES
-from tunestream.data.stream import whole_number
+from tunestream.data.stream import Item
 from tunestream.data.training import ExampleStream
-from tunestream.errors import InputError
+from tunestream.errors import InputError, whole_number
+
+logger = logging.getLogger("tunestream")
 
 
 class HeldOut(NamedTuple):
@@ -44,7 +47,7 @@ class TrainingRows(ExampleStream[Any]):
 
     def batches(self, size: int) -> Iterator[Item]:
         """Dicts of tensors. Each is drawn when it is asked for, from the position of that moment."""
-        size = whole_number("The batch size", size, least=1)
+        size = whole_number("batches", size, least=1)
         return (self._collator.batch(self._started(), size) for _ in count())
 
     def _started(self) -> Iterator[Draw]:
@@ -115,11 +118,17 @@ class RowCorpus(Corpus[RowOfShard]):
 
 def _inheriting(given: Source, data: Sequence[Source]) -> Source:
     """A held-out source gets the transform, group and features that all training sources agree on."""
-    shared = {}
+    data, shared = [source for source in data if source.weight != 0] or data, {}
     for key in {"transform", "batched", "group"} - given.model_fields_set:
         if all(getattr(source, key) == getattr(data[0], key) for source in data):
             shared[key] = getattr(data[0], key)
-    if "transform" not in shared:
+        elif key == "transform":
+            shared[key] = ""
+            logger.warning(
+                f"The sources differ in their transform, so {given.name} is scored as it is stored. "
+                'Give it a `transform`, or "" for none.'
+            )
+    if not shared.get("transform"):
         shared.pop("batched", None)
     features = data[0].load.get("features")
     if features and all(source.load.get("features") == features for source in data):

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -28,7 +27,7 @@ from tunestream.data.shards.reader import Mode
 from tunestream.data.shuffle import Draw, Rank, Shuffle
 from tunestream.data.survey import Extent, shares_of, survey
 from tunestream.data.threads import map_in_threads
-from tunestream.errors import InputError
+from tunestream.errors import InputError, whole_number
 
 logger = logging.getLogger("tunestream")
 
@@ -272,10 +271,3 @@ def _launcher() -> Rank | None:
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     named = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)
     return Rank(int(rank), int(world_size)) if named else None
-
-
-def whole_number(name: str, value: Any, least: int | None) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and (least is None or int(value) >= least):
-        return int(value)
-    limit = "" if least is None else f", {least} or more"
-    raise InputError(f"{name} is {value!r}. Give a whole number{limit}.")

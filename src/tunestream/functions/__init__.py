@@ -2,10 +2,9 @@
 
 from contextlib import closing
 from functools import partial
-from numbers import Integral
 from typing import Any
 
-from tunestream.errors import InputError
+from tunestream.errors import InputError, whole_number
 from tunestream.functions.objective import Function
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
@@ -19,9 +18,8 @@ def check_row_options(data: Any, validation: Any, test: Any, folds: Any, confirm
     given = {"validation": validation, "test": test, "folds": folds, "confirm": confirm or None}
     if data is None and (names := [name for name, value in given.items() if value is not None]):
         raise InputError(f"`{names[0]}` needs the training rows too. Give them as `data`.")
-    for name, value, least in (("folds", 2 if folds is None else folds, 2), ("confirm", confirm, 0)):
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-            raise InputError(f"{name}: got {value!r}. Give a whole number, {least} or more.")
+    whole_number("folds", 2 if folds is None else folds, least=2)
+    whole_number("confirm", confirm, least=0)
 
 
 def search(

@@ -11,8 +11,8 @@ from torch import from_numpy
 from tunestream.data.encoded import Encoded
 from tunestream.data.mix import Mix, MixState
 from tunestream.data.shuffle import Draw
-from tunestream.data.stream import Item, Items, Stream, whole_number
-from tunestream.errors import InputError
+from tunestream.data.stream import Item, Items, Stream
+from tunestream.errors import InputError, whole_number
 from tunestream.text.examples import IGNORE
 from tunestream.text.packing import Packer
 from tunestream.text.shard import TokenShard

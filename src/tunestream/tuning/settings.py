@@ -4,12 +4,11 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from tunestream.config.units import Budget
-from tunestream.errors import InputError, suggest
+from tunestream.errors import InputError, suggest, whole_number
 from tunestream.search.fidelity import Fidelity
 from tunestream.search.history import Params
 from tunestream.search.policies import POLICIES
@@ -61,10 +60,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("workers", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-                raise InputError(f"{name}: got {value!r}. Give a whole number, {least} or more.")
-            object.__setattr__(self, name, int(value))
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
         if self.keep not in (choices := ("last", "best")):
             raise InputError(f"keep: got {self.keep!r}. {suggest(str(self.keep), choices)}")
         if len(self.ranking.objectives) > 1 and self.keep == "best":

@@ -25,9 +25,8 @@ from tunestream.data.plain.reader import ColumnReader
 from tunestream.data.plain.shard import RowShard, as_batched
 from tunestream.data.reading.steps import called
 from tunestream.data.shuffle import Draw, Shuffle
+from tunestream.data.stream import Item
 from tunestream.errors import InputError
-
-Item = dict[str, Any]
 
 
 class Collator:

@@ -11,7 +11,8 @@ from tunestream.data.mix import Mix, MixState
 from tunestream.data.plain.encoder import PlainEncoder
 from tunestream.data.plain.items import Collator
 from tunestream.data.shuffle import Draw
-from tunestream.data.stream import Items, Stream, whole_number
+from tunestream.data.stream import Items, Stream
+from tunestream.errors import whole_number
 
 
 class RowStream(Stream):
