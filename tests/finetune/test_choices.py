@@ -1,5 +1,6 @@
 """What the search chooses besides the rate and the length, and what the verdict says that each bought."""
 
+import math
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import tunestream
 from tunestream.cli import main
+from tunestream.verdict import tables
 
 
 def run(study):
@@ -90,6 +92,14 @@ def test_another_method_is_set_against_the_default_trained_on(tuned, tmp_path):
     search, train = tuned[0]["search"] | {"method": ["lora", "full"]}, {"lora_rank": 1, "learning_rate": 1e-3}
     result = run(tuned[0] | {"search": search, "train": train, "budget": "8x", "out": str(tmp_path / "out")})
     assert result.best.params["method"] == "full" and result.trained_on.epochs == result.best.epochs
+
+
+def test_the_default_shows_a_required_metric_as_of_its_one_run(tuned, tmp_path):
+    keys = {"train": {"learning_rate": 1e-3, "output_layer_rate": 0}, "require": {"perplexity": "<= 1000"}}
+    result = run(tuned[0] | keys | {"budget": "2x", "out": str(tmp_path / "out")})
+    [(_, _, default, best)] = (row for row in tables.scores(result) if row[0] == "perplexity")
+    expected = [math.exp(result[name].validation) for name in ("default", "best")]
+    assert [float(default), float(best)] == pytest.approx(expected, rel=0.01) and default != best
 
 
 def test_a_comparison_after_one_run_is_called_so(tuned, tmp_path):

@@ -108,6 +108,7 @@ def outline(result):
 def test_the_better_model_wins_and_is_named_as_in_a_study_of_one(done, folders, tmp_path):
     result = done[1]
     assert (result.default.params["model"], result.best.params["model"]) == ("bytes", "taught")
+    assert result.get("training_gain") is None and "the model and settings" in tables.gains(result)[-1][0]
     config = json.loads((result.path / "best/adapter_config.json").read_text())
     replay = load_study(result.path / "best/study.yaml")
     assert result.setup.model == result.study.model == config["base_model_name_or_path"] == folders[1]

@@ -59,10 +59,7 @@ def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, see
     if test.get("one_run") is not test.get("best"):
         conclusion.length_gain, conclusion.tuning_gain = gain(test, *longer), gain(test, *tuned)
     # Another model's loss before training says nothing of the default's.
-    is_own = not tables.changes_model(result)
-    conclusion.training_gain = gain(
-        test, "default" if is_own else "one_run" if "one_run" in test else "best", "base"
-    )
+    conclusion.training_gain = None if tables.changes_model(result) else gain(test, "default", "base")
     conclusion.confirm = _confirm(evidence, over_default or in_validation, ranking, seed)
     conclusion.importances = importance.importances(result)
     conclusion.mixture = importance.mixture_effects(result)

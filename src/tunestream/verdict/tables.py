@@ -41,11 +41,18 @@ def scores(result: Result) -> Table:
     if guard := conclusion_of(result).guard:
         table.append(["guard loss", *(wording.score(getattr(guard, name)) for name in models)])
     for required in ranking_of(result).describe_require() if len(table) > 1 else ():
-        records: list[Any] = [
-            result.trials[result[name].trial].records if name != "base" else {} for name in models
-        ]
+        records = [_records(result, name) for name in models]
         table.append([wording.printable(required), *(wording.setting(r.get(required, "-")) for r in records)])
     return table if len(table) > 1 else []
+
+
+def _records(result: Result, model: ModelName) -> dict[str, Any]:
+    """The default's are those of its one run, as its scores are."""
+    if model == "base":
+        return {}
+    trial = result.trials[result[model].trial]
+    ended = (done.records for done in trial.segments if done.state == "finished" and model == "default")
+    return trial.records | next(ended, {}) if description_of(result) else trial.records
 
 
 def guess_name(result: Result) -> str | None:
@@ -145,7 +152,7 @@ def tuned(result: Result, conclusion: Conclusion) -> str:
 def gains(result: Result) -> Table:
     """Where the winner's lead over the base model comes from, unless it is all the default's."""
     conclusion, described = conclusion_of(result), description_of(result)
-    if not (described and conclusion.training_gain and conclusion.length_gain and conclusion.tuning_gain):
+    if not (described and conclusion.length_gain and conclusion.tuning_gain):
         return []
     if conclusion.outcome == "default":
         return []
@@ -162,7 +169,7 @@ def gains(result: Result) -> Table:
     ]
     return [
         [f"gain in test {wording.metric_name(result.metric)}", "value", "95% from", "to"],
-        *([title, *(wording.score(x, 2) for x in (gain.value, gain.low, gain.high))] for title, gain in rows),
+        *([title, *(wording.score(x, 2) for x in (g.value, g.low, g.high))] for title, g in rows if g),
     ]
 
 
