@@ -58,7 +58,8 @@ def test_sources_are_said_to_have_helped_or_hurt():
 def test_a_source_that_helps_only_in_the_first_steps_is_not_said_to_have_helped(seed):
     def value(params, step):
         share = params["data"]["quick"]
-        return 1 / step - 6 * math.exp(-step / 2) * share + min(1, step / 10) * 0.2 * share
+        late = (params["c"] - 0.4) ** 2 + 0.02 * share
+        return 1 / step - 6 * math.exp(-step / 2) * share + min(1, step / 10) * late
 
     study = Simulation(BOWL | {"data": {"mixture": ["slow", "quick"]}}, value, seed=seed).run(10)
     assert mixture_effects(study.space, study.trials)["quick"]["verdict"] != "helped"
