@@ -50,7 +50,7 @@ def _records(result: Result, model: ModelName) -> dict[str, Any]:
     """The default's are those of its one run, as its scores are."""
     if model == "base":
         return {}
-    trial = result.trials[result[model].trial]
+    trial: TrialResult = result.trials[result[model].trial]
     ended = (done.records for done in trial.segments if done.state == "finished" and model == "default")
     return trial.records | next(ended, {}) if description_of(result) else trial.records
 
