@@ -65,7 +65,12 @@ def _without_a_false_start(trials: Sequence[TrialHistory]) -> Sequence[TrialHist
     pairs = [(t.curve[0], t.curve[1]) for t in trials if len(t.curve) > 1 and t.curve[0][0] == first]
     second = mode(step for _, (step, _) in pairs) if pairs else 0
     early, late = np.reshape([(a, b) for (_, a), (step, b) in pairs if step == second], (-1, 2)).T
-    if len(late) < 3 or np.std(late - early) <= _MOST_DRIFT * np.std(late):
+    if len(late) < 3:
+        return trials
+    # Differences that grow in proportion do last, if the trials that went on span those of the first rung.
+    spread = max(np.var(early), np.var([t.curve[0][1] for t in trials if t.curve and t.curve[0][0] == first]))
+    slope = max(1.0, float(np.cov(early, late, bias=True)[0, 1] / (spread or 1)))
+    if np.std(late - slope * early) <= _MOST_DRIFT * np.std(late):
         return trials
     later = (replace(t, curve=[point for point in t.curve if point[0] > first]) for t in trials)
     return [trial for trial in later if trial.curve or trial.state != "paused"]
