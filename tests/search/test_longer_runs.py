@@ -106,6 +106,13 @@ def test_a_rate_that_leads_early_and_then_levels_off_gives_way_to_a_lower_one(ru
     assert best.params["lr"] < 6e-4 and best.curve[-1][1] < floor - 0.15
 
 
+def test_a_run_that_starts_slowly_gives_way_to_a_higher_rate_that_its_probe_ruled_out():
+    def loss(params, step):
+        return 4.0 + 10 * params["lr"] - min(2.0, params["lr"] * (step - 15))
+
+    assert winner(study(10, loss)).params["lr"] >= 3e-3
+
+
 def test_no_two_trials_that_train_on_have_nearly_the_same_rate():
     rates = sorted(trial.params["lr"] for trial in study(10, curve()) if trial.step > 100)
     assert len(rates) > 1 and all(high / low > 1.4 for low, high in pairwise(rates))

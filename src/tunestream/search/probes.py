@@ -7,6 +7,7 @@ import numpy as np
 from tunestream.search.dimensions import Array, Range
 from tunestream.search.history import Params
 from tunestream.search.history_table import HistoryTable, Mask
+from tunestream.search.longer_runs import leader_of
 from tunestream.search.sampler import Sampler
 
 _FACTOR = 3
@@ -16,6 +17,8 @@ _AMPLE = 5
 """The budget has none while more runs than this are left, and more than half of it."""
 _LEVELLED_OFF = 0.15
 """A run has levelled off if it made less of its gain than this after the first rung."""
+_SLOW_START = 0.75
+"""A slow starter gains more in its third run than this share of what it gained in its second."""
 
 
 class ProbeSampler(Sampler):
@@ -84,6 +87,20 @@ class ProbeSampler(Sampler):
             is_out |= same[best] & history.paused & (rates < below.max(initial=0))
             return np.asarray(is_out & ~leads | same[best] & (rates >= self._levelled_off(history)))
         return np.asarray(is_out & ~leads)
+
+    def to_finish(self, history: HistoryTable) -> list[Params]:
+        """Also the next higher rate of a slow starter, of whose rate the probes could tell nothing."""
+        wanted, steps = super().to_finish(history), history.rungs[-1]
+        if not (leader := leader_of(history.trials)):
+            return wanted
+        first, second, third = (dict(leader.curve).get(runs * steps, math.nan) for runs in (1, 2, 3))
+        if second - third > _SLOW_START * (first - second) > 0:
+            wanted.append(
+                self._at(
+                    history, history.trials.index(leader), leader.params[str(self.branch.rate)] * _FACTOR
+                )
+            )
+        return wanted
 
     def _rates(self, history: HistoryTable) -> Array:
         return np.array([trial.params[str(self.branch.rate)] for trial in history.trials], float)

@@ -95,6 +95,10 @@ class Sampler(ABC):
         """The trials that it knows are not worth training further."""
         return np.zeros(len(history), bool)
 
+    def to_finish(self, history: HistoryTable) -> list[Params]:
+        """The configurations that get a full run, whatever they score before."""
+        return [self.space.complete(params) for params in self.branch.finished]
+
     def untried(self, history: HistoryTable, points: Iterable[Array] = ()) -> Params | None:
         """The first of `points` that no trial has had, or else a random configuration."""
 

@@ -72,7 +72,7 @@ class _Decision:
         )
         owed = [self.defaults[self.main], *(t for t in owed if t.number)] if self.defaults else owed
         for sampler, table in self.tables.items():
-            wanted = [sampler.space.complete(params) for params in sampler.branch.finished]
+            wanted = sampler.to_finish(table)
             owed += [trial for trial in table.trials if trial.params in wanted] if wanted else []
         self.owed = [trial for trial in owed if trial.state == "paused"]
         """The trials that go on to a full run whatever they score."""
