@@ -137,7 +137,9 @@ def answered(prompt, answer):
 
 
 def flagged(critic, examples):
-    return set(np.flatnonzero(critic.score(examples) > threshold(critic.scores, critic.decoys)).tolist())
+    return set(
+        np.flatnonzero(critic.score(examples) > threshold(critic.scores, critic.decoys, critic.harm)).tolist()
+    )
 
 
 def test_swapped_preferences_are_found(model_folder):

@@ -116,7 +116,7 @@ def branch_of(
     # Of the default's choices the output layer gains most, so it is next unless the user has other ideas.
     is_unasked = study.policy == "auto" and not study.search.keys() & TUNABLES and not study.start_from
     if is_unasked and "output_layer_rate" in _searched(candidate):
-        hopeful = {name: value for params in (*cleaned, *first) for name, value in params.items()}
+        hopeful = {name: value for params in first for name, value in params.items()}
         queued.append(hopeful | {"output_layer_rate": OUTPUT_LAYER_RATE})
         finished += queued[-1:] * (probes and runs > 2)  # A probe shows that it learns fast, not how far.
     return Branch(

@@ -23,13 +23,11 @@ logger = logging.getLogger("tunestream")
 _LEAST_SHARE, _MOST_SHARE = 0.03, 0.7
 """Of the rows, in the decoys' tail. Above the second, the critic can't tell right rows from wrong ones."""
 _FLATNESS = 0.6
-_HARM = 3
-"""What a wrong row costs, against what a right one is worth."""
 _LEAST_GROUPS = 48
 _AT_ONCE, _QUOTED, _QUOTED_CHARACTERS = 1024, 20, 300
 
 
-def threshold(scores: Array, decoys: Array) -> float:
+def threshold(scores: Array, decoys: Array, harm: float = 3) -> float:
     """Above it, rows are better left out. It is infinite unless some are wrong beyond doubt."""
     tail = float(np.clip(64 / len(scores), 0.1, 0.25))
     count, expected = (scores > np.quantile(decoys, 1 - tail)).sum(), tail * len(scores)
@@ -43,7 +41,7 @@ def threshold(scores: Array, decoys: Array) -> float:
     wrong = count / expected * (1 - np.searchsorted(np.sort(decoys), cuts, "right") / len(decoys))
     right = 1 - np.searchsorted(cuts, cuts, "right") / len(cuts) - wrong
     half = len(cuts) // 2  # Most rows stay.
-    return float(cuts[half + np.argmax((_HARM * wrong - right)[half:])])
+    return float(cuts[half + np.argmax((harm * wrong - right)[half:])])
 
 
 def find_suspects(context: TrainingContext) -> list[SuspectRow]:
@@ -51,7 +49,7 @@ def find_suspects(context: TrainingContext) -> list[SuspectRow]:
     sample = context.first_examples({}, context.sizes.epoch_tokens, context.study.seed)
     is_varied = len({example.group for example in sample}) >= _LEAST_GROUPS
     critic = context.task.critic(sample, context.micro) if is_varied else None
-    if not critic or (cut := threshold(critic.scores, critic.decoys)) == math.inf:
+    if not critic or (cut := threshold(critic.scores, critic.decoys, critic.harm)) == math.inf:
         return []
     logger.info("Some training rows look wrong, so all are checked.")
     decoys, found = np.sort(critic.decoys), {}

@@ -101,7 +101,7 @@ class _Decision:
         ruled_out = {
             t.trials[row].number
             for s, t in self.tables.items()
-            for row in np.flatnonzero(s.ruled_out(t)).tolist()
+            for row in np.flatnonzero(s.ruled_out(t) | t.paused & self._has_levelled_off(s)).tolist()
         }
         # The verdict sets the winner against the default stopped early, if both are of one base model.
         leader, model = leader_of(self.trials), self.main.branch.fixed.get("model")

@@ -135,7 +135,8 @@ def of_answers(sample: Examples, base: LanguageModel, micro: MicroBatching) -> C
         return np.where([_start(example) > 1 for example in examples], gaps, -np.inf)
 
     first, second = (likelihoods(sample[:_DECOY_ANSWERS], partial(stranger, rank=rank)) for rank in (0, 1))
-    return Critic(score, score(sample), np.concatenate([first - second, second - first]))
+    # An answer to another prompt still teaches the style, so it does less harm than a wrong label.
+    return Critic(score, score(sample), np.concatenate([first - second, second - first]), harm=1)
 
 
 def _start(example: Example) -> int:

@@ -56,6 +56,8 @@ class Critic:
     """Of a sample, each by a model that was not fitted to it."""
     decoys: Array
     """The scores of examples that were made wrong on purpose."""
+    harm: float = 3.0
+    """What a wrong row costs, against what a right one is worth."""
 
 
 class Session(ABC):
