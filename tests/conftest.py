@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +21,10 @@ gc.set_threshold(100_000)
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+# A shell starts its background jobs with Ctrl-C ignored, and the tests that send it would wait forever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
