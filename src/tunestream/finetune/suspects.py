@@ -32,7 +32,8 @@ def threshold(scores: Array, decoys: Array, harm: float = 3) -> float:
     tail = float(np.clip(64 / len(scores), 0.1, 0.25))
     count, expected = (scores > np.quantile(decoys, 1 - tail)).sum(), tail * len(scores)
     error = 2 * math.sqrt(count)
-    if count - error < _LEAST_SHARE * expected or count + error > _MOST_SHARE * expected:
+    is_blind = count + error > _MOST_SHARE * expected and np.median(scores) > np.quantile(decoys, 0.01)
+    if count - error < _LEAST_SHARE * expected or is_blind:
         return math.inf
     # Wrong rows spread as decoys do. Rows that are merely hard thin out toward the worst decoys.
     if count / expected < _FLATNESS * 2 * (scores > np.median(decoys)).mean():

@@ -19,6 +19,8 @@ from tunestream.train.scores import Array
 Examples = Sequence[Example]
 
 _FOLDS = 5
+_TELLING = 3.4
+"""The median row must lie this many of the decoys' median sizes below them: 99% of a normal distribution."""
 _FIRST_PENALTY, _PENALTY = 1e-2, 3e-3
 _SAMPLED_PAIRS, _SAMPLED_ANSWERS, _DECOY_ANSWERS, _ANSWER_TOKENS = 512, 128, 48, 32
 
@@ -135,8 +137,12 @@ def of_answers(sample: Examples, base: LanguageModel, micro: MicroBatching) -> C
         return np.where([_start(example) > 1 for example in examples], gaps, -np.inf)
 
     first, second = (likelihoods(sample[:_DECOY_ANSWERS], partial(stranger, rank=rank)) for rank in (0, 1))
+    scores, decoys = score(sample), np.concatenate([first - second, second - first])
+    # Where prompts tell the model little, a right answer is as likely after another prompt as a wrong one.
+    if np.median(scores) > -_TELLING * np.median(abs(decoys)):
+        return None
     # An answer to another prompt still teaches the style, so it does less harm than a wrong label.
-    return Critic(score, score(sample), np.concatenate([first - second, second - first]), harm=1)
+    return Critic(score, scores, decoys, harm=1)
 
 
 def _start(example: Example) -> int:
