@@ -230,7 +230,7 @@ def _runs_worth_fitting(study: Study, chosen: Plan) -> float:
         or study.search.keys() - {"learning_rate", "length"}
     ):
         return 5
-    searched = {name for name, dimension in chosen.space.dimensions.items() if dimension.width}
+    searched = chosen.space.searched
     return 5 if "beta" in searched else 3 if "output_layer_rate" in searched else 1.5
 
 

@@ -35,7 +35,7 @@ def with_earlier_winner(study: Study, scale: Scale) -> Study:
     """To plan with: a default range or value gives way to what the earlier search found, as to `try`."""
     if not study.start_from or not (leader := leader_of(result := load_earlier(study.start_from))):
         return study
-    searched = {name for name, dimension in Space.parse(result.space).dimensions.items() if dimension.width}
+    searched = Space.parse(result.space).searched
     taken = (searched | {"learning_rate"}) - {*scale.settled, "drop_suspects"}
     found = {name: value for name, value in leader.params.items() if name in taken and name in TUNABLES}
     return study.model_copy(update={"try_first": [*study.try_first, found]})

@@ -115,7 +115,7 @@ def branch_of(
     queued, finished = [*own, *cleaned, *first], list(cleaned)
     # Of the default's choices the output layer gains most, so it is next unless the user has other ideas.
     is_unasked = study.policy == "auto" and not study.search.keys() & TUNABLES and not study.start_from
-    if is_unasked and "output_layer_rate" in _searched(candidate):
+    if is_unasked and "output_layer_rate" in space.searched:
         hopeful = {name: value for params in first for name, value in params.items()}
         queued.append(hopeful | {"output_layer_rate": OUTPUT_LAYER_RATE})
         finished += queued[-1:] * (probes and runs > 2)  # A probe shows that it learns fast, not how far.
@@ -131,13 +131,9 @@ def branch_of(
     )
 
 
-def _searched(candidate: Candidate) -> set[str]:
-    return {name for name, each in candidate.prepared.plan.space.dimensions.items() if each.width}
-
-
 def _is_probed(candidate: Candidate) -> bool:
     """Whether only the rate and the default's switches are searched."""
-    plan, searched = candidate.prepared.plan, _searched(candidate)
+    plan, searched = candidate.prepared.plan, candidate.prepared.plan.space.searched
     rate = plan.space.dimensions["learning_rate"]
     switches = {"output_layer_rate", "drop_suspects"} - candidate.context.study.search.keys()
     is_stepped = not rate.width or (isinstance(rate, Range) and rate.log)

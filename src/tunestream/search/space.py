@@ -21,6 +21,8 @@ class Space:
         ends = list(accumulate((dimension.width for dimension in dimensions.values()), initial=0))
         self.columns = {name: slice(ends[i], ends[i + 1]) for i, name in enumerate(dimensions)}
         self.width = ends[-1]
+        self.searched = {name for name, dimension in dimensions.items() if dimension.width}
+        """The names of the parameters that are not fixed."""
         for name in dimensions:
             self._check_conditions(name)
         try:
