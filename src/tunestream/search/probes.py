@@ -89,9 +89,12 @@ class ProbeSampler(Sampler):
         return np.asarray(is_out & ~leads)
 
     def to_finish(self, history: HistoryTable) -> list[Params]:
-        """Also the next higher rate of a slow starter, of whose rate the probes could tell nothing."""
+        """Also the next higher rate of a slow starter, of whose rate the probes could tell nothing.
+
+        That takes a budget in which both can have three runs, or the newcomer could not catch up.
+        """
         wanted, steps = super().to_finish(history), history.rungs[-1]
-        if not (leader := leader_of(history.trials)):
+        if not (leader := leader_of(history.trials)) or history.budget.total < 2 * 3 * steps:
             return wanted
         first, second, third = (dict(leader.curve).get(runs * steps, math.nan) for runs in (1, 2, 3))
         if second - third > _SLOW_START * (first - second) > 0:
