@@ -100,7 +100,11 @@ def listed(names: Sequence[str]) -> str:
 
 
 _SPELLINGS = {
-    "macro_f1": "macro F1",
+    **{name: name.replace("_", " ").replace("f1", "F1") for name in ("f1", "micro_f1", "macro_f1")},
+    **{name: name.upper() for name in ("rmse", "mae", "mrr", "auc")},
+    "r2": "R²",
+    "ndcg": "nDCG",
+    "spearman": "Spearman",
     "chrf": "chrF",
     "bleu": "BLEU",
     "rouge_l": "ROUGE-L",

@@ -41,11 +41,11 @@ TEMPLATES = {
     for name, about in {
         "prompt": 'Such as "{question}".',
         "completion": 'Such as "{answer}".',
-        "text": "Plain text, or the text to classify.",
-        "label": "The class of a text.",
-        "text_pair": "The second text of a pair to classify.",
+        "text": "Plain text, a text to label, or a query.",
+        "label": "The class, labels, score or tags of a text.",
+        "text_pair": "The second text of a pair, or a query's passage.",
         "chosen": "For dpo, the better answer.",
-        "rejected": "For dpo, the worse answer.",
+        "rejected": "For dpo, the worse answer; for a query, its negatives.",
         "system": "A system prompt for rows that have none.",
     }.items()
 }
@@ -54,7 +54,7 @@ STUDY = {
         list[str], "A Hub id or a folder, of a model or an adapter. Repeat to choose among them."
     ),
     **SOURCES,
-    "task": option(str, "sft (the default), dpo or classify."),
+    "task": option(str, "sft, dpo, classify, regress, tag, embed or rerank. Default: what fits."),
     "budget": option(str, '"10x" epochs or given runs (the default), "30m", "50M tokens".'),
     "out": Out,
     "workers": option(int, "Segments that run at the same time."),
@@ -80,7 +80,7 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
     from tunestream.config.load import study_values
     from tunestream.config.overrides import apply_overrides, is_override, parse_override
     from tunestream.config.study import Study
-    from tunestream.tasks import task_of
+    from tunestream.tasks import check_for_any_task, task_of
 
     files = [argument for argument in settings or [] if not is_override(argument)]
     if len(files) > 1 or any("://" in file for file in files):
@@ -104,5 +104,5 @@ def study_from(settings: list[str] | None, **flags: Any) -> "Study":
         if not values.get(key):
             raise InputError(f"No {key} was given. Add it to the study file, or pass --{key} {example}")
     study = Study.parse(values)
-    task_of(study)
+    check_for_any_task(study, task_of)
     return study

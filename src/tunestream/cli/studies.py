@@ -89,7 +89,7 @@ def init(
         from tunestream.report.first_study import EXAMPLE_PATH, first_study
 
         study = study_from(None, **flags | {"model": "none", "data": [EXAMPLE_PATH]} | given)
-        has = {f"has_{key}": key in given for key in ("model", "data", "task")}
+        has = {f"has_{key}": key in given for key in ("model", "data")}
         written = first_study(Findings(study, **has), to)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)

@@ -58,7 +58,9 @@ class Hyperparameters(Section):
     output_layer_rate: Annotated[Real, Field(ge=0)] = 0.0
     """For sft and dpo, the output layer's adapter learns at this multiple of the rate. At 0 it has none."""
     head_init: Literal["random", "probe"] = "random"
-    """For classify, how a new head starts: probe is logistic regression on the frozen model's features."""
+    """How a new head starts: probe fits it to the frozen model's features."""
+    mined_negatives: Annotated[Whole, Field(ge=0)] = 0
+    """For embed and rerank, how many other rows' passages BM25 adds to each query's negatives."""
     beta: Annotated[Real, Field(gt=0)] = 0.1
     """For dpo, how firmly the model is held to the base model."""
     drop_suspects: Annotated[bool, Tunable()] = False
@@ -73,6 +75,8 @@ class Hyperparameters(Section):
 
 TUNABLES = tuple(Hyperparameters.model_fields)
 ADAPTER_TUNABLES = {name for name in TUNABLES if name.startswith(("lora_", "output_layer_"))}
+SWITCHES = {"output_layer_rate", "drop_suspects", "mined_negatives"}
+"""A default space gives each at most two values, so one probe can try it."""
 
 
 def is_searched_by_default(name: str) -> bool:

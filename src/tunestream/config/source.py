@@ -48,13 +48,13 @@ class Source(Section):
     chosen: str | None = None
     """For dpo, a template for the better answer."""
     rejected: str | None = None
-    """For dpo, a template for the worse answer."""
+    """For dpo, a template for the worse answer; for a query, its negatives."""
     text: str | None = None
-    """A template for plain text, all of it trained; for classify, the text to label."""
+    """A template for plain text, all of it trained; or a text to label, or a query."""
     text_pair: str | None = None
-    """For classify, a template for the second text of a pair."""
+    """A template for the second text of a pair, or for a query's passage."""
     label: str | None = None
-    """For classify, a template for the label."""
+    """A template for the class, the labels, the score or the tags."""
     system: str | None = None
     """A system prompt for every row that has none."""
     conversation: str | None = None

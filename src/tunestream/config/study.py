@@ -58,7 +58,7 @@ class Study(Section):
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. Default: the first of CUDA, MPS and the CPU."""
     task: str = "sft"
-    """What the model is trained to do."""
+    """What the model is trained to do. Default: sft, or else what the model and the rows are for."""
     data: Sources = Field(min_length=1)
     """The training sources."""
     validation: Sources = Field(default_factory=list)

@@ -154,6 +154,14 @@ class Corpus(Generic[E]):
         """The examples from which the sizes were found."""
         return [example for sample in self._sources.surveyed("data") for example in sample.sampled()]
 
+    def every_example(self) -> Iterator[E]:
+        """The sample, and the rest of each training source that is known to end."""
+        for sample in self._sources.surveyed("data"):
+            yield from sample.sampled()
+            if sample.sized and not sample.whole:
+                logger.info(f"Reading {sample.name} to its end, to find all of its classes.")
+                yield from (example for _, _, example in self._rows_of("data", sample.name))
+
     def held_out(self, split: str) -> dict[str, list[E]]:
         """By source. A source that has none is left out."""
         if split not in self._held_out:

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from tunestream.data.examples import RowExample
 
+LINKS = "links"
+"""The column, if there is one, of the hashes by which examples of several groups belong together."""
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -33,7 +36,7 @@ class Encoded:
         return len(self.rows)
 
     def example(self, index: int, source: str) -> Any:
-        values = {name: column[index].as_py() for name, column in self.columns.items()}
+        values = {name: column[index].as_py() for name, column in self.columns.items() if name != LINKS}
         label = self.labels[index] if self.labels else None
         return RowExample(source, int(self.groups[index]), int(self.costs[index]), values, label)
 

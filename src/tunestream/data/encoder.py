@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tunestream.config.source import Source
 from tunestream.data.cache.folder import key_of
-from tunestream.data.encoded import Encoded
+from tunestream.data.encoded import LINKS, Encoded
 from tunestream.data.groups import group_of
 from tunestream.data.rows import BadRow, Row
 
@@ -83,10 +83,13 @@ class Encoding(NamedTuple):
     """Examples with the same key share a split."""
     cost: int = 1
     label: str | None = None
+    links: Sequence[str] = ()
+    """Where a holdout is chosen, examples that have one of these in common stay together too."""
+    remark: str | None = None
 
 
 class RowEncoder(Encoder):
-    """Makes one example of each row. A row on which `encode_row` raises a KeyError or a ValueError is bad."""
+    """Makes examples of each row. A row on which `encode_row` raises a KeyError or a ValueError is bad."""
 
     shape = "rows"
 
@@ -95,48 +98,55 @@ class RowEncoder(Encoder):
         self._settings = settings
 
     @abstractmethod
-    def encode_row(self, row: Mapping[str, Any]) -> Encoding: ...
+    def encode_row(self, row: Mapping[str, Any]) -> Encoding | list[Encoding]: ...
 
     @cached_property
     def identity(self) -> str:
         return key_of(inspect.getsource(type(self)), ascii(self._settings))
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> SourceEncoder:
-        return _RowsOfSource(self, source.group)
+        return RowsOfSource(self, source, self.shape, lambda row: row)
 
 
-class _RowsOfSource:
-    def __init__(self, encoder: RowEncoder, group: str | None) -> None:
-        self._encoder, self._group = encoder, group
-        self.shape, self.identity = encoder.shape, key_of(encoder.identity, group)
+class RowsOfSource:
+    def __init__(
+        self, encoder: RowEncoder, source: Source, shape: str, prepare: Callable[[Any], Mapping[str, Any]]
+    ) -> None:
+        """`prepare` gives what `encode_row` takes, and `shape` says all that it depends on."""
+        self._encoder, self._group, self._prepare = encoder, source.group, prepare
+        self.shape, self.identity = shape, key_of(encoder.identity, shape, source.group)
 
     def encode(self, rows: Sequence[Row], only: Container[int] | None = None) -> Encoded:
         found = {index: self._attempt(row) for index, row in enumerate(rows) if row is not None}
-        good = {index: each for index, each in found.items() if isinstance(each, Encoding)}
-        table = pa.Table.from_pylist([dict(each.values) for each in good.values()])
+        good = [(index, each) for index, made in found.items() if isinstance(made, list) for each in made]
+        table = pa.Table.from_pylist([dict(each.values) for _, each in good])
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
+        if any(links := [[group_of(link) for link in each.links] for _, each in good]):
+            columns[LINKS] = pa.array(links, pa.list_(pa.uint64()))
         return Encoded(
-            columns={name: table[name].combine_chunks() for name in table.column_names},
-            costs=np.array([each.cost for each in good.values()], np.int64),
-            groups=np.array([group_of(each.key) for each in good.values()], np.uint64),
-            rows=np.array(list(good), np.int32),
+            columns=columns,
+            costs=np.array([each.cost for _, each in good], np.int64),
+            groups=np.array([group_of(each.key) for _, each in good], np.uint64),
+            rows=np.array([index for index, _ in good], np.int32),
             places=np.arange(len(rows)),
-            labels=[str(each.label) for each in good.values()] if self._encoder.has_labels else None,
+            labels=[str(each.label) for _, each in good] if self._encoder.has_labels else None,
             skipped=[(index, each.reason) for index, each in found.items() if isinstance(each, BadRow)],
+            remarks=[(index, each.remark) for index, each in good if each.remark],
         )
 
     def labels(self, rows: Sequence[Row]) -> Iterator[str]:
         return iter(self.encode(rows).labels or ())
 
-    def _attempt(self, row: Mapping[str, Any] | BadRow) -> Encoding | BadRow:
+    def _attempt(self, row: Mapping[str, Any] | BadRow) -> list[Encoding] | BadRow:
         if isinstance(row, BadRow):
             return row
         try:
-            encoding = self._encoder.encode_row(row)
+            made = self._encoder.encode_row(self._prepare(row))
+            encodings = made if isinstance(made, list) else [made]
             if self._group is None:
-                return encoding
-            return encoding._replace(
-                key=self._group.format_map(row) if "{" in self._group else str(row[self._group])
-            )
+                return encodings
+            key = self._group.format_map(row) if "{" in self._group else str(row[self._group])
+            return [each._replace(key=key, links=()) for each in encodings]
         except KeyError as error:
             return BadRow(f"it has no column {error}")
         except (TypeError, ValueError) as error:

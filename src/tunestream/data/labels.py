@@ -25,12 +25,12 @@ def doubts(counts: Counter[str]) -> Iterator[str]:
     ):
         yield (
             f"The labels look like scores, from {min(numbers):g} to {max(numbers):g}, and each of the "
-            f"{len(counts):,} values is a class of its own. Round them to a few classes with `transform`."
+            f"{len(counts):,} values is a class of its own. To predict the number, use --task regress."
         )
     if lists := [label for label in sorted(counts) if _is_list(label, counts)]:
         yield (
             f"The labels {listed(lists)} look like lists, and each list is a class of its own: a text can "
-            "have only one. Keep one label for each text with `transform`, or use --task sft to write lists."
+            "have only one. For several labels, use --task multilabel."
         )
     unlabelled = [label for label in counts if as_number(label) in (-1, -100)]
     if unlabelled and set(spellings) != {-1, 1}:

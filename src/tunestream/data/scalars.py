@@ -42,6 +42,13 @@ class ClassIndex(int):
         return ClassIndex, (int(self), self.name)
 
 
+def named(index: Any, name: Any) -> Any:
+    """A class, or a list of classes, with its name. One that has none is unlabelled."""
+    if isinstance(name, list):
+        return list(map(named, index, name))
+    return None if name is None else ClassIndex(index, name)
+
+
 def as_json(value: Any) -> str:
     """As `json.dumps` writes it, but numbers keep their spelling."""
     if isinstance(value, str):
@@ -50,6 +57,6 @@ def as_json(value: Any) -> str:
         return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_json, value)) + "]"
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float) and not isinstance(value, bool | ClassIndex):
         return str(value)
     return _ENCODER.encode(value)

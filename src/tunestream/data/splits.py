@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from typing import NotRequired, TypedDict
 
+from xxhash import xxh3_64_intdigest
+
 from tunestream.data.content import Content
 from tunestream.data.examples import Example
 from tunestream.data.holdout import choose_holdout
@@ -54,13 +56,32 @@ def make_plan(
             f"{unit}s are different examples, name a column that tells them apart as the source's `group`."
         )
     excluded = {example.group for found in shared.values() for example in found}
-    held_out = choose_holdout(groups, splits, excluded, classes, most)
+    cluster_of = _clusters(surveys)
+    clusters = {name: Counter(cluster_of.get(g, g) for g in each.elements()) for name, each in groups.items()}
+    held_out = choose_holdout(clusters, splits, excluded, classes, most)
+    for split, chosen in held_out.items() if cluster_of else ():
+        wanted, left = set(chosen), set().union(*groups.values()) - excluded
+        held_out[split] = sorted(group for group in left if cluster_of.get(group, group) in wanted)
     held = {group for groups in held_out.values() for group in groups}
     return {
         "held_out": held_out,
         "sizes": {survey.name: _training_size(survey, held, shared[survey.name]) for survey in surveys},
         "labels": sorted(labels),
     }
+
+
+def _clusters(surveys: Sequence[Survey]) -> dict[int, int]:
+    """A hash for each set of linked groups. There are none where links join most groups into one."""
+    if not (edges := [edge for survey in surveys for edge in survey.links()]):
+        return {}
+    from scipy.cluster.hierarchy import DisjointSet
+
+    groups, first = DisjointSet(group for group, _ in edges), dict[int, int]()
+    for group, link in edges:
+        groups.merge(group, first.setdefault(link, group))
+    if 2 * max(map(len, clusters := groups.subsets())) > len(groups):
+        return {}
+    return {g: name for each in clusters for name in [xxh3_64_intdigest(b"%d" % min(each))] for g in each}
 
 
 def _training_size(survey: Survey, held: set[int], shared: list[Example]) -> Size:

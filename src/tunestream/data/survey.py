@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tunestream.data.encoded import Encoded
+from tunestream.data.encoded import LINKS, Encoded
 from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.examples import Example
 
@@ -66,6 +66,12 @@ class Survey:
 
     def groups(self) -> Counter[int]:
         return Counter(group for shard in self.shards for group in shard.groups.tolist())
+
+    def links(self) -> Iterator[tuple[int, int]]:
+        """Each link, after the group of its example."""
+        for shard in (shard for shard in self.shards if LINKS in shard.columns):
+            for group, links in zip(shard.groups.tolist(), shard.columns[LINKS].to_pylist(), strict=True):
+                yield from ((group, link) for link in links)
 
     def labelled(self) -> Iterator[tuple[int, str]]:
         """Each example's group and label, if it has one."""

@@ -21,9 +21,13 @@ _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all 
 def model_card(result: Result, *, merged: bool = False, exported: bool = False) -> str:
     described = description_of(result)
     assert described
-    setup, task, name = described.setup, task_named(described.task), _text(public_name(described.setup.model))
+    setup, task, name = (
+        described.setup,
+        task_named(described.variant),
+        _text(public_name(described.setup.model)),
+    )
     adapter = task.saves_adapter(described) and not merged
-    front = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": task.pipeline}
+    front = {"library_name": "peft" if adapter else task.library, "pipeline_tag": task.pipeline}
     # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
     front |= {"base_model": setup.model} if _HUB_ID.fullmatch(setup.model) and setup.revision else {}
     tags = json.dumps(["tunestream", described.task, setup.method])
@@ -48,7 +52,7 @@ def model_card(result: Result, *, merged: bool = False, exported: bool = False) 
 
 def usage(result: Result, described: Description, *, merged: bool, exported: bool) -> Iterator[str]:
     yield "## Use"
-    task = task_named(described.task)
+    task = task_named(described.variant)
     base = stand_in_for_base(described) if exported or described.setup.multimodal else None
     if base and task.saves_adapter(described) and not merged:
         yield f"The base model was a local folder. Put the path of your copy in place of {_text(base)}."

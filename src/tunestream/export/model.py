@@ -165,7 +165,7 @@ def _merge_adapter(described: Description, folder: Path) -> None:
     preload_bitsandbytes()
     from peft import PeftModel
 
-    setup, kind = described.setup, getattr(transformers, task_named(described.task).auto_class(described))
+    setup, kind = described.setup, getattr(transformers, task_named(described.variant).auto_class(described))
     dtype, trust = getattr(torch, setup.dtype), bool(described.study.get("trust_remote_code"))
     hub: dict[str, Any] = {"revision": setup.revision, "trust_remote_code": trust}
     with explained(name):

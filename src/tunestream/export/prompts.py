@@ -16,7 +16,7 @@ _MESSAGE = "\ue000"
 
 def prompts_of(result: Result, described: Description) -> tuple[Prompts, dict[str, list[str]]]:
     """And by key, the templates that a message alone can't fill: they differ, or need other columns."""
-    task = task_named(described.task)
+    task = task_named(described.variant)
     names = {use.name for use in described.sources if use.role == "data" and not use.is_plain_text}
     sources = [s for s in described.study["data"] if s["name"] in names and s.get("weight") != 0]
     key = task.input_key
@@ -38,7 +38,7 @@ def prompts_of(result: Result, described: Description) -> tuple[Prompts, dict[st
 
 def left_to_the_caller(result: Result, described: Description) -> dict[str, list[str]]:
     """What a saved model doesn't add by itself."""
-    (prompts, left), task = prompts_of(result, described), task_named(described.task)
+    (prompts, left), task = prompts_of(result, described), task_named(described.variant)
     if task.input_key not in task.saved_keys and any(prompts.pieces):
         return {task.input_key: [f"{{{task.input_key}}}".join(prompts.pieces)]}
     return left

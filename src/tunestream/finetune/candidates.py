@@ -12,6 +12,7 @@ from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.finetune import description
 from tunestream.finetune.base_models import Candidate
+from tunestream.finetune.checks import check_task
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
@@ -32,7 +33,6 @@ from tunestream.store.folder import StudyFolder
 from tunestream.tasks import metric_of, task_of
 from tunestream.train.common_holdout import plan_holding_out, text_columns, with_whole_texts
 from tunestream.train.pretrained import parameter_count
-from tunestream.train.tokenizer import max_length_for
 
 logger = logging.getLogger("tunestream")
 
@@ -44,7 +44,7 @@ def prepared_candidates(
     study: Study, folder: StudyFolder, kind: type[TrainingContext], *, timed: bool
 ) -> Iterator[list[Candidate]]:
     """The first is the default's model. All that can be wrong with the data shows before any is loaded."""
-    study = kind.completed(study, folder.facts.description)
+    check_task(study := kind.completed(study, folder.facts.description))
     with ExitStack() as stack:
         opened: list[_Opened] = []
         hashing: list[Callable[[], None]] = []
@@ -95,7 +95,9 @@ def _studies(study: Study, folder: StudyFolder) -> list[tuple[dict[str, str], St
         return ordered
     metric = _common_metric(study)
     if facts.text_columns is None:
-        with closing(TrainingContext(study, Choices(max_length_for(study)), folder.path)) as context:
+        with closing(
+            TrainingContext(study, Choices(task_of(study).max_length(study)), folder.path)
+        ) as context:
             facts.text_columns = text_columns(context.corpus)
     return [
         (fixed, with_whole_texts(own, facts.text_columns or {}).model_copy(update={"metric": metric}))

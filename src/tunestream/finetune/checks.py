@@ -12,6 +12,7 @@ from tunestream.errors import InputError, no_such_file
 from tunestream.finetune.space import space_for
 from tunestream.search.policies import find_policy
 from tunestream.store.folder import StudyFolder
+from tunestream.tasks import check_for_any_task
 from tunestream.tuning.settings import check_first, check_runs
 from tunestream.tuning.warm_start import load_earlier
 
@@ -20,23 +21,10 @@ _LEAST_SECONDS = 5
 
 
 def check(study: Study) -> None:
-    for _, own in each_candidate(study):
-        _check(own)
-
-
-def _check(study: Study) -> None:
     for source in all_sources(study):
         _check_path(source)
-    even = {source.name: 1 / len(study.data) for source in study.data}
-    space = space_for(study, Scale(study.train.method), even, even)
-    # A bound that is left to the default isn't known until the model is loaded.
-    if not any(map(_leaves_a_bound, study.search.values())):
-        check_first(space, study.try_first)
+    check_for_any_task(study, check_task)
     find_policy(study.policy)
-    if study.require:
-        from tunestream.finetune.requirements import check_names
-
-        check_names(study)
     StudyFolder.check(str(study.out))
     if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
         load_earlier(study.start_from)
@@ -50,6 +38,20 @@ def _check(study: Study) -> None:
         )
     if length and length.unit == "tokens":
         check_token_budget(study, int(length.amount))
+
+
+def check_task(study: Study) -> None:
+    """Whether its keys suit its task."""
+    even = {source.name: 1 / len(study.data) for source in study.data}
+    for _, own in each_candidate(study):
+        space = space_for(own, Scale(own.train.method), even, even)
+        # A bound that is left to the default isn't known until the model is loaded.
+        if not any(map(_leaves_a_bound, own.search.values())):
+            check_first(space, own.try_first)
+    if study.require:
+        from tunestream.finetune.requirements import check_names
+
+        check_names(study)
 
 
 def _leaves_a_bound(entry: object) -> bool:

@@ -172,15 +172,16 @@ class _Judge:
     ) -> _Evaluation:
         task, split, validation = context.task, context.judging_split, context.scores_of(assessed)
         outputs = context.outputs(context.held_out(split), weights)
+        task.calibration = assessed.get("calibration")
         test = task.score(outputs, context.metric) if split == "test" else None
-        metrics = {other: task.score(outputs, Metric(name=other)).value for other in task.reported_metrics()}
+        metrics = {n: task.score(outputs, Metric(name=n)).value for n in task.reported_metrics(task.facts)}
         metrics[context.metric.label] = (test or validation).value
         errors = {}
         if name == "best":
             errors = task.errors(outputs, split) or {
                 "worst": worst_examples(context, outputs, test or validation)
             }
-        answers = self.samples.answers(context, weights) if name in MODELS else []
+        answers = self.samples.answers(context, outputs) if name in MODELS else []
         return _Evaluation(context, validation, test, answers, assessed.get("guard"), metrics, errors)
 
 

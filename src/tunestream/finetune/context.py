@@ -27,6 +27,7 @@ from tunestream.finetune.requirements import on_metrics
 from tunestream.store.records import Description
 from tunestream.store.trial_result import GUARD_RISE
 from tunestream.tasks import metric_of, task_of
+from tunestream.tasks.choice import with_task
 from tunestream.tasks.task import Facts, Task
 from tunestream.text.inheritance import with_inherited_templates
 from tunestream.train.pretrained import without_adapter
@@ -75,7 +76,7 @@ class TrainingContext:
     @classmethod
     def completed(cls, study: Study, stored: Description | None) -> Study:
         """The study with all that its sources leave unsaid."""
-        return with_inherited_templates(study)
+        return with_inherited_templates(with_task(study, stored))
 
     @classmethod
     def identity(cls, study: Study, stored: dict[str, Any]) -> dict[str, Any]:
@@ -215,7 +216,9 @@ class TrainingContext:
         base = self.task_type.load_model(self.study, self.task_facts, self._dtype())
         self.choices.model_bytes = sum(weight.nbytes for weight in base.model.parameters())
         self._make_room()
-        return self.task_type(base, self.encoder, self.task_facts, self.folder)
+        task = self.task_type(base, self.encoder, self.task_facts, self.folder)
+        task.training_sample = lambda: self.first_examples({}, self.sizes.epoch_tokens, self.study.seed)
+        return task
 
     @property
     def base(self) -> "BaseModel":
@@ -331,7 +334,7 @@ class TrainingContext:
         """The constant output that stands for the base model, if its head is new and so random."""
         if not self.base.new_head:
             return None
-        return self.task.guess(self.first_examples({}, self.sizes.epoch_tokens, self.study.seed))
+        return self.task.guess(self.task.training_sample())
 
     def outputs(
         self, held_out: HeldOut, weights: "Weights | None", max_new_tokens: int | None = None
@@ -359,15 +362,18 @@ class TrainingContext:
         seconds = []
         for example in self.held_out("validation").thinned(0).all():
             outputs, began = Outputs(self.base, HeldOut({"": [example]}, {}), self.micro), time.perf_counter()
-            self.task.statistics(outputs, Metric(name="loss"))
+            self.task.statistics(outputs, Metric(name=next(iter(self.task.metrics))))
             seconds.append(time.perf_counter() - began)
         return round(1000 * median(seconds), 3)
 
     def assess(self, weights: "Weights | None") -> Assessment:
         outputs = self.outputs(self.held_out("validation"), weights)
+        self.task.calibration = calibration = self.task.calibrate(outputs) if weights else None
         scores = self.task.score(outputs, self.metric)
         counts = {name: counts.tolist() for name, counts in scores.counts.items()}
         found = Assessment(value=scores.value, by_source=scores.by_source(), counts=counts)
+        if calibration is not None:
+            found["calibration"] = calibration
         if self.study.guard:
             found["guard"] = self.score(self.held_out("guard"), weights, Metric(name="loss")).value
         if rules := on_metrics(self.study):

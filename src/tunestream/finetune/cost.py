@@ -47,7 +47,7 @@ class Throughput:
 
 def scoring_work(context: TrainingContext) -> float:
     """Scoring a token against training on one. It is counted, not timed, so that decisions repeat."""
-    return 4.0 if context.metric.generates and context.task_type.generates else 0.45
+    return 4.0 if context.metric.generates and context.task_type.generates else context.task_type.scoring_work
 
 
 def pause_cost(context: TrainingContext, length: RunLength) -> float:

@@ -41,7 +41,7 @@ def describe(prepared: Prepared) -> Description:
     )
     return Description(
         metric=context.metric.label,
-        task=study.task,
+        task=context.task.family(),
         study=plain_values(study),
         setup=setup,
         sources=sources(prepared, plan.space.default() or {}, plan.length.full),

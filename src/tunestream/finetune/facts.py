@@ -20,6 +20,7 @@ class Assessment(TypedDict):
     counts: dict[str, list[list[float]]]
     """The validation scores by example: see `Scores`."""
     guard: NotRequired[float]
+    calibration: NotRequired[Any]
     required: NotRequired[dict[str, float]]
     """The values that `require` names."""
 

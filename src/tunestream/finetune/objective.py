@@ -62,6 +62,7 @@ class FineTuning:
         found: dict[str, Any] = dict(scored.kept.assessment)
         if trial.stop < trial.total_steps:
             del found["counts"]  # They are large, and the verdict reads them from the checkpoint.
+        found.pop("calibration", None)
         if "guard" in found:
             found[GUARD_RISE] = found["guard"] - self.untrained["guard"]
         found |= found.pop("required", {}) | self.measures

@@ -22,8 +22,8 @@ from tunestream.finetune.suspects import find_suspects
 from tunestream.search.space import Space
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import task_of
+from tunestream.tasks.choice import check_model
 from tunestream.train.pretrained import adapter_file, without_adapter
-from tunestream.train.tokenizer import max_length_for
 from tunestream.tuning.settings import check_first
 
 logger = logging.getLogger("tunestream")
@@ -58,8 +58,8 @@ def open_context(
         raise InputError(
             "train.lora_targets: the model is an adapter, which keeps its own layers. Remove it."
         )
-    task_of(study).check_model(study)
-    facts.max_length = max_length = facts.max_length or max_length_for(study)
+    check_model(study)
+    facts.max_length = max_length = facts.max_length or task_of(study).max_length(study)
     choices = Choices(max_length, facts.splits, facts.dtype, task=facts.task)
     facts.began = choices.began = facts.began or choices.began
     return kind(study, choices, folder.path)

@@ -9,7 +9,6 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.store.records import ScoredExample, WorstExamples
 from tunestream.train.outputs import Outputs
 from tunestream.train.scores import HeldOut, Scores
-from tunestream.train.weights import Weights
 
 logger = logging.getLogger("tunestream")
 
@@ -28,13 +27,13 @@ class Samples:
         ]
         self._examples = [example for _, example in sorted(ranked, key=lambda pair: pair[0])[:_SAMPLES]]
 
-    def answers(self, context: TrainingContext, weights: Weights | None) -> list[str | None]:
+    def answers(self, context: TrainingContext, outputs: Outputs) -> list[str | None]:
         """Of the context's model. Another of the study's models has its own tokens."""
         own, other = _by_place(self._context), _by_place(context)
         places = {id(example): place for place, example in own.items()}
         examples = [other[place] for example in self._examples if (place := places[id(example)]) in other]
         is_whole = len(examples) == len(self._examples)
-        return _short_answers(context, examples, weights) if is_whole else [None] * len(self._examples)
+        return _short_answers(context, examples, outputs) if is_whole else [None] * len(self._examples)
 
     def side_by_side(self, answers: dict[str, list[str | None]]) -> list[dict[str, Any]]:
         rows = [
@@ -69,7 +68,7 @@ def worst_examples(context: TrainingContext, outputs: Outputs, scores: Scores) -
         predicted = context.task.predict(outputs)
         answers = [predicted[index]["answer"] for index in worst]
     else:
-        answers = _short_answers(context, examples, outputs.weights) if worst else []
+        answers = _short_answers(context, examples, outputs) if worst else []
     return WorstExamples(
         split=context.judging_split,
         examples=[
@@ -80,13 +79,13 @@ def worst_examples(context: TrainingContext, outputs: Outputs, scores: Scores) -
     )
 
 
-def _short_answers(
-    context: TrainingContext, examples: list[Example], weights: Weights | None
-) -> list[str | None]:
-    """A failure gives none, since it must not cost the study its model."""
-    outputs = context.outputs(HeldOut({"": examples}, {}), weights, context.choices.sample_tokens)
+def _short_answers(context: TrainingContext, examples: list[Example], whole: Outputs) -> list[str | None]:
+    """`whole` is of their split. A failure gives none, since it must not cost the study its model."""
+    few = context.outputs(HeldOut({"": examples}, {}), whole.weights, context.choices.sample_tokens)
+    outputs = few if context.task.generates else whole
     try:
-        return [predicted["answer"] for predicted in context.task.predict(outputs)]
+        answers = dict(zip(map(id, outputs.examples), context.task.predict(outputs), strict=True))
+        return [answers[id(example)]["answer"] for example in examples]
     except Exception as error:
         logger.warning("The report lacks sample answers: %s: %s", type(error).__name__, error)
         return [None] * len(examples)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tunestream.config.defaults import OUTPUT_LAYER_RATE
-from tunestream.config.hyperparameters import TUNABLES
+from tunestream.config.hyperparameters import SWITCHES, TUNABLES
 from tunestream.config.models import candidate_name
 from tunestream.config.study import Study
 from tunestream.config.units import Budget
@@ -135,7 +135,7 @@ def _is_probed(candidate: Candidate) -> bool:
     """Whether only the rate and the default's switches are searched."""
     plan, searched = candidate.prepared.plan, candidate.prepared.plan.space.searched
     rate = plan.space.dimensions["learning_rate"]
-    switches = {"output_layer_rate", "drop_suspects"} - candidate.context.study.search.keys()
+    switches = SWITCHES - candidate.context.study.search.keys()
     is_stepped = not rate.width or (isinstance(rate, Range) and rate.log)
     return (
         plan.length.keeps_best and is_stepped and bool(searched) and searched <= {"learning_rate", *switches}

@@ -54,9 +54,10 @@ def space_for(study: Study, scale: Scale, shares: Mapping[str, float], sizes: Ma
 
 
 def _where_it_applies(name: str) -> str:
-    tasks = [task.name for task in all_tasks() if name in task.default_space(Scale())]
+    tasks = [task for task in all_tasks() if name in task.default_space(Scale())]
+    names = [task.name for task in tasks if task.variant_of not in [each.name for each in tasks]]
     is_for_adapters = name in ADAPTER_TUNABLES
-    where = [f"task={' or '.join(tasks)}"] * (len(tasks) < len(all_tasks()))
+    where = [f"task={' or '.join(names)}"] * (len(tasks) < len(all_tasks()))
     return " with ".join(where + ["train.method=lora or qlora"] * is_for_adapters)
 
 

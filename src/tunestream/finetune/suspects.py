@@ -47,7 +47,7 @@ def threshold(scores: Array, decoys: Array, harm: float = 3) -> float:
 
 def find_suspects(context: TrainingContext) -> list[SuspectRow]:
     """The most suspect first. All rows are read only if the sample has some."""
-    sample = context.first_examples({}, context.sizes.epoch_tokens, context.study.seed)
+    sample = context.task.training_sample()
     is_varied = len({example.group for example in sample}) >= _LEAST_GROUPS
     critic = context.task.critic(sample, context.micro) if is_varied else None
     if not critic or (cut := threshold(critic.scores, critic.decoys, critic.harm)) == math.inf:

@@ -119,7 +119,7 @@ def _metrics(studies: Sequence[StoredStudy], names: Sequence[str]) -> list[Metri
             names = [last.metric_named(last.metric.label).label]
         except InputError as error:  # A function that can't be had.
             logger.warning(f"The metric of {last.name} is left out. {str(error).splitlines()[0]}")
-    names = [*names, *(last.task.reported_metrics() or ["loss"])]
+    names = [*names, *(last.task.reported_metrics(last.facts) or ["loss"])]
     has_bytes = first is not last and "bits_per_byte" in last.task.metrics
     if has_bytes and first.processor.get_vocab() != last.processor.get_vocab():
         logger.info("The models have different tokenizers, so bits per byte stand for scores by the token.")

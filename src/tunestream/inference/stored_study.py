@@ -48,7 +48,7 @@ class StoredStudy:
             self.held_out: dict[str, list[int]] = (own.splits or {}).get("held_out", {})
             self.priors, self.facts = own.plan.priors if own.plan else {}, own.task or {}
         assert described
-        self.described, self.setup, self.task = described, described.setup, task_named(described.task)
+        self.described, self.setup, self.task = described, described.setup, task_named(described.variant)
         self.metric = Metric.parse(described.study.get("metric") or described.metric)
         self.base_name = self.setup.adapter or self.setup.model
         """The model or adapter that training began from."""

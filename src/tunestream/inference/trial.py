@@ -71,5 +71,10 @@ def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder:
     base = study.task.load_model(settings.model_copy(update={"train": train}), study.facts, study.setup.dtype)
     hparams = Hyperparameters.of(study.priors | stored_params(study.result)[number])
     with Weights(base, hparams, settings.seed) as weights, quietly():
-        checkpoint.load(saved, {"run": KeptWeights(weights, study.context_class)}, plain=True, partly=True)
-        study.task(base, study.encoder(), study.facts).save(weights, folder)
+        task, loaded = (
+            study.task(base, study.encoder(), study.facts),
+            KeptWeights(weights, study.context_class),
+        )
+        checkpoint.load(saved, {"run": loaded}, plain=True, partly=True)
+        task.calibration = loaded.kept and loaded.kept.assessment.get("calibration")
+        task.save(weights, folder)

@@ -12,8 +12,10 @@ from tunestream.data.rows import Row
 from tunestream.errors import InputError
 from tunestream.report.inspection import Inspection
 from tunestream.report.inspection_view import lengths_in_words, size_in_words
-from tunestream.tasks import all_tasks, task_of
+from tunestream.tasks import possible_tasks
+from tunestream.tasks.choice import suited_tasks
 from tunestream.text.shapes import UnknownShape
+from tunestream.train.pretrained import model_kind
 
 logger = logging.getLogger("tunestream")
 
@@ -31,16 +33,20 @@ class Found:
 class Findings:
     """Without a model, no tokenizer is fetched and no tokens are counted."""
 
-    def __init__(self, study: Study, *, has_model: bool, has_data: bool, has_task: bool) -> None:
+    def __init__(self, study: Study, *, has_model: bool, has_data: bool) -> None:
         self.has_model, self.has_data = has_model, has_data
         self.max_length: int | None = None
         self.sources = {role: [Found(source) for source in getattr(study, role)] for role in ROLES}
         everything = [found for role in ROLES for found in self.sources[role]] if has_data else []
         samples = [_sample(found) for found in everything]
         read = [(found.source, rows) for found, rows in zip(everything, samples, strict=True)]
-        # The default task can read every shape, so it serves where the sources disagree.
-        suggested = (task for task in all_tasks() if not has_task and all(task.suits(*each) for each in read))
-        self.task = next(suggested, task_of(study))
+        tasks = possible_tasks(study)
+        if has_model:
+            kind = model_kind(study)
+            tasks = [task for task in tasks if kind in task.models] or tasks
+        suited = suited_tasks(tasks, read)
+        own = [task for task in suited if has_model and task.was_trained_for(study)]
+        self.task = (own or suited or tasks)[0]
         self.model = study.model if has_model else self.task.suggested_model
         for found, rows in zip(everything, samples, strict=True):
             self._note_shape(found, rows)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunestream.report.findings import ROLES, Findings, Found
-from tunestream.tasks import TASKS
+from tunestream.tasks import all_tasks
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
 from tunestream.urls import redact
 
@@ -19,13 +19,14 @@ _COMMENT_COLUMN = 34
 def first_study(findings: Findings, file: Path) -> str:
     folder = file.absolute().parent
     model = "A Hub id or a folder." if findings.has_model else "A small one to start with: choose your own."
+    tasks = [task.name for task in all_tasks() if not task.variant_of]
     lines = [
         _comment(f"tunestream inspect {file.name}    shows what will be trained"),
         _comment(f"tunestream run {file.name}        tunes it"),
         "# Paths are relative to this file. Lines that start with # are optional.",
         "",
         _line(f"model: {_quoted(_relative(findings.model, folder))}", model),
-        _line(f"task: {findings.task.name}", f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."),
+        _line(f"task: {findings.task.family()}", f"{', '.join(tasks[:-1])} or {tasks[-1]}."),
     ]
     for role in ROLES:
         lines += ["", *_sources(findings, role, folder)]

@@ -14,9 +14,9 @@ from tunestream.data.corpus import Corpus
 from tunestream.data.examples import Example
 from tunestream.data.groups import group_of
 from tunestream.tasks import task_of
+from tunestream.tasks.choice import check_model, with_task
 from tunestream.text.inheritance import with_inherited_templates
 from tunestream.train.common_holdout import plan_holding_out, text_columns, with_whole_texts
-from tunestream.train.tokenizer import max_length_for
 
 _MEASURED = 1000
 """Examples of a source that is too large to read whole."""
@@ -40,7 +40,9 @@ class Inspection:
     def __init__(self, study: Study, name: str | None = None, plan: dict[str, Any] | None = None) -> None:
         """`name` is that of the model, in a study of several."""
         self.study, self._model = study, {"model": name} if name else {}
-        self.task, self.max_length = task_of(study), max_length_for(study)
+        check_model(study)
+        self.task = task_of(study)
+        self.max_length = self.task.max_length(study)
         self.encoder = self.task.encoder(self.task.processor(study), self.max_length, group_of)
         # Only what decides the splits.
         census = Census(Census.of(study, classifies=self.encoder.has_labels).seconds)
@@ -92,7 +94,7 @@ class Inspection:
 
 def inspections(study: Study) -> Iterator[Inspection]:
     """One for each model, all with the first one's holdout."""
-    study = with_inherited_templates(study)
+    study = with_inherited_templates(with_task(study))
     if not study.other_models:
         yield Inspection(study)
         return

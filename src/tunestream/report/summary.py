@@ -89,9 +89,9 @@ def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
 def _next_steps(result: Result, folder: str) -> list[str]:
     lines = []
     if result.path and (result.path / "best").is_dir() and (described := description_of(result)):
-        code = task_named(described.task).loading_code(described, f"{folder}/best")
+        code = task_named(described.variant).loading_code(described, f"{folder}/best")
         lines += ["", "Load the model:", *(f"    {line}" for line in code.splitlines())]
-        if task_named(described.task).saves_adapter(described):
+        if task_named(described.variant).saves_adapter(described):
             lines += ["Or make a stand-alone model:", f"    tunestream export {shlex.quote(folder)} --merge"]
     if result.path and (result.path / "report.html").is_file():
         lines += ["", f"Report: {folder}/report.html ({tables.effort(result)})"]

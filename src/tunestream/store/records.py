@@ -141,6 +141,11 @@ class Description(Record):
     """In a study of several. All else here is then the leading model's."""
 
     @property
+    def variant(self) -> str:
+        """The task's exact name, such as multilabel where `task` is classify."""
+        return str(self.study.get("task", self.task))
+
+    @property
     def known_epoch(self) -> int | None:
         """Its tokens, unless the size of a source is unknown."""
         return (

@@ -1,5 +1,6 @@
 """One file a task: the rows it reads, its model, its loss, its metrics and its predictions."""
 
+from collections.abc import Callable
 from importlib import import_module
 
 from tunestream.config.scoring import Metric
@@ -7,7 +8,10 @@ from tunestream.config.study import Study
 from tunestream.errors import InputError, suggest
 from tunestream.tasks.task import Task
 
-TASKS = ("sft", "dpo", "classify")
+TASKS = (
+    *("sft", "dpo", "classify", "multilabel", "regress", "tag"),
+    *("embed", "similarity", "rerank", "relevance"),
+)
 """Each is a file here, whose `TASK` is a subclass of `Task`."""
 
 
@@ -20,6 +24,25 @@ def task_named(name: str) -> type[Task]:
 
 def all_tasks() -> list[type[Task]]:
     return [task_named(name) for name in TASKS]
+
+
+def possible_tasks(study: Study) -> list[type[Task]]:
+    """The one that it names with its variants, or all. The model and the rows then decide."""
+    if "task" not in study.model_fields_set:
+        return all_tasks()
+    return [task_named(study.task), *(task for task in all_tasks() if task.variant_of == study.task)]
+
+
+def check_for_any_task(study: Study, check: Callable[[Study], object]) -> None:
+    """Before its task is chosen, a study is refused only if `check` refuses it for each possible one."""
+    errors = []
+    for task in possible_tasks(study):
+        try:
+            check(study.model_copy(update={"task": task.name}))
+            return
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def task_of(study: Study) -> type[Task]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,24 +13,29 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tunestream.config.defaults import Scale, batch_sizes, learning_rates
-from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
+from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.groups import Grouping
-from tunestream.data.labels import listed
-from tunestream.errors import InputError, suggest
+from tunestream.data.labels import as_number, listed
+from tunestream.data.rows import Row
+from tunestream.errors import InputError
 from tunestream.store.records import Description
+from tunestream.tasks.choice import suited_tasks
 from tunestream.tasks.classifier.confusion import MacroF1, class_report
-from tunestream.tasks.classifier.head_classes import head_classes, in_head_order
+from tunestream.tasks.classifier.head_classes import check_labels, head_classes, in_head_order
 from tunestream.tasks.classifier.original_texts import TextKeepingEncoder
+from tunestream.tasks.head_task import HeadTask
+from tunestream.tasks.multilabel import MultiLabel
 from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind
+from tunestream.text.shapes import Shape, UnknownShape
+from tunestream.text.shapes.fields import records_in
+from tunestream.text.shapes.items import NotToLearn, Unusable
 from tunestream.train.pretrained import load_config
 from tunestream.train.scores import Formula
 from tunestream.train.served_template import Prompts
-from tunestream.train.tokenizer import pair_separator
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,12 +44,14 @@ if TYPE_CHECKING:
     from tunestream.tasks.classifier.model import Classifier
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs
-    from tunestream.train.weights import Weights
 
 logger = logging.getLogger("tunestream")
 
+_MOST_FRACTIONS = 11
+"""Half stars from 0 to 5 may be meant as classes."""
 
-class Classification(TextTask):
+
+class Classification(TextTask, HeadTask[Example]):
     name, title = "classify", "text classification"
     reads = ExampleKind.LABELLED
     metrics: ClassVar[Mapping[str, Formula]] = {
@@ -51,8 +59,29 @@ class Classification(TextTask):
         "accuracy": Formula("maximize"),
         "macro_f1": MacroF1("maximize"),
     }
-    pipeline, baseline = "text-classification", "majority class"
-    base: Classifier
+    baseline = "majority class"
+
+    @classmethod
+    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
+        shape, scores = Shape(source, cls.reads, rows), set[float]()
+        for row in records_in(rows):
+            with suppress(Unusable, NotToLearn, RecursionError):
+                scores.add(as_number(getattr(shape.read(row, [])[0], "label", "")) or 0.0)
+        if len(scores) > _MOST_FRACTIONS and not all(map(float.is_integer, scores)):
+            raise UnknownShape(
+                source,
+                f"its labels are scores, from {min(scores):g} to {max(scores):g}, and each would be a class "
+                'of its own. If they are classes, name them as such: --label "class {COLUMN}"',
+            )
+        return shape.description
+
+    @classmethod
+    def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
+        return super().suits(source, rows) and not suited_tasks([MultiLabel], [(source, rows)])
+
+    @classmethod
+    def was_trained_for(cls, study: Study) -> bool:
+        return len(head_classes(load_config(study))) > 1
 
     @classmethod
     def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> TextKeepingEncoder:
@@ -68,13 +97,7 @@ class Classification(TextTask):
 
     @classmethod
     def check_examples(cls, facts: Facts, name: str, examples: Sequence[Example], metric: Metric) -> None:
-        if unknown := sorted({str(example.label) for example in examples} - set(facts["classes"])):
-            unlabelled = "-1 as a rule stands for unlabelled." if "-1" in unknown else ""
-            raise InputError(
-                f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}. "
-                f"{unlabelled or suggest(unknown[0], facts['classes'])}\n"
-                "Check their spelling, add training rows for them, or leave them out with `filter`."
-            )
+        check_labels(name, (str(example.label) for example in examples), facts["classes"])
 
     @classmethod
     def texts(cls, encoder: Any, example: Example) -> dict[str, str]:
@@ -112,9 +135,6 @@ class Classification(TextTask):
     ) -> None:
         super().__init__(base, encoder, facts)
         self._counted = base.classes
-        self._featured: tuple[list[int], Any] = [], None
-        if self.facts.get("text_pairs") and not base.forward.causal:
-            base.forward.separator = pair_separator(encoder.tokenizer)
 
     def prepare(self, sample: Callable[[], list[Example]]) -> None:
         if self.base.new_head and (classes := head_classes(load_config(self.base.study))):
@@ -127,52 +147,17 @@ class Classification(TextTask):
     def setup(self) -> dict[str, Any]:
         return {"labels": self.base.classes}
 
-    @classmethod
-    def default_space(cls, scale: Scale) -> dict[str, Any]:
-        # A fitted head leaves the adapters little to learn, and a high rate soon undoes it.
-        rates = learning_rates(scale, factor=1 if scale.method == "full" else 1 / 3)
-        return super().default_space(scale) | {
-            "learning_rate": rates,
-            "batch_size": batch_sizes(scale, usual=16),
-            "head_init": "probe",
-        }
-
-    def fit_head(self, examples: Sequence[Example], micro: MicroBatching) -> Sequence[Tensor]:
-        from tunestream.tasks.classifier.linear_probe import fit_head
-
-        return fit_head(self.base, self._features(examples, micro), self._numbers(examples))
-
-    def _features(self, examples: Sequence[Example], micro: MicroBatching) -> Tensor:
-        """The critic and the default's head are fitted to the same examples, so one pass serves both."""
-        from tunestream.tasks.classifier.linear_probe import features
-
-        if self._featured[0] != (digests := [example.digest for example in examples]):
-            self._featured = digests, features(self.base, examples, micro)
-        found: Tensor = self._featured[1]
-        return found
-
     def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:
         from tunestream.tasks.critics import of_labels
 
         if not self.base.last_layer or len({example.label for example in sample}) < 2:
             return None
-        return of_labels(sample, partial(self._features, micro=micro), self._numbers, len(self.base.classes))
-
-    def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
-        from torch.nn.functional import cross_entropy
-
-        return cross_entropy(
-            self.logits(examples), self.base.tensor(self._numbers(examples)), reduction="sum"
-        )
-
-    def uses_dropout(self, hparams: Hyperparameters) -> bool:
-        """A fitted head magnifies small differences between features, and so dropout's noise too."""
-        return hparams.head_init != "probe" or self.base.new_head is None
+        return of_labels(sample, partial(self.features, micro=micro), self.targets, len(self.base.classes))
 
     def logits(self, examples: Sequence[Example]) -> Tensor:
         return self.base.logits([example.tokens.ids for example in examples])
 
-    def _numbers(self, examples: Sequence[Example]) -> NDArray[np.int64]:
+    def targets(self, examples: Sequence[Example]) -> NDArray[np.int64]:
         return np.array([self.base.numbers[str(example.label)] for example in examples], np.int64)
 
     def _log_probabilities(self, outputs: Outputs) -> NDArray[np.float32]:
@@ -181,7 +166,7 @@ class Classification(TextTask):
         return torch.from_numpy(outputs.of(self.logits)).log_softmax(1).numpy()
 
     def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
-        said_N, true_N = outputs.of(self.logits).argmax(1), self._numbers(outputs.examples)
+        said_N, true_N = outputs.of(self.logits).argmax(1), self.targets(outputs.examples)
         if metric.name == "macro_f1":
             numbers = {name: number for number, name in enumerate(self._counted)}
             counted_C = np.array([numbers[name] for name in self.base.classes])
@@ -217,22 +202,6 @@ class Classification(TextTask):
         from tunestream.tasks.classifier.session import Classifying
 
         return Classifying(self.base, self._encoder, prompts, takes_pairs=self.facts["text_pairs"])
-
-    def save(self, weights: Weights, folder: Path) -> None:
-        """Whole, since the names of its classes lie in its config.json."""
-        from tunestream.train.saving import save_merged
-
-        tokenizer, settings = self._encoder.tokenizer, {}
-        # A decoder classifies by its last token that isn't padding, and can't take a batch without one.
-        if self.base.forward.causal:
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-            settings["pad_token_id"] = tokenizer.pad_token_id
-        save_merged(weights, folder, **settings)
-        tokenizer.save_pretrained(folder)
-
-    @classmethod
-    def auto_class(cls, described: Description) -> str:
-        return "AutoModelForSequenceClassification"
 
 
 def _decode(encoder: Any, example: Example, **options: Any) -> str:

@@ -52,7 +52,8 @@ def _of_a_probe(
         x_MD, y_M = (known_ND[used_N] - mean_D) / spread, torch.from_numpy(given_N)[used_N]
         if mirrored:
             x_MD, y_M = torch.cat([x_MD, -x_MD]), torch.cat([y_M, 1 - y_M])
-        return regress(x_MD, y_M, classes, penalty, 1 / torch.bincount(y_M, minlength=classes).clamp(min=1))
+        balanced = torch.nn.CrossEntropyLoss(1 / torch.bincount(y_M, minlength=classes).clamp(min=1))
+        return regress(x_MD, y_M, classes, penalty, balanced)
 
     def margins(
         fits: list[tuple[Tensor, Tensor]], x_MD: Tensor, folds_M: Tensor, y_M: NDArray[np.int64]

@@ -22,7 +22,6 @@ from tunestream.tasks.language.loading import adapter_code, language_model_class
 from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind, Tokens
-from tunestream.train.pretrained import is_decoder
 from tunestream.train.scores import Array, Formula
 from tunestream.train.served_template import Prompts
 
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
 
 class Supervised(TextTask):
     name, title = "sft", "supervised fine-tuning"
-    reads = ExampleKind.COMPLETION
+    reads, models = ExampleKind.COMPLETION, ("decoder",)
     metrics: ClassVar[Mapping[str, Formula]] = {
         "loss": Formula("minimize"),
         "perplexity": Formula("minimize", finish=np.exp),
@@ -78,13 +77,6 @@ class Supervised(TextTask):
     @classmethod
     def lengths(cls, example: Example) -> list[tuple[int, int]]:
         return [(len(side), int(side.trained.sum())) for side in (example.tokens, example.rejected) if side]
-
-    @classmethod
-    def check_model(cls, study: Study) -> None:
-        if not is_decoder(study):
-            raise InputError(
-                f'model: "{study.model}" is an encoder and writes no text. Use --task classify, or a decoder.'
-            )
 
     @classmethod
     def load_model(cls, study: Study, facts: Facts, dtype: str) -> LanguageModel:
@@ -130,7 +122,7 @@ class Supervised(TextTask):
         return -self.base.log_probabilities([example.tokens for example in examples]).sum()
 
     @classmethod
-    def reported_metrics(cls) -> list[str]:
+    def reported_metrics(cls, facts: Facts) -> list[str]:
         """Each would take a pass of its own."""
         return []
 

@@ -26,10 +26,10 @@ from tunestream.errors import InputError
 from tunestream.store.records import Description
 from tunestream.tasks.user_metric import user_statistics
 from tunestream.train.prefix_tree import Ids
-from tunestream.train.pretrained import is_decoder
+from tunestream.train.pretrained import ModelKind
 from tunestream.train.scores import Array, Formula, Scores
 from tunestream.train.served_template import Prompts
-from tunestream.train.tokenizer import load_tokenizer
+from tunestream.train.tokenizer import load_tokenizer, max_length_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,13 +82,18 @@ class Task(ABC, Generic[E]):
 
     name: ClassVar[str]
     """The value of a study's `task`, and the name of its file here."""
+    variant_of: ClassVar[str | None] = None
+    """The task whose name also selects this one, for other rows or another kind of model."""
+    models: ClassVar[tuple[ModelKind, ...]] = ("encoder", "decoder")
     title: ClassVar[str]
     """For messages and the model card."""
     metrics: ClassVar[Mapping[str, Formula]]
-    """The metrics that `statistics` serves. The first is the default, and `loss` is among them."""
+    """The metrics that `statistics` serves. The first is the default."""
     suggested_model: ClassVar[str] = "distilbert/distilbert-base-uncased"
     pipeline: ClassVar[str] = "feature-extraction"
     """The Hub's tag for the saved model."""
+    library: ClassVar[str] = "transformers"
+    """The one that loads the whole model."""
     baseline: ClassVar[str] = "constant guess"
     """What `guess` is called."""
     input_key: ClassVar[str] = "text"
@@ -99,9 +104,24 @@ class Task(ABC, Generic[E]):
     """How many sequences of up to `max_length` tokens one example has."""
     generates: ClassVar[bool] = False
     """Whether a prediction takes a pass for each token."""
+    scoring_work: ClassVar[float] = 0.45
+    """Scoring an example against training on it."""
     takes_guard: ClassVar[bool] = False
 
+    calibration: Any = None
+    """What `calibrate` gave for the weights that are attached."""
+    training_sample: Callable[[], Sequence[E]]
+    """In a study, the examples that the default trains on first."""
+
+    @classmethod
+    def family(cls) -> str:
+        return cls.variant_of or cls.name
+
     # Rows
+
+    @classmethod
+    def max_length(cls, study: Study) -> int:
+        return max_length_for(study)
 
     @classmethod
     def processor(cls, study: Study) -> Any:
@@ -124,12 +144,12 @@ class Task(ABC, Generic[E]):
 
     @classmethod
     def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
-        """Whether `init` should suggest it for a source that begins with these rows."""
+        """Whether these first rows, which `shape` can read, were most likely collected for it."""
         return False
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        """Say how the task reads these rows, without a model."""
+        """Say how the task reads these rows, without a model, or raise `UnknownShape`."""
         return f"rows for {cls.title}"
 
     @classmethod
@@ -175,9 +195,9 @@ class Task(ABC, Generic[E]):
     # The model
 
     @classmethod
-    def check_model(cls, study: Study) -> None:
-        """Refuse a model that can't do the task, before any row is read."""
-        is_decoder(study)
+    def was_trained_for(cls, study: Study) -> bool:
+        """Whether the model already does this task. That decides where the rows suit several."""
+        return False
 
     @classmethod
     @abstractmethod
@@ -247,9 +267,13 @@ class Task(ABC, Generic[E]):
         return Formula(metric.direction or "maximize") if metric.is_custom else cls.metrics[metric.label]
 
     @classmethod
-    def reported_metrics(cls) -> list[str]:
+    def reported_metrics(cls, facts: Facts) -> list[str]:
         """The metrics that a study reports beside its own."""
         return list(cls.metrics)
+
+    def calibrate(self, validation: Outputs) -> Any:
+        """What is tuned on the validation set, such as thresholds, as JSON. A checkpoint keeps it."""
+        return None
 
     def score(self, outputs: Outputs, metric: Metric) -> Scores:
         if metric.is_custom:
@@ -319,6 +343,18 @@ class Task(ABC, Generic[E]):
             f"model = {kind}.from_pretrained({arguments})\n"
             f"tokenizer = AutoTokenizer.from_pretrained({arguments})"
         )
+
+
+def pipeline_code(pipeline: str, described: Description, folder: str, options: str) -> str:
+    arguments = (
+        f'"{pipeline}", {json.dumps(folder, ensure_ascii=False)}{trust_argument(described)}, {options}'
+    )
+    return f"from transformers import pipeline\nmodel = pipeline({arguments})"
+
+
+def library_code(kind: str, described: Description, folder: str) -> str:
+    arguments = json.dumps(folder, ensure_ascii=False) + trust_argument(described)
+    return f"from sentence_transformers import {kind}\nmodel = {kind}({arguments})"
 
 
 def trust_argument(described: Description) -> str:

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tunestream.config.source import Source
+from tunestream.data.columns import QUESTION
 from tunestream.data.groups import Grouping
 from tunestream.data.rows import Row
+from tunestream.store.records import PLAIN_TEXT
 from tunestream.tasks.task import Task
 from tunestream.text import remarks
 from tunestream.text.examples import Example, ExampleKind
 from tunestream.text.shapes import Shape, likely_kind
+from tunestream.text.shapes.fields import columns_of, records_in
 from tunestream.text.shapes.items import Item
 from tunestream.text.tokenising import Encoder
 from tunestream.text.tokenising.pieces import DraftExample
@@ -25,7 +28,9 @@ class TextTask(Task[Example]):
 
     @classmethod
     def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
-        return likely_kind(source, rows) == cls.reads
+        is_plain = cls.shape(source, rows).startswith(PLAIN_TEXT)
+        has_queries = is_plain and not source.text and columns_of(records_in(rows)).find(QUESTION)
+        return likely_kind(source, rows) == cls.reads and not has_queries
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:

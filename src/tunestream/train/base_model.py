@@ -160,9 +160,21 @@ class BaseModel:
             weight.data = weight.data.float()
             self.direct[name], self.pristine[name] = weight, weight.detach().cpu()
 
+    def rewrite(self, values: dict[Any, Tensor]) -> None:
+        """Give some of the `direct` weights other values, which every trial then starts from."""
+        for weight, new in values.items():
+            weight.data = new
+        self._train_directly(dict(self.direct))
+
     def keep_pristine_on_device(self) -> None:
         """For a task that goes back to the base model at every step."""
         self.pristine = {name: values.to(self.device) for name, values in self.pristine.items()}
+
+    def seed_dropout(self, seed: int) -> None:
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self._autocast)

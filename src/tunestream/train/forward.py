@@ -80,7 +80,7 @@ class Padded:
         repeated = partial(checkpoint, use_reentrant=False)
         if self.model.device.type == "mps":
             repeated = partial(repeated, context_fn=same_draws_on_mps)
-        with without_cudnn(), _wrapped(dict.fromkeys(layers, repeated)):
+        with without_cudnn(), wrapped(dict.fromkeys(layers, repeated)):
             yield
 
 
@@ -109,7 +109,7 @@ class Packed(Padded):
         native, config._attn_implementation = config._attn_implementation, attention.NAME
         try:
             narrowed = dict.fromkeys(blocks, self._where_read)
-            with super().running(checkpointing), _wrapped(self._fused), _wrapped(narrowed):
+            with super().running(checkpointing), wrapped(self._fused), wrapped(narrowed):
                 yield
         finally:
             config._attn_implementation = native
@@ -144,7 +144,7 @@ class Packed(Padded):
 
 
 @contextmanager
-def _wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Have each module call wrapper(its forward, *arguments) for a while."""
     before = {module: vars(module).get("forward") for module in wrappers}
     for module, wrapper in wrappers.items():

@@ -138,7 +138,8 @@ class Run:
         hparams, parameters = self.weights.hparams, self.weights.parameters.values()
 
         def attempt() -> torch.Tensor:
-            self._seed_dropout()
+            # From the update's number, so that pauses and evaluations can't shift it.
+            self.weights.base.seed_dropout(self.seed * 1_000_003 + self.updates)
             return accumulate_gradient(self.task, self.weights, batch, self.micro)
 
         loss = self.micro.fitting(batch, attempt)
@@ -156,14 +157,6 @@ class Run:
         self.diverged = not (loss + norm).isfinite().item()
         if not self.diverged:
             self.history.add(self.tokens + tokens, loss.item(), norm.item(), rate)
-
-    def _seed_dropout(self) -> None:
-        """From the update's number, so that pauses and evaluations can't shift it."""
-        seed = self.seed * 1_000_003 + self.updates
-        if self.weights.base.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -77,7 +77,8 @@ class Footprint:
         per_token = self.per_token(checkpointing)
         least, most = _CPU_TOKENS
         fastest = min(most, max(least, _CPU_ACTIVATIONS // per_token)) if on_cpu else _GPU_TOKENS
-        return MicroBatching(max(64, min(fastest, room // per_token) // 64 * 64), checkpointing)
+        held = (min(room, _CPU_ACTIVATIONS) if on_cpu else room) // per_token
+        return MicroBatching(max(64, min(fastest, room // per_token) // 64 * 64), checkpointing, held)
 
 
 def _measured_per_token(base: BaseModel) -> int:

@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tunestream.data.examples import Example
 from tunestream.train.device import is_out_of_memory, release_memory, trim_memory
 
 T = TypeVar("T")
@@ -17,8 +16,10 @@ logger = logging.getLogger("tunestream")
 class MicroBatching:
     tokens: int
     checkpointing: bool = False
+    held: int = field(default=0, compare=False)
+    """The tokens whose activations fit at once, for a loss that needs a whole batch."""
 
-    def cut(self, examples: Sequence[Example], *, packed: bool) -> list[list[int]]:
+    def cut(self, examples: Sequence[Sized], *, packed: bool) -> list[list[int]]:
         """Indices into `examples`. An example longer than the limit goes alone."""
         lengths = [len(example) for example in examples]
         if not packed:
@@ -35,7 +36,7 @@ class MicroBatching:
             filled += length
         return parts
 
-    def fitting(self, examples: Sequence[Example], attempt: Callable[[], T]) -> T:
+    def fitting(self, examples: Sequence[Sized], attempt: Callable[[], T]) -> T:
         """Call `attempt` until it fits in memory. It must start afresh each time."""
         trim_memory()
         while True:
@@ -47,8 +48,9 @@ class MicroBatching:
             # Only here is the failed pass's traceback gone, and its tensors with it.
             release_memory()
 
-    def _shrink(self, examples: Sequence[Example]) -> bool:
+    def _shrink(self, examples: Sequence[Sized]) -> bool:
         longest, in_use = max(map(len, examples)), min(self.tokens, sum(map(len, examples)))
+        self.held = 0
         if in_use > longest:
             self.tokens = max(longest, in_use // 2)
         elif not self.checkpointing:

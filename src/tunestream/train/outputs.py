@@ -46,9 +46,16 @@ def _pass(
         prepare(batch)
     with base.running():
         for batch in batches:
-            rows.append(torch.as_tensor(forward(batch)).cpu().numpy())
+            rows.append(_as_array(forward(batch)))
             advance(len(batch))
     return np.concatenate(rows)[np.argsort(np.concatenate(parts))]
+
+
+def _as_array(rows: Any) -> NDArray[Any]:
+    """A list holds rows of unlike shapes."""
+    if isinstance(rows, list):
+        return np.fromiter(map(_as_array, rows), object)
+    return torch.as_tensor(rows).cpu().numpy()
 
 
 @dataclass

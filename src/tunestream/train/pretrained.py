@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError, TunestreamError
 from tunestream.urls import redact
+
+ModelKind = Literal["decoder", "encoder", "encoder-decoder", "image model"]
 
 # With any of these, a LoRA adapter computes something else, or belongs on a changed base model.
 _OTHER_LORAS = (
@@ -116,15 +118,21 @@ def with_built_in_kernels(config: Any) -> Any:
     return config
 
 
-def is_decoder(study: Study) -> bool:
-    """Whether tokens see only those before them. An encoder-decoder is refused."""
+def model_kind(study: Study) -> ModelKind:
     from transformers.models.auto import modeling_auto as kinds
 
     config = load_config(study)
     if config.is_encoder_decoder:
-        raise InputError(f'model: "{study.model}" is an encoder-decoder. Give a decoder or an encoder.')
+        return "encoder-decoder"
+    if config.model_type in kinds.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+        return "image model"
     masked = config.model_type in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return not masked or bool(getattr(config, "is_decoder", False))
+    return "encoder" if masked and not getattr(config, "is_decoder", False) else "decoder"
+
+
+def is_decoder(study: Study) -> bool:
+    """Whether tokens see only those before them."""
+    return model_kind(study) == "decoder"
 
 
 def parameter_count(study: Study) -> int:

@@ -47,7 +47,13 @@ def save_adapter(weights: Weights, folder: Path, **settings: Any) -> None:
 
 
 def save_merged(weights: Weights, folder: Path, **settings: Any) -> None:
-    """A whole model in float32, with the adapters merged into it. `settings` go into its config.json."""
+    merged_model(weights, **settings).save_pretrained(folder)
+    if (head := weights.base.added_head) is not None:
+        save_file({name: values.cpu() for name, values in head.state_dict().items()}, folder / HEAD_FILE)
+
+
+def merged_model(weights: Weights, **settings: Any) -> Any:
+    """A copy to save, in float32, with the adapters merged into it. `settings` go into its config.json."""
     model = weights.base.model
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
@@ -61,6 +67,4 @@ def save_merged(weights: Weights, folder: Path, **settings: Any) -> None:
     whole.load_state_dict(
         {name: state[name].to("cpu", copy=True) for name in whole.state_dict()}, assign=True
     )
-    whole.float().save_pretrained(folder)
-    if (head := weights.base.added_head) is not None:
-        save_file({name: values.cpu() for name, values in head.state_dict().items()}, folder / HEAD_FILE)
+    return whole.float()

@@ -85,7 +85,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class HeldOut:
-    examples: dict[str, list[Example]]
+    examples: dict[str, list[Any]]
     """By source."""
     weights: dict[str, float]
     is_stratified: bool = False

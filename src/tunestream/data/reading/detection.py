@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from tunestream.data.reading import faults
+from tunestream.data.reading.conll import looks_like_conll, open_conll
 from tunestream.data.reading.csv_files import open_table, sample_table
 from tunestream.data.reading.files import File, compression_of, copy_of, decompressed, zip_members
 from tunestream.data.reading.folders import BINARY_SUFFIXES, TEXT_FORMATS, files_to_read, suffix_of
@@ -109,6 +110,8 @@ def _open_text(file: File, encoding: str, options: Options) -> Part:
             raise InputError(f"{file.name} is {what}.")
     suffix = suffix_of(file.name)
     format = options.format or TEXT_FORMATS.get(suffix)
+    if format == "conll" or (not options.format and format in (None, "tsv") and looks_like_conll(head)):
+        return open_conll(file, encoding)
     is_table = options.sep or options.names or options.format in ("csv", "tsv")
     if not is_table and (format in ("json", "jsonl") or (not options.format and _JSON_ROWS.match(head))):
         return open_json(file, head, encoding, options, says_lines=format != "json")

@@ -16,6 +16,7 @@ TEXT_FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     **dict.fromkeys((".csv", ".psv"), "csv"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), "conll"),
     ".md": "text",
 }
 BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".xls", ".ods", ".zip")

@@ -16,7 +16,6 @@ import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from datasets import ClassLabel
 
 from tunestream.config.functions import load_function
 from tunestream.config.source import Source
@@ -25,8 +24,8 @@ from tunestream.data.reading.folders import choose_split
 from tunestream.data.reading.json_rows import as_row
 from tunestream.data.reading.origin import Origin
 from tunestream.data.reading.records import BATCH_ROWS, Kind, Part, Tables, by_line, generated, records_of
-from tunestream.data.reading.tables import as_records
-from tunestream.data.scalars import ClassIndex
+from tunestream.data.reading.tables import as_records, class_names
+from tunestream.data.scalars import named
 from tunestream.errors import InputError, TunestreamError
 from tunestream.urls import redact
 
@@ -77,13 +76,15 @@ def rows_in(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _streamed_rows(dataset: datasets.IterableDataset) -> Iterator[dict[str, Any]]:
     features = (dataset.features or {}).items()
-    classes = {key: dict(enumerate(each.names)) for key, each in features if isinstance(each, ClassLabel)}
+    classes = {key: names for key, feature in features if (names := class_names(feature))}
     # In batches for speed, and because iterating by row inside a DataLoader worker gives only its shard.
     with closing(dataset.with_format(None).iter(_BATCH_ROWS)) as batches:
         for batch in batches:
             for key in classes.keys() & batch.keys():
-                names = classes[key]
-                batch[key] = [ClassIndex(at, str(names[at])) if at in names else None for at in batch[key]]
+                name = classes[key].get
+                batch[key] = [
+                    named(c, [*map(name, c)] if isinstance(c, list) else name(c)) for c in batch[key]
+                ]
             yield from rows_in(batch)
 
 

@@ -24,8 +24,8 @@ def _codec(name: Any) -> str | None:
 
 _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
     "format": (
-        lambda value: value in ("jsonl", "json", "csv", "tsv", "text"),
-        "Give jsonl, json, csv, tsv or text",
+        lambda value: value in ("jsonl", "json", "csv", "tsv", "conll", "text"),
+        "Give jsonl, json, csv, tsv, conll or text",
     ),
     "encoding": (_codec, "Name one such as utf-8 or cp1250"),
     "sep": (

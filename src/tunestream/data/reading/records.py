@@ -19,7 +19,7 @@ from tunestream.data.reading.files import File
 from tunestream.data.reading.json_rows import PADDING, parse_row
 from tunestream.data.reading.limits import ROW_BYTES, ROW_TOO_LONG
 from tunestream.data.rows import BadRow, Passage, Row
-from tunestream.data.scalars import ClassIndex, Spelled
+from tunestream.data.scalars import Spelled, named
 
 Tables = Generator[pa.Table, None, None]
 Placed = list[tuple[int, Row]]
@@ -118,7 +118,7 @@ def _typed_rows(column: pa.ChunkedArray) -> Iterable[Row]:
     fields = dict(zip(names, map(_values_of, column.flatten()), strict=True))
     for name in filter(lambda name: name + CLASS_NAME in fields, names):
         pairs = zip(fields[name], fields.pop(name + CLASS_NAME), strict=True)
-        fields[name] = [None if label is None else ClassIndex(index, label) for index, label in pairs]
+        fields[name] = [named(index, label) for index, label in pairs]
     for is_here, *cells in zip(column.is_valid().to_pylist(), *fields.values(), strict=True):
         if any(type(cell) is str and len(cell) > ROW_BYTES for cell in cells):
             yield BadRow(ROW_TOO_LONG)

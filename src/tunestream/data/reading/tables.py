@@ -146,10 +146,19 @@ def tables_from(load: Callable[[], datasets.IterableDataset], name: str, first: 
                 first += len(table)
 
 
+def class_names(feature: Any) -> dict[int, str]:
+    """By number, if the feature is a class or a list of classes."""
+    inner = getattr(feature, "feature", feature)
+    return dict(enumerate(map(str, inner.names))) if isinstance(inner, datasets.ClassLabel) else {}
+
+
 def as_records(table: pa.Table, features: Any, places: Any) -> pa.Table:
     for column, feature in (features or {}).items():
-        if isinstance(feature, datasets.ClassLabel) and column in table.column_names:
-            names = dict(enumerate(map(str, feature.names)))
-            labels = pa.array(map(names.get, table[column].to_pylist()), pa.string())
-            table = table.append_column(column + CLASS_NAME, labels)
+        if (names := class_names(feature)) and column in table.column_names:
+            kind = pa.string() if isinstance(feature, datasets.ClassLabel) else pa.list_(pa.string())
+            cells = table[column].to_pylist()
+            labels = [
+                list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell) for cell in cells
+            ]
+            table = table.append_column(column + CLASS_NAME, pa.array(labels, kind))
     return records_of(places, Kind.TYPED, [None] * len(table)).append_column("row", table.to_struct_array())

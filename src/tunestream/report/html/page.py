@@ -51,7 +51,7 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
     if described and conclusion.verdict and result.path and (result.path / "best").is_dir():
         is_multimodal = described.setup.multimodal  # Only then do the lines name the base model.
         base = stand_in_for_base(described) if is_multimodal else None
-        code = task_named(described.task).loading_code(described, "best", base=base)
+        code = task_named(described.variant).loading_code(described, "best", base=base)
     page = {
         "name": result.path.name if result.path else "study",
         "status": result.status,

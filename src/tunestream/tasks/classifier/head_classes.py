@@ -1,16 +1,27 @@
 """Which of the data's labels are the classes of a head that the model brings along."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tunestream.data.labels import as_number, plain_label
+from tunestream.errors import InputError, suggest
 
 
-def head_classes(config: Any) -> list[str]:
-    """Empty for a model that is no classifier."""
-    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+def head_classes(config: Any, of: str = "Sequence") -> list[str]:
+    """Empty unless it classifies a sequence, or whatever else `of` names as transformers does."""
+    if not any(name.endswith(f"For{of}Classification") for name in config.architectures or ()):
         return []
     return [str(config.id2label[index]) for index in range(config.num_labels)]
+
+
+def check_labels(name: str, labels: Iterable[str], classes: Sequence[str]) -> None:
+    if unknown := sorted(set(labels) - set(classes)):
+        unlabelled = "-1 as a rule stands for unlabelled." if "-1" in unknown else ""
+        raise InputError(
+            f"{name} has labels that the training data lacks: {', '.join(unknown[:5])}. "
+            f"{unlabelled or suggest(unknown[0], classes)}\n"
+            "Check their spelling, add training rows for them, or leave them out with `filter`."
+        )
 
 
 def in_head_order(classes: Sequence[str], labels: Sequence[str]) -> list[str] | None:

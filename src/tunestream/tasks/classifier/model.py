@@ -1,14 +1,13 @@
 """A model with transformers' own head for classifying a sequence."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from tunestream.config.study import Study
-from tunestream.tasks.classifier.head_classes import head_classes
 from tunestream.train.base_model import BaseModel
 from tunestream.train.prefix_tree import Ids
 from tunestream.train.quantisation import stored_method
@@ -16,6 +15,7 @@ from tunestream.train.quantisation import stored_method
 
 class Classifier(BaseModel):
     has_sequence_head = True
+    auto_class: ClassVar[Any] = AutoModelForSequenceClassification
 
     def __init__(
         self,
@@ -26,21 +26,23 @@ class Classifier(BaseModel):
         keeps_head: bool = False,
         renews_head: bool = True,
         text_only: bool = False,
+        problem_type: str | None = "single_label_classification",
     ) -> None:
         """With `keeps_head`, `classes` are those of the model's own head, in its order. Otherwise, with
         `renews_head`, a head for as many other classes starts afresh."""
         self.classes, self.numbers = list(classes), {name: number for number, name in enumerate(classes)}
-        self._keeps_head, self._renews_head = keeps_head, renews_head
+        self._keeps_head, self._renews_head, self._problem_type = keeps_head, renews_head, problem_type
         super().__init__(study, dtype, text_only=text_only)
 
     def _load(self, config: Any) -> tuple[Any, set[str]]:
-        is_renewed = head_classes(config) and not self._keeps_head and self._renews_head
+        has_head = any(name.endswith("Classification") for name in config.architectures or ())
+        is_renewed = has_head and not self._keeps_head and self._renews_head
         if not self._keeps_head:
             config.id2label, config.label2id = dict(enumerate(self.classes)), dict(self.numbers)
-        config.problem_type = "single_label_classification"
+        config.problem_type = self._problem_type
         unquantised = self._head_parts(config) if self.method == "qlora" or stored_method(config) else None
         model, missing = self._from_pretrained(
-            AutoModelForSequenceClassification, config, unquantised, ignore_mismatched_sizes=True
+            self.auto_class, config, unquantised, ignore_mismatched_sizes=True
         )
         inside = {*model.base_model.modules(), *model.base_model.parameters()}
         heads = [
@@ -61,7 +63,7 @@ class Classifier(BaseModel):
         """They are trained, so they can't be quantised."""
         trust = self.study.trust_remote_code
         with torch.device("meta"):
-            model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust)
+            model = self.auto_class.from_config(config, trust_remote_code=trust)
         return [name for name, part in model.named_children() if part is not model.base_model] + ["pooler"]
 
     def _renewed(self, layer: nn.Linear) -> nn.Linear:

@@ -1,14 +1,14 @@
 """What to tell a user whose columns fit no shape."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tunestream.config.source import Source
 from tunestream.data import columns as usual
-from tunestream.errors import InputError
+from tunestream.errors import InputError, suggest
 from tunestream.text.examples import ExampleKind
-from tunestream.text.shapes.fields import Record, columns_of
+from tunestream.text.shapes.fields import Record, columns_of, peek
 from tunestream.urls import redact
 
 _MOST_LISTED = 40
@@ -53,10 +53,22 @@ def for_source(source: Source, kind: ExampleKind, records: list[Record]) -> Unkn
     return UnknownShape(source, "\n".join(lines), guesses)
 
 
+def check_paths(source: Source, key: str, paths: Iterable[str], records: list[Record]) -> None:
+    """A path that no row has is a slip in the template, not a run of bad rows."""
+    for path in paths:
+        if all(peek(row, path, default=...) is ... for row in records):
+            raise InputError(
+                f'{place(source)}: {key} asks for "{{{path}}}", but the columns are '
+                f"{listed(columns_of(records).names)}.\n"
+                f"{suggest(path, text_paths(records[0]))} "
+                "For a brace that is meant as text, write {{ or }}."
+            )
+
+
 def as_flags(templates: Mapping[str, str]) -> str:
     """Quoted for a shell, since the names of columns are the user's text."""
     return " ".join(
-        f"--{key} " + (shlex.quote(text) if set(text) & set('$`"\\!') else f'"{text}"')
+        f"--{key.replace('_', '-')} " + (shlex.quote(text) if set(text) & set('$`"\\!') else f'"{text}"')
         for key, text in templates.items()
     )
 

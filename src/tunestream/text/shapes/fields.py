@@ -58,6 +58,11 @@ class Template:
         return '"' + self._text.replace("\n", "\\n") + '"'
 
 
+def records_in(rows: Iterable[Any]) -> list[Record]:
+    """Without the bad and the filtered rows."""
+    return [row for row in rows if isinstance(row, Mapping)]
+
+
 def columns_of(rows: Iterable[Record]) -> ColumnNames:
     return ColumnNames(dict.fromkeys(name for row in rows for name in row))
 

@@ -147,8 +147,9 @@ class Layout:
             cell = cell[0]
         if isinstance(cell, list | tuple | Mapping):
             raise Unusable(
-                f"the label {label} is not a single value, and a text can have only one class. "
-                'To keep the first of a list, add [0] to its name in --label, as in "{labels[0]}"'
+                f"the label {label} is not a single value, and a text can have only one class. For "
+                "several, use --task multilabel. To keep the first of a list, add [0] to its name in "
+                '--label, as in "{labels[0]}"'
             )
         if is_blank(name := as_text(cell)):
             raise Unusable(f"the label {label} is empty")

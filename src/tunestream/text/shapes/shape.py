@@ -11,7 +11,6 @@ from tunestream.data import columns as usual
 from tunestream.data.columns import ColumnNames
 from tunestream.data.groups import Grouping, group_of
 from tunestream.data.rows import Row
-from tunestream.errors import InputError, suggest
 from tunestream.text import remarks
 from tunestream.text.examples import ExampleKind
 from tunestream.text.shapes import advice
@@ -136,15 +135,7 @@ class Shape:
         """The commonest among these rows. Raises InputError where they have none, or one that is in doubt."""
         source, whole = self._source, list(map(self._with_first_message, records))
         for key, field in (self._given | {"group": self._group}).items():
-            for path in field.paths if field else ():
-                # A path that no row has is a slip in the template, not a run of bad rows.
-                if all(peek(row, path, default=...) is ... for row in whole):
-                    raise InputError(
-                        f'{advice.place(source)}: {key} asks for "{{{path}}}", but the columns are '
-                        f"{advice.listed(columns_of(whole).names)}.\n"
-                        f"{suggest(path, advice.text_paths(whole[0]))} "
-                        "For a brace that is meant as text, write {{ or }}."
-                    )
+            advice.check_paths(source, key, field.paths if field else (), whole)
         layouts = Counter(layout for row in records if (layout := self._layout_of(row)[0]))
         layout = max(layouts, key=layouts.__getitem__, default=None)
         chats = layout and layout.messages

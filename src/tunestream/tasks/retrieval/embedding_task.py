@@ -1,0 +1,69 @@
+"""What the tasks of an embedding model share, whatever their rows."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunestream.config.defaults import Scale, learning_rates
+from tunestream.config.study import Study
+from tunestream.store.records import Description
+from tunestream.tasks.retrieval.rows import PairTask
+from tunestream.tasks.task import Facts, library_code
+from tunestream.train.pretrained import explained, without_adapter
+
+if TYPE_CHECKING:
+    from tunestream.tasks.retrieval.embedder import Embedder
+    from tunestream.train.weights import Weights
+
+
+class EmbeddingTask(PairTask):
+    suggested_model = "sentence-transformers/all-MiniLM-L6-v2"
+    pipeline, library = "sentence-similarity", "sentence-transformers"
+    base: Embedder
+
+    @classmethod
+    def max_length(cls, study: Study) -> int:
+        """Unless it is given, no more than the model was made for."""
+        most = super().max_length(study)
+        own = _settings(study, "sentence_bert_config.json").get("max_seq_length")
+        own = own or _settings(study, "tokenizer_config.json").get("model_max_length") or most
+        return study.train.max_length or min(most, int(own))
+
+    @classmethod
+    def was_trained_for(cls, study: Study) -> bool:
+        return any("Pooling" in module["type"] for module in _settings(study, "modules.json"))
+
+    @classmethod
+    def load_model(cls, study: Study, facts: Facts, dtype: str) -> Embedder:
+        from tunestream.tasks.retrieval.embedder import Embedder
+
+        return Embedder(study, dtype, cls.max_length(study))
+
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        """A batch's other examples are part of each one's loss, so it stays large in a short run."""
+        return super().default_space(scale) | {
+            "learning_rate": learning_rates(scale, 1),
+            "batch_size": {"choices": [16, 32, 64, 128, 256], "prior": 32 if scale.examples > 1000 else 16},
+        }
+
+    def save(self, weights: Weights, folder: Path) -> None:
+        self.base.save(weights, folder)
+
+    @classmethod
+    def loading_code(cls, described: Description, folder: str, **options: Any) -> str:
+        return library_code("SentenceTransformer", described, folder)
+
+
+def _settings(study: Study, name: str) -> Any:
+    """One of the model's JSON files, or nothing where it has none."""
+    from transformers.utils.hub import cached_file
+
+    study = without_adapter(study)
+    with explained(study.model):
+        file = cached_file(
+            study.model, name, revision=study.revision, _raise_exceptions_for_missing_entries=False
+        )
+        return json.loads(Path(file).read_bytes()) if file else {}

@@ -1,0 +1,124 @@
+"""A query with its passage and perhaps negatives, or a pair of texts with a score."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from tunestream.config.source import Source
+from tunestream.data import columns as usual
+from tunestream.data.encoder import Encoding
+from tunestream.data.examples import RowExample
+from tunestream.data.rows import Row
+from tunestream.tasks.fields import SCORE, FieldEncoder, FieldTask, Role, number_in, text_in
+from tunestream.tasks.task import Part
+from tunestream.text.shapes import UnknownShape
+from tunestream.text.shapes.cells import is_empty, structure
+from tunestream.text.shapes.fields import Field, Record, columns_of, records_in
+
+_PASSAGES = ("passage", "positive", "pos", "positives", "positive_passages", "document", "doc")
+QUERY = Role(("text", "prompt"), ("query", "anchor", *usual.PROMPT))
+PASSAGE = Role(
+    ("text_pair", "chosen", "completion"), (*_PASSAGES, "context", "chosen", "answer", *usual.TEXT)
+)
+_NEGATIVES = re.compile(r"(hard)?(neg|negatives?)(passages?)?\d*|rejected")
+
+
+class Pairs(FieldEncoder):
+    roles: ClassVar[Mapping[str, Role]] = {
+        "query": QUERY,
+        "passage": PASSAGE,
+        "negatives": Role(("rejected",), is_required=False),
+    }
+
+    @classmethod
+    def describe(cls, fields: Mapping[str, Field], rows: Sequence[Record]) -> str:
+        found = [] if "negatives" in fields else _negative_columns(columns_of(rows).names)
+        return super().describe(fields, rows) + "".join(f', negatives "{name}"' for name in found)
+
+    def encode_row(self, row: Record) -> list[Encoding]:
+        """An example for each right passage. Queries that share one are held out together."""
+        query, passages = text_in(row["query"], "query"), _texts_in(row["passage"])
+        columns = ["negatives"] if "negatives" in row else _negative_columns(list(row))
+        wrong = dict.fromkeys(
+            text for name in columns for text in _texts_in(row[name]) if text not in passages
+        )
+        return [
+            Encoding(values, query, links=[passage], **self.measured(query, [passage, *wrong]))
+            for passage in passages or [text_in(None, "passage")]
+            for values in [{"query": query, "passage": passage, "negatives": list(wrong)}]
+        ]
+
+    def measured(self, query: str, passages: list[str]) -> dict[str, Any]:
+        """The example's `cost` and its `remark`."""
+        sequences = self.ids([query, *passages])
+        return {"cost": sum(map(len, sequences)), "remark": self.remark(sequences)}
+
+
+class ScoredPairs(Pairs):
+    roles: ClassVar[Mapping[str, Role]] = {"query": QUERY, "passage": PASSAGE, "label": SCORE}
+    pairs = tuple(pair for pair in usual.TEXT_PAIRS if pair[0] not in usual.PROMPT)
+
+    def encode_row(self, row: Record) -> list[Encoding]:
+        query, passage = text_in(row["query"], "first text"), text_in(row["passage"], "second text")
+        values = {"query": query, "passage": passage, "label": (label := number_in(row["label"]))}
+        return [Encoding(values, **self.grouped(query, passage, label), **self.measured(query, [passage]))]
+
+    def grouped(self, query: str, passage: str, label: float) -> dict[str, Any]:
+        """The example's `key` and its `links`."""
+        return {"key": "\n\n".join(sorted([query, passage])), "links": [query, passage]}
+
+
+def _negative_columns(names: Sequence[str]) -> list[str]:
+    return [name for name in names if _NEGATIVES.fullmatch(usual.plain_name(name))]
+
+
+def _texts_in(cell: Any) -> list[str]:
+    """One text or a list. A passage may be an object with a title and a text."""
+    items = found if isinstance(found := structure(cell, of_texts=True), list | tuple) else [cell]
+    if isinstance(cell, str) and not all(isinstance(item, str | Mapping) for item in items):
+        items = [cell]
+    texts = (
+        " ".join(filter(None, map(item.get, ("title", "text")))) if isinstance(item, Mapping) else item
+        for item in items
+    )
+    return [text_in(text, "passage") for text in texts if not is_empty(text)]
+
+
+class PairTask(FieldTask):
+    """Its rows have a score if its encoder reads one, and otherwise none."""
+
+    rows: ClassVar[type[Pairs]]
+
+    @classmethod
+    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
+        shape = super().shape(source, rows)
+        if "label" in cls.rows.roles:
+            cls.first_numbers(source, rows)
+        elif label := source.label or columns_of(records_in(rows)).find(SCORE.names):
+            fix = "Give numbers there, or keep only the right passages and drop it with `transform`."
+            raise UnknownShape(source, f'"{label}" may say that some passages are wrong. {fix}')
+        return shape
+
+    @classmethod
+    def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
+        """Whole numbers other than 0 and 1 may as well be classes."""
+        numbers = cls.first_numbers(source, rows) if "label" in cls.rows.roles else set()
+        return numbers <= {0, 1} or not all(map(float.is_integer, numbers))
+
+    @classmethod
+    def texts(cls, encoder: Any, example: RowExample) -> dict[str, str]:
+        query, passage, label = map(example.values.get, ("query", "passage", "label"))
+        if label is None:
+            return {"prompt": str(query), "reference": str(passage)}
+        return {"prompt": f"{query}\n\n{passage}", "reference": f"{label:g}"}
+
+    @classmethod
+    def as_json(cls, encoder: Any, example: RowExample) -> dict[str, Any]:
+        return dict(example.values)
+
+    @classmethod
+    def as_parts(cls, encoder: Any, example: RowExample) -> list[Part]:
+        if "label" in (values := example.values):
+            return super().as_parts(encoder, example)
+        parts = [("query: ", [(values["query"], False)]), ("passage: ", [(values["passage"], True)])]
+        return parts + [("negative: ", [(text, False)]) for text in values["negatives"]]

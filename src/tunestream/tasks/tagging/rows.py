@@ -1,0 +1,145 @@
+"""Words with tags, or a text with spans, as windows of tokens with a tag each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import regex
+
+from tunestream.data.encoder import Encoding
+from tunestream.tasks.fields import TEXT, FieldEncoder, Role, text_in
+from tunestream.text.shapes.cells import as_text, is_empty, structure
+from tunestream.text.shapes.fields import Record
+
+_WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner", "ner_labels", "pos_tags", "upos")
+_SPANS = ("spans", "entities", "ents", "annotations", "labels", "label")
+_WORD = regex.compile(r"(?V1)[\w--[_\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]+|\S")
+_PREFIXED = regex.compile(r"([BIESLU])[-_](.+)")
+
+
+class Entity(NamedTuple):
+    start: int
+    end: int
+    label: str
+
+
+def entities_in(tags: Sequence[str]) -> list[Entity]:
+    """By the tags' indices. As in conlleval, an I- that continues nothing begins an entity."""
+    found: list[Entity] = []
+    is_open = False
+    for index, tag in enumerate(tags):
+        prefix, label = match.groups() if (match := _PREFIXED.fullmatch(tag)) else ("S", tag)
+        if is_open and prefix in "IEL" and found[-1].label == label:
+            found[-1] = Entity(found[-1].start, index + 1, label)
+        elif tag != "O":
+            found.append(Entity(index, index + 1, label))
+        is_open = prefix in "BI"
+    return found
+
+
+class TaggedTexts(FieldEncoder):
+    """A long text gives windows that overlap. Each trains and counts only its `own` tokens."""
+
+    roles: ClassVar[Mapping[str, Role]] = {
+        "text": Role(TEXT.keys, (*_WORDS, *TEXT.names)),
+        "label": Role(("label",), (*_TAGS, *_SPANS)),
+    }
+    pairs = (*((words, tags) for words in _WORDS for tags in _TAGS), *(("text", spans) for spans in _SPANS))
+
+    @cached_property
+    def _whole(self) -> tuple[Any, list[int], list[int]]:
+        """A tokenizer that cuts nothing, and the special tokens before and after a text."""
+        backend = type(self.backend).from_str(self.backend.to_str())
+        backend.no_truncation()
+        probe = backend.encode("a")
+        own = np.flatnonzero(np.equal(probe.special_tokens_mask, 0))
+        return backend, probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+
+    def encode_row(self, row: Record) -> list[Encoding]:
+        text, word_starts, entities = read_tagged(row["text"], row["label"])
+        backend, before, after = self._whole
+        if not (tokens := backend.encode(text, add_special_tokens=False)).ids:
+            raise ValueError("the tokenizer finds nothing in its text")
+        ids, (starts_T, ends_T) = tokens.ids, np.array(tokens.offsets).T
+        firsts_W = np.flatnonzero(np.diff(np.searchsorted(word_starts, ends_T - 1, "right"), prepend=-1))
+        bounds = np.append(firsts_W, len(ids))
+        spans_W2 = np.column_stack([starts_T[firsts_W], ends_T[bounds[1:] - 1]])
+        tags = ["O"] * len(ids)
+        for start, end, label in entities:
+            first = bounds[spans_W2[:, 1].searchsorted(start, "right")]
+            stop = bounds[spans_W2[:, 0].searchsorted(end)]
+            tags[first:stop] = [f"{'B' if token == first else 'I'}-{label}" for token in range(first, stop)]
+        found = []
+        for start, stop, own in _windows(len(ids), self.max_length - len(before) - len(after)):
+            words = slice(*firsts_W.searchsorted([start, stop]))
+            offset = 0 if start == 0 else int(starts_T[start])
+            values = {
+                "text": text[
+                    offset : None if stop == len(ids) else max([ends_T[stop - 1], *spans_W2[words, 1]])
+                ],
+                "offset": offset,
+                "ids": before + ids[start:stop] + after,
+                "lead": len(before),
+                "tags": tags[start:stop],
+                "own": [token - start for token in own],
+                "firsts": (firsts_W[words] - start).tolist(),
+                "spans": (spans_W2[words] - offset).tolist(),
+            }
+            found.append(Encoding(values, text, len(before) + stop - start + len(after)))
+        return found
+
+
+def _windows(tokens: int, room: int) -> Iterator[tuple[int, int, tuple[int, int]]]:
+    """Each has an eighth of its room on either side for context."""
+    margin = 0 if tokens <= room else room // 8
+    for first in range(0, tokens, step := max(1, room - 2 * margin)):
+        yield max(0, first - margin), min(tokens, first + step + margin), (first, min(tokens, first + step))
+
+
+def read_tagged(text: Any, label: Any) -> tuple[str, list[int], list[Entity]]:
+    """The text, where its words start, and its entities by characters."""
+    label = structure(label, of_texts=True)
+    if isinstance(label, Mapping):  # spaCy's form.
+        label = label.get("entities", label)
+    elif isinstance(label, str) and label.strip():
+        label = label.split()
+    if isinstance(label, list | tuple) and label and not isinstance(label[0], Mapping | list | tuple):
+        words = structure(text, of_texts=True)
+        return _of_words(words if isinstance(words, list | tuple) else text_in(text).split(), label)
+    if isinstance(text, list | tuple):
+        raise ValueError("its words have no list of tags")
+    text, entities = text_in(text), list[Entity]()
+    for start, end, name in sorted(map(_span, () if is_empty(label) else label)):
+        if not 0 <= start < end <= len(text) or text[start:end].isspace():
+            raise ValueError(f"its span from {start} to {end} holds no word of its {len(text)} characters")
+        if entities and start < entities[-1].end:
+            raise ValueError(f"its spans overlap at character {start}, and a word can have only one tag")
+        words = text[start:end]
+        entities.append(Entity(end - len(words.lstrip()), start + len(words.rstrip()), name))
+    return text, [word.start() for word in _WORD.finditer(text)], entities
+
+
+def _span(span: Any) -> Entity:
+    with suppress(KeyError, TypeError, ValueError):
+        if isinstance(span, Mapping):
+            name = next(filter(None, map(span.get, ("label", "labels", "type", "tag", "entity"))), None)
+            span = span.get("start", span.get("start_offset")), span.get("end", span.get("end_offset")), name
+        start, end, name = span
+        return Entity(int(start), int(end), text_in(name[0] if isinstance(name, list) else name).strip())
+    raise ValueError(f"its span {span!r:.60} is no start, end and label")
+
+
+def _of_words(cells: Sequence[Any], labels: Sequence[Any]) -> tuple[str, list[int], list[Entity]]:
+    words, tags = list(map(as_text, cells)), [text_in(tag, "tag").strip() for tag in labels]
+    if len(words) != len(tags):
+        raise ValueError(f"it has {len(words)} words and {len(tags)} tags")
+    if any(tag.lstrip("-").isdigit() for tag in tags):
+        raise ValueError(
+            "its tags are numbers, which don't tell entities. Name them with `transform`, as B-PER"
+        )
+    starts = [0, *accumulate(len(word) + 1 for word in words)]
+    entities = [Entity(starts[first], starts[stop] - 1, label) for first, stop, label in entities_in(tags)]
+    return text_in(" ".join(words)), starts[:-1], entities
