@@ -25,7 +25,7 @@ from commands import read_rows
 from task_jobs import JOBS
 
 TABLE = Path(__file__).with_suffix(".jsonl")
-TRIALS, MOST_EPOCHS, RECORDED_EPOCHS = 20, 8, 6
+TRIALS, MOST_EPOCHS, RECORDED_EPOCHS = 20, 8, 5
 
 
 def alone(function, *arguments):

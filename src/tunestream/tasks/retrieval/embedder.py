@@ -105,8 +105,8 @@ class Embedder(BaseModel):
             return self._vectors(parts[number])
 
         with self.running(checkpointing=micro.checkpointing):
-            with torch.set_grad_enabled(fits):
-                found = [vectors(number).requires_grad_() for number in range(len(parts))]
+            # Not under no_grad, which would turn the adapters' dropout off.
+            found = [vectors(n) if fits else vectors(n).detach().requires_grad_() for n in range(len(parts))]
             loss = loss_of(*self._in_order(parts, found, sides))
             loss.backward()
             for number, cached in enumerate(() if fits else found):
