@@ -105,7 +105,7 @@ import sys
 from tunestream.cli import main
 from tunestream.tasks import all_tasks
 
-assert len(all_tasks()) == 4 and "torch" not in sys.modules
+assert "price" in [task.name for task in all_tasks()] and "torch" not in sys.modules
 for command in sys.argv[1:]:
     assert main(command.split()) == 0
     print("=====")

@@ -229,6 +229,12 @@ def test_no_query_and_no_passage_is_in_two_splits(examples, tmp_path):
         assert len({(each[key], each["split"]) for each in found}) == len({row[key] for row in rows})
 
 
+def test_a_few_passages_with_many_queries_get_advice(models, tmp_path, caplog):
+    rows = [{"query": f"q{number}", "passage": f"p{number % 20}"} for number in range(400)]
+    loaded(models["embedder"], rows, tmp_path)
+    assert "validation ranks only 2" in caplog.text
+
+
 def test_new_queries_may_be_tested_on_the_passages_of_training(examples, tmp_path):
     rows = [{"query": f"q{number}", "passage": f"p{number % 20}"} for number in range(240)]
     data, test = (

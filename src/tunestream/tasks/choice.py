@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tunestream.config.source import Source
 from tunestream.config.study import Study
-from tunestream.data.first_rows import first_rows
 from tunestream.data.rows import Row
 from tunestream.errors import InputError
 from tunestream.store.records import Description
@@ -21,6 +20,8 @@ Sample = tuple[Source, Sequence[Row]]
 
 def with_task(study: Study, stored: Description | None = None) -> Study:
     """A study that has begun keeps its task. For a new one, the first source and the first model decide."""
+    from tunestream.data.first_rows import first_rows
+
     wanted, is_named = possible_tasks(study), "task" in study.model_fields_set
     if stored:
         is_same = any(task.name == stored.variant for task in wanted)

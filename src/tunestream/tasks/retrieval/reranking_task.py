@@ -18,7 +18,6 @@ from tunestream.train.pretrained import load_config
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tunestream.data.corpus import Corpus
     from tunestream.tasks.classifier.model import Classifier
 
 
@@ -37,10 +36,6 @@ class RerankingTask(PairTask, HeadTask[RowExample]):
     @classmethod
     def was_trained_for(cls, study: Study) -> bool:
         return len(head_classes(config := load_config(study))) == 1 and config.problem_type != "regression"
-
-    @classmethod
-    def survey(cls, study: Study, corpus: Corpus) -> Facts:
-        return {"text_pairs": True}
 
     @classmethod
     def load_model(cls, study: Study, facts: Facts, dtype: str) -> Classifier:

@@ -1,19 +1,27 @@
 """A query with its passage and perhaps negatives, or a pair of texts with a score."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunestream.config.source import Source
+from tunestream.config.study import Study
 from tunestream.data import columns as usual
 from tunestream.data.encoder import Encoding
 from tunestream.data.examples import RowExample
 from tunestream.data.rows import Row
 from tunestream.tasks.fields import SCORE, FieldEncoder, FieldTask, Role, number_in, text_in
-from tunestream.tasks.task import Part
+from tunestream.tasks.retrieval.ranking import DEPTH
+from tunestream.tasks.task import Facts, Part
 from tunestream.text.shapes import UnknownShape
 from tunestream.text.shapes.cells import is_empty, structure
 from tunestream.text.shapes.fields import Field, Record, columns_of, records_in
+
+if TYPE_CHECKING:
+    from tunestream.data.corpus import Corpus
+
+logger = logging.getLogger("tunestream")
 
 _PASSAGES = ("passage", "positive", "pos", "positives", "positive_passages", "document", "doc")
 QUERY = Role(("text", "prompt"), ("query", "anchor", *usual.PROMPT))
@@ -104,6 +112,17 @@ class PairTask(FieldTask):
         """Whole numbers other than 0 and 1 may as well be classes."""
         numbers = cls.first_numbers(source, rows) if "label" in cls.rows.roles else set()
         return numbers <= {0, 1} or not all(map(float.is_integer, numbers))
+
+    @classmethod
+    def survey(cls, study: Study, corpus: "Corpus") -> Facts:
+        for name, examples in corpus.held_out("validation").items() if "label" not in cls.rows.roles else ():
+            passages = {text for e in examples for text in (e.values["passage"], *e.values["negatives"])}
+            if len(passages) <= DEPTH < len(examples) / 2 and not study.validation:
+                logger.warning(
+                    f"{name}: whole passages are held out, so validation ranks only {len(passages)}. If new "
+                    "queries will search the passages of training, make the queries' column its `group`."
+                )
+        return {"text_pairs": True}
 
     @classmethod
     def texts(cls, encoder: Any, example: RowExample) -> dict[str, str]:
