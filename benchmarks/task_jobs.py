@@ -22,8 +22,10 @@ class Job:
     """From the folder of the data to the rows of each split."""
     peer: type
     metric: str
-    """Our name for the peer's score, in which higher is better."""
+    """Our name for the peer's score."""
     max_length: int = 128
+    sign: int = 1
+    """-1 where lower is better."""
 
     def write(self, rows, split, scratch):
         path = Path(scratch) / f"{split}.jsonl"

@@ -23,7 +23,9 @@ from pathlib import Path
 
 from commands import read_rows
 from task_jobs import JOBS
+from task_seq2seq import JOBS as SEQ2SEQ_JOBS
 
+JOBS |= SEQ2SEQ_JOBS
 TABLE = Path(__file__).with_suffix(".jsonl")
 TRIALS, MOST_EPOCHS, RECORDED_EPOCHS = 20, 8, 5
 
@@ -65,7 +67,7 @@ def peer_search(name, rows):
 
         class EachEpoch(transformers.TrainerCallback):
             def on_epoch_end(self, *_, **__):
-                scores.append(float(peer.score(model, "validation")))
+                scores.append(JOBS[name].sign * float(peer.score(model, "validation")))
                 if scores[-1] > best["validation"]:
                     best.update(
                         validation=scores[-1], params=trial.params, state=copy.deepcopy(model.state_dict())
@@ -176,7 +178,8 @@ def record(folder, *wanted):
 def show():
     for row in sorted(read_rows(TABLE), key=lambda row: (row["job"], row["rate"])):
         others = " ".join(f"{key}={value}" for key, value in row["changes"].items() if key != "learning_rate")
-        scores = f"base {row['base']:.3f}, one epoch {row['curve'][0]:.3f}, best {max(row['curve']):.3f}"
+        best = (max if JOBS[row["job"]].sign > 0 else min)(row["curve"])
+        scores = f"base {row['base']:.3f}, one epoch {row['curve'][0]:.3f}, best {best:.3f}"
         print(f"{row['job']:<16}{row['rate']:<8g}{scores}  {others}")
 
 

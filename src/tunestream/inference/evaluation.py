@@ -38,7 +38,7 @@ class Evaluation:
         self.studies, self.on_test_set = studies, not sources
         self.warnings: list[str] = []
         self.trained_examples = 0
-        if len({study.task.general() for study in studies}) > 1:
+        if len({(task.family(), *task.metrics) for task in (s.task.general() for s in studies)}) > 1:
             tasks = " and ".join(f"{study.name} is for {study.task.title}" for study in studies)
             raise InputError(f"{tasks}, so they share no metric.\nScore each with `tunestream eval`.")
         for study in studies:
@@ -140,7 +140,7 @@ def _read(
         raise InputError(f"--metric: only one of the studies has {lacking[0]}. Name one of {general.name}.")
     errors = []
     for task in dict.fromkeys([own] if lacking else [own, general]):
-        readers = [StudyReader(study, task, max_length) for study in studies]
+        readers = [StudyReader(s, s.task.general() if task is general else task, max_length) for s in studies]
         try:
             rows = {source.name: [reader.read(source) for reader in readers] for source in sources}
         except InputError as error:

@@ -151,7 +151,7 @@ class Supervised(TextTask):
     def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
         from tunestream.tasks.language.conversation import Conversation
 
-        return Conversation(self.base, self._encoder.tokenizer, described, prompts, history)
+        return Conversation(self.base, self._encoder, described, prompts, history)
 
     def save(self, weights: Weights, folder: Path) -> None:
         self.base.save(weights, self._encoder.tokenizer, folder, self._stops)

@@ -8,8 +8,9 @@ CUT, DROPPED, SPLIT, TOOLS_LEFT_OUT = "cut", "dropped", "split", "tools left out
 TOOLS_WRITTEN_OUT, SYSTEM_MOVED, TURNS_JOINED = "tools written out", "system moved", "turns joined"
 SPECIAL_TOKENS, REASONING_DROPPED, BY_ANSWER = "special tokens", "reasoning dropped", "by answer"
 RATED_BAD, ALL_MASKED, MEDIA, UNLABELLED = "rated bad", "all masked", "media", "unlabelled"
-# A kind with a colon is not counted. The first two are followed by a name.
-UNUSED_COLUMN, UNUSED_FIELD = "unused column:", "unused field:"
+UNWRITABLE = "unwritable"
+# A kind with a colon is not counted. The first three are followed by a name.
+UNUSED_COLUMN, UNUSED_FIELD, LOST_CHARACTER = "unused column:", "unused field:", "unwritable character:"
 TEXT_PAIRS = "text pairs:"
 """No warning: it tells the study that its classifier takes two texts."""
 
@@ -43,11 +44,16 @@ _WORDS = {
         'If the text is enough, name it with --prompt, as in --prompt "{messages}".',
     ),
     UNLABELLED: ("left out, with no label that was accepted or has a majority", "Finish labelling them."),
+    UNWRITABLE: (
+        "with characters in the answer that the model can never write, since its tokenizer lacks them",
+        "They are trained and scored as the tokenizer reads them: as <unk>, a space or a look-alike.",
+    ),
 }
 _USES = {
     UNUSED_COLUMN: "Only text that a shape or a template names is trained. To use a column, name it in "
     "--prompt, --completion, --system or --text. If it rates the answers, leave bad ones out with `filter`.",
     UNUSED_FIELD: "To use a field of a message, join it to the content with `transform`.",
+    LOST_CHARACTER: "Replace them with `transform`, or choose a model of bytes, such as BART or ByT5.",
 }
 _MOST_NAMED = 40
 
@@ -72,7 +78,7 @@ def describe_remark(kind: str, count: int, where: str) -> str:
 
 
 def describe_unused(places: Mapping[str, int], locate: Callable[[int], str]) -> Iterator[str]:
-    """One warning for columns and one for fields, given where each remark was first made."""
+    """One warning each for columns, fields and characters, given where each remark was first made."""
     for kind, use in _USES.items():
         if found := [remark for remark in places if remark.startswith(kind)][:_MOST_NAMED]:
             names = ", ".join(f'"{remark.removeprefix(kind)}"' for remark in found)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.train.device import choose_device, to_device
-from tunestream.train.forward import Padded, choose_forward, probe_sequences
+from tunestream.train.forward import Padded, choose_forward, plain_forward, probe_sequences
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import (
     adapter_file,
@@ -225,7 +225,7 @@ def _fingerprint(weights: Sequence[Tensor], rounding: str) -> str:
 def _refuse_overflow(model: Any, causal: bool) -> None:
     """Every trial would diverge, whatever its learning rate."""
     sequences = probe_sequences(model)[:1]
-    if not Padded(model, causal).hidden(sequences, [np.arange(len(sequences[0]))]).isfinite().all():
+    if not plain_forward(model, causal).hidden(sequences, [np.arange(len(sequences[0]))]).isfinite().all():
         raise InputError(
             "train.dtype: this model's activations overflow in float16.\n"
             "Use train.dtype=bfloat16, which is slower on a GPU that emulates it, or float32."

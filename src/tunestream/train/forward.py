@@ -49,9 +49,9 @@ class Padded:
     def _encoder_logits(self, sequences: Sequence[Ids]) -> Tensor:
         return cast(Tensor, self.model(**self._inputs(sequences)).logits)
 
-    def _inputs(self, sequences: Sequence[Ids]) -> dict[str, Any]:
+    def _inputs(self, sequences: Sequence[Ids], spare: int = 0) -> dict[str, Any]:
         lengths = np.array([len(ids) for ids in sequences])
-        real_BL = np.arange(lengths.max()) < lengths[:, None]
+        real_BL = np.arange(lengths.max() + spare) < lengths[:, None]
         ids_BL = np.full(real_BL.shape, 0 if self.causal else self.model.config.pad_token_id or 0, np.int64)
         ids_BL[real_BL] = np.concatenate(sequences)
         types = self._token_types(ids_BL, np.arange(lengths.max()))
@@ -143,6 +143,56 @@ class Packed(Padded):
         return inputs | {"packing": packing}, to_device(places, self.model.device)
 
 
+class EncoderDecoder(Padded):
+    """The encoder reads a sequence up to its first wanted position, and the decoder the rest.
+
+    Attention sees padded rows, but the linear layers, which do most of the work, get the real tokens alone.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, causal=True)
+        start = getattr(model.config, "decoder_start_token_id", None)
+        self.start: int = model.config.get_text_config().bos_token_id if start is None else start
+        self._real: dict[tuple[int, ...], Tensor] = {}
+        """The places of each stack's real tokens, by the shape of its batch."""
+
+    def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+        """As the output layer gets them. T5 has no trunk without that layer, and scales them for it."""
+        with wrapped(dict.fromkeys(filter(None, [self.model.get_output_embeddings()]), lambda _, x: x)):
+            return self._run(self.model.base_model, sequences, wanted)
+
+    def logits(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+        return self._run(self.model, sequences, wanted)
+
+    def _run(self, model: Any, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+        sides = [np.split(ids, places[:1] + 1) for ids, places in zip(sequences, wanted, strict=True)]
+        read = self._inputs([prompt for prompt, _ in sides])
+        width, answers = read["input_ids"].shape[1], [np.r_[self.start, answer] for _, answer in sides]
+        written = self._inputs(answers, spare=max(map(len, answers)) == width)  # The two shapes must differ.
+        masks = (read["attention_mask"], written["attention_mask"])
+        self._real = {mask.shape: mask.flatten().nonzero()[:, 0] for mask in masks if not mask.all()}
+        states_BLD = model(**read, decoder_input_ids=written["input_ids"])[0]
+        return self._pick(states_BLD, [places - places[0] for places in wanted])
+
+    def _unpadded(self, forward: Callable[[Tensor], Tensor], states_BLD: Tensor) -> Tensor:
+        if (real_T := self._real.get(shape := states_BLD.shape[:-1])) is None:
+            return forward(states_BLD)
+        output_TD = forward(states_BLD.flatten(0, 1).index_select(0, real_T))
+        padded_ND = output_TD.new_zeros(shape.numel(), output_TD.shape[1])
+        return padded_ND.index_put_((real_T,), output_TD).unflatten(0, shape)
+
+    @contextmanager
+    def running(self, checkpointing: bool = False) -> Iterator[None]:
+        modules = layers_of(self.model).named_modules()
+        by_token = [m for name, m in modules if isinstance(m, nn.Linear) or name.endswith("DenseReluDense")]
+        with super().running(checkpointing), wrapped(dict.fromkeys(by_token, self._unpadded)):
+            yield
+
+
+def plain_forward(model: Any, causal: bool) -> Padded:
+    return EncoderDecoder(model) if model.config.is_encoder_decoder else Padded(model, causal)
+
+
 @contextmanager
 def wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Have each module call wrapper(its forward, *arguments) for a while."""
@@ -159,7 +209,13 @@ def wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
 
 
 def layers_of(model: Any) -> nn.ModuleList:
-    lists = (module for module in model.base_model.modules() if isinstance(module, nn.ModuleList))
+    if model.config.is_encoder_decoder:
+        return _layers_in(model.get_encoder()) + _layers_in(model.get_decoder())
+    return _layers_in(model.base_model)
+
+
+def _layers_in(stack: nn.Module) -> nn.ModuleList:
+    lists = (module for module in stack.modules() if isinstance(module, nn.ModuleList))
     return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
 
 
@@ -185,9 +241,9 @@ def choose_forward(
     model: Any, causal: bool, max_length: int, dtype: torch.dtype, has_sequence_head: bool
 ) -> Padded:
     """Packed, if on this very model it gives what transformers' own forward pass gives."""
-    padded, sequences = Padded(model, causal), probe_sequences(model)
+    padded, sequences = plain_forward(model, causal), probe_sequences(model)
     pools = has_sequence_head and not causal
-    if not model.is_backend_compatible():
+    if model.config.is_encoder_decoder or not model.is_backend_compatible():
         return padded
 
     # Leaving some positions out tries `_where_read`.

@@ -9,7 +9,7 @@ import torch
 
 from tunestream.config.study import Study
 from tunestream.train.device import free_memory, half_dtype, release_memory
-from tunestream.train.forward import Padded, probe_sequences
+from tunestream.train.forward import plain_forward, probe_sequences
 from tunestream.train.prefix_tree import Ids
 from tunestream.train.pretrained import (
     explained,
@@ -48,9 +48,10 @@ def rounding_error(study: Study, device: torch.device, half: torch.dtype, sequen
     options = weight_options(study) | {"config": copy.deepcopy(load_config(study)), "dtype": torch.float32}
     with explained(study.model):
         model = trunk_class(study).from_pretrained(study.model, **options)
-    forward, known = Padded(model.to(device).eval(), is_decoder(study)), model.get_input_embeddings()
+    forward, known = plain_forward(model.to(device).eval(), is_decoder(study)), model.get_input_embeddings()
     sequences = [ids[:_PROBED_TOKENS] % known.num_embeddings for ids in sequences or probe_sequences(model)]
-    wanted = [np.arange(len(ids)) for ids in sequences]
+    # An encoder-decoder's encoder gets the first half.
+    wanted = [np.arange(len(ids) // 2 * model.config.is_encoder_decoder, len(ids)) for ids in sequences]
     exact_TD = forward.hidden(sequences, wanted)
     for weight in model.parameters():  # Buffers, such as rotary frequencies, stay in float32.
         weight.data = weight.data.to(half)

@@ -64,7 +64,12 @@ def merged_model(weights: Weights, **settings: Any) -> Any:
     for name, layer in model.named_modules():
         if is_quantised(layer) and name not in weights.adapters:
             state[f"{name}.weight"] = plain_weight(layer)
-    whole.load_state_dict(
-        {name: state[name].to("cpu", copy=True) for name in whole.state_dict()}, assign=True
-    )
+    # Tied weights share one copy, and so are saved once.
+    keys = {name: (state[name].data_ptr(), state[name].shape) for name in whole.state_dict()}
+    distinct = {key: state[name] for name, key in keys.items()}
+    copies = {
+        k: w.to("cpu", torch.float32 if w.is_floating_point() else None, copy=True)
+        for k, w in distinct.items()
+    }
+    whole.load_state_dict({name: copies[key] for name, key in keys.items()}, assign=True)
     return whole.float()

@@ -30,6 +30,8 @@ def find_targets(model: Any, names: Sequence[str] | None, within: Any = None) ->
 
 def _is_adaptable(model: Any, name: str) -> bool:
     """Not a pooler or a router of experts, nor the output of a Mamba block, which peft refuses."""
+    if name == "lm_head" and model.config.is_encoder_decoder:  # T5 has no trunk without it.
+        return False
     parent, _, last = name.rpartition(".")
     in_mamba = last == "out_proj" and hasattr(model.get_submodule(parent), "conv1d")
     return not in_mamba and not {"pooler", "router"} & set(name.split("."))

@@ -30,7 +30,7 @@ class Conversation(Session):
     def __init__(
         self,
         model: LanguageModel,
-        tokenizer: Any,
+        encoder: Encoder,
         described: Description,
         prompts: Prompts,
         history: bool | None,
@@ -39,33 +39,34 @@ class Conversation(Session):
         max_length, metric = described.setup.max_length, Metric.parse(described.study.get("metric") or "loss")
         self._positions = model.positions or 8 * max_length
         self._most_tokens = metric.max_new_tokens or max_length
-        room = self._positions - min(self._most_tokens, self._positions // 4)
-        self._encoder = Encoder(tokenizer, max_length=room)
+        tokenizer, has_encoder = encoder.tokenizer, model.model.config.is_encoder_decoder
+        room = self._positions - (0 if has_encoder else min(self._most_tokens, self._positions // 4))
+        self._encoder = type(encoder)(tokenizer, max_length=room)
         uses = [use for use in described.sources if use.role == "data"]
         self._continues = all(use.is_plain_text for use in uses)
         if history is None:
             is_plain = str(tokenizer.chat_template).endswith(
                 with_plain_template(tokenizer, False).chat_template
             )
-            history = not is_plain or any("messages in" in use.shape for use in uses)
+            history = not (is_plain or has_encoder) or any("messages in" in use.shape for use in uses)
         self.remembers = history and not self._continues
-        if self._continues:
-            start, self._endings, ends = "Type the start of a text", [], []
-        else:
-            start = "An empty line starts a new conversation" if history else _WITHOUT_HISTORY
-            self._endings, ends = self._encoder.template.endings, ending_tokens(self._encoder)
+        start = "An empty line starts a new conversation" if history else _WITHOUT_HISTORY
+        start = "Type the start of a text" if self._continues else start
+        self._endings = [] if self._continues or has_encoder else self._encoder.template.endings
+        ends = ending_tokens(self._encoder) if self._endings else []
         self.usage = f"{start}. Ctrl-C stops an answer, and Ctrl-D leaves."
         self._stops = sorted({*model.stops, *ends, tokenizer.eos_token_id} - {None})
 
     def reply(self, message: str, write: Write) -> dict[str, Any]:
         # A special token that the study's own templates spell is meant as one, and one in the message is not.
         asked = Turn("user", self._prompts.filled(self._encoder.escape(message, [])))
-        ids = self._opening(message) if self._continues else self._prompt(asked)
-        stream = _Stream(self._encoder.tokenizer, ids, self._stops, self._endings, write)
-        most_tokens = min(self._most_tokens, self._positions - len(ids))
+        ids = np.array(self._opening(message) if self._continues else self._prompt(asked), np.int32)
+        lead = self._model.lead(ids).tolist()
+        stream = _Stream(self._encoder.tokenizer, lead, self._stops, self._endings, write)
+        most_tokens = min(self._most_tokens, self._positions - len(lead))
         if self._continues:
             write(message)
-        self._model.generate([np.array(ids, np.int32)], most_tokens, self._stops, stream)
+        self._model.generate([ids], most_tokens, self._stops, stream)
         stream.flush()
         if self.remembers:
             self._turns += [asked, Turn("assistant", self._encoder.escape(stream.text.strip(), []))]
@@ -87,7 +88,7 @@ class Conversation(Session):
         system = [Turn("system", self._prompts.system)] if self._prompts.system else []
         chat = Chat([*system, *self._turns, asked, Turn("assistant", "A", trained=True)])
         examples, _ = encode_one(self._encoder.verbatim(), chat)
-        if not examples:
+        if not examples or examples[-1].runs[-1][0] >= self._encoder.max_length:
             raise Unusable(
                 f"it is longer than the {self._encoder.max_length:,} tokens that there is room for"
             )

@@ -28,7 +28,7 @@ def answers(model: LanguageModel, tokenizer: Any, outputs: Outputs) -> list[str]
         found: dict[bytes, str] = {}
         # A cached token takes far less memory than one that waits for a backward pass.
         for part in MicroBatching(8 * outputs.micro.tokens).cut(examples, packed=False):
-            for batch in _with_room([distinct[index] for index in part], most_tokens, model.positions):
+            for batch in _with_room([distinct[index] for index in part], most_tokens, model):
                 step = sum(times[prompt.tobytes()] for prompt in batch) / most_tokens
                 written = model.generate(batch, most_tokens, stops, _EachToken(advance, step))
                 advance(step * (most_tokens - len(written[0])))
@@ -39,9 +39,9 @@ def answers(model: LanguageModel, tokenizer: Any, outputs: Outputs) -> list[str]
     return outputs.once("answers", attempt)
 
 
-def _with_room(prompts: list[Ids], most_tokens: int, positions: int | None) -> Sequence[list[Ids]]:
+def _with_room(prompts: list[Ids], most_tokens: int, model: LanguageModel) -> Sequence[list[Ids]]:
     """A long prompt must not use up the room of its neighbours' answers."""
-    lengths = set(map(len, prompts))
+    lengths, positions = {len(model.lead(prompt)) for prompt in prompts}, model.positions
     is_cramped = positions and max(lengths) + most_tokens > positions and len(lengths) > 1
     return [[prompt] for prompt in prompts] if is_cramped else [prompts]
 

@@ -6,8 +6,10 @@ from tunestream.store.records import Description
 from tunestream.tasks.task import trust_argument
 
 
-def language_model_class(multimodal: bool) -> str:
+def language_model_class(multimodal: bool, has_encoder: bool = False) -> str:
     """A multimodal model is loaded whole, since servers know its weights by their names in the whole."""
+    if has_encoder:
+        return "AutoModelForSeq2SeqLM"
     return "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
 
 

@@ -22,7 +22,7 @@ from tunestream.tasks.language.token_rows import TokenRows
 from tunestream.text.examples import Tokens
 from tunestream.train.base_model import BaseModel
 from tunestream.train.device import without_cudnn
-from tunestream.train.forward import Padded, agree, probe_sequences
+from tunestream.train.forward import agree, plain_forward, probe_sequences
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import without_adapter
 from tunestream.train.saving import save_adapter
@@ -40,11 +40,11 @@ class LanguageModel(BaseModel):
         with self.autocast():
             self.head = _checked_head(self.model, self.dtype)
         if self.head is None:
-            self.forward, self.head_bytes_per_token = Padded(self.model, causal=True), 12 * config.vocab_size
+            self.forward, self.head_bytes_per_token = plain_forward(self.model, True), 12 * config.vocab_size
 
     def _load(self, config: Any) -> tuple[Any, set[str]]:
-        kind = getattr(transformers, language_model_class(self.is_multimodal))
-        model, missing = self._from_pretrained(kind, config)
+        name = language_model_class(self.is_multimodal, config.is_encoder_decoder)
+        model, missing = self._from_pretrained(getattr(transformers, name), config)
         if missing:
             raise InputError(
                 f'model: "{without_adapter(self.study).model}" lacks weights that a language model needs, '
@@ -91,13 +91,19 @@ class LanguageModel(BaseModel):
             states = self.forward.hidden(inputs, wanted) if self.head else self.forward.logits(inputs, wanted)
         return states.to(self.dtype), self.tensor(targets.astype(np.int64))
 
+    def lead(self, prompt: Ids) -> Ids:
+        """The tokens that the answer follows in its own sequence."""
+        return prompt
+
     @torch.no_grad()
     def generate(
         self, prompts: Sequence[Ids], most_tokens: int, stops: list[int], watch: StoppingCriteria
     ) -> list[list[int]]:
         """The greedy continuation of each prompt. `watch` is called after each token."""
-        width = max(map(len, prompts))
-        real_BL = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])
+        longest, lengths_B1 = max(prompts, key=len), np.array([[len(prompt)] for prompt in prompts])
+        places_L, width = np.arange(len(longest)), len(self.lead(longest))
+        # A decoder's prompts are padded on the left, and an encoder's on the right.
+        real_BL = (places_L if self.model.config.is_encoder_decoder else places_L[::-1]) < lengths_B1
         ids_BL = np.zeros(real_BL.shape, np.int64)
         ids_BL[real_BL] = np.concatenate(prompts)
         settings = GenerationConfig(
@@ -161,8 +167,9 @@ def _ending_with(tokenizer: Any, stops: Sequence[int]) -> Any:
 @torch.no_grad()
 def _checked_head(model: Any, dtype: torch.dtype) -> LMHead | None:
     """The head, if on this very model it gives transformers' own logits."""
-    head, padded, sequences = LMHead.of(model), Padded(model, causal=True), probe_sequences(model)[-1:]
-    if type(head.linear) is not torch.nn.Linear or model.base_model is model:
+    head, padded, sequences = LMHead.of(model), plain_forward(model, True), probe_sequences(model)[-1:]
+    has_trunk = model.base_model is not model or model.config.is_encoder_decoder
+    if type(head.linear) is not torch.nn.Linear or not has_trunk:
         return None
     wanted = [np.arange(len(sequences[0]))]
     hidden_TD = padded.hidden(sequences, wanted).to(dtype)

@@ -127,7 +127,7 @@ class ChatEncoder:
         A pair's sides keep the same prompt, or their likelihoods wouldn't compare.
         """
         changes, answers = [], [turn for side in sides for turn in side]
-        for shorter, listed, change in _shortenings(prompt, answers, tools):
+        for shorter, listed, change in shortenings(prompt, answers, tools):
             if all(map(self._fits, examples)):
                 break
             examples = [self._encode(shorter + side, listed) for side in sides]
@@ -172,7 +172,7 @@ def _window(turns: list[Turn], start: int, stop: int) -> list[Turn]:
     return [*system, *untrained(context), *turns[start:stop]]
 
 
-def _shortenings(
+def shortenings(
     prompt: list[Turn], answers: list[Turn], tools: Tools
 ) -> Iterator[tuple[list[Turn], Tools, str]]:
     """Ever shorter forms of the prompt and the tools, each with its remark."""

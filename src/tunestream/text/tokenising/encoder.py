@@ -65,7 +65,7 @@ class Encoder(AnyEncoder):
         """The one to save with the model: it has the chat template that is trained on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.tokenizer, self.kind, self.max_length, self.group_of, self.today)
+        return type(self), (self.tokenizer, self.kind, self.max_length, self.group_of, self.today)
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> "SourceEncoder":
         return SourceEncoder(self, source, sample)

@@ -1,0 +1,95 @@
+"""Supervised fine-tuning of an encoder-decoder, such as T5 or BART: rows with a prompt and its answer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunestream.config.study import Study
+from tunestream.data.groups import Grouping
+from tunestream.store.records import Description
+from tunestream.tasks.language.decoding import decode, split_at_answer
+from tunestream.tasks.language.loading import language_model_class
+from tunestream.tasks.sft import Supervised
+from tunestream.tasks.task import Facts, Part, Task
+from tunestream.text.examples import Example
+from tunestream.text.tokenising.seq2seq import Seq2SeqEncoder
+
+if TYPE_CHECKING:
+    from tunestream.tasks.language.model import LanguageModel
+    from tunestream.train.weights import Weights
+
+
+class Seq2Seq(Supervised):
+    name, variant_of, title = "seq2seq", "sft", "sequence-to-sequence fine-tuning"
+    models, sequences, suggested_model = ("encoder-decoder",), 2, "google/flan-t5-small"
+
+    @classmethod
+    def encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Seq2SeqEncoder:
+        return Seq2SeqEncoder(processor, cls.reads, max_length, group_of)
+
+    @classmethod
+    def texts(cls, encoder: Any, example: Example) -> dict[str, str]:
+        """<unk> stays in the reference, so that no answer matches by leaving out a character."""
+        tokenizer = encoder.tokenizer
+        markup = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+        sides = ([i for i in ids.tolist() if i not in markup] for ids in split_at_answer(example.tokens))
+        return {key: decode(tokenizer, next(sides)) for key in ("prompt", "reference")}
+
+    @classmethod
+    def as_json(cls, encoder: Any, example: Example) -> dict[str, Any]:
+        """`input_ids` and `labels` are as transformers takes them."""
+        prompt, answer = (ids.tolist() for ids in split_at_answer(example.tokens))
+        text, trained = (decode(encoder.tokenizer, ids) for ids in (prompt, answer))
+        return {"input_ids": prompt, "labels": answer, "text": text, "trained": [trained]}
+
+    @classmethod
+    def as_parts(cls, encoder: Any, example: Example) -> list[Part]:
+        found = cls.as_json(encoder, example)
+        return [("encoder: ", [(found["text"], False)]), ("decoder: ", [(found["trained"][0], True)])]
+
+    @classmethod
+    def lengths(cls, example: Example) -> list[tuple[int, int]]:
+        prompt, answer = map(len, split_at_answer(example.tokens))
+        return [(prompt, 0), (answer, answer)]
+
+    @classmethod
+    def load_model(cls, study: Study, facts: Facts, dtype: str) -> LanguageModel:
+        from tunestream.tasks.language.encoder_decoder import Seq2SeqModel
+
+        return Seq2SeqModel(study, dtype)
+
+    def prepare(self, sample: Callable[[], list[Example]]) -> None:
+        metric = self.base.study.metric
+        self.facts["max_new_tokens"] = (metric and metric.max_new_tokens) or self._encoder.max_length
+
+    def save(self, weights: Weights, folder: Path) -> None:
+        """Whole, since beside an adapter transformers would take the base model's generation settings."""
+        self._encoder.tokenizer.model_max_length = self._encoder.max_length
+        Task.save(self, weights, folder)
+        settings = copy.deepcopy(self.base.model.generation_config)
+        settings.max_new_tokens = min(self.facts["max_new_tokens"], self.base.positions or 2**20)
+        settings.save_pretrained(folder)
+
+    @classmethod
+    def auto_class(cls, described: Description) -> str:
+        return language_model_class(multimodal=False, has_encoder=True)
+
+    @classmethod
+    def saves_adapter(cls, described: Description) -> bool:
+        return False
+
+    @classmethod
+    def loading_code(cls, described: Description, folder: str, **options: Any) -> str:
+        """The chat template adds the study's prompts, which a plain call of the tokenizer would not."""
+        return (
+            f"{super().loading_code(described, folder)}\n"
+            'messages = [{"role": "user", "content": "..."}]\n'
+            'inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")\n'
+            "print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))"
+        )
+
+
+TASK = Seq2Seq
