@@ -22,10 +22,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from commands import read_rows
+from task_images import JOBS as IMAGE_JOBS
 from task_jobs import JOBS
 from task_seq2seq import JOBS as SEQ2SEQ_JOBS
 
-JOBS |= SEQ2SEQ_JOBS
+JOBS |= SEQ2SEQ_JOBS | IMAGE_JOBS
 TABLE = Path(__file__).with_suffix(".jsonl")
 TRIALS, MOST_EPOCHS, RECORDED_EPOCHS = 20, 8, 5
 

@@ -61,6 +61,8 @@ class Hyperparameters(Section):
     """How a new head starts: probe fits it to the frozen model's features."""
     mined_negatives: Annotated[Whole, Field(ge=0)] = 0
     """For embed and rerank, how many other rows' passages BM25 adds to each query's negatives."""
+    augmentation: Literal["none", "crop", "crop_and_flip"] = "none"
+    """For images: crop zooms, shifts and turns each a little at random, and crop_and_flip mirrors half."""
     beta: Annotated[Real, Field(gt=0)] = 0.1
     """For dpo, how firmly the model is held to the base model."""
     drop_suspects: Annotated[bool, Tunable()] = False
@@ -75,7 +77,7 @@ class Hyperparameters(Section):
 
 TUNABLES = tuple(Hyperparameters.model_fields)
 ADAPTER_TUNABLES = {name for name in TUNABLES if name.startswith(("lora_", "output_layer_"))}
-SWITCHES = {"output_layer_rate", "drop_suspects", "mined_negatives"}
+SWITCHES = {"output_layer_rate", "drop_suspects", "mined_negatives", "augmentation"}
 """A default space gives each at most two values, so one probe can try it."""
 
 

@@ -59,8 +59,6 @@ class Corpus(Generic[E]):
     """A role's examples are left out where they are also those of these roles."""
     _MOST_HELD_OUT: ClassVar[Mapping[str, int]] = MAX_EXAMPLES
     _OVERLAP_OUTCOME = "They are not trained on."
-    _UNIT = "prompt"
-    """What messages call that by which examples are grouped."""
 
     def __init__(
         self,
@@ -183,7 +181,7 @@ class Corpus(Generic[E]):
         if not held and split == "validation":
             raise InputError(
                 f"Nothing can be held out of {', '.join(self.names)} for validation: that takes at least two "
-                f"different {self._UNIT}s, or groups, in a source.\nAdd rows, give `validation` "
+                f"different {self._encoder.unit}s, or groups, in a source.\nAdd rows, give `validation` "
                 "(--validation), or name a column that tells the rows apart as the source's `group`."
             )
         return held
@@ -256,7 +254,9 @@ class Corpus(Generic[E]):
         self._sources.surveyed(*ROLES)
         splits = [split for split in MAX_EXAMPLES if not self._sources.in_use(split)]
         surveys, given = self._sources.surveyed("data"), self._left_out("data")
-        plan = make_plan(surveys, splits, given, self._sources.labels(), self._MOST_HELD_OUT, self._UNIT)
+        plan = make_plan(
+            surveys, splits, given, self._sources.labels(), self._MOST_HELD_OUT, self._encoder.unit
+        )
         plan["modes"] = {label: self._sources.open(key).reader.mode.value for label, key in self._own.items()}
         plan["samples"] = self._sources.sample_hashes()
         kinds = {
@@ -337,7 +337,7 @@ class Corpus(Generic[E]):
         yield from caveats.of_samples(self._sources, holds_out=bool(self._plan["held_out"]))
         if self._is_guard:
             return
-        yield from caveats.of_overlap(self._sources, self._UNIT, self._OVERLAP_OUTCOME)
+        yield from caveats.of_overlap(self._sources, self._encoder.unit, self._OVERLAP_OUTCOME)
         if given := sum(sample.groups().total() for sample in self._scored_samples("test")):
             yield from caveats.of_test_set(given, sum(map(len, self.held_out("test").values())))
         if self._plan["labels"]:

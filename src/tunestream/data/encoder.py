@@ -44,6 +44,8 @@ class Encoder(ABC):
     version: ClassVar[int] = 0
     """Raise it when the same settings come to give other examples. It renews the cache."""
     has_labels = False
+    unit = "prompt"
+    """What messages call that by which examples are grouped."""
     today: datetime
     """For examples that hold the date. A study sets it to the day that it began, before any use."""
     passage_bytes = 16384

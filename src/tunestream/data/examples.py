@@ -48,7 +48,8 @@ class RowExample:
 
     @property
     def digest(self) -> int:
-        return xxh3_64_intdigest(ascii(self.values).encode())
+        """An encoder gives its own if it keeps more than the model is given, such as a file's name."""
+        return self.values.get("digest") or xxh3_64_intdigest(ascii(self.values).encode())
 
     def __len__(self) -> int:
         return self.cost

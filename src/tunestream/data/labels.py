@@ -50,7 +50,7 @@ def unscored(counts: Counter[str], scored: Mapping[str, Set[str]]) -> Iterator[s
         yield (
             f"The {splits} data has no example of the class{'es' * (len(labels) > 1)} {listed(labels)}, so "
             "the scores there, macro F1 too, say nothing of how well that is learned. A class with fewer "
-            "than 4 different texts is too rare to hold out: add rows, or merge it into another."
+            "than 4 different examples is too rare to hold out: add rows, or merge it into another."
         )
 
 

@@ -64,7 +64,6 @@ class RowCorpus(Corpus[RowOfShard]):
     """
 
     _MOST_HELD_OUT: ClassVar[Mapping[str, int]] = {"validation": 2000, "test": 5000}
-    _UNIT = "row"
 
     def __init__(
         self,

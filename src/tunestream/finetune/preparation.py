@@ -70,7 +70,7 @@ def read_data(context: TrainingContext, folder: StudyFolder) -> Callable[[], Non
 
     The function that it returns waits for the hashes of the data, and stores them.
     """
-    folder.agree(model_identity(context.study, context.encoder.tokenizer.chat_template))
+    folder.agree(model_identity(context.study, getattr(context.encoder.tokenizer, "chat_template", None)))
     if adapter_file(context.study):
         folder.agree({"base_model": model_identity(without_adapter(context.study), None)["model"]})
     folder.agree({"content": {k: v for corpus in context.corpora for k, v in corpus.fingerprints().items()}})

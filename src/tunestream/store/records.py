@@ -71,6 +71,8 @@ class Setup(Record):
     """Whether the base scores are a constant guess's, since the model brought no head."""
     baseline: str = "majority class"
     """What that guess is called."""
+    unit: str = "prompt"
+    """That by which examples are grouped."""
     multimodal: bool = False
     """Whether the model was loaded whole, with its vision or audio tower."""
     stop_tokens: list[int] = Field(default_factory=list)
@@ -185,6 +187,8 @@ class Mistake(Record):
     label: str
     predicted: str
     confidence: float
+    thumbnail: str | None = None
+    """Of an image, whose name is `text`: a JPEG in Base64."""
 
 
 class ClassReport(Record):

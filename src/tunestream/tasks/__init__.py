@@ -9,7 +9,7 @@ from tunestream.errors import InputError, suggest
 from tunestream.tasks.task import Task
 
 TASKS = (
-    *("sft", "seq2seq", "dpo", "classify", "multilabel", "regress", "tag"),
+    *("sft", "seq2seq", "dpo", "classify", "multilabel", "images", "regress", "tag"),
     *("embed", "similarity", "rerank", "relevance"),
 )
 """Each is a file here, whose `TASK` is a subclass of `Task`."""

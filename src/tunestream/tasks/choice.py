@@ -8,7 +8,7 @@ from tunestream.config.study import Study
 from tunestream.data.rows import Row
 from tunestream.errors import InputError
 from tunestream.store.records import Description
-from tunestream.tasks import all_tasks, possible_tasks, task_of
+from tunestream.tasks import all_tasks, possible_tasks, task_named, task_of
 from tunestream.tasks.task import Task
 from tunestream.text.shapes import UnknownShape
 from tunestream.train.pretrained import model_kind
@@ -41,6 +41,9 @@ def with_task(study: Study, stored: Description | None = None) -> Study:
             f"Choose with {_flags(found)}."
         )
     if not found:
+        if not suited and kind != "image model" and suited_tasks([images := task_named("images")], [sample]):
+            raise InputError(f"{_wrong_model(study, images)}\nTry {images.suggested_model}.")
+        asked = asked or able * (len(able) == 1 and not is_named)
         fault = _fault(asked[0], sample) if asked else _wrong_model(study, wanted[0])
         if asked and not suited:
             return study.model_copy(update={"task": asked[0].name})  # Reading it names the cause.

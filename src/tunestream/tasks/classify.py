@@ -1,8 +1,9 @@
-"""Text classification, with an encoder or a decoder."""
+"""Classification with one label for each example. Its own task is for text, with an encoder or a decoder."""
 
 from __future__ import annotations
 
 import logging
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.config.study import Study
+from tunestream.data.examples import E
 from tunestream.data.groups import Grouping
 from tunestream.data.labels import as_number, listed
 from tunestream.data.rows import Row
@@ -51,9 +53,9 @@ _MOST_FRACTIONS = 11
 """Half stars from 0 to 5 may be meant as classes."""
 
 
-class Classification(TextTask, HeadTask[Example]):
-    name, title = "classify", "text classification"
-    reads = ExampleKind.LABELLED
+class SingleLabel(HeadTask[E]):
+    """One class for each example, of text or of an image."""
+
     metrics: ClassVar[Mapping[str, Formula]] = {
         "loss": Formula("minimize"),
         "accuracy": Formula("maximize"),
@@ -62,70 +64,38 @@ class Classification(TextTask, HeadTask[Example]):
     baseline = "majority class"
 
     @classmethod
-    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        shape, scores = Shape(source, cls.reads, rows), set[float]()
-        for row in records_in(rows):
-            with suppress(Unusable, NotToLearn, RecursionError):
-                scores.add(as_number(getattr(shape.read(row, [])[0], "label", "")) or 0.0)
-        if len(scores) > _MOST_FRACTIONS and not all(map(float.is_integer, scores)):
-            raise UnknownShape(
-                source,
-                f"its labels are scores, from {min(scores):g} to {max(scores):g}, and each would be a class "
-                'of its own. If they are classes, name them as such: --label "class {COLUMN}"',
-            )
-        return shape.description
+    @abstractmethod
+    def model_class(cls) -> type[Classifier]: ...
 
     @classmethod
-    def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
-        return super().suits(source, rows) and not suited_tasks([MultiLabel], [(source, rows)])
+    def own_classes(cls, study: Study, labels: Sequence[str]) -> list[str]:
+        """Those of the model's head, if it has one that may serve for these labels."""
+        return head_classes(load_config(study))
 
     @classmethod
     def was_trained_for(cls, study: Study) -> bool:
         return len(head_classes(load_config(study))) > 1
 
     @classmethod
-    def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> TextKeepingEncoder:
-        return TextKeepingEncoder(processor, cls.reads, max_length, group_of)
-
-    @classmethod
     def survey(cls, study: Study, corpus: Corpus) -> Facts:
         """`labels` are the data's, and `classes` the head's, which has more if the model brings it along."""
         if len(labels := corpus.labels()) < 2:
             raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
-        classes = in_head_order(head_classes(load_config(study)), labels) or labels
+        classes = in_head_order(cls.own_classes(study, labels), labels) or labels
         return {"labels": labels, "classes": classes, "text_pairs": bool(corpus.plan().get("text_pairs"))}
 
     @classmethod
-    def check_examples(cls, facts: Facts, name: str, examples: Sequence[Example], metric: Metric) -> None:
+    def check_examples(cls, facts: Facts, name: str, examples: Sequence[E], metric: Metric) -> None:
         check_labels(name, (str(example.label) for example in examples), facts["classes"])
 
     @classmethod
-    def texts(cls, encoder: Any, example: Example) -> dict[str, str]:
-        if isinstance(encoder, TextKeepingEncoder):
-            return {"prompt": encoder.text_of(example), "reference": str(example.label)}
-        return {
-            "prompt": _decode(encoder, example, skip_special_tokens=True),
-            "reference": str(example.label),
-        }
-
-    @classmethod
-    def as_json(cls, encoder: Any, example: Example) -> dict[str, Any]:
-        ids = example.tokens.ids.tolist()
-        return {"input_ids": ids, "label": example.label, "text": _decode(encoder, example)}
-
-    @classmethod
-    def as_parts(cls, encoder: Any, example: Example) -> list[Part]:
-        return [("", [(_decode(encoder, example), False)]), ("label: ", [(str(example.label), True)])]
-
-    @classmethod
     def load_model(cls, study: Study, facts: Facts, dtype: str) -> Classifier:
-        from tunestream.tasks.classifier.model import Classifier
-
-        return Classifier(
+        own = cls.own_classes(study, facts["labels"])
+        return cls.model_class()(
             study,
             dtype,
             facts["classes"],
-            keeps_head=in_head_order(head_classes(load_config(study)), facts["labels"]) == facts["classes"],
+            keeps_head=in_head_order(own, facts["labels"]) == facts["classes"],
             renews_head=facts.get("renews_head", True),
             text_only=facts.get("text_only", False),
         )
@@ -136,8 +106,8 @@ class Classification(TextTask, HeadTask[Example]):
         super().__init__(base, encoder, facts)
         self._counted = base.classes
 
-    def prepare(self, sample: Callable[[], list[Example]]) -> None:
-        if self.base.new_head and (classes := head_classes(load_config(self.base.study))):
+    def prepare(self, sample: Callable[[], list[E]]) -> None:
+        if self.base.new_head and (classes := self.own_classes(self.base.study, self.base.classes)):
             logger.warning(
                 f"The model's head has the classes {listed(classes)}, and the data has "
                 f"{listed(self.base.classes)}, so a new head is trained. To keep the model's own, label the "
@@ -147,17 +117,14 @@ class Classification(TextTask, HeadTask[Example]):
     def setup(self) -> dict[str, Any]:
         return {"labels": self.base.classes}
 
-    def critic(self, sample: Sequence[Example], micro: MicroBatching) -> Critic | None:
+    def critic(self, sample: Sequence[E], micro: MicroBatching) -> Critic | None:
         from tunestream.tasks.critics import of_labels
 
         if not self.base.last_layer or len({example.label for example in sample}) < 2:
             return None
         return of_labels(sample, partial(self.features, micro=micro), self.targets, len(self.base.classes))
 
-    def logits(self, examples: Sequence[Example]) -> Tensor:
-        return self.base.logits([example.tokens.ids for example in examples])
-
-    def targets(self, examples: Sequence[Example]) -> NDArray[np.int64]:
+    def targets(self, examples: Sequence[E]) -> NDArray[np.int64]:
         return np.array([self.base.numbers[str(example.label)] for example in examples], np.int64)
 
     def _log_probabilities(self, outputs: Outputs) -> NDArray[np.float32]:
@@ -189,7 +156,7 @@ class Classification(TextTask, HeadTask[Example]):
             for said, confidence in zip(said_N, confidence_N.tolist(), strict=True)
         ]
 
-    def guess(self, examples: Sequence[Example]) -> list[float]:
+    def guess(self, examples: Sequence[E]) -> list[float]:
         """The logarithm of each class's share."""
         counts = Counter(example.label for example in examples)
         sizes_C = np.array([counts[name] + 0.5 for name in self.base.classes])
@@ -197,6 +164,60 @@ class Classification(TextTask, HeadTask[Example]):
 
     def errors(self, outputs: Outputs, split: str) -> dict[str, Any]:
         return {"classes": class_report(self.base.classes, self.predictions(outputs), split)}
+
+
+class Classification(TextTask, SingleLabel[Example]):
+    name, title = "classify", "text classification"
+    reads = ExampleKind.LABELLED
+
+    @classmethod
+    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
+        shape, scores = Shape(source, cls.reads, rows), set[float]()
+        for row in records_in(rows):
+            with suppress(Unusable, NotToLearn, RecursionError):
+                scores.add(as_number(getattr(shape.read(row, [])[0], "label", "")) or 0.0)
+        if len(scores) > _MOST_FRACTIONS and not all(map(float.is_integer, scores)):
+            raise UnknownShape(
+                source,
+                f"its labels are scores, from {min(scores):g} to {max(scores):g}, and each would be a class "
+                'of its own. If they are classes, name them as such: --label "class {COLUMN}"',
+            )
+        return shape.description
+
+    @classmethod
+    def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
+        return super().suits(source, rows) and not suited_tasks([MultiLabel], [(source, rows)])
+
+    @classmethod
+    def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> TextKeepingEncoder:
+        return TextKeepingEncoder(processor, cls.reads, max_length, group_of)
+
+    @classmethod
+    def texts(cls, encoder: Any, example: Example) -> dict[str, str]:
+        if isinstance(encoder, TextKeepingEncoder):
+            return {"prompt": encoder.text_of(example), "reference": str(example.label)}
+        return {
+            "prompt": _decode(encoder, example, skip_special_tokens=True),
+            "reference": str(example.label),
+        }
+
+    @classmethod
+    def as_json(cls, encoder: Any, example: Example) -> dict[str, Any]:
+        ids = example.tokens.ids.tolist()
+        return {"input_ids": ids, "label": example.label, "text": _decode(encoder, example)}
+
+    @classmethod
+    def as_parts(cls, encoder: Any, example: Example) -> list[Part]:
+        return [("", [(_decode(encoder, example), False)]), ("label: ", [(str(example.label), True)])]
+
+    @classmethod
+    def model_class(cls) -> type[Classifier]:
+        from tunestream.tasks.classifier.model import Classifier
+
+        return Classifier
+
+    def logits(self, examples: Sequence[Example]) -> Tensor:
+        return self.base.logits([example.tokens.ids for example in examples])
 
     def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
         from tunestream.tasks.classifier.session import Classifying

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,9 +78,9 @@ def _of_a_probe(
 
 
 def of_labels(
-    sample: Examples,
-    features: Callable[[Examples], Tensor],
-    numbers: Callable[[Examples], NDArray[np.int64]],
+    sample: Sequence[Any],
+    features: Callable[[Sequence[Any]], Tensor],
+    numbers: Callable[[Sequence[Any]], NDArray[np.int64]],
     classes: int,
 ) -> Critic:
     """A decoy has another row's label."""

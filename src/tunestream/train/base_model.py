@@ -45,6 +45,9 @@ class BaseModel:
     has_sequence_head: ClassVar[bool] = False
     """Whether transformers gives it a head with one output for each sequence."""
     head_bytes_per_token = 0
+    adapts_convolutions: ClassVar[bool] = False
+    probe_tokens = 64
+    """A length that `probe` takes, as it takes each multiple."""
 
     def __init__(self, study: Study, dtype: str = "float32", *, text_only: bool = False) -> None:
         """`dtype` stands in for the study's, where that is auto. With `text_only`, a vision or audio tower
@@ -59,9 +62,8 @@ class BaseModel:
         self.model, trained = self._load(copy.deepcopy(load_config(study)))
         trunk = self.model.base_model
         adapted = getattr(trunk, "language_model", trunk) if self.is_multimodal else trunk
-        self.targets = (
-            {} if self.method == "full" else find_targets(self.model, study.train.lora_targets, adapted)
-        )
+        names, convolutions = study.train.lora_targets, self.adapts_convolutions
+        self.targets = {} if self.method == "full" else find_targets(self.model, names, adapted, convolutions)
         self.output_layer = self._output_layer()
         """By its name, where it can take an adapter."""
         self.given: GivenAdapter | None = None
@@ -192,6 +194,11 @@ class BaseModel:
         self._check_known(sequences)
         with self.autocast():
             return self.forward.hidden(sequences, wanted or [np.arange(len(ids)) for ids in sequences])
+
+    def probe(self, tokens: int) -> None:
+        """A forward pass over random input, for measuring memory."""
+        known = min(1000, self.model.config.get_text_config().vocab_size)
+        self.hidden([np.random.default_rng(0).integers(5, known, tokens).astype(np.int32)])
 
     def _check_known(self, sequences: Sequence[Ids]) -> None:
         """On a GPU an unknown token would end the process."""

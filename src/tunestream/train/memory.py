@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from tunestream.config.hyperparameters import Hyperparameters
@@ -16,7 +15,6 @@ from tunestream.train.weights import OUTPUT_RANK, Weights
 _CPU_ACTIVATIONS = 1_600_000_000
 _CPU_TOKENS = (512, 2048)
 _GPU_TOKENS = 16384
-_MEASURED_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,13 @@ class Footprint:
     @classmethod
     def of(cls, base: BaseModel, rank: int, copies: int) -> "Footprint":
         model, size = base.model, base.dtype.itemsize
-        config, layers = model.config.get_text_config(), len(layers_of(model))
+        layers = len(layers_of(model))
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
         adapted = rank * sum(sum(features(layer)) for layer in base.targets.values())
         adapted += min(rank, OUTPUT_RANK) * sum(sum(features(layer)) for layer in base.output_layer.values())
         # A layer keeps about as much as goes into and comes out of its linear maps.
-        kept = size * max(widths // layers, 16 * config.hidden_size)
-        # Experts and linear attention keep more than their linear layers show.
+        kept = size * max(widths // layers, 16 * base.width)
+        # Experts, linear attention and convolutions keep more than their linear layers show.
         if any(weight.dim() > 2 for weight in model.parameters()):
             kept = max(kept, _measured_per_token(base) // layers)
         return cls(
@@ -50,7 +48,7 @@ class Footprint:
             trained=4 * (adapted + sum(weight.numel() for weight in base.direct.values())),
             layers=layers,
             layer_per_token=kept * 5 // 4,
-            rest_per_token=16 * config.hidden_size + base.head_bytes_per_token,
+            rest_per_token=16 * base.width + base.head_bytes_per_token,
             copies=copies,
         )
 
@@ -83,7 +81,8 @@ class Footprint:
 
 def _measured_per_token(base: BaseModel) -> int:
     """The difference between two lengths leaves out the weights, which the backward pass keeps too."""
-    return (saved_bytes(base, 2 * _MEASURED_TOKENS) - saved_bytes(base, _MEASURED_TOKENS)) // _MEASURED_TOKENS
+    tokens = base.probe_tokens
+    return (saved_bytes(base, 2 * tokens) - saved_bytes(base, tokens)) // tokens
 
 
 def saved_bytes(base: BaseModel, tokens: int) -> int:
@@ -93,15 +92,12 @@ def saved_bytes(base: BaseModel, tokens: int) -> int:
     def keep(tensor: torch.Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    ids = np.random.default_rng(0).integers(
-        5, min(1000, base.model.config.get_text_config().vocab_size), tokens
-    )
     with (
         Weights(base, Hyperparameters(learning_rate=1.0, lora_rank=1), seed=0),
         torch.enable_grad(),
         base.running(),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
     ):
-        base.hidden([ids.astype(np.int32)])
+        base.probe(tokens)
         own = {weight.untyped_storage().data_ptr() for weight in base.model.parameters()}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in own)

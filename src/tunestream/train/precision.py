@@ -15,6 +15,7 @@ from tunestream.train.pretrained import (
     explained,
     is_decoder,
     load_config,
+    model_kind,
     parameter_count,
     trunk_class,
     weight_options,
@@ -29,7 +30,7 @@ _PROBED_TOKENS = 256
 
 
 def choose_dtype(study: Study, device: torch.device, sequences: Sequence[Ids]) -> str:
-    if (half := half_dtype(device)) is None:
+    if (half := half_dtype(device)) is None or model_kind(study) == "image model":
         return "float32"
     name = str(half).removeprefix("torch.")
     if stored_method(load_config(study)) or 4 * parameter_count(study) > 0.6 * free_memory(device):

@@ -1,4 +1,4 @@
-"""The linear layers that adapters are attached to."""
+"""The linear layers and convolutions that adapters are attached to."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -11,13 +11,16 @@ from transformers.pytorch_utils import Conv1D
 from tunestream.errors import InputError, suggest
 
 
-def find_targets(model: Any, names: Sequence[str] | None, within: Any = None) -> dict[str, Any]:
+def find_targets(
+    model: Any, names: Sequence[str] | None, within: Any = None, convolutions: bool = False
+) -> dict[str, Any]:
     """The linear layers `within` a part, by full name. As in peft, a name matches the end of a layer's."""
     inside = set((within or model.base_model).modules())
     linear = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer in inside and _is_adaptable(model, name)
+        if isinstance(layer, nn.Linear | Conv1D) or (convolutions and _is_dense_convolution(layer))
+        if layer in inside and _is_adaptable(model, name)
     }
     for name in names or []:
         if not any(matches(full, [name]) for full in linear):
@@ -26,6 +29,11 @@ def find_targets(model: Any, names: Sequence[str] | None, within: Any = None) ->
                 f'train.lora_targets: no linear layer is called "{name}". {suggest(name, known)}'
             )
     return {full: layer for full, layer in linear.items() if not names or matches(full, names)}
+
+
+def _is_dense_convolution(layer: nn.Module) -> bool:
+    """Not the first, which reads three colours: adapting it would only lengthen the backward pass."""
+    return type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels > 3
 
 
 def _is_adaptable(model: Any, name: str) -> bool:
@@ -43,6 +51,8 @@ def matches(full_name: str, names: Sequence[str]) -> bool:
 
 def features(layer: Any) -> tuple[int, int]:
     """(inputs, outputs)"""
+    if isinstance(layer, nn.Conv2d):
+        return layer.weight[0].numel(), layer.out_channels
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 

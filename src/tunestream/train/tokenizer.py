@@ -1,4 +1,4 @@
-"""A study's tokenizer and its longest example. No weights are loaded."""
+"""A study's tokenizer or image processor, and its longest example. No weights are loaded."""
 
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,13 @@ def load_tokenizer(study: Study) -> Any:
         raise InputError(f"model: {study.model} has no tokenizer. Save one beside it with save_pretrained.")
     tokenizer.chat_template = without_prompts(template or tokenizer.chat_template)
     return tokenizer
+
+
+def load_image_processor(study: Study) -> Any:
+    from transformers import AutoImageProcessor
+
+    with explained((study := without_adapter(study)).model):
+        return AutoImageProcessor.from_pretrained(study.model, backend="pil", **hub_options(study))
 
 
 def _has_tokenizer(study: Study) -> bool:

@@ -250,7 +250,8 @@ def _small_validation(result: Result, prompts: int | None, gain: Gain | None) ->
     is_blurred = gain is not None and not gain.is_real and gain.low != gain.high
     if prompts < _FEW_PROMPTS or is_blurred:
         proof = ": even on it, the winner's lead over the default is within noise" if is_blurred else ""
-        unit, other = ("prompt", "") if description_of(result) else ("row", ", or `folds`")
+        described = description_of(result)
+        unit, other = (described.setup.unit, "") if described else ("row", ", or `folds`")
         yield (
             f"The validation set, of {wording.counted(prompts, unit)}, is too small to tell trials "
             f"apart{proof}. Give a larger one as `validation`{other}."

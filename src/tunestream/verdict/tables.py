@@ -255,7 +255,8 @@ def mistakes(report: ClassReport) -> Table:
         [*map(wording.printable, (m.text, m.label, m.predicted)), wording.share(m.confidence)]
         for m in report.mistakes
     ]
-    return [["text", "label", "predicted", "confidence"], *rows] if rows else []
+    kind = "image" if rows and report.mistakes[0].thumbnail else "text"
+    return [[kind, "label", "predicted", "confidence"], *rows] if rows else []
 
 
 def effort(result: Result) -> str:

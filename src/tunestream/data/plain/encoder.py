@@ -16,7 +16,7 @@ from tunestream.errors import InputError, suggest
 
 
 class PlainEncoder(Encoder):
-    reader_class, shard_class, identity = ColumnReader, RowShard, "rows"
+    reader_class, shard_class, identity, unit = ColumnReader, RowShard, "rows", "row"
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> SourceEncoder:
         return _Grouping(source)

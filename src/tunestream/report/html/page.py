@@ -86,6 +86,7 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "compared_at": plots.comparison_note() if parameters else "",
         "classes": tables.classes(report) if (report := conclusion.classes) else [],
         "mistakes": tables.mistakes(report) if report else [],
+        "thumbnails": [mistake.thumbnail for mistake in report.mistakes] if report else [],
         "class_split": report.split if report else "",
         "time": _time_note(result),
         "trials": _trial_table(result),

@@ -1,7 +1,7 @@
 """What follows from a classifier's confusion matrix."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,24 +29,31 @@ class MacroF1(Formula):
         return np.asarray(counts[:, 0] == counts[:, 1], np.float64)
 
 
-def class_report(classes: list[str], predictions: Sequence[Mapping[str, Any]], split: str) -> ClassReport:
+def class_report(
+    classes: list[str],
+    predictions: Sequence[Mapping[str, Any]],
+    split: str,
+    thumbnail: Callable[[int], str] | None = None,
+) -> ClassReport:
     numbers = {name: number for number, name in enumerate(classes)}
     cells = Counter((numbers[each["reference"]], numbers[each["answer"]]) for each in predictions)
     matrix = ([cells[true, said] for said in numbers.values()] for true in numbers.values())
-    wrong = [
+    ranked = sorted(enumerate(predictions), key=lambda pair: -pair[1]["confidence"])
+    wrong = [(index, each) for index, each in ranked if each["answer"] != each["reference"]]
+    mistakes = [
         Mistake(
             text=each["prompt"][:500],
             label=each["reference"],
             predicted=each["answer"],
             confidence=each["confidence"],
+            **{"thumbnail": thumbnail(index)} if thumbnail else {},
         )
-        for each in predictions
-        if each["answer"] != each["reference"]
+        for index, each in wrong[:_MOST_MISTAKES]
     ]
     return ClassReport(
         split=split,
         labels=classes,
         confusion=list(matrix) if len(classes) <= _MOST_IN_A_MATRIX else None,
         counts=[[*place, count] for place, count in sorted(cells.items())],
-        mistakes=sorted(wrong, key=lambda mistake: -mistake.confidence)[:_MOST_MISTAKES],
+        mistakes=mistakes,
     )

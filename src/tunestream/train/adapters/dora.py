@@ -18,7 +18,7 @@ class Dora(Lora):
 
     def _norms(self) -> Tensor:
         """Constants to the gradient, as in the paper."""
-        norms_O: Tensor = super().merged_weight().norm(dim=self._input_axis)
+        norms_O: Tensor = super().merged_weight().flatten(1).norm(dim=self._input_axis)
         return norms_O.clamp(min=torch.finfo().tiny)
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -28,16 +28,17 @@ class Dora(Lora):
         return super().peft_options() | {"use_dora": True}
 
     def forward(self, x: Tensor) -> Tensor:
-        output = super().forward(x)
-        bias_O = 0 if self.layer.bias is None else self.layer.bias
-        return (output - bias_O) * (self.magnitude / self._norms()).to(output.dtype) + bias_O
+        output, gains_O = super().forward(x), self.magnitude / self._norms()
+        shape = -1, *[1] * (self.layer.weight.dim() - 2)  # A convolution's outputs come before its pixels.
+        bias_O = 0 if self.layer.bias is None else self.layer.bias.view(shape)
+        return (output - bias_O) * gains_O.view(shape).to(output.dtype) + bias_O
 
     def factors(self, x_TI: Tensor) -> None:
         return None
 
     def merged_weight(self) -> Tensor:
         weight, gains_O = super().merged_weight(), self.magnitude.detach() / self._norms()
-        return weight * gains_O.unsqueeze(self._input_axis)
+        return (weight.flatten(1) * gains_O.unsqueeze(self._input_axis)).view(weight.shape)
 
 
 ADAPTER = Dora

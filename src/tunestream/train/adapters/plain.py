@@ -35,6 +35,8 @@ class Lora(Adapter):
 
     def forward(self, x: Tensor) -> Tensor:
         layer = self.layer
+        if isinstance(layer, nn.Conv2d):
+            return self._convolved(x)
         if (self.dropout and torch.is_grad_enabled()) or type(layer) not in (nn.Linear, Conv1D):
             return torch.add(type(layer).forward(layer, x), F.linear(*self._factors(x)))
         # Under CUDA's autocast a norm hands on float32, and `out=` products are not cast.
@@ -42,6 +44,14 @@ class Lora(Adapter):
         down_RI, up_OR = self.down.to(x.dtype), self.up.to(x.dtype)
         output: Tensor = AdaptedLinear.apply(x, weight_OI, layer.bias, down_RI, up_OR, self.scale)  # type: ignore[no-untyped-call]
         return output
+
+    def _convolved(self, x_BIHW: Tensor) -> Tensor:
+        """As in peft, `down` is a convolution like the layer's, and `up` one of a single pixel."""
+        layer, dropped_BIHW = self.layer, F.dropout(x_BIHW, self.dropout, training=torch.is_grad_enabled())
+        down_RIKK = self.down.to(x_BIHW.dtype).view(-1, *layer.weight.shape[1:])
+        up_OR11 = (self.up * self.scale).to(x_BIHW.dtype)[..., None, None]
+        output_BOHW: Tensor = nn.Conv2d.forward(layer, x_BIHW)
+        return output_BOHW.add_(F.conv2d(layer._conv_forward(dropped_BIHW, down_RIKK, None), up_OR11))
 
     def _factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = F.dropout(x, self.dropout, training=torch.is_grad_enabled())
@@ -53,7 +63,7 @@ class Lora(Adapter):
     def merged_weight(self) -> Tensor:
         weight = plain_weight(self.layer).float()
         update_OI = (self.up @ self.down * self.scale).detach()
-        return weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI)
+        return weight + (update_OI.T if isinstance(self.layer, Conv1D) else update_OI.view(weight.shape))
 
 
 ADAPTER = Lora
