@@ -420,7 +420,7 @@ def test_what_cannot_be_trained_is_warned_of(inspect, row, word):
         ([1, "1.0", 0], '"1", "1.0" differ only'),
         (["card arrival", "card_arrival"], "differ only"),
         ([0.5, 1.25, 3], "scores"),
-        (["['late', 'dirty']", "['late']"], "lists"),
+        (["[late dirty]", "[late]"], "lists"),
         (["late;dirty", "late", "dirty"], "lists"),
         ([-1, 0, 1, 2], "unlabelled"),
         ([-1, 1], None),

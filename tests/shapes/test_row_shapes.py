@@ -428,6 +428,7 @@ def test_readers_can_ask_about_column_names():
 
 def test_each_json_example_in_the_manual_gives_an_example(tokenizer):
     manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+    manual = manual.partition("### Several labels")[0]  # tests/tasks has the rest.
     rows = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", manual, re.DOTALL)]
     assert len(rows) > 5
     assert [len(Outcome(tokenizer, [row]).examples) for row in rows] == [1] * len(rows)

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -54,6 +56,7 @@ def labelled(labels):
         ("encoder", labelled([1, 2, 3]), "regress", "regress"),
         ("encoder", rows_for("regress"), None, "regress"),
         ("encoder", rows_for("multilabel"), None, "multilabel"),
+        ("encoder", labelled(["['late', 'dirty']", "['late']"]), "classify", "multilabel"),
         ("decoder", rows_for("multilabel"), "classify", "multilabel"),
         ("decoder", rows_for("tag"), None, "tag"),
         ("decoder", labelled(["yes", "no"]), None, "sft"),
@@ -97,6 +100,13 @@ def test_a_metric_of_the_chosen_task_needs_no_task_and_another_is_refused(models
         run(study | {"metric": "rmse"})
     assert run(study | {"metric": "recall"}).task == "tag"
     assert run(study | {"metric": "recall", "budget": "2x"}).metric == "recall"
+
+
+def test_the_manuals_rows_get_their_tasks(models, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text().partition("### Several labels")[2]
+    rows = map(json.loads, re.findall(r"```json\n(.*?)```", manual, re.DOTALL))
+    chosen = [with_task(load_study(study_of(models["embedder"], [row], tmp_path))).task for row in rows]
+    assert chosen == ["multilabel", "tag", "embed"]
 
 
 def test_init_suggests_the_task(tmp_path, capsys):
