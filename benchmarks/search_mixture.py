@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
+from tunestream.search.forecast import Forecast
 from tunestream.search.history import TrialHistory
-from tunestream.search.importance import fit_model
+from tunestream.search.history_table import HistoryTable
 from tunestream.search.space import Space
 
 RUNS, DRAWS = 64, 20
@@ -33,7 +34,7 @@ def main(folder: Path) -> None:
         runs = np.random.default_rng(draw).choice(len(shares), RUNS, replace=False)
         mixtures = [{"mixture": dict(zip(sources, row, strict=True))} for row in shares[runs]]
         trials = [TrialHistory(n, mixtures[n], "finished", [(1, losses[run])]) for n, run in enumerate(runs)]
-        model, _ = fit_model(space, trials)
+        model = Forecast(HistoryTable.of_trials(space, trials), everywhere=True).model
         correlations.append(spearmanr(model.posterior(unseen).mean, unseen_losses).statistic)
     print(f"Spearman over {DRAWS} draws: mean {np.mean(correlations):.3f}, least {min(correlations):.3f}")
 

@@ -328,9 +328,9 @@ def test_the_keys_and_files_of_a_result_of_run(tmp_path):
         "guard": {"data": str(FIXTURES / "notes.jsonl"), "tolerance": 9},
         "final_length": "400 tokens",
         "confirm": 1,
-        # Enough trials for importances and the effect of each source.
+        # Enough full runs for importances and the effect of each source.
         "policy": "random",
-        "budget": "8x",
+        "budget": "16x",
         "out": str(tmp_path / "out"),
     }
     result = tunestream.run(study, progress=False)

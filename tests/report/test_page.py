@@ -46,9 +46,11 @@ def test_a_studys_report_shows_all_of_it(browser, study):
     assert marks["curves"] == 1 + sum(
         1 + len(trial.curve) for trial in study.trials
     )  # All start at the base.
-    assert marks["parameter-0"] == len(study.trials) == len(browser.texts("#trials tbody tr"))
+    assert marks["parameter-0"] == sum(trial.state != "paused" for trial in study.trials)
+    assert len(study.trials) == len(browser.texts("#trials tbody tr"))
     assert (marks["mixture"], marks["sources"]) == (2 * 2, 2 * 3)
-    assert marks["importance"] == len(study.importances) > 0 and marks["time"] >= 4
+    assert marks.get("importance", 0) == len(study.importances) and marks["time"] >= 4
+    assert any(study.importances_note in text for text in browser.texts(".note")) and study.importances_note
     assert browser.texts(".sentence") == [study.verdict]
     assert browser.texts(".answer") == [
         sample[model].strip().replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
@@ -165,12 +167,21 @@ def test_the_command_writes_the_report_again_and_refuses_what_it_cannot(tmp_path
     assert main(["status", str(tmp_path / "study")]) == 0
 
 
-def test_a_parameters_plot_holds_scores_from_one_point_of_the_runs(browser, tmp_path):
+def test_a_parameters_plot_holds_the_scores_of_full_runs(browser, tmp_path):
     curves = [{10: 3.0, 100: 2.0}, {10: 2.9, 100: 1.9}, {10: 3.1}]
     result = scripted(curves, params=[{"lr": lr} for lr in (1e-3, 1e-2, 1e-4)], out=tmp_path / "study")
     drawn(browser, write_report(result))
     shown = browser.evaluate("document.getElementById('parameter-0').data.flatMap(trace => trace.y)")
-    assert sorted(shown) == [2.9, 3.0, 3.1]
+    assert sorted(shown) == [1.9, 2.0]
+
+
+def test_the_report_says_what_the_importances_rest_on_or_why_there_are_none(tmp_path):
+    few = write_report(tuned(tmp_path / "few", budget="2x"))
+    assert "importance" not in figures(few)
+    assert "left them in doubt" in few.read_text() and "A new study of 30x" in few.read_text()
+    enough = tuned(tmp_path / "enough", budget="30x", policy="random")
+    finished, page = sum(trial.state == "finished" for trial in enough.trials), write_report(enough)
+    assert "importance" in figures(page) and f"rest on {finished} full runs" in page.read_text()
 
 
 def test_a_classifiers_report_has_its_confusion_its_classes_and_its_worst_errors(

@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import random
+import re
 import shutil
 import wave
 from collections import Counter
@@ -16,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.io.wavfile
 import torch
 from PIL import Image
 from streams import image_folder, table_file, take
@@ -396,3 +398,13 @@ def test_audio_comes_as_its_bytes_and_path(tmp_path):
         {"label": 0, "frames": 10, "path": "no/1.wav"},
         {"label": 1, "frames": 20, "path": "es/1.wav"},
     ]
+
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
+    exec(re.search(r"def decode\(row\):.*?(?=```)", manual, re.S)[0], names := {"io": io, "scipy": scipy})
+    stored = datasets.Dataset.from_list(once(tmp_path / "words", "label")).cast_column(
+        "audio", datasets.Audio()
+    )
+    streamed = stored.to_iterable_dataset().cast_column("audio", datasets.Audio(decode=False))
+    for path in (tmp_path / "words", stored, streamed):
+        rows = once({"path": path, "transform": names["decode"]}, "label")
+        assert [(row["samples"].shape, row["rate"]) for row in rows] == [((10,), 8000), ((20,), 8000)]

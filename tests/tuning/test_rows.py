@@ -2,6 +2,7 @@ import json
 import logging
 import types
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -91,6 +92,15 @@ def test_the_mixture_is_searched_and_a_harmful_source_is_named(data, tmp_path):
     result = tune(space={"lr": [0.2]}, data=sources, budget="5x", direction="minimize", **given)
     assert result.default.params["mixture"] == {"good": 0.5, "bad": 0.5}
     assert result.best.params["mixture"]["bad"] < 0.1 and result.mixture["bad"]["verdict"] == "hurt"
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_rows_in_a_list_are_refused_with_the_way_to_give_them(nested):
+    rows = [{"x": n / 9, "y": n / 3, "id": n} for n in range(90)]
+    for call in (tunestream.stream, lambda data: tune(data=data)):
+        with pytest.raises(InputError, match=r"not a row.*\n.*Dataset\.from_list\(rows\)"):
+            call([rows] if nested else rows)
+    assert tune(data=datasets.Dataset.from_list(rows), budget="1x").best.test > 0
 
 
 def test_one_number_gives_a_gain_and_claims_no_interval(data):

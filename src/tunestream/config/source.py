@@ -114,6 +114,12 @@ def _is_dataset(value: object) -> bool:
 def parse_sources(values: Any, kind: type[Source] = Source) -> list[Source]:
     """One source or several, each in any accepted form, with a name of its own."""
     values = values if isinstance(values, list | tuple) else [values]
+    origins = ("path", "generator", "dataset")
+    if any(type(value) in (list, dict) and not any(key in value for key in origins) for value in values):
+        raise InputError(
+            'A source has no "path". Here a dict is a source, not a row, and a list is of sources.\n'
+            "Give rows that are in memory as datasets.Dataset.from_list(rows), or as a DataFrame."
+        )
     return name_sources([value if isinstance(value, kind) else kind.parse(value) for value in values])
 
 

@@ -1,14 +1,11 @@
 """What the scores so far say about how any configuration, new or paused, would end."""
 
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from tunestream.search.dimensions import Array
-from tunestream.search.fidelity import Fidelity
 from tunestream.search.gaussian_process import GaussianProcess, Kernel, Posterior, PriorMean
-from tunestream.search.history import StepBudget, TrialHistory
 from tunestream.search.history_table import HistoryTable, Mask
 from tunestream.search.scores import most_informative, scores_of
 from tunestream.search.space import Space
@@ -45,15 +42,6 @@ class Forecast:
         )
         self.radius = _RADIUS * float(np.clip(np.sqrt(self.model.kernel.noise / 0.3), 0.4, 1))
         """Configurations this near each other are repeats. The less noise, the nearer they may lie."""
-
-    @classmethod
-    def of_trials(cls, space: Space, trials: Sequence[TrialHistory]) -> "Forecast":
-        """For trials that paused anywhere: the steps where most of them did serve as rungs."""
-        stops, counts = np.unique([step for trial in trials for step, _ in trial.curve], return_counts=True)
-        last = int(stops.max(initial=1))
-        rungs = {*map(int, stops[np.argsort(-counts, kind="stable")[:3]]), last} - {0}
-        history = HistoryTable(space, Fidelity(tuple(sorted(rungs)), last))
-        return cls(history.update(trials, StepBudget(0, 0)), everywhere=True)
 
     def final_scores(self, rows: np.ndarray) -> Posterior:
         own = np.full(len(self.points), -1)

@@ -98,8 +98,11 @@ class GaussianProcess:
     def posterior(self, points: Array, rows: np.ndarray | None = None) -> Posterior:
         """Where the points are trials, `rows` says which of the model's own each one is, or -1 for none."""
         features, expected, kernel = self._space.features(points), self._expect(points), self.kernel
-        to_data = self._to_data(features, expected)
-        variance = (kernel.signal + kernel.trend * (features**2).sum(1)) * self._grown
+        shared = kernel(features, self._features)[:, self._rows] * (1 + _SHARED_DRIFT * self._ages)
+        to_data = shared + _WEIGHT_VARIANCE * np.outer(expected, self._expected) + self._level
+        variance = (kernel.signal + kernel.trend * (features**2).sum(1)) * (
+            1 + _SHARED_DRIFT * self._final_age
+        )
         variance += _WEIGHT_VARIANCE * expected**2 + self._level
         if rows is not None:
             to_data += np.equal.outer(rows, self._rows) * self._own(self._ages)
@@ -110,27 +113,11 @@ class GaussianProcess:
             np.sqrt(np.maximum(variance - (whitened**2).sum(1), 1e-12)),
         )
 
-    def contrast(self, points: Array, weights: Array) -> tuple[float, float]:
-        """The mean and standard deviation of a sum of scores whose weights add up to zero."""
-        features, expected = self._space.features(points), self._expect(points)
-        whitened = self._root @ (weights @ self._to_data(features, expected))
-        variance = self._grown * weights @ self.kernel(features, features) @ weights - whitened @ whitened
-        variance += _WEIGHT_VARIANCE * (weights @ expected) ** 2
-        return float(weights @ self.posterior(points).mean), float(max(float(variance), 0) ** 0.5)
-
-    @property
-    def _grown(self) -> float:
-        return float(1 + _SHARED_DRIFT * self._final_age)
-
     def _expect(self, points: Array) -> Array:
         return self._prior_mean(points) if self._prior_mean else np.zeros(len(points))
 
     def _own(self, age: Array) -> Array:
         return self.kernel.noise * (self._lasting + _OWN_DRIFT * age)
-
-    def _to_data(self, features: Array, expected: Array) -> Array:
-        shared = self.kernel(features, self._features)[:, self._rows] * (1 + _SHARED_DRIFT * self._ages)
-        return shared + _WEIGHT_VARIANCE * np.outer(expected, self._expected) + self._level
 
 
 def _matern(a: Array, b: Array) -> tuple[Array, Array]:

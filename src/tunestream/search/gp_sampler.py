@@ -31,7 +31,8 @@ class GaussianProcessSampler(Sampler):
             self._is_range[space.columns[name]] = isinstance(dimension, Range)
         scored = [trial for trial in earlier if trial.curve and trial.state in ("paused", "finished")]
         self._earlier_best = [space.encode(trial.params) for trial in sorted(scored, key=progress_key)[:3]]
-        self._earlier = Forecast.of_trials(space, earlier).model if scored and space.width else None
+        table = HistoryTable.of_trials(space, earlier) if scored and space.width else None
+        self._earlier = Forecast(table, everywhere=True).model if table else None
 
     def sample(self, history: HistoryTable) -> Params | None:
         if len(history) < history.design_size and not history.misleads:

@@ -39,6 +39,14 @@ class HistoryTable:
         self._rows = np.empty((0, self._ends[-1]))
         """Each trial's point, its losses, its breaches, three step counts and two states."""
 
+    @classmethod
+    def of_trials(cls, space: Space, trials: Sequence[TrialHistory]) -> "HistoryTable":
+        """For trials that paused anywhere: the steps where most of them did serve as rungs."""
+        stops, counts = np.unique([step for trial in trials for step, _ in trial.curve], return_counts=True)
+        last = int(stops.max(initial=1))
+        rungs = {*map(int, stops[np.argsort(-counts, kind="stable")[:3]]), last} - {0}
+        return cls(space, Fidelity(tuple(sorted(rungs)), last)).update(trials, StepBudget(0, 0))
+
     def __len__(self) -> int:
         return len(self._snapshots)
 

@@ -1,110 +1,88 @@
-"""Parameter importances and the effects of sources, estimated with the search's Gaussian process."""
+"""What mattered in full runs: the parameters' importances, and the effects of sources."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from statistics import mode
-from typing import Literal, TypedDict
+from typing import Any, Literal
 
 import numpy as np
 
 from tunestream.search.dimensions import Array, Choice, Range, is_number
-from tunestream.search.forecast import Forecast
-from tunestream.search.gaussian_process import GaussianProcess
+from tunestream.search.full_runs import FullRunModel
 from tunestream.search.history import Params, TrialHistory
+from tunestream.search.history_table import MAX_DESIGN_SIZE, HistoryTable
 from tunestream.search.mixture import Mixture
 from tunestream.search.sampler import generator
+from tunestream.search.scores import compressed, most_informative
 from tunestream.search.space import Space
 
-_MIN_TRIALS = 5
-_IMPORTANCE_POINTS = 512
-_MOST_DRIFT = 0.5
-"""Of the spread on the second rung, the share that may be new since the first."""
+_MIN_TRIALS, _MIN_FULL_RUNS, _MAX_SCORES, _IMPORTANCE_POINTS = 5, 3, 128, 256
+_FAR = 0.2
+"""Of the way from the best full run to the worst."""
+_MOST_DOUBT = 0.1
+"""The share of all importance that the model may expect to have given to the wrong parameters."""
 
 
-class SourceEffect(TypedDict):
-    effect: float
-    """The gain from an equal share of the source over none, in standard deviations of the trials' scores."""
-    low: float
-    high: float
-    """The ends of the effect's 80% interval."""
-    verdict: Literal["helped", "hurt", "unclear"]
-
-
-def fit_model(space: Space, trials: Sequence[TrialHistory]) -> tuple[GaussianProcess, Array] | None:
-    """The model and the points it was fitted to, best first. None if trials are too few or all tie."""
-    if len(trials) < _MIN_TRIALS or not space.width:
+def _fit(space: Space, trials: Sequence[TrialHistory], far: int = 1) -> tuple[FullRunModel, Array] | None:
+    """The model and the best full runs' points. None if full runs are few, or under `far` are far behind."""
+    if len(trials) < _MIN_TRIALS or sum(trial.state == "finished" for trial in trials) < _MIN_FULL_RUNS:
         return None
-    forecast = Forecast.of_trials(space, trials)
-    if len(forecast.rows) < _MIN_TRIALS or np.nanmax(abs(forecast.scores)) < 1e-6:
+    history = HistoryTable.of_trials(space, trials)
+    counts, finals = (~np.isnan(history.values)).sum(0), history.values[:, -1]
+    # A rung that no trial ended on would count the same trials twice.
+    scores = history.values[:, np.append(counts[:-1] > counts[1:], True)]
+    # Finalists lie close together, so the first trials say how far behind is far.
+    first = scores[np.isfinite(scores[:, 0]), 0]
+    typical = np.median(first[:MAX_DESIGN_SIZE]) - first.min()
+    for column, rows in zip(scores.T, ~np.isnan(scores.T), strict=True):
+        column[rows] = compressed(column[rows], everywhere=True, typical=typical)
+    rows = most_informative(scores, _MAX_SCORES)
+    if (scores[rows, -1] > _FAR * np.nanmax(scores[rows, -1])).sum() < far:
         return None
-    return forecast.model, forecast.points[forecast.best_first()]
+    return FullRunModel(space, history.points[rows], scores[rows]), history.points[finals.argsort()[:3]]
 
 
-def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
-    """Each searched parameter's share in the variation of the scores, largest first. Empty if unknown.
-
-    It is Sobol's total effect: how far the model's prediction moves when that parameter alone is drawn anew.
-    """
-    if not (fitted := fit_model(space, _without_a_false_start(trials))):
+def plausible_shares(space: Space, trials: Sequence[TrialHistory], far: int = 1) -> dict[str, Array]:
+    """Draws of each parameter's Sobol total effect: how far the score moves when it alone is drawn anew."""
+    if not (fitted := _fit(space, trials, far)):
         return {}
-    uniform, others = generator(0).random((2, _IMPORTANCE_POINTS, space.width))
-    scores, effects = fitted[0].posterior(space.spread(uniform)).mean, {}
+    uniform, others = generator(0, 1).random((2, _IMPORTANCE_POINTS, space.width))
+    scores, effects = fitted[0](space.spread(uniform)), {}
     for name in (name for name, dimension in space.dimensions.items() if dimension.width):
         redrawn = uniform.copy()
         redrawn[:, space.columns[name]] = others[:, space.columns[name]]
-        effects[name] = float(np.var(fitted[0].posterior(space.spread(redrawn)).mean - scores))
-    total = sum(effects.values())
-    return {name: effects[name] / total for name in sorted(effects, key=lambda n: -effects[n]) if total}
+        effects[name] = np.var(fitted[0](space.spread(redrawn)) - scores, axis=0)
+    return {name: effect / sum(effects.values()) for name, effect in effects.items()}
 
 
-def _without_a_false_start(trials: Sequence[TrialHistory]) -> Sequence[TrialHistory]:
-    """The scores of the first rung outnumber all others, so they count only if their differences last."""
-    starts = Counter(trial.curve[0][0] for trial in trials if len(trial.curve) > 1)
-    first = max(starts, key=starts.__getitem__, default=0)
-    pairs = [(t.curve[0], t.curve[1]) for t in trials if len(t.curve) > 1 and t.curve[0][0] == first]
-    second = mode(step for _, (step, _) in pairs) if pairs else 0
-    early, late = np.reshape([(a, b) for (_, a), (step, b) in pairs if step == second], (-1, 2)).T
-    if len(late) < 3:
-        return trials
-    # Differences that grow in proportion do last, if the trials that went on span those of the first rung.
-    spread = max(np.var(early), np.var([t.curve[0][1] for t in trials if t.curve and t.curve[0][0] == first]))
-    slope = max(1.0, float(np.cov(early, late, bias=True)[0, 1] / (spread or 1)))
-    if np.std(late - slope * early) <= _MOST_DRIFT * np.std(late):
-        return trials
-    later = (replace(t, curve=[point for point in t.curve if point[0] > first]) for t in trials)
-    return [trial for trial in later if trial.curve or trial.state != "paused"]
+def importances(space: Space, trials: Sequence[TrialHistory]) -> dict[str, float]:
+    """Each searched parameter's share in the variation of full runs, largest first. Empty if in doubt."""
+    shares = plausible_shares(space, trials, far=2)  # One poor run could be blamed on any parameter.
+    if sum(abs(draws - draws.mean()).mean() for draws in shares.values()) / 2 > _MOST_DOUBT:
+        return {}
+    return {name: float(shares[name].mean()) for name in sorted(shares, key=lambda n: -shares[n].mean())}
 
 
-def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, SourceEffect]:
+def mixture_effects(space: Space, trials: Sequence[TrialHistory]) -> dict[str, dict[str, Any]]:
     """By source, or with several mixtures by `name.source`. Empty where there are too few trials."""
     mixtures = {name: d for name, d in space.dimensions.items() if isinstance(d, Mixture)}
-    if not mixtures or not (fitted := fit_model(space, _without_a_false_start(trials))):
+    if not mixtures or len(trials) < _MIN_TRIALS:
         return {}
-    model, points = fitted
+    fitted, unknown = _fit(space, trials), dict.fromkeys(("effect", "low", "high")) | {"verdict": "unclear"}
     return {
-        source if len(mixtures) == 1 else f"{name}.{source}": _effect(
-            model, points[:4], space.columns[name], index
+        source if len(mixtures) == 1 else f"{name}.{source}": (
+            _effect(*fitted, space.columns[name], index) if fitted else unknown
         )
         for name, mixture in mixtures.items()
         for index, source in enumerate(mixture.sources)
     }
 
 
-def _effect(model: GaussianProcess, points: Array, columns: slice, source: int) -> SourceEffect:
-    """Compare equal shares with and without the source, under the other parameters of the best trials."""
-    count = columns.stop - columns.start
-    pair = np.stack([points, points])
-    pair[0, :, columns] = (np.arange(count) != source) / (count - 1)
-    pair[1, :, columns] = 1 / count
-    effect, std = model.contrast(np.concatenate(pair), np.repeat([1, -1], len(points)) / len(points))
-    margin = 1.282 * std
-    return SourceEffect(
-        effect=effect,
-        low=effect - margin,
-        high=effect + margin,
-        verdict="helped" if effect > margin else "hurt" if effect < -margin else "unclear",
-    )
+def _effect(model: FullRunModel, points: Array, columns: slice, source: int) -> dict[str, Any]:
+    """The gain of equal shares over those without the source, at the best trials, and its 80% interval."""
+    count, without, equal = columns.stop - columns.start, points.copy(), points.copy()
+    without[:, columns], equal[:, columns] = (np.arange(count) != source) / (count - 1), 1 / count
+    low, effect, high = np.quantile((model(without) - model(equal)).mean(0), [0.1, 0.5, 0.9]).tolist()
+    verdict = "helped" if low > 0 else "hurt" if high < 0 else "unclear"
+    return {"effect": effect, "low": low, "high": high, "verdict": verdict}
 
 
 def at_edges(space: Space, params: Params) -> dict[str, Literal["low", "high"]]:

@@ -24,7 +24,7 @@ def scores_of(values: Array, *, everywhere: bool) -> Array:
     return scores
 
 
-def compressed(values: Array, *, everywhere: bool) -> Array:
+def compressed(values: Array, *, everywhere: bool, typical: float = 0.0) -> Array:
     """The distance behind the best, on a scale that keeps very bad or failed trials from hiding the rest.
 
     It is linear up to a knee, then logarithmic, then flat. Among short trials only the good ones matter.
@@ -37,7 +37,7 @@ def compressed(values: Array, *, everywhere: bool) -> Array:
     finite = np.sort(values[np.isfinite(values)])
     best = finite[0] if len(finite) else 0.0
     behind = finite[finite > best] - best
-    median, worst = (behind[len(behind) // 2], behind[-1]) if len(behind) else (1.0, 0.0)
+    median, worst = (max(typical, behind[len(behind) // 2]), behind[-1]) if len(behind) else (1.0, 0.0)
     return np.asarray(
         np.log1p(np.minimum(values - best, min(worst + median, cap * median)) / (knee * median))
     )

@@ -264,6 +264,7 @@ class Conclusion(Record):
     gain_over_base: Gain | None = None
     confirm: OtherSeeds | None = None
     importances: dict[str, float] | None = None
+    importances_note: str = ""
     mixture: dict[str, dict[str, Any]] | None = None
     outcome: VerdictOutcome = "untested"
     verdict: str | None = None

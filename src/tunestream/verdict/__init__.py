@@ -62,6 +62,7 @@ def draw_verdict(result: Result, evidence: Evidence, conclusion: Conclusion, see
     conclusion.training_gain = None if tables.changes_model(result) else gain(test, "default", "base")
     conclusion.confirm = _confirm(evidence, over_default or in_validation, ranking, seed)
     conclusion.importances = importance.importances(result)
+    conclusion.importances_note = importance.importances_note(result, conclusion.importances)
     conclusion.mixture = importance.mixture_effects(result)
     conclusion.outcome, conclusion.verdict = sentence.verdict(result, conclusion)
     groups = count_groups(validation["best"]) if "best" in validation else None

@@ -1,7 +1,7 @@
 """What to try next, said only where the study gives evidence for it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 
 from tunestream import wording
@@ -21,7 +21,6 @@ from tunestream.store.trial_result import CURVE
 from tunestream.verdict import importance, tables
 
 _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 20, 2000
-_LEAST_IMPORTANCE = 0.02
 _LEAST_CHANGE = 0.01
 """Along one curve, a smaller relative change of the score counts as noise."""
 _NEAR_THE_END = 0.45
@@ -31,13 +30,11 @@ _SHARES = ("accuracy", "macro_f1", "exact_match", "preference_accuracy")
 _PERFECT = {"loss": 0, "bits_per_byte": 0, "perplexity": 1}
 
 
-def advice_of(result: Result, importances: Mapping[str, float] | None = None) -> list[str]:
+def advice_of(result: Result) -> list[str]:
     """The stored advice, or what the curves alone give once a study has ended."""
     if (stored := conclusion_of(result).advice) is not None:
         return stored
-    return (
-        advise(result, Conclusion(importances=dict(importances or {}))) if result.status == "finished" else []
-    )
+    return advise(result, Conclusion()) if result.status == "finished" else []
 
 
 def advise(
@@ -55,7 +52,7 @@ def advise(
         return list(_failures(result))
     stopped = list(_stopped(result))
     room_to_gain = list(_solved(result, conclusion)) or [
-        *_edges(result, conclusion.importances or {}),
+        *_edges(result),
         *(list(_overfitting(result, prompts)) or _still_improving(result, prompts)),
     ]
     return [
@@ -116,7 +113,7 @@ def _solved(result: Result, conclusion: Conclusion) -> Iterator[str]:
         )
 
 
-def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
+def _edges(result: Result) -> Iterator[str]:
     if len(result.trials) < 3:
         return
     found = []
@@ -124,7 +121,7 @@ def _edges(result: Result, importances: Mapping[str, float]) -> Iterator[str]:
         entry = importance.winners_space(result)[name]
         choices = entry.get("choices") or [entry["low"], entry["high"]]
         end = choices[0 if side == "low" else -1]
-        if (name, end) not in _NATURAL_ENDS and importances.get(name, 1) >= _LEAST_IMPORTANCE:
+        if (name, end) not in _NATURAL_ENDS:
             value, first, last = map(wording.setting, (result.best.params[name], choices[0], choices[-1]))
             found.append(f"{wording.printable(name)} {value} ({side} end of {first} to {last})")
     if found:

@@ -1,6 +1,7 @@
 """Parameter importances and mixture effects of a stored study."""
 
 import json
+from statistics import median
 from typing import Any
 
 from tunestream import wording
@@ -16,6 +17,9 @@ from tunestream.store.result import (
     stored_params,
 )
 from tunestream.store.trial_result import search_curve
+
+_FULL_RUNS_A_PARAMETER = 10
+_LEAST_IMPORTANCE = 0.02
 
 
 def searched(result: Result) -> list[str]:
@@ -60,10 +64,27 @@ def _history(result: Result) -> tuple[Space, list[TrialHistory]]:
 
 
 def importances(result: Result) -> dict[str, float]:
-    """Those of the verdict, if it was drawn. Empty where there are too few trials to tell."""
+    """Those of the verdict, if it was drawn. Empty where the full runs can't tell."""
     if (stored := conclusion_of(result).importances) is not None:
         return dict(stored)
     return importance.importances(*_history(result)) if searched(result) else {}
+
+
+def importances_note(result: Result, shares: dict[str, float]) -> str:
+    """What the importances rest on, or why there are none."""
+    if (stored := conclusion_of(result)).importances is not None or len(searched(result)) < 2:
+        return stored.importances_note
+    runs, advice = _full_runs(result)
+    if shares:
+        return f"The importances rest on {runs}, and on short runs as far as those bear them out."
+    return f"No importances are given, since {runs} left them in doubt and short runs may mislead. {advice}"
+
+
+def _full_runs(result: Result) -> tuple[str, str]:
+    """How many there are, and how to get enough. The default policy keeps its own near the winner."""
+    count = sum(trial.state == "finished" for trial in result.trials)
+    budget = max(_FULL_RUNS_A_PARAMETER * len(searched(result)), 2 * count)
+    return wording.counted(count, "full run"), f'A new study of {budget}x with the policy "random" may tell.'
 
 
 def mixture_effects(result: Result) -> dict[str, Any]:
@@ -87,13 +108,16 @@ def mixture_findings(result: Result) -> str:
         unused := [wording.printable(name) for name in shares if not shares[name]]
     ):
         return f"The winner leaves out {wording.listed(unused)}."
-    return "No source clearly helped or hurt." if effects else ""
+    return "No source clearly helped or hurt in {}. {}".format(*_full_runs(result)) if effects else ""
 
 
 def at_edges(result: Result) -> dict[str, str]:
+    """The winner's values at an end of their range, less those that are unlikely to matter."""
     space, params = Space.parse(winners_space(result)), stored_params(result)[result.best.trial]
     own = {name: value for name, value in params.items() if name in space.dimensions}
-    return dict(importance.at_edges(space, space.from_json(own)))
+    edges = importance.at_edges(space, space.from_json(own))
+    shares = importance.plausible_shares(*_history(result)) if edges else {}
+    return {name: end for name, end in edges.items() if median(shares.get(name, [1])) >= _LEAST_IMPORTANCE}
 
 
 def winners_space(result: Result) -> dict[str, Any]:

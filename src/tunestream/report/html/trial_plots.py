@@ -1,9 +1,7 @@
 """The plots in which a point is a trial. A few traces hold all of them, so thousands draw quickly."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -22,7 +20,8 @@ from tunestream.report.html.figure import (
 )
 from tunestream.report.html.run_axis import RunAxis
 from tunestream.store.result import Result, TrialResult, models_of, ranking_of, scores_of, stored_params
-from tunestream.verdict import importance, tables
+from tunestream.store.trial_result import search_curve
+from tunestream.verdict import importance
 
 _KINDS = ("paused", "finished", "default", "best")
 """In the order of drawing. Each is also the name of a colour."""
@@ -51,6 +50,8 @@ class TrialPlots:
         self._base = scores_of(result, "base").validation
         self._bases: dict[str | None, float | None] = {m.name: m.base for m in models_of(result)}
         self._bases = self._bases or {None: self._base}
+        finished = [trial for trial in result.trials if trial.state == "finished"]
+        self._full_runs = {t.number: at for t in finished for at in search_curve(t) if at[0] <= result.steps}
 
     def _model_of(self, trial: TrialResult) -> str | None:
         return None if None in self._bases else candidate_name(trial.params)
@@ -150,20 +151,11 @@ class TrialPlots:
         line = {"color": f"--{kind}", "width": width, "dash": "dot" if is_unseen else "solid"}
         return self._points(kind, points, mode="lines+markers", line=line, marker=marker, **faint)
 
-    @cached_property
-    def _common_step(self) -> int:
-        """The latest of the steps at which the most trials were scored. Other steps' scores don't compare."""
-        counts = Counter(step for t in self._result.trials for step, value in t.curve if value is not None)
-        return max(counts, key=lambda step: (counts[step], step), default=0)
-
-    def comparison_note(self) -> str:
-        return f"after {tables.place(self._result, self._common_step)}"
-
     def parameters(self) -> dict[str, Figure]:
-        """By title. A mixture has a plot for each source's share."""
+        """By title, of full runs only, since short ones may rank otherwise. Each source's share has one."""
         result, plots = self._result, {}
-        scale = self._scale([dict(trial.curve).get(self._common_step) for trial in result.trials])
-        for name in importance.searched(result):
+        scale = self._scale([value for _, value in self._full_runs.values()])
+        for name in importance.searched(result) if self._full_runs else ():
             entry = result.space[name]
             for source in entry.get("mixture", ()):
                 shares = axis(tickformat=".0%", range=[-0.05, 1.05])
@@ -206,10 +198,10 @@ class TrialPlots:
     def _parameter(
         self, name: str, place: Callable[..., float], x_axis: Figure, scale: ScoreScale, jitter: float = 0
     ) -> Figure:
-        step, points = self._common_step, []
+        points = []
         for trial, params, kind in zip(self._result.trials, self._params, self._kinds, strict=True):
             if name in params:
                 # Multiples of the golden ratio spread evenly, however many there are.
                 x = place(params[name]) + round(jitter * ((trial.number * 0.618 + 0.5) % 1 - 0.5), 3)
-                points.append((kind, x, trial.number, step, dict(trial.curve).get(step)))
+                points.append((kind, x, trial.number, *self._full_runs.get(trial.number, (trial.step, None))))
         return figure(self._scatter(points, scale), x_axis, scale.axis(), showlegend=False)
