@@ -81,10 +81,9 @@ def plain_answer(folder, *messages):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_loss_and_its_gradient_are_those_of_transformers(models, name, method, monkeypatch):
+def test_the_loss_and_its_gradient_are_those_of_transformers(models, name, method):
     from peft import LoraConfig, get_peft_model
 
-    monkeypatch.setattr(Seq2Seq, "uses_dropout", lambda *_: False)
     study = Study.parse(
         {"model": str(models[name]), "data": "x", "device": "cpu", "train": {"method": method}}
     )

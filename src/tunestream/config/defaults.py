@@ -42,9 +42,13 @@ def learning_rates(scale: Scale, factor: float = 1) -> dict[str, Any]:
         rate *= 0.1
     else:
         batch = min(scale.batch_size or batch_sizes(scale)["prior"], 8)
-        rate *= (batch / 8) ** 0.5 * max(1, scale.weight_rms / 0.02) ** 0.75
+        rate *= (batch / 8) ** 0.5 * weight_factor(scale)
     rate = float(f"{rate:.1g}")
     return {"low": float(f"{rate / 10:g}"), "high": float(f"{rate * 10:g}"), "log": True, "prior": rate}
+
+
+def weight_factor(scale: Scale) -> float:
+    return float(max(1, scale.weight_rms / 0.02) ** 0.75)
 
 
 def batch_sizes(scale: Scale, usual: int = 8) -> dict[str, Any]:

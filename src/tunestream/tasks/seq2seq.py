@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunestream.config.defaults import learning_rates, weight_factor
+from tunestream.config.hyperparameters import Hyperparameters, Scale
 from tunestream.config.study import Study
 from tunestream.data.groups import Grouping
 from tunestream.store.records import Description
@@ -64,6 +67,20 @@ class Seq2Seq(Supervised):
     def prepare(self, sample: Callable[[], list[Example]]) -> None:
         metric = self.base.study.metric
         self.facts["max_new_tokens"] = (metric and metric.max_new_tokens) or self._encoder.max_length
+
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        """T5's weights are ten times the usual size, so in full too the rate grows with them.
+
+        An adapter on Flan-T5's own output layer gained nothing.
+        """
+        factor = weight_factor(scale) if scale.method == "full" else 1
+        space = super().default_space(replace(scale, has_own_output_layer=False))
+        return space | {"learning_rate": learning_rates(scale, factor)}
+
+    def uses_dropout(self, hparams: Hyperparameters) -> bool:
+        """Without it, the recorded runs reached a lower loss, and sooner."""
+        return False
 
     def save(self, weights: Weights, folder: Path) -> None:
         """Whole, since beside an adapter transformers would take the base model's generation settings."""
