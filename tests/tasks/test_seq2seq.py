@@ -12,10 +12,11 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, BartT
 
 import tunestream
 from tunestream.cli import main
-from tunestream.config.hyperparameters import Hyperparameters
+from tunestream.config.hyperparameters import Hyperparameters, Scale
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.tasks.seq2seq import Seq2Seq
+from tunestream.tasks.sft import Supervised
 from tunestream.text.examples import Example, Tokens
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
@@ -116,6 +117,14 @@ def test_the_loss_and_its_gradient_are_those_of_transformers(models, name, metho
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
+def test_the_default_rate_grows_with_the_weights_in_full_too(models, name):
+    study = Study.parse({"model": str(models[name]), "data": "x", "train": {"method": "full"}})
+    scale = Scale("full", weight_rms=Seq2Seq.load_model(study, {}, "float32").weight_rms)
+    ours, usual = (task.default_space(scale)["learning_rate"]["prior"] for task in (Seq2Seq, Supervised))
+    assert 3 < ours / usual < 10
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
 def test_rounding_to_16_bits_is_measured_through_both_stacks(models, name):
     study = Study.parse({"model": str(models[name]), "data": "x"})
     assert 0 < rounding_error(study, torch.device("cpu"), torch.bfloat16, []) < 0.2
@@ -158,7 +167,7 @@ def test_characters_that_the_model_cannot_write_are_named(models, name, tmp_path
     flags = ["--model", str(models[name]), "--data", str(keyed), "--prompt", "{q}", "--completion", "{a}"]
     assert main(["inspect", *flags]) == 0
     out, err = capsys.readouterr()
-    assert "encoder: " in out and "decoder: " in out
+    assert "</s>⟦" in out
     assert ('characters "\\n", "{", "}"' in err and "1 row with characters" in err) == (name == "t5")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +15,15 @@ from tunestream.store.records import Description
 from tunestream.tasks.language.decoding import decode, split_at_answer
 from tunestream.tasks.language.loading import language_model_class
 from tunestream.tasks.sft import Supervised
-from tunestream.tasks.task import Facts, Part, Task
+from tunestream.tasks.task import Facts, Task
 from tunestream.text.examples import Example
 from tunestream.text.tokenising.seq2seq import Seq2SeqEncoder
 
 if TYPE_CHECKING:
     from tunestream.tasks.language.model import LanguageModel
     from tunestream.train.weights import Weights
+
+_KEPT_SETTINGS = [f"{name}_token_id" for name in ("decoder_start", "bos", "forced_bos", "eos", "pad")]
 
 
 class Seq2Seq(Supervised):
@@ -49,20 +50,19 @@ class Seq2Seq(Supervised):
         return {"input_ids": prompt, "labels": answer, "text": text, "trained": [trained]}
 
     @classmethod
-    def as_parts(cls, encoder: Any, example: Example) -> list[Part]:
-        found = cls.as_json(encoder, example)
-        return [("encoder: ", [(found["text"], False)]), ("decoder: ", [(found["trained"][0], True)])]
-
-    @classmethod
     def lengths(cls, example: Example) -> list[tuple[int, int]]:
         prompt, answer = map(len, split_at_answer(example.tokens))
         return [(prompt, 0), (answer, answer)]
 
     @classmethod
     def load_model(cls, study: Study, facts: Facts, dtype: str) -> LanguageModel:
-        from tunestream.tasks.language.encoder_decoder import Seq2SeqModel
+        """Beams, a least length and a ban on repeats were chosen for the base model's job, so they go."""
+        from tunestream.train.targets import find_targets, typical_weight
 
-        return Seq2SeqModel(study, dtype)
+        own = (base := super().load_model(study, facts, dtype)).model.generation_config
+        base.model.generation_config = type(own)(**{key: getattr(own, key) for key in _KEPT_SETTINGS})
+        base.weight_rms = typical_weight(base.targets or find_targets(base.model, None))
+        return base
 
     def prepare(self, sample: Callable[[], list[Example]]) -> None:
         metric = self.base.study.metric
@@ -86,7 +86,7 @@ class Seq2Seq(Supervised):
         """Whole, since beside an adapter transformers would take the base model's generation settings."""
         self._encoder.tokenizer.model_max_length = self._encoder.max_length
         Task.save(self, weights, folder)
-        settings = copy.deepcopy(self.base.model.generation_config)
+        settings = self.base.model.generation_config
         settings.max_new_tokens = min(self.facts["max_new_tokens"], self.base.positions or 2**20)
         settings.save_pretrained(folder)
 

@@ -22,6 +22,7 @@ from tunestream.tasks.language.loading import adapter_code, language_model_class
 from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind, Tokens
+from tunestream.train.pretrained import ModelKind
 from tunestream.train.scores import Array, Formula
 from tunestream.train.served_template import Prompts
 
@@ -36,7 +37,8 @@ if TYPE_CHECKING:
 
 class Supervised(TextTask):
     name, title = "sft", "supervised fine-tuning"
-    reads, models = ExampleKind.COMPLETION, ("decoder",)
+    reads = ExampleKind.COMPLETION
+    models: ClassVar[tuple[ModelKind, ...]] = ("decoder",)
     metrics: ClassVar[Mapping[str, Formula]] = {
         "loss": Formula("minimize"),
         "perplexity": Formula("minimize", finish=np.exp),

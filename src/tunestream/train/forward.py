@@ -179,7 +179,7 @@ class EncoderDecoder(Padded):
             return forward(states_BLD)
         output_TD = forward(states_BLD.flatten(0, 1).index_select(0, real_T))
         padded_ND = output_TD.new_zeros(shape.numel(), output_TD.shape[1])
-        return padded_ND.index_put_((real_T,), output_TD).unflatten(0, shape)
+        return padded_ND.index_put_((real_T,), output_TD).view(*shape, -1)
 
     @contextmanager
     def running(self, checkpointing: bool = False) -> Iterator[None]:

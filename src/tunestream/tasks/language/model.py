@@ -22,7 +22,7 @@ from tunestream.tasks.language.token_rows import TokenRows
 from tunestream.text.examples import Tokens
 from tunestream.train.base_model import BaseModel
 from tunestream.train.device import without_cudnn
-from tunestream.train.forward import agree, plain_forward, probe_sequences
+from tunestream.train.forward import EncoderDecoder, agree, plain_forward, probe_sequences
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import without_adapter
 from tunestream.train.saving import save_adapter
@@ -93,7 +93,9 @@ class LanguageModel(BaseModel):
 
     def lead(self, prompt: Ids) -> Ids:
         """The tokens that the answer follows in its own sequence."""
-        return prompt
+        return (
+            np.array([self.forward.start], np.int32) if isinstance(self.forward, EncoderDecoder) else prompt
+        )
 
     @torch.no_grad()
     def generate(

@@ -8,7 +8,6 @@ from typing import Any
 from tunestream.config.source import Source
 from tunestream.data.rows import Row
 from tunestream.errors import InputError
-from tunestream.store.records import PLAIN_TEXT
 from tunestream.text import remarks
 from tunestream.text.shapes.items import Chat, Item, Turn, Unusable
 from tunestream.text.tokenising import rewrites
@@ -58,7 +57,7 @@ class Seq2SeqEncoder(Encoder):
         return Renderer(self.tokenizer, self.today)
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> SourceEncoder:
-        if (found := super().for_source(source, sample)).shape.startswith(PLAIN_TEXT):
+        if (found := super().for_source(source, sample)).shape.startswith("plain text"):
             raise InputError(
                 f"{source.name} is read as {found.shape}, but an encoder-decoder needs prompts with answers."
                 '\nName them, as in --prompt "{COLUMN}" --completion "{COLUMN}", or choose a decoder model.'
@@ -66,8 +65,8 @@ class Seq2SeqEncoder(Encoder):
         return found
 
     def draft(self, item: Item, noted: list[str]) -> Draft:
-        if not isinstance(item, Chat):
-            raise Unusable("it is plain text, and an encoder-decoder needs a prompt with its answer")
+        if not isinstance(item, Chat) or len(item.turns) < 2:
+            raise Unusable("it has no prompt, which an encoder-decoder needs")
         if any(not trained for turn in item.turns if turn.trained for _, trained in turn.parts):
             raise Unusable("a part of its answer is masked, and an encoder-decoder learns whole answers")
         noted += [remarks.TOOLS_WRITTEN_OUT] * bool(item.tools or any(turn.calls for turn in item.turns))
