@@ -20,7 +20,7 @@ class WebServer(ThreadingHTTPServer):
         self.faults, self.requests, self.bytes_sent = [], [], 0
         self.status = None
         """If set, the answer to every request."""
-        self.authorization, self.has_etags = None, True
+        self.authorization, self.has_etags, self.fault_headers = None, True, {}
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
     def answer(self, path):
@@ -75,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         if server.authorization not in (None, self.headers.get("Authorization")):
             status, body = 401, b""
         if server.status or isinstance(fault, int):
-            status, body, headers = server.status or fault, b"", {}
+            status, body, headers = server.status or fault, b"", dict(server.fault_headers)
         if server.has_etags:
             headers["ETag"] = f'"{hash(body) & 0xFFFFFFFF:x}"'
         asked = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))

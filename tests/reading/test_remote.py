@@ -97,6 +97,12 @@ def test_pauses_grow_and_a_server_that_stays_down_is_named_with_its_status(serve
     assert pauses == sorted(set(pauses)) and sum(pauses) > 60
 
 
+@pytest.mark.parametrize("headers", [{"Retry-After": 200}, {"RateLimit": '"resolvers";r=0;t=200'}])
+def test_the_wait_that_a_server_states_is_kept(server, pauses, headers):
+    server.faults, server.fault_headers = [429], headers
+    assert read(f"{server.url}/rows.jsonl") == MANY and pauses == [200]
+
+
 def test_datasets_reports_a_busy_server_as_a_missing_file(server):
     from datasets.utils.file_utils import xopen
 

@@ -369,3 +369,15 @@ def test_a_wrong_ray_address_or_a_missing_ray_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(InputError, match=r"\[ray\] extra"):
         tune(ray="local")
+
+
+def test_each_part_of_a_divided_gpu_is_a_device(tmp_path, monkeypatch):
+    listing = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5d)
+  MIG 3g.20gb     Device  0: (UUID: MIG-c7-73)
+  MIG 3g.20gb     Device  1: (UUID: MIG-a2-1f)
+GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-9e)"""
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert resources.visible_gpus() == ["MIG-c7-73", "MIG-a2-1f", "1"]

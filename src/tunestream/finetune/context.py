@@ -255,6 +255,11 @@ class TrainingContext:
 
         return MicroBatching(**self.choices.micro_batch)
 
+    @cached_property
+    def _scoring_micro(self) -> "MicroBatching":
+        """Its own, so that running out of memory in generation doesn't slow training."""
+        return replace(self.micro)
+
     def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
         from tunestream.train.weights import Weights
 
@@ -343,7 +348,7 @@ class TrainingContext:
         from tunestream.train.outputs import Outputs
 
         guess, most = None if weights else self.guess, max_new_tokens or self.metric.max_new_tokens
-        return Outputs(self.base, held_out, self.micro, weights, guess, most)
+        return Outputs(self.base, held_out, self._scoring_micro, weights, guess, most)
 
     def score(self, held_out: HeldOut, weights: "Weights | None", metric: Metric | None = None) -> Scores:
         return self.task.score(self.outputs(held_out, weights), metric or self.metric)

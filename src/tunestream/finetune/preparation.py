@@ -267,9 +267,18 @@ def _model_scale(context: TrainingContext) -> Scale:
 
 def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:
     from tunestream.train.memory import Footprint
+    from tunestream.train.microbatch import MicroBatching
 
     footprint = Footprint.of(context.base, chosen.highest_rank, chosen.copies)
     free, on_cpu = _free_memory(context, footprint.model), context.base.device.type == "cpu"
+    least = footprint.peak(MicroBatching(1, checkpointing=True), round(context.sizes.example_tokens))
+    if (lacking := least - footprint.model - free) > 0 and not context.study.ray:
+        fixes = {"full": "train.method=lora", "lora": "train.method=qlora", "qlora": "a lower lora_rank"}
+        raise InputError(
+            f"Training takes {least / 2**30:.3g} GB even for one example at a time, which is "
+            f"{lacking / 2**30:.2g} GB more than a worker has.\n"
+            f"Use {fixes[context.base.method]}, a lower train.max_length, fewer workers or a smaller model."
+        )
     return asdict(footprint.micro_batching(free, longest_example(context), on_cpu))
 
 

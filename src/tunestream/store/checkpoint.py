@@ -5,6 +5,7 @@ import io
 import pickle
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -135,3 +136,19 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, name: str) -> Any:
         return self._objects.get(name)
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_storage = (module, name) == ("torch.storage", "_load_from_bytes")
+        return _storage_from if is_storage else super().find_class(module, name)
+
+
+def _storage_from(content: bytes) -> Any:
+    """A tensor's memory, on its device, or on the CPU where this machine has no such device."""
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        with suppress(RuntimeError):
+            return torch.serialization.default_restore_location(storage, location)
+        return storage
+
+    return torch.load(io.BytesIO(content), map_location=place, weights_only=False)

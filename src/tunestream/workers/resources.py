@@ -1,6 +1,7 @@
 """Each local worker's share of the machine, as environment variables."""
 
 import os
+import re
 import shutil
 import subprocess
 from itertools import cycle, islice
@@ -27,8 +28,10 @@ def visible_gpus() -> list[str]:
         return [gpu.strip() for gpu in listed.split(",") if gpu.strip() not in ("", "-1")]
     if not shutil.which("nvidia-smi"):
         return []
-    lines = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.splitlines()
-    return [str(number) for number in range(sum(line.startswith("GPU ") for line in lines))]
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    # A GPU that is divided by MIG can be used only through its parts, which have no numbers.
+    gpus = enumerate(re.split(r"(?m)^GPU ", listing)[1:])
+    return [name for number, lines in gpus for name in re.findall(r"MIG-[\w/-]+", lines) or [str(number)]]
 
 
 def environments(workers: int, cores: int, gpus: list[str], each: int | None = None) -> list[dict[str, str]]:

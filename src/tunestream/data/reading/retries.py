@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 """Seconds before each retry."""
-_LONGEST_RETRY_AFTER = 120
+_LONGEST_RETRY_AFTER = 300
+"""The Hub counts requests over five minutes."""
 # By name, since each file system brings the errors of its own client library.
 _PASSING = re.compile(
     "Timeout|Connect|Payload|Incomplete|Protocol|ResponseStreaming|ReadError|ClientOSError|ContentLength"
@@ -76,7 +77,8 @@ def _may_pass(causes: list[Any]) -> bool:
 
 def _retry_after(error: Any) -> float:
     headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", {})
-    seconds = str(headers.get("Retry-After", ""))
+    used_up = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", str(headers.get("RateLimit", "")))
+    seconds = str(headers.get("Retry-After", used_up[1] if used_up else ""))
     return min(int(seconds), _LONGEST_RETRY_AFTER) if seconds.isdigit() else 0
 
 
