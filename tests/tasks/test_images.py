@@ -38,6 +38,7 @@ SHAPES = {
     "vit": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     | {"image_size": 32, "patch_size": 8},
 }
+SHAPES["clip"] = {"vision_config": SHAPES["vit"]}
 
 
 def save_model(folder, architecture, classes=1000):
@@ -106,6 +107,7 @@ def task_and_examples(model, method="lora"):
         ("resnet", "lora", "dora"),
         ("resnet", "full", ""),
         ("vit", "lora", "plain"),
+        ("clip", "lora", "plain"),
     ],
 )
 def test_the_loss_and_gradient_are_those_of_transformers(models, architecture, method, variant, tmp_path):
@@ -251,7 +253,7 @@ def done(models, tmp_path_factory):
     data = [save_folder(folder / name, pictures(48, seed)) for seed, name in enumerate(("a", "b"))]
     test = [*pictures(24, seed=2), *((image, "red") for image, _ in pictures(2, seed=3, tint=60))]
     given = save_folder(folder / "given", test)
-    result = study_of(list(models.values()), data, folder / "out", test=given, budget="5x")
+    result = study_of([models["resnet"], models["vit"]], data, folder / "out", test=given, budget="5x")
     return SimpleNamespace(result=result, best=result.path / "best", data=data, test=test, given=given)
 
 
@@ -300,8 +302,10 @@ def test_numbered_classes_get_a_head_of_their_own_which_starts_from_a_probe(mode
             yield {"img": file.getvalue(), "label": CLASSES.index(label)}
 
     still = {"method": "full", "learning_rate": 1e-9}
-    result = study_of(
-        models["resnet"], datasets.Dataset.from_list([*rows()]), tmp_path, budget="1x", train=still
-    )
+    model, data = shutil.copytree(models["resnet"], tmp_path / "model"), datasets.Dataset.from_list([*rows()])
+    result = study_of(str(model), data, tmp_path / "out", budget="1x", train=still)
     assert AutoConfig.from_pretrained(result.path / "best").id2label == {0: "0", 1: "1", 2: "2"}
     assert result.best.metrics["accuracy"] == 1
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 48}).save_pretrained(model)
+    with pytest.raises(InputError, match="model"):
+        study_of(str(model), data, tmp_path / "out", budget="2x", train=still)

@@ -11,7 +11,7 @@ from tunestream.config.load import plain_values
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.tasks import metric_of
-from tunestream.train.pretrained import commit_of
+from tunestream.train.pretrained import commit_of, model_kind
 
 _WEIGHT_FILES = (".safetensors", ".bin")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -66,18 +66,18 @@ def _placeless(key: str, value: Any) -> Any:
 def model_identity(study: Study, chat_template: object) -> dict[str, Any]:
     folder = Path(study.model)
     model = (
-        {"files": _fingerprint(folder)}
+        {"files": _fingerprint(folder, ["preprocessor_config.json"] * (model_kind(study) == "image model"))}
         if folder.is_dir()
         else {"id": study.model, "commit": commit_of(study)}
     )
     return {"model": model, "chat_template": hashlib.sha256(str(chat_template).encode()).hexdigest()[:16]}
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(folder: Path, others: list[str]) -> str:
     """Training changes weights throughout, so samples tell two models apart without reading gigabytes."""
     digest = hashlib.sha256()
     for file in sorted(folder.iterdir()):
-        if file.name in ("config.json", "tokenizer.json"):
+        if file.name in ("config.json", "tokenizer.json", *others):
             digest.update(file.read_bytes())
         elif file.suffix in _WEIGHT_FILES:
             size = file.stat().st_size

@@ -75,12 +75,16 @@ class ImageClassification(SingleLabel[RowExample]):
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
-        """An update of few images costs nearly as much as one of eight, and so does a high rank."""
+        """An update of two images costs much of what one of eight does.
+
+        "none" is no choice: it can lead a short run, and so take the budget, but ended no better.
+        """
         batches = batch_sizes(replace(scale, examples=max(scale.examples, 800)), usual=16)
         space = super().default_space(
             replace(scale, batch_size=scale.batch_size or batches["prior"], affordable_rank=16)
         )
-        return space | {"batch_size": batches, "augmentation": {"choices": ["none", "crop"], "prior": "crop"}}
+        augmentation = {"choices": ["crop", "crop_and_flip"], "prior": "crop"}
+        return space | {"batch_size": batches, "augmentation": augmentation}
 
     def setup(self) -> dict[str, Any]:
         return super().setup() | {"unit": self._encoder.unit}

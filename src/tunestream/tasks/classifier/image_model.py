@@ -1,6 +1,6 @@
 """A model with transformers' own head for classifying an image, and the augmentation of its input."""
 
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +20,12 @@ _ZOOM, _SHIFT, _TURN = 0.15, 0.08, np.radians(10)
 class ImageClassifier(Classifier):
     auto_class, adapts_convolutions = AutoModelForImageClassification, True
 
+    def _from_pretrained(self, *arguments: Any, **options: Any) -> tuple[Any, set[str]]:
+        model, missing = super()._from_pretrained(*arguments, **options)
+        if model.base_model is model:  # CLIP and SigLIP don't name their trunk.
+            model.base_model_prefix = "vision_model"
+        return model, missing
+
     def _choose_forward(self) -> Padded:
         self._rows = LabelledImages(load_image_processor(self.study))
         self.probe_tokens = self._rows.max_length
@@ -27,7 +33,7 @@ class ImageClassifier(Classifier):
             self.model.to(memory_format=torch.channels_last)
         return Padded(self.model, causal=False)
 
-    @cached_property
+    @property
     def width(self) -> int:
         return int(self.last_layer.in_features)
 
