@@ -1,5 +1,6 @@
 """Small pieces for tests of the training layer."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,7 +28,9 @@ def network_for(folder, labels=(), task="sft", device="cpu", **train):
 
 def save(kind, weights, tokenizer, folder):
     folder.mkdir()
-    kind(weights.base, SimpleNamespace(tokenizer=tokenizer)).save(weights, folder)
+    kind(weights.base, SimpleNamespace(tokenizer=copy.deepcopy(tokenizer), max_length=128)).save(
+        weights, folder
+    )
 
 
 def random_examples(count, seed=0, pairs=False, labels=(), opening=10):

@@ -169,6 +169,10 @@ class SingleLabel(HeadTask[E]):
 class Classification(TextTask, SingleLabel[Example]):
     name, title = "classify", "text classification"
     reads = ExampleKind.LABELLED
+    rate_factors = (
+        1 / 3,
+        1,
+    )  # A fitted head leaves the adapters little to learn, and a high rate soon undoes it.
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from tunestream.config.defaults import Scale
 from tunestream.config.source import Source
 from tunestream.data import columns as usual
 from tunestream.data.encoder import RowEncoder, RowsOfSource
@@ -145,6 +147,13 @@ class FieldTask(Task[RowExample]):
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:
         return cls.rows.describe(cls.rows.fields(source, rows), records_in(rows))
+
+    @classmethod
+    def default_space(cls, scale: Scale) -> dict[str, Any]:
+        """On a narrow encoder, a high rank is a quarter of the work, and gained nothing."""
+        return super().default_space(
+            replace(scale, affordable_rank=min(scale.affordable_rank, scale.width / 24))
+        )
 
     @classmethod
     def first_cells(cls, source: Source, rows: Sequence[Row], role: str = "label") -> list[Any]:

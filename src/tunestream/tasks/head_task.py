@@ -28,8 +28,8 @@ class HeadTask(Task[E]):
     """Its `calibration`, if it has one, is added to the head's bias."""
 
     pipeline = "text-classification"
-    rate_factors: ClassVar[tuple[float, float]] = 1 / 3, 1
-    """Of the usual rate, for adapters and for `full`. A high rate soon undoes a fitted head."""
+    rate_factors: ClassVar[tuple[float, float]] = 1, 1
+    """Of the usual rate, for adapters and for `full`."""
     penalties: ClassVar[tuple[float, ...]] = 1e-1, 1e-2, 1e-3, 1e-4
     """Those that the probe tries."""
     base: Classifier

@@ -36,7 +36,6 @@ class ImageClassification(SingleLabel[RowExample]):
     name, variant_of, title, models = "images", "classify", "image classification", ("image model",)
     suggested_model, pipeline = "facebook/dinov2-small", "image-classification"
     processor, save = staticmethod(load_image_processor), Task.save
-    rate_factors = 1, 1
     base: ImageClassifier
 
     @classmethod

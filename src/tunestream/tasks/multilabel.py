@@ -81,7 +81,7 @@ class MultiLabel(FieldTask, HeadTask[RowExample]):
         "accuracy": Formula("maximize"),
         "loss": Formula("minimize"),
     }
-    token_ids = staticmethod(ids_of)
+    rate_factors, token_ids = (1, 3), staticmethod(ids_of)
     _counted: Sequence[str] = ()
 
     @classmethod

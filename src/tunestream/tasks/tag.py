@@ -49,7 +49,7 @@ class Tagging(FieldTask, HeadTask[RowExample]):
         "recall": _F1,
         "loss": Formula("minimize"),
     }
-    token_ids = staticmethod(ids_of)
+    rate_factors, token_ids = (1, 3), staticmethod(ids_of)
     base: Tagger
 
     @classmethod

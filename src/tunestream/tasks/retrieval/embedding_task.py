@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,9 +45,10 @@ class EmbeddingTask(PairTask):
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
         """A batch's other examples are part of each one's loss, so it stays large in a short run."""
-        return super().default_space(scale) | {
-            "learning_rate": learning_rates(scale, 1),
-            "batch_size": {"choices": [16, 32, 64, 128, 256], "prior": 32 if scale.examples > 1000 else 16},
+        size = scale.batch_size or (32 if scale.examples > 1000 else 16)
+        return super().default_space(scale := replace(scale, batch_size=size)) | {
+            "learning_rate": learning_rates(scale, 3 if scale.method == "full" else 1 / 3),
+            "batch_size": {"choices": sorted({size, 16, 32, 64, 128, 256}), "prior": size},
         }
 
     def save(self, weights: Weights, folder: Path) -> None:
