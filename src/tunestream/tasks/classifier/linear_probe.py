@@ -17,19 +17,21 @@ def fit_head(
 ) -> tuple[Tensor, Tensor]:
     """The layer's weight and its bias, which is zero where it has none.
 
-    Each penalty is tried with a fifth of the examples held out.
+    Each penalty is tried with a fifth of the examples held out. One output is quick to fit, and its loss is
+    noisy, so there each fifth has its turn.
     """
     has_bias, outputs = layer.bias is not None, layer.out_features
     mean_D = features_ND.mean(0)
     spread = (features_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)
     scaled_ND = (features_ND - mean_D) / spread
-    held_N = torch.arange(len(targets)) % 5 == 4
+    folds_N = torch.arange(len(targets)) % 5
 
-    def held_out_loss(penalty: float) -> float:
+    def held_out_loss(penalty: float, held_N: Tensor) -> float:
         weight_CD, bias_C = regress(scaled_ND[~held_N], targets[~held_N], outputs, penalty, criterion)
         return criterion(scaled_ND[held_N] @ weight_CD.T + bias_C, targets[held_N]).item()
 
-    penalty = min(penalties, key=held_out_loss) if held_N.any() else penalties[0]
+    folds = [folds_N == fold for fold in (range(5) if outputs == 1 else [4]) if len(targets) >= 5]
+    penalty = min(penalties, key=lambda penalty: sum(held_out_loss(penalty, held_N) for held_N in folds))
     weight_CD, bias_C = regress(scaled_ND, targets, outputs, penalty, criterion)
     weight_CD = weight_CD / spread
     bias_C = bias_C - weight_CD @ mean_D
