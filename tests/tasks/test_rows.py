@@ -82,9 +82,15 @@ def test_the_model_and_the_rows_choose_the_task(models, tmp_path, model, rows, n
         (labelled(["yes", "no"]), "regress", "are not numbers(.|\n)*fit --task classify"),
         (labelled(["yes", "no"]), "tag", "mark no words(.|\n)*fit --task classify"),
         (labelled(["yes", "no"]), "sft", "is an encoder(.|\n)*fit --task classify"),
+        (labelled([[0, 1], [0, 0]]), "multilabel", "may mark classes or number them"),
+        (labelled([[0.5, 0, 1]]), "multilabel", "scores, not classes"),
         (rows_for("tag"), "classify", "fit --task tag"),
         (rows_for("embed"), "tag", "fit --task embed or --task rerank"),
-        ([{"a": "x", "b": "y"}] * 9, None, "It can do --task classify or"),
+        (
+            [{"a": "x", "b": "y"}] * 9,
+            None,
+            "none of its tasks fits the columns(.|\n)*It can do --task classify",
+        ),
         ([{"a": "x", "b": "y"}] * 9, "embed", '--text "{COLUMN}" --text-pair "{COLUMN}"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,6 +98,23 @@ def test_the_model_and_the_rows_choose_the_task(models, tmp_path, model, rows, n
 def test_rows_that_do_not_fit_or_fit_several_tasks_are_refused(models, tmp_path, rows, named, said):
     with pytest.raises(InputError, match=said):
         run(study_of(models["encoder"], rows, tmp_path, **{"task": named} if named else {}))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said"),
+    [("embed", "relevance", "some passages are wrong"), ("multilabel", "regress", "scores, not classes")],
+)
+@pytest.mark.parametrize("key", ["data", "test"])
+def test_every_source_must_fit_the_task(models, tmp_path, first, second, said, key):
+    study = study_of(models["embedder"], rows_for(first, 40), tmp_path)
+    more = str(write_jsonl(tmp_path / "more.jsonl", rows_for(second, 40, seed=1)))
+    with pytest.raises(InputError, match=f"more.jsonl: .*{said}"):
+        run(study | {key: [study["data"], more] if key == "data" else more})
+
+
+def test_a_passage_may_lie_in_a_column_with_a_labels_name(examples, tmp_path):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"query": "a", "target": "b"}] * 2)
+    assert examples(file, "--text-pair", "{target}", model="embedder")[0]["passage"] == "b"
 
 
 def test_a_metric_of_the_chosen_task_needs_no_task_and_another_is_refused(models, tmp_path):
@@ -121,6 +144,12 @@ def test_init_suggests_the_task(tmp_path, capsys):
         assert f"\ntask: {task} " in capsys.readouterr().out
 
 
+def test_init_keeps_a_variant_that_was_named(tmp_path, capsys):
+    data = write_jsonl(tmp_path / "rows.jsonl", labelled(["a, b", "b"]))
+    assert main(["init", "--data", str(data), "--task", "multilabel", "--to", str(tmp_path / "a.yaml")]) == 0
+    assert load_study(tmp_path / "a.yaml").task == "multilabel"
+
+
 # Tagging
 
 WORDS, TEXT = ["ann", "eve", "saw", "#", "bob", "max"], "ann eve saw # bob max"
@@ -138,6 +167,7 @@ def entities(example):
         {"words": WORDS, "labels": ["B-PER", "E-PER", "O", "O", "S-X", "S-X"]},
         {"tokens": WORDS, "tags": ["I-PER", "I-PER", "O", "O", "I-X", "B-X"]},
         {"tokens": str(WORDS), "ner_tags": str(TAGS)},
+        {"tokens": str(np.array(WORDS)), "ner_tags": str(np.array(TAGS))},
         {"text": TEXT, "tags": " ".join(TAGS)},
         {"text": TEXT, "label": SPANS},
         {"text": TEXT, "annotations": {"entities": [(0, 8, "PER"), *SPANS[1:]]}},
@@ -161,6 +191,13 @@ def test_conll_files_as_they_are_saved(examples, tmp_path, name, between, line_e
     sentence = "".join(word + between + tag + line_end for word, tag in zip(WORDS, TAGS, strict=True))
     (tmp_path / name).write_bytes((opening + (gap + line_end).join([sentence] * 3)).encode())
     assert [(each["text"], entities(each)) for each in examples(tmp_path / name)] == [(TEXT, SPANS)] * 3
+
+
+@pytest.mark.parametrize("sentence", ["1\tann\tB-PER\n2\tsaw\tO\n\n", "B-PER\tann\nO\tsaw\n\n"])
+def test_a_conll_file_with_other_columns_first_is_refused(models, tmp_path, sentence):
+    (file := tmp_path / "a.conll").write_text(sentence * 20)
+    with pytest.raises(InputError, match="numbers or tags in its first column"):
+        run(study_of(models["encoder"], [], tmp_path, data=str(file)))
 
 
 def test_numbered_tags_have_the_names_of_their_feature(examples, tmp_path):
@@ -208,7 +245,7 @@ def test_windows_train_each_token_once_and_count_each_entity_once(models, tmp_pa
 # Several labels
 
 
-@pytest.mark.parametrize("spell", [json.dumps, str, ", ".join, "|".join])
+@pytest.mark.parametrize("spell", [json.dumps, str, np.array, ", ".join, "|".join])
 def test_lists_of_labels_in_a_table(examples, tmp_path, spell):
     rows = rows_for("multilabel", 30)
     with open(tmp_path / "rows.csv", "w", newline="") as file:
@@ -261,6 +298,7 @@ def test_new_queries_may_be_tested_on_the_passages_of_training(examples, tmp_pat
         {"query": "a", "passage": "b", "negatives": ["c", "d", "b"]},
         {"anchor": "a", "positive": "b", "negative_1": "c", "negative_2": "d"},
         {"query": "a", "pos": ["b"], "neg": '["c", "d"]'},
+        {"query": "a", "pos": ["b"], "neg": "['c'\n 'd']"},
         {
             "query": "a",
             "positive_passages": [{"text": "b"}],

@@ -21,6 +21,7 @@ def describe(prepared: Prepared) -> Description:
     study, base = context.study, context.base
     own: dict[str, Any] = {"labels": [], "stop_tokens": []} | context.task.setup()
     setup = Setup(
+        unit=context.encoder.unit,
         model=without_adapter(study).model,
         revision=commit_of(without_adapter(study)),
         adapter=study.model if adapter_file(study) else None,

@@ -47,6 +47,7 @@ class Findings:
         suited = suited_tasks(tasks, read)
         own = [task for task in suited if has_model and task.was_trained_for(study)]
         self.task = (own or suited or tasks)[0]
+        self.task_key = study.task if study.task == self.task.name else self.task.family()
         self.model = study.model if has_model else self.task.suggested_model
         for found, rows in zip(everything, samples, strict=True):
             self._note_shape(found, rows)

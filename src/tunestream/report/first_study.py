@@ -26,7 +26,7 @@ def first_study(findings: Findings, file: Path) -> str:
         "# Paths are relative to this file. Lines that start with # are optional.",
         "",
         _line(f"model: {_quoted(_relative(findings.model, folder))}", model),
-        _line(f"task: {findings.task.family()}", f"{', '.join(tasks[:-1])} or {tasks[-1]}."),
+        _line(f"task: {findings.task_key}", f"{', '.join(tasks[:-1])} or {tasks[-1]}."),
     ]
     for role in ROLES:
         lines += ["", *_sources(findings, role, folder)]
@@ -42,7 +42,7 @@ def first_study(findings: Findings, file: Path) -> str:
         "#   learning_rate: {low: 1e-5, high: 3e-3, log: true}",
         "#   lora_rank: [8, 16, 64]",
         "",
-        _line(f"metric: {metrics[0]}", f"Or {', '.join(metrics[1:])}."),
+        _line(f"metric: {metrics[0]}", f"Or {', '.join(metrics[1:])}." if metrics[1:] else ""),
         _line("budget: 10x", 'Ten epochs; or "30m", "2h", "50M tokens".'),
         "seed: 0",
         _line("# out: runs/first", "The study's folder. Default: named after the model and the data."),

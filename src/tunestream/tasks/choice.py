@@ -11,6 +11,8 @@ from tunestream.store.records import Description
 from tunestream.tasks import all_tasks, possible_tasks, task_named, task_of
 from tunestream.tasks.task import Task
 from tunestream.text.shapes import UnknownShape
+from tunestream.text.shapes.advice import listed
+from tunestream.text.shapes.fields import columns_of, records_in
 from tunestream.train.pretrained import model_kind
 
 logger = logging.getLogger("tunestream")
@@ -45,6 +47,13 @@ def with_task(study: Study, stored: Description | None = None) -> Study:
             raise InputError(f"{_wrong_model(study, images)}\nTry {images.suggested_model}.")
         asked = asked or able * (len(able) == 1 and not is_named)
         fault = _fault(asked[0], sample) if asked else _wrong_model(study, wanted[0])
+        if not asked and not is_named:
+            columns = listed(columns_of(records_in(sample[1])).names)
+            fault = (
+                f'model: "{study.model}" is an encoder, which writes no text, and none of its tasks fits the '
+                f"columns {columns} of {source.name}.\n"
+                'Name them, as in: --text "{COLUMN}" --label "{COLUMN}"'
+            )
         if asked and not suited:
             return study.model_copy(update={"task": asked[0].name})  # Reading it names the cause.
         fix = f"These rows fit {_flags(suited)}." if suited else f"It can do {_flags(able)}."

@@ -1,6 +1,6 @@
 """Tasks whose rows have a few fields, each named by a template or found by its usual names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -43,17 +43,20 @@ class FieldEncoder(RowEncoder):
     roles: ClassVar[Mapping[str, Role]]
     pairs: ClassVar[Sequence[tuple[str, str]]] = ()
     """Names that stand for the first two roles where a source has both."""
-    describe_remark = staticmethod(remarks.describe_remark)
+    unit, describe_remark = "text", staticmethod(remarks.describe_remark)
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    def __init__(
+        self, tokenizer: Any, max_length: int, shape: Callable[[Source, Sequence[Row]], str]
+    ) -> None:
+        """`shape` is the task's, so that every source is refused for what the first would be."""
         if not tokenizer.is_fast:
             raise InputError("model: this task needs its tokenizer as a tokenizer.json. Save it with one.")
         self._serialised = tokenizer.backend_tokenizer.to_str()
         super().__init__(self._serialised, max_length)
-        self.tokenizer, self.max_length = tokenizer, max_length
+        self.tokenizer, self.max_length, self._shape = tokenizer, max_length, shape
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.tokenizer, self.max_length)
+        return type(self), (self.tokenizer, self.max_length, self._shape)
 
     @cached_property
     def backend(self) -> Any:
@@ -75,12 +78,12 @@ class FieldEncoder(RowEncoder):
         return {"tokenizer": self.tokenizer.name_or_path, "max_length": self.max_length}
 
     def for_source(self, source: Source, sample: Sequence[Row]) -> RowsOfSource:
-        fields = self.fields(source, sample)
-        shape = self.describe(fields, records_in(sample))
+        fields, shape = self.fields(source, sample), self._shape(source, sample)
         return RowsOfSource(self, source, shape, lambda row: {**row, **_cells(fields, row)})
 
     @classmethod
-    def describe(cls, fields: Mapping[str, Field], rows: Sequence[Record]) -> str:
+    def shape_of(cls, source: Source, sample: Sequence[Row]) -> str:
+        fields = cls.fields(source, sample)
         return ", ".join(f"{role.replace('_', ' ')} {fields[role]}" for role in cls.roles if role in fields)
 
     @classmethod
@@ -142,11 +145,11 @@ class FieldTask(Task[RowExample]):
 
     @classmethod
     def encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> FieldEncoder:
-        return cls.rows(processor, max_length)
+        return cls.rows(processor, max_length, cls.shape)
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        return cls.rows.describe(cls.rows.fields(source, rows), records_in(rows))
+        return cls.rows.shape_of(source, rows)
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class ImageClassification(SingleLabel[RowExample]):
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        return _rows().describe(_rows().fields(source, rows), ())
+        return _rows().shape_of(source, rows)
 
     @classmethod
     def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
@@ -84,9 +84,6 @@ class ImageClassification(SingleLabel[RowExample]):
         )
         augmentation = {"choices": ["crop", "crop_and_flip"], "prior": "crop"}
         return space | {"batch_size": batches, "augmentation": augmentation}
-
-    def setup(self) -> dict[str, Any]:
-        return super().setup() | {"unit": self._encoder.unit}
 
     def uses_dropout(self, hparams: Hyperparameters) -> bool:
         """In training mode BatchNorm would mix a micro-batch's images, and write to the shared model."""

@@ -86,9 +86,16 @@ class MultiLabel(FieldTask, HeadTask[RowExample]):
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        if any((as_number(str(cell)) or 0) % 1 for cell in cls.first_cells(source, rows)):
+        cells = [structure(cell, of_texts=True) for cell in cls.first_cells(source, rows)]
+        lists = [[as_number(str(x)) for x in (cell if isinstance(cell, list) else [cell])] for cell in cells]
+        if any(each and None not in each and any(x and x % 1 for x in each) for each in lists):
             raise UnknownShape(
-                source, "its labels are scores, and no lists. Name another column with --label."
+                source, "its labels are scores, not classes. Name another column with --label."
+            )
+        if cells and all(cell in ([0, 0], [0, 1], [1, 0], [1, 1]) for cell in cells):
+            fix = "Write lists of the classes' names there, with `transform`."
+            raise UnknownShape(
+                source, f"its labels, such as {cells[0]}, may mark classes or number them. {fix}"
             )
         return super().shape(source, rows)
 

@@ -133,7 +133,7 @@ def _breakdown(result: Result, conclusion: Conclusion) -> str:
 
 def interval(gain: Gain) -> str:
     if gain.low is None:
-        return "too few prompts for an interval"
+        return "too few different examples for an interval"
     return f"95% interval {wording.score(gain.low, 2)} to {wording.score(gain.high, 2)}"
 
 

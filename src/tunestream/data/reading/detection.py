@@ -111,7 +111,7 @@ def _open_text(file: File, encoding: str, options: Options) -> Part:
     suffix = suffix_of(file.name)
     format = options.format or TEXT_FORMATS.get(suffix)
     if format == "conll" or (not options.format and format in (None, "tsv") and looks_like_conll(head)):
-        return open_conll(file, encoding)
+        return open_conll(file, head, encoding)
     is_table = options.sep or options.names or options.format in ("csv", "tsv")
     if not is_table and (format in ("json", "jsonl") or (not options.format and _JSON_ROWS.match(head))):
         return open_json(file, head, encoding, options, says_lines=format != "json")

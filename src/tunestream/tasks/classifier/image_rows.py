@@ -62,7 +62,7 @@ class LabelledImages(FieldEncoder):
     def __init__(self, processor: Any, max_length: int = 0) -> None:
         """The processor alone decides the size."""
         RowEncoder.__init__(self, processor.to_json_string())
-        self.tokenizer = processor
+        self.tokenizer, self._shape = processor, self.shape_of
         noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8))
         whole_CHW = self._processed(noise)
         if whole_CHW.ndim != 3 or whole_CHW.shape != self._processed(noise.resize((48, 64))).shape:

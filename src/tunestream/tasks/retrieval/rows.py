@@ -16,7 +16,7 @@ from tunestream.tasks.retrieval.ranking import DEPTH
 from tunestream.tasks.task import Facts, Part
 from tunestream.text.shapes import UnknownShape
 from tunestream.text.shapes.cells import is_empty, structure
-from tunestream.text.shapes.fields import Field, Record, columns_of, records_in
+from tunestream.text.shapes.fields import Record, columns_of, records_in
 
 if TYPE_CHECKING:
     from tunestream.data.corpus import Corpus
@@ -39,9 +39,10 @@ class Pairs(FieldEncoder):
     }
 
     @classmethod
-    def describe(cls, fields: Mapping[str, Field], rows: Sequence[Record]) -> str:
-        found = [] if "negatives" in fields else _negative_columns(columns_of(rows).names)
-        return super().describe(fields, rows) + "".join(f', negatives "{name}"' for name in found)
+    def shape_of(cls, source: Source, sample: Sequence[Row]) -> str:
+        is_by_name = "negatives" in cls.roles and source.rejected is None
+        found = _negative_columns(columns_of(records_in(sample)).names) if is_by_name else []
+        return super().shape_of(source, sample) + "".join(f', negatives "{name}"' for name in found)
 
     def encode_row(self, row: Record) -> list[Encoding]:
         """An example for each right passage. Queries that share one are held out together."""
@@ -102,10 +103,16 @@ class PairTask(FieldTask):
         shape = super().shape(source, rows)
         if "label" in cls.rows.roles:
             cls.first_numbers(source, rows)
-        elif label := source.label or columns_of(records_in(rows)).find(SCORE.names):
-            fix = "Give numbers there, or keep only the right passages and drop it with `transform`."
-            raise UnknownShape(source, f'"{label}" may say that some passages are wrong. {fix}')
-        return shape
+            return shape
+        try:
+            label = ScoredPairs.fields(source, rows)["label"]
+        except UnknownShape:
+            return shape
+        raise UnknownShape(
+            source,
+            f"{label} may say that some passages are wrong. Scored pairs need numbers there, in every "
+            "source. Or keep only the right passages, and drop it with `transform`.",
+        )
 
     @classmethod
     def suits(cls, source: Source, rows: Sequence[Row]) -> bool:

@@ -19,6 +19,8 @@ _MARKS = {
     **dict.fromkeys(("chosen", "accepted", "like"), True),
     **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad", "down", "thumbs_down", "undesirable"), False),
 }
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.]+)(\s+(?=['"\d]))?""")
+"""With the gap before the next. NumPy prints no comma there, and Python would join the two texts."""
 _OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
 
 
@@ -53,7 +55,7 @@ def structure(value: Any, *, of_texts: bool = False) -> Any:
     if len(value) > _LONGEST_PYTHON_LITERAL or not (of_texts or opens_objects(value)):
         return value
     try:
-        return ast.literal_eval(value.strip())
+        return ast.literal_eval(_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return value
 
