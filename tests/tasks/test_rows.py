@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 from pathlib import Path
 
 import datasets
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 from encoders import loaded, printed, rows_for, run, save_embedder, save_encoder, study_of
 from scipy.stats import spearmanr
+from sentence_transformers import SentenceTransformer
 from sklearn.metrics import r2_score, roc_auc_score
 from tiny import write_jsonl
+from transformers import AutoTokenizer
 
 from tunestream import InputError
 from tunestream.cli import main
@@ -216,6 +219,7 @@ def test_numbered_tags_have_the_names_of_their_feature(examples, tmp_path):
         ("tag", {"tokens": WORDS, "ner_tags": [1, 2, 0, 0, 3, 3]}, "tags are numbers"),
         ("tag", {"tokens": TEXT, "ner_tags": [(0, 7, "A"), (4, 11, "B")]}, "overlap at character 4"),
         ("tag", {"tokens": TEXT, "ner_tags": [(4, 99, "A")]}, "from 4 to 99"),
+        ("tag", {"tokens": str(np.array(WORDS * 200)), "ner_tags": str(np.array(TAGS * 200))}, "cut short"),
         ("regress", {"text": "a", "label": "3,5"}, "decimal comma"),
         ("regress", {"text": "a", "label": "nan"}, "no number"),
         ("regress", {"label": 3}, "text is empty"),
@@ -226,6 +230,13 @@ def test_a_bad_row_is_named_with_its_cause(models, tmp_path, task, row, said):
     study = study_of(models["encoder"], [*rows_for(task, 20), row], tmp_path, task=task)
     with pytest.raises(InputError, match=f"rows.jsonl:21: .*{said}"):
         run(study | {"data": {"path": study["data"], "strict": True}})
+
+
+def test_a_tagger_whose_head_lacks_a_tag_says_so(tmp_path, caplog):
+    tags = dict(enumerate(["O", "B-PER", "I-PER"]))
+    model = save_encoder(tmp_path / "model", kind="AutoModelForTokenClassification", id2label=tags)
+    task, _ = loaded(model, rows_for("tag", 20), tmp_path)
+    assert task.base.new_head and 'lacks "B-THING", "I-THING"' in caplog.text
 
 
 def test_windows_train_each_token_once_and_count_each_entity_once(models, tmp_path):
@@ -309,6 +320,14 @@ def test_new_queries_may_be_tested_on_the_passages_of_training(examples, tmp_pat
 def test_each_way_to_write_negatives_gives_the_same(examples, tmp_path, row):
     first = examples(write_jsonl(tmp_path / "rows.jsonl", [row] * 2), model="embedder")[0]
     assert (first["query"], first["passage"], first["negatives"]) == ("a", "b", ["c", "d"])
+
+
+def test_a_decoder_without_a_padding_token_embeds(models, tmp_path):
+    model = shutil.copytree(models["decoder"], tmp_path / "model")
+    AutoTokenizer.from_pretrained(model, pad_token=None).save_pretrained(model)
+    assert AutoTokenizer.from_pretrained(model).pad_token is None
+    result = run(study_of(model, rows_for("embed", 40), tmp_path, task="embed", budget="1x"))
+    assert len(SentenceTransformer(str(result.path / "best")).encode(["a", "the sky"])) == 2
 
 
 def test_mining_finds_the_passage_with_the_querys_rare_word(models, tmp_path):

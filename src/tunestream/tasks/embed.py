@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from tunestream.config.defaults import Scale
 from tunestream.config.scoring import Metric
 from tunestream.data.examples import RowExample
+from tunestream.store.records import Description
 from tunestream.tasks.retrieval.embedding_task import EmbeddingTask
 from tunestream.tasks.retrieval.mining import Miner, right_passages
 from tunestream.tasks.retrieval.ranking import BY_QUERY, ByQuery, judge
@@ -94,6 +95,11 @@ class Embedding(EmbeddingTask):
 
     def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
         return [{key: ranking[key] for key in ("answer", "rank")} for ranking in self._rankings(outputs)]
+
+    @classmethod
+    def loading_code(cls, described: Description, folder: str, **options: Any) -> str:
+        """Plain `encode` leaves out the prompts that it was trained with."""
+        return f"{super().loading_code(described, folder)}  # Use encode_query and encode_document."
 
 
 TASK = Embedding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,6 +14,7 @@ from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.examples import RowExample
+from tunestream.data.labels import listed
 from tunestream.data.rows import Row
 from tunestream.errors import InputError
 from tunestream.store.records import Description
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
     from tunestream.tasks.tagging.model import Tagger
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs
+
+logger = logging.getLogger("tunestream")
 
 _PROBED_TOKENS = 16384
 _F1 = Share("maximize")
@@ -73,6 +77,11 @@ class Tagging(FieldTask, HeadTask[RowExample]):
             raise InputError("No row has an entity. Name the right column with --label.")
         tags = ["O", *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")]
         own = head_classes(load_config(study), "Token")
+        if own and (lacking := [tag for tag in tags if tag not in own]):
+            logger.warning(
+                f"The model's head has the tags {listed(own)}, and lacks {listed(lacking)}, so a new head is "
+                "trained. To keep the model's own, use its names for the entities."
+            )
         return {"classes": own if set(tags) <= set(own) else tags}
 
     @classmethod

@@ -35,6 +35,7 @@ class Embedder(BaseModel):
         if not hasattr(library[0], "auto_model"):
             raise InputError(f'model: "{study.model}" does not begin with a transformer. Give one that does.')
         library.max_seq_length = max_length
+        library.tokenizer.pad_token = library.tokenizer.pad_token or library.tokenizer.eos_token
         library.similarity_fn_name = "dot" if library.similarity_fn_name == "dot" else "cosine"
         del library[0].model
         super().__init__(study, dtype)

@@ -105,6 +105,8 @@ def read_tagged(text: Any, label: Any) -> tuple[str, list[int], list[Entity]]:
     if isinstance(label, Mapping):  # spaCy's form.
         label = label.get("entities", label)
     elif isinstance(label, str) and label.strip():
+        if label.lstrip().startswith("["):
+            raise ValueError(f"its list {label!r:.60} is cut short or broken")
         label = label.split()
     if isinstance(label, list | tuple) and label and not isinstance(label[0], Mapping | list | tuple):
         words = structure(text, of_texts=True)
