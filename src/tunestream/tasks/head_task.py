@@ -77,7 +77,8 @@ class HeadTask(Task[E]):
         from tunestream.tasks.classifier.linear_probe import fit_head
 
         features_ND, targets = self.features(examples, micro), torch.from_numpy(self.targets(examples))
-        return fit_head(self.base.new_head, features_ND, targets, self.criterion, self.penalties)
+        sizes = list(map(len, self.split(targets, examples)))
+        return fit_head(self.base.new_head, features_ND, targets, sizes, self.criterion, self.penalties)
 
     def features(self, examples: Sequence[E], micro: MicroBatching) -> Tensor:
         """What the last layer is given. The critic and the default's head share one pass."""

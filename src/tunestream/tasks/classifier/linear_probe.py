@@ -13,9 +13,14 @@ Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
 def fit_head(
-    layer: nn.Linear, features_ND: Tensor, targets: Tensor, criterion: Criterion, penalties: Sequence[float]
+    layer: nn.Linear,
+    features_ND: Tensor,
+    targets: Tensor,
+    sizes: Sequence[int],
+    criterion: Criterion,
+    penalties: Sequence[float],
 ) -> tuple[Tensor, Tensor]:
-    """The layer's weight and its bias, which is zero where it has none.
+    """The layer's weight and its bias, which is zero where it has none. `sizes` has each example's rows.
 
     Each penalty is tried with a fifth of the examples held out. One output is quick to fit, and its loss is
     noisy, so there each fifth has its turn.
@@ -24,13 +29,13 @@ def fit_head(
     mean_D = features_ND.mean(0)
     spread = (features_ND - mean_D).norm(dim=1).mean().clamp(min=1e-12)
     scaled_ND = (features_ND - mean_D) / spread
-    folds_N = torch.arange(len(targets)) % 5
+    folds_N = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)) % 5
 
     def held_out_loss(penalty: float, held_N: Tensor) -> float:
         weight_CD, bias_C = regress(scaled_ND[~held_N], targets[~held_N], outputs, penalty, criterion)
         return criterion(scaled_ND[held_N] @ weight_CD.T + bias_C, targets[held_N]).item()
 
-    folds = [folds_N == fold for fold in (range(5) if outputs == 1 else [4]) if len(targets) >= 5]
+    folds = [folds_N == fold for fold in (range(5) if outputs == 1 else [4]) if len(sizes) >= 5]
     penalty = min(penalties, key=lambda penalty: sum(held_out_loss(penalty, held_N) for held_N in folds))
     weight_CD, bias_C = regress(scaled_ND, targets, outputs, penalty, criterion)
     weight_CD = weight_CD / spread
