@@ -181,7 +181,7 @@ def show():
         others = " ".join(f"{key}={value}" for key, value in row["changes"].items() if key != "learning_rate")
         best = (max if JOBS[row["job"]].sign > 0 else min)(row["curve"])
         scores = f"base {row['base']:.3f}, one epoch {row['curve'][0]:.3f}, best {best:.3f}"
-        print(f"{row['job']:<16}{row['rate']:<8g}{scores}  {others}")
+        print(f"{row['job']:<18}{row['rate']:<8g}{scores}  {others}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from sentence_transformers.cross_encoder import losses as pair_losses
 from sentence_transformers.sentence_transformer import losses
 from training import shaken
 
+from tunestream.tasks.tag import Tagging
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
 
@@ -63,8 +64,9 @@ def test_several_labels_are_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["bert", "distilbert", "modernbert", "gpt2"])
-def test_tagging_is_transformers(tmp_path, architecture):
+def test_tagging_is_transformers(tmp_path, monkeypatch, architecture):
     rows, settings = rows_for("tag", 12), {"pad_token_id": 0}
+    monkeypatch.setattr(Tagging, "uses_dropout", lambda *_: False)
     base = save_encoder(tmp_path / "base", architecture, **settings)
     task, examples = loaded(base, rows, tmp_path, task="tag", **FULL)
     found = ours(task, examples, tmp_path / "saved")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.config.study import Study
@@ -110,6 +111,10 @@ class Tagging(FieldTask, HeadTask[RowExample]):
 
     def setup(self) -> dict[str, Any]:
         return {"labels": self.base.classes}
+
+    def uses_dropout(self, hparams: Hyperparameters) -> bool:
+        """It soon learns the training set's words by heart, and did a little better with it in each run."""
+        return True
 
     def terms(self, examples: Sequence[RowExample]) -> int:
         return sum(len(range(*example.values["own"])) for example in examples)
