@@ -26,7 +26,7 @@ def find_targets(
         if not any(matches(full, [name]) for full in linear):
             known = dict.fromkeys(full.rpartition(".")[2] for full in linear)
             raise InputError(
-                f'train.lora_targets: no layer that takes an adapter is called "{name}". {suggest(name, known)}'
+                f'train.lora_targets: no adaptable layer is called "{name}". {suggest(name, known)}'
             )
     return {full: layer for full, layer in linear.items() if not names or matches(full, names)}
 
