@@ -1,5 +1,7 @@
 """Each task's loss and gradient against its usual library's."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -73,7 +75,10 @@ def test_tagging_is_transformers(tmp_path, monkeypatch, architecture):
     model = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "saved")
     batch = tokenised(tmp_path / "saved", [" ".join(row["tokens"]) for row in rows])
     labels = [
-        [-100 if w is None else model.config.label2id[row["ner_tags"][w]] for w in batch.word_ids(number)]
+        [
+            -100 if word in (None, before) else model.config.label2id[row["ner_tags"][word]]
+            for before, word in pairwise([None, *batch.word_ids(number)])
+        ]
         for number, row in enumerate(rows)
     ]
     assert_equal(

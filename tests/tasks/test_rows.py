@@ -239,7 +239,7 @@ def test_a_tagger_whose_head_lacks_a_tag_says_so(tmp_path, caplog):
     assert task.base.new_head and 'lacks "B-THING", "I-THING"' in caplog.text
 
 
-def test_windows_train_each_token_once_and_count_each_entity_once(models, tmp_path):
+def test_windows_train_each_word_once_and_count_each_entity_once(models, tmp_path):
     words = [f"w{number}" for number in range(200)]
     rows = [
         {"tokens": words[: 200 - n], "ner_tags": (["B-A", "I-A", "O", "B-B"] * 50)[: 200 - n]} for n in (0, 1)

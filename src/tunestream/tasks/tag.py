@@ -1,4 +1,4 @@
-"""Tagging: the entities of a text. The loss is the cross-entropy of each token's BIO tag."""
+"""Tagging: a text's entities. The loss is the cross-entropy of each word's BIO tag, at its first token."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ class Tagging(FieldTask, HeadTask[RowExample]):
         return sum(len(range(*example.values["own"])) for example in examples)
 
     def logits(self, examples: Sequence[RowExample]) -> Tensor:
-        wanted = [np.arange(*example.values["own"]) + example.values["lead"] for example in examples]
+        wanted = [np.array(example.values["firsts"][slice(*example.values["own"])]) for example in examples]
         return self.base.token_logits(ids_of(examples), wanted)
 
     def targets(self, examples: Sequence[RowExample]) -> NDArray[np.int64]:
@@ -136,10 +136,9 @@ class Tagging(FieldTask, HeadTask[RowExample]):
         return super().fit_head(examples[: count + 1], micro)
 
     def tags(self, examples: Sequence[RowExample]) -> list[Tensor]:
-        """The logits of all of each window, since an entity may reach beyond its own tokens."""
-        sizes = [len(example.values["tags"]) for example in examples]
-        wanted = [np.arange(size) + e.values["lead"] for size, e in zip(sizes, examples, strict=True)]
-        return list(self.base.token_logits(ids_of(examples), wanted).split(sizes))
+        """The logits of all of each window, since an entity may reach beyond its own words."""
+        wanted = [np.array(example.values["firsts"]) for example in examples]
+        return list(self.base.token_logits(ids_of(examples), wanted).split(list(map(len, wanted))))
 
     def _logits(self, outputs: Outputs, shifts: Any) -> list[Array]:
         pairs = zip(outputs.examples, outputs.of(self.tags), strict=True)
@@ -150,10 +149,9 @@ class Tagging(FieldTask, HeadTask[RowExample]):
         ]
 
     def _said(self, outputs: Outputs, shifts: Any) -> list[set[Entity]]:
-        """A word has the tag of its first token."""
         return [
-            _own(example, [self.base.classes[tag] for tag in logits_TC[example.values["firsts"]].argmax(1)])
-            for example, logits_TC in zip(outputs.examples, self._logits(outputs, shifts), strict=True)
+            _own(example, [self.base.classes[tag] for tag in logits_WC.argmax(1)])
+            for example, logits_WC in zip(outputs.examples, self._logits(outputs, shifts), strict=True)
         ]
 
     def _counts(self, outputs: Outputs, shifts: Any, true: Sequence[set[Entity]]) -> Array:
@@ -184,10 +182,10 @@ class Tagging(FieldTask, HeadTask[RowExample]):
             [right, {"precision": said, "recall": true}.get(metric.label, (said + true) / 2)]
         )
 
-    def _loss(self, example: RowExample, logits_TC: Array) -> list[float]:
-        own_TC, true_T = logits_TC[slice(*example.values["own"])], self.targets([example])
-        losses_T = np.logaddexp.reduce(own_TC, axis=1) - own_TC[np.arange(len(true_T)), true_T]
-        return [losses_T.sum(), len(true_T)]
+    def _loss(self, example: RowExample, logits_WC: Array) -> list[float]:
+        own_WC, true_W = logits_WC[slice(*example.values["own"])], self.targets([example])
+        losses_W = np.logaddexp.reduce(own_WC, axis=1) - own_WC[np.arange(len(true_W)), true_W]
+        return [losses_W.sum(), len(true_W)]
 
     def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
         found = map(_located, outputs.examples, self._said(outputs, self.calibration))
@@ -220,13 +218,12 @@ def _has_places(text: Any, label: Any) -> bool:
 
 
 def _own(example: RowExample, tags: Sequence[str]) -> set[Entity]:
-    """By words, the entities that begin in the window's own tokens."""
-    own, firsts = range(*example.values["own"]), example.values["firsts"]
-    return {entity for entity in entities_in(tags) if firsts[entity.start] in own}
+    """By words, the entities that begin in the window's own words."""
+    return {entity for entity in entities_in(tags) if entity.start in range(*example.values["own"])}
 
 
 def _true(example: RowExample) -> set[Entity]:
-    return _own(example, [example.values["tags"][first] for first in example.values["firsts"]])
+    return _own(example, example.values["tags"])
 
 
 def _located(example: RowExample, entities: set[Entity]) -> list[dict[str, Any]]:

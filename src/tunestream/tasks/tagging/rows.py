@@ -1,4 +1,4 @@
-"""Words with tags, or a text with spans, as windows of tokens with a tag each."""
+"""Words with tags, or a text with spans, as windows of tokens with a tag for each word."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -41,7 +41,7 @@ def entities_in(tags: Sequence[str]) -> list[Entity]:
 
 
 class TaggedTexts(FieldEncoder):
-    """A long text gives windows that overlap. Each trains and counts only its `own` tokens."""
+    """A long text gives windows that overlap. Each trains and counts only its `own` words."""
 
     roles: ClassVar[Mapping[str, Role]] = {
         "text": Role(TEXT.keys, (*_WORDS, *TEXT.names)),
@@ -65,38 +65,35 @@ class TaggedTexts(FieldEncoder):
             raise ValueError("the tokenizer finds nothing in its text")
         ids, (starts_T, ends_T) = tokens.ids, np.array(tokens.offsets).T
         firsts_W = np.flatnonzero(np.diff(np.searchsorted(word_starts, ends_T - 1, "right"), prepend=-1))
-        bounds = np.append(firsts_W, len(ids))
-        spans_W2 = np.column_stack([starts_T[firsts_W], ends_T[bounds[1:] - 1]])
-        tags = ["O"] * len(ids)
+        spans_W2 = np.column_stack([starts_T[firsts_W], ends_T[np.append(firsts_W[1:], len(ids)) - 1]])
+        tags = ["O"] * len(firsts_W)
         for start, end, label in entities:
-            first = bounds[spans_W2[:, 1].searchsorted(start, "right")]
-            stop = bounds[spans_W2[:, 0].searchsorted(end)]
-            tags[first:stop] = [f"{'B' if token == first else 'I'}-{label}" for token in range(first, stop)]
+            words = range(spans_W2[:, 1].searchsorted(start, "right"), spans_W2[:, 0].searchsorted(end))
+            for word in words:
+                tags[word] = f"{'B' if word == words[0] else 'I'}-{label}"
         found = []
-        for start, stop, own in _windows(len(ids), self.max_length - len(before) - len(after)):
-            words = slice(*firsts_W.searchsorted([start, stop]))
-            offset = 0 if start == 0 else int(starts_T[start])
-            values = {
-                "text": text[
-                    offset : None if stop == len(ids) else max([ends_T[stop - 1], *spans_W2[words, 1]])
-                ],
-                "offset": offset,
-                "ids": before + ids[start:stop] + after,
-                "lead": len(before),
-                "tags": tags[start:stop],
-                "own": [token - start for token in own],
-                "firsts": (firsts_W[words] - start).tolist(),
-                "spans": (spans_W2[words] - offset).tolist(),
-            }
-            found.append(Encoding(values, text, len(before) + stop - start + len(after)))
+        for window in _windows(len(ids), self.max_length - len(before) - len(after)):
+            (start, *_, stop), (first, own, past_own, past) = window, firsts_W.searchsorted(window).tolist()
+            if own < past_own:
+                offset = int(spans_W2[first, 0]) if first else 0
+                values = {
+                    "text": text[offset : spans_W2[past - 1, 1] if past < len(tags) else None],
+                    "offset": offset,
+                    "ids": (sequence := before + ids[start:stop] + after),
+                    "firsts": (firsts_W[first:past] - start + len(before)).tolist(),
+                    "spans": (spans_W2[first:past] - offset).tolist(),
+                    "tags": tags[first:past],
+                    "own": [own - first, past_own - first],
+                }
+                found.append(Encoding(values, text, len(sequence)))
         return found
 
 
-def _windows(tokens: int, room: int) -> Iterator[tuple[int, int, tuple[int, int]]]:
-    """Each has an eighth of its room on either side for context."""
+def _windows(tokens: int, room: int) -> Iterator[list[int]]:
+    """Where each starts, its own tokens start and stop, and it stops. An eighth on either side is context."""
     margin = 0 if tokens <= room else room // 8
     for first in range(0, tokens, step := max(1, room - 2 * margin)):
-        yield max(0, first - margin), min(tokens, first + step + margin), (first, min(tokens, first + step))
+        yield np.clip([first - margin, first, first + step, first + step + margin], 0, tokens).tolist()
 
 
 def read_tagged(text: Any, label: Any) -> tuple[str, list[int], list[Entity]]:
