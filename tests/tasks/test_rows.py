@@ -220,7 +220,7 @@ def test_numbered_tags_have_the_names_of_their_feature(examples, tmp_path):
         ("tag", {"tokens": TEXT, "ner_tags": [(0, 7, "A"), (4, 11, "B")]}, "overlap at character 4"),
         ("tag", {"tokens": TEXT, "ner_tags": [(4, 99, "A")]}, "from 4 to 99"),
         ("tag", {"tokens": str(np.array(WORDS * 200)), "ner_tags": str(np.array(TAGS * 200))}, "cut short"),
-        ("regress", {"text": "a", "label": "3,5"}, "decimal comma"),
+        ("regress", {"text": "a", "label": "3,500"}, "decimal comma"),
         ("regress", {"text": "a", "label": "nan"}, "no number"),
         ("regress", {"label": 3}, "text is empty"),
         ("embed", {"query": "a", "passage": []}, "passage is empty"),
@@ -251,6 +251,14 @@ def test_windows_train_each_word_once_and_count_each_entity_once(models, tmp_pat
     assert task.targets(windows).tolist() == whole.targets([text]).tolist()
     found = [entity for window in windows for entity in task.as_json(None, window)["entities"]]
     assert found == whole.as_json(None, text)["entities"] and len(found) == 100
+
+
+def test_a_decimal_comma_is_read_and_a_file_without_rows_is_named(examples, models, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("text;score\nann saw;3,25\nthe sky;-0,125\nthe sun;4\n")
+    assert [each["reference"] for each in examples(file)] == ["3.25", "-0.125", "4"]
+    file.write_text("text,score\n")
+    with pytest.raises(InputError, match="rows is empty"):
+        with_task(load_study({"model": str(models["encoder"]), "data": str(file)}))
 
 
 # Several labels

@@ -47,7 +47,8 @@ def describe(prepared: Prepared) -> Description:
         setup=setup,
         sources=sources(prepared, plan.space.default() or {}, plan.length.full),
         versions={
-            name: version(name) for name in ("tunestream", "torch", "transformers", "peft", "datasets")
+            name: version(name)
+            for name in ("tunestream", "torch", "transformers", "peft", "datasets", context.task.library)
         },
     )
 

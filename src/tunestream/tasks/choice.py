@@ -18,6 +18,7 @@ from tunestream.train.pretrained import model_kind
 logger = logging.getLogger("tunestream")
 
 Sample = tuple[Source, Sequence[Row]]
+Tasks = Sequence[type[Task]]
 
 
 def with_task(study: Study, stored: Description | None = None) -> Study:
@@ -42,28 +43,38 @@ def with_task(study: Study, stored: Description | None = None) -> Study:
             f"The rows of {source.name} could be for {' or for '.join(task.title for task in found)}.\n"
             f"Choose with {_flags(found)}."
         )
-    if not found:
-        if not suited and kind != "image model" and suited_tasks([images := task_named("images")], [sample]):
-            raise InputError(f"{_wrong_model(study, images)}\nTry {images.suggested_model}.")
-        asked = asked or able * (len(able) == 1 and not is_named)
-        fault = _fault(asked[0], sample) if asked else _wrong_model(study, wanted[0])
-        if not asked and not is_named:
-            columns = listed(columns_of(records_in(sample[1])).names)
-            fault = (
-                f'model: "{study.model}" is an encoder, which writes no text, and none of its tasks fits the '
-                f"columns {columns} of {source.name}.\n"
-                'Name them, as in: --text "{COLUMN}" --label "{COLUMN}"'
-            )
-        if asked and not suited:
-            return study.model_copy(update={"task": asked[0].name})  # Reading it names the cause.
-        fix = f"These rows fit {_flags(suited)}." if suited else f"It can do {_flags(able)}."
-        raise InputError(f"{fault}\n{fix}")
-    if not is_named and found[0].family() != "sft":
+    if found and not is_named and found[0].family() != "sft":
         logger.info(f"The task is {found[0].family()}, since the model and the rows fit {found[0].title}.")
-    return study.model_copy(update={"task": found[0].name})
+    task = found[0] if found else _refuse(study, able, asked, suited, sample)
+    return study.model_copy(update={"task": task.name})
 
 
-def suited_tasks(tasks: Sequence[type[Task]], samples: Sequence[Sample]) -> list[type[Task]]:
+def _refuse(study: Study, able: Tasks, asked: Tasks, suited: Tasks, sample: Sample) -> type[Task]:
+    """Where nothing else would fit, it gives the task that was meant, since reading names the cause best."""
+    (source, rows), images, is_named = sample, task_named("images"), "task" in study.model_fields_set
+    if suited:
+        fault = _fault(asked[0], sample) if asked else _wrong_model(study, task_named(study.task))
+        raise InputError(f"{fault}\nThese rows fit {_flags(suited)}.")
+    if images not in able and suited_tasks([images], [sample]):
+        raise InputError(f"{_wrong_model(study, images)}\nTry {images.suggested_model}.")
+    if asked or (len(able) == 1 and not is_named):
+        return (asked or able)[0]
+    if is_named:
+        fault = _wrong_model(study, task_named(study.task))
+    elif not rows:
+        fault = (
+            f"{source.name} is empty, or its first rows can't be read, so they don't show the model's task."
+        )
+    else:
+        fault = (
+            f'model: "{study.model}" is an encoder, which writes no text, and none of its tasks fits the '
+            f"columns {listed(columns_of(records_in(rows)).names)} of {source.name}.\n"
+            'Name them, as in: --text "{COLUMN}" --label "{COLUMN}"'
+        )
+    raise InputError(f"{fault}\nIt can do {_flags(able)}.")
+
+
+def suited_tasks(tasks: Tasks, samples: Sequence[Sample]) -> list[type[Task]]:
     return [task for task in tasks if all(not _fault(task, s) and task.suits(*s) for s in samples)]
 
 
@@ -86,5 +97,5 @@ def _wrong_model(study: Study, task: type[Task]) -> str:
     return f'model: "{study.model}" is {kind}, and {task.title} takes {" or ".join(needed)}.'
 
 
-def _flags(tasks: Sequence[type[Task]]) -> str:
+def _flags(tasks: Tasks) -> str:
     return " or ".join(dict.fromkeys(f"--task {task.family()}" for task in tasks))

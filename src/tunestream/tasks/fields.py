@@ -1,5 +1,6 @@
 """Tasks whose rows have a few fields, each named by a template or found by its usual names."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -133,11 +134,12 @@ def text_in(cell: Any, role: str = "text") -> str:
 
 
 def number_in(cell: Any) -> float:
-    with suppress(TypeError, ValueError):
-        if np.isfinite(number := float(cell)):
-            return number
-    comma = ". Write its decimal comma as a point" if str(cell).replace(",", "", 1).isdigit() else ""
-    raise ValueError(f"its label {cell!r:.40} is no number{comma}")
+    """A decimal comma is read, unless it may as well mark thousands."""
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text := str(cell).strip()):
+        raise ValueError(f"its label {text} may have a decimal comma or mark thousands. Use a point, or none")
+    if (number := as_number(_plain(cell))) is None or not np.isfinite(number):
+        raise ValueError(f"its label {cell!r:.40} is no number")
+    return number
 
 
 class FieldTask(Task[RowExample]):
