@@ -29,6 +29,7 @@ FORMULAS: dict[str, Formula] = {
 
 
 def as_in_format_1(task: type[Task]) -> type[Task]:
-    """It checks no example again, since format 1 let a metric of answers score plain text."""
+    """It checks nothing again, since format 1 scored answers to plain text, and took scores for classes."""
     metrics = {name: FORMULAS.get(name, formula) for name, formula in task.metrics.items()}
-    return type(task.__name__, (task,), {"metrics": metrics, "check_examples": staticmethod(lambda *_: None)})
+    unchecked = dict.fromkeys(("check_examples", "check_classes"), staticmethod(lambda *_: None))
+    return type(task.__name__, (task,), {"metrics": metrics, **unchecked})

@@ -43,8 +43,8 @@ def with_task(study: Study, stored: Description | None = None) -> Study:
             f"The rows of {source.name} could be for {' or for '.join(task.title for task in found)}.\n"
             f"Choose with {_flags(found)}."
         )
-    if found and not is_named and found[0].family() != "sft":
-        logger.info(f"The task is {found[0].family()}, since the model and the rows fit {found[0].title}.")
+    if found and found[0].name != study.task and found[0].family() != "sft":
+        logger.info(f"The model and the rows fit {found[0].title}, so the task is {found[0].name}.")
     task = found[0] if found else _refuse(study, able, asked, suited, sample)
     return study.model_copy(update={"task": task.name})
 

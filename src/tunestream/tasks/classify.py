@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ from tunestream.tasks.multilabel import MultiLabel
 from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind
-from tunestream.text.shapes import Shape, UnknownShape
+from tunestream.text.shapes import Shape
 from tunestream.text.shapes.fields import records_in
 from tunestream.text.shapes.items import NotToLearn, Unusable
 from tunestream.train.pretrained import load_config
@@ -51,6 +51,11 @@ logger = logging.getLogger("tunestream")
 
 _MOST_FRACTIONS = 11
 """Half stars from 0 to 5 may be meant as classes."""
+
+
+def _are_scores(labels: Collection[str]) -> bool:
+    numbers = {number for label in labels if (number := as_number(label)) is not None}
+    return len(numbers) > max(_MOST_FRACTIONS, len(labels) / 2) and not all(map(float.is_integer, numbers))
 
 
 class SingleLabel(HeadTask[E]):
@@ -79,10 +84,19 @@ class SingleLabel(HeadTask[E]):
     @classmethod
     def survey(cls, study: Study, corpus: Corpus) -> Facts:
         """`labels` are the data's, and `classes` the head's, which has more if the model brings it along."""
-        if len(labels := corpus.labels()) < 2:
-            raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
+        cls.check_classes(labels := corpus.labels())
         classes = in_head_order(cls.own_classes(study, labels), labels) or labels
         return {"labels": labels, "classes": classes, "text_pairs": bool(corpus.plan().get("text_pairs"))}
+
+    @classmethod
+    def check_classes(cls, labels: Sequence[str]) -> None:
+        if len(labels) < 2:
+            raise InputError(f'Every row has the label "{labels[0]}". Name the right column with --label.')
+        if _are_scores(labels):
+            raise InputError(
+                f"The labels are scores, and each of their {len(labels):,} values would be a class.\n"
+                'These rows fit --task regress. If they are classes, name them so: --label "class {COLUMN}"'
+            )
 
     @classmethod
     def check_examples(cls, facts: Facts, name: str, examples: Sequence[E], metric: Metric) -> None:
@@ -169,28 +183,17 @@ class SingleLabel(HeadTask[E]):
 class Classification(TextTask, SingleLabel[Example]):
     name, title = "classify", "text classification"
     reads = ExampleKind.LABELLED
-    rate_factors = (
-        1 / 3,
-        1,
-    )  # A fitted head leaves the adapters little to learn, and a high rate soon undoes it.
-
-    @classmethod
-    def shape(cls, source: Source, rows: Sequence[Row]) -> str:
-        shape, scores = Shape(source, cls.reads, rows), set[float]()
-        for row in records_in(rows):
-            with suppress(Unusable, NotToLearn, RecursionError):
-                scores.add(as_number(getattr(shape.read(row, [])[0], "label", "")) or 0.0)
-        if len(scores) > _MOST_FRACTIONS and not all(map(float.is_integer, scores)):
-            raise UnknownShape(
-                source,
-                f"its labels are scores, from {min(scores):g} to {max(scores):g}, and each would be a class "
-                'of its own. If they are classes, name them as such: --label "class {COLUMN}"',
-            )
-        return shape.description
+    # A fitted head leaves the adapters little to learn, and a high rate soon undoes it.
+    rate_factors = 1 / 3, 1
 
     @classmethod
     def suits(cls, source: Source, rows: Sequence[Row]) -> bool:
-        return super().suits(source, rows) and not suited_tasks([MultiLabel], [(source, rows)])
+        shape, labels = Shape(source, cls.reads, rows), set[str]()
+        for row in records_in(rows):
+            with suppress(Unusable, NotToLearn, RecursionError):
+                labels.add(getattr(shape.read(row, [])[0], "label", ""))
+        are_classes = super().suits(source, rows) and not _are_scores(labels)
+        return are_classes and not suited_tasks([MultiLabel], [(source, rows)])
 
     @classmethod
     def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> TextKeepingEncoder:
