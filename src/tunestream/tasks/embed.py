@@ -6,18 +6,16 @@ Each query must pick its passage from all those of the batch (Henderson et al., 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tunestream.config.defaults import Scale
-from tunestream.config.scoring import Metric
 from tunestream.data.examples import RowExample
 from tunestream.store.records import Description
 from tunestream.tasks.retrieval.embedding_task import EmbeddingTask
-from tunestream.tasks.retrieval.mining import Miner, right_passages
+from tunestream.tasks.retrieval.mining import right_passages
+from tunestream.tasks.retrieval.query_task import QueryTask
 from tunestream.tasks.retrieval.ranking import BY_QUERY, ByQuery, judge
 from tunestream.tasks.retrieval.rows import Pairs
 from tunestream.train.scores import Formula
@@ -26,11 +24,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunestream.train.microbatch import MicroBatching
-    from tunestream.train.outputs import Advance, Outputs
+    from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
 
 
-class Embedding(EmbeddingTask):
+class Embedding(EmbeddingTask, QueryTask):
     name, title, rows = "embed", "embedding queries and passages", Pairs
     metrics: ClassVar[Mapping[str, Formula]] = {
         **dict.fromkeys(("ndcg", "mrr", "recall"), BY_QUERY),
@@ -40,10 +38,6 @@ class Embedding(EmbeddingTask):
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
         return super().default_space(scale) | {"mined_negatives": {"choices": [0, 1], "prior": 0}}
-
-    @cached_property
-    def _miner(self) -> Miner:
-        return Miner(self.training_sample(), self._encoder)
 
     def backward(
         self, batch: Sequence[RowExample], weights: Weights, micro: MicroBatching, scale: float = 1
@@ -66,35 +60,19 @@ class Embedding(EmbeddingTask):
 
         return self.base.backward([(queries, "query"), (passages, "document")], loss, micro)
 
-    def _rankings(self, outputs: Outputs) -> list[dict[str, Any]]:
+    def judged(self, examples: Sequence[RowExample], outputs: Outputs) -> dict[str, dict[str, Any]]:
         """Each query searches all passages and negatives of its source's held-out rows."""
-
-        def attempt(advance: Advance) -> list[dict[str, Any]]:
-            found = []
-            for examples in outputs.held_out.examples.values():
-                right = right_passages(examples)
-                passages = sorted(
-                    {t for e in examples for t in (e.values["passage"], *e.values["negatives"])}
-                )
-                numbers, judged = {passage: number for number, passage in enumerate(passages)}, {}
-                queries_QD, passages_PD = self.base.embed(
-                    [([*right], "query"), (passages, "document")], outputs.micro
-                )
-                for (query, own), query_D in zip(right.items(), queries_QD, strict=True):
-                    gains_P = np.bincount([numbers[passage] for passage in own], minlength=len(passages))
-                    scores_P = self.base.scale * (passages_PD @ query_D).double().numpy()
-                    judged[query] = judge(scores_P, gains_P.astype(float), passages)
-                found += [judged[example.values["query"]] for example in examples]
-                advance(len(examples))
-            return found
-
-        return outputs.once("rankings", attempt)
-
-    def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
-        return [[ranking[metric.label], 1] for ranking in self._rankings(outputs)]
-
-    def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
-        return [{key: ranking[key] for key in ("answer", "rank")} for ranking in self._rankings(outputs)]
+        right = right_passages(examples)
+        passages = sorted({t for e in examples for t in (e.values["passage"], *e.values["negatives"])})
+        numbers, judged = {passage: number for number, passage in enumerate(passages)}, {}
+        queries_QD, passages_PD = self.base.embed(
+            [([*right], "query"), (passages, "document")], outputs.micro
+        )
+        for (query, own), query_D in zip(right.items(), queries_QD, strict=True):
+            gains_P = np.bincount([numbers[passage] for passage in own], minlength=len(passages))
+            scores_P = self.base.scale * (passages_PD @ query_D).double().numpy()
+            judged[query] = judge(scores_P, gains_P.astype(float), passages)
+        return judged
 
     @classmethod
     def loading_code(cls, described: Description, folder: str, **options: Any) -> str:

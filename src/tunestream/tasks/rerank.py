@@ -6,17 +6,16 @@ A cross-encoder must pick the passage from among hard negatives (Gao et al., 202
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tunestream.config.defaults import Scale, batch_sizes
 from tunestream.config.hyperparameters import Hyperparameters
-from tunestream.config.scoring import Metric
 from tunestream.data.examples import RowExample
 from tunestream.tasks.retrieval.mining import Miner
+from tunestream.tasks.retrieval.query_task import QueryTask
 from tunestream.tasks.retrieval.ranking import BY_QUERY, ByQuery, judge
 from tunestream.tasks.retrieval.reranking_task import JoinedPairs, RerankingTask
 from tunestream.train.scores import Formula
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunestream.train.microbatch import MicroBatching
-    from tunestream.train.outputs import Advance, Outputs
+    from tunestream.train.outputs import Outputs
 
 MINED, CANDIDATES = 3, 10
 """A query's negatives in training by default, and all of its passages in scoring."""
@@ -39,7 +38,7 @@ class Candidates(JoinedPairs):
         return found | {"cost": found["cost"] * (len(passages) + MINED) // len(passages)}
 
 
-class Reranking(RerankingTask):
+class Reranking(RerankingTask, QueryTask):
     name, title, rows = "rerank", "reranking", Candidates
     metrics: ClassVar[Mapping[str, Formula]] = {
         **dict.fromkeys(("ndcg", "mrr", "auc"), BY_QUERY),
@@ -50,10 +49,6 @@ class Reranking(RerankingTask):
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
         return super().default_space(scale) | {"batch_size": batch_sizes(scale), "mined_negatives": MINED}
-
-    @cached_property
-    def _miner(self) -> Miner:
-        return Miner(self.training_sample(), self._encoder)
 
     def _pairs(self, example: RowExample, mined: int) -> list[tuple[str, str]]:
         passages = example.values["passage"], *self._miner.negatives(example, mined)
@@ -80,28 +75,19 @@ class Reranking(RerankingTask):
     def split(self, rows: Tensor, examples: Sequence[RowExample]) -> list[Tensor]:
         return list(rows.split(2))
 
-    def _rankings(self, outputs: Outputs) -> list[dict[str, Any]]:
+    def judged(self, examples: Sequence[RowExample], outputs: Outputs) -> dict[str, dict[str, Any]]:
         """A query that has no negatives gets those that BM25 finds among its source's held-out passages."""
-
-        def attempt(advance: Advance) -> list[dict[str, Any]]:
-            found = []
-            for examples in outputs.held_out.examples.values():
-                miner, wrong = Miner(examples, self._encoder), dict[str, set[str]]()
-                for example in examples:
-                    mined = 0 if example.values["negatives"] else CANDIDATES - 1
-                    wrong.setdefault(example.values["query"], set()).update(miner.negatives(example, mined))
-                lists = {query: sorted(own | wrong[query]) for query, own in miner.right.items()}
-                logits = iter(self._scores([(q, p) for q, each in lists.items() for p in each], outputs))
-                judged = {
-                    query: judge(np.fromiter(logits, float, len(passages)), gains_P, passages)
-                    for query, passages in lists.items()
-                    for gains_P in [np.array([float(p in miner.right[query]) for p in passages])]
-                }
-                found += [judged[example.values["query"]] for example in examples]
-                advance(len(examples))
-            return found
-
-        return outputs.once("rankings", attempt)
+        miner, wrong = Miner(examples, self._encoder), dict[str, set[str]]()
+        for example in examples:
+            mined = 0 if example.values["negatives"] else CANDIDATES - 1
+            wrong.setdefault(example.values["query"], set()).update(miner.negatives(example, mined))
+        lists = {query: sorted(own | wrong[query]) for query, own in miner.right.items()}
+        logits = iter(self._scores([(q, p) for q, each in lists.items() for p in each], outputs))
+        return {
+            query: judge(np.fromiter(logits, float, len(passages)), gains_P, passages)
+            for query, passages in lists.items()
+            for gains_P in [np.array([float(p in miner.right[query]) for p in passages])]
+        }
 
     def _scores(self, pairs: list[tuple[str, str]], outputs: Outputs) -> NDArray[Any]:
         from tunestream.train.outputs import in_batches
@@ -109,12 +95,6 @@ class Reranking(RerankingTask):
         if outputs.guess is not None:
             return np.zeros(len(pairs))
         return in_batches(self.base, outputs.micro, self._encoder.ids(pairs), self.base.logits)[:, 0]
-
-    def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
-        return [[ranking[metric.label], 1] for ranking in self._rankings(outputs)]
-
-    def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
-        return [{key: ranking[key] for key in ("answer", "rank")} for ranking in self._rankings(outputs)]
 
 
 TASK = Reranking
