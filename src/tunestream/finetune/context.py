@@ -1,5 +1,6 @@
 """The model and the data of a study, as one process holds them for all of its trials."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -150,9 +151,17 @@ class TrainingContext:
     def sizes(self) -> Sizes:
         corpus = self.corpus
         known = all(size["known"] for size in corpus.plan()["sizes"].values())
-        return Sizes(
-            corpus.epoch_tokens(), sum(corpus.epoch_examples().values()), corpus.default_shares(), known
-        )
+        tokens = {name: round(count * self.cost_ratio) for name, count in corpus.epoch_tokens().items()}
+        return Sizes(tokens, sum(corpus.epoch_examples().values()), corpus.default_shares(), known)
+
+    @property
+    def cost_ratio(self) -> float:
+        return self.task_type.cost_ratio(self.choices.task or {})
+
+    def prepare_task(self) -> None:
+        self.task.prepare(lambda: self.held_out("validation").all() + self.corpus.sample())
+        self.choices.task = self.task.facts
+        vars(self).pop("sizes", None)  # They rest on its facts.
 
     @cached_property
     def guard_corpus(self) -> Corpus | None:
@@ -331,7 +340,7 @@ class TrainingContext:
         with closing(self._examples(params, seed)) as examples:
             while tokens > 0:
                 groups.add((example := next(examples)).group)
-                tokens -= len(example)
+                tokens -= math.ceil(len(example) * self.cost_ratio)
         return groups
 
     @cached_property

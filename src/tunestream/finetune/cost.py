@@ -47,6 +47,8 @@ class Throughput:
 
 def scoring_work(context: TrainingContext) -> float:
     """Scoring a token against training on one. It is counted, not timed, so that decisions repeat."""
+    if context.cost_ratio != 1:  # It trains on generated tokens, and a greedy one takes about as long.
+        return context.cost_ratio * context.task_type.scoring_work
     return 4.0 if context.metric.generates and context.task_type.generates else context.task_type.scoring_work
 
 

@@ -57,7 +57,7 @@ def sources(prepared: Prepared, params: Mapping[str, Any], length: int) -> list[
     """With each one's share of a run with these values, and how often that run passes over it."""
     corpus = prepared.context.corpus
     shares = params.get("mixture") or corpus.default_shares()
-    passes = corpus.repeats(shares, length)
+    passes = corpus.repeats(shares, round(length / prepared.context.cost_ratio))
     uses = [SourceUse(**asdict(summary)) for summary in corpus.summaries()]
     for use in uses:
         if use.role == "data":

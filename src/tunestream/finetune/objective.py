@@ -47,6 +47,10 @@ class FineTuning:
                         segment.score(mark, self.untrained)
                 if not segment.train_until(stop):
                     break
+                if cause := self.context.task.stop_cause(run.history):
+                    segment.score(stop, self.untrained)
+                    scored.stop_cause = cause
+                    break
             else:
                 segment.score(self.length.tokens_at(trial.stop), self.untrained)
         self._record_curves(trial, scored)
@@ -144,7 +148,7 @@ class _Segment:
         for _ in run.updates_until(mark, scored.before_training):
             self._training += time.perf_counter() - began
             latest = {
-                TRAINING[name]: mean for _, means in run.history.points(1) for name, mean in means.items()
+                own: means[name] for _, means in run.history.points(1) for name, own in TRAINING.items()
             }
             self._trial.record(
                 tokens=run.tokens - self._tokens_before,

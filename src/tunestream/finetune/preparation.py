@@ -150,12 +150,14 @@ def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Pr
     shared = f", {_workers_per_device(context)} workers" if base.device.type == "cuda" else ""
     facts = FineTuningFacts(folder.database, kind_of(base.device) + shared)
     facts.dtype = choices.dtype
-    context.task.prepare(lambda: context.held_out("validation").all() + context.corpus.sample())
-    facts.task = choices.task = context.task.facts
+    context.prepare_task()
+    facts.task = choices.task
     stored, scale = facts.plan, _model_scale(context)
     new_plan = partial(plan, study if stored else with_earlier_winner(study, scale), context.sizes, scale)
     chosen = widened(study, folder, facts, context.sizes, new_plan) if stored else new_plan()
     check_first(chosen.space, study.try_first)
+    if study.budget.unit == "tokens" and not stored:
+        check_token_budget(study, chosen.length.full)
     facts.micro_batch = choices.micro_batch = facts.micro_batch or _micro_batch(context, chosen)
     choices.priors, choices.held_out_share = chosen.priors, facts.held_out_share
     cost = CostModel(context, Throughput.measure(context, chosen.space.default() or {})) if timed else None

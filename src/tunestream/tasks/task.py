@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from tunestream.data.corpus import Corpus
     from tunestream.data.encoder import Encoder
     from tunestream.train.base_model import BaseModel
+    from tunestream.train.history import History
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
@@ -229,6 +230,26 @@ class Task(ABC, Generic[E]):
 
     def critic(self, sample: Sequence[E], micro: MicroBatching) -> Critic | None:
         """For finding wrong rows, from the base model and the examples that the default trains on first."""
+        return None
+
+    def rollout(self, batch: list[E], weights: Weights, micro: MicroBatching, seed: int) -> list[Any]:
+        """What `backward` gets for these examples. An update costs their lengths.
+
+        It must follow from its arguments: a batch that was drawn before a pause is drawn again after it.
+        """
+        return batch
+
+    @classmethod
+    def cost_ratio(cls, facts: Facts) -> float:
+        """The usual cost of a rollout, against that of its examples. It sets the tokens of an epoch."""
+        return 1
+
+    def batch_statistics(self, batch: Sequence[Any]) -> dict[str, float]:
+        """Of a rollout, for the run's history. The names are the same at every update."""
+        return {}
+
+    def stop_cause(self, history: History) -> str | None:
+        """Why a run with this history can learn no more."""
         return None
 
     def backward(

@@ -23,6 +23,8 @@ class Loss(Protocol):
     def backward(
         self, batch: Sequence[Any], weights: Weights, micro: MicroBatching, scale: float
     ) -> torch.Tensor: ...
+    def rollout(self, batch: list[Any], weights: Weights, micro: MicroBatching, seed: int) -> list[Any]: ...
+    def batch_statistics(self, batch: Sequence[Any]) -> dict[str, float]: ...
 
 
 class Examples(Protocol):
@@ -116,8 +118,14 @@ class Run:
         if not self._drawn:
             self._position_before_drawn = self.examples.state_dict()
             room = self.length - self.tokens % self.length
-            self._drawn = self._draw(room) or self._draw(room + self.length)
+            drawn = self._draw(room) or self._draw(room + self.length)
+            self._drawn = drawn and self.task.rollout(drawn, self.weights, self.micro, self._update_seed)
         return self._drawn
+
+    @property
+    def _update_seed(self) -> int:
+        """From the update's number, so that pauses and evaluations can't shift it."""
+        return self.seed * 1_000_003 + self.updates
 
     def _draw(self, room: int) -> list[Example]:
         """A batch cut to `room` tokens. An example that would leave much of that unused is passed over."""
@@ -138,8 +146,7 @@ class Run:
         hparams, parameters = self.weights.hparams, self.weights.parameters.values()
 
         def attempt() -> torch.Tensor:
-            # From the update's number, so that pauses and evaluations can't shift it.
-            self.weights.base.seed_dropout(self.seed * 1_000_003 + self.updates)
+            self.weights.base.seed_dropout(self._update_seed)
             return accumulate_gradient(self.task, self.weights, batch, self.micro)
 
         loss = self.micro.fitting(batch, attempt)
@@ -156,7 +163,8 @@ class Run:
         self.examples.peek()
         self.diverged = not (loss + norm).isfinite().item()
         if not self.diverged:
-            self.history.add(self.tokens + tokens, loss.item(), norm.item(), rate)
+            others = self.task.batch_statistics(batch)
+            self.history.add(self.tokens + tokens, loss.item(), norm.item(), rate, others)
 
     def state_dict(self) -> dict[str, Any]:
         return {
