@@ -20,7 +20,7 @@ from tunestream.tasks.sft import Supervised
 from tunestream.text.examples import Example, Tokens
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
-from tunestream.train.precision import rounding_error
+from tunestream.train.precision import rounding_errors
 from tunestream.train.weights import Weights
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzABFIQSUY0123456789:?.-<>/"
@@ -127,7 +127,7 @@ def test_the_default_rate_grows_with_the_weights_in_full_too(models, name):
 @pytest.mark.parametrize("name", ["t5", "bart"])
 def test_rounding_to_16_bits_is_measured_through_both_stacks(models, name):
     study = Study.parse({"model": str(models[name]), "data": "x"})
-    assert 0 < rounding_error(study, torch.device("cpu"), torch.bfloat16, []) < 0.2
+    assert 0 < rounding_errors(study, torch.device("cpu"), torch.bfloat16, [])["bfloat16"] < 0.2
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])

@@ -72,7 +72,8 @@ def _replay(context: TrainingContext, winner: Finalist, kept: Kept) -> dict[str,
             "schedule_length": str(sizes.length(schedule)),
         }
     fixed |= {"keep": "last", "max_length": context.choices.max_length}
-    if context.base.device.type != "cpu" or context.choices.dtype not in (None, "float32"):
+    is_plain = context.base.device.type == "cpu" and context.choices.dtype in (None, "float32")
+    if not (is_plain or context.base.tf32):  # Only `auto` gives TF32.
         fixed["dtype"] = str(context.base.dtype).removeprefix("torch.")
     fixed |= {name: getattr(hparams, name) for name in applying} | chosen
     del fixed["drop_suspects"]

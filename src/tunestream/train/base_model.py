@@ -18,6 +18,7 @@ from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.train.device import choose_device, to_device
 from tunestream.train.forward import Padded, choose_forward, plain_forward, probe_sequences
+from tunestream.train.precision import TF32, float32_products
 from tunestream.train.prefix_tree import Ids, Places
 from tunestream.train.pretrained import (
     adapter_file,
@@ -26,6 +27,7 @@ from tunestream.train.pretrained import (
     is_multimodal,
     load_config,
     trunk_class,
+    use_hub_kernels,
     weight_options,
     without_adapter,
 )
@@ -54,7 +56,9 @@ class BaseModel:
         is not told apart from the text decoder."""
         self.study, self.method = study, study.train.method
         self.device = choose_device(study.device)
-        self.dtype: torch.dtype = getattr(torch, dtype if study.train.dtype == "auto" else study.train.dtype)
+        dtype = dtype if study.train.dtype == "auto" else study.train.dtype
+        self.tf32 = dtype == TF32
+        self.dtype: torch.dtype = torch.float32 if self.tf32 else getattr(torch, dtype)
         self.is_multimodal = is_multimodal(load_config(study)) and not text_only
         self.new_head: Any = None
         """The last layer, if the model's files did not hold it."""
@@ -112,6 +116,8 @@ class BaseModel:
             )
         if "device_map" not in options:
             model.to(self.device)
+        if study.hub_kernels:
+            use_hub_kernels(model)
         for layer in model.modules():
             # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that can't train.
             if getattr(layer, "support_avx512bf16_for_cpu", False):
@@ -186,7 +192,7 @@ class BaseModel:
         """Every forward pass happens inside this, with its backward pass."""
         if self.model.training != dropout:
             self.model.train(dropout)
-        with self.forward.running(checkpointing):
+        with self.forward.running(checkpointing), float32_products(TF32 if self.tf32 else None):
             yield
 
     def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places] | None = None) -> Tensor:

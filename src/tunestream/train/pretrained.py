@@ -179,7 +179,21 @@ def hub_options(study: Study) -> dict[str, Any]:
 
 def weight_options(study: Study) -> dict[str, Any]:
     """Unasked, transformers would download kernels on a GPU, and run them."""
-    return hub_options(study) | {"use_kernels": study.hub_kernels}
+    return hub_options(study) | {"use_kernels": False}
+
+
+def use_hub_kernels(model: Any) -> None:
+    """Those with a backward pass, for the device that the model is on."""
+    try:
+        with quietly():
+            model.train().set_use_kernels(True)
+    except ValueError as error:
+        raise InputError(f"hub_kernels: {error}") from error
+    model._use_kernels = False  # Or eval() would choose again, for inference, and dpo trains in that mode.
+    for block in model.modules():
+        # A kernel for a whole block reads the weights of its layers, past their adapters.
+        if hasattr(block, "kernel_layer_name") and any(block.children()):
+            vars(block).pop("forward", None)
 
 
 @contextmanager

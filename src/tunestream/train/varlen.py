@@ -62,7 +62,8 @@ class Sequences:
         groups = query_THD.shape[1] // key_THD.shape[1]
         if groups > 1 and not _TAKES_GROUPS:
             key_THD, value_THD = (x.repeat_interleave(groups, dim=1) for x in (key_THD, value_THD))
-        reach = window - 1 if window else -1
+        # With no bound on either side, torch 2.14 takes cuDNN, which builds a plan for each new shape.
+        reach = window - 1 if window else -1 if self.causal else self.most_keys
         output = varlen_attn(
             query_THD.contiguous(),
             key_THD.contiguous(),
