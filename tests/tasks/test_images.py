@@ -269,6 +269,17 @@ def test_the_saved_model_gets_the_reported_scores_in_the_pipeline(done):
     assert 'pipeline_tag: "image-classification"' in card and 'pipeline("image-classification"' in card
 
 
+def test_a_folder_without_classes_gets_the_pipelines_predictions(done, tmp_path):
+    for number, (image, _) in enumerate(done.test[:5]):
+        image.save(tmp_path / f"{number}.png")
+    (tmp_path / "5.png").write_text("no image")
+    *found, bad = done.result.predict(tmp_path)
+    exec(ImageClassification.loading_code(description_of(done.result), str(done.best)), names := {})
+    for row, (top, *_) in zip(found, names["model"]([row["image"] for row in found]), strict=True):
+        assert (row["prediction"], row["confidence"]) == (top["label"], pytest.approx(top["score"], rel=1e-3))
+    assert len(found) == 5 and bad["prediction"] is None and "5.png" in bad["error"]
+
+
 def test_the_search_covers_models_mixtures_and_augmentation(done):
     assert {"model", "mixture", "augmentation"} <= done.result.best.params.keys()
     assert len({trial.params["model"] for trial in done.result.trials}) == 2

@@ -221,6 +221,7 @@ def test_the_saved_model_gets_the_reported_scores_in_transformers(
     assert "AutoModelForSeq2SeqLM" in (best / "README.md").read_text()
     assert rows[0]["completion"][:5] in (result.path / "report.html").read_text()
 
+    assert [row["prediction"] for row in result.predict([row["prompt"] for row in rows])] == answers
     file = write_jsonl(tmp_path / "rows.jsonl", rows)
     assert main(["eval", str(result.path), "--data", str(file), "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)

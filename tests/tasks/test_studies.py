@@ -151,3 +151,41 @@ def test_the_paused_winner_equals_an_unbroken_run_and_can_be_trained_further(don
     assert found["gains"][further.metric]["value"] == pytest.approx(
         further.training_gain.value, rel=0.02, abs=1e-4
     )
+
+
+def test_rows_without_labels_get_what_the_saved_model_gives_in_its_library(done):
+    exec(
+        task_named(done.name).loading_code(description_of(done.result), str(done.result.path / "best")),
+        names := {},
+    )
+    model, targets = names["model"], ("label", "labels", "ner_tags", "score", "negatives")
+    rows = [{key: cell for key, cell in row.items() if key not in targets} for row in done.test[:12]]
+    found = done.result.predict([*rows, dict.fromkeys(rows[0], "")])
+    assert "is empty" in found.pop()["error"]
+    said, sides = column(found, "prediction"), [column(rows, key) for key in rows[0]]
+    assert column(done.result.predict(done.test[:12]), "prediction") == said
+    if done.name == "regress":
+        assert said == pytest.approx(column(model(*sides), "score"), rel=1e-5)
+    elif done.name == "multilabel":
+        assert [*map(set, said)] == [{e["label"] for e in each if e["score"] > 0.5} for each in model(*sides)]
+    elif done.name == "tag":
+        long = " ".join(word for words in sides[0] for word in words) + " "
+        for words, entities in zip(sides[0], said, strict=True):
+            theirs = model(" ".join(words))
+            assert [(e["start"], e["label"]) for e in entities] == [
+                (e["start"], e["entity_group"]) for e in theirs
+            ]
+        [entities] = column(done.result.predict([long * 20]), "prediction")
+        assert entities[0]["start"] < len(long) and entities[-1]["start"] > 19 * len(long)
+    elif done.name in ("rerank", "relevance"):
+        theirs = model.predict([*zip(*sides, strict=True)], activation_fn=lambda logits: logits)
+        assert said == pytest.approx(theirs, abs=1e-4)
+        [listed] = done.result.predict([rows[0] | {"passage": sides[1][:2]}])
+        assert len(listed["prediction"]) == 2 and listed["prediction"][0] == pytest.approx(said[0], abs=1e-4)
+    else:
+        ways = (model.encode_query, model.encode_document) if done.name == "embed" else (model.encode,) * 2
+        vectors = [way(side, normalize_embeddings=True) for way, side in zip(ways, sides, strict=True)]
+        assert said == pytest.approx((vectors[0] * vectors[1]).sum(1), abs=1e-4)
+        for key, side, theirs in zip(("query", "text"), sides, vectors, strict=True):
+            ours = column(done.result.predict([{key: text} for text in side]), "prediction")
+            assert np.array(ours) == pytest.approx(theirs, abs=1e-4)

@@ -40,7 +40,7 @@ app.command()(studies.run)
 app.command(cls=sweep.Command)(sweep.sweep)
 for _command in (
     *(studies.inspect, studies.init, studies.status, studies.report),
-    *(models.eval, models.compare, chat.chat, models.export, cache.cache, studies.schema),
+    *(models.predict, models.eval, models.compare, chat.chat, models.export, cache.cache, studies.schema),
 ):
     app.command()(_command)
 

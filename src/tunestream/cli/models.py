@@ -43,7 +43,7 @@ def eval(
 
     study, file = _stored(folder, flags["trust"]), predictions and predictions.expanduser()
     if file:
-        views.check_destination(file, study, sources)
+        views.check_destination(file, study, sources, "--predictions", (".jsonl", ".json"))
     found = Evaluation([study], sources, flags["metric"] or [], flags["keep_trained"], predicts=bool(file))
     if file:
         views.write_predictions(found, file)
@@ -64,6 +64,33 @@ def compare(
 
     studies = [_stored(folder, flags["trust"]) for folder in (a, b)]
     print_comparison(Evaluation(studies, sources, flags["metric"] or [], flags["keep_trained"]), as_json)
+
+
+@with_flags(
+    more=Annotated[list[str] | None, _MORE],
+    data=SOURCES["data"],
+    trust=Trust,
+    **{key: TEMPLATES[key] for key in ("prompt", "text", "text_pair", "system")},
+)
+def predict(
+    folder: Folder,
+    to: Annotated[Path, Option(metavar="FILE", help="It ends in .jsonl, .csv or .parquet.")],
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="The longest answer. Default: the study's.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Write each row of --data with the study's prediction. Run it again to go on after a stop."""
+    if not (sources := _sources(flags)):
+        raise InputError("Give the rows to answer, as in --data new.jsonl")
+    from tunestream.inference.prediction import Predictor
+    from tunestream.inference.row_files import WRITERS
+    from tunestream.inference.views import check_destination
+
+    study, file = _stored(folder, flags["trust"]), to.expanduser()
+    check_destination(file, study, sources, "--to", [*WRITERS])
+    Predictor(study).write(sources, file, max_new_tokens)
+    print(file)
 
 
 def export(
@@ -104,7 +131,7 @@ def _sources(flags: dict[str, Any]) -> "list[Source]":
     """Further paths may follow one --data, as a shell's glob gives them."""
     from tunestream.config.overrides import is_override
 
-    more, templates = flags["more"] or [], {key: flags[key] for key in TEMPLATES}
+    more, templates = flags["more"] or [], {key: flags.get(key) for key in TEMPLATES}
     settings, paths = list(filter(is_override, more)), [word for word in more if not is_override(word)]
     if others := [setting for setting in settings if not setting.startswith("data.")]:
         raise InputError(f'Got "{others[0]}", but only keys of the data can be set: data.load.split=test')

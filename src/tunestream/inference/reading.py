@@ -74,10 +74,8 @@ class StudyReader:
         for stored in self.study.sources("test", "validation", "data"):
             settings = {key: stored[key] for key in (*_DISPENSABLE, "system") if key in stored}
             if is_other := stored.get("path") != given.path:
-                same_format = PurePath(stored.get("path", "")).suffix == PurePath(given.path or "").suffix
-                options = settings.pop("load", {}).items()
-                load = {key: value for key, value in options if same_format and key not in _WHICH_FILES}
-                settings |= {"load": load} if load else {}
+                settings.pop("load", None)
+                settings |= {"load": load} if (load := inherited_load(stored, given)) else {}
             keys = [key for key in _DISPENSABLE if key in settings]
             for unfit in (part for size in range(len(keys) + 1) for part in combinations(keys, size)):
                 kept = {key: value for key, value in settings.items() if key not in unfit}
@@ -92,8 +90,16 @@ class StudyReader:
         if source.shape.startswith(PLAIN_TEXT) and not is_meant and not knows_text:
             raise InputError(
                 f"{source.name} has no column with answers to score.\nName one with --completion, or plain "
-                "text with --text. To get the model's answers, pipe prompts into `tunestream chat`."
+                "text with --text. To get the model's answers, use `tunestream predict`."
             )
+
+
+def inherited_load(stored: dict[str, Any], given: Source) -> dict[str, Any]:
+    """The `load` options of a study's source that hold for another file."""
+    same_format = PurePath(stored.get("path", "")).suffix == PurePath(given.path or "").suffix
+    return {
+        key: value for key, value in stored.get("load", {}).items() if same_format and key not in _WHICH_FILES
+    }
 
 
 def examples_of(rows: Rows) -> list[Example]:

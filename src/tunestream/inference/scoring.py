@@ -18,6 +18,7 @@ from tunestream.store.result import conclusion_of
 from tunestream.tasks.task import Facts, Task
 from tunestream.train.device import free_memory, release_memory, tuned_cpu
 from tunestream.train.memory import Footprint
+from tunestream.train.microbatch import MicroBatching
 from tunestream.train.outputs import Advance, Outputs
 from tunestream.train.scores import HeldOut, Scores
 
@@ -54,10 +55,9 @@ def score(
 
     def scored(task: Task, metrics: Sequence[Metric], predicts: bool = False, **others: Any) -> Scored:
         task.align(compared)
-        device, asking = task.base.device, [metric for metric in metrics if metric.generates]
-        micro = Footprint.of(task.base, 0, 0).micro_batching(free_memory(device), 1, device.type == "cpu")
+        micro, asking = micro_batching(task), [metric for metric in metrics if metric.generates]
         most = max(metric.max_new_tokens or 0 for metric in asking or [study.metric])
-        outputs = Outputs(task.base, held_out, micro, max_new_tokens=most, progress=_progress, **others)
+        outputs = Outputs(task.base, held_out, micro, max_new_tokens=most, progress=progress, **others)
         with tuned_cpu():
             scores, is_guess = {m.label: task.score(outputs, m) for m in metrics}, outputs.guess is not None
             predictions = task.predictions(outputs) if (predicts or asking) and not is_guess else []
@@ -81,6 +81,11 @@ def score(
     return base, scored(task, metrics, predicts, base_passes=base and base.passes)
 
 
+def micro_batching(task: Task) -> MicroBatching:
+    device = task.base.device
+    return Footprint.of(task.base, 0, 0).micro_batching(free_memory(device), 1, device.type == "cpu")
+
+
 def _begin(model: str) -> None:
     logger.info(f"Scoring {model}.")
     # Only a collection frees the last model, and it takes longer than scoring a small one.
@@ -89,8 +94,8 @@ def _begin(model: str) -> None:
 
 
 @contextmanager
-def _progress(title: str, total: int) -> Iterator[Advance]:
+def progress(title: str, total: int) -> Iterator[Advance]:
     gap = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGS
-    line = f"  {title}: {{percentage:.0f}}% after {{elapsed}}"
+    line = f"  {title}: {{percentage:.0f}}% after {{elapsed}}, {{remaining}} to go"
     with tqdm(total=total, bar_format=line, leave=False, delay=gap, mininterval=gap, miniters=0) as bar:
         yield bar.update

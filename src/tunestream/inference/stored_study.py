@@ -122,6 +122,9 @@ class StoredStudy:
     def encoder(self) -> Any:
         return self.task.encoder(self.processor, self.setup.max_length, self.context_class.group_of)
 
+    def prediction_encoder(self) -> Any:
+        return self.task.prediction_encoder(self.base_settings or self._best_settings, self.processor)
+
     def load_base(self) -> "BaseModel | None":
         if not self.base_settings:
             logger.warning(f"The base model is not scored. {missing_base(self.base_name)}")

@@ -44,18 +44,21 @@ def print_evaluation(found: Evaluation, as_json: bool) -> None:
     )
 
 
-def check_destination(file: Path, study: StoredStudy, sources: Sequence[Source]) -> None:
+def check_destination(
+    file: Path, study: StoredStudy, sources: Sequence[Source], flag: str, suffixes: Sequence[str]
+) -> None:
     """Of the predictions, before the work, which may take long."""
     stored = [source.get("path") for source in study.sources("data", "validation", "test")]
     real, paths = file.resolve(), filter(None, [*stored, *(source.path for source in sources)])
     if any(real.is_relative_to(Path(path).resolve()) or real.match(path) for path in paths):
-        raise InputError(f"--predictions: {file} is, or would become, part of the data. Name another file.")
+        raise InputError(f"{flag}: {file} is, or would become, part of the data. Name another file.")
     is_the_studys = real == study.path.resolve() / "result.json" or real.is_relative_to(study.best.resolve())
     with suppress(OSError):
-        if file.suffix in (".jsonl", ".json") and not is_the_studys and not file.is_dir():
+        if file.suffix.lower() in suffixes and not is_the_studys and not file.is_dir():
             file.parent.mkdir(parents=True, exist_ok=True)
             return TemporaryFile(dir=file.parent).close()
-    raise InputError(f"--predictions: cannot write {file}. Name a new file, such as predictions.jsonl.")
+    names = " or ".join(f"predictions{suffix}" for suffix in suffixes if suffix != ".json")
+    raise InputError(f"{flag}: cannot write {file}. Name a new file, such as {names}.")
 
 
 def write_predictions(found: Evaluation, file: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from contextlib import closing
+from importlib import import_module
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -226,6 +227,20 @@ class Result:
         if not saved.is_sound():
             raise InputError("The best trial's checkpoint is damaged. Call tune() again to train it again.")
         checkpoint.load(saved, objects, plain=False, partly=True)
+
+    def predict(
+        self, rows: Any, *, max_new_tokens: int | None = None, trust_remote_code: bool = False, **keys: Any
+    ) -> list[dict[str, Any]]:
+        """Each row with the columns that `tunestream predict` adds. The model stays loaded for the next call.
+
+        `rows` is a list of dicts or of texts, or a source. `keys` are a source's, such as `prompt`.
+        """
+        if not self.path:
+            raise InputError("Only a study of run() has a model to predict with.")
+        if "_predictor" not in vars(self):  # By name, since it lies some layers above this one.
+            self._predictor = import_module("tunestream.inference.prediction").Predictor.of(self.path)
+        self._predictor.study.is_trusted |= trust_remote_code
+        return list(self._predictor.rows(rows, keys, max_new_tokens))
 
     def __repr__(self) -> str:
         return display.as_text(self._summary(), *self._tables(5))

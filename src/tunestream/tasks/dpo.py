@@ -32,6 +32,7 @@ class DirectPreference(Supervised):
 
     name, title = "dpo", "preference tuning (DPO)"
     reads, sequences = ExampleKind.PREFERENCE, 2
+    stand_ins: ClassVar[Mapping[str, Any]] = {"chosen": "A", "rejected": "B"}
     metrics: ClassVar[Mapping[str, Formula]] = {
         "preference_accuracy": Formula("maximize", needs_base=True),
         **Supervised.metrics,

@@ -201,6 +201,10 @@ class MultiLabel(FieldTask, HeadTask[RowExample]):
         ]
         return [{"answer": ", ".join(sorted(labels)), "labels": labels} for labels in said]
 
+    def predict_rows(self, outputs: Outputs, rows: Sequence[slice]) -> list[dict[str, Any]]:
+        said = (each["labels"] for each in self.predict(outputs))
+        return [{"prediction": [*labels], "confidence": [*labels.values()]} for labels in said]
+
     def guess(self, examples: Sequence[RowExample]) -> list[float]:
         """The logit of each label's share."""
         sizes_C = self.targets(examples).sum(0)

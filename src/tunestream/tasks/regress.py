@@ -129,6 +129,9 @@ class Regression(FieldTask, HeadTask[RowExample]):
     def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
         return [{"answer": f"{value:.6g}"} for value in self._said(outputs)]
 
+    def predict_rows(self, outputs: Outputs, rows: Sequence[slice]) -> list[dict[str, Any]]:
+        return [{"prediction": value} for value in self._said(outputs).tolist()]
+
     def guess(self, examples: Sequence[RowExample]) -> list[float]:
         return [float(self.targets(examples).mean())]
 

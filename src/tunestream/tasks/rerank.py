@@ -89,12 +89,5 @@ class Reranking(RerankingTask, QueryTask):
             for gains_P in [np.array([float(p in miner.right[query]) for p in passages])]
         }
 
-    def _scores(self, pairs: list[tuple[str, str]], outputs: Outputs) -> NDArray[Any]:
-        from tunestream.train.outputs import in_batches
-
-        if outputs.guess is not None:
-            return np.zeros(len(pairs))
-        return in_batches(self.base, outputs.micro, self._encoder.ids(pairs), self.base.logits)[:, 0]
-
 
 TASK = Reranking

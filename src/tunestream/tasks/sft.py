@@ -22,7 +22,7 @@ from tunestream.tasks.language.loading import adapter_code, language_model_class
 from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
 from tunestream.text.examples import Example, ExampleKind, Tokens
-from tunestream.train.pretrained import ModelKind
+from tunestream.train.pretrained import ModelKind, load_config
 from tunestream.train.scores import Array, Formula
 from tunestream.train.served_template import Prompts
 
@@ -48,8 +48,16 @@ class Supervised(TextTask):
     }
     suggested_model, pipeline = "HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation"
     input_key, saved_keys = "prompt", ("system", "prompt")
+    stand_ins: ClassVar[Mapping[str, Any]] = {"completion": "A"}
     generates = takes_guard = True
     base: LanguageModel
+
+    @classmethod
+    def prompt_length(cls, study: Study) -> int:
+        """A decoder takes longer prompts than it was trained on. An encoder's are cut as in training."""
+        config, trained = load_config(study), cls.max_length(study)
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        return trained if config.is_encoder_decoder else min(positions or 2**30, 8 * max(trained, 1024))
 
     @classmethod
     def check_examples(cls, facts: Facts, name: str, examples: Sequence[Example], metric: Metric) -> None:
@@ -148,7 +156,8 @@ class Supervised(TextTask):
     def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
         from tunestream.tasks.language.generation import answers
 
-        return [{"answer": text} for text in answers(self.base, self._encoder.tokenizer, outputs)]
+        found = answers(self.base, self._encoder.tokenizer, outputs, self._stops)
+        return [{"answer": text, "cut": is_cut} for text, is_cut in found]
 
     def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
         from tunestream.tasks.language.conversation import Conversation

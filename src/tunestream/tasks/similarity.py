@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 class Similarity(EmbeddingTask):
     name, variant_of, title, rows = "similarity", "embed", "embedding scored pairs", ScoredPairs
+    roles = None, None
     metrics: ClassVar[Mapping[str, Formula]] = {"spearman": Spearman("maximize")}
 
     def backward(

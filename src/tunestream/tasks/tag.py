@@ -24,7 +24,7 @@ from tunestream.tasks.classifier.rows import ids_of
 from tunestream.tasks.fields import FieldTask
 from tunestream.tasks.formulas import Share
 from tunestream.tasks.head_task import HeadTask, best_shift
-from tunestream.tasks.tagging.rows import Entity, TaggedTexts, entities_in
+from tunestream.tasks.tagging.rows import UNTAGGED, Entity, TaggedTexts, entities_in
 from tunestream.tasks.task import Facts, pipeline_code
 from tunestream.text.shapes import UnknownShape
 from tunestream.text.shapes.cells import structure
@@ -55,6 +55,7 @@ class Tagging(FieldTask, HeadTask[RowExample]):
         "loss": Formula("minimize"),
     }
     rate_factors, token_ids = (1, 3), staticmethod(ids_of)
+    stand_ins: ClassVar[Mapping[str, Any]] = {"label": UNTAGGED}
     base: Tagger
 
     @classmethod
@@ -190,6 +191,12 @@ class Tagging(FieldTask, HeadTask[RowExample]):
     def predict(self, outputs: Outputs) -> list[dict[str, Any]]:
         found = map(_located, outputs.examples, self._said(outputs, self.calibration))
         return [{"answer": _listed(entities), "entities": entities} for entities in found]
+
+    def predict_rows(self, outputs: Outputs, rows: Sequence[slice]) -> list[dict[str, Any]]:
+        found = self.predict(outputs)
+        return [
+            {"prediction": [each for window in found[row] for each in window["entities"]]} for row in rows
+        ]
 
     def guess(self, examples: Sequence[RowExample]) -> list[float]:
         """The logarithm of each tag's share."""

@@ -20,7 +20,7 @@ from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.config.study import Study
 from tunestream.data.examples import E
-from tunestream.data.groups import Grouping
+from tunestream.data.groups import Grouping, group_of
 from tunestream.data.rows import Row
 from tunestream.errors import InputError
 from tunestream.store.records import Description
@@ -101,6 +101,8 @@ class Task(ABC, Generic[E]):
     """The key of a source whose template a message is put into."""
     saved_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of a source whose templates the saved model adds by itself."""
+    stand_ins: ClassVar[Mapping[str, Any]] = {"label": "0"}
+    """What a row to predict gets for the target that it lacks, by a source's key or else by column."""
     sequences: ClassVar[int] = 1
     """How many sequences of up to `max_length` tokens one example has."""
     generates: ClassVar[bool] = False
@@ -137,6 +139,11 @@ class Task(ABC, Generic[E]):
     def scoring_encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
         """The encoder for `eval` and `compare`. They read few rows, so it may keep more for `texts`."""
         return cls.encoder(processor, max_length, group_of)
+
+    @classmethod
+    def prediction_encoder(cls, study: Study, processor: Any) -> Encoder:
+        """The encoder for rows that have `stand_ins`."""
+        return cls.encoder(processor, cls.max_length(study), group_of)
 
     @classmethod
     def general(cls) -> type[Task]:
@@ -318,6 +325,11 @@ class Task(ABC, Generic[E]):
         pairs = zip(outputs.examples, self.predict(outputs), strict=True)
         return [self.texts(self._encoder, example) | predicted for example, predicted in pairs]
 
+    def predict_rows(self, outputs: Outputs, rows: Sequence[slice]) -> list[dict[str, Any]]:
+        """The columns that `tunestream predict` adds to each row, given where its examples are."""
+        found = self.predict(outputs)
+        return [{"prediction": last.pop("answer"), **last} for row in rows for last in found[row][-1:]]
+
     def guess(self, examples: Sequence[E]) -> Any:
         """The best constant output for these examples. A new head is random, so this is the baseline."""
         return None
@@ -329,7 +341,7 @@ class Task(ABC, Generic[E]):
     def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
         raise InputError(
             f"A model for {self.title} takes whole rows, and no messages.\n"
-            "Get its answers with `tunestream eval --predictions FILE.jsonl`."
+            "Get its answers with `tunestream predict DIR --data FILE --to FILE.jsonl`."
         )
 
     # Saving

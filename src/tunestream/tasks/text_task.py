@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tunestream.config.source import Source
+from tunestream.config.study import Study
 from tunestream.data.columns import QUESTION
-from tunestream.data.groups import Grouping
+from tunestream.data.groups import Grouping, group_of
 from tunestream.data.rows import Row
 from tunestream.store.records import PLAIN_TEXT
 from tunestream.tasks.task import Task
@@ -25,6 +26,17 @@ class TextTask(Task[Example]):
     @classmethod
     def encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Encoder:
         return Encoder(processor, cls.reads, max_length, group_of)
+
+    @classmethod
+    def prediction_encoder(cls, study: Study, processor: Any) -> Encoder:
+        encoder = cls.encoder(processor, cls.prompt_length(study), group_of)
+        encoder.asks = True
+        return encoder
+
+    @classmethod
+    def prompt_length(cls, study: Study) -> int:
+        """The most tokens of a row to predict."""
+        return cls.max_length(study)
 
     @classmethod
     def suits(cls, source: Source, rows: Sequence[Row]) -> bool:

@@ -21,6 +21,7 @@ class Columns:
     needed: int
     """The fields that a row must have. Nameless columns at the end may be left off."""
     header: tuple[str, ...] = ()
+    keeps_blank: bool = False
 
     def row(self, cells: Cells) -> Row:
         if len(cells) != len(self.names) and not self.fits(cells):
@@ -34,6 +35,8 @@ class Columns:
 
     def is_record(self, cells: Cells) -> bool:
         """Not a blank row, nor the header again, as where files were joined."""
+        if self.keeps_blank and is_blank(cells):
+            return len(cells) >= self.needed
         if self.header and cells and cells[-1] == self.header[-1] and len(cells) > 1:
             return (cells[0].lstrip("\ufeff"), *cells[1:]) != self.header and not is_blank(cells)
         return not is_blank(cells)
@@ -58,7 +61,7 @@ def find_columns(rows: Sequence[Cells], options: Options) -> tuple[int | None, C
         names.insert(0, "")  # R gives its row numbers no place in the header.
     ends = (number for row in (names, *body) for number, cell in enumerate(row, 1) if cell.strip())
     needed = min(max(ends, default=1), len(names))
-    return index, Columns(_distinct(names), needed, header)
+    return index, Columns(_distinct(names), needed, header, options.keeps_blank)
 
 
 def _distinct(names: Sequence[str]) -> tuple[str, ...]:

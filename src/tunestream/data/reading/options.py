@@ -52,6 +52,8 @@ class Options:
     """The header's row counted from 0, False for no header, or None to find out."""
     names: tuple[str, ...]
     encoding: str | None
+    keeps_blank: bool = False
+    """Whether a table's row of empty cells is a row."""
     format: str | None = None
     sep: str | None = None
     field: str | None = None
@@ -59,7 +61,7 @@ class Options:
     split: str | None = None
 
     @classmethod
-    def of(cls, source: Source, passage_bytes: int) -> Self:
+    def of(cls, source: Source, passage_bytes: int, keeps_blank: bool = False) -> Self:
         load = {key: value for key, value in source.load.items() if value is not None}
         for key, (is_valid, fix) in _CHECKS.items():
             if key in load and not is_valid(load[key]):
@@ -76,6 +78,7 @@ class Options:
             int(header) if header.isdigit() else {"infer": None, "True": 0}.get(header, False),
             names,
             _codec(load["encoding"]) if "encoding" in load else None,
+            keeps_blank,
             **texts | ({"sep": "\t"} if texts.get("sep") == r"\t" else {}),
         )
 

@@ -60,8 +60,15 @@ class Reader:
     steps_key: str | None = None
     """What stands for its filter and transform in the cache. Without one, the rows that they return do."""
 
-    def __init__(self, source: Source, *, passage_bytes: int = 16384, mode: str | None = None) -> None:
-        self.steps, options = Steps(source), Options.of(source, passage_bytes)
+    def __init__(
+        self,
+        source: Source,
+        *,
+        passage_bytes: int = 16384,
+        mode: str | None = None,
+        keeps_blank: bool = False,
+    ) -> None:
+        self.steps, options = Steps(source), Options.of(source, passage_bytes, keeps_blank)
         self.origin = origin = (
             open_path(source, options) if source.path is not None else open_object(source, options.split)
         )
@@ -83,6 +90,7 @@ class Reader:
         )
         suffixes = sorted({suffix_of(file.name) for file in origin.files})
         reading = [origin.format, origin.variant, suffixes, sorted(options.wanted), passage_bytes]
+        reading += ["blank rows"] * keeps_blank
         self._is_interleaved = self.mode == Mode.STREAMED and bool(origin.files) and not self.conversation
         self.windows = self._windows(source.name, key_of(self.mode, load, self.conversation, reading))
         self.locate = self.windows.locate if isinstance(self.windows, Ranges) else origin.locate

@@ -15,17 +15,19 @@ from tunestream.train.outputs import Advance, Outputs
 from tunestream.train.prefix_tree import Ids
 
 
-def answers(model: LanguageModel, tokenizer: Any, outputs: Outputs) -> list[str]:
-    """Examples with the same prompt share one answer."""
+def answers(
+    model: LanguageModel, tokenizer: Any, outputs: Outputs, ends: list[int]
+) -> list[tuple[str, bool]]:
+    """Each with whether it was cut off. Examples with the same prompt share one answer."""
     prompts, references = zip(*(split_at_answer(e.tokens) for e in outputs.examples), strict=True)
     most_tokens = outputs.max_new_tokens or max(map(len, references)) * 5 // 4 + 4
-    stops = stops_among(tokenizer, {int(ids[-1]) for ids in references})
+    stops = stops_among(tokenizer, {*ends, *(int(ids[-1]) for ids in references)})
     times = Counter(prompt.tobytes() for prompt in prompts)
     asked = {ids.tobytes(): (ids, example) for ids, example in zip(prompts, outputs.examples, strict=True)}
     distinct, examples = zip(*asked.values(), strict=True)
 
-    def attempt(advance: Advance) -> list[str]:
-        found: dict[bytes, str] = {}
+    def attempt(advance: Advance) -> list[tuple[str, bool]]:
+        found: dict[bytes, tuple[str, bool]] = {}
         # A cached token takes far less memory than one that waits for a backward pass.
         for part in MicroBatching(8 * outputs.micro.tokens).cut(examples, packed=False):
             for batch in _with_room([distinct[index] for index in part], most_tokens, model):
@@ -33,7 +35,7 @@ def answers(model: LanguageModel, tokenizer: Any, outputs: Outputs) -> list[str]
                 written = model.generate(batch, most_tokens, stops, _EachToken(advance, step))
                 advance(step * (most_tokens - len(written[0])))
                 for prompt, ids in zip(batch, written, strict=True):
-                    found[prompt.tobytes()] = answer_text(tokenizer, ids, stops)
+                    found[prompt.tobytes()] = answer_text(tokenizer, ids, stops), not {*stops} & {*ids}
         return [found[prompt.tobytes()] for prompt in prompts]
 
     return outputs.once("answers", attempt)

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunestream.config.defaults import Scale, learning_rates
 from tunestream.config.study import Study
 from tunestream.store.records import Description
-from tunestream.tasks.retrieval.rows import PairTask
+from tunestream.tasks.retrieval.rows import PairTask, UnscoredTexts, by_row
 from tunestream.tasks.task import Facts, library_code
 from tunestream.train.pretrained import explained, without_adapter
 
 if TYPE_CHECKING:
     from tunestream.tasks.retrieval.embedder import Embedder
+    from tunestream.train.outputs import Outputs
     from tunestream.train.weights import Weights
 
 
 class EmbeddingTask(PairTask):
     suggested_model = "sentence-transformers/all-MiniLM-L6-v2"
     pipeline, library = "sentence-similarity", "sentence-transformers"
+    unscored = UnscoredTexts
+    roles: ClassVar[tuple[str | None, ...]] = "query", "document"
     base: Embedder
 
     @classmethod
@@ -50,6 +54,17 @@ class EmbeddingTask(PairTask):
             "learning_rate": learning_rates(scale, 3 if scale.method == "full" else 1 / 3),
             "batch_size": {"choices": sorted({size, 16, 32, 64, 128, 256}), "prior": size},
         }
+
+    def predict_rows(self, outputs: Outputs, rows: Sequence[slice]) -> list[dict[str, Any]]:
+        """The similarity of a pair, and the vector of a lone text."""
+        queries, passages = ([e.values[key] for e in outputs.examples] for key in ("queries", "passages"))
+        texts = ([text for each in side for text in each] for side in (queries, passages))
+        sides = [side for side in zip(texts, self.roles, strict=True) if side[0]]
+        found = outputs.once("vectors", lambda _: self.base.embed(sides, outputs.micro))
+        if len(found) == 1:
+            return by_row(outputs.examples, found[0].tolist())
+        owners = [index for index, each in enumerate(passages) for _ in each]
+        return by_row(outputs.examples, (found[0][owners] * found[1]).sum(1).tolist())
 
     def save(self, weights: Weights, folder: Path) -> None:
         self.base.save(weights, folder)

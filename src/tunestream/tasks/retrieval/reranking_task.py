@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.study import Study
@@ -11,7 +15,7 @@ from tunestream.data.examples import RowExample
 from tunestream.store.records import Description
 from tunestream.tasks.classifier.head_classes import head_classes
 from tunestream.tasks.head_task import HeadTask
-from tunestream.tasks.retrieval.rows import Pairs, PairTask
+from tunestream.tasks.retrieval.rows import Pairs, PairTask, by_row
 from tunestream.tasks.task import Facts, library_code
 from tunestream.train.pretrained import load_config
 
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunestream.tasks.classifier.model import Classifier
+    from tunestream.train.outputs import Outputs
 
 
 class JoinedPairs(Pairs):
@@ -54,6 +59,19 @@ class RerankingTask(PairTask, HeadTask[RowExample]):
 
     def uses_dropout(self, hparams: Hyperparameters) -> bool:
         return False
+
+    def predict_rows(self, outputs: Outputs, rows: Sequence[slice]) -> list[dict[str, Any]]:
+        pairs = [
+            pair for e in outputs.examples for pair in product(e.values["queries"], e.values["passages"])
+        ]
+        return by_row(outputs.examples, self._scores(pairs, outputs).tolist())
+
+    def _scores(self, pairs: list[tuple[str, str]], outputs: Outputs) -> NDArray[Any]:
+        from tunestream.train.outputs import in_batches
+
+        if outputs.guess is not None:
+            return np.zeros(len(pairs))
+        return in_batches(self.base, outputs.micro, self._encoder.ids(pairs), self.base.logits)[:, 0]
 
     def guess(self, examples: Sequence[RowExample]) -> list[float]:
         return [0.0]

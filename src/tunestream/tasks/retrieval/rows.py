@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunestream.config.source import Source
@@ -11,12 +12,13 @@ from tunestream.data import columns as usual
 from tunestream.data.encoder import Encoding
 from tunestream.data.examples import RowExample
 from tunestream.data.rows import Row
+from tunestream.errors import InputError
 from tunestream.tasks.fields import SCORE, FieldEncoder, FieldTask, Role, number_in, text_in
 from tunestream.tasks.retrieval.ranking import DEPTH
 from tunestream.tasks.task import Facts, Part
 from tunestream.text.shapes import UnknownShape
 from tunestream.text.shapes.cells import is_empty, structure
-from tunestream.text.shapes.fields import Record, columns_of, records_in
+from tunestream.text.shapes.fields import Field, Record, columns_of, records_in
 
 if TYPE_CHECKING:
     from tunestream.data.corpus import Corpus
@@ -77,6 +79,45 @@ class ScoredPairs(Pairs):
         return {"key": "\n\n".join(sorted([query, passage])), "links": [query, passage]}
 
 
+class Unscored(FieldEncoder):
+    """For `predict`: a query with a passage, or with a list of them."""
+
+    roles: ClassVar[Mapping[str, Role]] = {"query": QUERY, "passage": PASSAGE}
+    pairs = ScoredPairs.pairs
+
+    def encode_row(self, row: Record) -> Encoding:
+        queries = [text_in(row["query"], "query")] if "query" in row else []
+        passages = (_texts_in(row["passage"]) or [text_in(None, "passage")]) if "passage" in row else []
+        is_list = bool(passages) and passages != [row["passage"]] and not isinstance(row["passage"], Mapping)
+        return Encoding({"queries": queries, "passages": passages, "is_list": is_list}, "")
+
+
+class UnscoredTexts(Unscored):
+    """Or only one of the two, whose template alone then has to fit."""
+
+    roles: ClassVar[Mapping[str, Role]] = {
+        name: role._replace(is_required=False) for name, role in Unscored.roles.items()
+    }
+
+    @classmethod
+    def fields(cls, source: Source, sample: Sequence[Row]) -> dict[str, Field]:
+        for left_out in ((), PASSAGE.keys, QUERY.keys):
+            with suppress(InputError):
+                if found := super().fields(source.model_copy(update=dict.fromkeys(left_out)), sample):
+                    return found
+        return Unscored.fields(source, sample)
+
+
+def by_row(examples: Sequence[RowExample], values: Iterable[Any]) -> list[dict[str, Any]]:
+    """Predictions from a value for each passage, or for a lone query."""
+    rest = iter(values)
+    lists = ([next(rest) for _ in e.values["passages"] or e.values["queries"]] for e in examples)
+    return [
+        {"prediction": each if e.values["is_list"] else each[0]}
+        for e, each in zip(examples, lists, strict=True)
+    ]
+
+
 def _negative_columns(names: Sequence[str]) -> list[str]:
     return [name for name in names if _NEGATIVES.fullmatch(usual.plain_name(name))]
 
@@ -97,6 +138,12 @@ class PairTask(FieldTask):
     """Its rows have a score if its encoder reads one, and otherwise none."""
 
     rows: ClassVar[type[Pairs]]
+    unscored: ClassVar[type[Unscored]] = Unscored
+    stand_ins: ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def prediction_encoder(cls, study: Study, processor: Any) -> Unscored:
+        return cls.unscored(processor, cls.max_length(study), cls.unscored.shape_of)
 
     @classmethod
     def shape(cls, source: Source, rows: Sequence[Row]) -> str:

@@ -18,6 +18,7 @@ _WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner", "ner_
 _SPANS = ("spans", "entities", "ents", "annotations", "labels", "label")
 _WORD = regex.compile(r"(?V1)[\w--[_\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]+|\S")
 _PREFIXED = regex.compile(r"([BIESLU])[-_](.+)")
+UNTAGGED: Mapping[str, Any] = {"entities": []}
 
 
 class Entity(NamedTuple):
@@ -98,6 +99,8 @@ def _windows(tokens: int, room: int) -> Iterator[list[int]]:
 
 def read_tagged(text: Any, label: Any) -> tuple[str, list[int], list[Entity]]:
     """The text, where its words start, and its entities by characters."""
+    if label is UNTAGGED and isinstance(words := structure(text, of_texts=True), list | tuple):
+        label = ["O"] * len(words)
     label = structure(label, of_texts=True)
     if isinstance(label, Mapping):  # spaCy's form.
         label = label.get("entities", label)

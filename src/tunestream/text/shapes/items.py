@@ -71,3 +71,13 @@ Item = Chat | Preference | Text | Labelled
 
 def untrained(turns: Sequence[Turn]) -> list[Turn]:
     return [turn._replace(trained=False, parts=()) for turn in turns]
+
+
+def as_question(item: Item) -> Item:
+    """A chat up to what it last asks, with a stand-in as its only trained answer."""
+    if not isinstance(item, Chat | Preference):
+        return item
+    turns = untrained(item.turns if isinstance(item, Chat) else item.prompt)
+    while turns and turns[-1].role == "assistant":
+        turns.pop()
+    return Chat([*turns, Turn("assistant", "A", trained=True)], item.tools)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -32,9 +33,16 @@ class Shape:
     """Each row is read by its own columns, so a key that appears late, or a file unlike the first, works."""
 
     def __init__(
-        self, source: Source, kind: ExampleKind, sample: Sequence[Row], group_of: Grouping = group_of
+        self,
+        source: Source,
+        kind: ExampleKind,
+        sample: Sequence[Row],
+        group_of: Grouping = group_of,
+        *,
+        rates: bool = True,
     ) -> None:
-        self._source, self._kind, self._group_of = source, kind, group_of
+        """With `rates`, a column may say that a row's answer is not to be learned."""
+        self._source, self._kind, self._group_of, self._rates = source, kind, group_of, rates
         records = [row for row in sample if isinstance(row, Mapping)][:_SAMPLE_ROWS]
         self._labelling = Labelling(source, records)
         columns = columns_of(records := list(self._labelling.sample(records)))
@@ -110,6 +118,7 @@ class Shape:
         if dialogue and columns.find(["summary"]) and "text" not in given:
             given.setdefault("prompt", Column(dialogue))
         layout = Detector(given, names, self._evidence, not_chats).layout(self._kind)
+        layout = layout if self._rates or not layout else replace(layout, ratings=None)
         used = {column_of(path, columns) for path in (*self._joining(), *(layout.paths if layout else ()))}
         left = (name for name in names if name not in used)
         return layout, [name for name in left if _MEDIA.find([name]) or not usual.is_bookkeeping(name)]

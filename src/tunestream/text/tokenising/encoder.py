@@ -19,7 +19,7 @@ from tunestream.text import remarks
 from tunestream.text.examples import ExampleKind
 from tunestream.text.shapes import Shape
 from tunestream.text.shapes.detection import TEMPLATE_KEYS
-from tunestream.text.shapes.items import Chat, Item, Labelled, NotToLearn, Text, Turn, Unusable
+from tunestream.text.shapes.items import Chat, Item, Labelled, NotToLearn, Text, Turn, Unusable, as_question
 from tunestream.text.shard import TokenShard
 from tunestream.text.tokenising.chats import ChatEncoder
 from tunestream.text.tokenising.escaping import Escaper
@@ -42,6 +42,8 @@ class Encoder(AnyEncoder):
     shard_class, version = TokenShard, VERSION
     describe_remark = staticmethod(remarks.describe_remark)
     describe_details = staticmethod(remarks.describe_unused)
+    asks = False
+    """For predictions, which are never cached: an example is all that a row asks, and a stand-in answer."""
 
     def __init__(
         self,
@@ -89,6 +91,8 @@ class Encoder(AnyEncoder):
     def draft(self, item: Item, noted: list[str]) -> Draft:
         if isinstance(item, Labelled):
             return self._texts.draft_labelled(item, self.escape, noted)
+        if isinstance(item, Text) and self.asks:
+            return self._texts.draft_opening(self.escape(item.text, noted))
         if isinstance(item, Text):
             return self._texts.draft_text(item, None if self._is_chat(item.text) else self.escape, noted)
         chats = ChatEncoder(self.template, self.vocabulary, self.max_length, self.escape, noted)
@@ -129,7 +133,7 @@ class SourceEncoder:
         templates = "".join(getattr(source, key) or "" for key in (*TEMPLATE_KEYS, "system"))
         self._escape = encoder.escape if templates and encoder.escape.pattern.search(templates) else None
         self._encoder = encoder.verbatim() if self._escape else encoder
-        self._shape = Shape(source, encoder.kind, sample, encoder.group_of)
+        self._shape = Shape(source, encoder.kind, sample, encoder.group_of, rates=not encoder.asks)
         self.shape = self._shape.description
         self.identity = xxh3_128_hexdigest(ascii([VERSION, encoder.identity, self._shape.identity]).encode())
 
@@ -176,7 +180,7 @@ class SourceEncoder:
         if isinstance(row, BadRow):
             raise Unusable(row.reason)
         item, group = self._shape.read(self._escape(row, noted) if self._escape else row, noted)
-        draft = self._encoder.draft(item, noted)
+        draft = self._encoder.draft(as_question(item) if self._encoder.asks else item, noted)
         "".join(draft[0]).encode()  # Half a surrogate pair would fail the tokenizer's whole batch.
         if only is None or group is None or group in only:
             return group, draft

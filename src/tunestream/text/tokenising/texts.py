@@ -75,6 +75,15 @@ class TextEncoder:
 
         return parts, finish
 
+    def draft_opening(self, text: str) -> Draft:
+        """A text to be continued: as much of its end as fits, and a stand-in for the next token."""
+
+        def finish(tokenised: Sequence[Tokenised]) -> list[DraftExample]:
+            ids = self._before + tokenised[0].ids[1 - self._room :]
+            return [DraftExample([*ids, *(self._end[-1:] or ids[-1:])], [(len(ids), len(ids) + 1)], 0)]
+
+        return [text], finish
+
     def _parts(self, text: str) -> Iterator[str]:
         start, size = 0, self._part_size
         while len(text) - start > 2 * size:
