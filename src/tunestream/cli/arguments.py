@@ -54,7 +54,8 @@ STUDY = {
         list[str], "A Hub id or a folder, of a model or an adapter. Repeat to choose among them."
     ),
     **SOURCES,
-    "task": option(str, "sft, dpo, classify, regress, tag, embed or rerank. Default: what fits."),
+    "task": option(str, "sft, dpo, classify, regress, tag, embed, rerank or grpo. Default: what fits."),
+    "reward": option(list[str], "For grpo: module:function, exact_match or valid_json. Repeat for a sum."),
     "budget": option(str, '"10x" epochs or given runs (the default), "30m", "50M tokens".'),
     "out": Out,
     "workers": option(int, "Segments that run at the same time."),

@@ -65,6 +65,12 @@ class Hyperparameters(Section):
     """For images: crop zooms, shifts and turns each a little at random, and crop_and_flip mirrors half."""
     beta: Annotated[Real, Field(gt=0)] = 0.1
     """For dpo, how firmly the model is held to the base model."""
+    group_size: Annotated[Whole, Field(ge=2)] = 8
+    """For grpo, how many answers to each prompt are sampled and compared."""
+    temperature: Annotated[Real, Field(gt=0)] = 1.0
+    """For grpo, that of the sampled answers. Held-out answers are greedy."""
+    kl_weight: Annotated[Real, Field(ge=0)] = 0.0
+    """For grpo, how firmly the model is held to the base model."""
     drop_suspects: Annotated[bool, Tunable()] = False
     """Whether the rows that look wrong are left out. The study tries that, unless it is set to false."""
     mixture: dict[str, Annotated[Real, Field(ge=0)]] | None = None

@@ -27,6 +27,7 @@ def _records(study: Mapping[str, Any]) -> dict[str, Path]:
     metric = study.get("metric") or {}
     sources = [source for role in ("data", "validation", "test") for source in study.get(role, ())]
     named = [source.get(key) for source in sources for key in ("filter", "transform", "generator")]
+    named += [reward["name"] for reward in study.get("reward", ())]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tunestream-functions").expanduser()
     records = {}
     for reference in (*named, metric.get("name") if isinstance(metric, Mapping) else metric):

@@ -83,12 +83,17 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
                 values[key] = path
     if isinstance(models := values.get("model"), list | tuple):
         values["model"] = [_anchored({"model": model}, folder)["model"] for model in models]
-    metric = values.get("metric")
-    if isinstance(metric, str):
-        values["metric"] = anchor(metric, folder)
-    elif isinstance(metric, Mapping) and isinstance(metric.get("name"), str):
-        values["metric"] = {**metric, "name": anchor(metric["name"], folder)}
-    return values
+    return values | {
+        key: _anchor_functions(values[key], folder) for key in values.keys() & {"metric", "reward"}
+    }
+
+
+def _anchor_functions(value: Any, folder: Path) -> Any:
+    if isinstance(value, list | tuple):
+        return [_anchor_functions(each, folder) for each in value]
+    if isinstance(value, Mapping) and "name" in value:
+        return {**value, "name": _anchor_functions(value["name"], folder)}
+    return anchor(value, folder) if isinstance(value, str) else value
 
 
 def _anchor_sources(value: Any, folder: Path) -> Any:

@@ -29,7 +29,7 @@ class Metric(Section):
     pattern: str | None = None
     """A regular expression that extracts the part of an answer to compare: its last match, or group."""
     max_new_tokens: int | None = Field(default=None, ge=1)
-    """The longest generated answer. Default: a quarter more than the longest reference."""
+    """The longest generated answer. Default: a quarter more than the longest reference; for grpo, 256."""
     direction: Direction | None = None
     """For your own function. Default: maximize."""
 
@@ -78,7 +78,12 @@ class Metric(Section):
 
     @property
     def generates(self) -> bool:
-        return self.is_custom or self.name in ANSWER_METRICS
+        return self.is_custom or self.is_reward or self.name in ANSWER_METRICS
+
+    @property
+    def is_reward(self) -> bool:
+        """The sum of a study's rewards, or one of them, as in reward/valid_json."""
+        return not self.is_custom and self.label.partition("/")[0] == "reward"
 
     @property
     def label(self) -> str:

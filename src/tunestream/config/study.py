@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from tunestream.config.hyperparameters import TUNABLES
+from tunestream.config.rewards import Rewards
 from tunestream.config.scoring import Guard, Metric, Sources
 from tunestream.config.section import Section, Whole
 from tunestream.config.training import LengthRange, Training, WrittenLength
@@ -69,6 +70,8 @@ class Study(Section):
     """A value given here is fixed, not searched."""
     search: dict[str, Any] = Field(default_factory=dict)
     """Overrides the default space, key by key."""
+    reward: Rewards = Field(default_factory=list)
+    """For grpo, what scores an answer: one, or a list that is summed."""
     metric: Metric | None = None
     """Default: the task's own."""
     guard: Guard | None = None
@@ -122,6 +125,16 @@ class Study(Section):
         paths = [os.path.expanduser(model) for model in given]
         first, *others = dict.fromkeys(os.path.abspath(p) if os.path.exists(p) else p for p in paths)
         return {**values, "model": first, "other_models": others}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _what_a_reward_implies(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping) or not values.get("reward"):
+            return values
+        metric = values.get("metric") or {}
+        metric = dict(metric) if isinstance(metric, Mapping | Metric) else {"name": metric}
+        metric = {"name": "reward", **metric, "max_new_tokens": metric.get("max_new_tokens") or 256}
+        return {"task": "grpo", **values, "metric": metric}
 
     @field_validator("train", "search", mode="before")
     @classmethod

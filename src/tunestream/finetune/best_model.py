@@ -22,7 +22,7 @@ from tunestream.train.served_template import carry_prompts
 
 _REPLAYED = (
     *("model", "revision", "trust_remote_code", "hub_kernels", "chat_template", "task"),
-    *("data", "validation", "test", "train", "metric", "seed"),
+    *("data", "validation", "test", "train", "reward", "metric", "seed"),
 )
 
 

@@ -28,8 +28,9 @@ def check(study: Study) -> None:
     StudyFolder.check(str(study.out))
     if study.start_from and not os.path.exists(os.path.join(str(study.out), "study.db")):
         load_earlier(study.start_from)
-    if study.metric and study.metric.is_custom:
-        load_function(study.metric.name)
+    for metric in (study.metric, *(reward.as_metric for reward in study.reward)):
+        if metric and metric.is_custom:
+            load_function(metric.name)
     budget, length = study.budget, study.train.length
     check_runs(budget, str(budget))
     if budget.unit == "seconds" and budget.amount < _LEAST_SECONDS:

@@ -178,9 +178,9 @@ class _Judge:
         metrics[context.metric.label] = (test or validation).value
         errors = {}
         if name == "best":
-            errors = task.errors(outputs, split) or {
-                "worst": worst_examples(context, outputs, test or validation)
-            }
+            errors = task.errors(outputs, split)
+            if "classes" not in errors:
+                errors["worst"] = worst_examples(context, outputs, test or validation)
         answers = self.samples.answers(context, outputs) if name in MODELS else []
         return _Evaluation(context, validation, test, answers, assessed.get("guard"), metrics, errors)
 

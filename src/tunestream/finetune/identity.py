@@ -21,6 +21,7 @@ def settings_identity(study: Study) -> dict[str, Any]:
     """Without paths, so that a project can move. `Corpus.fingerprints` stands for what the paths hold."""
     values = plain_values(study)
     guard = values.get("guard") or {}
+    rewards = [[each.as_metric.label, each.weight, each.pattern] for each in study.reward]
     return {
         "task": study.task,
         "train": {
@@ -34,6 +35,7 @@ def settings_identity(study: Study) -> dict[str, Any]:
         "metric": values.get("metric", {}) | _metric(metric_of(study)),
         **{role: _sources(values.get(role, [])) for role in ("data", "validation", "test")},
         "guard": guard and guard | {"data": _sources(guard["data"])},
+        **({"reward": rewards} if rewards else {}),
     }
 
 

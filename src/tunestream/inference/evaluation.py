@@ -45,7 +45,8 @@ class Evaluation:
             study.check_functions()
         wanted = _metrics(studies, metrics)
         readers, self.cases = _read(studies, sources, wanted if metrics else [])
-        self.metrics = [m for m in wanted if m.is_custom or m.label in readers[0].task.metrics]
+        known = (*readers[0].task.metrics, *readers[0].task.reported_metrics(studies[0].facts))
+        self.metrics = [m for m in wanted if m.is_custom or m.label in known]
         """The first decides. Rows for a more general task may not give all that were wanted."""
         self._leave_out_trained(keep_trained)
         held_out = [self._checked_examples(side, reader) for side, reader in enumerate(readers)]

@@ -32,7 +32,7 @@ _NO_EXAMPLE = "it gives the model nothing to read"
 
 
 def _inputs(shape: str) -> str:
-    return re.split(rf", (?:{'|'.join(_TARGETS)}|rated in|negatives) ", shape)[0]
+    return re.split(rf", (?:{'|'.join(_TARGETS)}|rated in|negatives|reference) ", shape)[0]
 
 
 def _paths(templates: Sequence[str]) -> list[str]:

@@ -76,7 +76,7 @@ class StoredStudy:
             metric = metric.model_copy(update={"max_new_tokens": self.metric.max_new_tokens})
         if metric.is_custom:
             load_function(metric.name)
-        elif metric.label not in self.task.metrics:
+        elif metric.label not in (*self.task.metrics, *self.task.reported_metrics(self.facts)):
             advice = suggest(metric.label, self.task.metrics)
             raise InputError(f'--metric: {self.task.name} has no metric "{name}". {advice}')
         return metric.model_copy(update={"direction": self.task.formula(metric).direction})
@@ -86,7 +86,7 @@ class StoredStudy:
         check_trust(self.described, self.is_trusted)
         given = self.described.study
         return Study.parse(
-            {key: given[key] for key in ("trust_remote_code", "seed") if key in given}
+            {key: given[key] for key in ("trust_remote_code", "seed", "reward") if key in given}
             | {"model": model, "revision": revision, "task": self.task.name, "data": "unread"}
             | {"device": "cpu" if given.get("device") == "cpu" else "auto"}
             | {"train": {"max_length": self.setup.max_length, "method": "qlora" if quantised else "lora"}}

@@ -226,6 +226,14 @@ class WorstExamples(Record):
     examples: list[ScoredExample]
 
 
+class RewardedAnswer(Record):
+    prompt: str
+    answer: str
+    reward: float
+    rewards: dict[str, float]
+    """Each one that applies, before its weight."""
+
+
 class SuspectRow(Record):
     source: str
     row: int
@@ -242,6 +250,8 @@ class Conclusion(Record):
 
     samples: list[dict[str, str | None]] = []
     worst: WorstExamples | None = None
+    best_rewarded: list[RewardedAnswer] = []
+    """The best model's answers on the split of `worst`, the best first."""
     sources: list[SourceUse] = []
     data_wait_share: float = 0.0
     repeat_tokens: int = 0

@@ -59,6 +59,11 @@ class TrialResult:
             self.curve = with_point(self.curve, segment.stop, segment.value)
 
 
+def series_of(point: dict[str, float]) -> list[str]:
+    """The names in a point of a history, but for those of its place."""
+    return [name for name in point if name not in ("step", "epochs", "tokens")]
+
+
 def kept_step(trial: TrialResult) -> int:
     return int(trial.records.get(KEPT_STEP, trial.step) if CURVE in trial.records else trial.step)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 
+from tunestream.config.rewards import BUILT_IN
 from tunestream.config.scoring import Metric
 from tunestream.config.study import Study
 from tunestream.errors import InputError, suggest
@@ -10,7 +11,7 @@ from tunestream.tasks.task import Task
 
 TASKS = (
     *("sft", "seq2seq", "dpo", "classify", "multilabel", "images", "regress", "tag"),
-    *("embed", "similarity", "rerank", "relevance"),
+    *("embed", "similarity", "rerank", "relevance", "grpo"),
 )
 """Each is a file here, whose `TASK` is a subclass of `Task`."""
 
@@ -29,7 +30,7 @@ def all_tasks() -> list[type[Task]]:
 def possible_tasks(study: Study) -> list[type[Task]]:
     """The one that it names with its variants, or all. The model and the rows then decide."""
     if "task" not in study.model_fields_set:
-        return all_tasks()
+        return [task for task in all_tasks() if not task.takes_reward]
     return [task_named(study.task), *(task for task in all_tasks() if task.variant_of == study.task)]
 
 
@@ -48,6 +49,10 @@ def check_for_any_task(study: Study, check: Callable[[Study], object]) -> None:
 def task_of(study: Study) -> type[Task]:
     """It refuses a study whose other keys don't suit its task."""
     task, metric = task_named(study.task), study.metric
+    if study.reward and not task.takes_reward:
+        raise InputError(f"reward: {task.title} takes none. Drop it, or use --task grpo.")
+    if task.takes_reward and not study.reward:
+        raise InputError(f"reward is missing. Give --reward module:function, or {' or '.join(BUILT_IN)}.")
     if metric and not metric.is_custom:
         if metric.label not in task.metrics:
             advice = suggest(metric.label, task.metrics)

@@ -110,6 +110,7 @@ class Task(ABC, Generic[E]):
     scoring_work: ClassVar[float] = 0.45
     """Scoring an example against training on it."""
     takes_guard: ClassVar[bool] = False
+    takes_reward: ClassVar[bool] = False
 
     calibration: Any = None
     """What `calibrate` gave for the weights that are attached."""

@@ -14,7 +14,7 @@ from tunestream.report.html.figure import Figure
 from tunestream.report.html.front_plots import front_plots
 from tunestream.report.html.model_plots import model_plots
 from tunestream.report.html.run_axis import RunAxis
-from tunestream.report.html.training_plots import training_plots
+from tunestream.report.html.training_plots import TITLES, training_plots
 from tunestream.report.html.trial_plots import TrialPlots, kind_of
 from tunestream.store.result import (
     Result,
@@ -78,6 +78,12 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "source_split": tables.by_source(result)[0],
         "samples": conclusion.samples,
         "worst": conclusion.worst,
+        "best_rewarded": conclusion.best_rewarded,
+        "series": [
+            (figure, TITLES.get(name) or wording.metric_name(name))
+            for figure in figures
+            if (name := figure.removeprefix("training-")) != figure
+        ],
         "score": wording.score,
         "parameters": parameters,
         "required": [(f"required-{index}", title) for index, title in enumerate(required)],

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tunestream.store.database import SegmentResult
 from tunestream.store.result import Result
-from tunestream.store.trial_result import HISTORY, TRAINING
+from tunestream.store.trial_result import HISTORY, series_of
 from tunestream.tuning.events import Progress
 from tunestream.wording import flat
 
@@ -42,7 +42,7 @@ class Tracker(ABC):
         if segment := progress.last:
             values = numbers(segment.records | {self.metric: segment.value})
             history = {
-                point["tokens"]: {f"train/{name}": point[name] for name in TRAINING}
+                point["tokens"]: {f"train/{name}": point[name] for name in series_of(point)}
                 for point in segment.records.get(HISTORY, ())
                 if segment.start < point["step"] and segment.start < segment.stop
             }

@@ -66,14 +66,16 @@ class LanguageModel(BaseModel):
         with super().running(dropout=dropout, checkpointing=checkpointing):
             yield
 
-    def log_probabilities(self, sequences: Sequence[Tokens]) -> Tensor:
+    def log_probabilities(self, sequences: Sequence[Tokens], temperature: float = 1) -> Tensor:
         """Of every trained token, end to end."""
         states, targets_T = self._predict(sequences)
-        if self.head:
-            log_p_T = self.head.log_probabilities(states, targets_T)
+        if head := self.head:
+            head = LMHead(head.linear, head.scale / temperature, head.softcap and head.softcap / temperature)
+            log_p_T = head.log_probabilities(states, targets_T)
             rows = self.token_rows
-            return rows.with_gradient(log_p_T, self.head, states, targets_T) if rows else log_p_T
-        return -torch.nn.functional.cross_entropy(states.float(), targets_T, reduction="none")
+            return rows.with_gradient(log_p_T, head, states, targets_T) if rows else log_p_T
+        logits_TV = states.float() if temperature == 1 else states.float() / temperature
+        return -torch.nn.functional.cross_entropy(logits_TV, targets_T, reduction="none")
 
     def hits(self, sequences: Sequence[Tokens]) -> Tensor:
         """Whether each trained token is the likeliest one."""

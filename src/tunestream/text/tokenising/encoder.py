@@ -43,7 +43,7 @@ class Encoder(AnyEncoder):
     describe_remark = staticmethod(remarks.describe_remark)
     describe_details = staticmethod(remarks.describe_unused)
     asks = False
-    """For predictions, which are never cached: an example is all that a row asks, and a stand-in answer."""
+    """For predictions and rewards: an example is all that a row asks, and a stand-in answer."""
 
     def __init__(
         self,
@@ -133,9 +133,13 @@ class SourceEncoder:
         templates = "".join(getattr(source, key) or "" for key in (*TEMPLATE_KEYS, "system"))
         self._escape = encoder.escape if templates and encoder.escape.pattern.search(templates) else None
         self._encoder = encoder.verbatim() if self._escape else encoder
-        self._shape = Shape(source, encoder.kind, sample, encoder.group_of, rates=not encoder.asks)
+        self._shape = self._shape_of(source, sample)
         self.shape = self._shape.description
         self.identity = xxh3_128_hexdigest(ascii([VERSION, encoder.identity, self._shape.identity]).encode())
+
+    def _shape_of(self, source: Source, sample: Sequence[Row]) -> Shape:
+        encoder = self._encoder
+        return Shape(source, encoder.kind, sample, encoder.group_of, rates=not encoder.asks)
 
     def encode(self, rows: Sequence[Row], only: Container[int] | None = None) -> TokenShard:
         noted, faults, drafts = defaultdict[int, list[str]](list), dict[int, Exception](), []
