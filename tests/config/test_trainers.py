@@ -120,6 +120,23 @@ def test_one_recipe_gives_one_study_whichever_trainer_it_is_for(init, model_fold
     assert "tunestream init --from config.yaml" in capsys.readouterr().err
 
 
+def test_a_grpo_configuration_brings_its_rewards_and_counts_prompts(init, capsys):
+    Path("mine.py").write_text("def short(completions, **_): ...")
+    text = "model_name_or_path: a/b\ndataset_name: c/d\nnum_generations: 4\nbeta: 0.04\ntemperature: 0.8\n"
+    text += "per_device_train_batch_size: 8\ngradient_accumulation_steps: 3\nmax_completion_length: 64\n"
+    assert init(text) == 2 and "--reward" in capsys.readouterr().err
+    text += "reward_funcs: [think_format_reward, cosine, mine.short]\nreward_weights: [1, 2, 0.5]\n"
+    assert init(text + "loss_type: dr_grpo\ntop_p: 0.9") == 0
+    study = load_study("studies/study.yaml")
+    assert study.train.fixed == {"batch_size": 6, "group_size": 4, "temperature": 0.8, "kl_weight": 0.04}
+    assert (study.task, study.metric.max_new_tokens) == ("grpo", 64)
+    assert [(reward.name, reward.weight) for reward in study.reward] == [
+        ("trl.rewards:think_format_reward", 1),
+        (f"{Path('mine.py').resolve()}:short", 0.5),
+    ]
+    assert all(key in left() for key in ("cosine", "loss_type", "top_p"))
+
+
 def test_preferences_hub_splits_and_values_that_do_not_fit(init):
     text = "model_name_or_path: a/b\ndataset_name: c/d\ndataset_config: e\neval_strategy: epoch\nbeta: 0.2\n"
     assert init(text + "optim: adafactor\nwarmup_steps: 50\nlearning_rate: high\nlora_r: 8") == 0
@@ -137,7 +154,8 @@ def test_flags_supply_what_the_configuration_lacks(init, capsys):
 
 
 @pytest.mark.parametrize(
-    "text", ["base_model: a/b\nrl: grpo", "model_name_or_path: a\nreward_funcs: [r]", "lr: 1", "[]"]
+    "text",
+    ["base_model: a/b\nrl: grpo", "model_name_or_path: a\nreward_model_name_or_path: r", "lr: 1", "[]"],
 )
 def test_what_the_built_in_loop_cannot_train_is_sent_to_sweep(init, capsys, text):
     assert init(text) == 2 and "tunestream sweep" in capsys.readouterr().err

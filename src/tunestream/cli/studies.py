@@ -62,6 +62,7 @@ def inspect(settings: Settings = None, as_json: Json = False, **flags: Any) -> N
     model=option(str, "A Hub id or a folder."),
     **arguments.SOURCES,
     task=option(str, "As for `run`. Default: what the data suggests."),
+    reward=arguments.STUDY["reward"],
     **TEMPLATES,
 )
 def init(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunestream.config.trainers import KEYS, REASONS, TORCHTUNE_DATASETS
+from tunestream.config.trainers import KEYS, REASONS, TORCHTUNE_DATASETS, TRL_REWARDS
 from tunestream.config.training import Training
 from tunestream.errors import InputError
 
@@ -135,14 +135,16 @@ class Conversion:
         self.study[role] += [{"path": str(p)} | {k: v for k, v in keys.items() if v} for p in paths if p]
 
     def _trl(self) -> None:
-        if any(map(self._peek, ("reward_funcs", "reward_model_name_or_path", "num_generations"))):
-            raise self._refuse("rewards")
-        loss = self._peek("loss_type")
-        if self._peek("beta") is not None or loss in ("sigmoid", ["sigmoid"]):
-            self.study["task"] = "dpo"
-        if loss in ("nll", "sigmoid", ["sigmoid"]):
+        if self._peek("reward_model_name_or_path"):
+            raise self._refuse("a reward model")
+        loss, is_grpo = self._peek("loss_type"), any(map(self._peek, ("reward_funcs", "num_generations")))
+        if is_grpo or self._peek("beta") is not None or loss in ("sigmoid", ["sigmoid"]):
+            self.study["task"] = "grpo" if is_grpo else "dpo"
+        if loss in ("nll", "sigmoid", ["sigmoid"], "dapo"):
             self._take("loss_type")
         self._read_table(has_adapters=self._take("use_peft"), default_batch=8)
+        if is_grpo:
+            self._trl_rewards()
         if str(self._peek("chat_template_path")).endswith(".jinja"):
             self.study["chat_template"] = self._take("chat_template_path")
         text = self._column("dataset_text_field")
@@ -156,6 +158,22 @@ class Conversion:
             if self._peek("eval_strategy") not in (None, "no", False):
                 split = self._take("dataset_test_split") or "test"
                 self._add("validation", path, load | {"split": split}, text=text)
+
+    def _trl_rewards(self) -> None:
+        for name in ("group_size", "temperature", "kl_weight"):
+            self._set(name, self._number(self._key(name)))
+        if answers := self._train.get("batch_size"):  # TRL counts answers, and a study prompts.
+            self._set("batch_size", max(1, answers // self._train.get("group_size", 8)))
+        self.study["metric"] = {"max_new_tokens": self._number("max_completion_length") or 512}
+        names, weights = self._take("reward_funcs") or [], self._take("reward_weights") or []
+        self.study["reward"] = []
+        for index, name in enumerate([names] if isinstance(names, str) else names):
+            module, _, function = str(name).rpartition(".")
+            if name in TRL_REWARDS or (module and ":" not in name):
+                weight = {"weight": weights[index]} if index < len(weights) else {}
+                self.study["reward"].append({"name": f"{module or 'trl.rewards'}:{function}"} | weight)
+            else:
+                self._reasons[f"reward_funcs.{index}"] = f"Add {name} under reward, as module:function"
 
     def _axolotl(self) -> None:
         method, adapter = self._take("rl"), self._take("adapter")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunestream.config.conversion import Conversion
+from tunestream.config.functions import anchor
 from tunestream.config.load import read_yaml, to_yaml
 from tunestream.config.study import Study
 from tunestream.config.trainers import trainer_of
@@ -28,7 +29,8 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
     conversion = Conversion(values, trainer)
     study = conversion.study | dict(flags)
     study = {key: value for key, value in study.items() if value or (key, value) == ("seed", 0)}
-    for key, example in (("model", "HuggingFaceTB/SmolLM2-135M-Instruct"), ("data", "train.jsonl")):
+    needed = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "train.jsonl"}
+    for key, example in (needed | ({"reward": "module:function"} if "metric" in study else {})).items():
         if key not in study:
             raise InputError(f"{config} names no {key} that can be carried over. Add --{key} {example}")
     for key in study.keys() & {"model", "chat_template"}:
@@ -37,6 +39,9 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
         sources = [source if isinstance(source, dict) else {"path": source} for source in study[role]]
         moved = [s | {"path": _from_the_study(s["path"], config, to)} | dict(templates) for s in sources]
         study[role] = list(map(copy.deepcopy, moved))  # A shared object would be written as a YAML anchor.
+    if "reward" in study:
+        rewards = [reward if isinstance(reward, dict) else {"name": reward} for reward in study["reward"]]
+        study["reward"] = [r | {"name": _function_from_the_study(r["name"], config, to)} for r in rewards]
     if (rate := study["train"].pop("learning_rate", None)) is not None:
         study["search"] = {"learning_rate": {"prior": rate}}
     study["budget"] = "10x"
@@ -52,6 +57,13 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
         text = printable(f"# - {', '.join(keys)}: {reason}.")
         lines += textwrap.wrap(text, 110, subsequent_indent="#   ", break_long_words=False)
     return "\n".join(lines).rstrip() + "\n"
+
+
+def _function_from_the_study(name: str, config: Path, to: Path) -> str:
+    for folder in (Path(), config.parent):
+        if (anchored := anchor(name, folder)) != name:
+            return os.path.relpath(anchored, to.parent.resolve())
+    return name
 
 
 def _from_the_study(path: str, config: Path, to: Path) -> str:

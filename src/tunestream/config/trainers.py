@@ -18,6 +18,9 @@ KEYS = {
         "model": "model_name_or_path",
         "revision": "model_revision",
         "beta": "beta",
+        "kl_weight": "beta",
+        "group_size": "num_generations",
+        "temperature": "temperature",
         "rslora": "use_rslora",
         "dora": "use_dora",
         "max_length": "max_length|max_seq_length",
@@ -62,6 +65,9 @@ KEYS = {
 }
 """Each trainer's dotted key for our name. Of "a|b", the first that is given counts."""
 
+TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+"""The functions that TRL's script knows by a bare name."""
+
 TORCHTUNE_DATASETS = {
     "alpaca_dataset": ("tatsu-lab/alpaca", None),
     "alpaca_cleaned_dataset": ("yahma/alpaca-cleaned", None),
@@ -86,7 +92,7 @@ REASONS = {
         "output_dir|log(?!it)|eval|save|report_to|wandb|run_name|resume|best_model|checkpoint(er|ing)|"
         "prepared_path|early_stopping|(set|split)_size|pack|pad|(bf|fp)16|tf32|d(s_)?type|offload|profiler|"
         "att(ention|n_impl)|compile|kernel|fused|^device|use_cpu|num_proc|dataloader|group_by_length|shuffle|"
-        "^tokenizer[._]|^model_type|in_bwd|^bnb_"
+        "^tokenizer[._]|^model_type|in_bwd|^bnb_|vllm"
     ),
 }
 """Why a key that fits the pattern is not carried over."""

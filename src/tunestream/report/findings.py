@@ -34,7 +34,7 @@ class Findings:
     """Without a model, no tokenizer is fetched and no tokens are counted."""
 
     def __init__(self, study: Study, *, has_model: bool, has_data: bool) -> None:
-        self.has_model, self.has_data = has_model, has_data
+        self.has_model, self.has_data, self.rewards = has_model, has_data, study.reward
         self.max_length: int | None = None
         self.sources = {role: [Found(source) for source in getattr(study, role)] for role in ROLES}
         everything = [found for role in ROLES for found in self.sources[role]] if has_data else []

@@ -27,6 +27,8 @@ def first_study(findings: Findings, file: Path) -> str:
         "",
         _line(f"model: {_quoted(_relative(findings.model, folder))}", model),
         _line(f"task: {findings.task_key}", f"{', '.join(tasks[:-1])} or {tasks[-1]}."),
+        *["reward:"] * bool(findings.rewards),
+        *(f"  - {_quoted(_relative(str(reward.name), folder))}" for reward in findings.rewards),
     ]
     for role in ROLES:
         lines += ["", *_sources(findings, role, folder)]
