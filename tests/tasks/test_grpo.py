@@ -287,6 +287,9 @@ def test_a_study_learns_and_its_model_serves_every_command(project, capsys):
     ]
     assert np.mean(by_hand) == pytest.approx((result.best.test + result.best.validation) / 2)
 
+    [asked] = re.findall("user\n(.*?)<", scored[0]["prompt"])
+    assert [row["prediction"] for row in result.predict([{"prompt": asked}])] == [scored[0]["answer"]]
+
     assert main(["run", "study/best/study.yaml", "--out", "again"]) == 0
     assert tunestream.load("again").best.test == result.best.test
     further = ["--model", "study/best", "--data", "colours.jsonl", "--out", "further", "--budget", "1x"]

@@ -152,8 +152,8 @@ class GroupRelative(Supervised):
             ):
                 if not np.isclose(was, now):
                     raise InputError(
-                        f"reward: it was edited, and gives {now:g} where it gave {was:g}, so new trials would "
-                        f"not compare with the old.\n{answer}\nUndo that, or give a new folder with --out."
+                        f"reward: it was edited, and gives {now:g} where it gave {was:g}, so trials would "
+                        f"not compare.\n{answer}\nUndo that, or give a new folder with --out."
                     )
         self.facts["reward_code"] = code
 

@@ -60,7 +60,9 @@ class PromptShape(Shape):
             message = f"no prompt column among {advice.listed(columns.names)}.\nName one, as in: --prompt "
             raise advice.UnknownShape(source, message + '"{COLUMN}"', {"prompt": "{COLUMN}"})
         keys = {"prompt": prompt, "completion": _STAND_IN, "text": None, "label": None}
-        super().__init__(source.model_copy(update=keys), ExampleKind.COMPLETION, sample, group_of, rates=False)
+        super().__init__(
+            source.model_copy(update=keys), ExampleKind.COMPLETION, sample, group_of, rates=False
+        )
         own = f", reference {self._reference}" if self._reference else ""
         self.description = self.description.replace(f', completion "{_STAND_IN}"', own)
         self.identity += [self.description, *columns.names]

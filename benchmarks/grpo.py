@@ -1,0 +1,229 @@
+"""Training with rewards, beside TRL's GRPOTrainer, on one thread.
+
+usage: grpo.py race DATA WORK JOB[:SIDE,...] ...        a study, TRL's defaults, and TRL with Optuna
+       grpo.py record DATA WORK JOB[:KEY=VALUE,...] ... add a single run of one epoch to grpo.jsonl
+       grpo.py                                          print what is recorded
+
+The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has no settings. In
+20 trials the peer chooses its rate, group size, temperature and KL weight for adapters. It is scored after
+each half epoch of up to three, is pruned by the median, and counts with its best score. Times are CPU
+times of whole processes.
+"""
+
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from commands import read_rows, write_rows
+from grpo_jobs import JOBS
+
+TABLE = Path(__file__).with_suffix(".jsonl")
+TRIALS, EPOCHS = 20, 3
+
+
+def prepared(name, data, work):
+    """The keys of the job's study."""
+    import tunestream
+
+    job, folder = JOBS[name], work / name
+    (splits, start), model = job.rows(data), job.model
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {split: str(write_rows(folder / f"{split}.jsonl", rows)) for split, rows in splits.items()}
+    if start:
+        model = str(folder / "start" / "best")
+        train = {"method": "full", "length": "1 epoch", "learning_rate": 1e-4}
+        study = {"model": job.model, "data": str(write_rows(folder / "start.jsonl", start)), "train": train}
+        if not os.path.exists(model):
+            tunestream.run(study | {"budget": "1x", "out": str(folder / "start")}, progress=False)
+    keys = {"model": model, "reward": list(job.rewards), "metric": {"max_new_tokens": job.max_new_tokens}}
+    return files | keys
+
+
+def ours(study):
+    import tunestream
+
+    with tempfile.TemporaryDirectory() as out:
+        os.environ["TUNESTREAM_CACHE"] = f"{out}/cache"
+        result = tunestream.run(study | {"out": f"{out}/study"}, progress=False)
+    best = result.trials[result.best.trial]
+    return {
+        "base": round(result.base.test, 3),
+        "default": round(result.default.test, 3),
+        "validation": round(result.best.validation, 3),
+        "test": round(result.best.test, 3),
+        "trials": len(result.trials),
+        "tokens": result.tokens,
+        "rate": best.params["learning_rate"],
+        "curve": [[step, round(value, 3)] for step, value in best.curve],
+    }
+
+
+class Peer:
+    """It gets the chat template that a study would save, and the same greedy scoring."""
+
+    def __init__(self, study):
+        from datasets import Dataset
+
+        from tunestream.config.load import load_study
+        from tunestream.text.tokenising import Encoder
+        from tunestream.train.tokenizer import load_tokenizer
+
+        self.study, self.most = study, study["metric"]["max_new_tokens"]
+        self.tokenizer = Encoder(load_tokenizer(load_study(study))).tokenizer
+        self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "left"
+        self.rows = Dataset.from_list(read_rows(study["data"]))
+
+    def trainer(self, peft_config=None, **settings):
+        import transformers
+        from trl import GRPOConfig, GRPOTrainer
+
+        # Its defaults of bfloat16 and checkpointing would only slow it down here.
+        plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
+        quiet = {"report_to": "none", "save_strategy": "no", "output_dir": tempfile.gettempdir()}
+        trainer = GRPOTrainer(
+            transformers.AutoModelForCausalLM.from_pretrained(self.study["model"], dtype="float32"),
+            reward_funcs=self.study["reward"],
+            args=GRPOConfig(max_completion_length=self.most, **plain, **quiet, **settings),
+            train_dataset=self.rows,
+            processing_class=self.tokenizer,
+            peft_config=peft_config,
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        return trainer
+
+    def score(self, model, split):
+        rows, tokenizer, was_training = read_rows(self.study[split]), self.tokenizer, model.training
+        inputs = tokenizer.apply_chat_template(
+            [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        ends = dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
+        ids = model.eval().generate(
+            **inputs, max_new_tokens=self.most, do_sample=False, use_cache=True, **ends
+        )
+        model.train(was_training)
+        texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        given = {
+            "completions": [[{"content": text}] for text in texts],
+            "answer": [r["answer"] for r in rows],
+        }
+        return round(sum(sum(reward(**given)) for reward in self.study["reward"]) / len(rows), 3)
+
+
+def trl_defaults(study):
+    trainer = (peer := Peer(study)).trainer()
+    trainer.train()
+    return {split: peer.score(trainer.model, split) for split in ("validation", "test")}
+
+
+def trl_with_optuna(study):
+    import copy
+
+    import optuna
+    import transformers
+    from peft import LoraConfig
+
+    peer, best, log = Peer(study), {"validation": -1.0}, []
+
+    def objective(trial):
+        size, scores = trial.suggest_categorical("num_generations", [4, 8, 16]), []
+        trainer = peer.trainer(
+            LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+            learning_rate=trial.suggest_float("learning_rate", 1e-5, 3e-3, log=True),
+            temperature=trial.suggest_float("temperature", 0.7, 1.3),
+            beta=trial.suggest_categorical("beta", [0.0, 0.01, 0.04]),
+            num_generations=size,
+            per_device_train_batch_size=32,
+            num_train_epochs=EPOCHS,
+        )
+
+        class EachHalfEpoch(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.global_step * 2 * EPOCHS >= (len(scores) + 1) * state.max_steps:
+                    scores.append(peer.score(trainer.model, "validation"))
+                    if scores[-1] > best["validation"]:
+                        best.update(validation=scores[-1], model=copy.deepcopy(trainer.model), **trial.params)
+                        log.append([round(time.process_time()), scores[-1]])
+                    trial.report(scores[-1], len(scores))
+                    # With a full reward there is nothing left to find.
+                    control.should_training_stop = trial.should_prune() or scores[-1] == 1
+
+        trainer.add_callback(EachHalfEpoch())
+        trainer.train()
+        print(trial.params, scores, round(time.process_time()), flush=True)
+        if best["validation"] == 1:
+            trial.study.stop()
+        if len(scores) < 2 * EPOCHS and scores[-1] < 1:
+            raise optuna.TrialPruned
+        return max(scores)
+
+    search = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    search.optimize(objective, n_trials=TRIALS)
+    return {"test": peer.score(best.pop("model"), "test"), **best, "trials": len(search.trials), "log": log}
+
+
+def keep(**found):
+    print(json.dumps(found), flush=True)
+    with TABLE.open("a") as file:
+        file.write(json.dumps(found) + "\n")
+
+
+def race(name, study, sides):
+    from tasks import alone
+
+    for side in (ours, trl_defaults, trl_with_optuna):
+        if not sides or side.__name__ in sides:
+            keep(job=name, side=side.__name__, **alone(side, study))
+
+
+def record(name, study, settings):
+    train = {key: json.loads(value) for key, value in (setting.split("=") for setting in settings)}
+    began = time.process_time()
+    found = ours(study | {"train": {"length": "1 epoch", "keep": "last"} | train, "budget": "1x"})
+    kept = {key: found[key] for key in ("base", "validation", "test", "rate")}
+    keep(job=name, settings=train, **kept, seconds=round(time.process_time() - began, 1))
+
+
+def has_a_digit(answer):
+    return float(any(map(str.isdigit, answer[:4])))
+
+
+def small_study(model, device, tiny=False):
+    """For gpu_check.py. Even a model with random weights learns to open its answers with a digit."""
+    import tunestream
+
+    with tempfile.TemporaryDirectory() as folder:
+        rng = random.Random(0)
+        rows = [{"prompt": f"Say a number near {rng.random():.6f}."} for _ in range(120 if tiny else 400)]
+        study = {
+            "model": str(model),
+            "device": device,
+            "data": str(write_rows(Path(folder, "prompts.jsonl"), rows)),
+            "reward": has_a_digit,
+            "metric": {"max_new_tokens": 4 if tiny else 32},
+            "train": {"kl_weight": 0.01} | ({"learning_rate": 0.01} if tiny else {}),
+            "budget": "1x" if tiny else "3x",
+            "out": f"{folder}/study",
+        }
+        result = tunestream.run(study, progress=False)
+    history = result.trials[result.best.trial].history
+    first, last = (sum(point["reward"] for point in part) / 4 for part in (history[:4], history[-4:]))
+    assert last > first, f"The reward of sampled answers went from {first:.2f} to {last:.2f}."
+    return {
+        "base": result.base.test,
+        "best": result.best.test,
+        "generated tokens a second": round(result.tokens / result.train_seconds),
+    }
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if not sys.argv[1:]:
+        print(*(" ".join(f"{k}={v}" for k, v in row.items()) for row in read_rows(TABLE)), sep="\n")
+    for wanted in sys.argv[4:]:
+        job, _, options = wanted.partition(":")
+        keys = prepared(job, Path(sys.argv[2]), Path(sys.argv[3]).absolute())
+        {"race": race, "record": record}[sys.argv[1]](job, keys, [*filter(None, options.split(","))])
