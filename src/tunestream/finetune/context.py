@@ -215,14 +215,14 @@ class TrainingContext:
     @property
     def task_facts(self) -> Facts:
         if self.choices.task is None:
-            self.choices.task = self.task_type.survey(self.study, self.corpus)
+            self.choices.task = self.task_type.survey(self.study, self.corpus) | {"trains_experts": True}
         return self.choices.task
 
     @cached_property
     def task(self) -> Task:
         """The task with its model loaded."""
         self._make_room()
-        base = self.task_type.load_model(self.study, self.task_facts, self._dtype())
+        base = self.task_type.load_model(self.study, self.task_facts, self._dtype()).as_in(self.task_facts)
         self.choices.model_bytes = sum(weight.nbytes for weight in base.model.parameters())
         self._make_room()
         task = self.task_type(base, self.encoder, self.task_facts, self.folder)

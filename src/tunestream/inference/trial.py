@@ -70,7 +70,7 @@ def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder:
     train = settings.train.model_copy(update={"method": study.setup.method, "lora_targets": targets})
     base = study.task.load_model(settings.model_copy(update={"train": train}), study.facts, study.setup.dtype)
     hparams = Hyperparameters.of(study.priors | stored_params(study.result)[number])
-    with Weights(base, hparams, settings.seed) as weights, quietly():
+    with Weights(base.as_in(study.facts), hparams, settings.seed) as weights, quietly():
         task, loaded = (
             study.task(base, study.encoder(), study.facts),
             KeptWeights(weights, study.context_class),

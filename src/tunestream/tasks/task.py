@@ -269,11 +269,15 @@ class Task(ABC, Generic[E]):
         """
         import torch
 
+        from tunestream.train.balancing import balancing_losses
+
         total, divisor = torch.zeros((), device=self.base.device), self.terms(batch) / scale
         with self.base.running(dropout=self.uses_dropout(weights.hparams), checkpointing=micro.checkpointing):
             for part in micro.cut(batch, packed=self.base.forward.is_packed):
-                loss = self.summed_loss([batch[index] for index in part], weights.hparams) / divisor
-                loss.backward()
+                examples = [batch[index] for index in part]
+                with balancing_losses(self.base.model, self.base.balancing) as others:
+                    loss = self.summed_loss(examples, weights.hparams) / divisor
+                sum((other * self.terms(examples) / divisor for other in others), loss).backward()
                 total += loss.detach()
         return total
 

@@ -2,10 +2,10 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError
+from tunestream.train.balancing import balancing_weight
 from tunestream.train.device import choose_device, to_device
 from tunestream.train.forward import Padded, choose_forward, plain_forward, probe_sequences
 from tunestream.train.precision import TF32, float32_products
@@ -32,7 +33,7 @@ from tunestream.train.pretrained import (
     without_adapter,
 )
 from tunestream.train.quantisation import quantisation_options
-from tunestream.train.targets import find_targets, typical_weight
+from tunestream.train.targets import find_experts, find_targets, typical_weight
 from tunestream.train.tokenizer import max_length_for
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class BaseModel:
         adapted = getattr(trunk, "language_model", trunk) if self.is_multimodal else trunk
         names, convolutions = study.train.lora_targets, self.adapts_convolutions
         self.targets = {} if self.method == "full" else find_targets(self.model, names, adapted, convolutions)
+        self.experts = {} if self.method == "full" else find_experts(self.model, names)
+        self.balancing = balancing_weight(self.model)
         self.output_layer = self._output_layer()
         """By its name, where it can take an adapter."""
         self.given: GivenAdapter | None = None
@@ -145,7 +148,13 @@ class BaseModel:
         if self.method == "full":
             self.merge_given()
         else:
-            self.targets = self.given.layers
+            self.targets, self.experts = self.given.layers, self.given.experts
+
+    def as_in(self, facts: Mapping[str, Any]) -> Self:
+        """A study that began without adapters on experts, and without their balancing loss, goes on so."""
+        if not facts.get("trains_experts"):
+            self.experts, self.balancing = {}, 0.0
+        return self
 
     def merge_given(self) -> None:
         if self.given:

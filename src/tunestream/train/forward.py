@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from tunestream.train import attention
+from tunestream.train.balancing import balancing_weight
 from tunestream.train.device import is_out_of_memory, same_draws_on_mps, to_device, without_cudnn
 from tunestream.train.fused import find_fused
 from tunestream.train.prefix_tree import Ids, Places, PrefixTree
@@ -96,6 +97,7 @@ class Packed(Padded):
         self._last_layer = layers_of(model)[-1]
         self._read: Tensor | None = None
         self._fused = find_fused(model)
+        self._narrowed = () if balancing_weight(model) else _FEED_FORWARD  # That loss reads every position.
         # RoBERTa and its kin number positions from just past the padding token.
         padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
         self._first_position = 0 if padding is None or causal else padding + 1
@@ -105,7 +107,7 @@ class Packed(Padded):
     @contextmanager
     def running(self, checkpointing: bool = False) -> Iterator[None]:
         config = self.model.config.get_text_config()
-        blocks = [block for name, block in self._last_layer.named_children() if name in _FEED_FORWARD]
+        blocks = [block for name, block in self._last_layer.named_children() if name in self._narrowed]
         native, config._attn_implementation = config._attn_implementation, attention.NAME
         try:
             narrowed = dict.fromkeys(blocks, self._where_read)

@@ -13,8 +13,9 @@ from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.study import Study
 from tunestream.errors import InputError
 from tunestream.train.adapters import Adapter, adapter_class
+from tunestream.train.adapters.experts import ExpertLora
 from tunestream.train.pretrained import explained, not_trainable
-from tunestream.train.targets import find_targets, untie
+from tunestream.train.targets import ExpertLayer, find_experts, find_targets, matches, peft_names, untie
 
 _ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -38,8 +39,12 @@ class GivenAdapter:
         }
         """The tunables that it has settled."""
         self.adapters: dict[str, Adapter] = {}
-        for name, layer in (find_targets(model, None) | output_layer).items():
-            key = _stored_name(model, name, tensors) if multimodal else name
+        parameters = self._config.target_parameters or ()
+        self.experts = {name: own for name, own in find_experts(model).items() if matches(name, parameters)}
+        wrappers = peft_names(list(self.experts))
+        for name, layer in (find_targets(model, None) | output_layer | self.experts).items():
+            key = wrappers.get(name, name)
+            key = _stored_name(model, key, tensors) if multimodal else key
             if f"{key}.lora_A.weight" in tensors:
                 self.adapters[name] = adapter = self._like(name, layer, Hyperparameters())
                 for part, weight in adapter.parameters().items():
@@ -71,7 +76,8 @@ class GivenAdapter:
             ("lora_alpha", self._config.alpha_pattern),
         ):
             own[tunable] = pattern.get(get_pattern_key(list(pattern), name), own[tunable])
-        return adapter_class(own["lora_variant"])(layer, hparams.model_copy(update=own), torch.Generator())
+        kind = ExpertLora if isinstance(layer, ExpertLayer) else adapter_class(own["lora_variant"])
+        return kind(layer, hparams.model_copy(update=own), torch.Generator())
 
     def _write_rows(self, model: Any, tensors: dict[str, Tensor], multimodal: bool) -> list[int]:
         indices, tokens = self._config.trainable_token_indices, set()
@@ -87,7 +93,7 @@ class GivenAdapter:
 
     @property
     def layers(self) -> dict[str, Any]:
-        return {name: adapter.layer for name, adapter in self.adapters.items()}
+        return {name: adapter.layer for name, adapter in self.adapters.items() if name not in self.experts}
 
     @property
     def weights(self) -> list[Tensor]:
@@ -107,7 +113,7 @@ class GivenAdapter:
 
     def copy(self, hparams: Hyperparameters) -> dict[str, Adapter]:
         """For a trial to train, with its own dropout."""
-        copies = {name: self._like(name, layer, hparams) for name, layer in self.layers.items()}
+        copies = {name: self._like(name, own.layer, hparams) for name, own in self.adapters.items()}
         for name, adapter in self.adapters.items():
             for part, weight in copies[name].parameters().items():
                 weight.data.copy_(adapter.parameters()[part])

@@ -38,6 +38,7 @@ class Footprint:
         widths = sum(sum(features(layer)) for layer in find_targets(model, None).values())
         adapted = rank * sum(sum(features(layer)) for layer in base.targets.values())
         adapted += min(rank, OUTPUT_RANK) * sum(sum(features(layer)) for layer in base.output_layer.values())
+        adapted += sum(e.rank_for(rank) * len(e.weight) * sum(features(e)) for e in base.experts.values())
         # A layer keeps about as much as goes into and comes out of its linear maps.
         kept = size * max(widths // layers, 16 * base.width)
         # Experts, linear attention and convolutions keep more than their linear layers show.

@@ -95,6 +95,11 @@ class PrefixTree:
         """Where the wanted positions of each sequence lie in `ids`."""
         return np.concatenate([self._places_of(self._paths[i])[chosen] for i, chosen in enumerate(wanted)])
 
+    @property
+    def uses(self) -> Places:
+        """How many of the sequences each token belongs to."""
+        return np.bincount(self.places([np.arange(len(ids)) for ids in self._sequences]))
+
     def keys_by_piece(self) -> tuple[Places, Places]:
         """A table with a row for each piece, and the concatenated indices of the tokens that each attends to.
 

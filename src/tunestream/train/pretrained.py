@@ -18,7 +18,7 @@ ModelKind = Literal["decoder", "encoder", "encoder-decoder", "image model"]
 
 # With any of these, a LoRA adapter computes something else, or belongs on a changed base model.
 _OTHER_LORAS = (
-    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "target_parameters"),
+    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
     *("arrow_config", "kasa_config", "megatron_config"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")

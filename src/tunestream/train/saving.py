@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunestream.train.base_model import HEAD_FILE
 from tunestream.train.pretrained import commit_of, without_adapter
-from tunestream.train.targets import is_quantised, matches, plain_weight
+from tunestream.train.targets import is_quantised, matches, peft_names, plain_weight
 from tunestream.train.weights import Weights
 
 
@@ -20,18 +20,22 @@ def save_adapter(weights: Weights, folder: Path, **settings: Any) -> None:
     from peft import LoraConfig
 
     adapters, base, study = weights.adapters, weights.base, without_adapter(weights.base.study)
-    short_names = sorted({name.rpartition(".")[2] for name in adapters})
+    wrappers = peft_names([name for name in adapters if name in base.experts])
+    linear = [name for name in adapters if name not in wrappers]
+    short_names = sorted({name.rpartition(".")[2] for name in linear})
     matched = {name for name, _ in base.model.named_modules() if matches(name, short_names)}
     options = {name: adapter.peft_options() for name, adapter in adapters.items()}
-    usual = next(iter(options.values()))
+    # Beside experts, peft refuses dropout, and doubles a rank and an alpha that are not spelled out.
+    usual: dict[str, Any] = next(iter(options.values())) | ({"lora_dropout": 0.0} if wrappers else {})
     ranks, alphas = (
-        {name: own[key] for name, own in options.items() if own[key] != usual[key]}
+        {name: own[key] for name, own in options.items() if own[key] != usual[key] or name in wrappers}
         for key in ("r", "lora_alpha")
     )
     LoraConfig(
         base_model_name_or_path=study.model,
         revision=commit_of(study) if study.revision else None,
-        target_modules=short_names if matched == set(adapters) and not base.is_multimodal else list(adapters),
+        target_modules=short_names if matched == set(linear) and not base.is_multimodal else linear,
+        target_parameters=list(wrappers) or None,
         fan_in_fan_out=any(isinstance(adapter.layer, Conv1D) for adapter in adapters.values()),
         inference_mode=True,
         rank_pattern=ranks,
@@ -40,6 +44,8 @@ def save_adapter(weights: Weights, folder: Path, **settings: Any) -> None:
         **settings,
     ).save_pretrained(str(folder))
     named = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.parameters.items()}
+    for name, wrapper in wrappers.items():
+        named |= {f"{wrapper}.{part}": named.pop(f"{name}.{part}") for part in adapters[name].parameters()}
     if base.is_multimodal:  # transformers renames these as it loads them, and servers go by the files' names.
         named = revert_weight_conversion(base.model, named)
     tensors = {f"base_model.model.{name}": weight for name, weight in named.items()}
@@ -60,7 +66,8 @@ def merged_model(weights: Weights, **settings: Any) -> Any:
     config.update(settings)
     with torch.device("meta"):
         whole = type(model)(config)
-    state = model.state_dict() | {f"{name}.weight": a.merged_weight() for name, a in weights.adapters.items()}
+    state = model.state_dict()
+    state |= {n if n in state else f"{n}.weight": a.merged_weight() for n, a in weights.adapters.items()}
     for name, layer in model.named_modules():
         if is_quantised(layer) and name not in weights.adapters:
             state[f"{name}.weight"] = plain_weight(layer)

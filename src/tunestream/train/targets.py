@@ -1,7 +1,8 @@
-"""The linear layers and convolutions that adapters are attached to."""
+"""The linear layers, convolutions and fused experts that adapters are attached to."""
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,13 +23,50 @@ def find_targets(
         if isinstance(layer, nn.Linear | Conv1D) or (convolutions and _is_dense_convolution(layer))
         if layer in inside and _is_adaptable(model, name)
     }
+    adaptable = [*linear, *find_experts(model)]
     for name in names or []:
-        if not any(matches(full, [name]) for full in linear):
-            known = dict.fromkeys(full.rpartition(".")[2] for full in linear)
+        if not any(matches(full, [name]) for full in adaptable):
+            known = dict.fromkeys(full.rpartition(".")[2] for full in adaptable)
             raise InputError(
                 f'train.lora_targets: no adaptable layer is called "{name}". {suggest(name, known)}'
             )
     return {full: layer for full, layer in linear.items() if not names or matches(full, names)}
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """One linear map of each of a block's experts, fused into one 3-D parameter."""
+
+    experts: Any
+    name: str
+
+    @property
+    def weight(self) -> nn.Parameter:
+        weight: nn.Parameter = getattr(self.experts, self.name)
+        return weight
+
+    def rank_for(self, rank: int) -> int:
+        """Each expert's share, so that a token passes through as much rank as in a dense layer."""
+        keys = ("num_experts_per_tok", "top_k_experts", "moe_topk")
+        active: int = next(filter(None, (getattr(self.experts.config, key, None) for key in keys)), 1)
+        return max(1, rank // (active if isinstance(active, int) else max(active)))
+
+
+def find_experts(model: Any, names: Sequence[str] | None = None) -> dict[str, ExpertLayer]:
+    """Those with transformers' common interface, by the parameter's full name."""
+    return {
+        f"{path}.{name}": ExpertLayer(module, name)
+        for path, module in model.named_modules()
+        if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dim() == 3 and (not names or matches(f"{path}.{name}", names))
+    }
+
+
+def peft_names(experts: Sequence[str]) -> dict[str, str]:
+    """Where peft stores each one's adapter. It wraps the module once more for each of its parameters."""
+    paths = [name.rpartition(".")[0] for name in experts]
+    return {name: paths[i] + ".base_layer" * paths[i + 1 :].count(paths[i]) for i, name in enumerate(experts)}
 
 
 def _is_dense_convolution(layer: nn.Module) -> bool:
@@ -51,6 +89,9 @@ def matches(full_name: str, names: Sequence[str]) -> bool:
 
 def features(layer: Any) -> tuple[int, int]:
     """(inputs, outputs)"""
+    if isinstance(layer, ExpertLayer):
+        _, rows, columns = layer.weight.shape
+        return (rows, columns) if layer.experts.is_transposed else (columns, rows)
     if isinstance(layer, nn.Conv2d):
         return layer.weight[0].numel(), layer.out_channels
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.train.adapters import Adapter, adapter_class
+from tunestream.train.adapters.experts import expert_adapters
 from tunestream.train.base_model import BaseModel
 
 OUTPUT_RANK = 16
@@ -26,7 +27,7 @@ def _new_adapters(base: BaseModel, hparams: Hyperparameters, seed: int) -> dict[
             torch.Generator().manual_seed(seed + 7919 * index),
         )
         for index, (name, layer) in enumerate(layers.items())
-    }
+    } | expert_adapters(base, hparams, seed)
 
 
 class Weights:

@@ -87,8 +87,9 @@ class LanguageModel(BaseModel):
         self._check_known([tokens.ids for tokens in sequences])
         wanted: list[Places] = [np.flatnonzero(tokens.trained[1:]) for tokens in sequences]
         targets = np.concatenate([t.ids[places + 1] for t, places in zip(sequences, wanted, strict=True)])
-        # Whatever follows the last prediction changes nothing.
-        inputs = [t.ids[: places[-1] + 1] for t, places in zip(sequences, wanted, strict=True)]
+        # Whatever follows the last prediction changes nothing, but for the balance of experts.
+        ends = [None if self.balancing else places[-1] + 1 for places in wanted]
+        inputs = [tokens.ids[:end] for tokens, end in zip(sequences, ends, strict=True)]
         with self.autocast():
             states = self.forward.hidden(inputs, wanted) if self.head else self.forward.logits(inputs, wanted)
         return states.to(self.dtype), self.tensor(targets.astype(np.int64))
