@@ -49,7 +49,8 @@ def packed_attention(
     value_BHTD: Tensor,
     attention_mask: Tensor | None,
     *,
-    packing: Packing,
+    packing: Packing | None,
+    kv: Any = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -59,8 +60,12 @@ def packed_attention(
     """One call where a kernel takes the whole pack, and else one a span."""
     if attention_mask is not None or any(others.get(key) is not None for key in ("position_bias", "s_aux")):
         raise NotImplementedError("this attention has terms of its own")
-    packing.windows.add(sliding_window)
     scaling = scaling or query_BHTD.shape[-1] ** -0.5
+    if packing is None:
+        return kv.attend(query_BHTD, key_BHTD, value_BHTD, scaling, sliding_window, softcap), None
+    if kv:
+        kv.store(packing.tree, key_BHTD, value_BHTD)
+    packing.windows.add(sliding_window)
     if not (dropout or softcap or packing.is_narrowed_by(sliding_window)) and _fits_native_kernel(
         packing, query_BHTD, key_BHTD, value_BHTD
     ):

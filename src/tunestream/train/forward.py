@@ -122,10 +122,15 @@ class Packed(Padded):
         output_BRD = forward(states_BTD.index_select(1, self._read))
         return output_BRD.new_zeros(states_BTD.shape).index_copy(1, self._read, output_BRD)
 
-    def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
+    def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places], **to_attention: Any) -> Tensor:
         inputs, places = self._lay_out(sequences, wanted)
-        states_TD: Tensor = self.model.base_model(**inputs)[0].squeeze(0)
+        states_TD: Tensor = self.model.base_model(**inputs, **to_attention)[0].squeeze(0)
         return states_TD.index_select(0, places)
+
+    def step(self, ids_B: Tensor, positions_B: Tensor, kv: Any) -> Tensor:
+        """The hidden state of one more token for each sequence of a `KVCache`."""
+        self._read, inputs = None, {"input_ids": ids_B[None], "position_ids": positions_B[None]}
+        return cast(Tensor, self.model.base_model(**inputs, use_cache=False, packing=None, kv=kv)[0][0])
 
     def _encoder_logits(self, sequences: Sequence[Ids]) -> Tensor:
         inputs, places = self._lay_out(sequences, [np.array([0])] * len(sequences))
@@ -271,7 +276,7 @@ def choose_forward(
         if is_out_of_memory(error):
             raise
         return padded
-    return packed if same and not _hides_a_window(model, packed, max_length) else padded
+    return packed if same and not hides_a_window(model, packed, max_length) else padded
 
 
 @torch.enable_grad()
@@ -294,7 +299,7 @@ def _leaks(packed: Packed, sequences: Sequence[Ids], pools: bool) -> bool:
     return int((gradient_BTD.abs() > 0).any(-1).sum()) > own
 
 
-def _hides_a_window(model: Any, packed: Packed, max_length: int) -> bool:
+def hides_a_window(model: Any, packed: Packed, max_length: int) -> bool:
     """Some models narrow attention through their mask alone, which short probes can't show."""
     config = model.config.get_text_config()
     if (getattr(config, "attention_chunk_size", None) or max_length) < max_length:

@@ -102,7 +102,7 @@ class LanguageModel(BaseModel):
 
     @torch.no_grad()
     def generate(
-        self, prompts: Sequence[Ids], most_tokens: int, stops: list[int], watch: StoppingCriteria
+        self, prompts: Sequence[Ids], most_tokens: int, stops: list[int], *watch: StoppingCriteria
     ) -> list[list[int]]:
         """The greedy continuation of each prompt. `watch` is called after each token."""
         longest, lengths_B1 = max(prompts, key=len), np.array([[len(prompt)] for prompt in prompts])
@@ -127,7 +127,7 @@ class LanguageModel(BaseModel):
                 self.tensor(ids_BL),
                 attention_mask=self.tensor(real_BL.astype(np.int64)),
                 generation_config=settings,
-                stopping_criteria=StoppingCriteriaList([watch]),
+                stopping_criteria=StoppingCriteriaList(watch),
             )
         return list(written_BL[:, width:].tolist())
 
