@@ -109,6 +109,7 @@ _SPELLINGS = {
     "bleu": "BLEU",
     "rouge_l": "ROUGE-L",
     "valid_json": "valid JSON",
+    "json_fields": "JSON fields",
 }
 
 

@@ -196,7 +196,10 @@ def test_a_users_metric_judges_labels_and_may_neither_raise_nor_change(model_fol
     )
     judge = tmp_path / "judge.py"
     judge.write_text("def score(answer, reference):\n    return int(answer)\n")
-    with pytest.raises(tunestream.InputError, match=r"score raised ValueError.*\nThe answer was '[ab]'"):
+    with pytest.raises(
+        tunestream.InputError,
+        match=r"score raised ValueError.*\nThe answer was '[ab]'.\nThe reference was '[ab]'",
+    ):
         run(study | {"metric": f"{judge}:score"})
     judge.write_text("def score(answer, reference):\n    return answer == reference\n")
     accuracy = run(study | {"metric": "accuracy", "out": tmp_path / "accuracy"}).best.test

@@ -126,6 +126,21 @@ def test_valid_json_is_strict_and_takes_a_pattern():
     assert scored(fenced, ["So:\n```json\n{}\n```", "{}"], ["", ""]).value == 0.5
 
 
+@pytest.mark.parametrize(
+    ("answer", "share"),
+    [
+        ('{"on": true, "to": {"tags": [1, 2], "city": "Oslo"}, "n": 2.0, "x": null}', 1),
+        ('{"on": 1, "to": {"tags": [2, 1], "city": "Oslo"}, "n": "2", "no": null}', 2 / 5),
+        ('{"on": true, "made": "up"}', 2 / 6),
+        ('{"on": true', 0),
+        ("[]", 0),
+    ],
+)
+def test_json_fields_is_the_share_of_fields_that_are_right(answer, share):
+    reference = '{"n": 2, "on": true, "no": null, "to": {"city": "Oslo", "tags": [1, 2]}}'
+    assert scored("json_fields", [answer], [reference]).value == pytest.approx(share)
+
+
 def test_a_study_tunes_for_chrf(model_folder, tmp_path):
     study = small_study(model_folder, tmp_path, metric="chrF", budget="1x", train={"learning_rate": 0.01})
     result = tunestream.run(study, progress=False)

@@ -21,6 +21,7 @@ _scoring_flags = with_flags(
     data=SOURCES["data"],
     metric=option(list[str], _METRIC, "NAME"),
     keep_trained=Annotated[bool, Option("--keep-trained", help="Also score rows that were trained on.")],
+    task=option(str, "For a model that is no study's. Default: what fits."),
     trust=Trust,
     **TEMPLATES,
 )
@@ -28,20 +29,24 @@ _scoring_flags = with_flags(
 
 @_scoring_flags
 def eval(
-    folder: Folder,
+    folder: Annotated[str, Argument(metavar="DIR", help="A study's folder, a model's, or a Hub id.")],
     predictions: Annotated[
         Path | None, Option(metavar="FILE.jsonl", help="Write each example's answer and score.")
     ] = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Score a study's model on new data, beside its base model. The data is read as the study's was."""
+    """Score a model on new data. A study's reads the data as it did its own, and stands beside its base."""
     if not (sources := _sources(flags)):
         raise InputError("Give the data to score on, as in --data test.jsonl")
     from tunestream.inference import views
+    from tunestream.inference.any_model import opened
     from tunestream.inference.evaluation import Evaluation
 
-    study, file = _stored(folder, flags["trust"]), predictions and predictions.expanduser()
+    [study], file = (
+        opened([folder], sources, flags["task"], bool(flags["trust"])),
+        predictions and predictions.expanduser(),
+    )
     if file:
         views.check_destination(file, study, sources, "--predictions", (".jsonl", ".json"))
     found = Evaluation([study], sources, flags["metric"] or [], flags["keep_trained"], predicts=bool(file))
@@ -52,17 +57,18 @@ def eval(
 
 @_scoring_flags
 def compare(
-    a: Annotated[Path, Argument(metavar="A", help="One study's folder.")],
-    b: Annotated[Path, Argument(metavar="B", help="Another's. The gain is that of B over A.")],
+    a: Annotated[str, Argument(metavar="A", help="A study's folder, a model's, or a Hub id.")],
+    b: Annotated[str, Argument(metavar="B", help="Another. The gain is that of B over A.")],
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Say which of two studies has the better model, on --data or on the test rows that both hold out."""
+    """Say which of two studies or models is better, on --data or on the studies' test rows."""
     sources = _sources(flags)
+    from tunestream.inference.any_model import opened
     from tunestream.inference.evaluation import Evaluation
     from tunestream.inference.views import print_comparison
 
-    studies = [_stored(folder, flags["trust"]) for folder in (a, b)]
+    studies = opened([a, b], sources, flags["task"], bool(flags["trust"]))
     print_comparison(Evaluation(studies, sources, flags["metric"] or [], flags["keep_trained"]), as_json)
 
 

@@ -19,7 +19,7 @@ Sources = Annotated[
 
 Direction = Literal["minimize", "maximize"]
 
-ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "valid_json")
+ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "valid_json", "json_fields")
 """The built-in metrics that score a generated answer. Higher is better in each."""
 
 

@@ -179,6 +179,8 @@ class _Judge:
         errors = {}
         if name == "best":
             errors = task.errors(outputs, split)
+            if fields := task.by_field(outputs, context.metric):
+                errors["fields"] = fields
             if "classes" not in errors:
                 errors["worst"] = worst_examples(context, outputs, test or validation)
         answers = self.samples.answers(context, outputs) if name in MODELS else []

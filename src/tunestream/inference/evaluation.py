@@ -54,7 +54,14 @@ class Evaluation:
 
         facts, is_alone = [study.facts for study in studies], len(studies) == 1
         scored = [
-            score(reader, examples, self.metrics, facts, with_base=is_alone, predicts=predicts)
+            score(
+                reader,
+                examples,
+                self.metrics,
+                facts,
+                with_base=is_alone and studies[0].is_study,
+                predicts=predicts,
+            )
             for reader, examples in zip(readers, held_out, strict=True)
         ]
         self.rival, self.best = scored[0] if is_alone else (scored[0][1], scored[1][1])

@@ -21,7 +21,7 @@ def trained_groups(study: StoredStudy, groups: set[int]) -> set[int]:
         seen.add(study.path.resolve())
         if (file := study.path / TRAINED_GROUPS).is_file():
             found.update(np.intersect1d(np.fromiter(groups, np.uint64), np.fromfile(file, "<u8")).tolist())
-        else:
+        elif study.is_study:
             found |= _search(study, groups.difference(*study.held_out.values()), group_of)
         if (folder := Path(study.base_name).parent).is_absolute() and (folder / "study.db").is_file():
             study = StoredStudy(folder, trust_remote_code=study.is_trusted, trial=0)

@@ -66,12 +66,14 @@ class StudyReader:
                 )
             return source
         shapes = " and as ".join(dict.fromkeys(use.shape for use in self.study.described.sources))
-        raise InputError(f"{errors[-1]}\n{self.study.name} read its own data as {shapes}.")
+        raise InputError(
+            f"{errors[-1]}" + f"\n{self.study.name} read its own data as {shapes}." * bool(shapes)
+        )
 
     def _attempts(self, given: Source) -> list[tuple[tuple[str, ...], dict[str, Any]]]:
         """The keys to leave out and those to keep: first all of each source's, and then ever fewer."""
         ranked = []
-        for stored in self.study.sources("test", "validation", "data"):
+        for stored in self.study.sources("test", "validation", "data") or [{}]:
             settings = {key: stored[key] for key in (*_DISPENSABLE, "system") if key in stored}
             if is_other := stored.get("path") != given.path:
                 settings.pop("load", None)

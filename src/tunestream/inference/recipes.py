@@ -12,6 +12,8 @@ from tunestream.verdict import tables
 
 def recipe_differences(*studies: StoredStudy) -> dict[str, tuple[Any, Any]]:
     """Of two studies. None stands for what one of them does not have."""
+    if not all(study.is_study for study in studies):
+        return {"model": (studies[0].name, studies[1].name)}
     ours, theirs = map(_recipe, studies)
     if ours["model"] != theirs["model"]:
         del ours["revision"], theirs["revision"]

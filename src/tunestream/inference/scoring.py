@@ -35,6 +35,7 @@ class Scored(NamedTuple):
     """In the order of `HeldOut.all`, if they were asked for or a metric needed them."""
     passes: dict[str, Any]
     is_guess: bool
+    fields: dict[str, float]
 
     @property
     def values(self) -> dict[str, float]:
@@ -61,7 +62,8 @@ def score(
         with tuned_cpu():
             scores, is_guess = {m.label: task.score(outputs, m) for m in metrics}, outputs.guess is not None
             predictions = task.predictions(outputs) if (predicts or asking) and not is_guess else []
-        return Scored(scores, predictions, outputs.passes, is_guess)
+        fields = {k: v for metric in asking for k, v in task.by_field(outputs, metric).items()}
+        return Scored(scores, predictions, outputs.passes, is_guess, fields)
 
     relative = [metric for metric in metrics if reader.task.formula(metric).needs_base]
     has_no_head = study.setup.majority_baseline
@@ -72,13 +74,13 @@ def score(
         del model
     if relative and base is None:
         raise InputError(f"{relative[0].label} needs the base model. Put it back, or use --metric loss.")
-    _begin(f"the model of {study.name}")
+    _begin("the model of " * study.is_study + study.name)
     task = reader.task(study.load_best(), reader.encoder, study.facts)
     if with_base and has_no_head:
         stored = conclusion_of(study.result).guess
         guess = task.guess(held_out.all()) if stored is None else stored
         base = None if guess is None else scored(task, metrics, guess=guess)
-    return base, scored(task, metrics, predicts, base_passes=base and base.passes)
+    return base if with_base else None, scored(task, metrics, predicts, base_passes=base and base.passes)
 
 
 def micro_batching(task: Task) -> MicroBatching:

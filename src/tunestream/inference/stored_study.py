@@ -29,6 +29,8 @@ logger = logging.getLogger("tunestream")
 
 
 class StoredStudy:
+    is_study = True
+
     def __init__(self, folder: Path, *, trust_remote_code: bool = False, trial: int | None = None) -> None:
         """With a `trial`, the study needn't be finished, and of several base models it is that trial's."""
         is_best = folder.absolute().name == "best" and (folder.absolute().parent / "study.db").is_file()

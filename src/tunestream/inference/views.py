@@ -29,7 +29,11 @@ from tunestream.verdict.sentence import interval
 def print_evaluation(found: Evaluation, as_json: bool) -> None:
     [study], base = found.studies, found.rival
     if not as_json:
-        _print_scores(found, study.setup.baseline if base and base.is_guess else "base", "tuned")
+        _print_scores(
+            found,
+            study.setup.baseline if base and base.is_guess else "base",
+            "tuned" if study.is_study else study.name,
+        )
         print(f"\nOn {_examples(found)}.")
         return
     by_metric = {name: scores.by_source() for name, scores in found.best.scores.items()}
@@ -40,7 +44,8 @@ def print_evaluation(found: Evaluation, as_json: bool) -> None:
         by_source={name: {m: by_metric[m][name] for m in by_metric} for name in _sources(found)},
         examples=count_examples(found.cases),
         trained_examples=found.trained_examples,
-        base_model=None if base and base.is_guess else study.base_name,
+        base_model=None if (base and base.is_guess) or not study.is_study else study.base_name,
+        **_fields(found, "base_fields", "fields"),
     )
 
 
@@ -95,6 +100,7 @@ def print_comparison(found: Evaluation, as_json: bool) -> None:
         examples=count_examples(found.cases),
         differences={key: {"a": ours, "b": theirs} for key, (ours, theirs) in differences.items()},
         warnings=found.warnings,
+        **_fields(found, "a_fields", "b_fields"),
     )
 
 
@@ -130,6 +136,19 @@ def _print_scores(found: Evaluation, rival: str, best: str) -> None:
         for name in sources if len(sources) > 1 else ():
             rows.append([f"  {name}", *(wording.score(scores.by_source()[name]) for scores in models)])
     _print_table(["", rival, best, "gain", "95% interval"] if found.rival else ["", best], rows, "right")
+    if fields := _fields(found, rival, best):
+        names = dict.fromkeys(name for each in reversed(fields.values()) for name in each)
+        rows = [
+            [n, *(wording.share(each[n]) if n in each else "-" for each in fields.values())] for n in names
+        ]
+        _print_table(["field", *fields], rows, "right")
+
+
+def _fields(found: Evaluation, rival: str, best: str) -> dict[str, dict[str, float]]:
+    """By the model's name, how often each field is right."""
+    return {
+        name: each.fields for name, each in ((rival, found.rival), (best, found.best)) if each and each.fields
+    }
 
 
 def _print_table(head: list[str], rows: list[list[str]], justify: JustifyMethod) -> None:

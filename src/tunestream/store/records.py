@@ -256,6 +256,8 @@ class Conclusion(Record):
     data_wait_share: float = 0.0
     repeat_tokens: int = 0
     classes: ClassReport | None = None
+    fields: dict[str, float] = {}
+    """With the metric json_fields, how often the best model has each one right."""
     guess: float | list[float] | None = None
     """The constant output that stands for the base model."""
     guard: GuardLosses | None = None

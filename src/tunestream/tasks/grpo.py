@@ -103,7 +103,7 @@ class GroupRelative(Supervised):
 
     @classmethod
     def check_examples(cls, facts: Facts, name: str, examples: Sequence[Any], metric: Metric) -> None:
-        compares = metric.label in ANSWER_FORMULAS and ANSWER_FORMULAS[metric.label].pools_references
+        compares = metric.label in ANSWER_FORMULAS and metric.label != "valid_json"
         if compares and any(example.parts["reference"] is None for example in examples):
             raise InputError(
                 f"metric: {metric.label} needs references. Name them in {name} with --completion."

@@ -18,6 +18,7 @@ from tunestream.errors import InputError
 from tunestream.store.records import Description
 from tunestream.tasks.language import decoding, special_tokens
 from tunestream.tasks.language.answer_metrics import ANSWER_FORMULAS, AnswerFormula
+from tunestream.tasks.language.json_fields import field_shares
 from tunestream.tasks.language.loading import adapter_code, language_model_class
 from tunestream.tasks.task import Critic, Facts, Part, Session
 from tunestream.tasks.text_task import TextTask
@@ -144,6 +145,9 @@ class Supervised(TextTask):
             return counts
         sizes = decoding.trained_bytes(self._encoder.tokenizer, [e.tokens for e in outputs.examples])
         return np.column_stack([counts[:, 0] / math.log(2), sizes])
+
+    def by_field(self, outputs: Outputs, metric: Metric) -> dict[str, float]:
+        return field_shares(metric, self.predictions(outputs)) if metric.name == "json_fields" else {}
 
     def loss(self, examples: Sequence[Example]) -> Array:
         sequences = [example.tokens for example in examples]

@@ -319,6 +319,10 @@ class Task(ABC, Generic[E]):
     def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:
         """A row for each example, as the metric's `Formula` takes it."""
 
+    def by_field(self, outputs: Outputs, metric: Metric) -> dict[str, float]:
+        """For a metric of extraction, how often each field is right, the worst first."""
+        return {}
+
     def align(self, studies: Sequence[Facts]) -> None:
         """From now on, give statistics whose columns mean the same for all of these studies."""
 

@@ -25,16 +25,24 @@ def user_statistics(metric: Metric, predict: Callable[[], Sequence[Mapping[str, 
 
     def judge(prediction: Mapping[str, Any]) -> float:
         said, expected = metric.extract(prediction["answer"]) or "", metric.expected(prediction["reference"])
+        given = f"The answer was {_shown(said)}.\nThe reference was {_shown(expected)}."
         try:
             value = function(said, expected, **{key: prediction[key] for key in named})
         except Exception as error:
             raise InputError(
-                f"metric: {metric.label} raised {type(error).__name__}: {error}\nThe answer was "
-                f"{said[:200]!r}. It must score any text, since an untrained model writes anything."
+                f"metric: {metric.label} raised {type(error).__name__}: {error}\n{given}\n"
+                "It must score any text, since an untrained model writes anything."
             ) from error
         with suppress(TypeError, ValueError):
             if math.isfinite(float(value)):
                 return float(value)
-        raise InputError(f"metric: {metric.label} returned {value!r}. It must return a finite number.")
+        raise InputError(
+            f"metric: {metric.label} returned {value!r}. It must return a finite number.\n{given}"
+        )
 
     return [[judge(prediction), 1] for prediction in predict()]
+
+
+def _shown(text: str) -> str:
+    """Both ends, since a final answer stands last."""
+    return repr(text if len(text) <= 1000 else f"{text[:500]} [...] {text[-500:]}")

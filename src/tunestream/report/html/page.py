@@ -78,6 +78,9 @@ def describe(result: Result) -> tuple[dict[str, Any], dict[str, Figure]]:
         "source_split": tables.by_source(result)[0],
         "samples": conclusion.samples,
         "worst": conclusion.worst,
+        "fields": [
+            [wording.printable(name), wording.share(part)] for name, part in conclusion.fields.items()
+        ],
         "best_rewarded": conclusion.best_rewarded,
         "series": [
             (figure, TITLES.get(name) or wording.metric_name(name))

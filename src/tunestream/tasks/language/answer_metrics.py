@@ -12,6 +12,7 @@ import regex
 
 from tunestream.config.scoring import Metric
 from tunestream.tasks.language.decoding import split_at_answer
+from tunestream.tasks.language.json_fields import json_fields
 from tunestream.text.examples import Example
 from tunestream.train.scores import Array, Formula
 
@@ -110,4 +111,5 @@ ANSWER_FORMULAS = {
     "bleu": CorpusFormula("maximize", name="bleu", judge=partial(n_grams, "bleu", _spaced)),
     "rouge_l": AnswerFormula("maximize", judge=partial(rouge_l, _WORD)),
     "valid_json": AnswerFormula("maximize", judge=_valid_json, pools_references=False),
+    "json_fields": AnswerFormula("maximize", judge=json_fields, pools_references=False),
 }

@@ -76,7 +76,8 @@ def continuations(
             batch.sort(key=lambda index: prompts[index].tobytes())  # Neighbours share their openings.
             cache = KVCache(model, [np.r_[prompts[i], written[i]].astype(np.int32) for i in batch], micro)
             while batch:
-                tokens_B, rows = model.head.most_likely(cache.states_BD.to(model.dtype)).cpu().numpy(), []
+                tokens_B = model.head.most_likely(cache.states_BD.to(model.dtype)).cpu().numpy()
+                rows: list[int] = []
                 for row, (index, token) in enumerate(zip(batch, tokens_B.tolist(), strict=True)):
                     written[index].append(token)
                     if token in stops or len(written[index]) >= limits[index]:

@@ -69,4 +69,4 @@ class KVCache:
         scores = ((query_BHGD * scale) @ keys[:, :, : ages.shape[3]].mT).float()
         scores = (scores / cap).tanh() * cap if cap else scores
         weights = scores.masked_fill_((ages < 0) | (ages >= (window or self.room)), -torch.inf).softmax(-1)
-        return (weights.to(values.dtype) @ values[:, :, : ages.shape[3]]).flatten(1, 2)[None]
+        return torch.matmul(weights.to(values.dtype), values[:, :, : ages.shape[3]]).flatten(1, 2)[None]
