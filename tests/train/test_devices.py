@@ -1,5 +1,6 @@
 """What differs on a GPU, as far as a CPU can show it, and on the GPU itself where there is one."""
 
+import contextlib
 import gc
 import json
 
@@ -10,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from studies import small_study
-from tiny import colour_rows, save_tiny_model, write_jsonl
+from tiny import colour_rows, save_multimodal_model, save_tiny_model, write_jsonl
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from training import DEVICES, assert_same_gradients, gradients, network_for, random_examples, save, shaken
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     BitsAndBytesConfig,
     dynamic_module_utils,
@@ -233,6 +235,20 @@ def test_a_quantised_checkpoint_is_adapted_scored_and_merged_and_refused_under_f
     assert all(weight.is_floating_point() for weight in merged.parameters())
 
 
+def test_the_adapter_of_a_quantised_multimodal_checkpoint_is_saved_and_read_again(tmp_path, tokenizer):
+    preload_bitsandbytes()
+    whole, settings = (
+        save_multimodal_model(tmp_path / "whole", "gemma3"),
+        BitsAndBytesConfig(load_in_4bit=True),
+    )
+    model = AutoModelForImageTextToText.from_pretrained(whole, quantization_config=settings, device_map="cpu")
+    model.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    with shaken(network_for(tmp_path / "base")) as weights:
+        save(Supervised, weights, tokenizer, tmp_path / "saved")
+    assert network_for(tmp_path / "saved").given.adapters.keys() == weights.adapters.keys()
+
+
 def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
     folder = save_tiny_model(tmp_path, "gpt_oss", head_dim=8, num_local_experts=2, num_experts_per_tok=2)
     weights = load_file(folder / "model.safetensors")
@@ -251,6 +267,16 @@ def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
     with shaken(network) as adapters:
         accumulate_gradient(Supervised(network), adapters, random_examples(2), MicroBatching(1000))
         assert all(grad.isfinite().all() and grad.any() for grad in gradients(adapters).values())
+    result = tunestream.run(
+        small_study(folder, tmp_path, budget="1x", train={"length": "300 tokens"}), progress=False
+    )
+    assert main(["export", str(result.path), "--merge"]) == 0
+    code, loaded = (result.path / "best/README.md").read_text().split("```python")[1].split("```")[0], {}
+    with contextlib.chdir(result.path / "best"):
+        exec(code, loaded)
+    merged, ids = AutoModelForCausalLM.from_pretrained(result.path / "merged"), torch.arange(5, 30)[None]
+    assert "Mxfp4Config(dequantize=True)" in code
+    torch.testing.assert_close(merged(ids).logits, loaded["model"](ids).logits)
     with pytest.raises(InputError, match=r"train\.method=lora"):
         network_for(folder, method="qlora")
     with pytest.raises(InputError, match="unquantised model"):

@@ -159,7 +159,7 @@ def _merge_adapter(described: Description, folder: Path) -> None:
     import transformers
 
     from tunestream.train.pretrained import explained, quietly, with_built_in_kernels
-    from tunestream.train.quantisation import preload_bitsandbytes, quantisation_options
+    from tunestream.train.quantisation import forget_packing, preload_bitsandbytes, quantisation_options
     from tunestream.train.targets import untie
 
     preload_bitsandbytes()
@@ -173,6 +173,8 @@ def _merge_adapter(described: Description, folder: Path) -> None:
         options = quantisation_options(config, setup.method, dtype, torch.device("cpu"))
         base = kind.from_pretrained(name, config=config, dtype=dtype, use_kernels=False, **hub, **options)
         base = base.dequantize() if "device_map" in options else base
+    if options:
+        forget_packing(base)
     adapted = PeftModel.from_pretrained(base.float(), folder, torch_device="cpu")
     if hasattr(adapted.get_output_embeddings(), "lora_A"):
         untie(base)

@@ -11,12 +11,14 @@ from tunestream.config.load import plain_values
 from tunestream.finetune.base_models import Candidate
 from tunestream.finetune.preparation import Prepared
 from tunestream.store.records import Description, Setup, SourceUse
-from tunestream.train.pretrained import adapter_file, commit_of, without_adapter
+from tunestream.train.pretrained import adapter_file, commit_of, load_config, without_adapter
 
 logger = logging.getLogger("tunestream")
 
 
 def describe(prepared: Prepared) -> Description:
+    from tunestream.train.quantisation import unpacking_class
+
     context, plan = prepared.context, prepared.plan
     study, base = context.study, context.base
     own: dict[str, Any] = {"labels": [], "stop_tokens": []} | context.task.setup()
@@ -37,6 +39,7 @@ def describe(prepared: Prepared) -> Description:
         majority_baseline=context.guess is not None,
         baseline=context.task.baseline,
         multimodal=base.is_multimodal,
+        unpacking=unpacking_class(load_config(study)),
         **own,
         **_planned(prepared),
     )

@@ -75,6 +75,8 @@ class Setup(Record):
     """That by which examples are grouped."""
     multimodal: bool = False
     """Whether the model was loaded whole, with its vision or audio tower."""
+    unpacking: str | None = None
+    """The class of transformers' that unpacks the base model, whose packed experts could take no adapter."""
     stop_tokens: list[int] = Field(default_factory=list)
     """What generation must stop at, where the base model's own settings would not."""
     validation_examples: int

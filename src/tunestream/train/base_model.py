@@ -32,7 +32,7 @@ from tunestream.train.pretrained import (
     weight_options,
     without_adapter,
 )
-from tunestream.train.quantisation import quantisation_options
+from tunestream.train.quantisation import forget_packing, quantisation_options, stored_method
 from tunestream.train.targets import find_experts, find_targets, typical_weight
 from tunestream.train.tokenizer import max_length_for
 
@@ -119,6 +119,8 @@ class BaseModel:
             )
         if "device_map" not in options:
             model.to(self.device)
+        if stored_method(load_config(study)):
+            forget_packing(model)
         if study.hub_kernels:
             use_hub_kernels(model)
         for layer in model.modules():

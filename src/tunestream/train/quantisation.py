@@ -52,6 +52,17 @@ def stored_method(config: Any) -> str | None:
     return str(stored.get("quant_method", "bitsandbytes")) if stored else None
 
 
+def unpacking_class(config: Any) -> str | None:
+    """The configuration class of transformers with which the checkpoint is unpacked, if it is."""
+    return _UNPACKED_AT_LOADING.get(stored_method(config) or "")
+
+
+def forget_packing(model: Any) -> None:
+    """transformers would try to pack again what is saved from a quantised checkpoint. For bitsandbytes
+    that raises, and for MXFP4, 5.17 leaves out the experts."""
+    vars(model).pop("_weight_conversions", None)
+
+
 def _stored_settings(config: Any) -> dict[str, Any]:
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     return next(filter(None, found), {})
@@ -64,13 +75,13 @@ def quantisation_options(
     import transformers
 
     stored = stored_method(config)
-    if stored in _UNPACKED_AT_LOADING:
+    if unpacking := unpacking_class(config):
         if method == "qlora":
             raise InputError(
                 f"train.method: the model is stored as {stored}, which is unpacked for training, and qlora "
                 "can't quantise it again. Use train.method=lora, or the unquantised model."
             )
-        return {"quantization_config": getattr(transformers, _UNPACKED_AT_LOADING[stored])(dequantize=True)}
+        return {"quantization_config": getattr(transformers, unpacking)(dequantize=True)}
     if stored and (method == "full" or stored != "bitsandbytes"):
         fix = "train.method=qlora, or give" if stored == "bitsandbytes" else "train.method=qlora with"
         raise InputError(

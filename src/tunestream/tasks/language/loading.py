@@ -22,6 +22,8 @@ def adapter_code(kind: str, described: Description, folder: str, base: str | Non
         names, options = [*names, "BitsAndBytesConfig"], f"{options}, quantization_config=four_bit"
         four_bit = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype={dtype}'
         lines += [f"four_bit = BitsAndBytesConfig({four_bit})"]
+    if own := setup.unpacking:
+        names, options = [*names, own], f"{options}, quantization_config={own}(dequantize=True)"
     # For a multimodal model, peft's own choice of class would lack a tower, and so have other names.
     if setup.multimodal or base:
         adapter = "PeftModel"
