@@ -85,7 +85,7 @@ def loss_of(context, weights, split):
     if context.study.task != "dpo":
         return context.score(context.held_out(split), weights).value
     task, outputs = context.task, context.outputs(context.held_out(split), weights)
-    margins = outputs.of(task.margins, lambda batch: task.fill_reference(batch, weights))
+    margins = outputs.of(task.margins, lambda batch: task.before_loss(batch, weights))
     return float(np.logaddexp(0, -0.1 * margins).mean())
 
 

@@ -61,7 +61,7 @@ def ours(options):
         )
         if options.task == "dpo":  # Its reference, which the peer is spared too.
             with context.weights(params, seed=0) as weights:
-                context.task.fill_reference(examples, weights)
+                context.task.before_loss(examples, weights)
         for count in (options.batch_size, options.examples):
             tokens = sum(map(len, examples[:count]))
             with context.training(params, tokens, seed=0) as (run, _):

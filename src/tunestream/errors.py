@@ -24,6 +24,10 @@ class TunestreamError(Exception):
         return type(self).__new__, (type(self), *self.args), vars(self)
 
 
+class WorkerLost(TunestreamError):
+    """This process can't go on with its trial. A worker ends, and another runs the segment again."""
+
+
 class InputError(TunestreamError, ValueError):
     """The user's input is at fault: exit status 2."""
 

@@ -59,6 +59,7 @@ STUDY = {
     "budget": option(str, '"10x" epochs or given runs (the default), "30m", "50M tokens".'),
     "out": Out,
     "workers": option(int, "Segments that run at the same time."),
+    "gpus_per_trial": option(int, "The GPUs that train each trial together."),
     **TEMPLATES,
 }
 

@@ -96,6 +96,12 @@ class Study(Section):
     """The study's folder. Default: under runs/, named after the model and the data."""
     workers: Whole = Field(default=1, ge=1)
     """Segments that run at the same time."""
+    trials_per_pass: Annotated[Whole, Field(ge=1)] | Literal["auto"] = "auto"
+    """Trials that share each pass of a worker's model. auto: on a GPU, as many as fit and pay."""
+    gpus_per_trial: Whole = Field(default=1, ge=1)
+    """The GPUs that train each trial together. With device: cpu, that many processes."""
+    shard: bool | None = None
+    """Whether each of those holds only a part of the model. Default: where the whole doesn't fit."""
     timeout: Seconds | None = None
     """The longest that one segment of a trial may take, such as "30m"."""
     ray: str | None = None
@@ -181,8 +187,15 @@ class Study(Section):
             )
         if self.length_range and self.train.length:
             raise ValueError("length is fixed under train and searched under search. Keep one of the two.")
-        if ":" in self.device and (self.workers > 1 or self.ray):
+        if ":" in self.device and (self.workers > 1 or self.gpus_per_trial > 1 or self.ray):
             raise ValueError("device: each worker gets a GPU of its own. Use cuda, and CUDA_VISIBLE_DEVICES.")
+        if self.gpus_per_trial > 1 and self.trials_per_pass not in ("auto", 1):
+            raise ValueError(
+                "trials_per_pass fills a GPU that one trial leaves idle, and gpus_per_trial is for a trial "
+                "that one GPU can't serve. Keep one of the two, and use more GPUs with workers."
+            )
+        if self.shard and self.gpus_per_trial == 1:
+            raise ValueError("shard: one GPU holds the whole model. Set gpus_per_trial, or drop it.")
         return self
 
     @property

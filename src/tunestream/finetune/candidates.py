@@ -16,6 +16,7 @@ from tunestream.finetune.checks import check_task
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
 from tunestream.finetune.facts import FineTuningFacts
+from tunestream.finetune.hardware import on_a_worker, spare_memory, worker_memory
 from tunestream.finetune.loaded_models import LoadedModels
 from tunestream.finetune.model_folder import folder_of
 from tunestream.finetune.plan import run_length
@@ -25,9 +26,7 @@ from tunestream.finetune.preparation import (
     open_context,
     prepare,
     read_data,
-    spare_memory,
     with_suspects,
-    worker_memory,
 )
 from tunestream.store.folder import StudyFolder
 from tunestream.tasks import metric_of, task_of
@@ -144,7 +143,7 @@ def _score_the_same_rows(contexts: Sequence[TrainingContext], folder: StudyFolde
 
 def _prepare_several(opened: Sequence[_Opened], folder: StudyFolder, *, timed: bool) -> list[Candidate]:
     # Until each has shown what its training needs, the models that wait may take a quarter of the memory.
-    room = worker_memory(opened[0][1])
+    room = worker_memory(opened[0][1]) * (opened[0][1].study.gpus_per_trial == 1)  # Ranks serve one model.
     loaded, spare = LoadedModels(room / 4), room
     new = [FineTuningFacts(place.database).plan is None for *_, place in opened]
     candidates = []
@@ -152,11 +151,12 @@ def _prepare_several(opened: Sequence[_Opened], folder: StudyFolder, *, timed: b
         context.loaded, context.choices.model_bytes = loaded, 4 * parameter_count(context.study)
         prepared = prepare(context, place, timed=False)
         if timed:
-            throughput = Throughput.measure(context, prepared.plan.space.default() or {})
+            with on_a_worker(context) as ask:
+                throughput = ask(Throughput.measure, prepared.plan.space.default() or {})
             prepared = replace(prepared, cost=CostModel(context, throughput))
         prepared = with_suspects(prepared, place)
         place.facts.identity = place.facts.identity | {"space": prepared.plan.space.describe()}
-        spare = min(spare, spare_memory(prepared, room))
+        spare = min(spare, spare_memory(context, prepared.plan, room))
         candidates.append(_candidate(fixed, prepared, place))
     loaded.capacity = spare
     return _of_one_length(candidates, new, folder)

@@ -23,6 +23,8 @@ from tunestream.data.training import ExampleStream
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.identity import settings_identity
 from tunestream.finetune.loaded_models import LoadedModels
+from tunestream.finetune.local_files import relocated
+from tunestream.finetune.placement import placed
 from tunestream.finetune.plan import Sizes
 from tunestream.finetune.requirements import on_metrics
 from tunestream.store.records import Description
@@ -33,12 +35,14 @@ from tunestream.tasks.task import Facts, Task
 from tunestream.text.inheritance import with_inherited_templates
 from tunestream.train.pretrained import without_adapter
 from tunestream.train.scores import HeldOut, Scores
+from tunestream.workers.turns import give_way
 
 if TYPE_CHECKING:
     from tunestream.train.base_model import BaseModel
     from tunestream.train.loop import Run
     from tunestream.train.microbatch import MicroBatching
     from tunestream.train.outputs import Outputs
+    from tunestream.train.shared_pass import SharedPass
     from tunestream.train.weights import Weights
 
 _MOST_SAMPLED = 4096
@@ -52,6 +56,9 @@ class Choices:
     splits: dict[str, Any] | None = None
     dtype: str | None = None
     micro_batch: dict[str, Any] = field(default_factory=dict)
+    trials_per_pass: int = 1
+    checkpoint_tokens: int = 0
+    """Writing a checkpoint and reading it again take as long as training on so many."""
     priors: dict[str, Any] = field(default_factory=dict)
     """The values of the parameters that a trial lacks because of `when`."""
     held_out_share: float = 1.0
@@ -98,7 +105,7 @@ class TrainingContext:
         """`loaded` is shared by the contexts of a study of several models."""
         self.study, self.choices, self.folder, self.loaded = study, choices, folder, loaded
         self.task_type, self.metric = self.task_of(study), metric_of(study)
-        self._open = ExitStack()
+        self._open, self._ranks = ExitStack(), ExitStack()
         self._corpora: dict[int, Corpus] = {}
         self._heads: dict[str, Any] = {}
         self._passed_over: dict[bool, dict[object, int]] = {}
@@ -108,7 +115,12 @@ class TrainingContext:
         """Another process loads its own."""
         return type(self), (self.study, self.choices, self.folder, self.loaded)
 
+    def relocated(self, mapping: dict[Path, Path]) -> "TrainingContext":
+        """For a machine that has copies of the study's files."""
+        return type(self)(relocated(self.study, mapping), self.choices, None, self.loaded)
+
     def close(self) -> None:
+        self._ranks.close()
         self._open.close()
 
     @cached_property
@@ -222,7 +234,10 @@ class TrainingContext:
     def task(self) -> Task:
         """The task with its model loaded."""
         self._make_room()
-        base = self.task_type.load_model(self.study, self.task_facts, self._dtype()).as_in(self.task_facts)
+        kind, facts, dtype = self.task_type, self.task_facts, self.dtype()
+        base = placed(lambda study: kind.load_model(study, facts, dtype).as_in(facts), self.study, dtype)
+        if base.ranks:
+            self._ranks.callback(base.ranks.close)
         self.choices.model_bytes = sum(weight.nbytes for weight in base.model.parameters())
         self._make_room()
         task = self.task_type(base, self.encoder, self.task_facts, self.folder)
@@ -241,12 +256,14 @@ class TrainingContext:
         """Leave the device to workers or to another model. The model is loaded again at its next use."""
         from tunestream.train.device import release_memory
 
-        vars(self).pop("task", None)
+        for loaded in ("task", "shared_pass"):
+            vars(self).pop(loaded, None)
+        self._ranks.close()
         if self.loaded:
             self.loaded.forget(self)
         release_memory()
 
-    def _dtype(self) -> str:
+    def dtype(self) -> str:
         from tunestream.train.device import choose_device
         from tunestream.train.precision import choose_dtype
 
@@ -269,6 +286,12 @@ class TrainingContext:
         """Its own, so that running out of memory in generation doesn't slow training."""
         return replace(self.micro)
 
+    @cached_property
+    def shared_pass(self) -> "SharedPass":
+        from tunestream.train.shared_pass import SharedPass
+
+        return SharedPass(self.task, give_way)
+
     def weights(self, params: Mapping[str, Any], seed: int) -> "Weights":
         from tunestream.train.weights import Weights
 
@@ -288,7 +311,15 @@ class TrainingContext:
             if weights.hparams.head_init == "probe" and self.base.new_head and fresh:
                 kept = self.sizes.epoch_tokens - sum(self._left_out(params).values())
                 self._start_head(params, min(length, kept), seed)
-            yield Run(self.task, weights, examples, self.micro, length=length, seed=seed), examples
+            shared = self.shared_pass if self.choices.trials_per_pass > 1 else None
+            try:
+                yield (
+                    Run(self.task, weights, examples, self.micro, length=length, seed=seed, shared=shared),
+                    examples,
+                )
+            finally:
+                if shared:
+                    shared.forget(weights)
 
     def _examples(self, params: Mapping[str, Any], seed: int) -> ExampleStream:
         examples = self._corpus(seed).training(params.get("mixture") or self.corpus.default_shares())

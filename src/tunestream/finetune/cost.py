@@ -53,9 +53,9 @@ def scoring_work(context: TrainingContext) -> float:
 
 
 def pause_cost(context: TrainingContext, length: RunLength) -> float:
-    """One evaluation, in steps."""
+    """One evaluation and checkpoint, in steps."""
     tokens = sum(context.held_out(split).tokens for split in ("validation", "guard"))
-    return tokens * scoring_work(context) / (length.full / STEPS)
+    return (tokens * scoring_work(context) + context.choices.checkpoint_tokens) / (length.full / STEPS)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class CostModel:
 
     @property
     def pause(self) -> float:
-        return self.scoring("validation", "guard")
+        checkpoint = self.context.choices.checkpoint_tokens * self.throughput.training
+        return self.scoring("validation", "guard") + checkpoint
 
     def repeats(self, length: int) -> float:
         """The runs of `final_length` and `confirm`, for the winner and the default."""

@@ -112,6 +112,8 @@ def _lines(prepared: Prepared, described: Description) -> list[tuple[str, str]]:
     run, longest = (sizes.spelled(tokens) for tokens in (length.full, length.longest))
     tokens = f" ({length.full:,} tokens)" if sizes.known else ""
     on = f", an adapter on {facts.model}" if facts.adapter else ""
+    trials, ranks = prepared.context.choices.trials_per_pass, study.gpus_per_trial
+    layout += f", {trials} trials a pass" * (trials > 1) + f", {ranks} ranks a trial" * (ranks > 1)
     return [
         ("Model", f"{study.model}{on}: {study.task} with {facts.method}"),
         ("Device", f"{facts.device}, {facts.dtype}, {layout}, {prepared.context.micro}"),

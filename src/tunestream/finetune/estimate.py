@@ -11,8 +11,8 @@ from tunestream.config.models import candidate_name
 from tunestream.config.study import Study
 from tunestream.finetune.base_models import Candidate, charges, joint_space, runs_in_budget
 from tunestream.finetune.cost import pause_cost
+from tunestream.finetune.hardware import longest_example
 from tunestream.finetune.plan import STEPS
-from tunestream.finetune.preparation import longest_example
 from tunestream.finetune.search import branch_of, fidelity_of
 from tunestream.search.history import Segment, StepBudget, TrialHistory, mark_running
 from tunestream.search.policies import make_scheduler

@@ -37,6 +37,8 @@ class FineTuningFacts(Facts):
     max_length = Fact[int | None](None)
     splits = Fact[dict[str, Any] | None](None, key="plan")
     micro_batch = Fact[dict[str, Any] | None](None, key="micro_batch/{device}")
+    pace = Fact([1, 0], key="pace/{device}")
+    """The trials that share a pass, and the price of a checkpoint in tokens."""
     held_out_share = Fact(1.0)
     dtype = Fact[str | None](None)
     task = Fact[dict[str, Any] | None](None)

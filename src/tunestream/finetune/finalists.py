@@ -15,6 +15,7 @@ from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.kept import Kept, KeptWeights
 from tunestream.finetune.objective import FineTuning, FineTuningOfEach
+from tunestream.finetune.placement import worker_gpus
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.finetune.search import ranking_for
 from tunestream.search.ranking import Ranking
@@ -77,7 +78,12 @@ class Repeats(ExitStack):
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),
                 folder,
                 Settings(
-                    STEPS, Budget(1, "runs"), seed=seed, ranking=Ranking(ranking.direction), ray=study.ray
+                    STEPS,
+                    Budget(1, "runs"),
+                    seed=seed,
+                    ranking=Ranking(ranking.direction),
+                    ray=study.ray,
+                    gpus_per_trial=worker_gpus(study) if study.ray else None,
                 ),
                 self._watch(metric.label),
             )

@@ -12,7 +12,7 @@ from tunestream.errors import InputError
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.facts import Assessment
 from tunestream.finetune.kept import ScoredRun
-from tunestream.finetune.local_files import local_files, relocated
+from tunestream.finetune.local_files import local_files
 from tunestream.finetune.plan import STEPS, RunLength
 from tunestream.search.ranking import Ranking
 from tunestream.store.trial_result import CURVE, DIVERGED_LATE, GUARD_RISE, HISTORY, KEPT_STEP, TRAINING
@@ -127,8 +127,7 @@ class FineTuningOfEach:
 
     def relocate(self, mapping: dict[Path, Path]) -> None:
         for objective in self.objectives.values():
-            old = objective.context
-            objective.context = type(old)(relocated(old.study, mapping), old.choices, None, old.loaded)
+            objective.context = objective.context.relocated(mapping)
 
 
 class _Segment:

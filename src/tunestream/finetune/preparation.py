@@ -3,14 +3,13 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from tunestream import wording
-from tunestream.config.defaults import Scale
 from tunestream.config.study import Study
 from tunestream.errors import InputError
+from tunestream.finetune import hardware
 from tunestream.finetune.checks import check_token_budget
 from tunestream.finetune.context import Choices, TrainingContext
 from tunestream.finetune.cost import CostModel, Throughput
@@ -144,23 +143,25 @@ def _check_unchanged(study: Study, stored: RunLength, folder: StudyFolder) -> No
 
 def prepare(context: TrainingContext, folder: StudyFolder, *, timed: bool) -> Prepared:
     """Loads the model. With `timed`, its throughput is measured."""
-    from tunestream.train.device import kind_of
-
-    study, choices, base = context.study, context.choices, context.base
-    shared = f", {_workers_per_device(context)} workers" if base.device.type == "cuda" else ""
-    facts = FineTuningFacts(folder.database, kind_of(base.device) + shared)
-    facts.dtype = choices.dtype
-    context.prepare_task()
-    facts.task = choices.task
-    stored, scale = facts.plan, _model_scale(context)
-    new_plan = partial(plan, study if stored else with_earlier_winner(study, scale), context.sizes, scale)
-    chosen = widened(study, folder, facts, context.sizes, new_plan) if stored else new_plan()
-    check_first(chosen.space, study.try_first)
-    if study.budget.unit == "tokens" and not stored:
-        check_token_budget(study, chosen.length.full)
-    facts.micro_batch = choices.micro_batch = facts.micro_batch or _micro_batch(context, chosen)
-    choices.priors, choices.held_out_share = chosen.priors, facts.held_out_share
-    cost = CostModel(context, Throughput.measure(context, chosen.space.default() or {})) if timed else None
+    study, choices, facts = context.study, context.choices, FineTuningFacts(folder.database)
+    with hardware.on_a_worker(context) as ask:
+        if study.train.dtype == "auto":
+            facts.dtype = choices.dtype = ask(type(context).dtype)
+        context.prepare_task()
+        facts.task, facts.device = choices.task, ask(hardware.device_name)
+        stored, scale = facts.plan, ask(hardware.model_scale)
+        planned = study if stored else with_earlier_winner(study, scale)
+        new_plan = partial(plan, planned, context.sizes, scale)
+        chosen = widened(study, folder, facts, context.sizes, new_plan) if stored else new_plan()
+        check_first(chosen.space, study.try_first)
+        if study.budget.unit == "tokens" and not stored:
+            check_token_budget(study, chosen.length.full)
+        if not facts.micro_batch:
+            facts.pace, facts.micro_batch = ask(hardware.batching, chosen)
+        choices.micro_batch = facts.micro_batch or {}
+        choices.trials_per_pass, choices.checkpoint_tokens = facts.pace
+        choices.priors, choices.held_out_share = chosen.priors, facts.held_out_share
+        cost = CostModel(context, ask(Throughput.measure, chosen.space.default() or {})) if timed else None
     if cost and study.budget.unit == "seconds":
         choices.sample_tokens = cost.sample_tokens_within(study.budget.amount)
     if cost and study.budget.unit == "seconds" and not stored:
@@ -234,82 +235,3 @@ def _runs_worth_fitting(study: Study, chosen: Plan) -> float:
         return 5
     searched = chosen.space.searched
     return 5 if "beta" in searched else 3 if "output_layer_rate" in searched else 1.5
-
-
-def longest_example(context: TrainingContext) -> int:
-    """Twice the longest that was seen, since most of the data wasn't; a longer one costs a retry."""
-    seen = max(map(len, context.held_out("validation").all()))
-    return min(2 * seen, context.choices.max_length * context.task_type.sequences)
-
-
-def _model_scale(context: TrainingContext) -> Scale:
-    from tunestream.train.memory import Footprint
-
-    base = context.base
-    footprint = Footprint.of(base, rank=1, copies=4)
-    affordable = _free_memory(context, footprint.model) / 4 / (footprint.checkpoint + footprint.trained)
-    settled = base.given.shape if base.given else {}
-    embeddings = base.output_layer and base.model.get_input_embeddings().weight
-    is_own = any(layer.weight is not embeddings for layer in base.output_layer.values())
-    asked = context.study.train.output_layer_rate or "output_layer_rate" in context.study.search
-    if asked and not base.output_layer and base.method != "full":
-        raise InputError(
-            "output_layer_rate: this model's output layer can't take an adapter, since it is quantised or "
-            "the rows of new tokens are trained in it. Remove the key."
-        )
-    return Scale(
-        base.method,
-        base.width,
-        base.weight_rms,
-        affordable_rank=affordable,
-        has_own_output_layer=is_own and not context.study.train.lora_targets,
-        settled=settled,
-    )
-
-
-def _micro_batch(context: TrainingContext, chosen: Plan) -> dict[str, Any]:
-    from tunestream.train.memory import Footprint
-    from tunestream.train.microbatch import MicroBatching
-
-    footprint = Footprint.of(context.base, chosen.highest_rank, chosen.copies)
-    free, on_cpu = _free_memory(context, footprint.model), context.base.device.type == "cpu"
-    least = footprint.peak(MicroBatching(1, checkpointing=True), round(context.sizes.example_tokens))
-    if (lacking := least - footprint.model - free) > 0 and not context.study.ray:
-        fixes = {"full": "train.method=lora", "lora": "train.method=qlora", "qlora": "a lower lora_rank"}
-        raise InputError(
-            f"Training takes {least / 2**30:.3g} GB even for one example at a time, which is "
-            f"{lacking / 2**30:.2g} GB more than a worker has.\n"
-            f"Use {fixes[context.base.method]}, a lower train.max_length, fewer workers or a smaller model."
-        )
-    return asdict(footprint.micro_batching(free, longest_example(context), on_cpu))
-
-
-def _free_memory(context: TrainingContext, model_bytes: int) -> int:
-    """For one worker, with its model loaded. The driver's own copy makes way for the workers."""
-    from tunestream.train.device import free_memory
-
-    held = model_bytes + (context.loaded.besides(context) if context.loaded else 0)
-    return (free_memory(context.base.device) + held) // _workers_per_device(context) - model_bytes
-
-
-def worker_memory(context: TrainingContext) -> int:
-    """Before any model is loaded."""
-    from tunestream.train.device import choose_device, free_memory
-
-    return free_memory(choose_device(context.study.device)) // _workers_per_device(context)
-
-
-def spare_memory(prepared: Prepared, room: int) -> int:
-    """What a worker with so much `room` has for the weights of models while it trains this one."""
-    from tunestream.train.memory import Footprint
-
-    context, chosen = prepared.context, prepared.plan
-    footprint = Footprint.of(context.base, chosen.highest_rank, chosen.copies)
-    return int(0.7 * room) - (footprint.peak(context.micro, longest_example(context)) - footprint.model)
-
-
-def _workers_per_device(context: TrainingContext) -> int:
-    from tunestream.train.device import choose_device, device_count
-
-    devices = device_count() if choose_device(context.study.device).type == "cuda" else 1
-    return 1 if context.study.ray else math.ceil(context.study.workers / devices)

@@ -10,6 +10,7 @@ from tunestream.config.units import Budget
 from tunestream.finetune.base_models import Candidate, charges, joint_space, least_runs, runs_in_budget
 from tunestream.finetune.cost import pause_cost
 from tunestream.finetune.objective import FineTuning, FineTuningOfEach
+from tunestream.finetune.placement import worker_gpus
 from tunestream.finetune.plan import STEPS
 from tunestream.finetune.requirements import on_metrics
 from tunestream.finetune.source_screening import screening
@@ -55,6 +56,9 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
             parse_requirements(study.require),
         ),
         workers=study.workers,
+        trials_per_pass=min(c.context.choices.trials_per_pass for c in candidates),
+        gpus_per_trial=worker_gpus(study),
+        is_apart=study.gpus_per_trial > 1,
         timeout=study.timeout,
         ray=study.ray,
         policy=study.policy,
@@ -74,7 +78,8 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
             for c in candidates
         }
     )
-    if study.workers > 1 or study.ray or study.timeout:  # Other processes train, with their own copies.
+    # Other processes train, with their own copies.
+    if study.workers > 1 or study.ray or study.timeout or settings.is_apart:
         for candidate in candidates:
             candidate.context.unload()
     if drive(objective, joint_space(candidates), folder, settings, watch(context.metric.label)):

@@ -76,13 +76,6 @@ class DirectPreference(Supervised):
 
         return of_preferences(sample, self.base, micro)
 
-    def backward(
-        self, batch: Sequence[Example], weights: Weights, micro: MicroBatching, scale: float = 1
-    ) -> Tensor:
-        for part in micro.cut(batch, packed=self.base.forward.is_packed):
-            self.fill_reference([batch[index] for index in part], weights)
-        return super().backward(batch, weights, micro, scale)
-
     def summed_loss(self, examples: Sequence[Example], hparams: Hyperparameters) -> Tensor:
         from torch.nn.functional import logsigmoid
 
@@ -95,8 +88,8 @@ class DirectPreference(Supervised):
         """The reference is computed without it, and noise would pass for a preference."""
         return False
 
-    def fill_reference(self, examples: Sequence[Example], weights: Weights) -> None:
-        """Call it outside any forward pass."""
+    def before_loss(self, examples: Sequence[Example], weights: Weights) -> None:
+        """Fill in the base model's log odds."""
         import torch
 
         def compute(passes: list[Sequence[Example]]) -> list[float]:
@@ -122,7 +115,7 @@ class DirectPreference(Supervised):
         if metric.name != "preference_accuracy":
             return super().statistics(outputs, metric)
         if outputs.weights:
-            margins = outputs.of(self.margins, partial(self.fill_reference, weights=outputs.weights))
+            margins = outputs.of(self.margins, partial(self.before_loss, weights=outputs.weights))
         else:
             margins = outputs.of(self.log_odds) - (outputs.base_passes or outputs.passes)["log_odds"]
         wins = np.where(abs(margins) < 1e-3, 0.5, (1 + np.sign(margins)) / 2)

@@ -61,7 +61,7 @@ class Seq2Seq(Supervised):
 
         own = (base := super().load_model(study, facts, dtype)).model.generation_config
         base.model.generation_config = type(own)(**{key: getattr(own, key) for key in _KEPT_SETTINGS})
-        base.weight_rms = typical_weight(base.targets or find_targets(base.model, None))
+        base.weight_rms = base.weight_rms or typical_weight(find_targets(base.model, None))
         return base
 
     def prepare(self, sample: Callable[[], list[Example]]) -> None:

@@ -272,14 +272,24 @@ class Task(ABC, Generic[E]):
         from tunestream.train.balancing import balancing_losses
 
         total, divisor = torch.zeros((), device=self.base.device), self.terms(batch) / scale
+        parts = [[batch[i] for i in part] for part in micro.cut(batch, packed=self.base.forward.is_packed)]
+        for part in parts:
+            self.before_loss(part, weights)
         with self.base.running(dropout=self.uses_dropout(weights.hparams), checkpointing=micro.checkpointing):
-            for part in micro.cut(batch, packed=self.base.forward.is_packed):
-                examples = [batch[index] for index in part]
+            for part in parts:
                 with balancing_losses(self.base.model, self.base.balancing) as others:
-                    loss = self.summed_loss(examples, weights.hparams) / divisor
-                sum((other * self.terms(examples) / divisor for other in others), loss).backward()
+                    loss = self.summed_loss(part, weights.hparams) / divisor
+                sum((other * self.terms(part) / divisor for other in others), loss).backward()
                 total += loss.detach()
         return total
+
+    @property
+    def has_summed_loss(self) -> bool:
+        """Only then can trials share a pass."""
+        return type(self).backward is Task.backward
+
+    def before_loss(self, examples: Sequence[E], weights: Weights) -> None:
+        """Called for each micro-batch, outside any forward pass."""
 
     def summed_loss(self, examples: Sequence[E], hparams: Hyperparameters) -> Tensor:
         """A sum, so that micro-batches add up to the same gradient however a batch is cut."""

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -33,6 +33,7 @@ from tunestream.train.pretrained import (
     without_adapter,
 )
 from tunestream.train.quantisation import forget_packing, quantisation_options, stored_method
+from tunestream.train.shards import SHARDING, Shards
 from tunestream.train.targets import find_experts, find_targets, typical_weight
 from tunestream.train.tokenizer import max_length_for
 
@@ -49,6 +50,8 @@ class BaseModel:
     """Whether transformers gives it a head with one output for each sequence."""
     head_bytes_per_token = 0
     adapts_convolutions: ClassVar[bool] = False
+    divisible: ClassVar[tuple[str, ...]] = ("forward.hidden",)
+    """The methods that ranks divide. Each takes lists with an item a sequence, and gives rows in order."""
     probe_tokens = 64
     """A length that `probe` takes, as it takes each multiple."""
 
@@ -64,6 +67,8 @@ class BaseModel:
         self.new_head: Any = None
         """The last layer, if the model's files did not hold it."""
         self.added_head: Any = None
+        self.ranks: Any = None
+        """The `Ranks` that it leads, with `gpus_per_trial`."""
         self.model, trained = self._load(copy.deepcopy(load_config(study)))
         trunk = self.model.base_model
         adapted = getattr(trunk, "language_model", trunk) if self.is_multimodal else trunk
@@ -77,6 +82,8 @@ class BaseModel:
         """The adapter that trials train further. It is attached whenever no trial's is."""
         if adapter_file(study):
             self._attach_given()
+        self.attached: Any = None
+        """The `Weights` that are on the model just now."""
         self.direct: dict[str, nn.Parameter] = {}
         """The weights that a trial trains besides its adapters."""
         self.pristine: dict[str, Tensor] = {}
@@ -87,6 +94,10 @@ class BaseModel:
         )
         weights = [*self.model.parameters(), *(self.given.weights if self.given else ())]
         self.fingerprint = _fingerprint(weights, f"{self.dtype} {self.method} {self.device.type}")
+        self.shards: Shards | None = None
+        if SHARDING.get():
+            _ = self.weight_rms  # While the layers are whole.
+            self.shards = Shards(self.model, self.device)
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         with self.autocast():
             self.forward = self._choose_forward()
@@ -117,7 +128,7 @@ class BaseModel:
             model, found = kind.from_pretrained(
                 study.model, config=config, dtype=stored, output_loading_info=True, **options
             )
-        if "device_map" not in options:
+        if "device_map" not in options and not SHARDING.get():
             model.to(self.device)
         if stored_method(load_config(study)):
             forget_packing(model)
@@ -203,7 +214,8 @@ class BaseModel:
         """Every forward pass happens inside this, with its backward pass."""
         if self.model.training != dropout:
             self.model.train(dropout)
-        with self.forward.running(checkpointing), float32_products(TF32 if self.tf32 else None):
+        ranks = self.ranks.running(checkpointing) if self.ranks else nullcontext()
+        with ranks, self.forward.running(checkpointing), float32_products(TF32 if self.tf32 else None):
             yield
 
     def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places] | None = None) -> Tensor:

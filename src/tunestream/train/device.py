@@ -4,6 +4,7 @@ import ctypes
 import gc
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
@@ -19,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tunestream.errors import InputError
 
 logger = logging.getLogger("tunestream")
+_tuned = threading.local()
 
 
 @cache
@@ -132,13 +134,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 @contextmanager
 def tuned_cpu() -> Iterator[None]:
     """Flush denormal numbers while training, and keep freed memory for the next step."""
-    _keep_freed_memory()
-    was_flushing = torch.tensor(1e-40).item() == 0
-    _flush_denormals(True)
+    own = _tuned.__dict__
+    if not own.get("users"):  # Trials that take turns leave in any order.
+        _keep_freed_memory()
+        own.update(users=0, was_flushing=torch.tensor(1e-40).item() == 0)
+        _flush_denormals(True)
+    own["users"] += 1
     try:
         yield
     finally:
-        _flush_denormals(was_flushing)
+        own["users"] -= 1
+        if not own["users"]:
+            _flush_denormals(own["was_flushing"])
 
 
 def _flush_denormals(on: bool) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tunestream.train import attention
 from tunestream.train.balancing import balancing_weight
@@ -94,6 +95,8 @@ class Packed(Padded):
         super().__init__(model, causal)
         AttentionInterface.register(attention.NAME, attention.packed_attention)
         self.windows: set[int | None] = set()
+        self.group_ends: dict[int, Places] = {}
+        """Where each trial's rows end in a layer's input, by its rows: all tokens, or those that are read."""
         self._last_layer = layers_of(model)[-1]
         self._read: Tensor | None = None
         self._fused = find_fused(model)
@@ -122,8 +125,15 @@ class Packed(Padded):
         output_BRD = forward(states_BTD.index_select(1, self._read))
         return output_BRD.new_zeros(states_BTD.shape).index_copy(1, self._read, output_BRD)
 
-    def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places], **to_attention: Any) -> Tensor:
-        inputs, places = self._lay_out(sequences, wanted)
+    def hidden(
+        self,
+        sequences: Sequence[Ids],
+        wanted: Sequence[Places],
+        groups: Sequence[int] = (),
+        **to_attention: Any,
+    ) -> Tensor:
+        """Where trials share the pass, `groups` counts the sequences of each."""
+        inputs, places = self._lay_out(sequences, wanted, groups)
         states_TD: Tensor = self.model.base_model(**inputs, **to_attention)[0].squeeze(0)
         return states_TD.index_select(0, places)
 
@@ -133,17 +143,28 @@ class Packed(Padded):
         return cast(Tensor, self.model.base_model(**inputs, use_cache=False, packing=None, kv=kv)[0][0])
 
     def _encoder_logits(self, sequences: Sequence[Ids]) -> Tensor:
-        inputs, places = self._lay_out(sequences, [np.array([0])] * len(sequences))
-        # Each head reads the first token of each row, so hand it one row of one token a sequence.
-        with self._last_layer.register_forward_hook(lambda _, __, states_BTD: states_BTD[0, places, None]):
-            return cast(Tensor, self.model(**inputs).logits)
+        """Each head reads the first token of each row, so it gets one row of one token a sequence."""
+        first_B1D = self.hidden(sequences, [np.array([0])] * len(sequences))[:, None]
+        pooler = getattr(self.model.base_model, "pooler", None)
+        pooled_BD = pooler(first_B1D) if pooler else None
+        if isinstance(pooler, nn.Linear):  # ALBERT's trunk picks the token and applies the activation.
+            pooled_BD = self.model.base_model.pooler_activation(pooler(first_B1D[:, 0]))
+        states = BaseModelOutputWithPooling(last_hidden_state=first_B1D, pooler_output=pooled_BD)
+        with wrapped({self.model.base_model: lambda *_, **__: states}):
+            return cast(Tensor, self.model(first_B1D.new_zeros(len(sequences), 1, dtype=torch.long)).logits)
 
-    def _lay_out(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> tuple[dict[str, Any], Tensor]:
-        layout = PrefixTree(sequences, causal=self.causal, span_tokens=self._span_tokens)
+    def _lay_out(
+        self, sequences: Sequence[Ids], wanted: Sequence[Places], groups: Sequence[int]
+    ) -> tuple[dict[str, Any], Tensor]:
+        layout = PrefixTree(sequences, causal=self.causal, span_tokens=self._span_tokens, groups=groups)
         places, packing = layout.places(wanted), attention.Packing(layout, self.model.device)
         self.windows = packing.windows
         read = np.unique(places)
         self._read = to_device(read, self.model.device) if len(read) < 0.9 * len(layout.ids) else None
+        self.group_ends = {
+            len(read): read.searchsorted(layout.group_ends),
+            len(layout.ids): layout.group_ends,
+        }
         types = self._token_types(layout.ids[None], layout.positions)
         positions = layout.positions + self._first_position
         inputs = self._on_device(input_ids=layout.ids[None], position_ids=positions[None], **types)

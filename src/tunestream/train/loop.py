@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -11,10 +12,10 @@ from tunestream.data.examples import Example
 from tunestream.train.history import History
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.optimizers import Optimizer
-from tunestream.train.weights import Weights
+from tunestream.train.shared_pass import SharedPass
+from tunestream.train.weights import LOSS_SCALES, Weights
 
 _MOST_PASSED_OVER = 32
-_LOSS_SCALES = (1024, 32, 1, 1 / 32)
 
 
 class Loss(Protocol):
@@ -60,19 +61,18 @@ def accumulate_gradient(
     def backward(scale: float) -> torch.Tensor:
         for weight in weights.parameters.values():
             weight.grad = None
-        with torch.enable_grad():
+        ranks = weights.base.ranks
+        with torch.enable_grad(), ranks.updating(weights) if ranks else nullcontext(), weights.cast():
             return task.backward(batch, weights, micro, scale)
 
     if weights.base.dtype != torch.float16:
         return backward(1)
     # Small gradients vanish in float16, so the loss is scaled up as far as they stay finite. Each update
     # starts from the top, so that a pause has no scale to keep.
-    for scale in _LOSS_SCALES:
+    for scale in LOSS_SCALES:
         loss = backward(scale) / scale
-        gradients = [weight.grad for weight in weights.parameters.values() if weight.grad is not None]
-        if torch.nn.utils.get_total_norm(gradients).isfinite():
+        if weights.unscale(scale):
             break
-    torch._foreach_div_(gradients, scale)
     return loss
 
 
@@ -88,9 +88,10 @@ class Run:
         *,
         length: int,
         seed: int,
+        shared: SharedPass | None = None,
     ) -> None:
         self.task, self.weights, self.examples, self.micro = task, weights, examples, micro
-        self.length, self.seed = length, seed
+        self.length, self.seed, self._shared = length, seed, shared
         self.tokens = self.updates = 0
         self.diverged = False
         self._optimizer = Optimizer(weights.groups(), weights.hparams)
@@ -149,7 +150,8 @@ class Run:
             self.weights.base.seed_dropout(self._update_seed)
             return accumulate_gradient(self.task, self.weights, batch, self.micro)
 
-        loss = self.micro.fitting(batch, attempt)
+        if (loss := self._shared.gradient(batch, self.weights, self.micro) if self._shared else None) is None:
+            loss = self.micro.fitting(batch, attempt)
         norm = torch.nn.utils.clip_grad_norm_(parameters, hparams.max_grad_norm or torch.inf)
         rate = learning_rate_at(hparams, (self.tokens + tokens / 2) / self.length)
         self._optimizer.step(rate)
@@ -161,10 +163,11 @@ class Run:
             )
         # Reading the loss waits for a GPU, so first draw on the data while it works.
         self.examples.peek()
-        self.diverged = not (loss + norm).isfinite().item()
+        read = torch.stack([loss, norm.to(loss.device)]).tolist()
+        self.diverged = not math.isfinite(sum(read))
         if not self.diverged:
             others = self.task.batch_statistics(batch)
-            self.history.add(self.tokens + tokens, loss.item(), norm.item(), rate, others)
+            self.history.add(self.tokens + tokens, read[0], read[1], rate, others)
 
     def state_dict(self) -> dict[str, Any]:
         return {

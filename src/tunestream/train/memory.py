@@ -100,5 +100,6 @@ def saved_bytes(base: BaseModel, tokens: int) -> int:
         torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
     ):
         base.probe(tokens)
-        own = {weight.untyped_storage().data_ptr() for weight in base.model.parameters()}
+        whole = (weight for weight in base.model.parameters() if not hasattr(weight, "to_local"))
+        own = {weight.untyped_storage().data_ptr() for weight in whole}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in own)

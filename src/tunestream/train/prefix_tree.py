@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,18 +33,25 @@ class Span:
 
 
 class PrefixTree:
-    def __init__(self, sequences: Sequence[Ids], *, causal: bool, span_tokens: int) -> None:
+    def __init__(
+        self, sequences: Sequence[Ids], *, causal: bool, span_tokens: int, groups: Sequence[int] = ()
+    ) -> None:
+        """`groups` counts the sequences of each trial, in their order. No prefix is shared between two."""
         self.causal = causal
         self._sequences = sequences
         self._ids: list[Ids] = []
         self._starts: list[int] = []
         self._piece_paths: list[tuple[int, ...]] = []
         self._paths: dict[int, tuple[int, ...]] = {}
-        members = list(range(len(sequences)))
-        for group in [members] if causal else [[member] for member in members]:
-            self._insert(group, 0, ())
+        pieces = []
+        for start, stop in pairwise([0, *accumulate(groups or [len(sequences)])]):
+            members = list(range(start, stop))
+            for sharing in [members] if causal and members else [[member] for member in members]:
+                self._insert(sharing, 0, ())
+            pieces.append(len(self._ids))
         sizes = [len(ids) for ids in self._ids]
         self._offsets = np.cumsum([0, *sizes])
+        self.group_ends: Places = self._offsets[pieces]
         self.ids = np.concatenate(self._ids).astype(np.int64)
         self.positions = np.arange(len(self.ids)) + np.repeat(self._starts - self._offsets[:-1], sizes)
         self._piece_of_token = np.repeat(np.arange(len(sizes)), sizes)

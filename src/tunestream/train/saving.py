@@ -1,6 +1,7 @@
 """Write trained weights in the forms that peft and transformers load."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,11 @@ def save_merged(weights: Weights, folder: Path, **settings: Any) -> None:
 
 def merged_model(weights: Weights, **settings: Any) -> Any:
     """A copy to save, in float32, with the adapters merged into it. `settings` go into its config.json."""
+    with weights.base.shards.on_the_host() if weights.base.shards else nullcontext():
+        return _merged_model(weights, settings)
+
+
+def _merged_model(weights: Weights, settings: dict[str, Any]) -> Any:
     model = weights.base.model
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)

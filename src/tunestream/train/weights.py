@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.train.adapters import Adapter, adapter_class
 from tunestream.train.adapters.experts import expert_adapters
+from tunestream.train.adapters.plain import Lora
+from tunestream.train.adapters.stack import Stack
 from tunestream.train.base_model import BaseModel
 
+LOSS_SCALES = (1024, 32, 1, 1 / 32)
+"""For float16, in the order in which an update tries them."""
 OUTPUT_RANK = 16
 """The most for the output layer's adapter, which has that many weights for each word of the vocabulary."""
 
@@ -42,6 +46,7 @@ class Weights:
             for name, weight in adapter.parameters().items()
         } | base.direct
         self._values: dict[str, Tensor] = {}
+        self._stack: Stack | None = None
 
     def groups(self) -> list[dict[str, Any]]:
         """Parameter groups for `Optimizer`. Only matrices decay."""
@@ -55,25 +60,31 @@ class Weights:
         ]
 
     def __enter__(self) -> Self:
-        self._values = {
-            name: weight.detach().clone() if name in self.base.direct else weight.detach()
-            for name, weight in self.parameters.items()
-        }
+        self._values = {name: weight.detach() for name, weight in self.parameters.items()}
+        for name, weight in self.base.direct.items():
+            self._values[name] = self.base.pristine[name].to(weight.device, copy=True)
         for weight in self.parameters.values():
             weight.requires_grad_()
-        self._attach()
+        self.attach()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.attach()
         for weight in self.parameters.values():
             weight.requires_grad_(False).grad = None
         self._detach()
+        self._stack = None
 
-    def _attach(self) -> None:
-        for name, weight in self.parameters.items():
-            weight.data = self._values[name]
-        for adapter in self.adapters.values():
-            adapter.attach()
+    def attach(self) -> None:
+        """In place of another trial's, with which it takes turns."""
+        if self.base.attached is not self:
+            for adapter in self.base.attached.adapters.values() if self.base.attached else ():
+                adapter.detach()
+            for adapter in self.adapters.values():
+                adapter.attach()
+            for name, weight in self.base.direct.items():
+                weight.requires_grad_().data = self._values[name]
+            self.base.attached = self
 
     def _detach(self) -> None:
         for adapter in self.adapters.values():
@@ -83,6 +94,7 @@ class Weights:
         # No copy is made where they lie on the device: the base model is only ever read.
         for name, weight in self.base.direct.items():
             weight.data = self.base.pristine[name].to(weight.device)
+        self.base.attached = None
 
     @contextmanager
     def detached(self) -> Iterator[None]:
@@ -91,18 +103,51 @@ class Weights:
         try:
             yield
         finally:
-            self._attach()
+            self.attach()
 
     @contextmanager
     def replaced_by(self, values: dict[str, Tensor]) -> Iterator[None]:
-        """Other values, for a while."""
-        own, self._values = self._values, values
-        self._attach()
+        """Other values, for a while, for scoring."""
+        own = self._values
+        self._take(values)
+        try:
+            with self.cast():
+                yield
+        finally:
+            self._take(own)
+
+    def _take(self, values: dict[str, Tensor]) -> None:
+        self._values = values
+        for name, weight in self.parameters.items():
+            weight.data = values[name]
+
+    @property
+    def low_rank(self) -> dict[str, Lora]:
+        """The adapters that a `Stack` can hold."""
+        return {n: a for n, a in self.adapters.items() if isinstance(a, Lora)}
+
+    @contextmanager
+    def cast(self) -> Iterator[None]:
+        """For passes of a 16-bit model, between which its values don't change. Gradients come at the end."""
+        if self.base.dtype == torch.float32 or not (adapters := self.low_rank):
+            yield
+            return
+        stack = self._stack = self._stack or Stack([adapters], self.base.dtype)
+        stack.load()
+        for name, factors in stack.factors().items():
+            adapters[name].cast = factors
         try:
             yield
         finally:
-            self._values = own
-            self._attach()
+            for adapter in adapters.values():
+                adapter.cast = None
+        stack.hand_back()
+
+    def unscale(self, scale: float) -> bool:
+        """Divide the gradient by the loss's scale, and say whether it is finite."""
+        gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
+        torch._foreach_div_(gradients, scale)
+        return bool(torch.nn.utils.get_total_norm(gradients).isfinite())
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self._values)

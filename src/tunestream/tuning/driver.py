@@ -37,6 +37,7 @@ from tunestream.workers import start_workers
 from tunestream.workers.dispatch import Dispatcher
 from tunestream.workers.execution import Objective
 from tunestream.workers.interrupts import raise_if_interrupted, stopping_on_signals
+from tunestream.workers.lanes import Lanes
 from tunestream.workers.messages import Again, Event, Job, Outcome, Saved, Stepped, Workers
 from tunestream.workers.supervisor import Supervisor
 
@@ -69,8 +70,10 @@ def drive(
             settings.ray,
             settings.files,
             gpus=settings.gpus_per_trial,
-            killable=bool(settings.timeout),
+            killable=bool(settings.timeout) or settings.is_apart,
         )
+        if settings.trials_per_pass > 1:
+            workers = Lanes(workers, settings.trials_per_pass)
         driver.run(stack.enter_context(closing(workers)))
     return driver.is_stalled
 
@@ -142,13 +145,13 @@ class _Driver:
             logger.warning(
                 "checkpoint_limit is too low for the default, the best and one paused trial: kept."
             )
-        budget = self.budget.in_steps(self.settings.workers)
+        budget = self.budget.in_steps(self.settings.slots)
         self.folder.facts.unspent = budget.left / budget.total if budget.left >= self.settings.steps else 0
         self.folder.facts.ended = True
 
     def _check_edit(self, dispatcher: Dispatcher) -> None:
         """Only where new trials would compete with the old: a finished study runs nothing."""
-        if self.waiting or self._decide(self.settings.workers):
+        if self.waiting or self._decide(self.settings.slots):
             check_edit(self.state, self.space, self.folder, self.settings, dispatcher)
         else:
             logger.warning(

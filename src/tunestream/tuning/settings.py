@@ -31,6 +31,10 @@ class Settings:
     workers: int = 1
     gpus_per_trial: int | None = None
     """The devices that each worker sees. Default: one."""
+    trials_per_pass: int = 1
+    """The segments that take turns on each worker. The objective must give way to the others."""
+    is_apart: bool = False
+    """Whether even a single worker is a process of its own, since it may be lost."""
     timeout: float | None = None
     """The seconds after which a segment is ended."""
     ray: str | None = None
@@ -75,6 +79,10 @@ class Settings:
         check_runs(self.budget, self.label)
         if self.ray is not None and not (isinstance(self.ray, str) and self.ray):
             raise InputError(f'ray: got {self.ray!r}. Give the address of a cluster, or "local".')
+
+    @property
+    def slots(self) -> int:
+        return self.workers * self.trials_per_pass
 
     @property
     def label(self) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from tunestream.workers.inline import InlineWorker
 from tunestream.workers.interrupts import left_when
 from tunestream.workers.messages import TIMEOUT, Event, Job, Outcome, Saved, Started, Stepped, Workers
 
@@ -64,7 +63,7 @@ class Dispatcher:
             self._is_listening = False
 
         is_limited = self._patience or any(running.job.timeout for running in self.running.values())
-        is_watched = is_limited and isinstance(self.workers, InlineWorker)
+        is_watched = is_limited and self.workers.is_inline
         with left_when(self._is_overdue, self._on_stuck) if is_watched else nullcontext():
             self.workers.wait(hear, seconds)
         for slot in self._late():

@@ -9,15 +9,17 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from tunestream.errors import InputError, TunestreamError
+from tunestream.errors import InputError, TunestreamError, WorkerLost
 from tunestream.search.history import State
 from tunestream.store import randomness
 from tunestream.store.disk import DiskFullError, disk_full_error, is_disk_full, naming_a_full_disk
 from tunestream.workers.interrupts import Overdue, raise_if_interrupted
 from tunestream.workers.messages import Again, Job, Listener, Outcome, Started
 from tunestream.workers.trial import MisuseError, Trial
+from tunestream.workers.turns import in_the_background
 
 Objective = Callable[[Trial], Any]
 
@@ -47,7 +49,7 @@ def run_segment(objective: Objective, trial: Trial) -> Outcome:
 def _call(objective: Objective, trial: Trial) -> Outcome:
     try:
         return run_segment(objective, trial)
-    except (InputError, DiskFullError, KeyboardInterrupt, Overdue):
+    except (InputError, WorkerLost, DiskFullError, KeyboardInterrupt, Overdue):
         raise
     except MisuseError as error:
         return _outcome(trial, "failed", cause=str(error), kind=str(error), misuse=True)
@@ -113,7 +115,8 @@ def _finish_segment(trial: Trial, value: float) -> Outcome:
     has_state = trial._objects or (trial._rows and trial.total_steps > 1)
     is_needless = trial._job.is_check or (finished and not has_state)
     with naming_a_full_disk(trial._job.folder):
-        saved = None if is_needless else trial._save(trial._random_state, trial._step)
+        save = partial(trial._save, trial._random_state, trial._step)
+        saved = None if is_needless else in_the_background(save)
     return _outcome(
         trial, "finished" if finished else "paused", value=value, checkpoint=saved, cause=trial._early_cause
     )

@@ -35,6 +35,8 @@ class Job:
     """Whether it only repeats work that succeeded before, to test the worker. Nothing of it is stored."""
     stage: Stage = "search"
     """After the search of `tune()`, a finalist may be trained again, and is scored on the test rows."""
+    takes_turns: bool = False
+    """Whether its worker runs other jobs meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ SlotListener = Callable[[str, Event], None]
 
 class Workers(Protocol):
     """Named slots, each with one worker. A job ends in one Outcome or Again."""
+
+    is_inline: bool
+    """Whether jobs run in the driver's own thread."""
 
     @property
     def slots(self) -> list[str]:

@@ -21,7 +21,7 @@ class _Process:
 
     def __init__(self, environment: dict[str, str]) -> None:
         self.connection, child_end = connection.Pipe()
-        self.trial: int | None = None
+        self.trials: set[int] = set()
         self.has_objective = False
         code = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
@@ -46,6 +46,8 @@ class _Process:
 
 
 class ProcessWorkers:
+    is_inline = False
+
     def __init__(self, objective: Objective, count: int, gpus: int | None = None) -> None:
         if os.name != "posix":
             raise InputError("Several local workers need Linux or macOS. Use one worker, WSL or Ray.")
@@ -65,7 +67,8 @@ class ProcessWorkers:
             if not process.has_objective:
                 process.connection.send((sys.argv, remote.log_level(), self._objective))
             process.connection.send_bytes(remote.dumps(job))
-        process.trial, process.has_objective = job.trial, True
+        process.trials.add(job.trial)
+        process.has_objective = True
 
     def replace(self, slot: str) -> None:
         if slot in self._processes:
@@ -75,24 +78,25 @@ class ProcessWorkers:
         ready = connection.wait([process.connection for process in self._processes.values()], seconds)
         for slot, process in list(self._processes.items()):
             # Its own children may hold the connection open after it died.
-            message = None if ready or process.popen.poll() is None else self._bury(slot)
+            messages = [] if ready or process.popen.poll() is None else self._bury(slot)
             if process.connection in ready:
                 try:
-                    message = process.connection.recv()
+                    messages = [process.connection.recv()]
                 except (EOFError, OSError):
-                    message = self._bury(slot)
-            if isinstance(message, Outcome | Again):
-                process.trial = None
-            if message and remote.is_event(message, self._shown):
-                listener(slot, message)
+                    messages = self._bury(slot)
+            for message in messages:
+                if isinstance(message, Outcome | Again):
+                    process.trials.discard(message.trial)
+                if remote.is_event(message, self._shown):
+                    listener(slot, message)
 
-    def _bury(self, slot: str) -> Outcome | None:
-        """The outcome of a dead worker's job, if it had one."""
+    def _bury(self, slot: str) -> list[Outcome]:
+        """The outcomes of a dead worker's jobs."""
         process = self._processes.pop(slot)
         with suppress(subprocess.TimeoutExpired):
             process.popen.wait(5)  # It closes the connection a moment before it has an exit status.
         cause = f"Its worker process {describe_exit(process.kill())}."
-        return None if process.trial is None else Outcome(process.trial, "failed", 0, cause=cause, kind=DIED)
+        return [Outcome(trial, "failed", 0, cause=cause, kind=DIED) for trial in sorted(process.trials)]
 
     def close(self) -> None:
         for slot in self.slots:
@@ -127,7 +131,8 @@ def serve(socket: int, parent: int) -> None:
     with suppress(EOFError, ConnectionError):
         sys.argv[:], level, objective = driver.recv()
         runner = remote.Runner(send, level)
-        error = runner.load(objective)
-        while job := driver.recv_bytes():
-            send(error or runner.run(job))
+        if error := runner.load(objective):
+            while driver.recv_bytes():
+                send(error)
+        runner.serve(lambda waits: driver.recv_bytes() if waits or driver.poll() else None)
     os.killpg(0, signal.SIGKILL)

@@ -5,12 +5,14 @@ import os
 import pickle
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from tunestream.errors import InputError, TunestreamError
+from tunestream.errors import InputError, TunestreamError, WorkerLost
 from tunestream.workers.execution import execute
+from tunestream.workers.turns import Turns
 
 
 class _LogLine(NamedTuple):
@@ -69,11 +71,26 @@ class Runner(logging.Handler):
             )
         return None
 
-    def run(self, pickled_job: bytes) -> Any:
-        """The job's last event, or the error that stops the study."""
+    def serve(self, receive: Callable[[bool], bytes | None]) -> None:
+        """Run jobs for ever. `receive` gives the next one, and is told whether to wait for it."""
+        turns = Turns()
+        while True:
+            while pickled := receive(not turns):
+                self._reporting(partial(self._start, turns, pickled))
+            self._reporting(turns.round)
+
+    def _start(self, turns: Turns, pickled: bytes) -> None:
+        job = pickle.loads(pickled)
+        turns.start(lambda: self._send(execute(self.objective, job, self._send)), takes_turns=job.takes_turns)
+
+    def _reporting(self, work: Callable[[], None]) -> None:
+        """Send the error that stops the study, if there is one."""
         try:
-            return execute(self.objective, pickle.loads(pickled_job), self._send)
+            work()
+        except WorkerLost as error:
+            logging.getLogger("tunestream").warning("%s", str(error).partition("\n")[0])
+            os._exit(1)
         except TunestreamError as error:
-            return error
+            self._send(error)
         except Exception:
-            return TunestreamError(f"A worker stopped:\n{traceback.format_exc()}")
+            self._send(TunestreamError(f"A worker stopped:\n{traceback.format_exc()}"))

@@ -13,7 +13,6 @@ from functools import partial
 
 from tunestream.errors import TunestreamError
 from tunestream.workers.dispatch import Dispatcher
-from tunestream.workers.inline import InlineWorker
 from tunestream.workers.messages import DIED, TIMEOUT, Again, Event, Job, Listener, Outcome
 
 logger = logging.getLogger(__name__)
@@ -122,7 +121,7 @@ class Supervisor:
                 "\nIf a trial has spoiled this process, as a CUDA error does, set a timeout: the objective "
                 "then runs in a process that can be replaced."
             )
-            raise outage_error(check, advice * isinstance(self._workers, InlineWorker))
+            raise outage_error(check, advice * self._workers.is_inline)
         logger.warning(
             "Worker %s fails what worked before, also when replaced. It is retired for %d minutes. %s",
             *(slot, RETIRED_MINUTES, check.gist),

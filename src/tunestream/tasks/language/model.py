@@ -32,6 +32,8 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 
 class LanguageModel(BaseModel):
+    divisible = *BaseModel.divisible, "log_probabilities", "hits"
+
     def __init__(self, study: Study, dtype: str = "float32", *, text_only: bool = False) -> None:
         super().__init__(study, dtype, text_only=text_only)
         config = self.model.config.get_text_config()
@@ -58,6 +60,8 @@ class LanguageModel(BaseModel):
             self.token_rows = TokenRows(self.model, tokens)
             self.output_layer = {}  # peft can't load trained rows and an adapter for one layer.
             self._train_directly(self.token_rows.parameters)
+            if self.ranks:
+                self.ranks.tell("call", "train_rows_of", tokens)
 
     @contextmanager
     def running(self, *, dropout: bool = False, checkpointing: bool = False) -> Iterator[None]:

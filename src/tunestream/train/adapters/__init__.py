@@ -37,7 +37,7 @@ class Adapter(ABC):
         return None
 
     def attach(self) -> None:
-        self.layer.forward, self.layer.adapter = self.forward, self
+        vars(self.layer).update(forward=self.forward, adapter=self)
 
     def detach(self) -> None:
         for name in ("forward", "adapter"):

@@ -47,7 +47,7 @@ class ExpertLora(Adapter):
         return _grouped_linear(low_SR, up_ERO.contiguous(), ends_E, is_transposed=True)
 
     def merged_weight(self) -> Tensor:
-        down_ERI, up_ERO = (factor.detach() for factor in self._factors())
+        down_ERI, up_ERO = (factor.detach().to(self.layer.weight.device) for factor in self._factors())
         left, right = (down_ERI, up_ERO) if self.layer.experts.is_transposed else (up_ERO, down_ERI)
         return torch.baddbmm(self.layer.weight.float(), left.mT, right)
 

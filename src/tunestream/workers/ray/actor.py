@@ -3,8 +3,9 @@
 import os
 import queue
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,7 @@ class Actor:
             None if bundle.is_available() else session / "tunestream" / context.get_node_id()[:8] / bundle.key
         )
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # One thread for all jobs: torch keeps some settings, such as flushing denormals, by thread.
-        self._executor = ThreadPoolExecutor(1)
+        self._jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def missing_files(self) -> list[BundledFile]:
         return [
@@ -59,19 +59,23 @@ class Actor:
         error = self._runner.load(pickled)
         if not error and mirror and hasattr(self._runner.objective, "relocate"):
             self._runner.objective.relocate({root: bundle.local_path(root, mirror) for root in bundle.roots})
+        # One thread for all jobs: torch keeps some settings, such as flushing denormals, by thread.
+        threading.Thread(target=self._serve, daemon=True).start()
         return error
 
     def ping(self, seconds: float = 0) -> None:
         time.sleep(seconds)
 
     def start(self, pickled_job: bytes) -> None:
-        self._executor.submit(self._run, pickled_job)
+        self._jobs.put(pickled_job)
 
-    def _run(self, pickled_job: bytes) -> None:
+    def _serve(self) -> None:
         try:
-            self._events.put(self._runner.run(pickled_job))
-        except BaseException:  # It ends a worker here as it does a local one.
+            self._runner.serve(lambda waits: self._jobs.get() if waits or not self._jobs.empty() else None)
+        finally:  # An error ends a worker here as it does a local one.
             os._exit(1)
 
     def next_event(self) -> Any:
-        return self._events.get()
+        """None after a short wait, since another job may be due to start."""
+        with suppress(queue.Empty):
+            return self._events.get(timeout=0.1)

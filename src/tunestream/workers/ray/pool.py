@@ -71,14 +71,17 @@ class _Worker:
         self.is_ready = False
         self.pending: Any = None
         """The reference of the call that it waits for."""
-        self.on_death: Again | Outcome | None = None
-        """The event for its job, should the actor die now."""
+        self.on_death: dict[int, Again | Outcome] = {}
+        """The event for each of its jobs, should the actor die now."""
+        self.unsent: list[tuple[int, bytes]] = []
 
     def begin(self, calls: _Calls) -> None:
         self.calls, self.pending = calls, next(calls)
 
 
 class RayWorkers:
+    is_inline = False
+
     def __init__(
         self, objective: Objective, address: str, count: int, files: Sequence[Path], gpus: int | None
     ) -> None:
@@ -104,7 +107,11 @@ class RayWorkers:
 
     def submit(self, slot: str, job: Job) -> None:
         job = replace(job, folder=None, checkpoint=job.checkpoint and job.checkpoint.in_memory())
-        self._workers[slot].begin(_run(self._workers[slot], job.trial, remote.dumps(job)))
+        worker = self._workers[slot]
+        worker.unsent.append((job.trial, remote.dumps(job)))
+        worker.on_death[job.trial] = Again(job.trial)  # A death before the ping is no fault of the job.
+        if not worker.pending:
+            worker.begin(_run(worker))
 
     def replace(self, slot: str) -> None:
         if worker := self._workers.pop(slot, None):
@@ -132,11 +139,12 @@ class RayWorkers:
                 self._failed_starts[worker.slot.node] += 1
                 self._last_failure = str(error)
             self.replace(worker.slot.name)
-            result = worker.on_death
+            messages = [*worker.on_death.values()]
         else:
-            worker.pending = worker.calls.send(result)
-        if worker.is_ready and result and remote.is_event(result, self._shown):
-            listener(worker.slot.name, result)
+            worker.pending, messages = worker.calls.send(result), [result]
+        for message in messages:
+            if worker.is_ready and message and remote.is_event(message, self._shown):
+                listener(worker.slot.name, message)
 
     def _start_actors(self) -> None:
         slots, now = worker_slots(self._ray.nodes(), self._count, self._gpus), time.monotonic()
@@ -188,12 +196,15 @@ class RayWorkers:
                 self._ray.kill(self._workers.popitem()[1].actor)
 
 
-def _run(worker: _Worker, trial: int, pickled_job: bytes) -> _Calls:
-    worker.on_death = Again(trial)  # A death before the ping is no fault of the job.
-    yield worker.actor.ping.remote()
-    worker.on_death = Outcome(trial, "failed", 0, cause="Its Ray worker or node died.", kind=DIED)
-    event = yield worker.actor.start.remote(pickled_job)
-    del pickled_job  # It may hold a large checkpoint.
-    while not isinstance(event, Outcome | Again | TunestreamError):
-        event = yield worker.actor.next_event.remote()
+def _run(worker: _Worker) -> _Calls:
+    while worker.on_death:
+        while worker.unsent:
+            yield worker.actor.ping.remote()
+            trial = worker.unsent[0][0]
+            worker.on_death[trial] = Outcome(
+                trial, "failed", 0, cause="Its Ray worker or node died.", kind=DIED
+            )
+            yield worker.actor.start.remote(worker.unsent.pop(0)[1])
+        if isinstance(event := (yield worker.actor.next_event.remote()), Outcome | Again):
+            del worker.on_death[event.trial]
     yield None
