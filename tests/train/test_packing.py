@@ -145,3 +145,9 @@ def test_an_adapter_takes_float32_input_on_a_bfloat16_layer_as_cudas_autocast_ha
 def test_a_shared_opening_has_a_span_of_its_own_so_that_no_span_looks_through_other_examples():
     layout = PrefixTree([example.tokens.ids for example in random_examples(40)], causal=True, span_tokens=256)
     assert layout.spans[0].size == 10 and all(span.ancestors == (0,) for span in layout.spans[1:])
+
+
+def test_a_padded_batch_is_cut_by_length_where_that_saves_more_than_a_pass_costs():
+    examples = [range(length) for length in (10, 400, 12, 380, 11, 100)]
+    assert MicroBatching(4096, pass_tokens=64).cut(examples, packed=False) == [[1, 3], [5], [2, 4, 0]]
+    assert MicroBatching(4096, pass_tokens=2000).cut(examples, packed=False) == [[1, 3, 5, 2, 4, 0]]

@@ -283,7 +283,11 @@ def test_fine_tuning_gives_the_same_losses_elsewhere(kind, request, model_folder
 
     monkeypatch.setattr(ray, "init", edit_and_connect)
     where = {"ray": request.getfixturevalue("cluster").address} if kind == "ray" else {"workers": 2}
+    where["trials_per_pass"] = 2
     alone = tunestream.run(small_study(model_folder, tmp_path / "alone", budget="1x"))
+    if kind == "ray":  # The plan is made on a worker, so it doesn't matter that the driver has no room.
+        monkeypatch.setattr("tunestream.train.device.free_memory", lambda _: 0)
+        monkeypatch.setattr("tunestream.train.precision.half_dtype", lambda _: 1 / 0)
     result = tunestream.run(small_study(model_folder, tmp_path / "spread", **where))
     assert result.default.validation == pytest.approx(alone.default.validation, rel=1e-5)
     assert result.best.validation <= result.default.validation and result.tokens <= 3 * 2000

@@ -20,7 +20,7 @@ class MicroBatching:
     checkpointing: bool = False
     held: int = field(default=0, compare=False)
     """The tokens whose activations fit at once, for a loss that needs a whole batch."""
-    pass_tokens: int = field(default=64, compare=False)
+    pass_tokens: int = field(default=2**20, compare=False)
     """One more pass costs as much as this many tokens: the host's time, or reading all weights again."""
 
     def cut(self, examples: Sequence[Sized], *, packed: bool) -> list[list[int]]:

@@ -160,7 +160,7 @@ class SharedPass:
     def _pass(self, shares: dict[_Update, list[Any]], stack: Stack) -> None:
         base, forward = self._base, self._base.forward
         assert isinstance(forward, Packed)
-        asked = [self._asked(share, u.weights.hparams) if share else ([], []) for u, share in shares.items()]
+        asked = [self._asked(share, update.weights.hparams) for update, share in shares.items()]
         sequences, wanted = ([item for each in asked for item in each[side]] for side in (0, 1))
         members = [self._adapters(update.weights) for update in shares]
         rows = cache(lambda count: _Rows(forward.group_ends[count], base))
@@ -185,9 +185,10 @@ class SharedPass:
 
         try:
             with self._answering(stop):
-                self._task.summed_loss(share, hparams)
+                _ = share and self._task.summed_loss(share, hparams)
         except _Asked as asked:
             return asked.args
+        return [], []
 
     def _through_the_head(self, update: _Update, share: list[Any], states_TD: Tensor) -> Tensor:
         """The gradient at the trial's hidden states."""
@@ -198,7 +199,7 @@ class SharedPass:
         with self._answering(lambda *_: answers.pop()):
             loss = self._task.summed_loss(share, update.weights.hparams)
         loss = loss / (self._task.terms(update.batch) / self._scale)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         assert update.loss is not None and states_TD.grad is not None
         update.loss += loss.detach()
         update.gradients = {name: weight.grad for name, weight in self._base.direct.items()}

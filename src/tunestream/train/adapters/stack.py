@@ -34,7 +34,7 @@ class Stack:
             for number, member in enumerate(members):
                 for index, (name, side) in enumerate(keys):
                     weight = getattr(member[name], side)
-                    place = index, number, *map(slice, weight.shape)
+                    place = index, number, slice(len(weight)), slice(weight.shape[1])
                     self._places[number].append((weight, values[place], gradients[place]))
             self._values.append(values)
             self._gradients.append(gradients)

@@ -88,7 +88,7 @@ class Follower:
     def backward(self, call: Pass) -> None:
         dist.recv(gradient := torch.empty_like(rows := self._outputs.pop(call.number)), 0)
         with self._base.forward.running(call.checkpointing):
-            self._attempt(lambda: rows.backward(gradient))  # type: ignore[no-untyped-call]
+            self._attempt(lambda: rows.backward(gradient))
 
     def forget(self, number: int) -> None:
         """A pass that will have no backward pass."""

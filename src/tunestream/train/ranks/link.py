@@ -47,7 +47,7 @@ def join(folder: str, rank: int, count: int, device: torch.device, seconds: floa
     with patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
         dist.init_process_group(
             "nccl" if is_cuda else "gloo",
-            store=dist.FileStore(os.path.join(folder, "store"), count),
+            store=dist.FileStore(os.path.join(folder, "store"), count),  # type: ignore[attr-defined]
             rank=rank,
             world_size=count,
             timeout=timedelta(seconds=seconds),
