@@ -49,7 +49,7 @@ def main(options, scratch):
     with options.file.open(newline="", encoding="utf-8") as file:
         texts = sorted({row[options.column] for row in csv.DictReader(file)})
     texts = random.Random(0).sample(texts, options.rows)
-    predictor, most = Predictor.of(options.study), options.max_new_tokens
+    predictor, most = Predictor(options.study), options.max_new_tokens
     peer = peer_of(predictor.study, export_model(predictor.study.result, scratch / "model", merge=True), most)
 
     def ours(texts):

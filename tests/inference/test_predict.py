@@ -79,9 +79,9 @@ def test_a_chat_is_answered_at_its_end_and_never_sees_its_answer(trained, projec
     write_jsonl(project / "chats.jsonl", [chat(*row.values()) for row in colour_rows(40)])
     study = trained("chats", "chats.jsonl", {"prompt": "{log}"}, model=str(good.path / "best"))
     study.predict([chat("a")])
-    rows = [chat("a", "b", "c") | {"rating": "bad"}, chat("a", "b", "c", "secret")]
+    rows = [chat("a", "b", "c") | {"rating": "bad"}, chat("a", "b", "c", "secret"), chat("a", "b", "c", "")]
     reader = study._predictor
-    questions = reader._questions(prediction.Source(path="x"), prediction.Chunk(0, rows, []))
+    questions = reader._questions(prediction.Source(path="x"), prediction.Chunk(0, [], rows, []))
     for [example] in questions.examples(rows):
         prompt = reader.study.task.texts(reader._encoder, example)["prompt"]
         assert prompt.endswith("b<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n")
@@ -185,6 +185,8 @@ def test_no_column_and_no_input_is_overwritten(classifier, predict, project):
         ("in.jsonl", "link.jsonl"),
         ("*.jsonl", "new.jsonl"),
         (".", "new.csv"),
+        ("**/in.*", "in.jsonl"),
+        (Path("in.jsonl").absolute().as_uri(), "in.jsonl"),
         ("in.jsonl", str(project / "labels-train.jsonl")),
     ]:
         assert "part of the data" in predict(classifier, data, to=to, status=2)[1]

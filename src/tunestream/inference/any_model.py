@@ -40,10 +40,9 @@ class AnyModel(StoredStudy):
         given = like.described.study if like else {}
         data = [*(sources or map(Source.parse, given.get("test") or given["data"]))]
         task = like.task.family() if like else task
-        keys = {"model": self.base_name, "data": data, "trust_remote_code": trust} | (
-            {"task": task} if task else {}
-        )
-        study = Study.parse(keys | {key: given[key] for key in ("device", "reward") if key in given})
+        keys: dict[str, Any] = {key: given[key] for key in ("device", "reward") if key in given}
+        keys |= {"task": task} if task else {}
+        study = Study.parse(keys | {"model": self.base_name, "data": data, "trust_remote_code": trust})
         try:
             is_alike = like and model_kind(study) in like.task.models
             dtype = str(load_config(study).dtype or "float32").removeprefix("torch.")

@@ -1,22 +1,20 @@
 """`predict`: a study's model on rows that have no answer, a chunk at a time."""
 
-import json
 import logging
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 from xxhash import xxh3_128_hexdigest
 
 from tunestream import wording
-from tunestream.config.source import Source, parse_sources
-from tunestream.data.reading.json_rows import as_row
+from tunestream.config.source import Source
 from tunestream.data.reading.media import MediaFiles
 from tunestream.data.reading.prose import TEXT
 from tunestream.data.rows import Row
@@ -35,112 +33,92 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tunestream")
 
-CHUNK_ROWS = 256
+CHUNK_ROWS, _CHUNK_FILES = 256, 32
 """They are batched together, and a kill loses no more."""
 Added = list[dict[str, Any]]
 
 
 class Chunk(NamedTuple):
     source: int
-    rows: list[Row]
-    places: list[str]
+    places: Sequence[str]
     """Where each row is stored, as in "new.csv:7"."""
-    is_media: bool = False
-
-    def kept(self) -> list[Mapping[str, Any]]:
-        """The rows as they are written. A folder's image goes by its path."""
-        rows = [row if isinstance(row, Mapping) else {} for row in self.rows]
-        return (
-            [{k: v["path"] if isinstance(v, dict) else v for k, v in r.items()} for r in rows]
-            if self.is_media
-            else rows
-        )
+    rows: Sequence[Row]
+    kept: Sequence[Mapping[str, Any]]
+    """The rows as they are written."""
 
 
 class Predictor:
-    def __init__(self, study: StoredStudy) -> None:
-        self.study = study
+    def __init__(self, study: StoredStudy | Path) -> None:
+        self.study = StoredStudy(study) if isinstance(study, Path) else study
 
-    @classmethod
-    def of(cls, folder: Path) -> Self:
-        return cls(StoredStudy(folder))
-
-    def rows(self, rows: Any, keys: dict[str, Any], most_tokens: int | None) -> Iterator[dict[str, Any]]:
-        columns = Columns()
-        if isinstance(rows, list | tuple | Mapping):
-            listed = list(map(as_row, [rows] if isinstance(rows, Mapping) else rows))
-            source, places = (
-                Source.parse({"path": "rows", "name": "rows", **keys}),
-                [f"rows[{n}]" for n in range(len(listed))],
-            )
-            parts = (slice(start, start + CHUNK_ROWS) for start in range(0, len(listed), CHUNK_ROWS))
-            chunks = [Chunk(0, listed[part], places[part]) for part in parts]
-        else:
-            [source] = parse_sources({"path": rows, **keys})
-            chunks = list(self._chunks(0, source, columns))
-        questions = self._questions(source, chunks[0]) if chunks else None
-        added = [self._answer(chunk, questions, most_tokens) for chunk in chunks if questions]
-        for chunk, new in zip(chunks, added, strict=True):
-            columns.see(chunk.kept(), new)
-        for chunk, new in zip(chunks, added, strict=True):
-            yield from columns.joined(chunk.kept(), new)
+    def rows(self, rows: Any, keys: dict[str, Any], most_tokens: int | None) -> Added:
+        listed, columns = [rows] if isinstance(rows, Mapping) else rows, Columns()
+        origin = {"generator": lambda: listed} if isinstance(listed, list | tuple) else {"path": rows}
+        source, kept, added = Source.parse({"name": "rows"} | origin | keys), list[Any](), []
+        for number, chunk in enumerate(self._chunks(0, source, columns)):
+            if not number:
+                questions = self._questions(source, chunk)
+            kept += chunk.kept
+            added += self._answer(chunk, questions, most_tokens, lambda _: None)
+        columns.see(kept, added)
+        return columns.joined(kept, added) if kept else []
 
     def write(self, sources: Sequence[Source], file: Path, most_tokens: int | None) -> None:
         """The input is read once, into a temporary file. Predictions collect beside `file` until the end."""
-        columns, questions, total = Columns(typed=file.suffix.lower() == ".parquet"), [], 0
+        columns, questions, total = Columns(typed=file.suffix.lower() == ".parquet"), list[Questions](), 0
         journal = file.with_name(f"{file.name}.partial")
+        settings: list[Any] = [
+            most_tokens,
+            *sorted((f.name, f.stat().st_mtime_ns) for f in self.study.best.iterdir()),
+        ]
+
+        def answered(advance: Callable[[float], None]) -> Iterator[tuple[Chunk, Added]]:
+            """From the journal, as far as that has the same rows, model and settings."""
+            with journal.open("a+b") as lines, suppress(EOFError):
+                copy.seek(lines.seek(0))
+                while chunk := pickle.load(copy):
+                    key = xxh3_128_hexdigest(
+                        pickle.dumps([repr(settings), chunk.places, chunk.rows])
+                    ).encode()
+                    start, line = lines.tell(), lines.readline()
+                    if line.startswith(key) and line.endswith(b"\n"):
+                        advance(len(chunk.rows))
+                    else:
+                        added = self._answer(chunk, questions[chunk.source], most_tokens, advance)
+                        lines.truncate(lines.seek(start))
+                        lines.write(line := key + orjson.dumps(added) + b"\n")
+                        lines.flush()
+                    yield chunk, orjson.loads(line[len(key) :])
+
         with naming_a_full_disk(file), TemporaryFile(dir=file.parent) as copy:
             for number, source in enumerate(sources):
-                start = copy.tell()
-                for chunk in self._chunks(number, source, columns):
+                for chunk in self._chunks(number, source, columns, file):
+                    if len(questions) == number:
+                        questions.append(new := self._questions(source, chunk))
+                        settings += [new.keys, new.steps.code()]
+                        logger.info(wording.printable(f"{source.name}: {new.shape}"))
                     pickle.dump(chunk, copy)
                     total += len(chunk.rows)
-                questions.append(self._questions(source, next(_chunks_in(copy, start), None)))
-                copy.seek(0, 2)
-                logger.info(wording.printable(f"{source.name}: {questions[-1].shape}"))
-            stamps = [
-                (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(self.study.best.iterdir())
-            ]
-            settings = repr([stamps, most_tokens, [(each.keys, each.steps.code()) for each in questions]])
+                if len(questions) == number:
+                    raise InputError(f"{source.name} has no rows. Name another file.")
             from tunestream.inference.scoring import progress
 
-            def answered(advance: Callable[[float], None]) -> Iterator[tuple[Chunk, Added]]:
-                """From the journal, as far as that has the same rows, model and settings."""
-                with journal.open("a+b") as lines:
-                    lines.seek(0)
-                    for chunk in _chunks_in(copy, 0):
-                        key = xxh3_128_hexdigest(settings.encode() + pickle.dumps(chunk)).encode()
-                        start, line = lines.tell(), lines.readline()
-                        if not (line.startswith(key) and line.endswith(b"\n")):
-                            line = (
-                                key
-                                + orjson.dumps(self._answer(chunk, questions[chunk.source], most_tokens))
-                                + b"\n"
-                            )
-                            lines.truncate(lines.seek(start))
-                            lines.write(line)
-                            lines.flush()
-                        advance(len(chunk.rows))
-                        yield chunk, json.loads(line[len(key) :])
-
-            if journal.exists():
-                logger.info(f"Going on from {journal}, as far as the rows and the model are the same.")
+            going_on = f", going on from {journal} as far as nothing has changed" * journal.exists()
+            logger.info(f"Predicting {wording.counted(total, 'row')}{going_on}.")
             bad, cut, first = 0, 0, ""
-            with progress(wording.counted(total, "row"), total) as advance:
+            with progress("predictions", total) as advance:
                 for chunk, added in answered(advance):
-                    columns.see(chunk.kept(), added)
+                    columns.see(chunk.kept, added)
                     errors = [each["error"] for each in added if each["error"]]
-                    bad, first = bad + len(errors), first or "".join(errors[:1])
+                    bad, first = bad + len(errors), first or wording.printable("".join(errors[:1]))
                     cut += sum(bool(each.get("cut")) for each in added)
-            if bad == total:
-                journal.unlink()
-                raise InputError(
-                    f"No row could be answered. {wording.printable(first)}.\nCheck the rows' columns."
+            if bad < total:
+                write_rows(
+                    file, columns, (columns.joined(c.kept, new) for c, new in answered(lambda _: None))
                 )
-            write_rows(
-                file, columns, (columns.joined(c.kept(), added) for c, added in answered(lambda _: None))
-            )
         journal.unlink()
+        if bad == total:
+            raise InputError(f"No row could be answered. {first}.\nCheck the rows' columns.")
         for count, what in (
             (
                 bad,
@@ -150,39 +128,43 @@ class Predictor:
             (sum(each.shortened for each in questions), "too long for the model, which read only a part"),
         ):
             if count:
-                logger.warning(wording.printable(f"{wording.counted(count, 'row')} {what}."))
+                logger.warning(f"{wording.counted(count, 'row')} {what}.")
 
-    def _chunks(self, number: int, given: Source, columns: Columns) -> Iterator[Chunk]:
-        """The rows as they are stored. Of plain text, each line is one."""
-        names = [name for use in self.study.described.sources for name in input_columns(use.shape)]
+    def _chunks(
+        self, number: int, given: Source, columns: Columns, to: Path | None = None
+    ) -> Iterator[Chunk]:
+        """The rows as they are stored. Each line of plain text is one. An image file is kept as its path."""
         load = next(filter(None, (inherited_load(each, given) for each in self.study.sources("data"))), {})
         # A table's header is known by the names that templates have.
-        keys = {"load": load | given.load, "label": "".join(f"{{{name}}}" for name in names)}
-        source = given.model_copy(update=keys | {"filter": None, "transform": None})
-        with closing(Reader(source, keeps_blank=True)) as reader:
-            is_media = isinstance(reader.origin.dataset, MediaFiles)
-            for table in reader.in_order(CHUNK_ROWS) if reader.conversation else reader.origin.in_order():
-                placed = reader.rows(table)
-                if reader.format.startswith(TEXT):
-                    texts = ((at, row["text"]) for at, row in placed if isinstance(row, Mapping))
-                    placed = [
-                        (at, {"text": line})
-                        for at, text in texts
-                        for line in text.split("\n")
-                        if line.strip()
-                    ]
-                elif "row" in table.column_names and not is_media:
-                    columns.stored |= {field.name: field.type for field in table["row"].type}
-                for start in range(0, len(placed), CHUNK_ROWS):
-                    part = placed[start : start + CHUNK_ROWS]
-                    yield Chunk(
-                        number, [row for _, row in part], [reader.locate(at) for at, _ in part], is_media
-                    )
+        names = "".join(
+            f"{{{name}}}" for use in self.study.described.sources for name in input_columns(use.shape)
+        )
+        keys = {"load": load | given.load, "label": names, "filter": None, "transform": None}
 
-    def _questions(self, source: Source, first: Chunk | None) -> Questions:
+        def rows() -> Generator[tuple[str, Row, Mapping[str, Any]]]:
+            for table in reader.in_order(CHUNK_ROWS) if reader.conversation else reader.origin.in_order():
+                if "row" in table.column_names and not is_media:
+                    columns.stored |= {field.name: field.type for field in table["row"].type}
+                for place, row in reader.rows(table):
+                    where, kept = reader.locate(place), row if isinstance(row, Mapping) else {}
+                    if kept and reader.format.startswith(TEXT):
+                        lines = ({"text": line} for line in kept["text"].split("\n") if line.strip())
+                        yield from ((where, line, line) for line in lines)
+                    else:
+                        yield where, row, {**kept, next(iter(kept)): where} if is_media else kept
+
+        with (
+            closing(Reader(given.model_copy(update=keys), keeps_blank=True)) as reader,
+            closing(rows()) as rest,
+        ):
+            if to and to.resolve() in (Path(file.address).resolve() for file in reader.origin.files):
+                raise InputError(f"--to: {to} is part of the data. Name another file.")
+            is_media = isinstance(reader.origin.dataset, MediaFiles)
+            while part := list(islice(rest, _CHUNK_FILES if is_media else CHUNK_ROWS)):
+                yield Chunk(number, *zip(*part, strict=True))
+
+    def _questions(self, source: Source, first: Chunk) -> Questions:
         self.study.check_functions()
-        if first is None:
-            raise InputError(f"{source.name} has no rows. Name another file.")
         return questions_for(self.study, self._encoder, source, first.rows)
 
     @cached_property
@@ -196,28 +178,27 @@ class Predictor:
         task = self.study.task(self.study.load_best(), self._encoder, self.study.facts)
         return task, micro_batching(task)
 
-    def _answer(self, chunk: Chunk, questions: Questions, most_tokens: int | None) -> Added:
+    def _answer(
+        self, chunk: Chunk, questions: Questions, most: int | None, advance: Callable[[float], None]
+    ) -> Added:
         from tunestream.train.device import tuned_cpu
         from tunestream.train.outputs import Outputs
 
         found, predicted = questions.examples(chunk.rows), []
         if good := [examples for examples in found if not isinstance(examples, str)]:
             (task, micro), held_out = self._loaded, HeldOut({"": [e for each in good for e in each]}, {})
-            most = most_tokens or self.study.metric.max_new_tokens or self.study.setup.max_length
+            most = most or self.study.metric.max_new_tokens or self.study.setup.max_length
+            outputs = Outputs(task.base, held_out, micro, max_new_tokens=most)
+            if task.generates:  # A chunk may take minutes.
+                outputs.progress = lambda *_: nullcontext(advance)
             rows = [slice(*ends) for ends in pairwise(accumulate(map(len, good), initial=0))]
             with tuned_cpu():
-                predicted = task.predict_rows(Outputs(task.base, held_out, micro, max_new_tokens=most), rows)
-        rest = iter(predicted)
-        return [
-            {"prediction": None, "error": f"{place}: {each}"}
-            if isinstance(each, str)
-            else next(rest) | {"error": None}
-            for place, each in zip(chunk.places, found, strict=True)
-        ]
-
-
-def _chunks_in(copy: IO[bytes], start: int) -> Iterator[Chunk]:
-    copy.seek(start)
-    with suppress(EOFError):
-        while True:
-            yield pickle.load(copy)
+                predicted = task.predict_rows(outputs, rows)
+        advance(len(found) - len(good) * self.study.task.generates)
+        rest, added = iter(predicted), []
+        for place, each in zip(chunk.places, found, strict=True):
+            is_bad = isinstance(each, str)
+            added.append(
+                {"prediction": None, "error": f"{place}: {each}"} if is_bad else next(rest) | {"error": None}
+            )
+        return added

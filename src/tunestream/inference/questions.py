@@ -5,12 +5,12 @@ No encoder takes such a row, so each gets the task's stand-in for its target, wh
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
 from tunestream import wording
 from tunestream.config.source import Source
@@ -28,67 +28,56 @@ from tunestream.text.shapes.fields import Record, Template, column_of, records_i
 logger = logging.getLogger("tunestream")
 
 _TARGETS = ("completion", "chosen", "rejected", "label")
-_NO_EXAMPLE = "it gives the model nothing to read"
+_FAULTS = {
+    remarks.DROPPED: "it is longer than the model has room for",
+    remarks.MEDIA: "it has images, audio or video, which the model can't see",
+    remarks.UNLABELLED: "it is a labelling tool's record. Give its text in a column of its own",
+}
 
 
 def _inputs(shape: str) -> str:
     return re.split(rf", (?:{'|'.join(_TARGETS)}|rated in|negatives|reference) ", shape)[0]
 
 
-def _paths(templates: Sequence[str]) -> list[str]:
-    return [path for text in templates for path in Template(text, ColumnNames([])).paths or [text]]
+def _columns(templates: Iterable[str]) -> set[str]:
+    paths = (path for text in templates for path in Template(text, ColumnNames([])).paths or [text])
+    return {re.split(r"[.\[]", path)[0] for path in paths}
 
 
 def input_columns(shape: str) -> list[str]:
-    return list(dict.fromkeys(_paths(re.findall(r'"(.+?)"(?=$|,| with| paired)', _inputs(shape)))))
+    return sorted(_columns(re.findall(r'"(.+?)"(?=$|,| with| paired)', _inputs(shape))))
 
 
 class Questions:
     """New rows, read as the study's source `use` was. The keys that `given` has come first."""
 
-    def __init__(
-        self,
-        study: StoredStudy,
-        encoder: Any,
-        use: SourceUse,
-        given: Source,
-        sample: Sequence[Row],
-        named: bool,
-    ) -> None:
-        """With `named`, a template points at the stand-ins. Otherwise they take the study's own columns."""
+    def __init__(self, study: StoredStudy, use: SourceUse, given: Source, named: bool) -> None:
+        """With `named`, templates point at the stand-ins. Otherwise those take the study's own columns."""
         self._stored = stored = next(each for each in study.sources(use.role) if each["name"] == use.name)
-        inherited = ["system", "text_pair", *(() if given.prompt or given.text else ("prompt", "text"))]
-        stand_ins = {} if use.is_plain_text else study.task.stand_ins
-        inherited += ["transform"] * ("conversation" not in stored) + [
-            *(() if study.task.stand_ins else _TARGETS)
-        ]
+        has_template, stand_ins = given.prompt or given.text, study.task.stand_ins
+        inherited = ["system", "text_pair", *(() if has_template else ("prompt", "text"))]
+        inherited += ["transform"] * ("conversation" not in stored) + [*_TARGETS] * (not stand_ins)
         self.keys = {key: stored[key] for key in inherited if key in stored}
         self.keys |= given.model_dump(include={*inherited, "prompt", "text", "filter"}, exclude_none=True)
         targets = dict(re.findall(rf', ({"|".join(_TARGETS)}) "(.+?)"(?=$|,| \()', use.shape))
-        # Or the model might be shown the answer, as material for its prompt.
-        self._hidden = [
-            p for p in _paths([*targets.values()]) if stand_ins and p not in str([*self.keys.values()])
-        ]
-        columns = {
-            key: f"({key})" if named and key in _TARGETS else targets.get(key, key) for key in stand_ins
-        }
-        self._stand_ins = {columns[key]: value for key, value in stand_ins.items()}
-        pointing = {key: column for key, column in columns.items() if named and key in _TARGETS}
-        source = given.model_copy(update=self.keys | pointing)
-        self.steps, self._columns, self._name = Steps(source), input_columns(use.shape), given.name
-        is_plain = len(self._columns) == 1 and not (given.prompt or given.text or self.steps.any)
-        self._bare = is_plain and not use.shape.startswith("messages") and self._columns[0]
+        self._hidden = _columns(targets.values()) - _columns(map(str, self.keys.values()))
+        """A row's own answer must not become material for its prompt."""
+        stand_ins = {} if use.is_plain_text else stand_ins
+        pointing = {key: f"({key})" for key in stand_ins if named and key in _TARGETS}
+        self._stand_ins = {(targets | pointing).get(key, key): value for key, value in stand_ins.items()}
+        self._source = given.model_copy(update=self.keys | pointing)
+        self.steps, self.columns, self.shortened = Steps(self._source), input_columns(use.shape), 0
+        is_plain = len(self.columns) == 1 and not (has_template or self.steps.any)
+        self._bare = is_plain and not use.shape.startswith("messages") and self.columns[0]
         """The column for a row that is only a text."""
-        rows = [self._prepared(row, 0)[0] for row in sample]
-        if not records_in(rows):
-            first = next((row.reason for row in rows if isinstance(row, BadRow)), _NO_EXAMPLE)
-            raise InputError(f"None of the first rows of {given.name} can be read. Of the first, {first}.")
-        self._encoder, self._room = encoder.for_source(source, rows), getattr(encoder, "max_length", 0)
-        self.shape, self.is_alike = (
-            _inputs(self._encoder.shape),
-            input_columns(self._encoder.shape) == self._columns,
-        )
-        self.shortened = 0
+
+    def fitted(self, encoder: Any, sample: Sequence[Row]) -> Self:
+        if not records_in(rows := [self._prepared(row, 0)[0] for row in sample]):
+            first = next(row.reason for row in rows if isinstance(row, BadRow))
+            raise InputError(f"{self._source.name}: none of its first rows can be read. The first: {first}.")
+        self._encoder = encoder.for_source(self._source, rows)
+        self.shape = _inputs(self._encoder.shape)
+        return self
 
     def examples(self, rows: Sequence[Row]) -> list[list[Example] | str]:
         """For each row its examples, or why it has none."""
@@ -106,11 +95,10 @@ class Questions:
     def _encoded(self, rows: Sequence[Row]) -> tuple[list[list[Example] | str], int]:
         encoded, examples = self._encoder.encode(rows), dict[int, list[Example]]()
         for index, row in enumerate(encoded.rows.tolist()):
-            examples.setdefault(row, []).append(encoded.example(index, self._name))
-        kinds = {remarks.DROPPED: f"it is longer than the {self._room:,} tokens that there is room for"}
-        kinds[remarks.MEDIA] = "it has images, audio or video, which the model can't see"
-        faults = {row: kinds[kind] for row, kind in encoded.remarks if kind in kinds} | dict(encoded.skipped)
-        found = [faults.get(row) or examples.get(row, _NO_EXAMPLE) for row in range(len(rows))]
+            examples.setdefault(row, []).append(encoded.example(index, self._source.name))
+        faults = {row: _FAULTS[kind] for row, kind in encoded.remarks if kind in _FAULTS}
+        faults |= dict(encoded.skipped)
+        found = [faults.get(row) or examples.get(row, "it is empty") for row in range(len(rows))]
         return found, len({row for row, kind in encoded.remarks if kind == remarks.CUT})
 
     def _prepared(self, row: Any, donor: int) -> tuple[Row, list[str]]:
@@ -118,7 +106,7 @@ class Questions:
 
         They come from the training rows. Where another `donor` changes the example, they were no answer.
         """
-        if row is None or isinstance(row, BadRow):
+        if isinstance(row, BadRow):
             return row, []
         if [*row] == ["text"] and self._bare:
             row = {self._bare: row["text"]}
@@ -140,10 +128,9 @@ class Questions:
 
     @cached_property
     def _training_rows(self) -> list[Record]:
+        origin = {key: self._stored[key] for key in ("path", "load") if key in self._stored}
         with suppress(InputError):  # They may be gone.
-            return first_rows(Source.parse({k: v for k, v in self._stored.items() if k in ("path", "load")}))[
-                0
-            ]
+            return first_rows(Source.parse(origin))[0]
         return []
 
 
@@ -152,14 +139,14 @@ def questions_for(study: StoredStudy, encoder: Any, given: Source, sample: Seque
     uses, errors, found = [use for use in study.described.sources if use.role == "data"], [], []
     for use, named in product(uses, (True, False)):
         try:
-            found.append((use.name, Questions(study, encoder, use, given, sample, named)))
+            found.append((use.name, Questions(study, use, given, named).fitted(encoder, sample)))
         except InputError as error:
             errors.append(str(error).splitlines()[0])
     own = f"{study.name} read {' and '.join(dict.fromkeys(_inputs(use.shape) for use in uses))}"
     if not found:
         fix = f'Give the rows its columns, or name theirs, as in --{study.task.input_key} "{{COLUMN}}"'
         raise InputError(f"{errors[0]}\n{own}. {fix}")
-    alike = [pair for pair in found if pair[1].is_alike]
+    alike = [(name, each) for name, each in found if input_columns(each.shape) == each.columns]
     name, questions = (alike or found)[0]
     if not alike and not (given.prompt or given.text):
         logger.warning(wording.printable(f"{given.name} is read as {questions.shape}, and {own}."))

@@ -238,7 +238,7 @@ class Result:
         if not self.path:
             raise InputError("Only a study of run() has a model to predict with.")
         if "_predictor" not in vars(self):  # By name, since it lies some layers above this one.
-            self._predictor = import_module("tunestream.inference.prediction").Predictor.of(self.path)
+            self._predictor = import_module("tunestream.inference.prediction").Predictor(self.path)
         self._predictor.study.is_trusted |= trust_remote_code
         return list(self._predictor.rows(rows, keys, max_new_tokens))
 

@@ -51,6 +51,8 @@ class Layout:
     only_chosen: bool = False
     """Whether a pair is read as the chat that ends with its chosen answer."""
     aside: str = ""
+    asks: bool = False
+    """Whether a last answer that is empty or masked gives way to `completion`."""
 
     @property
     def is_plain_text(self) -> bool:
@@ -73,6 +75,9 @@ class Layout:
         if self.ratings:
             self.ratings.check(row)
         turns = read_turns(self.messages(row), noted) if self.messages else self._asked(row, noted)
+        last = turns[-1] if self.asks and turns else None
+        if last and last.role == "assistant" and (last.is_empty or not last.trained):
+            turns.pop()
         if self.chosen and self.rejected:
             return self._pair(read_pair(turns, self.chosen(row), self.rejected(row), noted), row)
         if self.completion and not (self.messages and (not turns or turns[-1].role == "assistant")):

@@ -118,7 +118,7 @@ class Shape:
         if dialogue and columns.find(["summary"]) and "text" not in given:
             given.setdefault("prompt", Column(dialogue))
         layout = Detector(given, names, self._evidence, not_chats).layout(self._kind)
-        layout = layout if self._rates or not layout else replace(layout, ratings=None)
+        layout = layout if self._rates or not layout else replace(layout, ratings=None, asks=True)
         used = {column_of(path, columns) for path in (*self._joining(), *(layout.paths if layout else ()))}
         left = (name for name in names if name not in used)
         return layout, [name for name in left if _MEDIA.find([name]) or not usual.is_bookkeeping(name)]
