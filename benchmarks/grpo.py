@@ -5,8 +5,8 @@ usage: grpo.py race DATA WORK JOB[:SIDE,...] ...        a study, TRL's defaults,
        grpo.py                                          print what is recorded
 
 The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has no settings. In
-20 trials the peer chooses its rate, group size, temperature and KL weight for adapters. It is scored after
-each half epoch of up to three, is pruned by the median, and counts with its best score. Times are CPU
+10 trials the peer chooses its rate, group size, temperature and KL weight for adapters. It is scored after
+each half epoch of up to two, is pruned by the median, and counts with its best score. Times are CPU
 times of whole processes.
 """
 
@@ -22,7 +22,7 @@ from commands import read_rows, write_rows
 from grpo_jobs import JOBS
 
 TABLE = Path(__file__).with_suffix(".jsonl")
-TRIALS, EPOCHS = 20, 3
+TRIALS, EPOCHS = 10, 2
 
 
 def prepared(name, data, work):

@@ -9,17 +9,34 @@ import json
 import random
 import re
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 NAMES = ("Ann", "Ben", "Carl", "Dora", "Emma", "Fred", "Gina", "Hugo", "Ivy", "Jack", "Kate", "Leo")
 THINGS = ("pens", "cats", "eggs", "books", "coins", "hats")
-TOPICS = {
-    "card_arrival": "delivery",
-    "request_refund": "refund",
-    "cash_withdrawal_charge": "cash",
-    "cancel_transfer": "cancel",
-}
+TOPICS = (
+    {
+        "card_arrival": "delivery",
+        "request_refund": "refund",
+        "cash_withdrawal_charge": "cash",
+        "cancel_transfer": "cancel",
+    },
+    {
+        "activate_my_card": "activate",
+        "transaction_charged_twice": "twice",
+        "exchange_rate": "rate",
+        "change_pin": "pin",
+    },
+    {
+        "age_limit": "age",
+        "declined_card_payment": "declined",
+        "terminate_account": "close",
+        "pending_top_up": "pending",
+        "transfer_fee_charged": "fee",
+        "lost_or_stolen_card": "lost",
+    },
+)
 
 
 def said(completions):
@@ -38,12 +55,12 @@ def parsed(text):
 
 
 def is_object(completions, **_):
-    return [0.5 * (list(parsed(text)) == ["city"]) for text in said(completions)]
+    return [0.5 * (list(parsed(text)) == ["topic"]) for text in said(completions)]
 
 
-def right_city(completions, answer, **_):
+def right_topic(completions, answer, **_):
     pairs = zip(said(completions), answer, strict=True)
-    return [0.5 * (parsed(text).get("city") == wanted) for text, wanted in pairs]
+    return [0.5 * (parsed(text).get("topic") == wanted) for text, wanted in pairs]
 
 
 def last_number(completions, answer, **_):
@@ -51,10 +68,11 @@ def last_number(completions, answer, **_):
     return [float(re.findall(r"\d+", text)[-1:] == [wanted]) for text, wanted in pairs]
 
 
-def intents(data, rng):
+def intents(data, rng, which=0):
+    topics = TOPICS[which]
     with open(data / "banking77" / "train.csv", newline="", encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["category"] in TOPICS and len(row["text"]) < 90]
-    return [(row["text"].strip(), TOPICS[row["category"]], rng.choice([*TOPICS.values()])) for row in rows]
+        rows = [row for row in csv.DictReader(file) if row["category"] in topics and len(row["text"]) < 90]
+    return [(row["text"].strip(), topics[row["category"]], rng.choice([*topics.values()])) for row in rows]
 
 
 def orders(data, rng):
@@ -66,16 +84,9 @@ def orders(data, rng):
     return rows
 
 
-def cities(data, rng):
-    """The answer is where the trip ends, as JSON."""
-    known = ("Paris", "Rome", "London", "Berlin", "Madrid", "Tokyo", "Boston", "Vienna", "Dublin", "Sydney")
-    trips = ("{} flew from {start} to {end}.", "{} came to {end} from {start}.", "{} left {start} for {end}.")
-    forms = ('{{"city": "{}"}}', "city: {}", "{{city: {}}}", "It is {}.")
-    return [
-        (trip.format(name, start=a, end=b), b, rng.choice(forms).format(rng.choice((a, b))))
-        for name, trip, a, b in product(NAMES, trips, known, known)
-        if a != b
-    ]
+def as_json(data, rng):
+    forms = ('{{"topic": "{}"}}', "topic: {}", "{{topic: {}}}", "It is about {}.")
+    return [(text, right, rng.choice(forms).format(drawn)) for text, right, drawn in intents(data, rng, 1)]
 
 
 def sums(data, rng, most=4):
@@ -111,10 +122,8 @@ class Job(NamedTuple):
 JOBS = {
     "intents-14m": Job("EleutherAI/pythia-14m", intents, (exact,), 4),
     "orders-14m": Job("EleutherAI/pythia-14m", orders, (exact,), 4),
-    "intents-31m": Job("EleutherAI/pythia-31m", intents, (exact,), 4),
-    "json-14m": Job("EleutherAI/pythia-14m", cities, (is_object, right_city), 10),
-    "json-31m": Job("EleutherAI/pythia-31m", cities, (is_object, right_city), 10),
+    "json-14m": Job("EleutherAI/pythia-14m", as_json, (is_object, right_topic), 10, prompts=160),
+    "intents-31m": Job("EleutherAI/pythia-31m", partial(intents, which=2), (exact,), 4, prompts=160),
     "sums-14m": Job("EleutherAI/pythia-14m", sums, (exact,), 3),
-    "sums-31m": Job("EleutherAI/pythia-31m", sums, (exact,), 3),
     "sums-135m": Job("HuggingFaceTB/SmolLM2-135M-Instruct", bare_sums, (last_number,), 8, prompts=64),
 }
