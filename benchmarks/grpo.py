@@ -5,9 +5,9 @@ usage: grpo.py race DATA WORK JOB[:SIDE,...] ...        a study, TRL's defaults,
        grpo.py                                          print what is recorded
 
 The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has no settings. In
-10 trials the peer chooses its rate, group size, temperature and KL weight for adapters. It is scored after
-each half epoch of up to two, is pruned by the median, and counts with its best score. Times are CPU
-times of whole processes.
+10 trials the peer chooses its rate, group size, temperature and KL weight for adapters. A trial has 60
+updates of 32 answers, is scored four times, is pruned by the median, and counts with its best score. Times
+are CPU times of whole processes.
 """
 
 import json
@@ -22,7 +22,7 @@ from commands import read_rows, write_rows
 from grpo_jobs import JOBS
 
 TABLE = Path(__file__).with_suffix(".jsonl")
-TRIALS, EPOCHS = 10, 2
+TRIALS, UPDATES, SCORES = 10, 60, 4
 
 
 def prepared(name, data, work):
@@ -66,12 +66,14 @@ class Peer:
     """It gets the chat template that a study would save, and the same greedy scoring."""
 
     def __init__(self, study):
+        import torch
         from datasets import Dataset
 
         from tunestream.config.load import load_study
         from tunestream.text.tokenising import Encoder
         from tunestream.train.tokenizer import load_tokenizer
 
+        torch.set_flush_denormal(True)
         self.study, self.most = study, study["metric"]["max_new_tokens"]
         self.tokenizer = Encoder(load_tokenizer(load_study(study))).tokenizer
         self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "left"
@@ -137,12 +139,12 @@ def trl_with_optuna(study):
             beta=trial.suggest_categorical("beta", [0.0, 0.01, 0.04]),
             num_generations=size,
             per_device_train_batch_size=32,
-            num_train_epochs=EPOCHS,
+            max_steps=UPDATES,
         )
 
-        class EachHalfEpoch(transformers.TrainerCallback):
+        class Scoring(transformers.TrainerCallback):
             def on_step_end(self, args, state, control, **_):
-                if state.global_step * 2 * EPOCHS >= (len(scores) + 1) * state.max_steps:
+                if state.global_step % (UPDATES // SCORES) == 0:
                     scores.append(peer.score(trainer.model, "validation"))
                     if scores[-1] > best["validation"]:
                         best.update(validation=scores[-1], model=copy.deepcopy(trainer.model), **trial.params)
@@ -151,16 +153,17 @@ def trl_with_optuna(study):
                     # With a full reward there is nothing left to find.
                     control.should_training_stop = trial.should_prune() or scores[-1] == 1
 
-        trainer.add_callback(EachHalfEpoch())
+        trainer.add_callback(Scoring())
         trainer.train()
         print(trial.params, scores, round(time.process_time()), flush=True)
         if best["validation"] == 1:
             trial.study.stop()
-        if len(scores) < 2 * EPOCHS and scores[-1] < 1:
+        if len(scores) < SCORES and scores[-1] < 1:
             raise optuna.TrialPruned
         return max(scores)
 
-    search = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=5)
+    search = optuna.create_study(direction="maximize", sampler=sampler, pruner=optuna.pruners.MedianPruner(2))
     search.optimize(objective, n_trials=TRIALS)
     return {"test": peer.score(best.pop("model"), "test"), **best, "trials": len(search.trials), "log": log}
 

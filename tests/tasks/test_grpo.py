@@ -16,8 +16,8 @@ from tunestream.cli import main
 from tunestream.config.load import load_study
 from tunestream.errors import InputError
 from tunestream.finetune.context import Choices, TrainingContext
+from tunestream.tasks.language.generation import Sampling, continuations
 from tunestream.tasks.rewards.functions import Answer, Judge
-from tunestream.tasks.rewards.sampling import sample
 from tunestream.train.loop import accumulate_gradient
 from tunestream.train.microbatch import MicroBatching
 
@@ -108,7 +108,7 @@ def test_the_loss_and_its_gradient_are_trls(tmp_path, architecture, temperature,
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "bloom", "gemma2"])
 def test_each_sampled_token_is_its_quantile_of_the_plain_models_distribution(tmp_path, architecture, device):
     folder = save_tiny_model(tmp_path / "model", architecture, max_position_embeddings=20)
     base = context_for(folder, chats(9), tmp_path, device, reward="valid_json").base
@@ -116,7 +116,8 @@ def test_each_sampled_token_is_its_quantile_of_the_plain_models_distribution(tmp
     prompts = [rng.integers(3, 384, size).astype(np.int32) for size in (5, 17, 9)]
     draws = rng.random((3, 4, 6), np.float32)
     draws[:, 1, :3] = draws[:, 0, :3]
-    answers = sample(base, prompts, draws, 0.1, stops)
+    asked, sampling = [ids for ids in prompts for _ in range(4)], Sampling(0.1, draws.reshape(12, 6))
+    answers = continuations(base, asked, 6, list(stops), MicroBatching(50), sampling=sampling)
     assert {len(answer) for answer in answers} >= {3, 6} and answers[0][:3] == answers[1][:3]
     for index, answer in enumerate(answers):
         prompt = prompts[index // 4].tolist()
@@ -149,6 +150,7 @@ def test_a_paused_run_equals_an_unbroken_one_and_counts_generated_tokens(model_f
     whole, paused = trained(260), trained(10, 45, 100, 215, 260)
     torch.testing.assert_close(whole.weights.state_dict(), paused.weights.state_dict(), rtol=0, atol=0)
     assert whole.history.points() == paused.history.points() and 230 < whole.tokens <= 260
+    assert whole.read == paused.read > whole.tokens
     (tokens, first), *_ = whole.history.points()
     assert tokens == pytest.approx(6 * first["answer_tokens"], abs=0.01) and tokens <= 30
 
@@ -318,7 +320,19 @@ def test_a_trial_stops_once_no_groups_rewards_differ(project):
     )
     settings = ["metric.max_new_tokens=1", "train.length=9000 tokens", "train.learning_rate=0.05"]
     assert (
-        main([*project, "--reward", "rewards:small", *settings, "train.method=full", "--budget", "1x"]) == 0
+        main(
+            [
+                *project,
+                "--reward",
+                "rewards:small",
+                *settings,
+                "train.method=full",
+                "train.kl_weight=0",
+                "--budget",
+                "1x",
+            ]
+        )
+        == 0
     )
     result = tunestream.load("study")
     assert "no group's rewards differ" in result.trials[0].cause and result.tokens < 4000

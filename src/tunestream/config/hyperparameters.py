@@ -83,7 +83,7 @@ class Hyperparameters(Section):
 
 TUNABLES = tuple(Hyperparameters.model_fields)
 ADAPTER_TUNABLES = {name for name in TUNABLES if name.startswith(("lora_", "output_layer_"))}
-SWITCHES = {"output_layer_rate", "drop_suspects", "mined_negatives", "augmentation"}
+SWITCHES = {"output_layer_rate", "drop_suspects", "mined_negatives", "augmentation", "kl_weight"}
 """A default space gives each at most two values, so one probe can try it."""
 
 

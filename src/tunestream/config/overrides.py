@@ -63,6 +63,6 @@ def _with(node: Any, path: list[str], value: Any, key: str, parent: str = "") ->
     if isinstance(node, list) and holds_sources:
         return [_with(source, path, value, key, "source") for source in node]
     if not isinstance(node, Mapping):
-        shorthand = {"source": "path", "metric": "name"}.get(parent)
+        shorthand = {"source": "path", "metric": "name", "reward": "name"}.get(parent)
         node = {shorthand: node} if shorthand and node is not None else {}
     return {**node, step: _with(node.get(step), rest, value, key, step)}

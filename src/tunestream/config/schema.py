@@ -38,6 +38,9 @@ def study_schema(metrics: Mapping[str, Iterable[str]]) -> dict[str, Any]:
         accept(keys, key, sources)
     accept(sections["Guard"]["properties"], "data", sources)
     accept(keys, "metric", {"enum": names}, {"type": "string", "pattern": ":"}, {"$ref": "#/$defs/Metric"})
+    reward = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Reward"}]}
+    accept(keys, "reward", reward, {"type": "array", "items": reward})
+    del sections["Metric"]["required"]  # A reward implies the name.
     accept(
         keys,
         "search",

@@ -135,7 +135,7 @@ class Study(Section):
     @model_validator(mode="before")
     @classmethod
     def _what_a_reward_implies(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping) or not values.get("reward"):
+        if not isinstance(values, Mapping) or not (values.get("reward") or values.get("task") == "grpo"):
             return values
         metric = values.get("metric") or {}
         metric = dict(metric) if isinstance(metric, Mapping | Metric) else {"name": metric}

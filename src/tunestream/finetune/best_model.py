@@ -37,7 +37,9 @@ def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder)
         with winner.attached(context) as (weights, kept), quietly():
             context.task.calibration = kept.assessment.get("calibration")
             context.task.save(weights, new)
-        if (groups := context.trained_groups(winner.params, kept.tokens, winner.seed)) is not None:
+        if (
+            groups := context.trained_groups(winner.params, kept.read or kept.tokens, winner.seed)
+        ) is not None:
             write_whole(folder.path / TRAINED_GROUPS, np.array(sorted(groups), "<u8").tobytes())
         result, described = folder.result(), folder.facts.description
         assert described

@@ -1,6 +1,5 @@
 """The model and the data of a study, as one process holds them for all of its trials."""
 
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -371,7 +370,7 @@ class TrainingContext:
         with closing(self._examples(params, seed)) as examples:
             while tokens > 0:
                 groups.add((example := next(examples)).group)
-                tokens -= math.ceil(len(example) * self.cost_ratio)
+                tokens -= len(example)
         return groups
 
     @cached_property

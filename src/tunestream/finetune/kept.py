@@ -22,6 +22,8 @@ class Kept:
     tokens: int
     """Those trained by then: the whole batches that end at or before `mark`."""
     assessment: Assessment
+    read: int = 0
+    """`Run.read` by then, where that was stored."""
 
 
 class ScoredRun:
@@ -61,7 +63,7 @@ class ScoredRun:
         if kept is None or self._sort_key(found) < self._sort_key(kept.assessment):
             if kept and kept.mark <= self._length.full < mark:
                 self._one_run = {"kept": vars(kept), "kept_weights": self._weights or self._averages()}
-            self.kept, self._weights = Kept(mark, self.run.tokens, found), None
+            self.kept, self._weights = Kept(mark, self.run.tokens, found, self.run.read), None
         elif self._has_turned(mark, found, kept):
             self.stop_cause = "Stopped early: its score no longer improved."
 

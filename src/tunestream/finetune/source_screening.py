@@ -39,6 +39,7 @@ def screening(prepared: Prepared, folder: StudyFolder, runs: float) -> Screening
     is_long_enough = _PART * prepared.plan.length.full >= _LEAST_SAMPLE * context.sizes.example_tokens
     # A holdout is drawn from every source, so it could tell none apart.
     wanted = prepared.plan.searches_mixture and context.study.validation and context.study.policy == "auto"
+    wanted = wanted and "loss" in context.task_type.metrics
     if not (wanted and is_long_enough and runs - _runs_spent(folder) >= 1 + 2 * _PART):
         return Screening(runs=0.0, mixture=None)
     shares = prepared.plan.priors["mixture"]

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 
 from tunestream.code_digest import code_digest
 from tunestream.config.defaults import Scale, learning_rates
-from tunestream.config.functions import load_function
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
@@ -115,7 +114,7 @@ class GroupRelative(Supervised):
 
     @classmethod
     def as_json(cls, encoder: Any, example: Any) -> dict[str, Any]:
-        return {"input_ids": _ids(example).tolist(), **cls.texts(encoder, example)}
+        return {"input_ids": example.ids.tolist(), **cls.texts(encoder, example)}
 
     @classmethod
     def as_parts(cls, encoder: Any, example: Any) -> list[Part]:
@@ -124,38 +123,33 @@ class GroupRelative(Supervised):
 
     @classmethod
     def lengths(cls, example: Any) -> list[tuple[int, int]]:
-        return [(len(_ids(example)), 0)]
+        return [(len(example.ids), 0)]
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
-        fixed = {"batch_size": 4, "group_size": 8, "temperature": 1.0, "kl_weight": 0.0}
-        own = {"learning_rate": learning_rates(scale, factor=0.3), "output_layer_rate": 0.0}
-        return {name: own.get(name, entry) for name, entry in super().default_space(scale).items()} | fixed
+        """Without a KL term, a weak model often settles on one answer before it finds the right ones."""
+        scale = replace(scale, batch_size=scale.batch_size or 4, has_own_output_layer=False)
+        own = {"learning_rate": learning_rates(scale, factor=0.5), "batch_size": 4, "group_size": 8}
+        own |= {"temperature": 1.0, "kl_weight": {"choices": [0.0, 0.05], "prior": 0.05}}
+        return super().default_space(scale) | own
 
     @cached_property
     def _judge(self) -> Judge:
         return Judge(self.base.study.reward)
 
     def prepare(self, sample: Callable[[], list[Any]]) -> None:
+        """A study goes on with a reward that was mended, but not with one that gives other numbers."""
         super().prepare(sample)
-        study = self.base.study
-        code = code_digest([load_function(each.name) for each in study.reward if each.as_metric.is_custom])
-        if "cost_ratio" not in self.facts:
+        facts, code = self.facts, code_digest([reward.function for reward in self._judge.rewards])
+        if "cost_ratio" not in facts:
             self._try_the_base_model(sample())
-        elif code != self.facts["reward_code"]:
-            answers, before = (
-                [Answer(*each) for each in self.facts["first_answers"]],
-                self.facts["first_rewards"],
-            )
-            for answer, was, now in zip(
-                answers, before, self._judge.total(self._judge.each(answers)), strict=True
-            ):
-                if not np.isclose(was, now):
-                    raise InputError(
-                        f"reward: it was edited, and gives {now:g} where it gave {was:g}, so trials would "
-                        f"not compare.\n{answer}\nUndo that, or give a new folder with --out."
-                    )
-        self.facts["reward_code"] = code
+        for stored, was in facts["first_answers"] if facts.get("reward_code", code) != code else ():
+            if not np.isclose(was, now := self._judge.total(self._judge.each([Answer(*stored)]))[0]):
+                raise InputError(
+                    f"reward: it was edited, and gives {now:g} where it gave {was:g}, so trials would not "
+                    f"compare.\n{Answer(*stored)}\nUndo that, or give a new folder with --out."
+                )
+        facts["reward_code"] = code
 
     def _try_the_base_model(self, prompts: list[Prompt]) -> None:
         """It shows what a group costs, and whether anything can be learned."""
@@ -174,19 +168,13 @@ class GroupRelative(Supervised):
                 )
             drawn = [prompts[index] for index in rng.integers(len(prompts), size=_FIRST_GROUPS)]
             groups += self._groups(drawn, usual, MicroBatching(2048), int(rng.integers(2**32)))
-        last, stops = groups[-_FIRST_GROUPS:], self._all_stops
-        if (
-            2 * sum(a.ids[-1] not in stops for g in last for a in g.answers)
-            > _FIRST_GROUPS * usual.group_size
-        ):
-            logger.warning(
-                "Most answers are cut off at %d tokens. See metric.max_new_tokens.", self._most_tokens
-            )
-        self.facts |= {
-            "cost_ratio": float(np.mean([len(g) for g in groups]) / np.mean([len(p) for p in prompts])),
-            "first_answers": [answer for group in last for answer in group.answers],
-            "first_rewards": [reward for group in last for reward in group.rewards.tolist()],
-        }
+        last = [
+            pair for g in groups[-_FIRST_GROUPS:] for pair in zip(g.answers, g.rewards.tolist(), strict=True)
+        ]
+        if 2 * sum(answer.ids[-1] not in self._all_stops for answer, _ in last) > len(last):
+            logger.warning("Most of the base model's answers are cut off by metric.max_new_tokens.")
+        ratio = np.mean([*map(len, groups)]) / np.mean([*map(len, prompts)])
+        self.facts |= {"cost_ratio": float(ratio), "first_answers": last}
 
     @classmethod
     def cost_ratio(cls, facts: Facts) -> float:
@@ -195,58 +183,33 @@ class GroupRelative(Supervised):
     def critic(self, sample: Sequence[Any], micro: MicroBatching) -> None:
         """A row has no answer that could be wrong."""
 
-    @property
-    def _most_tokens(self) -> int:
-        metric = self.base.study.metric
-        assert metric and metric.max_new_tokens
-        return metric.max_new_tokens
-
     @cached_property
     def _all_stops(self) -> list[int]:
         return decoding.stops_among(self._encoder.tokenizer, self._stops)
 
     def rollout(self, batch: list[Any], weights: Weights, micro: MicroBatching, seed: int) -> list[Group]:
-        self.base.seed_dropout(seed)
         return self._groups(batch, weights.hparams, micro, seed)
 
     def _groups(
-        self, prompts: list[Prompt], hparams: Hyperparameters, micro: MicroBatching, seed: int
+        self, batch: list[Prompt], hparams: Hyperparameters, micro: MicroBatching, seed: int
     ) -> list[Group]:
-        from tunestream.tasks.rewards.sampling import sample
+        from tunestream.tasks.language.generation import Sampling, continuations
 
-        size, most, stops = hparams.group_size, self._most_tokens, self._all_stops
-        draws_PGL = np.random.default_rng(seed).random((len(prompts), size, most), np.float32)
-
-        def attempt() -> list[list[int]]:
-            # A cached token takes far less memory than one that waits for a backward pass.
-            step = max(1, 8 * micro.tokens // (size * (max(map(len, prompts)) + most)))
-            parts = [slice(start, start + step) for start in range(0, len(prompts), step)]
-            return [
-                ids
-                for part in parts
-                for ids in sample(
-                    self.base, [*map(_ids, prompts[part])], draws_PGL[part], hparams.temperature, stops
-                )
-            ]
-
-        written = micro.fitting([range(len(prompt) + most) for prompt in prompts] * size, attempt)
-        answers = [
-            Answer(
-                decoding.answer_text(self._encoder.tokenizer, ids, stops), ids, prompt.source, prompt.parts
-            )
-            for index, ids in enumerate(written)
-            for prompt in [prompts[index // size]]
-        ]
-        each = np.split(self._judge.each(answers), len(prompts))
-        return [
-            Group(
-                prompt,
-                answers[index * size : (index + 1) * size],
-                each[index],
-                self._judge.total(each[index]),
-            )
-            for index, prompt in enumerate(prompts)
-        ]
+        size, stops, metric = hparams.group_size, self._all_stops, self.base.study.metric
+        assert metric and metric.max_new_tokens
+        prompts, most = [prompt for prompt in batch for _ in range(size)], metric.max_new_tokens
+        how = Sampling(
+            hparams.temperature, np.random.default_rng(seed).random((len(prompts), most), np.float32)
+        )
+        attempt = partial(
+            continuations, self.base, [p.ids for p in prompts], most, stops, micro, sampling=how
+        )
+        text = partial(decoding.answer_text, self._encoder.tokenizer, stops=stops)
+        written = zip(prompts, micro.fitting(prompts, attempt), strict=True)
+        answers = [Answer(text(ids), ids, prompt.source, prompt.parts) for prompt, ids in written]
+        totals = self._judge.total(each := self._judge.each(answers))
+        parts = (slice(start, start + size) for start in range(0, len(prompts), size))
+        return [Group(prompts[part.start], answers[part], each[part], totals[part]) for part in parts]
 
     def backward(
         self, batch: Sequence[Any], weights: Weights, micro: MicroBatching, scale: float = 1
@@ -254,31 +217,29 @@ class GroupRelative(Supervised):
         """Equal answers are computed once. Without a KL term, a flat group needs no pass at all."""
         import torch
 
-        hparams, base, sequences, sums = weights.hparams, self.base, list[Tokens](), list[list[float]]()
+        hparams, base, sequences, sums = weights.hparams, self.base, list[Tokens](), list[Array]()
         for group in (group for group in batch if hparams.kl_weight or not group.is_flat):
-            prompt, distinct = _ids(group.prompt), dict[tuple[int, ...], list[float]]()
+            prompt, distinct = group.prompt.ids, dict[tuple[int, ...], list[float]]()
             for answer, advantage in zip(group.answers, group.advantages, strict=True):
                 distinct.setdefault(tuple(answer.ids), []).append(advantage)
             for ids, advantages in distinct.items():
                 whole = np.r_[prompt, ids].astype(np.int32)
                 sequences.append(Tokens(whole, np.arange(len(whole)) >= len(prompt)))
-                sums.append([sum(advantages), len(advantages)])
+                sums.append(np.tile([sum(advantages), len(advantages)], (len(ids), 1)))
         for weight in weights.parameters.values():
             weight.grad = torch.zeros_like(weight)
         total, divisor = torch.zeros((), device=base.device), sum(map(len, batch)) / scale
         for part in micro.cut(sequences, packed=base.forward.is_packed) if sequences else ():
-            own = [sequences[index] for index in part]
-            by_token = np.array(sums, np.float32)[part].repeat(
-                [tokens.trained.sum() for tokens in own], axis=0
+            log_probabilities = partial(
+                base.log_probabilities, [sequences[i] for i in part], hparams.temperature
             )
-            advantages_T, copies_T = base.tensor(by_token).T
+            advantages_T, copies_T = base.tensor(np.concatenate([sums[i] for i in part], dtype=np.float32)).T
             if hparams.kl_weight:
                 base.keep_pristine_on_device()
                 with torch.no_grad(), weights.detached(), base.running():
-                    reference_T = base.log_probabilities(own, hparams.temperature)
+                    reference_T = log_probabilities()
             with base.running(checkpointing=micro.checkpointing):
-                log_p_T = base.log_probabilities(own, hparams.temperature)
-                costs_T = -advantages_T
+                log_p_T, costs_T = log_probabilities(), -advantages_T
                 if hparams.kl_weight:
                     gaps_T = reference_T - log_p_T
                     costs_T = costs_T + hparams.kl_weight * copies_T * (gaps_T.exp() - gaps_T - 1)
@@ -315,11 +276,8 @@ class GroupRelative(Supervised):
 
     def _rewards(self, outputs: Outputs) -> Array:
         if "rewards" not in outputs.passes:
-            texts, encode = (
-                [each["answer"] for each in self.predict(outputs)],
-                self._encoder.vocabulary.encode,
-            )
-            found = zip(texts, encode(texts), outputs.examples, strict=True)
+            texts = [each["answer"] for each in self.predict(outputs)]
+            found = zip(texts, self._encoder.vocabulary.encode(texts), outputs.examples, strict=True)
             answers = [Answer(text, own.ids, prompt.source, prompt.parts) for text, own, prompt in found]
             outputs.passes["rewards"] = self._judge.each(answers)
         return np.asarray(outputs.passes["rewards"])
@@ -334,22 +292,12 @@ class GroupRelative(Supervised):
     def errors(self, outputs: Outputs, split: str) -> dict[str, Any]:
         """The best-rewarded answers, in which a gamed reward shows."""
         totals, predictions = self._judge.total(each := self._rewards(outputs)), self.predictions(outputs)
-        shown = [
-            RewardedAnswer(
-                prompt=predictions[index]["prompt"][-_SHOWN_CHARACTERS:],
-                answer=predictions[index]["answer"][:_SHOWN_CHARACTERS],
-                reward=totals[index],
-                rewards={
-                    n: v for n, v in zip(self._judge.labels, each[index], strict=True) if not np.isnan(v)
-                },
-            )
-            for index in np.argsort(-totals, kind="stable")[:_SHOWN]
-        ]
+        shown = []
+        for index in np.argsort(-totals, kind="stable")[:_SHOWN]:
+            prompt, answer = (predictions[index][key][-_SHOWN_CHARACTERS:] for key in ("prompt", "answer"))
+            own = {n: v for n, v in zip(self._judge.labels, each[index], strict=True) if not np.isnan(v)}
+            shown.append(RewardedAnswer(prompt=prompt, answer=answer, reward=totals[index], rewards=own))
         return {"best_rewarded": shown}
-
-
-def _ids(prompt: Prompt) -> Any:
-    return decoding.split_at_answer(prompt.tokens)[0]
 
 
 TASK = GroupRelative

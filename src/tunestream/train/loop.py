@@ -93,6 +93,8 @@ class Run:
         self.task, self.weights, self.examples, self.micro = task, weights, examples, micro
         self.length, self.seed, self._shared = length, seed, shared
         self.tokens = self.updates = 0
+        self.read = self._drawn_tokens = 0
+        """The tokens of the examples behind the updates, whatever their rollouts cost."""
         self.diverged = False
         self._optimizer = Optimizer(weights.groups(), weights.hparams)
         self.history = History()
@@ -112,6 +114,7 @@ class Run:
             before_each()
             self._update(batch, tokens)
             self.tokens, self.updates, self._drawn = self.tokens + tokens, self.updates + 1, []
+            self.read += self._drawn_tokens
             yield
 
     def _next_batch(self) -> list[Example]:
@@ -120,6 +123,7 @@ class Run:
             self._position_before_drawn = self.examples.state_dict()
             room = self.length - self.tokens % self.length
             drawn = self._draw(room) or self._draw(room + self.length)
+            self._drawn_tokens = sum(map(len, drawn))
             self._drawn = drawn and self.task.rollout(drawn, self.weights, self.micro, self._update_seed)
         return self._drawn
 
@@ -178,6 +182,7 @@ class Run:
             "position": self._position_before_drawn if self._drawn else self.examples.state_dict(),
             "tokens": self.tokens,
             "updates": self.updates,
+            "read": self.read,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,3 +193,4 @@ class Run:
         self.history.load_state_dict(state["history"])
         self.examples.load_state_dict(state["position"])
         self.tokens, self.updates, self._drawn = state["tokens"], state["updates"], []
+        self.read = state.get("read", self.tokens)

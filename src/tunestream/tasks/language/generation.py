@@ -1,11 +1,13 @@
-"""Greedy answers to held-out prompts."""
+"""Answers to prompts: greedy ones for held-out prompts, and sampled ones to train on."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tunestream.tasks.language.decoding import answer_text, split_at_answer, stops_among
 from tunestream.tasks.language.kv_cache import SPARE, KVCache
@@ -14,6 +16,19 @@ from tunestream.train.forward import Packed, hides_a_window
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.outputs import Advance, Outputs
 from tunestream.train.prefix_tree import Ids
+
+
+class Sampling(NamedTuple):
+    """A token is the quantile of its distribution that its draw names, so batching changes no answer."""
+
+    temperature: float
+    draws_PL: NDArray[np.float32]
+    """From 0 to 1, for each prompt and each place in its answer."""
+
+    def tokens(self, prompts: list[int], logits_BV: torch.Tensor, places: int | list[int]) -> torch.Tensor:
+        sums_BV = (logits_BV.float() / self.temperature).softmax(-1).cumsum_(-1)
+        wanted_B1 = sums_BV.new_tensor(self.draws_PL[prompts, places])[:, None] * sums_BV[:, -1:]
+        return torch.searchsorted(sums_BV, wanted_B1, right=True)[:, 0].clamp_(max=sums_BV.shape[1] - 1)
 
 
 def answers(
@@ -45,8 +60,9 @@ def continuations(
     stops: list[int],
     micro: MicroBatching,
     done: Callable[[int], None] = lambda index: None,
+    sampling: Sampling | None = None,
 ) -> list[list[int]]:
-    """The greedy tokens after each prompt, as far as a stop at least."""
+    """The tokens after each prompt, up to a stop. Without `sampling` they are greedy."""
     written, waiting = (
         [list[int]() for _ in prompts],
         sorted(range(len(prompts)), key=lambda i: len(prompts[i])),
@@ -57,10 +73,12 @@ def continuations(
     if not (model.head and isinstance(forward, Packed)) or hides_a_window(model.model, forward, longest):
         for part in MicroBatching(room).cut(prompts, packed=False):
             for batch in _with_room(part, prompts, most_tokens, model):
-                for index, ids in zip(
-                    batch, model.generate([prompts[i] for i in batch], most_tokens, stops), strict=True
-                ):
-                    written[index] = ids
+                choose = sampling and partial(sampling.tokens, batch)
+                padded = model.generate([prompts[i] for i in batch], most_tokens, stops, choose=choose)
+                for index, ids in zip(batch, padded, strict=True):
+                    written[index] = ids[
+                        : next((n for n, token in enumerate(ids, 1) if token in stops), None)
+                    ]
                     done(index)
         return written
     room *= config.num_attention_heads // (
@@ -76,7 +94,14 @@ def continuations(
             batch.sort(key=lambda index: prompts[index].tobytes())  # Neighbours share their openings.
             cache = KVCache(model, [np.r_[prompts[i], written[i]].astype(np.int32) for i in batch], micro)
             while batch:
-                tokens_B = model.head.most_likely(cache.states_BD.to(model.dtype)).cpu().numpy()
+                states_BD = cache.states_BD.to(model.dtype)
+                if sampling:
+                    logits_BV = model.head.scale_and_cap(model.head.linear(states_BD))
+                    tokens_B = (
+                        sampling.tokens(batch, logits_BV, [len(written[i]) for i in batch]).cpu().numpy()
+                    )
+                else:
+                    tokens_B = model.head.most_likely(states_BD).cpu().numpy()
                 rows: list[int] = []
                 for row, (index, token) in enumerate(zip(batch, tokens_B.tolist(), strict=True)):
                     written[index].append(token)

@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -106,9 +106,15 @@ class LanguageModel(BaseModel):
 
     @torch.no_grad()
     def generate(
-        self, prompts: Sequence[Ids], most_tokens: int, stops: list[int], *watch: StoppingCriteria
+        self,
+        prompts: Sequence[Ids],
+        most_tokens: int,
+        stops: list[int],
+        *watch: StoppingCriteria,
+        choose: Callable[[Tensor, int], Tensor] | None = None,
     ) -> list[list[int]]:
-        """The greedy continuation of each prompt. `watch` is called after each token."""
+        """The greedy continuation of each prompt, unless `choose` picks the tokens, given the logits and
+        their place. `watch` is called after each token."""
         longest, lengths_B1 = max(prompts, key=len), np.array([[len(prompt)] for prompt in prompts])
         places_L, width = np.arange(len(longest)), len(self.lead(longest))
         # A decoder's prompts are padded on the left, and an encoder's on the right.
@@ -124,6 +130,13 @@ class LanguageModel(BaseModel):
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else 0,
         )
+
+        def only_chosen(ids_BL: Tensor, logits_BV: Tensor) -> Tensor:
+            assert choose
+            return torch.zeros_like(logits_BV).scatter_(
+                1, choose(logits_BV, ids_BL.shape[1] - width)[:, None], 1
+            )
+
         if self.token_rows:
             self.token_rows.write()
         with without_cudnn():
@@ -132,6 +145,7 @@ class LanguageModel(BaseModel):
                 attention_mask=self.tensor(real_BL.astype(np.int64)),
                 generation_config=settings,
                 stopping_criteria=StoppingCriteriaList(watch),
+                logits_processor=[only_chosen] if choose else None,
             )
         return list(written_BL[:, width:].tolist())
 

@@ -1,1 +1,1 @@
-"""The parts of training with rewards: prompts with their rows, sampled answers, and reward functions."""
+"""The parts of training with rewards: prompts with their rows, and reward functions."""

@@ -53,12 +53,12 @@ class Judge:
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self.labels, self._weights = labels_of(rewards), np.array([reward.weight for reward in rewards])
-        self._callers = [_Caller(reward) for reward in rewards]
+        self.rewards = [_Caller(reward) for reward in rewards]
 
     def each(self, answers: Sequence[Answer]) -> Array:
         """A column for each reward, which is NaN where a function in TRL's convention doesn't apply."""
         parts = [answers[start : start + _AT_ONCE] for start in range(0, len(answers), _AT_ONCE)]
-        values = np.array([[v for part in parts for v in call(part)] for call in self._callers], float).T
+        values = np.array([[v for part in parts for v in call(part)] for call in self.rewards], float).T
         for index in np.flatnonzero(np.isnan(values).all(1)).tolist():
             raise InputError(
                 f"reward: {' and '.join(self.labels)} returned None, and each answer needs a number from "
@@ -73,8 +73,8 @@ class Judge:
 class _Caller:
     def __init__(self, reward: Reward) -> None:
         self._metric, self._seconds = reward.as_metric, float(reward.timeout)
-        self._function = load_function(reward.name) if self._metric.is_custom else self._built_in
-        self._parameters = inspect.signature(self._function).parameters
+        self.function = load_function(reward.name) if self._metric.is_custom else self._built_in
+        self._parameters = inspect.signature(self.function).parameters
 
     def _built_in(self, answer: str | None, reference: str | None = None) -> float:
         if reference is None and self._metric.name == "exact_match":
@@ -150,7 +150,7 @@ class _Caller:
                 raise _Fault(f'takes "{name}", and the row has no such column. {suggest(name, given)}')
         if not any(each.kind == each.VAR_KEYWORD for each in self._parameters.values()):
             given = {name: value for name, value in given.items() if name in self._parameters}
-        returned = self._function(**given)
+        returned = self.function(**given)
         return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
 
 

@@ -13,6 +13,7 @@ from tunestream.data import columns as usual
 from tunestream.data.cache.folder import key_of
 from tunestream.data.groups import Grouping, group_of
 from tunestream.data.rows import Row
+from tunestream.tasks.language.decoding import split_at_answer
 from tunestream.text.examples import Example, ExampleKind
 from tunestream.text.shapes import Shape, advice
 from tunestream.text.shapes.cells import as_text
@@ -22,6 +23,7 @@ from tunestream.text.shapes.layout import Layout
 from tunestream.text.shapes.messages import messages_in
 from tunestream.text.shard import TokenShard
 from tunestream.text.tokenising.encoder import Encoder, SourceEncoder
+from tunestream.train.prefix_tree import Ids
 
 _STAND_IN = "?"
 """The answer that each row is read with, so that its prompt is found as in supervised training."""
@@ -34,6 +36,10 @@ _REFERENCES = (
 @dataclass(frozen=True, slots=True)
 class Prompt(Example):
     stored: str = "{}"
+
+    @property
+    def ids(self) -> Ids:
+        return split_at_answer(self.tokens)[0]
 
     @property
     def parts(self) -> dict[str, Any]:
