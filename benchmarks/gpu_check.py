@@ -1,13 +1,13 @@
-"""Check training on this machine's GPU, and time it beside transformers with peft. It needs no network.
+"""Check training on this machine's GPU, and time it beside transformers, peft and TRL. It needs no network.
 
-usage: gpu_check.py [--tiny] [PART ...]      the parts are tests, study, memory and speed; the default is all
+usage: gpu_check.py [--tiny] [PART ...]
 
-The models have random weights, in the shapes of Llama 3.2 1B and Llama 3.1 8B. With --tiny they are small
-enough for a CPU. Each part runs in a process of its own, so that each starts with an empty device.
+The parts are tests, study, memory, passes, ranks, rewards, speed and search; the default is all of them. The
+model has random weights, in the shape of Llama 3.2 1B. The extra part 8B times the shape of Llama 3.1 8B.
+With --tiny the model is small enough for a CPU. Each part runs in a process of its own, on an empty device.
 """
 
 import argparse
-import multiprocessing
 import os
 import random
 import resource
@@ -15,9 +15,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from functools import partial
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
+
+from gpu_speed import BATCH, alone, check_search, check_speed, clock, device, examples_of, load
 
 TESTS = Path(__file__).parent.parent / "tests"
 sys.path[:0] = [str(TESTS), str(TESTS.parent / "src")]
@@ -31,20 +35,14 @@ SHAPES = {
         zip(KEYS, (4096, 14336, 32, 32, 8), strict=True), vocab_size=128256, tie_word_embeddings=False
     ),
 }
-TINY = {"tiny": dict(zip(KEYS, (64, 4096, 2, 4, 2), strict=True), vocab_size=384)}
-PARTS = ("tests", "study", "memory", "speed")
-BATCH, UPDATES, WARM_UP, RANK = 16, 8, 2, 16
+TINY = dict(zip(KEYS, (64, 4096, 2, 4, 2), strict=True), vocab_size=384)
+PARTS = ("tests", "study", "memory", "passes", "ranks", "rewards", "speed", "search")
 
 
-def device():
+def gpus():
     import torch
 
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def alone(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    return torch.cuda.device_count()
 
 
 def save_model(folder, shape):
@@ -66,8 +64,11 @@ def save_model(folder, shape):
 
 
 def check_tests():
-    files = [TESTS / "train" / f"test_{name}.py" for name in ("gradients", "packing", "devices")]
-    chosen = "cuda" if alone(device) == "cuda" else "16_bits or whole_pack"
+    files = [
+        TESTS / "train" / f"test_{name}.py"
+        for name in ("gradients", "packing", "devices", "shared_pass", "experts")
+    ]
+    chosen = "cuda" if alone(device) == "cuda" else "whole_pack"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
     subprocess.run(command, check=True, cwd=TESTS.parent)
 
@@ -85,10 +86,6 @@ def check_study(model, scratch):
     from tunestream.finetune.objective import FineTuning
     from tunestream.report.inspection import Inspection
 
-    if not any(distributions(name="tunestream")):  # A study stores the version, and a checkout has none.
-        (scratch / "tunestream-0.dist-info").mkdir()
-        (scratch / "tunestream-0.dist-info/METADATA").write_text("Name: tunestream\nVersion: 0\n")
-        sys.path.append(str(scratch))
     data, out = write_jsonl(scratch / "rows.jsonl", colour_rows(200)), scratch / "study"
     study = {"model": model, "data": data, "budget": "2x", "out": out, "train": {"batch_size": 8}}
     train, starts = FineTuning.__call__, []
@@ -114,31 +111,6 @@ def check_study(model, scratch):
     assert abs(loss - result.best.test) < 0.02 + 0.02 * loss, (loss, result.best.test)
     setup = result.setup
     print(f"study: {setup.device}, {setup.dtype}, test loss {result.best.test:.3f}, merged {loss:.3f}")
-
-
-def examples_of(count, vocabulary, longest):
-    """Of unlike lengths, with the first third as the prompt."""
-    import numpy as np
-
-    from tunestream.text.examples import Example, Tokens
-
-    rng, lengths = np.random.default_rng(0), random.Random(0)
-    sizes = [round(longest * 8 ** -lengths.random()) for _ in range(count)]
-    return [
-        Example("rows", Tokens(rng.integers(3, vocabulary, n, np.int32), np.arange(n) >= n // 3), index)
-        for index, n in enumerate(sizes)
-    ]
-
-
-def load(model, dtype="bfloat16"):
-    from training import network_for
-
-    from tunestream.config.hyperparameters import Hyperparameters
-    from tunestream.train.weights import Weights
-
-    base = network_for(model, device=device(), dtype=dtype, max_length=1024)
-    assert base.forward.is_packed and base.head, "the packed forward pass failed its probe"
-    return base, Weights(base, Hyperparameters(learning_rate=2e-4, batch_size=BATCH, lora_rank=RANK), seed=0)
 
 
 def check_memory(model):
@@ -170,129 +142,83 @@ def check_memory(model):
     print(f"memory: ran out, and recovered with {whole}")
 
 
-def clock():
-    import torch
-
-    if device() == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def timed(update, examples):
-    """Tokens a second after a warm-up, and the peak memory in GB."""
-    import torch
-
-    for start in range(0, len(examples), BATCH):
-        if start == WARM_UP * BATCH:
-            began = clock()
-        update(examples[start : start + BATCH])
-    rate = sum(map(len, examples[WARM_UP * BATCH :])) / (clock() - began)
-    on_cpu = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return rate, (torch.cuda.max_memory_allocated() if device() == "cuda" else on_cpu) / 1e9
+def sentences(count, words):
+    """Rows of unlike lengths, whose answers can be learned: each repeats its prompt's words in capitals."""
+    rng = random.Random(0)
+    known = ["".join(rng.choices("aeioulmnrst", k=4)) for _ in range(50)]
+    prompts = (" ".join(rng.choices(known, k=rng.randint(words // 3, words))) for _ in range(count))
+    return [
+        {"prompt": f"{number}: {text}", "completion": text.upper()} for number, text in enumerate(prompts)
+    ]
 
 
-def our_speed(model, examples):
-    """Also the operations a token, of the frozen weights' forward and backward products."""
-    from training import Cycle
+def check_passes(study, tiny):
+    """The first rung of eight trials: 15% of an epoch of 1,000 rows."""
+    import passes
 
-    from tunestream.tasks.sft import Supervised
-    from tunestream.train.device import free_memory
-    from tunestream.train.loop import Run
-    from tunestream.train.memory import Footprint
+    trials = 3 if tiny else 8
+    found = passes.compare(study, trials, updates=3 if tiny else 19, rounds=1)
+    assert found[-1] < 0.02, found
+    passes.report(trials, *found)
 
-    base, weights = load(model)
-    micro = Footprint.of(base, RANK, 3).micro_batching(free_memory(base.device), 1024, device() == "cpu")
-    with weights:
-        updates = Run(Supervised(base), weights, Cycle(examples), micro, length=2**40, seed=0).updates_until(
-            2**40
+
+def check_ranks(study):
+    """Replicas and shards follow one process's losses."""
+    from tunestream.config.load import load_study
+    from tunestream.finetune.preparation import open_context, prepare
+    from tunestream.store.folder import StudyFolder
+
+    ways = {"one process": {}, "replicas": {"shard": False}, "shards": {"shard": True}}
+    losses = {}
+    for name, keys in ways.items():
+        own = load_study(
+            study | {"device": device(), "gpus_per_trial": 1 + len(keys), "trials_per_pass": 1} | keys
         )
-        found = timed(lambda _: next(updates), examples)
-    trained = sum(example.tokens.trained.sum() for example in examples) / sum(map(len, examples))
-    frozen = sum(layer.weight.numel() for layer in base.targets.values())
-    return found, 4 * (frozen + trained * base.head.linear.weight.numel())
+        with StudyFolder(None) as folder, closing(open_context(own, folder)) as context:
+            params = prepare(context, folder, timed=False).plan.space.default()
+            with context.training(params, 10**9, seed=0) as (run, _):
+                updates = run.updates_until(10**9)
+                next(updates)
+                began, before = clock(), run.tokens
+                for _ in range(6):
+                    next(updates)
+                speed, losses[name] = (
+                    (run.tokens - before) / (clock() - began),
+                    context.assess(run.weights)["value"],
+                )
+            context.unload()
+        assert abs(losses[name] / losses["one process"] - 1) < 0.02, losses
+        print(f"ranks: {name}, {speed:,.0f} tokens/s, loss {losses[name]:.4f}")
 
 
-def peer_speed(model, examples):
-    """Padded and padding-free, each at the fastest of the micro-batch sizes that fit."""
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from training import padded
-    from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
-    from transformers.utils import is_flash_attn_2_available
+def check_rewards(model, tiny):
+    import grpo
 
-    attention = "flash_attention_2" if is_flash_attn_2_available() else "sdpa"
-    options = {
-        "dtype": torch.bfloat16,
-        "use_cache": False,
-        "attn_implementation": attention,
-        "use_kernels": False,
+    print("rewards:", ", ".join(f"{k} {v:.6g}" for k, v in grpo.small_study(model, device(), tiny).items()))
+
+
+def run_parts(parts, model, scratch, shape, tiny):
+    from tiny import write_jsonl
+
+    rows = write_jsonl(scratch / "sentences.jsonl", sentences(*((60, 6) if tiny else (500, 30))))
+    study = {"model": model, "data": str(rows), "train": {"batch_size": BATCH}}
+    race = study | {"out": str(scratch / "search"), "budget": "2x" if tiny else "10x"}
+    checks = {
+        "study": partial(alone, check_study, model, scratch),
+        "memory": partial(alone, check_memory, model),
+        "passes": partial(alone, check_passes, study, tiny),
+        "ranks": partial(alone, check_ranks, study),
+        "rewards": partial(alone, check_rewards, model, tiny),
+        "speed": partial(check_speed, "tiny" if tiny else "1B", model, shape, 32 if tiny else 1024),
+        "search": partial(check_search, race, 2 if tiny else 10),
     }
-    base = AutoModelForCausalLM.from_pretrained(model, **options).to(device())
-    lora = LoraConfig("CAUSAL_LM", r=RANK, lora_alpha=32, target_modules="all-linear")
-    adapted = get_peft_model(base, lora).train()
-    trained = [weight for weight in adapted.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
-
-    def flattened(part):
-        rows = [{"input_ids": t.ids.tolist(), "labels": t.labels().tolist()} for t in part]
-        return DataCollatorWithFlattening()(rows)
-
-    def speed(collate, size):
-        def update(batch):
-            batch = sorted((example.tokens for example in batch), key=len)
-            for start in range(0, BATCH, size):
-                inputs = {
-                    key: value.to(device()) for key, value in collate(batch[start : start + size]).items()
-                }
-                with torch.autocast(device(), torch.bfloat16):
-                    loss = adapted(**inputs).loss
-                (loss * size / BATCH).backward()
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-
-        if device() == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        try:
-            return timed(update, examples)
-        except torch.OutOfMemoryError:
-            return 0.0, 0.0
-
-    sizes = (2, 4, 8, 16) if device() == "cuda" else (8,)
-    ways = {f"padded, {attention}": padded, f"padding-free, {attention}": flattened}
-    return {name: max(speed(collate, size) for size in sizes) for name, collate in ways.items()}
-
-
-def matrix_rate():
-    import torch
-
-    side = 8192 if device() == "cuda" else 256
-    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device())
-    for _ in range(2):  # The first round warms up.
-        began = clock()
-        for _ in range(20):
-            matrix @ matrix
-    return 20 * 2 * side**3 / (clock() - began)
-
-
-def check_speed(name, model, shape):
-    longest = 1024 if name in SHAPES else 32
-    examples = examples_of(BATCH * (WARM_UP + UPDATES), shape["vocab_size"], longest)
-    (ours, operations), (peers, rate) = (
-        alone(our_speed, model, examples),
-        alone(peer_and_rate, model, examples),
-    )
-    print(f"speed at {name}, in bfloat16, where a large product reaches {rate / 1e12:.2f} TFLOP/s:")
-    for side, (speed, memory) in ({"tunestream": ours} | peers).items():
-        figures = (
-            f"{speed:9,.0f} tokens/s {memory:5.1f} GB {speed * operations / rate:4.0%} of the matrix rate"
-        )
-        print(f"  {side:32}", f"{figures}, ours is {ours[0] / speed:.2f} times" if speed else "out of memory")
-
-
-def peer_and_rate(model, examples):
-    rate = matrix_rate()
-    return peer_speed(model, examples), rate
+    for part in (part for part in checks if part in parts):
+        if part == "ranks" and not tiny and alone(gpus) < 2:
+            print("ranks: skipped, since it takes two GPUs")
+        elif part == "search" and not all(map(find_spec, ("trl", "optuna"))):
+            print("search: skipped, since TRL is not installed")
+        else:
+            checks[part]()
 
 
 def main():
@@ -301,25 +227,26 @@ def main():
     parser.add_argument("--tiny", action="store_true")
     options, began = parser.parse_args(), time.monotonic()
     parts = options.parts or PARTS
-    if unknown := set(parts) - set(PARTS):
+    if unknown := set(parts) - {*PARTS, "8B"}:
         parser.error(f"no part is called {min(unknown)}")
     if not options.tiny and alone(device) != "cuda":
         parser.error("PyTorch finds no GPU. Add --tiny to try the checks on the CPU.")
     if "tests" in parts:
         check_tests()
-    for number, (name, shape) in enumerate((TINY if options.tiny else SHAPES).items()):
-        with tempfile.TemporaryDirectory() as scratch:
-            model = os.path.join(scratch, "model")
-            if (number and "speed" not in parts) or not alone(save_model, model, shape):
-                print(f"{name}: skipped, since it isn't needed or doesn't fit")
-                continue
-            os.environ["TUNESTREAM_CACHE"] = os.path.join(scratch, "cache")
-            if "study" in parts and not number:
-                alone(check_study, model, Path(scratch))
-            if "memory" in parts and not number:
-                alone(check_memory, model)
-            if "speed" in parts:
-                check_speed(name, model, shape)
+    for name in ["1B"] * bool(set(parts) - {"tests", "8B"}) + ["8B"] * ("8B" in parts):
+        with tempfile.TemporaryDirectory() as folder:
+            scratch, shape = Path(folder), TINY if options.tiny else SHAPES[name]
+            os.environ["TUNESTREAM_CACHE"], model = str(scratch / "cache"), str(scratch / "model")
+            if not any(distributions(name="tunestream")):  # A study stores the version. A checkout has none.
+                (scratch / "tunestream-0.dist-info").mkdir()
+                (scratch / "tunestream-0.dist-info/METADATA").write_text("Name: tunestream\nVersion: 0\n")
+                sys.path.append(folder)
+            if not alone(save_model, model, shape):
+                parser.error(f"The GPU has no room for a model of {name}.")
+            if name == "8B":
+                check_speed(name, model, shape, 1024)
+            else:
+                run_parts(parts, model, scratch, shape, options.tiny)
     print(f"All passed in {time.monotonic() - began:.0f} s.")
 
 

@@ -49,8 +49,8 @@ def tokenizer_of(model):
     return tokenizer
 
 
-def language_model(model, rank=16):
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_cache=False)
+def language_model(model, rank=16, dtype=torch.float32):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, use_cache=False)
     return get_peft_model(base, LoraConfig("CAUSAL_LM", r=rank, lora_alpha=32, target_modules="all-linear"))
 
 
@@ -60,11 +60,11 @@ def labelled_tokens(examples):
     )
 
 
-def sft(model, examples, batch_size, micro_batch, **options):
+def sft(model, examples, batch_size, micro_batch, dtype=torch.float32, validation=None, **options):
     settings = SFTConfig(**arguments(batch_size, micro_batch, max_length=None, **options))
-    data = labelled_tokens(examples)
+    data = {"train_dataset": labelled_tokens(examples), "eval_dataset": validation}
     return SFTTrainer(
-        language_model(model), settings, train_dataset=data, processing_class=tokenizer_of(model)
+        language_model(model, dtype=dtype), settings, **data, processing_class=tokenizer_of(model)
     )
 
 

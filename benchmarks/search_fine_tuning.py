@@ -53,8 +53,8 @@ def loss_of(job):
 
 
 def main():
-    for name, longest in (("up to 8 epochs", 800), ("one epoch", 100)):
-        gaps = {runs: [] for runs in (2, 3, 5, 10)}
+    for name, longest, slots in (("up to 8 epochs", 800, 1), ("4 in a pass", 800, 4), ("one epoch", 100, 1)):
+        gaps, passes = ({runs: [] for runs in (2, 3, 5, 10)} for _ in range(2))
         for job, (default, untrained) in JOBS.items():
             loss, steps = loss_of(job), range(100, min(longest, 400) + 1, 100)
             best = min(loss({"learning_rate": r}, s) for r in np.geomspace(1e-4, 3.2e-3, 26) for s in steps)
@@ -67,9 +67,17 @@ def main():
                     scheduler = make_scheduler(
                         "auto", [branch], Fidelity((15, 100), longest, keeps_best=True), 0
                     )
-                    found.append(min(t.key[1] for t in simulate(scheduler, loss, 100 * runs, 10)) - best)
+                    trials = simulate(scheduler, loss, 100 * runs, 10, slots=slots, ends=(ends := []))
+                    found.append(min(t.key[1] for t in trials) - best)
+                    passes[runs].append(ends[-1] / sum(t.step for t in trials))
         cells = (f"{runs}x {np.mean(g):.3f} ± {np.std(g) / len(g) ** 0.5:.3f}" for runs, g in gaps.items())
         print(f"{name:16}", *cells, sep="   ")
+        if slots > 1:
+            print(
+                f"{'passes an update':16}",
+                *(f"{runs}x {np.mean(p):.2f}" for runs, p in passes.items()),
+                sep="   ",
+            )
 
 
 if __name__ == "__main__":

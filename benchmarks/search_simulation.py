@@ -5,14 +5,26 @@ import math
 from tunestream.search.history import StepBudget, mark_running
 
 
-def simulate(scheduler, loss, total, pause=0.0, charged=False):
-    """The trials of a study of `total` steps. A trial that can't resume pays `pause` only for a start."""
-    fidelity, trials, left = scheduler.fidelity, [], total
-    while segment := scheduler.next(trials, StepBudget(total, left, pause, charged)):
-        mark_running(trials, segment)
-        for trial in () if fidelity.resumable else trials:
-            trial.resumable = trial.number == segment.trial
-        left -= segment.stop - segment.start + pause * charged * (fidelity.resumable or not segment.start)
+def simulate(scheduler, loss, total, pause=0.0, charged=False, slots=1, ends=None):
+    """The trials of a study of `total` steps. A trial that can't resume pays `pause` only for a start.
+
+    `slots` segments run side by side, and `ends` gets the time at which each ends, in steps.
+    """
+    fidelity, trials, left, running, ends = scheduler.fidelity, [], total, [], [] if ends is None else ends
+    while True:
+        while len(running) < slots and (
+            segment := scheduler.next(trials, StepBudget(total, left, pause, charged, slots))
+        ):
+            mark_running(trials, segment)
+            for trial in () if fidelity.resumable else trials:
+                trial.resumable = trial.number == segment.trial
+            left -= segment.stop - segment.start + pause * charged * (fidelity.resumable or not segment.start)
+            running.append(((ends[-1] if ends else 0) + segment.stop - segment.start, segment))
+        if not running:
+            break
+        running.sort(key=lambda each: each[0])
+        ends.append(running[0][0])
+        segment = running.pop(0)[1]
         trial, value = trials[segment.trial], loss(segment.params, segment.stop)
         if isinstance(value, tuple):
             value, trial.others[segment.stop] = value[0], value[1:]

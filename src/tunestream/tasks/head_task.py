@@ -93,7 +93,8 @@ class HeadTask(Task[E]):
                 self.logits(batch)
                 return self.split(seen.pop().flatten(0, -2).float(), batch)
 
-            with self.base.last_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            hook = self.base.last_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+            with hook, self.base.undivided():
                 rows = in_batches(self.base, micro, examples, forward)
             self._featured = digests, torch.cat(list(map(torch.from_numpy, rows)))
         found: Tensor = self._featured[1]

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -217,6 +217,10 @@ class BaseModel:
         ranks = self.ranks.running(checkpointing) if self.ranks else nullcontext()
         with ranks, self.forward.running(checkpointing), float32_products(TF32 if self.tf32 else None):
             yield
+
+    def undivided(self) -> AbstractContextManager[None]:
+        """For passes that a hook of this process must see whole."""
+        return self.ranks.undivided() if self.ranks else nullcontext()  # type: ignore[no-any-return]
 
     def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places] | None = None) -> Tensor:
         """The last hidden states at the wanted positions of each sequence, or at all, end to end."""

@@ -14,7 +14,7 @@ from tunestream.train.quantisation import stored_method
 
 
 class Classifier(BaseModel):
-    has_sequence_head = True
+    has_sequence_head, divisible = True, (*BaseModel.divisible, "forward.sequence_logits")
     auto_class: ClassVar[Any] = AutoModelForSequenceClassification
 
     def __init__(

@@ -52,7 +52,7 @@ class Ranks:
             )
         self._open, self._links, self._numbers = ExitStack(), dict[int, link.Link](), count()
         self._weights: weakref.ref[Weights] | None = None
-        self._is_stale = self._in_update = self._in_pass = self._checkpointing = False
+        self._is_stale = self._in_update = self._is_undivided = self._checkpointing = False
         self._busy: Sequence[int] = ()
         """The ranks that are in the same pass as this one, and so gather the same layers unasked."""
         self._unneeded: list[tuple[int, int]] = []
@@ -176,6 +176,14 @@ class Ranks:
         with self._talking():
             link.add_up_gradients([*weights.parameters.values()])
 
+    @contextmanager
+    def undivided(self) -> Iterator[None]:
+        self._is_undivided = True
+        try:
+            yield
+        finally:
+            self._is_undivided = False
+
     def _hand_over(self, weights: Weights) -> None:
         is_known = self._weights and self._weights() is weights
         self.tell("take", None if is_known else weights.hparams)
@@ -185,7 +193,7 @@ class Ranks:
 
     def _divided(self, method: str, own: Callable[..., Tensor], *arguments: Any, **named: Any) -> Tensor:
         base = self.base
-        if self._in_pass or named:  # Such as a cache for decoding, which this rank alone has.
+        if self._is_undivided or named:  # Such as a cache for decoding, which this rank alone has.
             return own(*arguments, **named)
         if base.attached and self._is_stale:
             self._hand_over(base.attached)
@@ -217,10 +225,9 @@ class Ranks:
             dist.recv(found[-1], rank)
 
         try:
-            self._in_pass = True
-            found.append(own(*first))
+            with self.undivided():
+                found.append(own(*first))
         finally:
-            self._in_pass = False
             if found or not base.shards:
                 self._replies(ranks, receive)
         self._busy = ()
