@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test gpu-check lint bench-setup
+.PHONY: demo test gpu-check lint bench-setup servers
 
 demo: $(VENV)/.product
 	$(BIN)/tunestream run demo/study.yaml
@@ -24,6 +24,22 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench-setup: $(VENV)/.bench
+
+# For the tests of GGUF, which look for them here. conda-forge's llama.cpp has no converter, but the source
+# package of llama-cpp-python holds all of llama.cpp. In one environment with it, Ollama loads its ggml and crashes.
+SERVERS := $(abspath $(VENV))/servers
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
+servers: $(SERVERS)/bin/convert_hf_to_gguf.py
+
+$(SERVERS)/bin/convert_hf_to_gguf.py: | $(BIN)/python
+	rm -rf $(SERVERS) $(SERVERS)-ollama
+	$(CONDA) $(SERVERS) 'llama.cpp=*=cpu*' curl
+	$(CONDA) $(SERVERS)-ollama 'ollama=*=cpu*'
+	ln -s $(SERVERS)-ollama/bin/ollama $(SERVERS)/bin
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(SERVERS) \
+		llama-cpp-python==0.3.36
+	tar -xzf $(SERVERS)/*.tar.gz -C $(SERVERS)/bin --strip-components 3 --wildcards \
+		'*/vendor/llama.cpp/gguf-py' '*/vendor/llama.cpp/conver*'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -103,7 +104,10 @@ def export(
     folder: Folder,
     merge: Annotated[bool, Option("--merge", help="Merge the adapter into a stand-alone model.")] = False,
     trial: Annotated[int | None, Option(metavar="N", help="This trial, in place of the winner.")] = None,
-    to: Annotated[Path | None, Option(metavar="PATH", help="Default: DIR/merged or DIR/trial-N.")] = None,
+    format: Annotated[Literal["gguf", "onnx"] | None, Option(help="Convert the model.")] = None,
+    quantize: Annotated[str | None, Option(metavar="TYPE", help="GGUF: such as q8_0. ONNX: int8.")] = None,
+    check: Annotated[bool, Option(help="Score a merged or converted model on held-out rows.")] = True,
+    to: Annotated[Path | None, Option(metavar="PATH", help="Default: a folder in DIR.")] = None,
     optuna: Annotated[str | None, Option(metavar="URL", help="A storage, like sqlite:///all.db.")] = None,
     name: Annotated[str | None, Option(help="The study's name in Optuna. Default: that of DIR.")] = None,
     trust: Trust = False,
@@ -111,16 +115,18 @@ def export(
     """Write the winning model, or another trial's, to a folder of its own, or the trials to Optuna."""
     from tunestream.store.result import load
 
-    if trial is not None:
-        from tunestream.inference.trial import export_trial
+    if trial is not None or merge or to or format or quantize:
+        from tunestream.inference.exporting import export as write
+        from tunestream.report.summary import aligned
 
-        print(export_trial(_stored(folder, trust, trial), trial, to, merge=merge))
-    elif merge or to:
-        from tunestream.export.model import export_model
-
-        print(export_model(load(folder), to, merge=merge, trust_remote_code=trust))
+        to, scores = write(
+            _stored(folder, trust, trial), to, trial, format or "merged" * merge, quantize, check
+        )
+        for line in aligned(scores):
+            print(line, file=sys.stderr)  # Scripts read the folder from stdout.
+        print(to)
     elif not optuna:
-        raise InputError("Say what to export, with --merge, --to, --trial or --optuna. See --help.")
+        raise InputError("Say what to export, with --merge, --format, --to, --trial or --optuna. See --help.")
     if optuna:
         from tunestream.export.trials import export_trials
 

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from tunestream import wording
 from tunestream.export.prompts import left_to_the_caller, prompts_of
+from tunestream.export.vllm import vllm_command
 from tunestream.store.records import Description
 from tunestream.store.result import Result, description_of, ranking_of
 from tunestream.tasks import task_named
@@ -18,7 +19,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METHODS = {"lora": "LoRA", "qlora": "LoRA on a 4-bit base model", "full": "all weights trained"}
 
 
-def model_card(result: Result, *, merged: bool = False, exported: bool = False) -> str:
+def model_card(result: Result, folder: Path, exported: bool = False, use: str = "") -> str:
+    """`folder` holds the model. `use` says how to run it, if it is in another format than it was saved in."""
     described = description_of(result)
     assert described
     setup, task, name = (
@@ -26,8 +28,9 @@ def model_card(result: Result, *, merged: bool = False, exported: bool = False) 
         task_named(described.variant),
         _text(public_name(described.setup.model)),
     )
-    adapter = task.saves_adapter(described) and not merged
-    front = {"library_name": "peft" if adapter else task.library, "pipeline_tag": task.pipeline}
+    adapter = (folder / "adapter_config.json").is_file()
+    front = {} if use else {"library_name": "peft" if adapter else task.library}
+    front |= {"pipeline_tag": task.pipeline}
     # The Hub refuses a card whose base model it doesn't have, and only a Hub model has a revision.
     front |= {"base_model": setup.model} if _HUB_ID.fullmatch(setup.model) and setup.revision else {}
     tags = json.dumps(["tunestream", described.task, setup.method])
@@ -40,23 +43,26 @@ def model_card(result: Result, *, merged: bool = False, exported: bool = False) 
         f"{revision}, by {task.title} with {_METHODS[setup.method]}{origin}. "
         f"It is the best of {wording.counted(len(result.trials), 'trial')} in a tunestream study with a "
         f"budget of {result.budget}. The licences of the base model and of the data apply to it.",
-        *usage(result, described, merged=merged, exported=exported),
+        *usage(result, described, folder, exported, use),
         *_scores(result, described),
         *_data(result, described),
         *_recipe(result, described),
         "## Versions",
-        _table([["library", "version"], *([k, str(v)] for k, v in described.versions.items())]),
+        markdown_table([["library", "version"], *([k, str(v)] for k, v in described.versions.items())]),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def usage(result: Result, described: Description, *, merged: bool, exported: bool) -> Iterator[str]:
+def usage(result: Result, described: Description, folder: Path, exported: bool, use: str) -> Iterator[str]:
     yield "## Use"
-    task = task_named(described.variant)
+    task, merged = task_named(described.variant), not (folder / "adapter_config.json").is_file()
     base = stand_in_for_base(described) if exported or described.setup.multimodal else None
-    if base and task.saves_adapter(described) and not merged:
+    if base and not merged:
         yield f"The base model was a local folder. Put the path of your copy in place of {_text(base)}."
-    yield f"In this folder:\n\n```python\n{task.loading_code(described, '.', merged=merged, base=base)}\n```"
+    code = task.loading_code(described, ".", merged=merged, base=base)
+    yield "In this folder:\n\n" + (use or f"```python\n{code}\n```")
+    if not merged and (command := vllm_command(described, folder, ".", stand_in_for_base(described))):
+        yield f"Or serve it with vLLM, and ask for the model `tuned`:\n\n```sh\n{command}\n```"
     prompts, left = prompts_of(result, described)[0], left_to_the_caller(result, described)
     if prompts.system:
         yield "The chat template adds the system prompt of training, where a request has none."
@@ -92,13 +98,13 @@ def _scores(result: Result, described: Description) -> Iterator[str]:
     yield "## Scores"
     yield _text(choice_of_model(result))
     yield _text(verdict_of(result)[1])
-    yield _table(tables.titled(result, tables.scores(result)))
+    yield markdown_table(tables.titled(result, tables.scores(result)))
     split, sources = tables.by_source(result)
     if len(names := sources.get("best", {})) > 1:
         rows = [[name, *(wording.score(model.get(name)) for model in sources.values())] for name in names]
-        yield _table(tables.titled(result, [[f"{split} source", *sources], *rows]))
-    yield _table(tables.gains(result))
-    yield _table(tables.confirmations(result))
+        yield markdown_table(tables.titled(result, [[f"{split} source", *sources], *rows]))
+    yield markdown_table(tables.gains(result))
+    yield markdown_table(tables.confirmations(result))
     setup = described.setup
     base = "The base is the adapter that training began from" if setup.adapter else "The base is untrained"
     if setup.majority_baseline:
@@ -121,12 +127,14 @@ def _data(result: Result, described: Description) -> Iterator[str]:
         }
         yield "## Data"
         column = ["from", *(places.get(source.name, "") for source in tables.source_uses(result))]
-        yield _table([[*row, place] for row, place in zip(table, column, strict=True)] if places else table)
+        yield markdown_table(
+            [[*row, place] for row, place in zip(table, column, strict=True)] if places else table
+        )
 
 
 def _recipe(result: Result, described: Description) -> Iterator[str]:
     yield "## Recipe"
-    yield _table(tables.recipe(result, fixed=True))
+    yield markdown_table(tables.recipe(result, fixed=True))
     setup = described.setup
     facts = {
         "max_length": setup.max_length,
@@ -134,7 +142,7 @@ def _recipe(result: Result, described: Description) -> Iterator[str]:
         "device": setup.device,
         "number type": setup.dtype,
     }
-    yield _table([["setting", "value"], *([k, str(v)] for k, v in facts.items())])
+    yield markdown_table([["setting", "value"], *([k, str(v)] for k, v in facts.items())])
     yield "To train it again, see that `study.yaml` names your files, and run `tunestream run study.yaml`."
 
 
@@ -143,7 +151,7 @@ def _text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", wording.printable(text))
 
 
-def _table(table: tables.Table) -> str:
+def markdown_table(table: tables.Table) -> str:
     if len(table) < 2:
         return ""
     rows = [[_text(cell) for cell in row] for row in table]

@@ -13,7 +13,7 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.load import read_yaml, to_yaml
 from tunestream.errors import InputError
-from tunestream.export.card import model_card, public_name, stand_in_for_base
+from tunestream.export.card import public_name, stand_in_for_base
 from tunestream.export.prompts import left_to_the_caller, prompts_of
 from tunestream.store.disk import follow_umask, naming_a_full_disk
 from tunestream.store.records import Description
@@ -59,22 +59,13 @@ def missing_base(model: str) -> str | None:
     )
 
 
-def export_model(result: Result, to: Path | None, *, merge: bool, trust_remote_code: bool = False) -> Path:
-    best, described = best_folder(result), description_of(result)
-    assert described
-    if merge := merge and (best / _ADAPTER).is_file():  # Anything else is a whole model already.
-        check_trust(described, trust_remote_code)
-    # The hash tells apart two studies that differ only in their folders.
-    replay = (
+def replay_file(best: Path, format: str) -> tuple[str, str]:
+    """The name and the text. The hash tells apart two studies that differ only in their folders."""
+    digest = hashlib.sha256((best / "study.yaml").read_bytes()).hexdigest()[:16]
+    return "study.yaml", (
         "# Trains the winner again, with the files that it names beside it: tunestream run study.yaml\n"
-        f"# Winner {hashlib.sha256((best / 'study.yaml').read_bytes()).hexdigest()[:16]}\n"
+        f"# Winner {digest}{format and f', as {format}'}\n"
     ) + to_yaml(_without_folders(read_yaml(best / "study.yaml", "study file")))
-    own = best.with_name("merged")
-    to = (to or own).expanduser().absolute()
-    with exporting(result, described, to, own, ("study.yaml", replay.encode()), merge=merge) as new:
-        shutil.copytree(best, new, dirs_exist_ok=True)
-        (new / "README.md").write_text(model_card(result, merged=merge, exported=True), encoding="utf-8")
-    return to
 
 
 def _without_folders(value: Any, key: str = "") -> Any:
@@ -90,21 +81,21 @@ def _without_folders(value: Any, key: str = "") -> Any:
 
 
 @contextmanager
-def exporting(
-    result: Result, described: Description, to: Path, own: Path, mark: tuple[str, bytes], *, merge: bool
-) -> Iterator[Path]:
+def exporting(to: Path, own: Path, mark: tuple[str, str]) -> Iterator[Path]:
     """Gives a folder to save a model into, and then hands that over. A failure changes no file in `to`.
+    Whatever is put beside that folder is removed.
 
     `mark` is a file's name and content, by which an earlier export of the same model is known. `own` is the
     export's usual place in the study's folder, where any content will do.
     """
-    new, (name, content) = to / ".export", mark
+    work, name, content = to / ".export", mark[0], mark[1].encode()
+    new = work / "model"
     is_own = to.resolve() == own.resolve()
     is_earlier = (to / name).is_file() and (is_own or (to / name).read_bytes() == content)
-    is_taken = to.is_dir() and not is_earlier and any(entry != new for entry in to.iterdir())
+    is_taken = to.is_dir() and not is_earlier and any(entry != work for entry in to.iterdir())
     if is_taken or to.resolve().is_relative_to(own.with_name("best").resolve()):
         raise InputError(f"{to} holds other files, so it is left as it is. Give --to a new or empty folder.")
-    shutil.rmtree(new, ignore_errors=True)  # Of an export that was killed.
+    shutil.rmtree(work, ignore_errors=True)  # Of an export that was killed.
     try:
         new.mkdir(parents=True)
     except OSError as error:
@@ -112,41 +103,40 @@ def exporting(
     try:
         with naming_a_full_disk(to):
             yield new
-            if merge:
-                _merge_adapter(described, new)
-            _fit_for_others(result, described, new)
+            follow_umask(new)
             (new / name).unlink(missing_ok=True)
             (to / name).write_bytes(content)  # First, should the command be killed.
             _remove_weights(to)
             for file in [file for file in new.rglob("*") if file.is_file()]:
                 os.renames(file, to / file.relative_to(new))
     finally:
-        shutil.rmtree(new, ignore_errors=True)
+        shutil.rmtree(work, ignore_errors=True)
 
 
-def _fit_for_others(result: Result, described: Description, folder: Path) -> None:
-    """The model gets the study's prompts, and names none of the user's folders."""
+def add_prompts(result: Result, described: Description, folder: Path) -> None:
     carry_prompts(folder, prompts_of(result, described)[0])
     if left := left_to_the_caller(result, described):
         logger.warning(
             f"The exported model can't add the study's {' and '.join(left)} to a bare message. "
             "Put in the words that its README.md lists, or it will answer worse than it scored."
         )
+
+
+def hide_local_base(described: Description, folder: Path) -> None:
     if (file := folder / _ADAPTER).is_file() and (base := stand_in_for_base(described)):
         config = json.loads(file.read_bytes()) | {"base_model_name_or_path": base}
         file.write_text(json.dumps(config, indent=2), encoding="utf-8")
         logger.info("The adapter doesn't say where its base model lies. Its README.md shows how to load it.")
-    follow_umask(folder)
 
 
 def _remove_weights(folder: Path) -> None:
     """transformers would apply an adapter that is left beside merged weights a second time."""
     names = ("adapter_model.safetensors", "config.json", "model.safetensors*", "model-*-of-*.safetensors")
-    for file in [file for pattern in (_ADAPTER, *names) for file in folder.glob(pattern)]:
+    for file in [file for pattern in (_ADAPTER, "model.onnx.data", *names) for file in folder.glob(pattern)]:
         file.unlink()
 
 
-def _merge_adapter(described: Description, folder: Path) -> None:
+def merge_adapter(described: Description, folder: Path) -> None:
     """The base model is loaded as for training: the same commit and type, and for qlora the same rounding.
 
     The result is in float32, since much of an update is smaller than a step between two numbers of 16 bits.

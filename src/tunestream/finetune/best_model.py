@@ -45,7 +45,7 @@ def export_best(context: TrainingContext, winner: Finalist, folder: StudyFolder)
         assert described
         carry_prompts(new, prompts_of(result, described)[0])
         follow_umask(new)
-        (new / "README.md").write_text(model_card(result), encoding="utf-8")
+        (new / "README.md").write_text(model_card(result, new), encoding="utf-8")
         replay = "# Trains the winner again: tunestream run study.yaml --out NEW_FOLDER\n"
         if context.choices.held_out_share < 1 or context.choices.unscored:
             replay += (

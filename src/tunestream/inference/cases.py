@@ -46,18 +46,18 @@ def cases_of(source: str, rows: Sequence[Rows]) -> Iterator[Case]:
             yield Case(source, number, sides)
 
 
-def common_test_set(readers: Sequence[StudyReader]) -> list[Case]:
+def common_test_set(readers: Sequence[StudyReader], role: str = "test") -> list[Case]:
     """From the last study's files, which as a rule are the newest, or failing that from another's.
 
     Rows go by their group's hash, so they are still found in a file that has been edited or has grown.
     """
-    tests, cases = [_test_groups(reader) for reader in readers], list[Case]()
+    tests, cases = [_test_groups(reader, role) for reader in readers], list[Case]()
 
     def is_held_out(case: Case) -> bool:
         return all(e.group in groups for groups, side in zip(tests, case.examples, strict=True) for e in side)
 
     for owner in reversed(readers):
-        given = owner.study.sources("test")
+        given = owner.study.sources(role)
         for stored in given or owner.study.sources("data"):
             rows = [_search(r, stored, groups, r is owner) for r, groups in zip(readers, tests, strict=True)]
             found = list(filter(is_held_out, cases_of(stored["name"], rows)))
@@ -67,14 +67,14 @@ def common_test_set(readers: Sequence[StudyReader]) -> list[Case]:
     return cases
 
 
-def _test_groups(reader: StudyReader) -> set[int]:
+def _test_groups(reader: StudyReader, role: str) -> set[int]:
     def groups_of(role: str) -> set[int]:
         sources = reader.study.sources(role)
         return {example.group for stored in sources for example in examples_of(_search(reader, stored))}
 
-    if reader.study.sources("test"):
-        return groups_of("test") - groups_of("validation")
-    return set(reader.study.held_out.get("test", ()))
+    if reader.study.sources(role):
+        return groups_of(role) - (groups_of("validation") if role == "test" else set())
+    return set(reader.study.held_out.get(role, ()))
 
 
 def _search(

@@ -43,7 +43,7 @@ class Evaluation:
             raise InputError(f"{tasks}, so they share no metric.\nScore each with `tunestream eval`.")
         for study in studies:
             study.check_functions()
-        wanted = _metrics(studies, metrics)
+        wanted = metrics_of(studies, metrics)
         readers, self.cases = _read(studies, sources, wanted if metrics else [])
         known = (*readers[0].task.metrics, *readers[0].task.reported_metrics(studies[0].facts))
         self.metrics = [m for m in wanted if m.is_custom or m.label in known]
@@ -119,7 +119,7 @@ class Evaluation:
         return paired_gain([(pair[0], pair[1])], Ranking(str(metric.direction)), 0)
 
 
-def _metrics(studies: Sequence[StoredStudy], names: Sequence[str]) -> list[Metric]:
+def metrics_of(studies: Sequence[StoredStudy], names: Sequence[str]) -> list[Metric]:
     """Unless they are named, the metric that all were tuned for. The loss is always among them."""
     first, last = studies[0], studies[-1]
     if not names and first.metric.label == last.metric.label:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ def score(
     *,
     with_base: bool,
     predicts: bool,
+    load: Callable[[], Task] | None = None,
+    title: str = "",
 ) -> tuple[Scored | None, Scored]:
     """The base model's scores, where it is to be had, and the study's. One model is loaded at a time."""
     study, base = reader.study, None
@@ -74,8 +76,8 @@ def score(
         del model
     if relative and base is None:
         raise InputError(f"{relative[0].label} needs the base model. Put it back, or use --metric loss.")
-    _begin("the model of " * study.is_study + study.name)
-    task = reader.task(study.load_best(), reader.encoder, study.facts)
+    _begin(title or "the model of " * study.is_study + study.name)
+    task = load() if load else reader.task(study.load_best(), reader.encoder, study.facts)
     if with_base and has_no_head:
         stored = conclusion_of(study.result).guess
         guess = task.guess(held_out.all()) if stored is None else stored

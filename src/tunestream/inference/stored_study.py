@@ -138,6 +138,9 @@ class StoredStudy:
         is_adapter = self.task.saves_adapter(self.described)
         return self._load(self._best_settings, self.setup.dtype if is_adapter else "float32")
 
+    def load_merged(self, folder: Path) -> "BaseModel":
+        return self._load(self._settings(str(folder), None, quantised=False), "float32")
+
     def _load(self, study: Study, dtype: str) -> "BaseModel":
         from tunestream.train.device import choose_device
         from tunestream.train.targets import is_quantised

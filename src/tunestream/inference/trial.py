@@ -8,7 +8,7 @@ from tunestream import wording
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.errors import InputError
 from tunestream.export.card import public_name, usage
-from tunestream.export.model import exporting, missing_base
+from tunestream.export.model import missing_base
 from tunestream.inference.stored_study import StoredStudy
 from tunestream.store import checkpoint
 from tunestream.store.checkpoint_store import CheckpointStore
@@ -17,9 +17,10 @@ from tunestream.store.result import ranked_trials, stored_params
 from tunestream.store.trial_result import kept_step
 
 
-def export_trial(study: StoredStudy, number: int, to: Path | None, *, merge: bool) -> Path:
-    saved, result, setup = _checkpoint(study, number), study.result, study.setup
-    trial, merge = result.trials[number], merge and study.task.saves_adapter(study.described)
+def trial_facts(study: StoredStudy, number: int, format: str) -> tuple[str, str]:
+    """The name and the text of their file."""
+    _checkpoint(study, number)
+    result, setup, trial = study.result, study.setup, study.result.trials[number]
     facts = {
         "trial": number,
         "model": public_name(setup.model),
@@ -28,19 +29,19 @@ def export_trial(study: StoredStudy, number: int, to: Path | None, *, merge: boo
         "length": wording.length(setup.length * kept_step(trial) / result.steps, study.described.known_epoch),
         "metric": result.metric,
         "validation": trial.value,
+        **({"format": format} if format else {}),
     }
+    return "trial.json", json.dumps(facts, indent=2) + "\n"
+
+
+def trial_card(study: StoredStudy, number: int, folder: Path, use: str) -> str:
     card = [
         f"# Trial {number} of a tunestream study",
         f"It was trained by {study.task.title}. `trial.json` has its base model, its hyperparameters and its "
         "score. The licences of the base model and of the data apply to it.",
-        *usage(result, study.described, merged=merge, exported=True),
+        *usage(study.result, study.described, folder, True, use),
     ]
-    own, mark = study.path / f"trial-{number}{'-merged' * merge}", json.dumps(facts, indent=2) + "\n"
-    to = (to or own).expanduser().absolute()
-    with exporting(result, study.described, to, own, ("trial.json", mark.encode()), merge=merge) as new:
-        _save(study, number, saved, new)
-        (new / "README.md").write_text("\n\n".join(card) + "\n", encoding="utf-8")
-    return to
+    return "\n\n".join(card) + "\n"
 
 
 def _checkpoint(study: StoredStudy, number: int) -> checkpoint.Checkpoint:
@@ -58,7 +59,7 @@ def _checkpoint(study: StoredStudy, number: int) -> checkpoint.Checkpoint:
     )
 
 
-def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder: Path) -> None:
+def save_trial(study: StoredStudy, number: int, folder: Path) -> Path:
     """The model is built as the study built it, or the checkpoint's weights would have no place in it."""
     from tunestream.finetune.kept import KeptWeights
     from tunestream.train.pretrained import quietly
@@ -75,6 +76,8 @@ def _save(study: StoredStudy, number: int, saved: checkpoint.Checkpoint, folder:
             study.task(base, study.encoder(), study.facts),
             KeptWeights(weights, study.context_class),
         )
-        checkpoint.load(saved, {"run": loaded}, plain=True, partly=True)
+        checkpoint.load(_checkpoint(study, number), {"run": loaded}, plain=True, partly=True)
         task.calibration = loaded.kept and loaded.kept.assessment.get("calibration")
+        folder.mkdir()
         task.save(weights, folder)
+    return folder

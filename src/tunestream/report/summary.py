@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tunestream import wording
+from tunestream.export.vllm import vllm_command
 from tunestream.store.models import short_names
 from tunestream.store.result import Result, description_of, front_table, models_of
 from tunestream.tasks import task_named
@@ -21,11 +22,11 @@ def print_summary(result: Result) -> None:
     console = Console(highlight=False, force_jupyter=False, soft_wrap=True)
     outcome, verdict = verdict_of(result)
     for block in (
-        _aligned(_shortened(result, tables.models(result))),
+        aligned(_shortened(result, tables.models(result))),
         _side_by_side(result),
-        _aligned([[*map(wording.printable, row)] for row in front_table(result)]),
-        _aligned(tables.gains(result)),
-        _aligned(tables.confirmations(result)),
+        aligned([[*map(wording.printable, row)] for row in front_table(result)]),
+        aligned(tables.gains(result)),
+        aligned(tables.confirmations(result)),
     ):
         if block:
             console.print(Text("\n").join([Text(), *block]))
@@ -70,10 +71,10 @@ def _side_by_side(result: Result) -> list[Text]:
         for row in recipe[1:]:
             cells = dict(zip(recipe[0], row, strict=True))
             table.append([cells.get(name, "") for name in head])
-    return _aligned(tables.titled(result, table), bold=head.index("best") if "best" in head else None)
+    return aligned(tables.titled(result, table), bold=head.index("best") if "best" in head else None)
 
 
-def _aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
+def aligned(table: tables.Table, bold: int | None = None) -> list[Text]:
     cells = [[Text(cell) for cell in row] for row in table]
     for index, column in enumerate(zip(*cells, strict=True)):
         width = max(cell.cell_len for cell in column)
@@ -91,8 +92,16 @@ def _next_steps(result: Result, folder: str) -> list[str]:
     if result.path and (result.path / "best").is_dir() and (described := description_of(result)):
         code = task_named(described.variant).loading_code(described, f"{folder}/best")
         lines += ["", "Load the model:", *(f"    {line}" for line in code.splitlines())]
-        if task_named(described.variant).saves_adapter(described):
-            lines += ["Or make a stand-alone model:", f"    tunestream export {shlex.quote(folder)} --merge"]
+        task, export = task_named(described.variant), f"    tunestream export {shlex.quote(folder)}"
+        if task.saves_adapter(described):
+            if command := vllm_command(described, result.path / "best", f"{folder}/best"):
+                lines += ['Or serve it with vLLM, and ask for the model "tuned":', f"    {command}"]
+            lines += ["Or make a stand-alone model:", f"{export} --merge"]
+        if task.export_format:
+            lines += [
+                f"Or convert it to {task.export_format.upper()}:",
+                f"{export} --format {task.export_format}",
+            ]
     if result.path and (result.path / "report.html").is_file():
         lines += ["", f"Report: {folder}/report.html ({tables.effort(result)})"]
     return lines

@@ -5,15 +5,17 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tunestream.config.defaults import Scale, batch_sizes, learning_rates
 from tunestream.config.hyperparameters import Hyperparameters
 from tunestream.data.examples import E
 from tunestream.store.records import Description
-from tunestream.tasks.task import Facts, Task
+from tunestream.tasks.task import Facts, Graph, Task
 from tunestream.train.tokenizer import pair_separator
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 class HeadTask(Task[E]):
     """Its `calibration`, if it has one, is added to the head's bias."""
 
-    pipeline = "text-classification"
+    pipeline, export_format = "text-classification", "onnx"
     rate_factors: ClassVar[tuple[float, float]] = 1, 1
     """Of the usual rate, for adapters and for `full`."""
     penalties: ClassVar[tuple[float, ...]] = 1e-1, 1e-2, 1e-3, 1e-4
@@ -125,6 +127,25 @@ class HeadTask(Task[E]):
         whole.save_pretrained(folder)
         tokenizer.model_max_length = self._encoder.max_length
         tokenizer.save_pretrained(folder)
+
+    def _units(self) -> tuple[Tensor, Tensor]:
+        """The saved head's outputs are the loaded one's times the first, plus the second."""
+        return self.folded(*self.base.tensor(np.array([1, 0], np.float32)))
+
+    def graph(self) -> Graph:
+        model, (scale, shift), processor = self.base.model, self._units(), self._encoder.tokenizer
+        if self.base.forward.causal:
+            processor.pad_token = processor.pad_token or processor.eos_token
+        note = "`id2label` in `config.json` names its outputs."
+        return Graph(
+            model, processor, lambda **inputs: model(**inputs).logits * scale + shift, "logits", note
+        )
+
+    def stand_in(self, runtime: Any) -> None:
+        from tunestream.train.forward import Padded
+
+        (scale, shift), self.base.forward = self._units(), Padded(self.base.model, causal=False)
+        self.base.model.forward = lambda **inputs: SimpleNamespace(logits=(runtime(**inputs) - shift) / scale)
 
     @classmethod
     def auto_class(cls, described: Description) -> str:

@@ -29,6 +29,7 @@ _KEPT_SETTINGS = [f"{name}_token_id" for name in ("decoder_start", "bos", "force
 class Seq2Seq(Supervised):
     name, variant_of, title = "seq2seq", "sft", "sequence-to-sequence fine-tuning"
     models, sequences, suggested_model = ("encoder-decoder",), 2, "google/flan-t5-small"
+    export_format = None  # llama-server runs no encoder.
 
     @classmethod
     def encoder(cls, processor: Any, max_length: int, group_of: Grouping) -> Seq2SeqEncoder:

@@ -51,6 +51,7 @@ class Supervised(TextTask):
     input_key, saved_keys = "prompt", ("system", "prompt")
     stand_ins: ClassVar[Mapping[str, Any]] = {"completion": "A"}
     generates = takes_guard = True
+    export_format: ClassVar[str | None] = "gguf"
     base: LanguageModel
 
     @classmethod
@@ -170,6 +171,11 @@ class Supervised(TextTask):
 
     def save(self, weights: Weights, folder: Path) -> None:
         self.base.save(weights, self._encoder.tokenizer, folder, self._stops)
+
+    def stand_in(self, runtime: Any) -> None:
+        vars(self.base).update(
+            {name: getattr(runtime, name) for name in ("log_probabilities", "hits", "generate")}
+        )
 
     @classmethod
     def auto_class(cls, described: Description) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
@@ -61,6 +61,19 @@ class Critic:
     """What a wrong row costs, against what a right one is worth."""
 
 
+@dataclass(frozen=True)
+class Graph:
+    """What a saved model computes. `compute` runs `model` on what `processor` gives, and on `inputs`."""
+
+    model: Any
+    processor: Any
+    compute: Callable[..., Tensor]
+    output: str
+    note: str
+    """For the model card."""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+
+
 class Session(ABC):
     """`tunestream chat` with one model."""
 
@@ -95,6 +108,8 @@ class Task(ABC, Generic[E]):
     """The Hub's tag for the saved model."""
     library: ClassVar[str] = "transformers"
     """The one that loads the whole model."""
+    export_format: ClassVar[str | None] = None
+    """The `export --format` that takes its model. It needs `stand_in`, and for "onnx" also `graph`."""
     baseline: ClassVar[str] = "constant guess"
     """What `guess` is called."""
     input_key: ClassVar[str] = "text"
@@ -370,6 +385,13 @@ class Task(ABC, Generic[E]):
 
         save_merged(weights, folder)
         self._encoder.tokenizer.save_pretrained(folder)
+
+    def graph(self) -> Graph:
+        raise NotImplementedError
+
+    def stand_in(self, runtime: Any) -> None:
+        """From now on an export makes the model's passes: a function that runs the graph, or a server."""
+        raise NotImplementedError
 
     @classmethod
     def auto_class(cls, described: Description) -> str:

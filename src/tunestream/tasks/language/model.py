@@ -173,7 +173,7 @@ class LanguageModel(BaseModel):
         settings.to_json_file(folder / "generation_config.json")
         _ending_with(tokenizer, stops).save_pretrained(folder)
         study = without_adapter(self.study)
-        for name in _PROCESSOR_FILES if self.is_multimodal else ():
+        for name in ("tokenizer.model", *(_PROCESSOR_FILES if self.is_multimodal else ())):
             with suppress(OSError):
                 shutil.copyfile(str(cached_file(study.model, name, revision=study.revision)), folder / name)
 

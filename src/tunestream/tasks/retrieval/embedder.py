@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tunestream.config.study import Study
 from tunestream.errors import InputError
+from tunestream.tasks.task import Graph
 from tunestream.train.base_model import BaseModel
 from tunestream.train.microbatch import MicroBatching
 from tunestream.train.prefix_tree import Ids
@@ -28,6 +30,9 @@ _COSINE_SCALE = 20
 
 
 class Embedder(BaseModel):
+    runtime: Callable[..., Tensor] | None = None
+    """An export of `graph`, which then gives the vectors."""
+
     def __init__(self, study: Study, dtype: str, max_length: int) -> None:
         whole = without_adapter(study)
         with explained(whole.model):
@@ -67,16 +72,38 @@ class Embedder(BaseModel):
     def _vectors(self, part: _Part) -> Tensor:
         sequences, prompt_length, _ = part
         lengths = np.array([len(ids) for ids in sequences])
-        states_BLD = torch.nn.utils.rnn.pad_sequence(
-            [*self.hidden(sequences).float().split(list(lengths))], True
-        )
-        mask_BL = self.tensor((np.arange(lengths.max()) < lengths[:, None]).astype(np.int64))
-        features: Any = {"token_embeddings": states_BLD, "attention_mask": mask_BL}
-        features |= {"prompt_length": prompt_length} if prompt_length else {}
+        if self.runtime:
+            padded = self.library.tokenizer.pad(
+                {"input_ids": [ids.tolist() for ids in sequences]}, return_tensors="pt"
+            )
+            vectors_BD = self.runtime(**padded, prompt_length=torch.tensor([prompt_length or 0]))
+        else:
+            states_BLD = pad_sequence([*self.hidden(sequences).float().split(list(lengths))], True)
+            mask_BL = self.tensor((np.arange(lengths.max()) < lengths[:, None]).astype(np.int64))
+            vectors_BD = self._pooled(states_BLD, mask_BL, prompt_length=prompt_length or 0)
+        return vectors_BD if self.scale == 1 else torch.nn.functional.normalize(vectors_BD)
+
+    def _pooled(self, states_BLD: Tensor, mask_BL: Tensor, **others: Any) -> Tensor:
+        features: Any = {"token_embeddings": states_BLD, "attention_mask": mask_BL, **others}
         for module in list(self.library)[1:]:
             features = module(features)
         vectors_BD: Tensor = features["sentence_embedding"][:, : self.library.truncate_dim]
-        return vectors_BD if self.scale == 1 else torch.nn.functional.normalize(vectors_BD)
+        return vectors_BD
+
+    def graph(self) -> Graph:
+        """With the pooling. sentence-transformers' own way to leave a prompt out of that can't be traced."""
+
+        def compute(attention_mask: Tensor, prompt_length: Any = 0, **others: Tensor) -> Tensor:
+            states_BLD = self.model(attention_mask=attention_mask, **others)[0]
+            return self._pooled(states_BLD, attention_mask * (attention_mask.cumsum(1) > prompt_length))
+
+        library, inputs, note = self.library, {}, "The pooling is part of it."
+        if prompts := {role: prompt for role, prompt in library.prompts.items() if prompt}:
+            note += f" Begin each text with the prompt of its role:\n\n    {prompts}"
+            if not all(getattr(module, "include_prompt", True) for module in library):
+                inputs["prompt_length"] = [1]
+                note += "\n\nAdd `prompt_length`: an array of one number, the tokens up to the prompt's end."
+        return Graph(library, library.tokenizer, compute, "sentence_embedding", note, inputs)
 
     def _in_order(
         self, parts: Sequence[_Part], vectors: list[Tensor], sides: Sequence[Texts]

@@ -12,7 +12,7 @@ from tunestream.config.defaults import Scale, learning_rates
 from tunestream.config.study import Study
 from tunestream.store.records import Description
 from tunestream.tasks.retrieval.rows import PairTask, UnscoredTexts, by_row
-from tunestream.tasks.task import Facts, library_code
+from tunestream.tasks.task import Facts, Graph, library_code
 from tunestream.train.pretrained import explained, without_adapter
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class EmbeddingTask(PairTask):
     pipeline, library = "sentence-similarity", "sentence-transformers"
     unscored = UnscoredTexts
     roles: ClassVar[tuple[str | None, ...]] = "query", "document"
+    export_format = "onnx"
     base: Embedder
 
     @classmethod
@@ -68,6 +69,12 @@ class EmbeddingTask(PairTask):
 
     def save(self, weights: Weights, folder: Path) -> None:
         self.base.save(weights, folder)
+
+    def graph(self) -> Graph:
+        return self.base.graph()
+
+    def stand_in(self, runtime: Any) -> None:
+        self.base.runtime = runtime
 
     @classmethod
     def loading_code(cls, described: Description, folder: str, **options: Any) -> str:

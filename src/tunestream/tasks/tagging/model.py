@@ -17,6 +17,10 @@ class Tagger(Classifier):
 
     def token_logits(self, sequences: Sequence[Ids], wanted: Sequence[Places]) -> Tensor:
         """Heads differ between architectures, so the model runs its own on states that were packed."""
+        if not self.forward.is_packed:
+            self._check_known(sequences)
+            with self.autocast():
+                return self.forward.logits(sequences, wanted).float()
         states = BaseModelOutputWithPast(last_hidden_state=self.hidden(sequences, wanted)[None])
         with self.autocast(), wrapped({self.model.base_model: lambda *_, **__: states}):
             return cast(Tensor, self.model().logits[0].float())
