@@ -85,6 +85,7 @@ def followed(tmp_path_factory):
             "train.learning_rate=0.01",
             "train.length=6 epochs",
             "train.batch_size=8",
+            "metric=chrf",
         )
         follow(predict)
     [row] = map(json.loads, (folder / "answers.jsonl").read_text().splitlines())
@@ -164,7 +165,8 @@ def test_both_servers_answer_as_predict_does_and_stop(followed, gguf):
 def test_the_export_is_scored_in_llama_server_and_names_no_folder(followed, gguf):
     found, folder = table(gguf.printed), followed.folder / "support-gguf"
     base, original, exported = found["loss"]
-    assert original == pytest.approx(tunestream.load(followed.best.parent).best.test, rel=1e-3)
+    chrf = tunestream.load(followed.best.parent).best.test
+    assert found["chrF"][1:] == pytest.approx([chrf, chrf], rel=0.05) and found["chrF"][0] < chrf / 2
     assert abs(exported - original) < (base - original) / 100
     assert found["size, MB"][1] < found["size, MB"][0] / 2 and "writes a chat as" not in gguf.printed
     assert {file.name for file in folder.iterdir()} == {"model.gguf", "Modelfile", "README.md", "study.yaml"}

@@ -173,9 +173,8 @@ class Supervised(TextTask):
         self.base.save(weights, self._encoder.tokenizer, folder, self._stops)
 
     def stand_in(self, runtime: Any) -> None:
-        vars(self.base).update(
-            {name: getattr(runtime, name) for name in ("log_probabilities", "hits", "generate")}
-        )
+        methods = {name: getattr(runtime, name) for name in ("log_probabilities", "hits", "generate")}
+        vars(self.base).update(methods, head=None)  # Without a head, all answers come from `generate`.
 
     @classmethod
     def auto_class(cls, described: Description) -> str:
