@@ -13,6 +13,18 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
 
+# The lower bounds of these, laid over the environment. dill knows a library by the folder's name.
+LOWERED := datasets|filelock|fsspec|huggingface-hub|numpy|pandas|peft|pyarrow|sentence-transformers|transformers
+LOWEST := $(abspath $(VENV))/lowest/site-packages
+.PHONY: test-lowest
+test-lowest: $(LOWEST)
+	PYTHONPATH=$(LOWEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin --numprocesses auto \
+		--maxprocesses 2 --quiet @tests/lowest.txt
+
+$(LOWEST): pyproject.toml | $(VENV)/.dev
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ pytz $$(grep -oE '"($(LOWERED))>=[0-9.]+' $< | tr -d '"' | tr '>' '=')
+
 # It uses the Python that it is given as it is, since a node with a GPU may have no network.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)

@@ -28,7 +28,8 @@ def load_tokenizer(study: Study) -> Any:
 
 
 def load_image_processor(study: Study) -> Any:
-    from transformers import AutoImageProcessor
+    # In 5.17, the name at the top of the package asks for torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     with explained((study := without_adapter(study)).model):
         return AutoImageProcessor.from_pretrained(study.model, backend="pil", **hub_options(study))
