@@ -118,6 +118,7 @@ def test_the_contributors_task_and_optimiser_each_take_one_new_file_and_one_line
 ):
     rows = [{"text": f"Lot {n}", "features": [n % 3, n % 5], "price": n % 3 - n % 5} for n in range(180)]
     write_jsonl(tmp_path / "new.jsonl", rows[160:])
+    write_jsonl(tmp_path / "bare.jsonl", [{key: rows[160][key] for key in ("text", "features")}])
     study = small_study(
         save_tiny_model(tmp_path / "base", architecture),
         tmp_path,
@@ -134,7 +135,12 @@ def test_the_contributors_task_and_optimiser_each_take_one_new_file_and_one_line
         "eval out --data new.jsonl --predictions said.jsonl --json",
         "compare out out --json",
         "export out --trial 0",
+        "predict out --data bare.jsonl --to bare-said.jsonl",
     ).split("=====")
+    said, bare = (
+        json.loads((tmp_path / f).read_text().splitlines()[0]) for f in ("said.jsonl", "bare-said.jsonl")
+    )
+    assert float(bare["prediction"]) == pytest.approx(float(said["answer"]), abs=1e-3)
     assert "a text and features, with a price" in shown and "Lot 1 [1.0, 1.0]" in shown
     result, best = tunestream.load(tmp_path / "out"), tmp_path / "out" / "best"
     assert (result.metric, result.best.params["optimizer"]) == ("rmse", "rmsprop")

@@ -127,7 +127,10 @@ def metrics_of(studies: Sequence[StoredStudy], names: Sequence[str]) -> list[Met
             names = [last.metric_named(last.metric.label).label]
         except InputError as error:  # A function that can't be had.
             logger.warning(f"The metric of {last.name} is left out. {str(error).splitlines()[0]}")
-    names = [*names, *(last.task.reported_metrics(last.facts) or ["loss"])]
+    shared = [
+        n for n in last.task.reported_metrics(last.facts) if n in first.task.reported_metrics(first.facts)
+    ]
+    names = [*names, *(shared or ["loss"])]
     has_bytes = first is not last and "bits_per_byte" in last.task.metrics
     if has_bytes and first.processor.get_vocab() != last.processor.get_vocab():
         logger.info("The models have different tokenizers, so bits per byte stand for scores by the token.")

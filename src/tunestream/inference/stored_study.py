@@ -78,7 +78,11 @@ class StoredStudy:
             metric = metric.model_copy(update={"max_new_tokens": self.metric.max_new_tokens})
         if metric.is_custom:
             load_function(metric.name)
-        elif metric.label not in (*self.task.metrics, *self.task.reported_metrics(self.facts)):
+        elif metric.label not in {
+            *self.task.metrics,
+            *self.task.general().metrics,
+            *self.task.reported_metrics(self.facts),
+        }:
             advice = suggest(metric.label, self.task.metrics)
             raise InputError(f'--metric: {self.task.name} has no metric "{name}". {advice}')
         return metric.model_copy(update={"direction": self.task.formula(metric).direction})
