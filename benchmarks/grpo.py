@@ -1,7 +1,7 @@
 """Training with rewards, beside TRL's GRPOTrainer, on one thread.
 
 usage: grpo.py race DATA WORK JOB[:SIDE,...] ...        a study, TRL's defaults, and TRL with Optuna
-       grpo.py record DATA WORK JOB[:KEY=VALUE,...] ... add a single run of one epoch to grpo.jsonl
+       grpo.py record DATA WORK JOB:CHOICE[@SEED],...   add single runs of one epoch to grpo.jsonl
        grpo.py                                          print what is recorded
 
 The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has no settings. In
@@ -23,6 +23,19 @@ from grpo_jobs import JOBS
 
 TABLE = Path(__file__).with_suffix(".jsonl")
 TRIALS, UPDATES, SCORES = 10, 60, 4
+CENTRE = {"batch_size": 4, "group_size": 8, "temperature": 1.0, "kl_weight": 0.05, "lora_rank": 64}
+CHOICES = {
+    "centre": {},
+    "rate*3": {"rate": 3},
+    "rate/3": {"rate": 1 / 3},
+    "group4": {"rate": 1, "group_size": 4, "batch_size": 8, "length": "2 epochs"},
+    "group16": {"rate": 1, "group_size": 16, "batch_size": 2, "length": "0.5 epochs"},
+    "cold": {"temperature": 0.7},
+    "hot": {"temperature": 1.3},
+    "kl0": {"kl_weight": 0.0},
+    "kl0.2": {"kl_weight": 0.2},
+    "rank16": {"lora_rank": 16},
+}
 
 
 def prepared(name, data, work):
@@ -182,12 +195,27 @@ def race(name, study, sides):
             keep(job=name, side=side.__name__, **alone(side, study))
 
 
-def record(name, study, settings):
-    train = {key: json.loads(value) for key, value in (setting.split("=") for setting in settings)}
-    began = time.process_time()
-    found = ours(study | {"train": {"length": "1 epoch", "keep": "last"} | train, "budget": "1x"})
-    kept = {key: found[key] for key in ("base", "validation", "test", "rate")}
-    keep(job=name, settings=train, **kept, seconds=round(time.process_time() - began, 1))
+def record(name, study, wanted):
+    """A name, or `name@seed`. Each choice of a group's size generates as many answers in as many updates."""
+    for choice, _, seed in (each.partition("@") for each in wanted):
+        train = {"length": "1 epoch", "keep": "last"} | CENTRE | CHOICES[choice]
+        if factor := train.pop("rate", None):
+            train["learning_rate"] = factor * next(
+                row["rate"] for row in read_rows(TABLE) if (row["job"], row.get("choice")) == (name, "centre")
+            )
+        found = ours(study | {"train": train, "budget": "1x", "seed": int(seed or 0)})
+        kept = {key: found[key] for key in ("base", "validation", "test", "rate")}
+        keep(job=name, choice=choice, seed=int(seed or 0), **kept)
+
+
+def show():
+    """A run's score is the mean reward of its validation and test prompts, since neither chose anything."""
+    import pandas as pd
+
+    rows = pd.DataFrame(read_rows(TABLE))
+    runs = rows.dropna(subset="choice").assign(score=lambda r: (64 * r.validation + 136 * r.test) / 200)
+    print(runs.pivot_table("score", "choice", "job", ["mean", "std"], sort=False).round(2).to_string())
+    print(*(row for row in read_rows(TABLE) if "side" in row), sep="\n")
 
 
 def has_a_digit(answer):
@@ -225,7 +253,7 @@ def small_study(model, device, tiny=False):
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     if not sys.argv[1:]:
-        print(*(" ".join(f"{k}={v}" for k, v in row.items()) for row in read_rows(TABLE)), sep="\n")
+        show()
     for wanted in sys.argv[4:]:
         job, _, options = wanted.partition(":")
         keys = prepared(job, Path(sys.argv[2]), Path(sys.argv[3]).absolute())

@@ -84,16 +84,26 @@ def orders(data, rng):
     return rows
 
 
-def as_json(data, rng):
-    forms = ('{{"topic": "{}"}}', "topic: {}", "{{topic: {}}}", "It is about {}.")
-    return [(text, right, rng.choice(forms).format(drawn)) for text, right, drawn in intents(data, rng, 1)]
+def as_json(data, rng, which=1):
+    forms, rows = (
+        ('{{"topic": "{}"}}', "topic: {}", "{{topic: {}}}", "It is about {}."),
+        intents(data, rng, which),
+    )
+    return [(text, right, rng.choice(forms).format(drawn)) for text, right, drawn in rows]
 
 
-def sums(data, rng, most=4):
-    return [
-        (f"{name} has {a} {thing} and gets {b} more. How many?", str(a + b), str(rng.randint(2, 2 * most)))
-        for name, thing, a, b in product(NAMES, THINGS, range(1, most + 1), range(1, most + 1))
-    ]
+def asked_for_json(data, rng):
+    form = f'Reply with JSON, whose only key is "topic". It is one of: {", ".join(TOPICS[0].values())}.'
+    return [(f"{form}\n{text}", right, None) for text, right, _ in intents(data, rng)]
+
+
+def asked_for_a_word(data, rng):
+    return [(f"Answer in one word. {text}", right, None) for text, right, _ in orders(data, rng)]
+
+
+def has_the_word(completions, answer, **_):
+    pairs = zip(said(completions), answer, strict=True)
+    return [(wanted in (words := re.findall(r"\w+", text))) / max(1, len(words)) for text, wanted in pairs]
 
 
 def bare_sums(data, rng):
@@ -119,11 +129,15 @@ class Job(NamedTuple):
         return {"validation": rows[:64], "test": rows[64:200], "data": rows[200:][: self.prompts]}, start
 
 
-JOBS = {
+SMOLLM2, IN_JSON = "HuggingFaceTB/SmolLM2-135M-Instruct", (is_object, right_topic)
+DEVELOPMENT = {
     "intents-14m": Job("EleutherAI/pythia-14m", intents, (exact,), 4),
-    "orders-14m": Job("EleutherAI/pythia-14m", orders, (exact,), 4),
-    "json-14m": Job("EleutherAI/pythia-14m", as_json, (is_object, right_topic), 10, prompts=160),
+    "topics-14m": Job("EleutherAI/pythia-14m", partial(intents, which=1), (exact,), 4, prompts=120),
+    "orders-135m": Job(SMOLLM2, asked_for_a_word, (has_the_word,), 6, prompts=48),
+}
+JOBS = DEVELOPMENT | {
     "intents-31m": Job("EleutherAI/pythia-31m", partial(intents, which=2), (exact,), 4, prompts=160),
-    "sums-14m": Job("EleutherAI/pythia-14m", sums, (exact,), 3),
-    "sums-135m": Job("HuggingFaceTB/SmolLM2-135M-Instruct", bare_sums, (last_number,), 8, prompts=64),
+    "json-31m": Job("EleutherAI/pythia-31m", partial(as_json, which=0), IN_JSON, 10, prompts=160),
+    "sums-135m": Job(SMOLLM2, bare_sums, (last_number,), 8, prompts=64),
+    "json-135m": Job(SMOLLM2, asked_for_json, IN_JSON, 12, prompts=64),
 }

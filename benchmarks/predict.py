@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from transformers import pipeline
 
 from tunestream.config.source import Source
-from tunestream.export.model import export_model
+from tunestream.inference.exporting import export
 from tunestream.inference.prediction import Predictor
 from tunestream.train.device import tuned_cpu
 from tunestream.train.pretrained import quietly
@@ -50,7 +50,8 @@ def main(options, scratch):
         texts = sorted({row[options.column] for row in csv.DictReader(file)})
     texts = random.Random(0).sample(texts, options.rows)
     predictor, most = Predictor(options.study), options.max_new_tokens
-    peer = peer_of(predictor.study, export_model(predictor.study.result, scratch / "model", merge=True), most)
+    folder, _ = export(predictor.study, scratch / "model", None, "merged", None, checks=False)
+    peer = peer_of(predictor.study, folder, most)
 
     def ours(texts):
         data, out = scratch / "in.jsonl", scratch / "out.jsonl"

@@ -5,7 +5,7 @@ import torch
 from studies import small_study
 
 import tunestream
-from tunestream.tasks.language.model import LanguageModel
+from tunestream.tasks.language import generation
 from tunestream.tasks.sft import Supervised
 from tunestream.train import device
 
@@ -17,7 +17,7 @@ def test_a_plan_with_no_room_for_one_example_is_refused(model_folder, tmp_path, 
 
 
 def test_running_out_in_generation_leaves_trainings_micro_batch(model_folder, tmp_path, monkeypatch):
-    generate, backward, faults, sizes = LanguageModel.generate, Supervised.backward, [1], set()
+    generate, backward, faults, sizes = generation.continuations, Supervised.backward, [1], set()
 
     def failing_once(*arguments):
         if faults and faults.pop():
@@ -28,7 +28,7 @@ def test_running_out_in_generation_leaves_trainings_micro_batch(model_folder, tm
         sizes.add(micro.tokens)
         return backward(self, batch, weights, micro, scale)
 
-    monkeypatch.setattr(LanguageModel, "generate", failing_once)
+    monkeypatch.setattr(generation, "continuations", failing_once)
     monkeypatch.setattr(Supervised, "backward", noting)
     result = tunestream.run(small_study(model_folder, tmp_path, budget="1x", metric="chrf"), progress=False)
     assert not faults and sizes == {result.setup.micro_batch_tokens}

@@ -193,7 +193,7 @@ def test_a_winner_with_an_idle_source_and_an_inactive_parameter_is_replayed(
 
 
 def test_failing_sample_answers_do_not_cost_the_model(model_folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("tunestream.tasks.language.model.LanguageModel.generate", lambda *_: 1 / 0)
+    monkeypatch.setattr("tunestream.tasks.language.generation.continuations", lambda *_: 1 / 0)
     result = tunestream.run(small_study(model_folder, tmp_path, budget="1x"), progress=False)
     assert result.samples == [] and adapter(result.path) and "lacks sample answers" in caplog.text
 

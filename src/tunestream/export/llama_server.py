@@ -49,7 +49,7 @@ class LlamaServer:
     def _prompt(self, ids: Ids) -> list[int]:
         return list(self.post("tokenize", content=decode(self.tokenizer, ids.tolist()))["tokens"])
 
-    def generate(self, prompts: Sequence[Ids], most_tokens: int, *_: Any) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Ids], most_tokens: int, *_: Any, **__: Any) -> list[list[int]]:
         greedy = {"n_predict": most_tokens, "temperature": 0, "return_tokens": True, "cache_prompt": False}
         return [self.post("completion", prompt=self._prompt(ids), **greedy)["tokens"] for ids in prompts]
 

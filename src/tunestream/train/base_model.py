@@ -220,7 +220,7 @@ class BaseModel:
 
     def undivided(self) -> AbstractContextManager[None]:
         """For passes that a hook of this process must see whole."""
-        return self.ranks.undivided() if self.ranks else nullcontext()  # type: ignore[no-any-return]
+        return self.ranks.undivided() if self.ranks else nullcontext()
 
     def hidden(self, sequences: Sequence[Ids], wanted: Sequence[Places] | None = None) -> Tensor:
         """The last hidden states at the wanted positions of each sequence, or at all, end to end."""

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,9 @@ def _merged_model(weights: Weights, settings: dict[str, Any]) -> Any:
     config.update(settings)
     with torch.device("meta"):
         whole = type(model)(config)
-    state = model.state_dict()
+    # state_dict() would have FSDP put its shards back.
+    named = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    state = {name: values.detach() for name, values in named}
     state |= {n if n in state else f"{n}.weight": a.merged_weight() for n, a in weights.adapters.items()}
     for name, layer in model.named_modules():
         if is_quantised(layer) and name not in weights.adapters:
