@@ -1,7 +1,7 @@
 """Training with rewards, beside TRL's GRPOTrainer, on one thread.
 
 usage: grpo.py race DATA WORK JOB[:SIDE,...] ...        a study, TRL's defaults, and TRL with Optuna
-       grpo.py record DATA WORK JOB:CHOICE[@SEED],...   add single runs of one epoch to grpo.jsonl
+       grpo.py record DATA WORK JOB:CHOICE[@SEED],...   add single runs to grpo.jsonl
        grpo.py                                          print what is recorded
 
 The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has no settings. In
@@ -23,17 +23,17 @@ from grpo_jobs import JOBS
 
 TABLE = Path(__file__).with_suffix(".jsonl")
 TRIALS, UPDATES, SCORES = 10, 60, 4
-CENTRE = {"batch_size": 4, "group_size": 8, "temperature": 1.0, "kl_weight": 0.05, "lora_rank": 64}
+CENTRE = {"batch_size": 4, "group_size": 8, "temperature": 1.0, "kl_weight": 0.2, "lora_rank": 64}
 CHOICES = {
     "centre": {},
     "rate*3": {"rate": 3},
     "rate/3": {"rate": 1 / 3},
-    "group4": {"rate": 1, "group_size": 4, "batch_size": 8, "length": "2 epochs"},
-    "group16": {"rate": 1, "group_size": 16, "batch_size": 2, "length": "0.5 epochs"},
+    "group4": {"rate": 1, "group_size": 4, "batch_size": 8},
+    "group16": {"rate": 1, "group_size": 16, "batch_size": 2},
     "cold": {"temperature": 0.7},
     "hot": {"temperature": 1.3},
     "kl0": {"kl_weight": 0.0},
-    "kl0.2": {"kl_weight": 0.2},
+    "kl0.05": {"kl_weight": 0.05},
     "rank16": {"lora_rank": 16},
 }
 
@@ -198,11 +198,11 @@ def race(name, study, sides):
 def record(name, study, wanted):
     """A name, or `name@seed`. Each choice of a group's size generates as many answers in as many updates."""
     for choice, _, seed in (each.partition("@") for each in wanted):
-        train = {"length": "1 epoch", "keep": "last"} | CENTRE | CHOICES[choice]
+        train = {"keep": "last"} | CENTRE | CHOICES[choice]
+        train["length"] = f"{JOBS[name].epochs * 8 / train['group_size']:g} epochs"
         if factor := train.pop("rate", None):
-            train["learning_rate"] = factor * next(
-                row["rate"] for row in read_rows(TABLE) if (row["job"], row.get("choice")) == (name, "centre")
-            )
+            centres = (row for row in read_rows(TABLE) if (row["job"], row.get("choice")) == (name, "centre"))
+            train["learning_rate"] = float(f"{factor * next(centres)['rate']:.2g}")
         found = ours(study | {"train": train, "budget": "1x", "seed": int(seed or 0)})
         kept = {key: found[key] for key in ("base", "validation", "test", "rate")}
         keep(job=name, choice=choice, seed=int(seed or 0), **kept)

@@ -117,6 +117,8 @@ class Job(NamedTuple):
     rewards: tuple[Callable, ...]
     max_new_tokens: int
     prompts: int = 240
+    epochs: int = 1
+    """Of a recorded run."""
 
     def rows(self, data):
         rng = random.Random(0)
@@ -132,7 +134,7 @@ class Job(NamedTuple):
 SMOLLM2, IN_JSON = "HuggingFaceTB/SmolLM2-135M-Instruct", (is_object, right_topic)
 DEVELOPMENT = {
     "intents-14m": Job("EleutherAI/pythia-14m", intents, (exact,), 4),
-    "topics-14m": Job("EleutherAI/pythia-14m", partial(intents, which=1), (exact,), 4, prompts=120),
+    "topics-14m": Job("EleutherAI/pythia-14m", partial(intents, which=1), (exact,), 4, prompts=120, epochs=3),
     "orders-135m": Job(SMOLLM2, asked_for_a_word, (has_the_word,), 6, prompts=48),
 }
 JOBS = DEVELOPMENT | {

@@ -85,7 +85,7 @@ def followed(tmp_path_factory):
             "train.learning_rate=0.01",
             "train.length=6 epochs",
             "train.batch_size=8",
-            "metric=chrf",
+            "--metric=chrf",
         )
         follow(predict)
     [row] = map(json.loads, (folder / "answers.jsonl").read_text().splitlines())

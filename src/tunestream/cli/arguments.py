@@ -56,6 +56,7 @@ STUDY = {
     **SOURCES,
     "task": option(str, "sft, dpo, classify, regress, tag, embed, rerank or grpo. Default: what fits."),
     "reward": option(list[str], "For grpo: module:function, exact_match or valid_json. Repeat for a sum."),
+    "metric": option(str, "What chooses the winner, such as exact_match. Default: the task's own."),
     "budget": option(str, '"10x" epochs or given runs (the default), "30m", "50M tokens".'),
     "out": Out,
     "workers": option(int, "Segments that run at the same time."),

@@ -99,7 +99,8 @@ def _begin(model: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Advance]:
-    gap = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGS
+    is_log = not sys.stderr.isatty()
+    gap = SECONDS_BETWEEN_LOGS if is_log else 0.2
     line = f"  {title}: {{percentage:.0f}}% after {{elapsed}}, {{remaining}} to go"
-    with tqdm(total=total, bar_format=line, leave=False, delay=gap, mininterval=gap, miniters=0) as bar:
+    with tqdm(total=total, bar_format=line, leave=is_log, delay=gap, mininterval=gap, miniters=0) as bar:
         yield bar.update
