@@ -1,5 +1,6 @@
 """Training with rewards: its loss against TRL's, its samples, its rewards, and whole studies."""
 
+import itertools
 import json
 import re
 import time
@@ -16,6 +17,7 @@ from tunestream.cli import main
 from tunestream.config.load import load_study
 from tunestream.errors import InputError
 from tunestream.finetune.context import Choices, TrainingContext
+from tunestream.tasks.grpo import GroupRelative
 from tunestream.tasks.language.generation import Sampling, continuations
 from tunestream.tasks.rewards.functions import Answer, Judge
 from tunestream.train.loop import accumulate_gradient
@@ -266,7 +268,8 @@ SHORT = ["metric.max_new_tokens=3", "train.length=1500 tokens", "search.learning
 
 def test_a_study_learns_and_its_model_serves_every_command(project, capsys):
     rewards = ["--reward", "rewards:letters", "--reward", "rewards:short"]
-    assert main([*project, *rewards, *SHORT, "--budget", "2500 tokens"]) == 0
+    loose = "search.kl_weight={choices: [0.0, 0.05], prior: 0.05}"  # The base model's weights are random.
+    assert main([*project, *rewards, *SHORT, loose, "--budget", "2500 tokens"]) == 0
     result = tunestream.load("study")
     assert result.best.test > result.base.test + 0.3 and 1400 < result.tokens <= 2500
     page = Path("study/report.html").read_text()
@@ -312,6 +315,21 @@ def test_a_mended_reward_loses_no_work_and_a_changed_one_is_refused(project, cap
     Path("rewards.py").write_text(REWARDS)
     assert main(command) == 0
     assert finished and tunestream.load("study").segments[: len(finished)] == finished
+
+
+@pytest.mark.parametrize(("slope", "epochs"), [(0, 3), (0.01, 5)])
+def test_a_trial_whose_greedy_score_is_flat_goes_on_while_its_sampled_reward_rises(
+    project, monkeypatch, slope, epochs
+):
+    updates = itertools.count()
+    monkeypatch.setattr(GroupRelative, "_rewards", lambda _, outputs: np.zeros((len(outputs.examples), 1)))
+    monkeypatch.setattr(
+        GroupRelative, "batch_statistics", lambda *_: {"reward": slope * next(updates), "flat_groups": 0}
+    )
+    fixed = ["train.learning_rate=0.001", "train.kl_weight=0", "train.batch_size=8", "train.group_size=2"]
+    settings = [*fixed, "metric.max_new_tokens=2", "search.length={low: 1 epoch, high: 5 epochs}"]
+    assert main([*project, "--reward", "rewards:letters", *settings, "--budget", "6x"]) == 0
+    assert tunestream.load("study").trials[0].curve[-1][0] == 100 * epochs
 
 
 def test_a_trial_stops_once_no_groups_rewards_differ(project):

@@ -99,7 +99,8 @@ def _quantise(file: Path) -> None:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """Both libraries log advice for their own developers."""
+    """Both libraries log advice for their own developers. Where that is to the root, it gets a handler."""
+    handlers = logging.root.handlers[:]
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -109,3 +110,4 @@ def _explained() -> Iterator[None]:
         raise InputError(f"torch can't export this model to ONNX: {cause}\nUse --merge.") from None
     finally:
         logging.disable(logging.NOTSET)
+        logging.root.handlers[:] = handlers

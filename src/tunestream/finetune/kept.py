@@ -77,8 +77,9 @@ class ScoredRun:
         """
         since, length, metric = 1.01 * (mark - kept.mark), self._length, self._context.metric
         if mark > length.full:
-            return since >= length.full * (
-                1 if metric.label in ("loss", "perplexity", "bits_per_byte") else 2
+            patience = length.full * (1 if metric.label in ("loss", "perplexity", "bits_per_byte") else 2)
+            return since >= patience and not self._context.task.still_learns(
+                self.run.history, mark - patience
             )
         if mark == length.full or since < 2 * self._context.sizes.epoch_tokens:
             return False

@@ -259,6 +259,15 @@ class GroupRelative(Supervised):
             "flat_groups": float(np.mean([group.is_flat for group in batch])),
         }
 
+    def still_learns(self, history: History, since: int) -> bool:
+        """Sampled answers improve long before the likeliest one changes."""
+        from scipy.stats import linregress
+
+        rewards = [means["reward"] for tokens, means in history.points() if tokens > since]
+        if len(rewards) < 3:
+            return False
+        return bool(linregress(range(len(rewards)), rewards, alternative="greater").pvalue < 0.05)
+
     def stop_cause(self, history: History) -> str | None:
         if min(history.last("flat_groups", _FLAT_UPDATES), default=0) < 1:
             return None

@@ -271,6 +271,10 @@ class Task(ABC, Generic[E]):
         """Of a rollout, for the run's history. The names are the same at every update."""
         return {}
 
+    def still_learns(self, history: History, since: int) -> bool:
+        """Whether training after so many tokens promises a gain that the held-out score has yet to show."""
+        return False
+
     def stop_cause(self, history: History) -> str | None:
         """Why a run with this history can learn no more."""
         return None
