@@ -268,7 +268,7 @@ SHORT = ["metric.max_new_tokens=3", "train.length=1500 tokens", "search.learning
 
 def test_a_study_learns_and_its_model_serves_every_command(project, capsys):
     rewards = ["--reward", "rewards:letters", "--reward", "rewards:short"]
-    loose = "search.kl_weight={choices: [0.0, 0.05], prior: 0.05}"  # The base model's weights are random.
+    loose = "train.kl_weight=0.05"  # The base model's weights are random.
     assert main([*project, *rewards, *SHORT, loose, "--budget", "2500 tokens"]) == 0
     result = tunestream.load("study")
     assert result.best.test > result.base.test + 0.3 and 1400 < result.tokens <= 2500
