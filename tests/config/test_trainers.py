@@ -126,15 +126,17 @@ def test_a_grpo_configuration_brings_its_rewards_and_counts_prompts(init, capsys
     text += "per_device_train_batch_size: 8\ngradient_accumulation_steps: 3\nmax_completion_length: 64\n"
     assert init(text) == 2 and "--reward" in capsys.readouterr().err
     text += "reward_funcs: [think_format_reward, cosine, mine.short]\nreward_weights: [1, 2, 0.5]\n"
-    assert init(text + "loss_type: dr_grpo\ntop_p: 0.9") == 0
+    text += "dataset_prompt_column: problem\nsystem_prompt: Think.\n"
+    assert init(text + "loss_type: dr_grpo\ntop_p: 0.9\nscale_rewards: false") == 0
     study = load_study("studies/study.yaml")
+    assert (study.data[0].prompt, study.data[0].system) == ("{problem}", "Think.")
     assert study.train.fixed == {"batch_size": 6, "group_size": 4, "temperature": 0.8, "kl_weight": 0.04}
     assert (study.task, study.metric.max_new_tokens) == ("grpo", 64)
     assert [(reward.name, reward.weight) for reward in study.reward] == [
         ("trl.rewards:think_format_reward", 1),
         (f"{Path('mine.py').resolve()}:short", 0.5),
     ]
-    assert all(key in left() for key in ("cosine", "loss_type", "top_p"))
+    assert all(key in left() for key in ("cosine", "weight 2", "loss_type", "top_p", "always scaled"))
 
 
 def test_preferences_hub_splits_and_values_that_do_not_fit(init):

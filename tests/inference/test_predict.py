@@ -123,11 +123,18 @@ def test_a_bad_row_keeps_its_place(good, classifier, predict, tmp_path):
     pd.DataFrame({"text": ["the sky", "", "the sun", "a " * 2000]}).to_csv("in.csv", index=False)
     found, err = predict(classifier, "in.csv")
     assert [bool(row["error"]) for row in found] == [False, True, False, False] and "1 row too long" in err
+    Path("in.csv").write_text("id,text\n" + "1,the sky\n" * 20 + "2,the sun,too\n3,the sea\n")
+    found, _ = predict(classifier, "in.csv")
+    assert [(row["id"], bool(row["error"])) for row in found[-2:]] == [("2", True), ("3", False)]
+    tags = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"text": ["the sky"], "tags": tags, "share": [float("nan")]}), "in.parquet")
+    assert column(predict(classifier, "in.parquet")[0], "error") == [None]
 
 
 def test_rows_that_lack_the_templates_column_are_refused(good, predict):
     _, err = predict(good, [{"question": ASKED[0]}], status=2)
     assert "asked" in err and '--prompt "{COLUMN}"' in err and os.listdir() == ["in.jsonl"]
+    assert "(completion)" not in err
     found, _ = predict(good, [{"question": ASKED[0]}], "--prompt", "Say: {question}")
     assert column(found) == column(good.predict(ASKED[:1]))
     with pytest.raises(InputError, match="asked"):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from tiny import colour_rows, save_tiny_model, write_jsonl
 from training import DEVICES, assert_same_gradients, gradients, gradients_of, shaken
+from transformers import AutoTokenizer
 
 import tunestream
 from tunestream.cli import main
@@ -185,12 +186,12 @@ def test_a_prompt_holds_no_other_column_and_keeps_its_row(
     assert (example.parts["row"], example.parts["reference"]) == (row, reference)
 
 
-def judged(reward, *texts, reference="#### 4"):
+def judged(reward, *texts, reference="#### 4", columns=()):
     parts = {"messages": [{"role": "user", "content": "2+2?"}], "reference": reference, "is_chat": False}
     answers = [
         Answer(text, [1], "sums", parts | {"row": {"id": i, "answer": 4}}) for i, text in enumerate(texts)
     ]
-    judge = Judge(load_study({"model": "m", "data": "a.csv", "reward": reward}).reward)
+    judge = Judge(load_study({"model": "m", "data": "a.csv", "reward": reward}).reward, columns)
     return judge.total(judge.each(answers)).tolist()
 
 
@@ -211,6 +212,21 @@ def test_rewards_of_each_kind_get_what_they_name():
         0.5,
         0,
     ]
+
+
+def test_a_column_of_another_source_is_none_in_every_batch():
+    assert judged(lambda completions, unit, **_: [u is None for u in unit], "4", columns=["unit"]) == [1]
+    assert judged(lambda answer, unit: unit is None, "4", columns=["unit"]) == [1]
+
+
+def test_the_error_of_a_whole_batch_is_shown_with_its_line():
+    def in_pairs(completions, **_):
+        return np.zeros(len(completions)).reshape(-1, 2).ravel()
+
+    with pytest.raises(InputError, match=r"array of size 3 .*\nIn line \d+: return np.zeros"):
+        judged(in_pairs, "a", "b", "c")
+    with pytest.raises(InputError, match="a completion is a text"):
+        judged(lambda completions, **_: [len(each[0]["content"]) for each in completions], "a")
 
 
 def backtracks(answer):
@@ -330,6 +346,24 @@ def test_a_trial_whose_greedy_score_is_flat_goes_on_while_its_sampled_reward_ris
     settings = [*fixed, "metric.max_new_tokens=2", "search.length={low: 1 epoch, high: 5 epochs}"]
     assert main([*project, "--reward", "rewards:letters", *settings, "--budget", "6x"]) == 0
     assert tunestream.load("study").trials[0].curve[-1][0] == 100 * epochs
+
+
+def test_held_out_answers_keep_their_stop_token_and_a_tie_keeps_the_whole_run(
+    project, model_folder, monkeypatch
+):
+    eos = AutoTokenizer.from_pretrained(model_folder).eos_token_id
+    Path("rewards.py").write_text(
+        f"def ends(completion_ids, **_): return [ids[-1] == {eos} for ids in completion_ids]"
+    )
+
+    def continuations(model, prompts, *_, sampling=None):
+        return [[70, 71 if sampling and index % 2 else eos] for index in range(len(prompts))]
+
+    monkeypatch.setattr("tunestream.tasks.language.generation.continuations", continuations)
+    assert main([*project, "--reward", "rewards:ends", "--budget", "2x"]) == 0
+    result = tunestream.load("study")
+    assert result.base.test == result.best.test == 1
+    assert result.trials[0].curve[0][0] < 100 and result.default.epochs == pytest.approx(1, abs=0.1)
 
 
 def test_a_trial_stops_once_no_groups_rewards_differ(project):

@@ -180,7 +180,8 @@ def test_rows_without_labels_get_what_the_saved_model_gives_in_its_library(done)
     elif done.name in ("rerank", "relevance"):
         theirs = model.predict([*zip(*sides, strict=True)], activation_fn=lambda logits: logits)
         assert said == pytest.approx(theirs, abs=1e-4)
-        [listed] = done.result.predict([rows[0] | {"passage": sides[1][:2]}])
+        listed, gap = done.result.predict([rows[0] | {"passage": p} for p in (sides[1][:2], ["", "a"])])
+        assert gap["prediction"] is None and "is empty" in gap["error"]
         assert len(listed["prediction"]) == 2 and listed["prediction"][0] == pytest.approx(said[0], abs=1e-4)
     else:
         ways = (model.encode_query, model.encode_document) if done.name == "embed" else (model.encode,) * 2

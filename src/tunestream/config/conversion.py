@@ -149,15 +149,20 @@ class Conversion:
             self.study["chat_template"] = self._take("chat_template_path")
         text = self._column("dataset_text_field")
         text = None if text == "{text}" else text  # TRL's default doesn't say that the rows are plain text.
+        keys = {
+            "text": text,
+            "prompt": self._column("dataset_prompt_column"),
+            "system": self._take("system_prompt"),
+        }
         for role, entry, load in self._entries(data="datasets"):
             weight = self._number(f"{entry}.fraction")
-            self._add(role, self._take(f"{entry}.path"), load, text=text, weight=weight)
+            self._add(role, self._take(f"{entry}.path"), load, **keys, weight=weight)
         if not self.study["data"]:
             path, load = self._take("dataset_name"), {"name": self._take("dataset_config")}
-            self._add("data", path, load | {"split": self._take("dataset_train_split")}, text=text)
+            self._add("data", path, load | {"split": self._take("dataset_train_split")}, **keys)
             if self._peek("eval_strategy") not in (None, "no", False):
                 split = self._take("dataset_test_split") or "test"
-                self._add("validation", path, load | {"split": split}, text=text)
+                self._add("validation", path, load | {"split": split}, **keys)
 
     def _trl_rewards(self) -> None:
         for name in ("group_size", "temperature", "kl_weight"):
@@ -169,11 +174,14 @@ class Conversion:
         self.study["reward"] = []
         for index, name in enumerate([names] if isinstance(names, str) else names):
             module, _, function = str(name).rpartition(".")
+            weight = {"weight": weights[index]} if index < len(weights) else {}
             if name in TRL_REWARDS or (module and ":" not in name):
-                weight = {"weight": weights[index]} if index < len(weights) else {}
                 self.study["reward"].append({"name": f"{module or 'trl.rewards'}:{function}"} | weight)
             else:
-                self._reasons[f"reward_funcs.{index}"] = f"Add {name} under reward, as module:function"
+                reason = f"Add {name} under reward, as module:function, with weight {weight.get('weight', 1)}"
+                self._reasons[f"reward_funcs.{index}"] = reason
+        if self._take("scale_rewards") not in (None, True, "group"):
+            self._reasons["scale_rewards"] = "Advantages are always scaled by their group's deviation"
 
     def _axolotl(self) -> None:
         method, adapter = self._take("rl"), self._take("adapter")

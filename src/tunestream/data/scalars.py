@@ -57,6 +57,4 @@ def as_json(value: Any) -> str:
         return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_json, value)) + "]"
-    if isinstance(value, int | float) and not isinstance(value, bool | ClassIndex):
-        return str(value)
-    return _ENCODER.encode(value)
+    return value.spelling if isinstance(value, Spelled) else _ENCODER.encode(value)

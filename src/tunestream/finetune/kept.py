@@ -1,6 +1,7 @@
 """The checkpoint of a trial that counts: its weights, its scores, and when the trial should stop."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,10 @@ class ScoredRun:
     def add(self, mark: int, found: Assessment) -> None:
         self.curve.append((mark, found["value"]))
         kept = self.kept if self.has_candidate else None
-        if kept is None or self._sort_key(found) < self._sort_key(kept.assessment):
+        # A run without pauses scores no such place, so it is kept only while it is better.
+        is_pause = kept and kept.mark < self._length.full and kept.mark % self._context.sizes.epoch_tokens
+        replaces = operator.le if is_pause else operator.lt
+        if kept is None or replaces(self._sort_key(found), self._sort_key(kept.assessment)):
             if kept and kept.mark <= self._length.full < mark:
                 self._one_run = {"kept": vars(kept), "kept_weights": self._weights or self._averages()}
             self.kept, self._weights = Kept(mark, self.run.tokens, found, self.run.read), None

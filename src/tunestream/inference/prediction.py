@@ -11,6 +11,7 @@ from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
+import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tunestream import wording
@@ -45,6 +46,12 @@ class Chunk(NamedTuple):
     rows: Sequence[Row]
     kept: Sequence[Mapping[str, Any]]
     """The rows as they are written."""
+
+
+def _cells(records: pa.Table, place: int) -> Mapping[str, Any]:
+    """Of a bad row. One of a table has those that fit its columns."""
+    is_table = "row" in records.column_names
+    return (is_table and records["row"][records["place"].index(place).as_py()].as_py()) or {}
 
 
 class Predictor:
@@ -146,7 +153,10 @@ class Predictor:
                 if "row" in table.column_names and not is_media:
                     columns.stored |= {field.name: field.type for field in table["row"].type}
                 for place, row in reader.rows(table):
-                    where, kept = reader.locate(place), row if isinstance(row, Mapping) else {}
+                    where, kept = (
+                        reader.locate(place),
+                        row if isinstance(row, Mapping) else _cells(table, place),
+                    )
                     if kept and reader.format.startswith(TEXT):
                         lines = ({"text": line} for line in kept["text"].split("\n") if line.strip())
                         yield from ((where, line, line) for line in lines)
@@ -181,7 +191,7 @@ class Predictor:
     def _answer(
         self, chunk: Chunk, questions: Questions, most: int | None, advance: Callable[[float], None]
     ) -> Added:
-        from tunestream.train.device import tuned_cpu
+        from tunestream.train.device import trim_heap, tuned_cpu
         from tunestream.train.outputs import Outputs
 
         found, predicted = questions.examples(chunk.rows), []
@@ -194,6 +204,7 @@ class Predictor:
             rows = [slice(*ends) for ends in pairwise(accumulate(map(len, good), initial=0))]
             with tuned_cpu():
                 predicted = task.predict_rows(outputs, rows)
+            trim_heap()
         advance(len(found) - len(good) * self.study.task.generates)
         rest, added = iter(predicted), []
         for place, each in zip(chunk.places, found, strict=True):

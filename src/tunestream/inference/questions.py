@@ -141,7 +141,7 @@ def questions_for(study: StoredStudy, encoder: Any, given: Source, sample: Seque
         try:
             found.append((use.name, Questions(study, use, given, named).fitted(encoder, sample)))
         except InputError as error:
-            errors.append(str(error).splitlines()[0])
+            errors.append(re.sub(r', "\(\w+\)"', "", str(error).splitlines()[0]))  # Less the stand-ins.
     own = f"{study.name} read {' and '.join(dict.fromkeys(_inputs(use.shape) for use in uses))}"
     if not found:
         fix = f'Give the rows its columns, or name theirs, as in --{study.task.input_key} "{{COLUMN}}"'

@@ -98,7 +98,8 @@ class GroupRelative(Supervised):
 
     @classmethod
     def survey(cls, study: Study, corpus: Corpus) -> Facts:
-        return {"rewards": labels_of(study.reward)}
+        columns = {name for example in corpus.sample() for name in example.parts["row"]}
+        return {"rewards": labels_of(study.reward), "columns": sorted(columns)}
 
     @classmethod
     def check_examples(cls, facts: Facts, name: str, examples: Sequence[Any], metric: Metric) -> None:
@@ -135,7 +136,7 @@ class GroupRelative(Supervised):
 
     @cached_property
     def _judge(self) -> Judge:
-        return Judge(self.base.study.reward)
+        return Judge(self.base.study.reward, self.facts.get("columns", ()))
 
     def prepare(self, sample: Callable[[], list[Any]]) -> None:
         """A study goes on with a reward that was mended, but not with one that gives other numbers."""
@@ -284,11 +285,16 @@ class GroupRelative(Supervised):
         return Formula("maximize") if metric.is_reward else Supervised.formula(metric)
 
     def _rewards(self, outputs: Outputs) -> Array:
+        from tunestream.tasks.language.generation import answers
+
         if "rewards" not in outputs.passes:
-            texts = [each["answer"] for each in self.predict(outputs)]
-            found = zip(texts, self._encoder.vocabulary.encode(texts), outputs.examples, strict=True)
-            answers = [Answer(text, own.ids, prompt.source, prompt.parts) for text, own, prompt in found]
-            outputs.passes["rewards"] = self._judge.each(answers)
+            written = answers(self.base, self._encoder.tokenizer, outputs, self._stops)
+            outputs.passes["rewards"] = self._judge.each(
+                [
+                    Answer(w.text, w.ids, e.source, e.parts)
+                    for w, e in zip(written, outputs.examples, strict=True)
+                ]
+            )
         return np.asarray(outputs.passes["rewards"])
 
     def statistics(self, outputs: Outputs, metric: Metric) -> ArrayLike:

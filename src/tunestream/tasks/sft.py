@@ -162,7 +162,7 @@ class Supervised(TextTask):
         from tunestream.tasks.language.generation import answers
 
         found = answers(self.base, self._encoder.tokenizer, outputs, self._stops)
-        return [{"answer": text, "cut": is_cut} for text, is_cut in found]
+        return [{"answer": each.text, "cut": each.is_cut} for each in found]
 
     def session(self, described: Description, prompts: Prompts, history: bool | None) -> Session:
         from tunestream.tasks.language.conversation import Conversation

@@ -117,6 +117,12 @@ def release_memory() -> None:
         torch.mps.empty_cache()
 
 
+def trim_heap() -> None:
+    """glibc keeps the gaps between its blocks, which grow where tensors come in ever new shapes."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def trim_memory() -> None:
     """MPS keeps buffers for each shape that it has seen, and packs come in ever new shapes."""
     if torch.backends.mps.is_available():

@@ -31,22 +31,26 @@ class Sampling(NamedTuple):
         return torch.searchsorted(sums_BV, wanted_B1, right=True)[:, 0].clamp_(max=sums_BV.shape[1] - 1)
 
 
-def answers(
-    model: LanguageModel, tokenizer: Any, outputs: Outputs, ends: list[int]
-) -> list[tuple[str, bool]]:
-    """Each with whether it was cut off. Examples with the same prompt share one answer."""
+class Written(NamedTuple):
+    text: str
+    ids: list[int]
+    is_cut: bool
+
+
+def answers(model: LanguageModel, tokenizer: Any, outputs: Outputs, ends: list[int]) -> list[Written]:
+    """Examples with the same prompt share one answer."""
     prompts, references = zip(*(split_at_answer(e.tokens) for e in outputs.examples), strict=True)
     most_tokens = outputs.max_new_tokens or max(map(len, references)) * 5 // 4 + 4
     stops = stops_among(tokenizer, {*ends, *(int(ids[-1]) for ids in references)})
     times = Counter(prompt.tobytes() for prompt in prompts)
     distinct = [np.frombuffer(prompt, np.int32) for prompt in times]
 
-    def attempt(advance: Advance) -> list[tuple[str, bool]]:
+    def attempt(advance: Advance) -> list[Written]:
         def done(index: int) -> None:
             advance(times[distinct[index].tobytes()])
 
         written = continuations(model, distinct, most_tokens, stops, outputs.micro, done)
-        texts = ((answer_text(tokenizer, ids, stops), not {*stops} & {*ids}) for ids in written)
+        texts = (Written(answer_text(tokenizer, ids, stops), ids, not {*stops} & {*ids}) for ids in written)
         found = dict(zip(times, texts, strict=True))
         return [found[prompt.tobytes()] for prompt in prompts]
 

@@ -87,7 +87,10 @@ class Unscored(FieldEncoder):
 
     def encode_row(self, row: Record) -> Encoding:
         queries = [text_in(row["query"], "query")] if "query" in row else []
-        passages = (_texts_in(row["passage"]) or [text_in(None, "passage")]) if "passage" in row else []
+        given = (_items_in(row["passage"]) or [None]) if "passage" in row else []
+        passages = [
+            text_in(item, "passage") for item in given
+        ]  # Each score must stand in its passage's place.
         is_list = bool(passages) and passages != [row["passage"]] and not isinstance(row["passage"], Mapping)
         return Encoding({"queries": queries, "passages": passages, "is_list": is_list}, "")
 
@@ -123,15 +126,18 @@ def _negative_columns(names: Sequence[str]) -> list[str]:
 
 
 def _texts_in(cell: Any) -> list[str]:
+    return [text_in(text, "passage") for text in _items_in(cell) if not is_empty(text)]
+
+
+def _items_in(cell: Any) -> list[Any]:
     """One text or a list. A passage may be an object with a title and a text."""
     items = found if isinstance(found := structure(cell, of_texts=True), list | tuple) else [cell]
     if isinstance(cell, str) and not all(isinstance(item, str | Mapping) for item in items):
         items = [cell]
-    texts = (
+    return [
         " ".join(filter(None, map(item.get, ("title", "text")))) if isinstance(item, Mapping) else item
         for item in items
-    )
-    return [text_in(text, "passage") for text in texts if not is_empty(text)]
+    ]
 
 
 class PairTask(FieldTask):

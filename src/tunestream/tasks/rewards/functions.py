@@ -5,6 +5,7 @@ import inspect
 import math
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -51,9 +52,10 @@ def labels_of(rewards: Sequence[Reward]) -> list[str]:
 class Judge:
     """All rewards of a study."""
 
-    def __init__(self, rewards: Sequence[Reward]) -> None:
+    def __init__(self, rewards: Sequence[Reward], columns: Sequence[str] = ()) -> None:
+        """`columns` are those of all sources. A row has None in each that it lacks."""
         self.labels, self._weights = labels_of(rewards), np.array([reward.weight for reward in rewards])
-        self.rewards = [_Caller(reward) for reward in rewards]
+        self.rewards = [_Caller(reward, columns) for reward in rewards]
 
     def each(self, answers: Sequence[Answer]) -> Array:
         """A column for each reward, which is NaN where a function in TRL's convention doesn't apply."""
@@ -71,7 +73,8 @@ class Judge:
 
 
 class _Caller:
-    def __init__(self, reward: Reward) -> None:
+    def __init__(self, reward: Reward, columns: Sequence[str]) -> None:
+        self._blank = dict.fromkeys(columns)
         self._metric, self._seconds = reward.as_metric, float(reward.timeout)
         self.function = load_function(reward.name) if self._metric.is_custom else self._built_in
         self._parameters = inspect.signature(self.function).parameters
@@ -94,6 +97,15 @@ class _Caller:
         return self._checked(self._call_with_lists, answers)
 
     def _checked(self, call: Callable[[Sequence[Answer]], Any], answers: Sequence[Answer]) -> list[float]:
+        if not isinstance(found := self._attempt(call, answers), str):
+            return found
+        causes = (answer for answer in answers if len(answers) == 1 or self._attempt(call, [answer]) == found)
+        raise InputError(f"reward: {self._metric.label} {found}\n{next(causes, answers[0])}\n{_GOES_ON}")
+
+    def _attempt(
+        self, call: Callable[[Sequence[Answer]], Any], answers: Sequence[Answer]
+    ) -> list[float] | str:
+        """The rewards, or what went wrong."""
         try:
             with _within(self._seconds):
                 values = call(answers)
@@ -101,15 +113,17 @@ class _Caller:
                     raise _Fault(f"returned {values!r:.200}, and must return a number for each completion.")
                 return [self._number(value) for value in values]
         except _Hangs:
-            fault = f"took longer than {self._seconds:g} s. If it needs that, give it a higher `timeout`."
+            return f"took longer than {self._seconds:g} s. If it needs that, give it a higher `timeout`."
         except _Fault as error:
-            fault = str(error)
+            return str(error)
         except (Exception, SystemExit) as error:
+            own = getattr(getattr(self.function, "__code__", None), "co_filename", None)
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == own]
             fault = f"raised {type(error).__name__}: {error}"
-        if len(answers) > 1:  # Where one answer is the cause, this raises with that one.
-            for answer in answers:
-                self._checked(call, [answer])
-        raise InputError(f"reward: {self._metric.label} {fault}\n{answers[0]}\n{_GOES_ON}")
+            fault += "".join(f"\nIn line {frame.lineno}: {frame.line}" for frame in frames[-1:])
+            if isinstance(error, TypeError) and self._takes_lists and not answers[0].parts["is_chat"]:
+                fault += "\nAs in TRL, a completion is a text, unless the row's prompt is a list of messages."
+            return fault
 
     def _number(self, value: Any) -> float:
         if value is None and self._takes_lists:
@@ -128,12 +142,14 @@ class _Caller:
     def _call_with_one(self, answers: Sequence[Answer]) -> list[Any]:
         [answer], first = answers, next(iter(self._parameters))
         row, messages = answer.parts["row"], answer.parts["messages"]
-        given = {"reference": answer.parts["reference"]} | row | {"prompt": messages[-1]["content"]}
+        given = (
+            self._blank | {"reference": answer.parts["reference"]} | row | {"prompt": messages[-1]["content"]}
+        )
         return [self._call(given | {"answer" if "answer" in self._parameters else first: self._text(answer)})]
 
     def _call_with_lists(self, answers: Sequence[Answer]) -> Any:
         """As `GRPOTrainer` does: a row with messages gives messages, and any other row text."""
-        rows = [answer.parts["row"] for answer in answers]
+        rows = [self._blank | answer.parts["row"] for answer in answers]
         given: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set[str]().union(*rows)}
         given |= {"prompts": [], "completions": [], "completion_ids": [answer.ids for answer in answers]}
         for answer in answers:
