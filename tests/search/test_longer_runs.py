@@ -113,6 +113,13 @@ def test_a_run_that_starts_slowly_gives_way_to_a_higher_rate_that_its_probe_rule
     assert winner(study(10, loss)).params["lr"] >= 3e-3
 
 
+def test_a_trial_that_ties_with_a_stopped_leader_trains_on():
+    def loss(params, step):
+        return 1.0 if params["lr"] < RATE["lr"]["prior"] and step > 100 else 2.0
+
+    assert winner(study(10, loss)).key[1] == 1
+
+
 def test_no_two_trials_that_train_on_have_nearly_the_same_rate():
     rates = sorted(trial.params["lr"] for trial in study(10, curve()) if trial.step > 100)
     assert len(rates) > 1 and all(high / low > 1.4 for low, high in pairwise(rates))

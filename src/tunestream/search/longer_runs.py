@@ -49,7 +49,7 @@ def train_on(
         trial
         for trial in free
         if trial.number not in ruled_out or trial.step > steps
-        if trial is leader or len(trial.curve) < 2 or _at_best(trial, reach(trial)) < leader.key[1]
+        if trial is leader or len(trial.curve) < 2 or _at_best(trial, reach(trial)) <= leader.key[1]
         # A slower start is often a lower rate, which may end better if it can train as long as the leader.
         if max(1, step_reaching(leader, trial.key[1]) / trial.step) * reach(trial) >= to_beat
     ]

@@ -128,10 +128,10 @@ class GroupRelative(Supervised):
 
     @classmethod
     def default_space(cls, scale: Scale) -> dict[str, Any]:
-        """Without a KL term, a weak model often settles on one answer before it finds the right ones."""
+        """A KL term holds a capable model back, and keeps a weak one from settling on a single answer."""
         scale = replace(scale, batch_size=scale.batch_size or 4, has_own_output_layer=False)
         own = {"learning_rate": learning_rates(scale, factor=0.2), "batch_size": 4, "group_size": 8}
-        own |= {"temperature": 1.0, "kl_weight": {"choices": [0.0, 0.2], "prior": 0.2}}
+        own |= {"temperature": 1.0, "kl_weight": {"choices": [0.0, 0.2], "prior": 0.0}}
         return super().default_space(scale) | own
 
     @cached_property
