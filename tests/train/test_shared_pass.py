@@ -191,3 +191,4 @@ def test_adapters_are_cast_at_once_and_get_the_gradient_of_their_own_casts(tmp_p
 def test_auto_takes_as_many_trials_as_keep_the_device_busy_and_fit():
     assert [paying_trials(share, 99, 1) for share in (0.5, 1.4, 2, 4, 50)] == [1, 1, 3, 6, 8]
     assert [paying_trials(50, 2.9, 1), paying_trials(50, 0.4, 1), paying_trials(50, 99, 4)] == [2, 1, 2]
+    assert [paying_trials(50, 99, 1, runs) for runs in (3, 10)] == [1, 8]

@@ -14,7 +14,7 @@ from tunestream.errors import InputError, TunestreamError
 from tunestream.finetune.context import TrainingContext
 from tunestream.finetune.local_files import local_files
 from tunestream.finetune.placement import worker_gpus
-from tunestream.finetune.plan import Plan
+from tunestream.finetune.plan import Plan, budget_in_runs
 from tunestream.workers import start_workers
 from tunestream.workers.dispatch import Dispatcher
 from tunestream.workers.messages import Job
@@ -32,6 +32,8 @@ _SHARED_PASS = 1.5
 """The host's time for a shared pass, against one trial's."""
 _MOST_TRIALS = 8
 """At once. The search learns nothing from a trial that is still running."""
+_LEAST_RUNS = 5
+"""With a smaller budget, trials that run side by side end at a higher loss than those that take turns."""
 _CPU_FLOPS, _DISK_BYTES = 1e11, 1e9
 """A second. They are assumed, not timed, so that a study on a CPU repeats exactly."""
 _LEAST_PASS_TOKENS = 32
@@ -150,7 +152,9 @@ def _trials_per_pass(
     elif context.base.device.type == "cpu" or study.ray or study.gpus_per_trial > 1 or context.loaded:
         trials = 1
     else:
-        trials = paying_trials(host_share, free / 2 / footprint.trained / (chosen.copies + 3), study.workers)
+        fitting, is_timed = free / 2 / footprint.trained / (chosen.copies + 3), study.budget.unit == "seconds"
+        runs = math.inf if is_timed else budget_in_runs(study, context.sizes, chosen.length)
+        trials = paying_trials(host_share, fitting, study.workers, runs)
     if trials > 1:
         with context.weights(chosen.priors, 0) as weights:
             if obstacle := context.shared_pass.obstacle(weights):
@@ -160,9 +164,9 @@ def _trials_per_pass(
     return trials
 
 
-def paying_trials(host_share: float, fitting: float, workers: int) -> int:
+def paying_trials(host_share: float, fitting: float, workers: int, runs: float = math.inf) -> int:
     """As many as keep the device busy while the host launches their pass."""
-    busy = math.ceil(_SHARED_PASS * host_share) if host_share >= _SHARED_PASS else 1
+    busy = math.ceil(_SHARED_PASS * host_share) if host_share >= _SHARED_PASS and runs >= _LEAST_RUNS else 1
     return max(1, min(busy, int(fitting), _MOST_TRIALS // workers))
 
 
