@@ -4,7 +4,7 @@ usage: grpo.py race DATA WORK JOB[:SIDE,...] ...        a study, TRL's defaults,
        grpo.py record DATA WORK JOB:CHOICE[@SEED],...   add single runs to grpo.jsonl
        grpo.py                                          print what is recorded
 
-The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has no settings. In
+The jobs are in grpo_jobs.py, and WORK keeps their rows and starting models. The study has only a budget. In
 10 trials the peer chooses its rate, group size, temperature and KL weight for adapters. A trial has 60
 updates of 32 answers, is scored four times, is pruned by the median, and counts with its best score. Times
 are CPU times of whole processes.
@@ -53,7 +53,7 @@ def prepared(name, data, work):
         if not os.path.exists(model):
             tunestream.run(study | {"budget": "1x", "out": str(folder / "start")}, progress=False)
     keys = {"model": model, "reward": list(job.rewards), "metric": {"max_new_tokens": job.max_new_tokens}}
-    return files | keys
+    return files | keys | {"budget": job.budget}
 
 
 def ours(study):

@@ -117,6 +117,7 @@ class Job(NamedTuple):
     rewards: tuple[Callable, ...]
     max_new_tokens: int
     prompts: int = 240
+    budget: str = "10x"
     epochs: int = 1
     """Of a recorded run."""
 
@@ -141,5 +142,5 @@ JOBS = DEVELOPMENT | {
     "intents-31m": Job("EleutherAI/pythia-31m", partial(intents, which=2), (exact,), 4, prompts=160),
     "json-31m": Job("EleutherAI/pythia-31m", partial(as_json, which=0), IN_JSON, 10, prompts=160),
     "sums-135m": Job(SMOLLM2, bare_sums, (last_number,), 8, prompts=64),
-    "json-135m": Job(SMOLLM2, asked_for_json, IN_JSON, 12, prompts=64),
+    "json-135m": Job(SMOLLM2, asked_for_json, IN_JSON, 12, prompts=64, budget="3x"),
 }

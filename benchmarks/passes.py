@@ -2,6 +2,7 @@
 
 usage: passes.py MODEL DATA [KEY=VALUE ...]      such as trials=4 batch_size=2 updates=10 lora_rank=16
        passes.py operations                      what an update of a narrow model of 28 layers launches
+       passes.py padding MODEL DATA              a trial's time if its model could not be packed
 
 Each trial has its own rate and order of data, and otherwise the default's values. The two ways alternate,
 and each counts with its fastest round. On a CPU the clock is the process's own.
@@ -21,6 +22,7 @@ from tunestream.config.load import load_study
 from tunestream.finetune.preparation import open_context, prepare
 from tunestream.store.folder import StudyFolder
 from tunestream.train.device import tuned_cpu
+from tunestream.train.forward import plain_forward
 from tunestream.workers.turns import Turns
 
 
@@ -105,9 +107,26 @@ def operations():
             )
 
 
+def padding(model, data, updates=6):
+    study = load_study({"model": model, "data": data, "train": {"batch_size": 8}})
+    with StudyFolder(None) as folder, closing(open_context(study, folder)) as context, tuned_cpu():
+        prepared, base, seconds = prepare(context, folder, timed=False), context.base, {}
+        padded, priced = plain_forward(base.model, True), context.micro.pass_tokens
+        ways = {"packed": (base.forward, priced), "padded": (padded, 2**20), "by length": (padded, priced)}
+        for name in 2 * [*ways]:
+            (base.forward, context.micro.pass_tokens), turns, began = ways[name], Turns(), clock(base.device)
+            start(prepared, turns, 0, updates, {}, {})
+            while turns:
+                turns.round()
+            seconds[name] = clock(base.device) - began
+    print(*(f"{name}: {each / seconds['packed']:.2f}" for name, each in seconds.items()), sep=", ")
+
+
 if __name__ == "__main__":
     if sys.argv[1:] == ["operations"]:
         operations()
+    elif sys.argv[1] == "padding":
+        padding(*sys.argv[2:])
     else:
         given = {"trials": 4} | {key: int(value) for key, value in (each.split("=") for each in sys.argv[3:])}
         report(given["trials"], *compare({"model": sys.argv[1], "data": sys.argv[2]}, **given))
