@@ -191,9 +191,11 @@ def check_ranks(study):
         print(f"ranks: {name}, {speed:,.0f} tokens/s, loss {losses[name]:.4f}")
 
 
-def check_rewards(model, tiny):
+def check_rewards(model, shape, tiny):
+    """The model samples only tokens that the tokenizer has."""
     import grpo
 
+    save_model(model, shape | {"vocab_size": TINY["vocab_size"], "tie_word_embeddings": False})
     print("rewards:", ", ".join(f"{k} {v:.6g}" for k, v in grpo.small_study(model, device(), tiny).items()))
 
 
@@ -208,7 +210,7 @@ def run_parts(parts, model, scratch, shape, tiny):
         "memory": partial(alone, check_memory, model),
         "passes": partial(alone, check_passes, study, tiny),
         "ranks": partial(alone, check_ranks, study),
-        "rewards": partial(alone, check_rewards, model, tiny),
+        "rewards": partial(alone, check_rewards, scratch / "policy", shape, tiny),
         "speed": partial(check_speed, "tiny" if tiny else "1B", model, shape, 32 if tiny else 1024),
         "search": partial(check_search, race, 2 if tiny else 10),
     }

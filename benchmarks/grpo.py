@@ -218,34 +218,34 @@ def show():
     print(*(row for row in read_rows(TABLE) if "side" in row), sep="\n")
 
 
-def has_a_digit(answer):
-    return float(any(map(str.isdigit, answer[:4])))
+def low_ids(completion_ids, **_):
+    return [sum(100 <= token < 200 for token in ids) / len(ids) for ids in completion_ids]
 
 
 def small_study(model, device, tiny=False):
-    """For gpu_check.py. Even a model with random weights learns to open its answers with a digit."""
+    """For gpu_check.py. Even a model with random weights learns to prefer a quarter of its few tokens."""
     import tunestream
 
     with tempfile.TemporaryDirectory() as folder:
         rng = random.Random(0)
-        rows = [{"prompt": f"Say a number near {rng.random():.6f}."} for _ in range(120 if tiny else 400)]
+        rows = [{"prompt": f"Say a number near {rng.random():.6f}."} for _ in range(200)]
         study = {
             "model": str(model),
             "device": device,
             "data": str(write_rows(Path(folder, "prompts.jsonl"), rows)),
-            "reward": has_a_digit,
-            "metric": {"max_new_tokens": 4 if tiny else 32},
-            "train": {"kl_weight": 0.01} | ({"learning_rate": 0.01} if tiny else {}),
-            "budget": "1x" if tiny else "3x",
+            "reward": low_ids,
+            "metric": {"max_new_tokens": 4 if tiny else 16},
+            "train": {"kl_weight": 0.01, "learning_rate": 0.003 if tiny else 3e-4, "output_layer_rate": 1.0},
+            "budget": "1x",
             "out": f"{folder}/study",
         }
         result = tunestream.run(study, progress=False)
     history = result.trials[result.best.trial].history
     first, last = (sum(point["reward"] for point in part) / 4 for part in (history[:4], history[-4:]))
-    assert last > first, f"The reward of sampled answers went from {first:.2f} to {last:.2f}."
+    assert last > first + 0.05, f"The reward of sampled answers went from {first:.2f} to {last:.2f}."
     return {
-        "base": result.base.test,
-        "best": result.best.test,
+        "first reward": first,
+        "last reward": last,
         "generated tokens a second": round(result.tokens / result.train_seconds),
     }
 

@@ -276,7 +276,8 @@ def test_mxfp4_is_unpacked_for_training_and_other_formats_are_refused(tmp_path):
         exec(code, loaded)
     merged, ids = AutoModelForCausalLM.from_pretrained(result.path / "merged"), torch.arange(5, 30)[None]
     assert "Mxfp4Config(dequantize=True)" in code
-    torch.testing.assert_close(merged(ids).logits, loaded["model"](ids).logits)
+    adapted = loaded["model"].float()  # transformers 5.17 unpacks the experts to bfloat16, whatever is asked.
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits)
     with pytest.raises(InputError, match=r"train\.method=lora"):
         network_for(folder, method="qlora")
     with pytest.raises(InputError, match="unquantised model"):
