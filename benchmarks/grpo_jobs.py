@@ -84,12 +84,9 @@ def orders(data, rng):
     return rows
 
 
-def as_json(data, rng, which=1):
-    forms, rows = (
-        ('{{"topic": "{}"}}', "topic: {}", "{{topic: {}}}", "It is about {}."),
-        intents(data, rng, which),
-    )
-    return [(text, right, rng.choice(forms).format(drawn)) for text, right, drawn in rows]
+def as_json(data, rng):
+    forms = ('{{"topic": "{}"}}', "topic: {}", "{{topic: {}}}", "It is about {}.")
+    return [(text, right, rng.choice(forms).format(drawn)) for text, right, drawn in intents(data, rng)]
 
 
 def asked_for_json(data, rng):
@@ -140,7 +137,7 @@ DEVELOPMENT = {
 }
 JOBS = DEVELOPMENT | {
     "intents-31m": Job("EleutherAI/pythia-31m", partial(intents, which=2), (exact,), 4, prompts=160),
-    "json-31m": Job("EleutherAI/pythia-31m", partial(as_json, which=0), IN_JSON, 10, prompts=160),
+    "json-31m": Job("EleutherAI/pythia-31m", as_json, IN_JSON, 10, prompts=160),
     "sums-135m": Job(SMOLLM2, bare_sums, (last_number,), 8, prompts=64),
     "json-135m": Job(SMOLLM2, asked_for_json, IN_JSON, 12, prompts=64, budget="3x"),
 }

@@ -30,9 +30,9 @@ def converted_study(config: Path, to: Path, flags: Mapping[str, Any], templates:
     study = conversion.study | dict(flags)
     study = {key: value for key, value in study.items() if value or (key, value) == ("seed", 0)}
     needed = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "train.jsonl"}
-    for key, example in (
-        needed | ({"reward": "module:function"} if study.get("task") == "grpo" else {})
-    ).items():
+    if study.get("task") == "grpo":
+        needed["reward"] = "module:function"
+    for key, example in needed.items():
         if key not in study:
             raise InputError(f"{config} names no {key} that can be carried over. Add --{key} {example}")
     for key in study.keys() & {"model", "chat_template"}:

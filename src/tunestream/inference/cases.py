@@ -11,6 +11,7 @@ from tunestream.data.encoded_source import EncodedSource
 from tunestream.data.examples import Example
 from tunestream.errors import InputError
 from tunestream.inference.reading import Rows, StudyReader, examples_of, read_rows
+from tunestream.train.scores import HeldOut
 
 logger = logging.getLogger("tunestream")
 
@@ -44,6 +45,14 @@ def cases_of(source: str, rows: Sequence[Rows]) -> Iterator[Case]:
                 yield Case(source, number, [[e for e in side if e.group == group] for side in sides])
         elif all(sides):
             yield Case(source, number, sides)
+
+
+def held_out_of(cases: Sequence[Case], side: int) -> HeldOut:
+    """As one of the studies reads them. The sources weigh alike."""
+    held_out = HeldOut({}, {case.source: 1.0 for case in cases})
+    for case in cases:
+        held_out.examples.setdefault(case.source, []).extend(case.examples[side])
+    return held_out
 
 
 def common_test_set(readers: Sequence[StudyReader], role: str = "test") -> list[Case]:

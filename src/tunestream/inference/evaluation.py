@@ -9,7 +9,7 @@ import numpy as np
 from tunestream.config.scoring import Metric
 from tunestream.config.source import Source
 from tunestream.errors import InputError, TunestreamError
-from tunestream.inference.cases import Case, cases_of, common_test_set, count_examples
+from tunestream.inference.cases import Case, cases_of, common_test_set, count_examples, held_out_of
 from tunestream.inference.overlap import trained_groups
 from tunestream.inference.reading import StudyReader
 from tunestream.inference.stored_study import StoredStudy
@@ -96,9 +96,7 @@ class Evaluation:
             raise InputError("No example is left. Give new rows, or add --keep-trained to score these.")
 
     def _checked_examples(self, side: int, reader: StudyReader) -> HeldOut:
-        held_out = HeldOut({}, {case.source: 1.0 for case in self.cases})
-        for case in self.cases:
-            held_out.examples.setdefault(case.source, []).extend(case.examples[side])
+        held_out = held_out_of(self.cases, side)
         for metric in self.metrics:
             for name, examples in held_out.examples.items():
                 reader.task.check_examples(reader.study.facts, name, examples, metric)
@@ -127,9 +125,8 @@ def metrics_of(studies: Sequence[StoredStudy], names: Sequence[str]) -> list[Met
             names = [last.metric_named(last.metric.label).label]
         except InputError as error:  # A function that can't be had.
             logger.warning(f"The metric of {last.name} is left out. {str(error).splitlines()[0]}")
-    shared = [
-        n for n in last.task.reported_metrics(last.facts) if n in first.task.reported_metrics(first.facts)
-    ]
+    of_first = first.task.reported_metrics(first.facts)
+    shared = [name for name in last.task.reported_metrics(last.facts) if name in of_first]
     names = [*names, *(shared or ["loss"])]
     has_bytes = first is not last and "bits_per_byte" in last.task.metrics
     if has_bytes and first.processor.get_vocab() != last.processor.get_vocab():

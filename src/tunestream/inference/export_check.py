@@ -11,7 +11,7 @@ from typing import Any
 from tunestream import wording
 from tunestream.config.scoring import Metric
 from tunestream.errors import InputError, TunestreamError
-from tunestream.inference.cases import common_test_set
+from tunestream.inference.cases import common_test_set, held_out_of
 from tunestream.inference.evaluation import metrics_of
 from tunestream.inference.reading import StudyReader
 from tunestream.inference.scoring import Scored, score
@@ -42,9 +42,7 @@ def check(study: StoredStudy, form: Any, folder: Path) -> Table:
     except InputError as error:
         logger.warning(f"The export is not checked. {error}")
         return []
-    held_out = HeldOut({}, {case.source: 1.0 for case in cases})
-    for case in cases:
-        held_out.examples.setdefault(case.source, []).extend(case.examples[0])
+    held_out = held_out_of(cases, 0)
     held_out = held_out.thinned((_GENERATED_TOKENS if study.task.generates else _TOKENS) / held_out.tokens)
     metrics = metrics_of([study], [])
     load = cache(lambda: study.task(study.load_best(), reader.encoder, study.facts))
@@ -80,9 +78,7 @@ def _judge(metric: Metric, base: Scored | None, original: Scored, exported: Scor
         return
     untrained = f", and the base model's {wording.score(base.values[name])}" if base else ""
     found = f"{wording.metric_name(name)} is {wording.score(after)}, the original's {wording.score(before)}"
-    if (
-        high := paired_gain([(exported.scores[name], original.scores[name])], ranking, 0).high
-    ) is None or high >= 0:
+    if not paired_gain([(exported.scores[name], original.scores[name])], ranking, 0).is_harm:
         logger.warning(f"The export's {found}{untrained}. The rows are too few to tell that from chance.")
         return
     raise TunestreamError(

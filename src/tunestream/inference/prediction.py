@@ -153,10 +153,8 @@ class Predictor:
                 if "row" in table.column_names and not is_media:
                     columns.stored |= {field.name: field.type for field in table["row"].type}
                 for place, row in reader.rows(table):
-                    where, kept = (
-                        reader.locate(place),
-                        row if isinstance(row, Mapping) else _cells(table, place),
-                    )
+                    where = reader.locate(place)
+                    kept = row if isinstance(row, Mapping) else _cells(table, place)
                     if kept and reader.format.startswith(TEXT):
                         lines = ({"text": line} for line in kept["text"].split("\n") if line.strip())
                         yield from ((where, line, line) for line in lines)

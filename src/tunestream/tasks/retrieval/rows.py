@@ -88,9 +88,8 @@ class Unscored(FieldEncoder):
     def encode_row(self, row: Record) -> Encoding:
         queries = [text_in(row["query"], "query")] if "query" in row else []
         given = (_items_in(row["passage"]) or [None]) if "passage" in row else []
-        passages = [
-            text_in(item, "passage") for item in given
-        ]  # Each score must stand in its passage's place.
+        # An empty one is refused, since each score must stand in its passage's place.
+        passages = [text_in(item, "passage") for item in given]
         is_list = bool(passages) and passages != [row["passage"]] and not isinstance(row["passage"], Mapping)
         return Encoding({"queries": queries, "passages": passages, "is_list": is_list}, "")
 
