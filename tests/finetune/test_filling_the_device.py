@@ -112,6 +112,7 @@ def test_a_rank_that_dies_costs_one_segment_and_one_process_goes_on_from_its_che
         ("shard=true", "Set gpus_per_trial"),
         ("gpus_per_trial=2 shard=true train.method=full", "can't be sharded with train.method=full"),
         ("trials_per_pass=0", "trials_per_pass"),
+        ("trials_per_pass=many", "a number, or auto"),
     ],
 )
 def test_what_cannot_work_is_refused(model_folder, tmp_path, capsys, settings, message):

@@ -146,6 +146,28 @@ def test_a_trial_diverges_or_fails_alone(model_folder, passes):
     assert_same_runs(together, {number: alone[number] for number in (0, 3)})
 
 
+def test_a_pass_that_keeps_failing_is_given_up_aloud(model_folder, monkeypatch, caplog):
+    tries = []
+    monkeypatch.setattr(shared_pass, "_MOST_FAILURES", 2)
+    monkeypatch.setattr(SharedPass, "_pass", lambda *_: tries.append(1) or 1 / 0)
+    task = Supervised(network_for(model_folder))
+    assert_same_runs(*(train(task, RECIPES[:2], together=together) for together in (True, False)))
+    assert len(tries) == 2 and caplog.text.count("keep failing") == 1 and "ZeroDivisionError" in caplog.text
+
+
+def test_no_empty_group_reaches_the_grouped_product(model_folder, monkeypatch):
+    least, product = [], torch.nn.functional.grouped_mm
+
+    def watched(rows, weights, offs):
+        least.append(offs.diff(prepend=offs.new_zeros(1)).min())
+        return product(rows, weights, offs=offs)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", watched)
+    for tokens in (64, 9999):
+        train(Supervised(network_for(model_folder)), RECIPES[:3], together=True, micro=MicroBatching(tokens))
+    assert min(least) > 0
+
+
 def test_eight_trials_take_at_most_twice_the_operations_of_one(tmp_path, monkeypatch):
     """On the path that a GPU takes: 16 bits, and none of the CPU's kernels."""
     task = Supervised(network_for(save_tiny_model(tmp_path, num_hidden_layers=16), dtype="bfloat16"))

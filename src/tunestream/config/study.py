@@ -147,6 +147,13 @@ class Study(Section):
     def _an_empty_section_is_no_section(cls, value: Any) -> Any:
         return {} if value is None else value
 
+    @field_validator("trials_per_pass", mode="before")
+    @classmethod
+    def _is_a_count_or_auto(cls, trials: Any) -> Any:
+        if isinstance(trials, str) and trials != "auto" and not trials.isdigit():
+            raise ValueError(f'got "{trials}". Give a number, or auto.')
+        return trials
+
     @field_validator("device")
     @classmethod
     def _is_a_device(cls, device: str) -> str:
@@ -188,7 +195,7 @@ class Study(Section):
         if self.length_range and self.train.length:
             raise ValueError("length is fixed under train and searched under search. Keep one of the two.")
         if ":" in self.device and (self.workers > 1 or self.gpus_per_trial > 1 or self.ray):
-            raise ValueError("device: each worker gets a GPU of its own. Use cuda, and CUDA_VISIBLE_DEVICES.")
+            raise ValueError("device: this study uses several GPUs. Give cuda, and CUDA_VISIBLE_DEVICES.")
         if self.gpus_per_trial > 1 and self.trials_per_pass not in ("auto", 1):
             raise ValueError(
                 "trials_per_pass fills a GPU that one trial leaves idle, and gpus_per_trial is for a trial "

@@ -31,6 +31,7 @@ def describe(prepared: Prepared) -> Description:
         device=str(base.device),
         dtype=str(base.dtype).removeprefix("torch."),
         packed=base.forward.is_packed,
+        sharded=bool(base.shards),
         micro_batch_tokens=context.micro.tokens,
         checkpointing=context.micro.checkpointing,
         keep="best" if plan.length.keeps_best else "last",
@@ -114,6 +115,7 @@ def _lines(prepared: Prepared, described: Description) -> list[tuple[str, str]]:
     on = f", an adapter on {facts.model}" if facts.adapter else ""
     trials, ranks = prepared.context.choices.trials_per_pass, study.gpus_per_trial
     layout += f", {trials} trials a pass" * (trials > 1) + f", {ranks} ranks a trial" * (ranks > 1)
+    layout += ", sharded" * facts.sharded
     return [
         ("Model", f"{study.model}{on}: {study.task} with {facts.method}"),
         ("Device", f"{facts.device}, {facts.dtype}, {layout}, {prepared.context.micro}"),

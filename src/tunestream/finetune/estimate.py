@@ -70,6 +70,7 @@ def estimate(study: Study, candidates: Sequence[Candidate], started_seconds: flo
     # On a CPU, local workers share the cores that were just measured.
     parallel = study.workers if study.ray or base.device.type != "cpu" else 1
     footprint = Footprint.of(base, plan.highest_rank, plan.copies)
+    peak = footprint.shared_by(context.choices.trials_per_pass).peak(context.micro, longest_example(context))
     others = context.loaded.besides(context) if context.loaded else 0
     process = psutil.Process().memory_info().rss if base.device.type == "cpu" else 0
     checkpoints = min(trials * footprint.checkpoint, study.checkpoint_limit or math.inf)
@@ -78,7 +79,7 @@ def estimate(study: Study, candidates: Sequence[Candidate], started_seconds: flo
         seconds=min(seconds, study.budget.amount) if timed else seconds,
         tokens_per_second=1 / cost.throughput.training,
         trials=trials,
-        memory=max(process, others + footprint.peak(context.micro, longest_example(context))),
+        memory=max(process, others + peak),
         disk=int(checkpoints) + (footprint.model if base.direct else footprint.trained),
     )
 

@@ -70,7 +70,7 @@ class Repeats(ExitStack):
             logger.info("Training the %s again: %s, seed %d.", name, context.sizes.spelled(length.full), seed)
             ranking = ranking_for(candidate)
             folder = self.enter_context(StudyFolder(self._root / key, plain=True))
-            if study.ray:
+            if study.ray or study.gpus_per_trial > 1:
                 for each in self._candidates:
                     each.context.unload()
             drive(
@@ -83,7 +83,8 @@ class Repeats(ExitStack):
                     seed=seed,
                     ranking=Ranking(ranking.direction),
                     ray=study.ray,
-                    gpus_per_trial=worker_gpus(study) if study.ray else None,
+                    gpus_per_trial=worker_gpus(study),
+                    is_apart=study.gpus_per_trial > 1,
                 ),
                 self._watch(metric.label),
             )

@@ -124,7 +124,7 @@ def batching(context: TrainingContext, chosen: Plan) -> tuple[list[int], dict[st
     pass_tokens = max(_LEAST_PASS_TOKENS, round(_HOST_SECONDS * len(layers) / token_seconds))
     batch = max(1, example * chosen.priors["batch_size"])
     trials = _trials_per_pass(context, chosen, footprint, free, pass_tokens / batch)
-    shared = replace(footprint, copies=trials * (chosen.copies + 3) - 1) if trials > 1 else footprint
+    shared = footprint.shared_by(trials)
     least = shared.peak(MicroBatching(1, checkpointing=True), example)
     if (lacking := least - footprint.model - free) > 0:
         fixes = {"full": "train.method=lora", "lora": "train.method=qlora", "qlora": "a lower lora_rank"}

@@ -57,6 +57,7 @@ class Setup(Record):
     device: str
     dtype: str
     packed: bool
+    sharded: bool = False
     micro_batch_tokens: int
     checkpointing: bool
     length: int

@@ -98,6 +98,8 @@ class BaseModel:
         if SHARDING.get():
             _ = self.weight_rms  # While the layers are whole.
             self.shards = Shards(self.model, self.device)
+        if study.hub_kernels:
+            use_hub_kernels(self.model)
         self._autocast = bool(self.direct) and self.dtype != torch.float32
         with self.autocast():
             self.forward = self._choose_forward()
@@ -132,8 +134,6 @@ class BaseModel:
             model.to(self.device)
         if stored_method(load_config(study)):
             forget_packing(model)
-        if study.hub_kernels:
-            use_hub_kernels(model)
         for layer in model.modules():
             # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that can't train.
             if getattr(layer, "support_avx512bf16_for_cpu", False):

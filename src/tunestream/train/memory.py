@@ -1,6 +1,6 @@
 """What a run needs in memory and on disk, and the micro-batches that fit beside that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,6 +56,10 @@ class Footprint:
     @property
     def checkpoint(self) -> int:
         return self.copies * self.trained
+
+    def shared_by(self, trials: int) -> "Footprint":
+        """Each trial of a shared pass also has its factors and their gradient in the stack."""
+        return replace(self, copies=trials * (self.copies + 3) - 1) if trials > 1 else self
 
     def per_token(self, checkpointing: bool) -> int:
         # With checkpointing: one whole layer at a time, and every layer's input.

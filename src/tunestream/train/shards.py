@@ -24,11 +24,11 @@ class Shards:
     """Making one moves the model from the host to the devices. Every rank does so at once."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        from torch.distributed import get_world_size
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed import DeviceMesh, group
         from torch.distributed.fsdp import fully_shard
 
-        layers, mesh = layers_of(model), init_device_mesh(device.type, (get_world_size(),))
+        assert group.WORLD  # A new group would not be bound to loopback.
+        layers, mesh = layers_of(model), DeviceMesh.from_group(group.WORLD, device.type)
         inside = {*layers.parameters(), *layers.buffers()}
         for tensor in chain(model.parameters(), model.buffers()):
             if tensor not in inside:

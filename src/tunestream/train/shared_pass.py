@@ -26,6 +26,9 @@ from tunestream.train.weights import LOSS_SCALES, Weights
 
 logger = logging.getLogger("tunestream")
 
+_MOST_FAILURES = 8
+"""In a row. A trial that causes one is gone by the next pass, so this many are the pass's own."""
+
 
 class SummedLoss(Protocol):
     """What a shared pass needs of a task."""
@@ -60,6 +63,7 @@ class SharedPass:
         self._task, self._base, self._give_way = task, task.base, give_way
         self._waiting: dict[Weights, _Update] = {}
         self._stack: tuple[list[Weights], Stack] | None = None
+        self._failures = 0
         self._scale = LOSS_SCALES[0] if task.base.dtype == torch.float16 else 1
 
     def obstacle(self, weights: Weights) -> str | None:
@@ -71,8 +75,9 @@ class SharedPass:
             return "with DoRA" if base.targets else "with method=full"
         if not base.forward.is_packed or not self._is_separable:
             return "of this model"
-        is_random = hparams.lora_dropout or (self._task.uses_dropout(hparams) and self._is_random)
-        return "with dropout" if is_random else None
+        if hparams.lora_dropout or (self._task.uses_dropout(hparams) and self._is_random):
+            return "with lora_dropout" if hparams.lora_dropout else "of a model that has dropout of its own"
+        return "that keeps failing" if self._failures >= _MOST_FAILURES else None
 
     @cached_property
     def _is_separable(self) -> bool:
@@ -130,9 +135,12 @@ class SharedPass:
             with torch.enable_grad():
                 micro.fitting(examples, lambda: self._accumulate(updates, examples, stack, micro))
             stack.hand_back()
-        except Exception:  # The trial that caused it meets it again by itself, and fails alone.
+            self._failures = 0
+        except Exception as error:  # The trial that caused it meets it again by itself, and fails alone.
             logger.debug("A shared pass failed.", exc_info=True)
-            self._stack = None
+            self._stack, self._failures = None, self._failures + 1
+            if self._failures == _MOST_FAILURES:
+                logger.warning("Shared passes keep failing, so each trial now takes its own. %r", error)
             for update in waiting.values():
                 update.loss = None
 
@@ -219,7 +227,11 @@ class _Rows:
 
     def __init__(self, ends: Any, base: BaseModel) -> None:
         sizes, self._ends_K = np.diff(ends, prepend=0), base.tensor(ends.astype(np.int32))
-        self._sizes, self._is_grouped = sizes.tolist(), has_grouped_product(base.device, base.dtype)
+        # On B200, `grouped_mm` is reported to give an empty group a gradient that isn't zero.
+        self._sizes, self._is_grouped = (
+            sizes.tolist(),
+            sizes.all() and has_grouped_product(base.device, base.dtype),
+        )
         self.column = cache(
             lambda values: base.tensor(np.repeat(np.float32(values), sizes)[:, None]).to(base.dtype)
         )

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from dataclasses import replace
-from statistics import median_low
+from statistics import fmean, median_low
 
 from tunestream.search.history import Segment, StepBudget, least_promising
 from tunestream.store.database import SegmentResult
@@ -53,6 +53,8 @@ class TimeBudget:
         self._recent = deque(
             (s for s in folder.database.segments() if s.value is not None and s.stop > s.start), maxlen=64
         )
+        self._side_by_side = deque([1], maxlen=64)
+        """How many segments were running as each of the recent ones ended."""
         self._driver_seconds, self._grace = 0.0, self.GRACE * settings.budget.amount
         self._step = settings.step_seconds
         self._pause = settings.pause_cost * (settings.step_seconds or 0)
@@ -73,6 +75,7 @@ class TimeBudget:
         self._driver_seconds += (driver_seconds - self._driver_seconds) / 4
         if segment.value is not None and segment.stop > segment.start:
             self._recent.append(segment)
+            self._side_by_side.append(len(self._state.running) + 1)
             self._measure()
             if (
                 len(self._state.latest) == 1
@@ -118,8 +121,10 @@ class TimeBudget:
             total: float = 10 * steps * workers
             return StepBudget(total, total - state.promised, 0.0, True, workers)
         serial = max(0.0, self._seconds_left / self._step)
+        # Trials that share a pass slow each other, so only as many count as ran when the pace was measured.
+        parallel = max(1, workers / self._settings.trials_per_pass, min(workers, fmean(self._side_by_side)))
         # The winner's steps can't be shared out, so only one worker's worth of the end counts.
-        ahead = serial + (workers - 1) * max(0.0, serial - steps)
+        ahead = serial + (parallel - 1) * max(0.0, serial - steps)
         pause = (self._pause + self._driver_seconds * workers) / self._step
         paid = (
             sum(len(trial.curve) for trial in state.trials) if state.fidelity.resumable else len(state.trials)

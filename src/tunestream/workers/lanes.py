@@ -5,6 +5,10 @@ from dataclasses import replace
 from tunestream.workers.messages import Again, Event, Job, Outcome, SlotListener, Workers
 
 
+def worker_of(slot: str) -> str:
+    return slot.partition("/")[0]
+
+
 class Lanes:
     """A check may repeat a trial that is running, so a worker knows each job by its lane's number."""
 
@@ -26,7 +30,7 @@ class Lanes:
         return self._of(self._workers.starting)
 
     def submit(self, slot: str, job: Job) -> None:
-        worker, _, lane = slot.rpartition("/")
+        worker, _, lane = slot.partition("/")
         self._trials[slot] = job.trial
         self._workers.submit(worker, replace(job, trial=int(lane), takes_turns=True))
 
@@ -45,7 +49,7 @@ class Lanes:
             listener(slot, Again(trial))
 
     def replace(self, slot: str) -> None:
-        worker = slot.rpartition("/")[0]
+        worker = worker_of(slot)
         self._lost |= {own: self._trials.pop(own) for own in self._of([worker]) if own in self._trials}
         self._lost.pop(slot, None)
         self._workers.replace(worker)

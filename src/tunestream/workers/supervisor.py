@@ -2,6 +2,7 @@
 
 After a failure, its worker runs a check: work that has succeeded before. If the check passes, the trial gets
 one more attempt. If not, the worker is replaced, and then retired. If it is the last, the study stops.
+A death or a timeout among jobs that shared a worker is nobody's fault until each has run alone.
 """
 
 import logging
@@ -13,6 +14,7 @@ from functools import partial
 
 from tunestream.errors import TunestreamError
 from tunestream.workers.dispatch import Dispatcher
+from tunestream.workers.lanes import worker_of
 from tunestream.workers.messages import DIED, TIMEOUT, Again, Event, Job, Listener, Outcome
 
 logger = logging.getLogger(__name__)
@@ -47,6 +49,10 @@ class Supervisor:
         self._in_a_row: Counter[str] = Counter()
         self._last_trial: dict[str, int] = {}
         self._retired_until: dict[str, float] = {}
+        self._in_company: set[str] = set()
+        """The slots whose latest job has shared its worker."""
+        self._to_run_alone: set[int] = set()
+        """Until these trials' segments have ended, a worker takes one job at a time."""
 
     @property
     def slots(self) -> list[str]:
@@ -54,31 +60,48 @@ class Supervisor:
 
     @property
     def free(self) -> list[str]:
-        return [s for s in self.slots if s not in self._dispatcher.running and s not in self._suspects]
+        unit = worker_of if self._to_run_alone else str
+        taken = {unit(slot) for slot in (*self._dispatcher.running, *self._suspects)}
+        return [slot for slot in self.slots if unit(slot) not in taken]
 
     def submit(self, job: Job) -> None:
         """To a free slot. The worker that had the trial last may still hold its process."""
         failed_on = {failure.slot for failure in self._blamed.get(job.trial, ())}
         slot = max(self.free, key=lambda s: (s not in failed_on, self._last_trial.get(s) == job.trial))
         self._last_trial[slot] = job.trial
+        self._start(slot, job)
+
+    def _start(self, slot: str, job: Job) -> None:
+        self._in_company.discard(slot)
+        if others := self._beside(slot):
+            self._in_company |= {slot, *others}
         self._dispatcher.start(slot, job)
+
+    def _beside(self, slot: str) -> dict[str, Job]:
+        running = self._dispatcher.running
+        return {other: running[other].job for other in running if worker_of(other) == worker_of(slot)}
 
     def wait(self, listener: Listener, seconds: float) -> None:
         """Each job ends in one Outcome or Again."""
         running, starting = self._dispatcher.running, self._workers.starting
         for slot, failure in list(self._suspects.items()):
-            if slot in running or slot in starting:
+            if slot in running or slot in starting or (self._to_run_alone and self._beside(slot)):
                 continue
             check = self._check_for(failure.job, failure.outcome.step, failure.job.trial in self._blamed)
             if check and slot in self.slots:
                 failure.checks += 1
-                self._dispatcher.start(slot, check)
+                self._start(slot, check)
             elif check or not (running or starting):  # Its node is gone, or no worker can supply a check.
                 self._blame_trial(self._suspects.pop(slot), listener)
                 seconds = 0
         self._dispatcher.wait(partial(self._hear, listener), seconds)
 
     def _hear(self, listener: Listener, slot: str, job: Job, event: Event) -> None:
+        if isinstance(event, Outcome) and event.kind in (DIED, TIMEOUT) and slot in self._in_company:
+            if not self._to_run_alone:
+                logger.warning("Trials that shared a worker run again, one at a time. %s", event.gist)
+            self._to_run_alone |= {j.trial for j in (job, *self._beside(slot).values()) if not j.is_check}
+            event = Again(event.trial)
         if not isinstance(event, Outcome):
             if not job.is_check:
                 listener(event)
@@ -92,8 +115,12 @@ class Supervisor:
         elif event.state == "failed" and not is_known:
             self._suspects[slot] = _Failure(slot, job, event)
         else:
-            self._blamed.pop(job.trial, None)
-            listener(event)
+            self._end(event, listener)
+
+    def _end(self, outcome: Outcome, listener: Listener) -> None:
+        self._blamed.pop(outcome.trial, None)
+        self._to_run_alone.discard(outcome.trial)
+        listener(outcome)
 
     def _blame_trial(self, failure: _Failure, listener: Listener) -> None:
         outcome, failures = failure.outcome, self._blamed[failure.job.trial]
@@ -108,8 +135,7 @@ class Supervisor:
             return
         if failure.checks and not harms_its_worker:
             self._own_kinds.add(outcome.kind)
-        del self._blamed[outcome.trial]
-        listener(outcome)
+        self._end(outcome, listener)
 
     def _check_failed(self, failure: _Failure, check: Outcome, listener: Listener) -> None:
         slot = failure.slot
