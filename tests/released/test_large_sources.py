@@ -26,6 +26,13 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(FIXTURES / "decoder")
 
 
+@pytest.fixture(autouse=True)
+def one_cache_for_positions(request, cache_folder, tmp_path_factory, monkeypatch):
+    """Finding a position tokenises the whole source, which is worth doing once."""
+    if "holdout" not in request.node.name:
+        monkeypatch.setenv("TUNESTREAM_CACHE", str(tmp_path_factory.getbasetemp() / "large-sources"))
+
+
 def corpus_of(source, tokenizer, plan, seed=0):
     encoder = Encoder(tokenizer, group_of=exact_group_of)
     return EarlyFormat1Corpus(parse_sources(source), encoder=encoder, seed=seed, plan=plan)
