@@ -67,6 +67,7 @@ def main(table: str, folder: str, megabytes: str = "250", *suffixes: str) -> Non
         first_shard(Path(table))
     for suffix in suffixes or ("jsonl", "jsonl.gz", "csv", "json", "txt", "parquet"):
         if not (path := Path(folder, f"{megabytes}MB.{suffix}")).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
             write(path, rows, int(megabytes))
         with tempfile.TemporaryDirectory() as cache:
             os.environ["TUNESTREAM_CACHE"] = cache

@@ -24,7 +24,8 @@ class Shards:
     """Making one moves the model from the host to the devices. Every rank does so at once."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        from torch.distributed import DeviceMesh, group
+        from torch.distributed import group
+        from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
         assert group.WORLD  # A new group would not be bound to loopback.
