@@ -26,11 +26,10 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(FIXTURES / "decoder")
 
 
-@pytest.fixture(autouse=True)
-def one_cache_for_positions(request, cache_folder, tmp_path_factory, monkeypatch):
+@pytest.fixture
+def shared_cache(cache_folder, tmp_path_factory, monkeypatch):
     """Finding a position tokenises the whole source, which is worth doing once."""
-    if "holdout" not in request.node.name:
-        monkeypatch.setenv("TUNESTREAM_CACHE", str(tmp_path_factory.getbasetemp() / "large-sources"))
+    monkeypatch.setenv("TUNESTREAM_CACHE", str(tmp_path_factory.getbasetemp() / "large-sources"))
 
 
 def corpus_of(source, tokenizer, plan, seed=0):
@@ -63,6 +62,7 @@ def test_the_holdout_is_the_very_same(name, tmp_path, tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("name", WITH_POSITIONS)
+@pytest.mark.usefixtures("shared_cache")
 def test_a_trial_goes_on_after_as_many_examples_and_warns_once(name, tmp_path, tokenizer, caplog):
     with corpus_of(source_of(name, tmp_path), tokenizer, seed=1, plan=RELEASED[name]["plan"]) as corpus:
         for taken, state in RELEASED[name]["trial"].items():
@@ -74,6 +74,7 @@ def test_a_trial_goes_on_after_as_many_examples_and_warns_once(name, tmp_path, t
 
 @pytest.mark.parametrize("name", WITH_POSITIONS)
 @pytest.mark.parametrize("kind", ["stream", "rank"])
+@pytest.mark.usefixtures("shared_cache")
 def test_a_stream_goes_on_after_as_many_examples(name, kind, tmp_path, tokenizer):
     ranks = {"rank": 1, "world_size": 2} if kind == "rank" else {}
     data = tunestream.stream(source_of(name, tmp_path), tokenizer=tokenizer, epochs=1, seed=2, **ranks)
@@ -83,6 +84,7 @@ def test_a_stream_goes_on_after_as_many_examples(name, kind, tmp_path, tokenizer
         assert same_next(ids(iter(data)), ids(iter(data)), taken)
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_in_a_source_too_large_to_count_the_position_follows_from_the_tokens(
     tmp_path, tokenizer, monkeypatch
 ):

@@ -70,22 +70,23 @@ class Repeats(ExitStack):
             logger.info("Training the %s again: %s, seed %d.", name, context.sizes.spelled(length.full), seed)
             ranking = ranking_for(candidate)
             folder = self.enter_context(StudyFolder(self._root / key, plain=True))
-            if study.ray or study.gpus_per_trial > 1:
+            settings = Settings(
+                STEPS,
+                Budget(1, "runs"),
+                seed=seed,
+                ranking=Ranking(ranking.direction),
+                ray=study.ray,
+                gpus_per_trial=worker_gpus(study),
+                is_apart=study.gpus_per_trial > 1,
+            )
+            if settings.runs_elsewhere:
                 for each in self._candidates:
                     each.context.unload()
             drive(
                 FineTuningOfEach({candidate.name: FineTuning(context, length, ranking, candidate.untrained)}),
                 Space.parse({name: {"choices": [value]} for name, value in params.items()}),
                 folder,
-                Settings(
-                    STEPS,
-                    Budget(1, "runs"),
-                    seed=seed,
-                    ranking=Ranking(ranking.direction),
-                    ray=study.ray,
-                    gpus_per_trial=worker_gpus(study),
-                    is_apart=study.gpus_per_trial > 1,
-                ),
+                settings,
                 self._watch(metric.label),
             )
             result = folder.write_result()

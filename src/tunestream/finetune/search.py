@@ -78,8 +78,7 @@ def search(study: Study, candidates: Sequence[Candidate], folder: StudyFolder, w
             for c in candidates
         }
     )
-    # Other processes train, with their own copies.
-    if study.workers > 1 or study.ray or study.timeout or settings.is_apart:
+    if settings.runs_elsewhere:
         for candidate in candidates:
             candidate.context.unload()
     if drive(objective, joint_space(candidates), folder, settings, watch(context.metric.label)):

@@ -190,7 +190,8 @@ def use_hub_kernels(model: Any) -> None:
     except ValueError as error:
         raise InputError(f"hub_kernels: {error}") from error
     model._use_kernels = False  # Or eval() would choose again, for inference, and dpo trains in that mode.
-    for block in model.eval().modules():
+    model.eval()
+    for block in model.modules():
         # A kernel for a whole block reads the weights of its layers, past their adapters.
         if hasattr(block, "kernel_layer_name") and any(block.children()):
             vars(block).pop("forward", None)

@@ -28,7 +28,8 @@ class Shards:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
-        assert group.WORLD  # A new group would not be bound to loopback.
+        assert group.WORLD
+        # `init_device_mesh` may make a new group, which would not be bound to loopback.
         layers, mesh = layers_of(model), DeviceMesh.from_group(group.WORLD, device.type)
         inside = {*layers.parameters(), *layers.buffers()}
         for tensor in chain(model.parameters(), model.buffers()):

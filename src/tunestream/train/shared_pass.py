@@ -227,11 +227,9 @@ class _Rows:
 
     def __init__(self, ends: Any, base: BaseModel) -> None:
         sizes, self._ends_K = np.diff(ends, prepend=0), base.tensor(ends.astype(np.int32))
+        self._sizes = sizes.tolist()
         # On B200, `grouped_mm` is reported to give an empty group a gradient that isn't zero.
-        self._sizes, self._is_grouped = (
-            sizes.tolist(),
-            sizes.all() and has_grouped_product(base.device, base.dtype),
-        )
+        self._is_grouped = all(self._sizes) and has_grouped_product(base.device, base.dtype)
         self.column = cache(
             lambda values: base.tensor(np.repeat(np.float32(values), sizes)[:, None]).to(base.dtype)
         )

@@ -81,6 +81,11 @@ class Settings:
             raise InputError(f'ray: got {self.ray!r}. Give the address of a cluster, or "local".')
 
     @property
+    def runs_elsewhere(self) -> bool:
+        """Whether other processes run the segments, each with its own copy of the objective."""
+        return bool(self.workers > 1 or self.ray or self.timeout or self.is_apart)
+
+    @property
     def slots(self) -> int:
         return self.workers * self.trials_per_pass
 
